@@ -1,0 +1,1 @@
+"""The `regrow` command. Private."""

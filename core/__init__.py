@@ -1,0 +1,1 @@
+"""Pure logic: no I/O, no clock, and no Prefect, boto3 or torch. Private."""

@@ -1,0 +1,29 @@
+"""What a job's command asks for: a Python script, a Python module or another program."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Literal, NamedTuple
+
+
+class Command(NamedTuple):
+    kind: Literal["script", "module", "program"]
+    target: str
+    args: list[str]
+
+
+def parse_command(words: Sequence[str]) -> Command:
+    """Scripts and modules can be forked warm; a program, or Python with flags, starts cold."""
+    rest = list(words)
+    if re.fullmatch(r"python3?", rest[0]):
+        rest = rest[2:] if rest[1:2] == ["-u"] else rest[1:]
+    if len(rest) > 1 and rest[0] == "-m":
+        return Command("module", rest[1], rest[2:])
+    if rest and rest[0].endswith(".py"):
+        return Command("script", rest[0], rest[1:])
+    return Command("program", words[0], list(words[1:]))
+
+
+def command_stem(words: Sequence[str]) -> str:
+    command = parse_command(words)
+    return command.target if command.kind == "module" else PurePath(command.target).stem

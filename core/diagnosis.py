@@ -1,0 +1,101 @@
+"""From the signs of a fault to its cause. Victims report too, often before the culprit does."""
+
+import re
+from collections.abc import Sequence
+
+from regrow.core import events as ev
+from regrow.core.spec import JobSpec
+from regrow.core.state import JobState, Sign
+from regrow.core.units import count
+
+# An error that looks like the script's own waits this long for news of a lost node.
+SETTLE_SECONDS = 0.25
+
+_LOST_PEER = re.compile(
+    r"gloo/transport|Gloo connectFullMesh failed|Application timeout caused pair closure"
+    r"|Dist(Network|Store)Error|NCCL (error|communicator was aborted)|ncclRemoteError"
+    r"|Watchdog caught collective operation timeout"
+)
+
+
+def mentions_lost_peer(text: str) -> bool:
+    return _LOST_PEER.search(text) is not None
+
+
+def is_victim(sign: Sign) -> bool:
+    """It says only that some other rank went away."""
+    if isinstance(sign, ev.NodeLost) or sign.how not in ("error", "exit"):
+        return False
+    return mentions_lost_peer(f"{sign.error}\n{sign.traceback}")
+
+
+def describe(sign: Sign) -> str:
+    if isinstance(sign, ev.NodeLost):
+        return f"{sign.node} {sign.reason}"
+    where = f"rank {sign.rank} on {sign.node}"
+    if is_victim(sign):
+        return f"{where} lost its connection to a peer"
+    if sign.how in ("exit", "signal", "oom"):
+        return f"{where} {sign.error}"
+    at = "" if sign.step is None else f" in step {sign.step}"
+    first_line = sign.error.partition("\n")[0]
+    return f"{where} failed{at}: {first_line:.300}"
+
+
+def likeliest(signs: Sequence[Sign]) -> Sign:
+    """The first sign of the strongest kind."""
+
+    def weakness(sign: Sign) -> int:
+        if isinstance(sign, ev.NodeLost):
+            return 0
+        return 1 if sign.how == "signal" else 3 if is_victim(sign) else 2
+
+    return min(signs, key=weakness)
+
+
+def diagnose(state: JobState, spec: JobSpec, now: float) -> ev.Diagnosed | None:
+    """None while it is too early to say."""
+    sign = likeliest(state.generation.signs)
+    if isinstance(sign, ev.NodeLost):
+        cause: ev.Cause = "node_silent" if sign.how == "silent" else "node_lost"
+        return ev.Diagnosed(cause=cause, action="replace", node=sign.node, reason=describe(sign))
+    if sign.how == "signal":
+        return ev.Diagnosed(
+            cause="worker_killed",
+            action="restart",
+            node=sign.node,
+            rank=sign.rank,
+            reason=describe(sign),
+        )
+    if sign.how in ("bad_input", "state_lost"):
+        cause = "bad_input" if sign.how == "bad_input" else "state_lost"
+        return ev.Diagnosed(cause=cause, action="fail", reason=sign.error)
+    # With only victims to go on, the culprit may be a node whose heartbeats have yet to run out.
+    patience = spec.recovery.heartbeat_timeout + 1 if is_victim(sign) else SETTLE_SECONDS
+    if now < state.generation.signs[0].time + patience:
+        return None
+    return _blame_the_job(state, spec, sign)
+
+
+def _blame_the_job(state: JobState, spec: JobSpec, sign: ev.WorkerFailed) -> ev.Diagnosed:
+    limit = spec.recovery.max_restarts
+    cause: ev.Cause = "out_of_memory" if sign.how == "oom" else "script_error"
+    what, hopeless = describe(sign), None
+    if sign.how == "import_error":
+        hopeless = "a retry cannot cure an import or syntax error"
+    elif is_victim(sign) and state.generation.returned:
+        what = f"rank {min(state.generation.returned)} returned while rank {sign.rank} needed it"
+        hopeless = "all ranks must leave the loop at one step, and make the same collective calls"
+    elif is_victim(sign):
+        cause, what = "connection_error", f"{what}, and no node or worker failed"
+    if not hopeless and state.restarts >= limit:
+        hopeless = f"giving up after {count(limit, 'restart')} (recovery.max_restarts)"
+    return ev.Diagnosed(
+        cause=cause,
+        action="fail" if hopeless else "restart",
+        rank=sign.rank,
+        counted=True,
+        crash_step=None if is_victim(sign) else sign.step,
+        reason=f"{what}; {hopeless or f'restart {state.restarts + 1} of {limit}'}",
+        evidence=sign.traceback,
+    )

@@ -1,0 +1,9 @@
+"""Errors that reach the user as a message, without a traceback."""
+
+
+class BadInput(Exception):
+    """The user asked for something that cannot be done. Says the value, the rule and the fix."""
+
+
+class StateLost(Exception):
+    """Progress was recorded, and neither a worker nor a checkpoint holds it any more."""

@@ -1,0 +1,281 @@
+"""The journal's vocabulary. An observation says what was seen; a decision also says why."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from regrow.core.model import Model
+
+JOURNAL_FORMAT = 1
+
+Outcome = Literal["succeeded", "failed", "refused", "stopped"]
+Cause = Literal[
+    "node_lost",
+    "node_silent",
+    "worker_killed",
+    "out_of_memory",
+    "script_error",
+    "connection_error",
+    "bad_input",
+    "state_lost",
+]
+
+
+class Event(Model):
+    time: float = 0.0  # seconds since the Unix epoch, set by the controller as it records
+
+
+class Decision(Event):
+    reason: str
+
+
+class GenerationEvent(Event):
+    """Counts only in the generation that it names."""
+
+    generation: int
+
+
+class JobStarted(Decision):
+    kind: Literal["job_started"] = "job_started"
+    format: int = JOURNAL_FORMAT
+    name: str
+    run_id: str
+    epoch: int
+    command: list[str]
+    nodes: int
+    spares: int
+    checkpoints: str
+    start_from: str | None = None
+
+
+class FlowLinked(Event):
+    kind: Literal["flow_linked"] = "flow_linked"
+    url: str
+
+
+class NodeRequested(Decision):
+    kind: Literal["node_requested"] = "node_requested"
+    node: str
+
+
+class NodeJoined(Event):
+    kind: Literal["node_joined"] = "node_joined"
+    node: str
+    host: str
+    pid: int
+
+
+class Probe(Model):
+    name: str
+    passed: bool
+    detail: str
+
+
+class NodeChecked(Event):
+    kind: Literal["node_checked"] = "node_checked"
+    node: str
+    peer: str
+    probes: list[Probe]
+    platform: str = ""  # all that decides the bits of a result
+    gpus: int = 0
+
+
+class NodeAdmitted(Decision):
+    kind: Literal["node_admitted"] = "node_admitted"
+    node: str
+
+
+class SpareWarming(Decision):
+    kind: Literal["spare_warming"] = "spare_warming"
+    node: str
+
+
+class ScriptLoaded(Event):
+    """Every worker of the node has reached the `@regrow.resilient` function."""
+
+    kind: Literal["script_loaded"] = "script_loaded"
+    node: str
+    pids: list[int]
+    seconds: float
+
+
+class WarmingFailed(Event):
+    kind: Literal["warming_failed"] = "warming_failed"
+    node: str
+    error: str
+
+
+class NodeLost(Decision):
+    kind: Literal["node_lost"] = "node_lost"
+    node: str
+    how: Literal["link_dropped", "silent", "never_joined", "failed_check"]
+    silent_seconds: float = 0.0
+
+
+class NodeReleased(Event):
+    kind: Literal["node_released"] = "node_released"
+    node: str
+
+
+class NodesPlaced(Decision):
+    """`members[i]` is the node with node rank `i` in the next generation."""
+
+    kind: Literal["nodes_placed"] = "nodes_placed"
+    members: list[str]
+
+
+class Waiting(Decision):
+    kind: Literal["waiting"] = "waiting"
+
+
+class GenerationStarted(Decision):
+    kind: Literal["generation_started"] = "generation_started"
+    generation: int
+    procs_per_node: int
+
+
+class WorkersStarted(GenerationEvent):
+    kind: Literal["workers_started"] = "workers_started"
+    node: str
+    pids: list[int]
+    reports_steps: bool
+
+
+class StateRestored(GenerationEvent, Decision):
+    kind: Literal["state_restored"] = "state_restored"
+    step: int
+    rung: Literal["new", "in-process", "storage"]
+
+
+class StepsFlowing(GenerationEvent):
+    """The generation is doing new work. This ends start-up, or an incident."""
+
+    kind: Literal["steps_flowing"] = "steps_flowing"
+    step: int | None  # None where the script reports no steps, or had none left to do
+
+
+class WorkerFailed(GenerationEvent):
+    """A worker raised an exception, or its process ended badly."""
+
+    kind: Literal["worker_failed"] = "worker_failed"
+    node: str = ""
+    rank: int = -1
+    how: Literal["error", "import_error", "bad_input", "state_lost", "exit", "signal", "oom"]
+    error: str
+    traceback: str = ""  # or the end of its output
+    step: int | None = None  # the step that it was in
+
+
+class WorkerReturned(GenerationEvent):
+    kind: Literal["worker_returned"] = "worker_returned"
+    rank: int
+
+
+class WorkersDismissed(Decision):
+    kind: Literal["workers_dismissed"] = "workers_dismissed"
+
+
+class WorkerFinished(GenerationEvent):
+    kind: Literal["worker_finished"] = "worker_finished"
+    rank: int
+
+
+class GenerationEnded(Decision):
+    kind: Literal["generation_ended"] = "generation_ended"
+    generation: int
+    step: int = 0
+
+
+class Diagnosed(Decision):
+    kind: Literal["diagnosed"] = "diagnosed"
+    cause: Cause
+    action: Literal["restart", "replace", "fail"]
+    node: str | None = None  # where the fault was, unless it is the job's own
+    rank: int | None = None
+    counted: bool = False  # against `max_restarts`
+    crash_step: int | None = None
+    evidence: str = ""
+
+
+class Recovered(Decision):
+    kind: Literal["recovered"] = "recovered"
+    incident: int
+    detect_seconds: float
+    replace_seconds: float
+    resume_seconds: float
+    steps_redone: int | None
+
+
+class CheckpointSaved(Event):
+    kind: Literal["checkpoint_saved"] = "checkpoint_saved"
+    step: int
+    path: str
+    seconds: float
+
+
+class CheckpointFailed(Event):
+    kind: Literal["checkpoint_failed"] = "checkpoint_failed"
+    step: int
+    error: str
+
+
+class CheckpointSkipped(Decision):
+    kind: Literal["checkpoint_skipped"] = "checkpoint_skipped"
+    path: str
+
+
+class Notice(Decision):
+    """Something the user should know, which changes nothing."""
+
+    kind: Literal["notice"] = "notice"
+
+
+class StopRequested(Decision):
+    kind: Literal["stop_requested"] = "stop_requested"
+    force: bool = False
+
+
+class JobEnded(Decision):
+    kind: Literal["job_ended"] = "job_ended"
+    outcome: Outcome
+    step: int = 0
+
+
+# What a worker or an agent may report. Everything else is the controller's to say.
+Report = (
+    ScriptLoaded
+    | WarmingFailed
+    | WorkersStarted
+    | StateRestored
+    | WorkerFailed
+    | WorkerReturned
+    | WorkerFinished
+    | CheckpointSaved
+    | CheckpointFailed
+    | CheckpointSkipped
+    | Notice
+    | StopRequested
+)
+
+AnyEvent = Annotated[
+    Report
+    | JobStarted
+    | FlowLinked
+    | NodeRequested
+    | NodeJoined
+    | NodeChecked
+    | NodeAdmitted
+    | SpareWarming
+    | NodeLost
+    | NodeReleased
+    | NodesPlaced
+    | Waiting
+    | GenerationStarted
+    | StepsFlowing
+    | WorkersDismissed
+    | GenerationEnded
+    | Diagnosed
+    | Recovered
+    | JobEnded,
+    Field(discriminator="kind"),
+]

@@ -1,0 +1,58 @@
+"""How a worker's exception or exit is put into a report."""
+
+import signal
+import traceback
+from pathlib import PurePath
+from typing import Literal
+
+from regrow.core import events as ev
+from regrow.core.errors import BadInput, StateLost
+
+_MAX_TRACEBACK = 16_000
+_PACKAGE = str(PurePath(__file__).parents[1])
+_FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError")
+# A shell reports its child's signal as this plus the signal's number.
+_SHELL_SIGNAL_BASE = 128
+
+
+def from_exception(error: BaseException, generation: int, step: int | None) -> ev.WorkerFailed:
+    if isinstance(error, BadInput | StateLost):
+        how: Literal["bad_input", "state_lost"]
+        how = "bad_input" if isinstance(error, BadInput) else "state_lost"
+        return ev.WorkerFailed(generation=generation, how=how, error=str(error))
+    return ev.WorkerFailed(
+        generation=generation,
+        how="import_error" if isinstance(error, ImportError | SyntaxError) else "error",
+        error=f"{type(error).__name__}: {error}"[:_MAX_TRACEBACK],
+        traceback=_format_from_user_code(error)[-_MAX_TRACEBACK:],
+        step=step,
+    )
+
+
+def _format_from_user_code(error: BaseException) -> str:
+    """The frames that started the script are ours, and tell the user nothing."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen runpy")):
+        frames = frames.tb_next
+    if frames is None and not isinstance(error, SyntaxError):
+        frames = error.__traceback__
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def from_exit(code: int, generation: int, tail: str, *, memory_ran_out: bool) -> ev.WorkerFailed:
+    """`code` is negative for a signal. `tail` is the end of the worker's output."""
+    number = -code if code < 0 else code - _SHELL_SIGNAL_BASE
+    how: Literal["exit", "signal", "oom", "import_error"] = "exit"
+    error = f"exited with code {code}"
+    if number == signal.SIGKILL and memory_ran_out:
+        how, error = "oom", "was killed when its node ran out of memory"
+    elif number in _FROM_OUTSIDE:
+        how, error, tail = "signal", f"was killed by {signal.Signals(number).name}", ""
+    elif code < 0:
+        error = f"crashed with signal {number} ({signal.strsignal(number)})"
+    elif (last_line := tail.rpartition("\n")[2]).startswith(_IMPORT_ERRORS):
+        how, error = "import_error", last_line
+    return ev.WorkerFailed(
+        generation=generation, how=how, error=error, traceback=tail[-_MAX_TRACEBACK:]
+    )

@@ -1,0 +1,234 @@
+"""Job state as a fold of events: one rule for each kind."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import reduce
+from typing import Any, TypeVar
+
+from regrow.core import events as ev
+from regrow.core.state import Generation, Incident, JobState, Node, Sign
+
+E = TypeVar("E", bound=ev.Event)
+Rule = Callable[[JobState, E], JobState]
+_RULES: dict[type[ev.Event], Rule[Any]] = {}
+
+
+def fold(events: Iterable[ev.Event]) -> JobState:
+    return reduce(apply, events, JobState())
+
+
+def apply(state: JobState, event: ev.Event) -> JobState:
+    rule = _RULES.get(type(event))
+    return rule(state, event) if rule and not is_stale(state, event) else state
+
+
+def is_stale(state: JobState, event: ev.Event) -> bool:
+    """A signal from an earlier generation must not count against this one."""
+    return isinstance(event, ev.GenerationEvent) and event.generation != state.generation.number
+
+
+def _on(kind: type[E]) -> Callable[[Rule[E]], Rule[E]]:
+    def register(rule: Rule[E]) -> Rule[E]:
+        _RULES[kind] = rule
+        return rule
+
+    return register
+
+
+def _with_node(state: JobState, node: str, **changes: Any) -> JobState:
+    return replace(state, nodes={**state.nodes, node: replace(state.nodes[node], **changes)})
+
+
+def _with_generation(state: JobState, **changes: Any) -> JobState:
+    return replace(state, generation=replace(state.generation, **changes))
+
+
+def _with_incident(state: JobState, **changes: Any) -> JobState:
+    return replace(state, incident=state.incident and replace(state.incident, **changes))
+
+
+def _with_sign(state: JobState, sign: Sign) -> JobState:
+    if not state.running and state.phase != "detecting":
+        return state
+    return _with_generation(state, signs=(*state.generation.signs, sign))
+
+
+@_on(ev.JobStarted)
+def _job_started(state: JobState, event: ev.JobStarted) -> JobState:
+    return JobState(
+        started=event,
+        start_from=event.start_from,
+        nodes_requested=state.nodes_requested,
+        generation=Generation(number=state.generation.number),
+        platform=state.platform,
+        step=state.step,
+        checkpoint=state.checkpoint,
+        incidents=state.incidents,
+    )
+
+
+@_on(ev.FlowLinked)
+def _flow_linked(state: JobState, event: ev.FlowLinked) -> JobState:
+    return replace(state, url=event.url)
+
+
+@_on(ev.NodeRequested)
+def _node_requested(state: JobState, event: ev.NodeRequested) -> JobState:
+    nodes = {**state.nodes, event.node: Node(event.node, "requested", event.time)}
+    return replace(state, nodes=nodes, nodes_requested=state.nodes_requested + 1)
+
+
+@_on(ev.NodeJoined)
+def _node_joined(state: JobState, event: ev.NodeJoined) -> JobState:
+    node = Node(event.node, "joined", event.time, event.host, event.pid)
+    return replace(state, nodes={**state.nodes, event.node: node})
+
+
+@_on(ev.NodeChecked)
+def _node_checked(state: JobState, event: ev.NodeChecked) -> JobState:
+    return _with_node(state, event.node, checks=(*state.nodes[event.node].checks, event))
+
+
+@_on(ev.NodeAdmitted)
+def _node_admitted(state: JobState, event: ev.NodeAdmitted) -> JobState:
+    check = state.nodes[event.node].checks[-1]
+    state = replace(state, platform=check.platform, gpus_per_node=check.gpus, join_failures=())
+    return _with_node(state, event.node, status="admitted", since=event.time, checks=())
+
+
+@_on(ev.SpareWarming)
+def _spare_warming(state: JobState, event: ev.SpareWarming) -> JobState:
+    return _with_node(state, event.node, warmth="warming")
+
+
+@_on(ev.ScriptLoaded)
+def _script_loaded(state: JobState, event: ev.ScriptLoaded) -> JobState:
+    state = replace(state, resilient=True, load_seconds=event.seconds)
+    return _with_node(state, event.node, warmth="loaded", worker_pids=tuple(event.pids))
+
+
+@_on(ev.WarmingFailed)
+def _warming_failed(state: JobState, event: ev.WarmingFailed) -> JobState:
+    return _with_node(replace(state, can_warm=False), event.node, warmth="cold", worker_pids=())
+
+
+@_on(ev.NodeLost)
+def _node_lost(state: JobState, event: ev.NodeLost) -> JobState:
+    if state.nodes[event.node].status in ("requested", "joined"):
+        state = replace(state, join_failures=(*state.join_failures, event))
+    elif event.node in state.members:
+        if state.phase == "ready":
+            state = replace(state, phase="placing")
+        # A node whose workers have all exited cleanly has nothing left to lose.
+        elif not state.generation.finished.issuperset(state.ranks_of(event.node)):
+            state = _with_sign(state, event)
+    return _with_node(state, event.node, status="lost", loss=event, worker_pids=())
+
+
+@_on(ev.NodeReleased)
+def _node_released(state: JobState, event: ev.NodeReleased) -> JobState:
+    return _with_node(state, event.node, status="released", worker_pids=())
+
+
+@_on(ev.NodesPlaced)
+def _nodes_placed(state: JobState, event: ev.NodesPlaced) -> JobState:
+    for node in set(state.live_members()) - set(event.members):
+        # It gave its rank to a spare, and is checked again before it becomes one.
+        state = _with_node(state, node, status="joined", warmth="cold", worker_pids=())
+    state = _with_incident(state, placed=event.time)
+    return replace(state, phase="ready", members=tuple(event.members), waiting=None)
+
+
+@_on(ev.Waiting)
+def _waiting(state: JobState, event: ev.Waiting) -> JobState:
+    return replace(state, waiting=event.reason)
+
+
+@_on(ev.GenerationStarted)
+def _generation_started(state: JobState, event: ev.GenerationStarted) -> JobState:
+    generation = Generation(event.generation, event.procs_per_node)
+    return replace(state, phase="resuming", generation=generation)
+
+
+@_on(ev.WorkersStarted)
+def _workers_started(state: JobState, event: ev.WorkersStarted) -> JobState:
+    started = state.generation.started_nodes | {event.node}
+    state = _with_generation(state, started_nodes=started, reports_steps=event.reports_steps)
+    return _with_node(state, event.node, worker_pids=tuple(event.pids))
+
+
+@_on(ev.StateRestored)
+def _state_restored(state: JobState, event: ev.StateRestored) -> JobState:
+    if state.start_from:
+        state = replace(state, checkpoint=None)
+    # A run counts from where it resumes. Within a run, a step that is redone is not new.
+    step = max(state.step, event.step) if state.has_state else event.step
+    state = replace(state, step=step, has_state=True, start_from=None, redo_step=None)
+    return _with_incident(state, restored=event)
+
+
+@_on(ev.StepsFlowing)
+def _steps_flowing(state: JobState, event: ev.StepsFlowing) -> JobState:
+    if event.step is not None:
+        state = replace(state, step=event.step, restarts=0, crash=None)
+    state = _with_incident(state, healed=event.time)
+    return replace(state, phase="training", flowing_since=event.time)
+
+
+@_on(ev.Recovered)
+def _recovered(state: JobState, event: ev.Recovered) -> JobState:
+    return replace(state, incident=None)
+
+
+@_on(ev.WorkerFailed)
+def _worker_failed(state: JobState, event: ev.WorkerFailed) -> JobState:
+    return _with_sign(state, event)
+
+
+@_on(ev.WorkerReturned)
+def _worker_returned(state: JobState, event: ev.WorkerReturned) -> JobState:
+    return _with_generation(state, returned=state.generation.returned | {event.rank})
+
+
+@_on(ev.WorkersDismissed)
+def _workers_dismissed(state: JobState, event: ev.WorkersDismissed) -> JobState:
+    return _with_generation(state, dismissed=True)
+
+
+@_on(ev.WorkerFinished)
+def _worker_finished(state: JobState, event: ev.WorkerFinished) -> JobState:
+    return _with_generation(state, finished=state.generation.finished | {event.rank})
+
+
+@_on(ev.GenerationEnded)
+def _generation_ended(state: JobState, event: ev.GenerationEnded) -> JobState:
+    state = replace(state, phase="detecting", step=max(state.step, event.step))
+    if state.incident is None:
+        sign = state.generation.signs[0]
+        began = sign.time - (sign.silent_seconds if isinstance(sign, ev.NodeLost) else 0)
+        state = replace(state, incident=Incident(began, state.step), incidents=state.incidents + 1)
+    return _with_generation(state, ended=event.time)
+
+
+@_on(ev.Diagnosed)
+def _diagnosed(state: JobState, event: ev.Diagnosed) -> JobState:
+    if event.counted:
+        state = replace(state, restarts=state.restarts + 1, crash=event, redo_step=event.crash_step)
+    if state.incident and state.incident.diagnosed is None:
+        state = _with_incident(state, diagnosed=event.time)
+    return _with_generation(replace(state, phase="placing"), diagnosis=event)
+
+
+@_on(ev.CheckpointSaved)
+def _checkpoint_saved(state: JobState, event: ev.CheckpointSaved) -> JobState:
+    return replace(state, checkpoint=event, step=max(state.step, event.step))
+
+
+@_on(ev.StopRequested)
+def _stop_requested(state: JobState, event: ev.StopRequested) -> JobState:
+    return state if state.stop and not event.force else replace(state, stop=event)
+
+
+@_on(ev.JobEnded)
+def _job_ended(state: JobState, event: ev.JobEnded) -> JobState:
+    return replace(state, phase="ended", ended=event, step=event.step, waiting=None)

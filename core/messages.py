@@ -1,0 +1,206 @@
+"""What the controller, the agents and the workers say to each other, as JSON."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, TypeAdapter
+
+from regrow.core import events as ev
+from regrow.core.model import Model
+from regrow.core.spec import CheckpointSpec
+
+MAX_MESSAGE_BYTES = 32 * 2**20
+# Names the inherited socket over which a worker reaches its agent, as "descriptor:inode".
+WORKER_LINK_VARIABLE = "REGROW_WORKER_LINK"
+
+EncodedValues = dict[str, Any]
+
+
+class Address(Model):
+    host: str
+    port: int
+
+
+class Published(Model):
+    """Rank 0's `run.state` as it stood after a step."""
+
+    step: int
+    values: EncodedValues
+
+
+class Plan(Model):
+    """All that the workers of one generation are told."""
+
+    job: str
+    run_id: str
+    epoch: int
+    generation: int
+    attempt: int
+    nodes: int
+    procs_per_node: int
+    max_restarts: int
+    store: Address
+    output_dir: str
+    checkpoints: CheckpointSpec
+    start_from: str | None = None
+    recorded_step: int = 0
+    redo_step: int | None = None
+    published: list[Published] = []
+    published_through: int = 0
+
+
+# Orders, from the controller to an agent. Some go on to its workers.
+
+
+class Welcome(Model):
+    kind: Literal["welcome"] = "welcome"
+    heartbeat_seconds: float
+    rejoin_seconds: float
+    orphan_seconds: float
+    secrets: dict[str, str] = Field(repr=False)
+
+
+class OpenStore(Model):
+    kind: Literal["open_store"] = "open_store"
+    purpose: str
+
+
+class Check(Model):
+    """Take these ranks in a collective of two. A node on trial also checks itself."""
+
+    kind: Literal["check"] = "check"
+    purpose: str
+    store: Address
+    ranks: list[int]
+    on_trial: bool
+
+
+class Warm(Model):
+    kind: Literal["warm"] = "warm"
+    procs_per_node: int
+
+
+class Assign(Model):
+    kind: Literal["assign"] = "assign"
+    plan: Plan
+    node_rank: int
+
+
+class Join(Model):
+    kind: Literal["join"] = "join"
+    plan: Plan
+    rank: int
+    environment: dict[str, str]
+
+
+class Interrupt(Model):
+    kind: Literal["interrupt"] = "interrupt"
+    generation: int
+
+
+class Pause(Model):
+    """Leave the loop at a step that all ranks agree on."""
+
+    kind: Literal["pause"] = "pause"
+
+
+class Save(Model):
+    kind: Literal["save"] = "save"
+    rank: int
+
+
+class Dismiss(Model):
+    kind: Literal["dismiss"] = "dismiss"
+
+
+class Halt(Model):
+    """End the workers: SIGTERM, and SIGKILL after the grace."""
+
+    kind: Literal["halt"] = "halt"
+    grace_seconds: float
+
+
+Order = Welcome | OpenStore | Check | Warm | Assign | Interrupt | Pause | Save | Dismiss | Halt
+WorkerOrder = Join | Interrupt | Pause | Save | Dismiss
+
+
+class Call(Model):
+    id: int
+    epoch: int
+    order: Order = Field(discriminator="kind")
+
+
+# From a worker to its agent, and from an agent to the controller.
+
+
+class Hello(Model):
+    kind: Literal["hello"] = "hello"
+    node: str = Field(pattern=r"^[\w.-]{1,128}$")
+    host: str
+    pid: int
+    epoch: int
+
+
+class Heartbeat(Model):
+    kind: Literal["heartbeat"] = "heartbeat"
+
+
+class Findings(Model):
+    probes: list[ev.Probe]
+    platform: str = ""
+    gpus: int = 0
+
+
+class Reply(Model):
+    kind: Literal["reply"] = "reply"
+    id: int = 0
+    error: str | None = None
+    store: Address | None = None
+    findings: Findings | None = None
+    held: dict[int, int] = {}  # rank -> the step whose state it holds
+
+
+class Output(Model):
+    kind: Literal["output"] = "output"
+    lines: list[tuple[int | None, str]]  # a spare's worker has no rank
+
+
+class Progress(Model):
+    kind: Literal["progress"] = "progress"
+    generation: int
+    step: int
+    total: int | None = None
+    samples_per_step: int = 0
+    loss: float | None = None
+    metrics: dict[str, float] = {}
+    values: EncodedValues | None = None  # only when they changed
+
+
+class Idle(Model):
+    """The worker is outside the user's function and waits for orders."""
+
+    kind: Literal["idle"] = "idle"
+    generation: int
+    held_step: int | None
+
+
+_LAZY = ConfigDict(defer_build=True)
+_BY_KIND = Field(discriminator="kind")
+NodeMessage = Heartbeat | Reply | Output | Progress | ev.Report
+WorkerMessage = Idle | Progress | ev.Report
+
+FROM_NODE: TypeAdapter[NodeMessage] = TypeAdapter(Annotated[NodeMessage, _BY_KIND], config=_LAZY)
+FROM_WORKER: TypeAdapter[WorkerMessage] = TypeAdapter(
+    Annotated[WorkerMessage, _BY_KIND], config=_LAZY
+)
+TO_WORKER: TypeAdapter[WorkerOrder] = TypeAdapter(Annotated[WorkerOrder, _BY_KIND], config=_LAZY)
+
+
+def build_schemas() -> None:
+    """Pay for every schema now, so that no recovery does."""
+    pending = [Model]
+    while pending:
+        model = pending.pop()
+        model.model_rebuild()
+        pending += model.__subclasses__()
+    for adapter in (FROM_NODE, FROM_WORKER, TO_WORKER):
+        adapter.rebuild()

@@ -1,0 +1,120 @@
+"""Decisions about nodes: which to ask for, check, admit, warm and give back."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from regrow.core import events as ev
+from regrow.core.spec import JobSpec
+from regrow.core.state import JobState, Node
+from regrow.core.units import format_seconds
+
+MAX_BACKOFF_SECONDS = 60.0
+# A failed collective may be the peer's fault, so a node gets a second try with another.
+CHECK_ATTEMPTS = 2
+
+
+class Pair(NamedTuple):
+    """Two nodes that check a collective together. A lone node is its own peer."""
+
+    node: str
+    peer: str
+
+
+def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequested]:
+    if state.closing or state.generation.returned or _backing_off(state, now):
+        return []
+    have = len(state.having("requested", "joined", "admitted"))
+    # A refill competes with the recovery for the controller, so it waits until steps flow.
+    want = spec.nodes + (spec.spares if _calm(state) else 0)
+    return [
+        ev.NodeRequested(
+            node=f"node-{state.nodes_requested + 1 + index}",
+            reason="the job needs a node" if have + index < spec.nodes else "a spare is wanted",
+        )
+        for index in range(want - have)
+    ]
+
+
+def _calm(state: JobState) -> bool:
+    return state.incident is None or state.waiting is not None
+
+
+def _backing_off(state: JobState, now: float) -> bool:
+    failures = state.join_failures
+    if len(failures) < 2:
+        return False
+    return now < failures[-1].time + min(2.0 ** min(len(failures) - 2, 10), MAX_BACKOFF_SECONDS)
+
+
+def overdue(
+    state: JobState, spec: JobSpec, now: float, silences: Mapping[str, float]
+) -> list[ev.NodeLost]:
+    """`silences` holds the seconds since each linked node last showed a sign of life."""
+    limits = spec.recovery
+    late = f"did not join within {format_seconds(limits.join_timeout)} (recovery.join_timeout)"
+    lost = [
+        ev.NodeLost(node=node.id, how="never_joined", reason=late)
+        for node in state.having("requested")
+        if now > node.since + limits.join_timeout
+    ]
+    for node in state.having("joined", "admitted"):
+        silence = silences.get(node.id, 0.0)
+        if silence > limits.heartbeat_timeout:
+            reason = f"sent no heartbeat for {format_seconds(silence)}"
+            lost.append(
+                ev.NodeLost(node=node.id, how="silent", reason=reason, silent_seconds=silence)
+            )
+    return lost
+
+
+def pairs_to_check(state: JobState) -> list[Pair]:
+    """New nodes check each other. An odd one, or one that failed once, gets a proven peer."""
+    unchecked = state.having("joined")
+    new = [node.id for node in unchecked if not node.checks]
+    pairs = [Pair(*both) for both in zip(new[::2], new[1::2], strict=False)]
+    rest = new[2 * len(pairs) :] + [node.id for node in unchecked if node.checks]
+    proven = [node.id for node in state.free_nodes()] + state.live_members()[::-1]
+    if proven:
+        return pairs + [Pair(node, proven[i % len(proven)]) for i, node in enumerate(rest)]
+    return pairs or [Pair(node, node) for node in rest]
+
+
+def judge_checks(state: JobState) -> ev.Event | None:
+    for node in state.having("joined"):
+        if node.checks and (verdict := _judge(state, node)):
+            return verdict
+    return None
+
+
+def _judge(state: JobState, node: Node) -> ev.Event | None:
+    check = node.checks[-1]
+    failed = [probe for probe in check.probes if not probe.passed]
+    if failed:
+        if all(p.name == "collective" for p in failed) and len(node.checks) < CHECK_ATTEMPTS:
+            return None
+        found = "; ".join(f"{probe.name}: {probe.detail}" for probe in failed)
+        return ev.NodeLost(node=node.id, how="failed_check", reason=f"failed its check ({found})")
+    found = ", ".join(probe.detail for probe in check.probes)
+    if state.platform not in ("", check.platform):
+        differs = f"runs {check.platform} where the job has run {state.platform}"
+        if state.having("admitted"):  # replicas that round differently would drift apart
+            return ev.NodeLost(node=node.id, how="failed_check", reason=differs)
+        found += f"; it {differs}, so results may differ in their last bits"
+    return ev.NodeAdmitted(node=node.id, reason=found)
+
+
+def spares_to_warm(state: JobState) -> list[ev.SpareWarming]:
+    if not (state.resilient and state.can_warm) or state.closing or state.phase == "placing":
+        return []
+    reason = "it loads the script now, so that a recovery need not"
+    cold = [node for node in state.free_nodes() if node.warmth == "cold"]
+    return [ev.SpareWarming(node=node.id, reason=reason) for node in cold]
+
+
+def to_release(state: JobState) -> list[str]:
+    """A silent node may still be writing, so it goes at once. The rest wait until steps flow."""
+    return [
+        node.id
+        for node in state.having("lost")
+        if _calm(state) or (node.loss and node.loss.how == "silent")
+    ]

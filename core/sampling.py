@@ -1,0 +1,93 @@
+"""Which samples and seeds each step has, as a pure function of the step's number.
+
+Checkpoints store only that number, so these functions are part of the stored format: a change
+to them changes what a resumed job trains on.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from regrow.core.errors import BadInput
+
+_MASK = 2**64 - 1
+_ROUNDS = 6
+
+
+def derive_seed(*parts: int | str) -> int:
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+class Permutation:
+    """A shuffle of `range(length)` that takes no memory: a Feistel network with cycle walking."""
+
+    def __init__(self, length: int, seed: int) -> None:
+        self._length = length
+        self._half_bits = max(((length - 1).bit_length() + 1) // 2, 2)
+        self._keys = [derive_seed(seed, round_) for round_ in range(_ROUNDS)]
+
+    def __getitem__(self, position: int) -> int:
+        position = self._scramble(position)
+        while position >= self._length:
+            position = self._scramble(position)
+        return position
+
+    def _scramble(self, value: int) -> int:
+        bits = self._half_bits
+        left, right = value >> bits, value & ((1 << bits) - 1)
+        for key in self._keys:
+            mixed = ((right ^ key) * 0xBF58476D1CE4E5B9) & _MASK
+            mixed = ((mixed ^ (mixed >> 29)) * 0x94D049BB133111EB) & _MASK
+            left, right = right, left ^ (mixed >> (64 - bits))
+        return (left << bits) | right
+
+
+@dataclass(frozen=True)
+class Schedule:
+    length: int
+    global_batch: int
+    micro_batch: int
+    seed: int
+    shuffle: bool
+    drop_last: bool
+
+    def __post_init__(self) -> None:
+        for name in ("global_batch", "micro_batch"):
+            if getattr(self, name) < 1:
+                raise BadInput(f"run.data: {name} is {getattr(self, name)}. It must be at least 1.")
+        if self.length == 0:
+            raise BadInput("run.data: the dataset is empty. It needs at least one sample.")
+        if self.steps_per_epoch == 0:
+            raise BadInput(
+                f"run.data: with drop_last, {self.length} samples make no batch of "
+                f"{self.global_batch}. Lower global_batch, or leave drop_last out."
+            )
+
+    @property
+    def steps_per_epoch(self) -> int:
+        whole, rest = divmod(self.length, self.global_batch)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def epoch(self, step: int) -> int:
+        """Steps count from 1, and epochs from 0."""
+        return (step - 1) // self.steps_per_epoch
+
+    def micro_batches(self, step: int) -> list[range]:
+        """Each micro-batch's positions in the epoch's order."""
+        start = (step - 1) % self.steps_per_epoch * self.global_batch
+        end = min(start + self.global_batch, self.length)
+        size = self.micro_batch
+        return [range(first, min(first + size, end)) for first in range(start, end, size)]
+
+    def samples(self, step: int, positions: range) -> Iterator[tuple[int, int]]:
+        """Each sample's index in the dataset, with the seed for loading it."""
+        epoch = self.epoch(step)
+        order = Permutation(self.length, derive_seed(self.seed, "order", epoch))
+        for position in positions:
+            index = order[position] if self.shuffle else position
+            yield index, derive_seed(self.seed, "sample", epoch, index)
+
+    def seed_for(self, step: int, part: int | str) -> int:
+        """`part` is a micro-batch's index, or a name for the code around the micro-batches."""
+        return derive_seed(self.seed, "step", step, part)

@@ -1,0 +1,101 @@
+"""The job, as a job file or the command line describes it."""
+
+import re
+import shlex
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator
+
+from regrow.core.model import Model
+from regrow.core.units import Every, EveryOrAuto, Seconds
+
+
+def check_name(name: str) -> str:
+    """A name becomes a folder, so it must not be able to leave its parent or pass for a flag."""
+    if not re.fullmatch(r"\w[\w.-]{0,62}", name):
+        raise ValueError(
+            "must be 1 to 63 letters, digits, '_', '.' or '-', and not start with '.' or '-'"
+        )
+    return name
+
+
+def name_from_stem(stem: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", stem).strip(".-")[:63] or "job"
+
+
+def _check_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("must be a variable's name: letters, digits and '_', with no value")
+    return name
+
+
+def _check_text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not contain a NUL character")
+    return text
+
+
+def _check_folder(path: str) -> str:
+    if "://" in path:
+        raise ValueError("must be a folder on a disk or shared filesystem, not a URL")
+    return path
+
+
+def _split_command(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _parse_procs(value: object) -> int | Literal["auto"]:
+    if value == "auto":
+        return "auto"
+    if str(value).isdecimal() and int(str(value)) > 0:
+        return int(str(value))
+    raise ValueError("must be `auto` or a whole number, at least 1")
+
+
+def _expand_provider(value: object) -> object:
+    return {"kind": value} if isinstance(value, str) else value
+
+
+Text = Annotated[str, AfterValidator(_check_text)]
+Variable = Annotated[str, AfterValidator(_check_variable)]
+Folder = Annotated[Text, AfterValidator(_check_folder)]
+
+
+class Section(Model):
+    model_config = ConfigDict(extra="forbid")
+
+
+class LocalSpec(Section):
+    kind: Literal["local"] = "local"
+
+
+class CheckpointSpec(Section):
+    path: Folder | None = None
+    every: EveryOrAuto = None
+    keep: int = Field(default=3, ge=1)
+    keep_every: Every | None = None
+
+
+class RecoverySpec(Section):
+    max_restarts: int = Field(default=3, ge=0)
+    heartbeat_timeout: Seconds = Field(default=3.0, ge=0.5)
+    join_timeout: Seconds = 900.0
+    rejoin_timeout: Seconds = 900.0
+    stop_timeout: Seconds | None = None
+    orphan_timeout: Seconds = 3600.0
+
+
+class JobSpec(Section):
+    name: Annotated[str, AfterValidator(check_name)]
+    command: Annotated[list[Text], BeforeValidator(_split_command), Field(min_length=1)]
+    workdir: Folder = "."
+    env: dict[Variable, Text] = {}
+    secrets: list[Variable] = []
+    setup: Text | None = None
+    nodes: int = Field(default=1, ge=1)
+    procs_per_node: Annotated[int | Literal["auto"], PlainValidator(_parse_procs)] = "auto"
+    spares: int = Field(default=0, ge=0)
+    provider: Annotated[LocalSpec, BeforeValidator(_expand_provider)] = LocalSpec()
+    checkpoints: CheckpointSpec = CheckpointSpec()
+    recovery: RecoverySpec = RecoverySpec()

@@ -1,0 +1,128 @@
+"""What is known about a job. `regrow.core.fold` builds it from the journal."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from regrow.core import events as ev
+
+# placing -> ready -> resuming -> training -> ended
+#    ^                    |          |
+#    +------ detecting <--+----------+
+Phase = Literal["placing", "ready", "resuming", "training", "detecting", "ended"]
+NodeStatus = Literal["requested", "joined", "admitted", "lost", "released"]
+Sign = ev.NodeLost | ev.WorkerFailed
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    status: NodeStatus
+    since: float
+    host: str = ""
+    pid: int | None = None
+    worker_pids: tuple[int, ...] = ()
+    checks: tuple[ev.NodeChecked, ...] = ()
+    warmth: Literal["cold", "warming", "loaded"] = "cold"
+    loss: ev.NodeLost | None = None
+
+
+@dataclass(frozen=True)
+class Incident:
+    """From a fault to the next new step. Faults that come in between belong to it."""
+
+    began: float
+    step: int
+    diagnosed: float | None = None
+    placed: float | None = None
+    healed: float | None = None
+    restored: ev.StateRestored | None = None
+
+
+@dataclass(frozen=True)
+class Generation:
+    number: int = 0
+    procs_per_node: int = 1
+    started_nodes: frozenset[str] = frozenset()
+    reports_steps: bool = False
+    returned: frozenset[int] = frozenset()
+    dismissed: bool = False
+    finished: frozenset[int] = frozenset()
+    signs: tuple[Sign, ...] = ()
+    ended: float | None = None
+    diagnosis: ev.Diagnosed | None = None
+
+
+@dataclass(frozen=True)
+class JobState:
+    started: ev.JobStarted | None = None
+    url: str | None = None
+    phase: Phase = "placing"
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+    nodes_requested: int = 0
+    members: tuple[str, ...] = ()
+    generation: Generation = Generation()
+
+    platform: str = ""
+    gpus_per_node: int = 0
+    join_failures: tuple[ev.NodeLost, ...] = ()  # since a node was last admitted
+    resilient: bool = False  # the script uses the training API
+    load_seconds: float = 0.0
+    can_warm: bool = True
+
+    step: int = 0  # the highest completed step that the journal knows
+    checkpoint: ev.CheckpointSaved | None = None
+    start_from: str | None = None
+    has_state: bool = False  # the workers of this run have had state to lose
+    restarts: int = 0
+    crash: ev.Diagnosed | None = None  # the job's own last crash, until a new step follows it
+    redo_step: int | None = None  # a step that raised on some rank, so that no copy of it counts
+
+    incident: Incident | None = None
+    incidents: int = 0
+    flowing_since: float | None = None
+    waiting: str | None = None
+    stop: ev.StopRequested | None = None
+    ended: ev.JobEnded | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self.started.epoch if self.started else 0
+
+    @property
+    def world_size(self) -> int:
+        return len(self.members) * self.generation.procs_per_node
+
+    @property
+    def running(self) -> bool:
+        return self.phase in ("resuming", "training")
+
+    @property
+    def verdict(self) -> ev.Diagnosed | None:
+        """The diagnosis that fails the job, if there is one."""
+        diagnosis = self.generation.diagnosis
+        return diagnosis if diagnosis and diagnosis.action == "fail" else None
+
+    @property
+    def closing(self) -> bool:
+        """No further generation will start."""
+        return bool(self.ended or self.stop or self.verdict)
+
+    def having(self, *statuses: NodeStatus) -> list[Node]:
+        return [node for node in self.nodes.values() if node.status in statuses]
+
+    def free_nodes(self) -> list[Node]:
+        """Admitted nodes that hold no rank, the warmest first."""
+        members = set(self.members)
+        free = [node for node in self.having("admitted") if node.id not in members]
+        return sorted(free, key=lambda node: node.warmth != "loaded")
+
+    def live_members(self) -> list[str]:
+        return [node for node in self.members if self.nodes[node].status == "admitted"]
+
+    def ranks_of(self, node: str) -> range:
+        first = self.members.index(node) * self.generation.procs_per_node
+        return range(first, first + self.generation.procs_per_node)
+
+    def is_new_step(self, step: int) -> bool:
+        return step > max(self.step, (self.crash and self.crash.crash_step) or 0)

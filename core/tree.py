@@ -1,0 +1,48 @@
+"""The fixed binary tree in which a step's micro-batches are summed.
+
+Floating-point addition is not associative. The tree's shape depends only on the number of
+micro-batches, so any number of ranks adds the same numbers in the same order.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def share(count: int, rank: int, world_size: int) -> range:
+    """The micro-batches that a rank owns. Rank 0 always has the first; a late rank may have none."""
+    size, extra = divmod(count, world_size)
+    start = rank * size + min(rank, extra)
+    return range(start, start + size + (rank < extra))
+
+
+def halves(span: range) -> tuple[range, range]:
+    middle = 1 << ((len(span) - 1).bit_length() - 1)
+    return span[:middle], span[middle:]
+
+
+def subtrees(span: range, owned: range) -> list[range]:
+    """The largest subtrees under `span` that lie wholly in `owned`, from left to right."""
+    if not owned or span.stop <= owned.start or owned.stop <= span.start:
+        return []
+    if owned.start <= span.start and span.stop <= owned.stop:
+        return [span]
+    left, right = halves(span)
+    return subtrees(left, owned) + subtrees(right, owned)
+
+
+def additions_after(leaf: int, span: range) -> int:
+    """How many sums under `span` this leaf completes, when leaves arrive from left to right."""
+    if len(span) == 1:
+        return 0
+    left, right = halves(span)
+    return additions_after(leaf, left if leaf in left else right) + (leaf == span[-1])
+
+
+def finish(span: range, sums: Mapping[range, T], add: Callable[[T, T], T]) -> T:
+    """The sum of `span`, from the sums of subtrees that cover it."""
+    if span in sums:
+        return sums[span]
+    left, right = halves(span)
+    return add(finish(left, sums, add), finish(right, sums, add))

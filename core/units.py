@@ -1,0 +1,71 @@
+"""Durations and intervals, as users write them."""
+
+import math
+import re
+from typing import Annotated, NamedTuple
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator
+
+_UNITS = {
+    **dict.fromkeys(["ms"], 0.001),
+    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1.0),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60.0),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600.0),
+    **dict.fromkeys(["d", "day", "days"], 86400.0),
+}
+_DURATION = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-z]*)")
+_STEPS = re.compile(r"(\d+(?:_\d+)*)\s*steps?")
+
+
+def parse_seconds(value: object) -> float:
+    match = _DURATION.fullmatch(str(value).strip().lower())
+    if match and match[2] in _UNITS:
+        seconds = float(match[1]) * _UNITS[match[2]]
+        if 0 < seconds < math.inf:
+            return seconds
+    raise ValueError("must be a positive duration, in seconds or with a unit: 90, 90s, 10m, 2h")
+
+
+class Interval(NamedTuple):
+    """So many steps, or else so many seconds."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.steps} steps" if self.steps else f"{self.seconds:.12g}s"
+
+
+def parse_interval(value: object) -> Interval:
+    match = _STEPS.fullmatch(str(value).strip().lower())
+    if match and int(match[1]) > 0:
+        return Interval(steps=int(match[1]))
+    try:
+        return Interval(seconds=parse_seconds(value))
+    except ValueError:
+        raise ValueError("must be a number of steps or a duration: `500 steps`, `10m`") from None
+
+
+def _parse_interval_or_auto(value: object) -> Interval | None:
+    return None if value in (None, "auto") else parse_interval(value)
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+Seconds = Annotated[float, BeforeValidator(parse_seconds)]
+Every = Annotated[Interval, PlainValidator(parse_interval), PlainSerializer(str)]
+EveryOrAuto = Annotated[
+    Interval | None,
+    PlainValidator(_parse_interval_or_auto),
+    PlainSerializer(lambda interval: str(interval or "auto")),
+]

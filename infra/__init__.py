@@ -1,0 +1,1 @@
+"""The outside world: providers, agents, the coordinator and the journal. Private."""

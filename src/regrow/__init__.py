@@ -1,0 +1,23 @@
+"""Regrow: self-healing PyTorch training.
+
+The names in `__all__` are the whole public Python interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from regrow.training.entry import resilient
+    from regrow.training.run import Run
+    from regrow.training.step import Step
+
+__all__ = ["Run", "Step", "resilient"]
+
+# Loaded on first use, because the command line shares this package and must start without torch.
+_MODULES = {"Run": "run", "Step": "step", "resilient": "entry"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'regrow' has no attribute {name!r}")
+    return getattr(import_module(f"regrow.training.{_MODULES[name]}"), name)

@@ -1,0 +1,1 @@
+"""One retryable, idempotent Prefect task per stage of a job. Private."""

@@ -1,0 +1,1 @@
+"""What runs inside a worker. Private: use the names that `regrow` exports."""
