@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping
 
+from regrow.core.errors import BadInput
 from regrow.core.model import Model
 from regrow.core.spec import CheckpointSpec
 
 CHECKPOINT_FORMAT = 1
 MARKER = "regrow.json"
 FENCE = ".fence"
+SET_ASIDE = "set-aside"
 AUTO_SECONDS = 300.0
 
 
@@ -22,6 +24,21 @@ class Marker(Model):
     epoch: int
     generation: int
     sha256: dict[str, str]
+
+
+class _Versioned(Model):
+    format: int
+
+
+def read_marker(text: bytes, source: str) -> Marker:
+    """A checkpoint from a later release is not a damaged one, and must not be passed over."""
+    version = _Versioned.model_validate_json(text).format
+    if version > CHECKPOINT_FORMAT:
+        raise BadInput(
+            f"{source} has checkpoint format {version}, and this release reads up to "
+            f"{CHECKPOINT_FORMAT}. Upgrade Regrow."
+        )
+    return Marker.model_validate_json(text)
 
 
 class Fence(Model):

@@ -24,6 +24,17 @@ def parse_command(words: Sequence[str]) -> Command:
     return Command("program", words[0], list(words[1:]))
 
 
+def same_command(one: Sequence[str], folder: str, other: Sequence[str], other_folder: str) -> bool:
+    """Two projects may each have a `train.py`, so a script counts with its folder."""
+
+    def anchored(words: Sequence[str], workdir: str) -> Command:
+        command = parse_command(words)
+        script = str(PurePath(workdir, command.target))
+        return command._replace(target=script) if command.kind == "script" else command
+
+    return anchored(one, folder) == anchored(other, other_folder)
+
+
 def command_stem(words: Sequence[str]) -> str:
     command = parse_command(words)
     return command.target if command.kind == "module" else PurePath(command.target).stem

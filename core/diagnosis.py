@@ -10,6 +10,7 @@ from regrow.core.units import count
 
 # An error that looks like the script's own waits this long for news of a lost node.
 SETTLE_SECONDS = 0.25
+_ENOUGH_SIGNS = 8
 
 _LOST_PEER = re.compile(
     r"gloo/transport|Gloo connectFullMesh failed|Application timeout caused pair closure"
@@ -51,6 +52,13 @@ def likeliest(signs: Sequence[Sign]) -> Sign:
         return 1 if sign.how == "signal" else 3 if is_victim(sign) else 2
 
     return min(signs, key=weakness)
+
+
+def is_news(signs: Sequence[Sign], sign: Sign) -> bool:
+    """A thousand ranks may report one fault, and the journal needs only the first few."""
+    if likeliest([*signs, sign]) is sign:
+        return True
+    return len(signs) < _ENOUGH_SIGNS and not is_victim(sign)
 
 
 def diagnose(state: JobState, spec: JobSpec, now: float) -> ev.Diagnosed | None:

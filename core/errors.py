@@ -1,7 +1,7 @@
 """Errors that reach the user as a message, without a traceback."""
 
 
-class BadInput(Exception):
+class BadInput(ValueError):
     """The user asked for something that cannot be done. Says the value, the rule and the fix."""
 
 

@@ -42,10 +42,12 @@ class JobStarted(Decision):
     run_id: str
     epoch: int
     command: list[str]
+    workdir: str
     nodes: int
     spares: int
     checkpoints: str
     start_from: str | None = None
+    step: int = 0  # how far earlier runs got
 
 
 class FlowLinked(Event):
@@ -103,6 +105,7 @@ class WarmingFailed(Event):
     kind: Literal["warming_failed"] = "warming_failed"
     node: str
     error: str
+    try_again: bool = False  # the worker was killed, which says nothing about the script
 
 
 class NodeLost(Decision):

@@ -60,8 +60,9 @@ def _job_started(state: JobState, event: ev.JobStarted) -> JobState:
         start_from=event.start_from,
         nodes_requested=state.nodes_requested,
         generation=Generation(number=state.generation.number),
+        first_generation=state.generation.number + 1,
         platform=state.platform,
-        step=state.step,
+        step=max(state.step, event.step),
         checkpoint=state.checkpoint,
         incidents=state.incidents,
     )
@@ -109,7 +110,8 @@ def _script_loaded(state: JobState, event: ev.ScriptLoaded) -> JobState:
 
 @_on(ev.WarmingFailed)
 def _warming_failed(state: JobState, event: ev.WarmingFailed) -> JobState:
-    return _with_node(replace(state, can_warm=False), event.node, warmth="cold", worker_pids=())
+    state = replace(state, can_warm=state.can_warm and event.try_again)
+    return _with_node(state, event.node, warmth="cold", worker_pids=())
 
 
 @_on(ev.NodeLost)
@@ -136,7 +138,9 @@ def _nodes_placed(state: JobState, event: ev.NodesPlaced) -> JobState:
         # It gave its rank to a spare, and is checked again before it becomes one.
         state = _with_node(state, node, status="joined", warmth="cold", worker_pids=())
     state = _with_incident(state, placed=event.time)
-    return replace(state, phase="ready", members=tuple(event.members), waiting=None)
+    return replace(
+        state, phase="ready", placement=event, members=tuple(event.members), waiting=None
+    )
 
 
 @_on(ev.Waiting)
@@ -177,7 +181,7 @@ def _steps_flowing(state: JobState, event: ev.StepsFlowing) -> JobState:
 
 @_on(ev.Recovered)
 def _recovered(state: JobState, event: ev.Recovered) -> JobState:
-    return replace(state, incident=None)
+    return replace(state, incident=None, recovered=event)
 
 
 @_on(ev.WorkerFailed)

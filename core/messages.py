@@ -21,10 +21,10 @@ class Address(Model):
 
 
 class Published(Model):
-    """Rank 0's `run.state` as it stood after a step."""
+    """Rank 0's `run.state`, as far as the controller has heard of it."""
 
-    step: int
-    values: EncodedValues
+    versions: list[tuple[int, EncodedValues]] = []  # the last two, by the step that made them
+    through: int = 0  # the last step that rank 0 finished
 
 
 class Plan(Model):
@@ -43,9 +43,9 @@ class Plan(Model):
     checkpoints: CheckpointSpec
     start_from: str | None = None
     recorded_step: int = 0
+    checkpoint_time: float | None = None  # of the newest, if the job has one
     redo_step: int | None = None
-    published: list[Published] = []
-    published_through: int = 0
+    published: Published = Published()
 
 
 # Orders, from the controller to an agent. Some go on to its workers.
@@ -76,6 +76,7 @@ class Check(Model):
 
 class Warm(Model):
     kind: Literal["warm"] = "warm"
+    nodes: int
     procs_per_node: int
 
 
@@ -106,6 +107,7 @@ class Pause(Model):
 class Save(Model):
     kind: Literal["save"] = "save"
     rank: int
+    published: Published = Published()
 
 
 class Dismiss(Model):
@@ -113,14 +115,14 @@ class Dismiss(Model):
 
 
 class Halt(Model):
-    """End the workers: SIGTERM, and SIGKILL after the grace."""
+    """End the workers: ask, and SIGKILL them after the grace."""
 
     kind: Literal["halt"] = "halt"
     grace_seconds: float
 
 
 Order = Welcome | OpenStore | Check | Warm | Assign | Interrupt | Pause | Save | Dismiss | Halt
-WorkerOrder = Join | Interrupt | Pause | Save | Dismiss
+WorkerOrder = Join | Interrupt | Pause | Save | Dismiss | Halt
 
 
 class Call(Model):
@@ -145,6 +147,7 @@ class Heartbeat(Model):
 
 
 class Findings(Model):
+    kind: Literal["findings"] = "findings"
     probes: list[ev.Probe]
     platform: str = ""
     gpus: int = 0
@@ -179,14 +182,14 @@ class Idle(Model):
     """The worker is outside the user's function and waits for orders."""
 
     kind: Literal["idle"] = "idle"
-    generation: int
+    orders_done: int  # an `Interrupt` is not counted
     held_step: int | None
 
 
 _LAZY = ConfigDict(defer_build=True)
 _BY_KIND = Field(discriminator="kind")
 NodeMessage = Heartbeat | Reply | Output | Progress | ev.Report
-WorkerMessage = Idle | Progress | ev.Report
+WorkerMessage = Idle | Findings | Progress | ev.Report
 
 FROM_NODE: TypeAdapter[NodeMessage] = TypeAdapter(Annotated[NodeMessage, _BY_KIND], config=_LAZY)
 FROM_WORKER: TypeAdapter[WorkerMessage] = TypeAdapter(

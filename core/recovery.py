@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from regrow.core import diagnosis, pool
+from regrow.core import diagnosis, healing, pool
 from regrow.core import events as ev
 from regrow.core.spec import JobSpec
 from regrow.core.state import Incident, JobState
@@ -69,7 +69,7 @@ def _recovered(state: JobState, incident: Incident) -> ev.Recovered:
         replace_seconds=incident.placed - incident.diagnosed,
         resume_seconds=incident.healed - incident.placed,
         # The step that the fault cut short is done again too.
-        steps_redone=restored and max(incident.step + 1 - restored.step, 0),
+        steps_redone=max(incident.step + 1 - restored.step, 0) if restored else None,
         reason=restored.reason if restored else "the workers were started again",
     )
 
@@ -133,7 +133,7 @@ def savers(state: JobState, held: Mapping[int, int]) -> list[int]:
     useful = [
         rank
         for rank, step in held.items()
-        if step > saved and (state.redo_step is None or step < state.redo_step)
+        if step > saved and healing.counts(step, state.redo_step)
     ]
     return sorted(useful, key=lambda rank: (-held[rank], rank))
 

@@ -60,8 +60,10 @@ class JobState:
     phase: Phase = "placing"
     nodes: Mapping[str, Node] = field(default_factory=dict)
     nodes_requested: int = 0
+    placement: ev.NodesPlaced | None = None
     members: tuple[str, ...] = ()
     generation: Generation = Generation()
+    first_generation: int = 1  # of this run
 
     platform: str = ""
     gpus_per_node: int = 0
@@ -80,6 +82,7 @@ class JobState:
 
     incident: Incident | None = None
     incidents: int = 0
+    recovered: ev.Recovered | None = None  # the last incident that was healed
     flowing_since: float | None = None
     waiting: str | None = None
     stop: ev.StopRequested | None = None

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def share(count: int, rank: int, world_size: int) -> range:
-    """The micro-batches that a rank owns. Rank 0 always has the first; a late rank may have none."""
+    """A rank's micro-batches. Rank 0 always has the first; a late rank may have none."""
     size, extra = divmod(count, world_size)
     start = rank * size + min(rank, extra)
     return range(start, start + size + (rank < extra))

@@ -1,0 +1,60 @@
+"""Where a new generation's state comes from, given the step that each rank holds."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from regrow.core.messages import EncodedValues, Progress, Published
+
+
+class Handover(NamedTuple):
+    sender: int
+    receiver: int
+
+
+def counts(step: int, redo_step: int | None) -> bool:
+    """A step that raised on one rank is redone on all, or the error would be skipped over."""
+    return redo_step is None or step < redo_step
+
+
+def holders(held: Sequence[int | None], redo_step: int | None) -> list[int]:
+    """The ranks with the newest whole step. Survivors can be one step apart."""
+    steps = [step for step in held if step is not None and counts(step, redo_step)]
+    return [rank for rank, step in enumerate(held) if steps and step == max(steps)]
+
+
+def handovers(have: Iterable[int], world_size: int) -> Iterator[Handover]:
+    """Each receiver becomes a sender, so that the holders double in every round."""
+    senders = list(have)
+    needy = sorted(set(range(world_size)) - set(senders))
+    while needy:
+        served, needy = needy[: len(senders)], needy[len(senders) :]
+        yield from map(Handover, senders, served)
+        senders = senders + served
+
+
+def publish(published: Published, progress: Progress) -> Published:
+    """A peer can be one step behind rank 0, so the version before the newest is kept too."""
+    versions = published.versions
+    if progress.values is not None:
+        earlier = [version for version in versions if version[0] < progress.step]
+        versions = [*earlier[-1:], (progress.step, progress.values)]
+    return published.model_copy(update={"versions": versions, "through": progress.step})
+
+
+def rank_zero_values(
+    published: Published, step: int, before: EncodedValues, after: EncodedValues
+) -> EncodedValues:
+    """Rank 0's `run.state` after `step`, when the state came from a peer.
+
+    `before` and `after` are the peer's own values around that step. If rank 0 never finished the
+    step, what the peer changed in it stands in for what rank 0 would have changed.
+    """
+    known = [values for since, values in published.versions if since <= step]
+    if not known:
+        return after
+    values = dict(known[-1])
+    if published.through < step:
+        values |= {key: value for key, value in after.items() if before.get(key, ()) != value}
+        for key in before.keys() - after.keys():
+            values.pop(key, None)
+    return values

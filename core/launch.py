@@ -1,0 +1,60 @@
+"""What a generation's workers are told: the plan, and torchrun's environment variables."""
+
+from regrow.core.messages import Address, Plan, Published
+from regrow.core.spec import JobSpec
+from regrow.core.state import JobState
+
+
+def plan_for(
+    state: JobState, spec: JobSpec, store: Address, output_dir: str, published: Published
+) -> Plan:
+    assert state.started
+    return Plan(
+        job=spec.name,
+        run_id=state.started.run_id,
+        epoch=state.epoch,
+        generation=state.generation.number,
+        attempt=state.generation.number - state.first_generation,
+        nodes=len(state.members),
+        procs_per_node=state.generation.procs_per_node,
+        max_restarts=spec.recovery.max_restarts,
+        store=store,
+        output_dir=output_dir,
+        checkpoints=spec.checkpoints,
+        start_from=state.start_from,
+        recorded_step=state.step,
+        checkpoint_time=state.checkpoint.time if state.checkpoint else None,
+        redo_step=state.redo_step,
+        published=published,
+    )
+
+
+def standby_environment(nodes: int, procs_per_node: int, local_rank: int) -> dict[str, str]:
+    """What is known before a worker has a rank."""
+    values = {
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": procs_per_node,
+        "WORLD_SIZE": nodes * procs_per_node,
+        "ROLE_WORLD_SIZE": nodes * procs_per_node,
+        "GROUP_WORLD_SIZE": nodes,
+        "ROLE_NAME": "default",
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def environment(plan: Plan, node_rank: int, local_rank: int) -> dict[str, str]:
+    rank = node_rank * plan.procs_per_node + local_rank
+    values = {
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "GROUP_RANK": node_rank,
+        "MASTER_ADDR": plan.store.host,
+        "MASTER_PORT": plan.store.port,
+        "TORCHELASTIC_RUN_ID": plan.run_id,
+        "TORCHELASTIC_RESTART_COUNT": plan.attempt,
+        "TORCHELASTIC_MAX_RESTARTS": plan.max_restarts,
+        # The first node's agent already serves the store, so rank 0 must not try to.
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    known = standby_environment(plan.nodes, plan.procs_per_node, local_rank)
+    return known | {name: str(value) for name, value in values.items()}

@@ -1,0 +1,65 @@
+"""Each event as a sentence, for the terminal and for Prefect's log."""
+
+from collections.abc import Callable
+from typing import Any
+
+from regrow.core import diagnosis
+from regrow.core import events as ev
+from regrow.core.units import count, format_seconds
+
+
+def times_of(event: ev.Recovered) -> str:
+    stages = {
+        "detect": event.detect_seconds,
+        "replace": event.replace_seconds,
+        "resume": event.resume_seconds,
+    }
+    each = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in stages.items())
+    return f"{format_seconds(sum(stages.values()))} ({each})"
+
+
+def _recovered(event: ev.Recovered) -> str:
+    redone = "" if event.steps_redone is None else f"; {count(event.steps_redone, 'step')} redone"
+    return f"incident {event.incident} healed in {times_of(event)}: {event.reason}{redone}"
+
+
+def _checked(event: ev.NodeChecked) -> str:
+    failed = [probe.name for probe in event.probes if not probe.passed]
+    return f"{event.node} checked with {event.peer}: {', '.join(failed) or 'no probe'} failed"
+
+
+_SENTENCES: dict[type[ev.Event], Callable[[Any], str]] = {
+    ev.JobStarted: lambda e: f"job {e.name} on {count(e.nodes, 'node')}: {e.reason}",
+    ev.FlowLinked: lambda e: f"Prefect run: {e.url}",
+    ev.NodeRequested: lambda e: f"{e.node} requested: {e.reason}",
+    ev.NodeJoined: lambda e: f"{e.node} dialled in from {e.host}, pid {e.pid}",
+    ev.NodeChecked: _checked,
+    ev.NodeAdmitted: lambda e: f"{e.node} passed its check: {e.reason}",
+    ev.SpareWarming: lambda e: f"{e.node} is a spare: {e.reason}",
+    ev.ScriptLoaded: lambda e: f"{e.node} loaded the script in {format_seconds(e.seconds)}",
+    ev.WarmingFailed: lambda e: f"{e.node} could not load the script ahead of time: {e.error}",
+    ev.NodeLost: diagnosis.describe,
+    ev.NodeReleased: lambda e: f"{e.node} released",
+    ev.Waiting: lambda e: f"waiting: {e.reason}",
+    ev.GenerationStarted: lambda e: f"generation {e.generation} starts {e.reason}",
+    ev.WorkersStarted: lambda e: f"{e.node} runs workers {', '.join(map(str, e.pids))}",
+    ev.StateRestored: lambda e: e.reason if e.rung == "new" else f"step {e.step}: {e.reason}",
+    ev.StepsFlowing: lambda e: f"step {e.step} is done" if e.step else "the workers are running",
+    ev.WorkerFailed: diagnosis.describe,
+    ev.WorkerReturned: lambda e: f"rank {e.rank} returned from its function",
+    ev.WorkerFinished: lambda e: f"rank {e.rank} finished",
+    ev.GenerationEnded: lambda e: f"generation {e.generation} ended: {e.reason}",
+    ev.Diagnosed: lambda e: f"fault: {e.reason}",
+    ev.Recovered: _recovered,
+    ev.CheckpointSaved: lambda e: f"step {e.step} saved in {format_seconds(e.seconds)} to {e.path}",
+    ev.CheckpointFailed: lambda e: f"step {e.step} could not be saved: {e.error}",
+    ev.StopRequested: lambda e: f"{'stopping at once' if e.force else 'stopping'}: {e.reason}",
+    ev.JobEnded: lambda e: f"{e.outcome}{f' at step {e.step}' if e.step else ''}: {e.reason}",
+}
+
+
+def narrate(event: ev.Event) -> str:
+    if sentence := _SENTENCES.get(type(event)):
+        return sentence(event)
+    assert isinstance(event, ev.Decision)
+    return event.reason

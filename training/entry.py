@@ -1,0 +1,79 @@
+"""`@regrow.resilient`."""
+
+import functools
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from regrow.core.errors import BadInput
+from regrow.core.spec import name_from_stem
+from regrow.training import transfer
+from regrow.training.group import Place, claim_device, start_unsupervised
+from regrow.training.host import Host
+from regrow.training.link import Link
+from regrow.training.run import Run
+from regrow.training.worker import Worker
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_DEFAULT_THREADS = torch.get_num_threads()
+_served = False
+
+
+def resilient(function: Callable[Concatenate[Run, P], R]) -> Callable[P, R]:
+    """Call `function(run, ...)` on every worker, and again after each recovery.
+
+    The default process group is ready on entry. Build the model and optimizer inside.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        def enter(run: Run) -> R:
+            return function(run, *args, **kwargs)
+
+        link = Link.inherited()
+        return _supervised(link, enter) if link else _unsupervised(enter)
+
+    return call
+
+
+def _supervised(link: Link, enter: Callable[[Run], R]) -> R:
+    global _served
+    if _served:
+        raise BadInput(
+            "A @regrow.resilient function was called a second time. A job has one, called once. "
+            "Make each phase a job of its own."
+        )
+    if dist.is_initialized():
+        raise BadInput(
+            "The script calls init_process_group before its @regrow.resilient function, where no "
+            "recovery can repeat it. Remove the call: the group is ready inside the function."
+        )
+    _served = True
+    result: R = Worker(link, enter).serve()
+    if isinstance(result, SystemExit):
+        raise result
+    return result
+
+
+def _unsupervised(enter: Callable[[Run], R]) -> R:
+    # The thread count changes how sums round. `regrow run` and torchrun default to one as well.
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() == _DEFAULT_THREADS:
+        torch.set_num_threads(1)
+    device, ours = claim_device(), not dist.is_initialized()
+    if ours:
+        start_unsupervised(device)
+    try:
+        place = Place(dist.get_rank(), dist.get_world_size(), device)
+        output_dir = Path.cwd() / "outputs" / name_from_stem(Path(sys.argv[0]).stem)
+        return enter(Run(transfer.from_rank_zero(uuid.uuid4().hex), output_dir, place, Host()))
+    finally:
+        if ours and dist.is_initialized():
+            dist.destroy_process_group()

@@ -1,0 +1,62 @@
+"""Gradients averaged by the model's own wrapper, such as DDP, and then weighted."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from regrow.core import tree
+from regrow.training.group import Place
+from regrow.training.ledger import Entry, Ledger, Totals
+
+
+class ExternalReducer:
+    def __init__(self, model: nn.Module, place: Place, micro_batch: int) -> None:
+        self._model = model
+        self._place = place
+        # Weights are divided by this before the backward pass, to keep half precision in range.
+        self._unit = micro_batch
+        self._wrappers = [module for module in model.modules() if hasattr(type(module), "no_sync")]
+        self._in_lockstep = not self._wrappers or any(
+            isinstance(module, nn.SyncBatchNorm) for module in model.modules()
+        )
+
+    def begin(self, count: int) -> list[int | None]:
+        place = self._place
+        self._ledger = Ledger(self._model)
+        self._row = torch.zeros(self._ledger.size, dtype=torch.float64, device=place.device)
+        self._model.zero_grad()
+        owned: list[int | None] = list(tree.share(count, place.rank, place.world_size))
+        # The wrapper's collectives need every rank: once a step, or else in every micro-batch.
+        needed = len(tree.share(count, 0, place.world_size)) if self._in_lockstep else 1
+        return owned + [None] * (needed - len(owned))
+
+    @contextmanager
+    def around(self, *, last: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            for wrapper in () if last else self._wrappers:
+                stack.enter_context(wrapper.no_sync())  # type: ignore[operator]
+            yield
+
+    def backward(self, loss: torch.Tensor, weight: float) -> None:
+        (loss * (weight / self._unit)).backward()
+
+    def add(self, entry: Entry) -> None:
+        row = torch.empty_like(self._row)
+        self._ledger.write(row, entry)
+        self._row += row
+
+    @torch.no_grad()
+    def finish(self, *, stop: bool) -> Totals:
+        if stop:
+            self._ledger.ask_to_stop(self._row)
+        row = self._row.to(self._place.wire)
+        dist.all_reduce(row)
+        totals = self._ledger.settle(row)
+        scale = self._place.world_size * self._unit / (totals.weight or 1)
+        for parameter in self._model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(scale)
+        return totals

@@ -1,0 +1,128 @@
+"""The default process group of one generation: forming it, cutting it and leaving it."""
+
+import os
+import socket
+import sys
+import threading
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from regrow.core.messages import Address
+from regrow.training import sockets
+
+# Faults are found from exits and heartbeats, so a collective may wait as long as a rank works.
+_FOREVER = timedelta(days=7)
+# A peer that dies while the ranks connect leaves no socket to cut, so that wait is kept short.
+_CONNECT = timedelta(seconds=10)
+_WITH_NCCL = "cpu:gloo,cuda:nccl"
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    world_size: int
+    device: torch.device
+
+    @property
+    def wire(self) -> torch.device:
+        """Where a tensor must be for a collective."""
+        return self.device if "nccl" in dist.get_backend_config() else torch.device("cpu")
+
+
+def claim_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def start_unsupervised(device: torch.device) -> None:
+    """Under torchrun, or alone."""
+    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        distinct = device.type == "cuda" and local <= torch.cuda.device_count()
+        dist.init_process_group(_WITH_NCCL if distinct else "gloo")
+    else:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one rank needs no outside port
+        _start_alone(_WITH_NCCL if device.type == "cuda" else "gloo")
+
+
+def _start_alone(backend: str) -> None:
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+
+class Group:
+    """`cut` and `abort` may be called from another thread, at any time."""
+
+    def __init__(self, store: Address) -> None:
+        self._store = store
+        self._earlier_sockets = sockets.open_sockets()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._uses_nccl = False
+        # An aborted NCCL collective returns without an error, and its result means nothing.
+        self.aborted = False
+
+    def form(self, place: Place) -> None:
+        host, port = self._store.host, self._store.port
+        try:  # torch would keep trying a store that has died
+            socket.create_connection((host, port), _CONNECT.total_seconds()).close()
+        except OSError as error:
+            raise dist.DistNetworkError(f"the store at {host}:{port} is gone: {error}") from None
+        store = dist.TCPStore(host, port, is_master=False, timeout=_CONNECT)
+        nccl = _meet(store, place)
+        hook = sys.excepthook  # torch wraps it once more on every call
+        try:
+            dist.init_process_group(
+                _WITH_NCCL if nccl else "gloo",
+                store=store,
+                rank=place.rank,
+                world_size=place.world_size,
+                timeout=_CONNECT,
+            )
+        finally:
+            sys.excepthook = hook
+        self._uses_nccl = nccl
+        assert dist.group.WORLD
+        dist.group.WORLD.set_timeout(_FOREVER)
+        store.set_timeout(_FOREVER)
+
+    def cut(self) -> None:
+        with self._lock:
+            if not self._closed:
+                sockets.cut_group(self._earlier_sockets, self._store.port)
+
+    def abort(self) -> None:
+        with self._lock:
+            if self._uses_nccl and not (self._closed or self.aborted) and dist.is_initialized():
+                self.aborted = True
+                dist.distributed_c10d._abort_process_group()
+
+    def close(self) -> None:
+        self.cut()
+        self.abort()
+        with self._lock:
+            self._closed = True
+        if not dist.is_initialized():
+            # A start that failed has used up the group's name, which newcomers will look for.
+            # Only destroying a default group makes torch count from zero again.
+            hook = sys.excepthook
+            _start_alone("gloo")
+            sys.excepthook = hook
+        dist.destroy_process_group()
+
+
+def _meet(store: dist.Store, place: Place) -> bool:
+    """Wait for every rank. True if each has a GPU of its own, as NCCL requires."""
+    if place.device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(place.device).uuid
+        if store.add(f"regrow/gpu/{gpu}", 1) == 1:
+            store.add("regrow/gpus", 1)
+    if store.add("regrow/arrived", 1) == place.world_size:
+        store.set("regrow/complete", "")
+    store.wait(["regrow/complete"], _FOREVER)
+    return place.device.type == "cuda" and store.add("regrow/gpus", 0) == place.world_size

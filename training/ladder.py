@@ -1,0 +1,80 @@
+"""The recovery ladder: state from a live peer, or else from storage, or else a new job."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch.distributed as dist
+
+from regrow.core import events as ev
+from regrow.core import healing
+from regrow.core.errors import BadInput, StateLost
+from regrow.core.messages import Plan
+from regrow.training import store, transfer
+from regrow.training.snapshot import Snapshot
+from regrow.training.writer import Writer
+
+
+class Found(NamedTuple):
+    snapshot: Snapshot | None
+    rung: Literal["new", "in-process", "storage"]
+    source: str
+
+
+def find_state(
+    held: Snapshot | None, plan: Plan, writer: Writer, report: Callable[[ev.Report], None]
+) -> Found:
+    """Every rank calls this, and all end with the same state."""
+    steps = transfer.gather_steps(held.step if held else None)
+    if holders := healing.holders(steps, plan.redo_step):
+        snapshot = transfer.spread(held, holders)
+        values = (snapshot if 0 in holders else snapshot.as_rank_zero(plan.published)).head.values
+        source = f"the live replica on rank {holders[0]}"
+        return Found(snapshot.but(values=transfer.from_rank_zero(values)), "in-process", source)
+    loaded = None
+    if dist.get_rank() == 0:
+        writer.wait()
+        loaded = _load(plan, writer.store, report)
+    folder = transfer.from_rank_zero(loaded and str(loaded[0]))
+    if folder is None:
+        return Found(None, "new", "the script")
+    return Found(transfer.spread(loaded and loaded[1], [0]), "storage", f"the checkpoint {folder}")
+
+
+def _load(
+    plan: Plan, checkpoints: store.Store, report: Callable[[ev.Report], None]
+) -> tuple[Path, Snapshot] | None:
+    if plan.start_from:
+        try:
+            return Path(plan.start_from), store.load(Path(plan.start_from))
+        except store.Damaged as damage:
+            raise BadInput(f"--from {plan.start_from}: {damage}. Name a whole one.") from None
+    if plan.redo_step == 1:
+        return None
+    folders = checkpoints.folders()
+    damaged: dict[Path, str] = {}
+    # One that holds a step which must be redone is still better than none.
+    for step in sorted(folders, key=lambda step: not healing.counts(step, plan.redo_step)):
+        try:
+            snapshot = store.load(folders[step])
+        except store.Damaged as damage:
+            damaged[folders[step]] = str(damage)
+            continue
+        for folder, why in damaged.items():
+            place = checkpoints.set_aside(folder)
+            reason = f"{folder.name} is damaged ({why}), so step {step} is used; it is now {place}"
+            report(ev.CheckpointSkipped(path=str(folder), reason=reason))
+        return folders[step], snapshot
+    if damaged or plan.recorded_step:
+        raise StateLost(_explain_loss(plan, checkpoints.root, damaged))
+    return None
+
+
+def _explain_loss(plan: Plan, root: Path, damaged: dict[Path, str]) -> str:
+    found = "; ".join(f"{folder.name}: {why}" for folder, why in damaged.items())
+    where = f"every checkpoint in {root} is damaged ({found})" if found else f"{root} has none"
+    reached = f"the job had reached step {plan.recorded_step}, but " if plan.recorded_step else ""
+    return (
+        f"no state to resume from: {reached}no worker holds it, and of checkpoints, {where}. "
+        "Run again with --from CHECKPOINT, or with --fresh to start from step 0."
+    )

@@ -1,0 +1,109 @@
+"""What is summed across micro-batches beside the gradients: loss, weight and buffers.
+
+Every micro-batch starts from the buffers that the step started with, so that none depends on
+which micro-batches its rank ran before it.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from regrow.training import transfer
+from regrow.training.encoding import Tensors, decode, encode
+
+_WEIGHT, _LOSS, _SAMPLES, _STOP, _MOVED, _FIXED = range(6)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One micro-batch. `index` is None for padding, which counts for nothing."""
+
+    index: int | None
+    samples: int
+    weight: float
+    loss: torch.Tensor
+
+
+class Totals(NamedTuple):
+    weight: float
+    loss: float
+    stop: bool
+
+
+@dataclass
+class _Buffer:
+    module: nn.Module
+    name: str
+    start: torch.Tensor
+
+    @property
+    def now(self) -> torch.Tensor:
+        tensor: torch.Tensor = getattr(self.module, self.name)
+        return tensor
+
+    def set(self, value: torch.Tensor) -> None:
+        if self.now.shape == value.shape:
+            self.now.copy_(value)
+        else:
+            setattr(self.module, self.name, value.to(self.now.device, copy=True))
+
+
+class Ledger:
+    """BatchNorm's statistics move by the mean of the micro-batches' changes, weighted by samples.
+
+    Any other buffer ends as the first micro-batch left it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._averaged: list[_Buffer] = []
+        self._others: list[_Buffer] = []
+        self._moved: dict[int, torch.Tensor] = {}
+        for module in model.modules():
+            for name, tensor in module.named_buffers(recurse=False):
+                if name not in module._non_persistent_buffers_set:  # those are caches
+                    kind = self._averaged if isinstance(module, _NormBase) else self._others
+                    kind.append(_Buffer(module, name, tensor.detach().clone()))
+        self._sizes = [buffer.start.numel() for buffer in self._averaged]
+        self.size = _FIXED + sum(self._sizes)
+
+    @torch.no_grad()
+    def write(self, row: torch.Tensor, entry: Entry) -> None:
+        """Put the micro-batch's share into `row`, and put the buffers back."""
+        row.zero_()
+        if entry.index is not None:
+            row[_WEIGHT], row[_SAMPLES] = entry.weight, entry.samples
+            if entry.weight:  # the mean over no tokens is NaN
+                row[_LOSS] = entry.loss.to(row) * entry.weight
+            for buffer, cells in zip(self._averaged, row[_FIXED:].split(self._sizes), strict=True):
+                cells.copy_((buffer.now - buffer.start).view(-1)).mul_(entry.samples)
+        if entry.index == 0:
+            self._moved = {
+                number: buffer.now.clone()
+                for number, buffer in enumerate(self._others)
+                if not torch.equal(buffer.now, buffer.start)
+            }
+            row[_MOVED] = len(self._moved)
+        for buffer in self._averaged + self._others:
+            buffer.set(buffer.start)
+
+    @staticmethod
+    def ask_to_stop(row: torch.Tensor) -> None:
+        row[_STOP] = 1
+
+    @torch.no_grad()
+    def settle(self, row: torch.Tensor) -> Totals:
+        """`row` is the sum over every micro-batch of the step."""
+        weight, loss, samples, stop, moved = row[:_FIXED].tolist()
+        for buffer, cells in zip(self._averaged, row[_FIXED:].split(self._sizes), strict=True):
+            change = (cells / samples).view_as(buffer.start)
+            change = change if buffer.start.is_floating_point() else change.round()
+            buffer.set(buffer.start + change.to(buffer.start))
+        if moved:
+            no_table: Tensors = {}
+            sent = transfer.from_rank_zero(encode(self._moved, "buffers", None))
+            for number, value in decode(sent, no_table).items():
+                self._others[number].set(value)
+        return Totals(weight, loss / weight if weight else float("nan"), stop > 0)

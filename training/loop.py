@@ -1,0 +1,132 @@
+"""The loop behind `run.steps`: restore, then yield steps and mark the state after each."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from regrow.core.errors import BadInput
+from regrow.core.messages import EncodedValues, Progress
+from regrow.training import transfer
+from regrow.training.data import Data
+from regrow.training.encoding import decode, encode
+from regrow.training.host import Host
+from regrow.training.parts import Misfit, Parts
+from regrow.training.reducers import Reducer
+from regrow.training.seeds import seed_all
+from regrow.training.snapshot import Head, Mark, Snapshot
+from regrow.training.step import Step
+
+_MAX_VALUES_CHARACTERS = 2**20
+
+
+def encode_values(values: dict[str, Any]) -> EncodedValues:
+    if any(not isinstance(key, str) for key in values):
+        raise BadInput("run.state has a key that is not text. Use names as its keys.")
+    encoded = {key: encode(value, f"run.state.{key}", None) for key, value in values.items()}
+    if len(repr(encoded)) > _MAX_VALUES_CHARACTERS:
+        raise BadInput(
+            "run.state holds more than 1 MB. It is for small values. Pass large ones to "
+            "run.steps(state=...), in an object with state_dict and load_state_dict."
+        )
+    return encoded
+
+
+def decode_values(values: EncodedValues) -> dict[str, Any]:
+    return {key: decode(value, {}) for key, value in values.items()}
+
+
+@dataclass
+class Loop:
+    total: int
+    data: Data
+    parts: Parts
+    reducer: Reducer
+    scaler: torch.amp.GradScaler | None
+    values: dict[str, Any]
+    host: Host
+
+    def __post_init__(self) -> None:
+        self._last_values: EncodedValues = {}
+        self._mark: Mark | None = None
+
+    def restore(self) -> Iterator[Step]:
+        """Load the state, and return the steps that are left."""
+        host, start = self.host, self.host.start
+        if start is None:
+            with host.collective():
+                start = transfer.spread(self._capture(0), [0])
+        host.check_fit(asdict(self.data.schedule))
+        try:
+            self.parts.load(start)
+        except Misfit as misfit:
+            raise BadInput(host.explain_misfit(str(misfit))) from None
+        self.values.clear()
+        self.values.update(decode_values(start.head.values))
+        if self.scaler:  # it sets itself up on first use, and a rank may own no micro-batch
+            self.scaler.scale(torch.zeros((), device=self.data.device))
+        broke = start.head.broke_out_of == self.total
+        self._mark = Mark(self._capture(start.step).but(broke_out_of=self.total if broke else None))
+        size = self.data.schedule.global_batch
+        progress = Progress(generation=0, step=start.step, total=self.total, samples_per_step=size)
+        host.restored(self._mark, progress)
+        return self._steps(start.step, start.step if broke else self.total)
+
+    def _steps(self, done: int, last: int) -> Iterator[Step]:
+        hooks = [one.register_step_pre_hook(self._void_mark) for one in self.parts.optimizers]
+        try:
+            for number in range(done + 1, last + 1):
+                step = self._begin(number)
+                try:
+                    yield step
+                except GeneratorExit:
+                    self._leave(step)
+                    raise
+                self._end(step)
+            if self.host.keeps_state and self._mark and (snapshot := self._mark.snapshot()):
+                self.host.finished(snapshot.on_host(copy=True))
+            self.host.stepping(None)
+            seed_all(self.data.schedule.seed_for(last, "end"), self.data.device)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _begin(self, number: int) -> Step:
+        self.host.leave_if_interrupted()
+        self.host.stepping(number)
+        seed_all(self.data.schedule.seed_for(number, "before"), self.data.device)
+        return Step(number, self.data, self.reducer, self.scaler, self.host)
+
+    def _end(self, step: Step) -> None:
+        if step._totals is None:
+            raise RuntimeError(
+                f"Step {step.number} ended before step.micro_batches() did. Every rank must draw "
+                "all of its batches in every step."
+            )
+        if self.host.keeps_state:
+            self._mark = Mark(self._capture(step.number))
+            self.host.stepped(self._mark, step._totals)
+
+    def _leave(self, step: Step) -> None:
+        """Python closes the loop in the same way for a `break` and for an exception."""
+        done = step.number if step._stage == "reduced" else step.number - 1
+        if self.host.keeps_state and step._stage != "drawing":
+            self.host.left(self._capture(done).but(broke_out_of=self.total).on_host(copy=True))
+        seed_all(self.data.schedule.seed_for(done, "end"), self.data.device)
+
+    def _void_mark(self, *_: object) -> None:
+        if self._mark:
+            self._mark.void()
+
+    def _capture(self, step: int) -> Snapshot:
+        parts, tensors = self.parts.capture()
+        before, self._last_values = self._last_values, encode_values(self.values)
+        head = Head(
+            step=step,
+            schedule=asdict(self.data.schedule),
+            parts=parts,
+            values=self._last_values,
+            values_before=before,
+        )
+        return Snapshot(head, tensors)

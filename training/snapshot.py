@@ -1,0 +1,77 @@
+"""The whole training state after one step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from regrow.core.healing import rank_zero_values
+from regrow.core.messages import EncodedValues, Published
+from regrow.core.model import Model
+from regrow.training.encoding import Tensors, describe, dtype_named
+
+
+class Head(Model):
+    """Everything but the tensors' contents. A checkpoint stores it as `state.json`."""
+
+    step: int
+    schedule: dict[str, Any]
+    parts: dict[str, Any]
+    values: EncodedValues
+    values_before: EncodedValues = {}
+    broke_out_of: int | None = None  # the loop's length, if the script left it with `break`
+    tensors: dict[str, tuple[str, list[int]]] = {}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    head: Head
+    tensors: Tensors
+
+    @classmethod
+    def allocate(cls, head: Head) -> "Snapshot":
+        """A fresh optimizer has no tensors to receive into, so they come from the description."""
+        tensors = {
+            path: torch.empty(shape, dtype=dtype_named(dtype))
+            for path, (dtype, shape) in head.tensors.items()
+        }
+        return cls(head, tensors)
+
+    @property
+    def step(self) -> int:
+        return self.head.step
+
+    def described(self) -> Head:
+        tensors = {path: describe(tensor) for path, tensor in self.tensors.items()}
+        return self.head.model_copy(update={"tensors": tensors})
+
+    def but(self, **changes: Any) -> "Snapshot":
+        return Snapshot(self.head.model_copy(update=changes), self.tensors)
+
+    def as_rank_zero(self, published: Published) -> "Snapshot":
+        """Another rank's snapshot, with rank 0's `run.state`."""
+        before, after = self.head.values_before, self.head.values
+        return self.but(values=rank_zero_values(published, self.step, before, after))
+
+    def on_host(self, *, copy: bool) -> "Snapshot":
+        return Snapshot(self.head, {p: t.to("cpu", copy=copy) for p, t in self.tensors.items()})
+
+
+class Mark:
+    """A snapshot that shares its large tensors with the live model, and so costs no copy.
+
+    It stands for its step only until the optimizer runs again or one of those tensors is written.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot: Snapshot | None = snapshot
+        self._versions = [tensor._version for tensor in snapshot.tensors.values()]
+
+    def void(self) -> None:
+        self._snapshot = None
+
+    def snapshot(self) -> Snapshot | None:
+        snapshot = self._snapshot
+        if snapshot and self._versions == [tensor._version for tensor in snapshot.tensors.values()]:
+            return snapshot
+        return None

@@ -1,0 +1,62 @@
+"""Frees a rank that is blocked on a lost peer.
+
+gloo tells only a dead rank's neighbours, and its `abort()` does not end a pending collective.
+Shutting down the group's connections does, within milliseconds.
+"""
+
+import contextlib
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+_TIMEVAL_BYTES = 16
+
+
+def open_sockets() -> frozenset[int]:
+    return frozenset(inode for inode, _ in _descriptors())
+
+
+def cut_group(spared: frozenset[int], store_port: int) -> None:
+    """Shut down gloo's and the store's connections, but none whose inode is in `spared`."""
+    for inode, descriptor in _descriptors():
+        if inode not in spared:
+            with contextlib.suppress(OSError):
+                _cut(descriptor, inode, store_port)
+
+
+def _descriptors() -> Iterator[tuple[int, int]]:
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            status = os.fstat(int(path.name))
+            if stat.S_ISSOCK(status.st_mode):
+                yield status.st_ino, int(path.name)
+
+
+def _cut(descriptor: int, inode: int, store_port: int) -> None:
+    # The number may be closed and reused at any moment. A duplicate keeps hold of one socket.
+    duplicate = os.dup(descriptor)
+    try:
+        if os.fstat(duplicate).st_ino != inode:
+            return
+        # Saying SOCK_NONBLOCK keeps Python from changing the mode of a socket that is not ours.
+        kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+        connection = socket.socket(socket.AF_INET6, kind, 0, duplicate)
+        try:
+            if _belongs_to_group(connection, store_port):
+                connection.shutdown(socket.SHUT_RDWR)
+        finally:
+            connection.detach()
+    finally:
+        os.close(duplicate)
+
+
+def _belongs_to_group(connection: socket.socket, store_port: int) -> bool:
+    if connection.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) != socket.IPPROTO_TCP:
+        return False
+    # This raises for a listener, which must be left alone: gloo aborts if its own is shut down.
+    peer_port = connection.getpeername()[1]
+    # gloo sets a receive timeout in the kernel. Python's sockets, such as a tracker's, never do.
+    timeout = connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEVAL_BYTES)
+    return peer_port == store_port or any(timeout)

@@ -1,0 +1,90 @@
+"""One training step, as the user's loop sees it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+
+from regrow.training.data import Data
+from regrow.training.host import Host
+from regrow.training.ledger import Entry, Totals
+from regrow.training.reducers import Reducer
+from regrow.training.seeds import seed_all
+
+_ONE_BACKWARD = "Call step.backward(loss) exactly once for each batch of step.micro_batches()."
+
+
+class Step:
+    """One update of the model. `number` counts from 1, and `epoch` from 0."""
+
+    def __init__(
+        self,
+        number: int,
+        data: Data,
+        reducer: Reducer,
+        scaler: torch.amp.GradScaler | None,
+        host: Host,
+    ) -> None:
+        self.number = number
+        self.epoch = data.schedule.epoch(number)
+        self._data = data
+        self._reducer = reducer
+        self._scaler = scaler
+        self._host = host
+        self._stage: Literal["new", "drawing", "reduced"] = "new"
+        self._awaited: tuple[int | None, int] | None = None  # a batch's index and length
+        self._entry: Entry | None = None
+        self._totals: Totals | None = None
+
+    def micro_batches(self) -> Iterator[Any]:
+        """This rank's share of the global batch. At the end, gradients are the global mean."""
+        if self._stage != "new":
+            raise RuntimeError(f"step.micro_batches() was called twice in step {self.number}.")
+        self._stage = "drawing"
+        batches = self._data.schedule.micro_batches(self.number)
+        indices = self._reducer.begin(len(batches))
+        for turn, index in enumerate(indices, start=1):
+            self._host.leave_if_interrupted()
+            positions = batches[index or 0]
+            batch = self._data.load(self.number, positions)
+            self._seed(index or 0)
+            self._awaited, self._entry = (index, len(positions)), None
+            with self._reducer.around(last=turn == len(indices)):
+                yield batch
+            if self._entry is None:
+                raise RuntimeError(f"A batch had no backward pass. {_ONE_BACKWARD}")
+            self._reducer.add(self._entry)
+        with self._host.collective():
+            self._totals = self._reducer.finish(stop=self._host.stop_wanted)
+        self._stage = "reduced"
+        self._seed("after")
+
+    def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
+        """`loss` is the batch's unscaled mean. `weight` defaults to the batch's length."""
+        if self._awaited is None:
+            raise RuntimeError(f"No batch is waiting for a backward pass. {_ONE_BACKWARD}")
+        (index, samples), self._awaited = self._awaited, None
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise ValueError("step.backward: the loss must be a tensor of one element, the mean.")
+        weight = float(samples if weight is None else weight)
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"step.backward: weight is {weight}. It must be a count, 0 or more.")
+        weight = 0.0 if index is None else weight
+        with self._host.collective():
+            self._reducer.backward(self._scaler.scale(loss) if self._scaler else loss, weight)
+        self._entry = Entry(index, samples, weight, loss.detach().reshape(()))
+
+    @property
+    def loss(self) -> float:
+        """The weighted mean loss of the global batch, the same on every rank."""
+        if self._totals is None:
+            raise RuntimeError("step.loss is known once step.micro_batches() has ended.")
+        return self._totals.loss
+
+    def log(self, **metrics: float | torch.Tensor) -> None:
+        """Show rank 0's numbers in the live view and in `regrow status`."""
+        self._host.log(metrics)
+
+    def _seed(self, part: int | str) -> None:
+        seed_all(self._data.schedule.seed_for(self.number, part), self._data.device)

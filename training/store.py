@@ -1,0 +1,186 @@
+"""Checkpoints on disk: DCP files with checksums, in a folder that appears whole or not at all."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import time
+import uuid
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch.distributed.checkpoint as dcp
+from pydantic import ValidationError
+
+from regrow.core import checkpoint as layout
+from regrow.core.errors import BadInput
+from regrow.core.spec import CheckpointSpec
+from regrow.training.encoding import Tensors
+from regrow.training.snapshot import Head, Snapshot
+
+_HEAD = "state.json"
+_PARTIAL = ".partial-"
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+
+class Damaged(Exception):
+    """Says what is wrong with a checkpoint."""
+
+
+class Fenced(Exception):
+    """A newer generation or controller has written here."""
+
+
+class Store:
+    def __init__(self, policy: CheckpointSpec, job: str) -> None:
+        assert policy.path
+        self.root = Path(policy.path)
+        self.policy = policy
+        self._job = job
+
+    def folders(self) -> dict[int, Path]:
+        """By step, the newest first."""
+        paths = self.root.iterdir() if self.root.is_dir() else ()
+        found = {step: p for p in paths if (step := layout.step_of(p.name)) is not None}
+        return dict(sorted(found.items(), reverse=True))
+
+    def raise_fence(self, own: layout.Fence) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        path, seen = self.root / layout.FENCE, layout.Fence()
+        with contextlib.suppress(FileNotFoundError, ValidationError):
+            seen = layout.Fence.model_validate_json(path.read_bytes())
+        if seen.is_after(own):
+            raise Fenced(f"generation {seen.generation} of epoch {seen.epoch} writes here now")
+        if own.is_after(seen):
+            draft = self._partial()
+            _write(draft, own.model_dump_json())
+            draft.replace(path)
+
+    def save(self, snapshot: Snapshot, writer: Callable[[], layout.Fence]) -> Path:
+        """`writer` is asked again at the commit, as a write can outlast its generation."""
+        self.raise_fence(writer())
+        target, draft = self.root / layout.folder_name(snapshot.step), self._partial()
+        for leftover in self.root.glob(f"{_PARTIAL}*"):
+            _remove(leftover)
+        if target.exists() and _is_whole(target):
+            return target
+        try:
+            self._write_draft(snapshot, draft, writer())
+            self.raise_fence(writer())
+            if target.exists():
+                self.set_aside(target)
+            draft.rename(target)
+            _sync(self.root)
+        finally:
+            _remove(draft)
+        self._prune(snapshot.step)
+        return target
+
+    def set_aside(self, folder: Path) -> Path:
+        """Out of the way of resuming and retention, but not lost."""
+        place = self.root / layout.SET_ASIDE / f"{folder.name}-{time.time_ns()}"
+        place.parent.mkdir(exist_ok=True)
+        return folder.rename(place)
+
+    def _partial(self) -> Path:
+        return self.root / f"{_PARTIAL}{uuid.uuid4().hex}"
+
+    def _write_draft(self, snapshot: Snapshot, draft: Path, fence: layout.Fence) -> None:
+        files = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+        _call_dcp(lambda: dcp.save(_nested(snapshot.tensors), storage_writer=files, no_dist=True))
+        _write(draft / _HEAD, snapshot.described().model_dump_json())
+        marker = layout.Marker(
+            job=self._job,
+            step=snapshot.step,
+            time=time.time(),
+            epoch=fence.epoch,
+            generation=fence.generation,
+            sha256={path.name: _sha256(path) for path in sorted(draft.iterdir())},
+        )
+        _write(draft / layout.MARKER, marker.model_dump_json(indent=2))
+        _sync(draft)
+
+    def _prune(self, newest: int) -> None:
+        folders, times = self.folders(), {}
+        for step, folder in folders.items():
+            with contextlib.suppress(Damaged):
+                if step <= newest:
+                    times[step] = _read_marker(folder).time
+        for step in layout.expired(self.policy, times):
+            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+            _remove(folders[step].rename(self._partial()))
+
+
+def load(folder: Path) -> Snapshot:
+    _verify(folder)
+    snapshot = Snapshot.allocate(Head.model_validate_json((folder / _HEAD).read_bytes()))
+    _call_dcp(lambda: dcp.load(_nested(snapshot.tensors), checkpoint_id=folder, no_dist=True))
+    return snapshot
+
+
+def _call_dcp(call: Callable[[], object]) -> None:
+    try:
+        call()
+    except dcp.CheckpointException as error:  # not an Exception
+        [(cause, _)] = error.failures.values()
+        raise OSError(str(cause)) from error
+
+
+def _nested(tensors: Tensors) -> dict[str, Tensors]:
+    """`{"model": ..., "optimizer": ...}`, as torch's own tools expect."""
+    nested: dict[str, Tensors] = {}
+    for path, tensor in tensors.items():
+        part, _, name = path.partition(".")
+        nested.setdefault(part, {})[name] = tensor
+    return nested
+
+
+def _read_marker(folder: Path) -> layout.Marker:
+    try:
+        return layout.read_marker((folder / layout.MARKER).read_bytes(), str(folder))
+    except (FileNotFoundError, NotADirectoryError, ValidationError):
+        raise Damaged(f"{layout.MARKER} is missing or unreadable") from None
+
+
+def _verify(folder: Path) -> None:
+    checksums = _read_marker(folder).sha256
+    for name in {_HEAD, ".metadata", *checksums}:
+        if not (folder / name).is_file():
+            raise Damaged(f"{name} is missing")
+        if _sha256(folder / name) != checksums.get(name):
+            raise Damaged(f"{name} does not match its checksum")
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        _verify(folder)
+    except (Damaged, BadInput):
+        return False
+    return True
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
+    _sync(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

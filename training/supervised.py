@@ -1,0 +1,169 @@
+"""The loop's host for one generation under `regrow run`."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from regrow.core import events as ev
+from regrow.core.diagnosis import mentions_lost_peer
+from regrow.core.errors import BadInput
+from regrow.core.messages import EncodedValues, Join, Progress
+from regrow.training import ladder
+from regrow.training.group import Group
+from regrow.training.host import Host
+from regrow.training.ledger import Totals
+from regrow.training.link import Link
+from regrow.training.snapshot import Mark, Snapshot
+from regrow.training.writer import Writer
+
+
+class Interrupted(BaseException):
+    """Leaves the user's function. Not an `Exception`, so that `except Exception` lets it pass."""
+
+
+class SupervisedHost(Host):
+    keeps_state = True
+
+    def __init__(self, join: Join, link: Link, writer: Writer, stop: threading.Event) -> None:
+        super().__init__()
+        self.plan, self.rank = join.plan, join.rank
+        self.group = Group(join.plan.store)
+        self.interrupted = False
+        self.mark: Mark | None = None
+        self.shares_memory = False  # whether the mark's tensors are the model's
+        self.step: int | None = None
+        self._link = link
+        self._writer = writer
+        self._stop = stop
+        self._broken_off: Snapshot | None = None
+        self._progress: Progress | None = None
+        self._published: EncodedValues | None = None
+
+    def find_state(self, held: Snapshot | None) -> None:
+        found = ladder.find_state(held, self.plan, self._writer, self._link.send)
+        self.start, self._rung, self._source = found
+        self.mark = Mark(self.start) if self.start else None
+
+    def returned(self) -> None:
+        """The function has returned, so a loop that was left early was left by `break`."""
+        if self._broken_off:
+            self.finished(self._broken_off)
+            self._report(step=self._broken_off.step)
+        self._writer.wait()
+
+    @property
+    def stop_wanted(self) -> bool:
+        return self._stop.is_set()
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        super().log(metrics)
+        if self.step is None or self._broken_off:
+            self._report()
+
+    @contextmanager
+    def collective(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if mentions_lost_peer(f"{type(error).__name__}: {error}"):
+                raise Interrupted from error
+            raise
+        if self.group.aborted:
+            raise Interrupted
+
+    def leave_if_interrupted(self) -> None:
+        if self.interrupted:
+            raise Interrupted
+
+    def check_fit(self, schedule: Mapping[str, Any]) -> None:
+        saved = self.start.head.schedule if self.start else schedule
+        changed = [name for name, value in schedule.items() if saved[name] != value]
+        if not changed:
+            return
+        changes = ", ".join(
+            f"{'the dataset length' if name == 'length' else name} was {saved[name]} "
+            f"and is now {schedule[name]}"
+            for name in changed
+        )
+        if changed == ["micro_batch"]:
+            effect = "each step has the same samples, but other rounding and random numbers"
+        elif self.plan.start_from:
+            effect = "the order of samples starts anew from this step"
+        else:
+            raise BadInput(
+                f"{self._source} does not fit the script: {changes}, so samples would be skipped "
+                "or repeated. Change it back, accept that with --from CHECKPOINT, or use --fresh."
+            )
+        if self.rank == 0:
+            self._link.send(ev.Notice(reason=f"{changes}: {effect}"))
+
+    def explain_misfit(self, difference: str) -> str:
+        if self._rung == "storage":
+            advice = "Change the script back, or start over with --fresh."
+        else:
+            advice = "Build the same objects on every rank, each time the function is entered."
+        source = "rank 0's state" if self._rung == "new" else self._source
+        return f"{source} does not fit the script: {difference}. {advice}"
+
+    def restored(self, mark: Mark, progress: Progress) -> None:
+        self.mark, self.shares_memory, self.start = mark, True, None
+        if self.rank != 0:
+            return
+        snapshot, plan = mark.snapshot(), self.plan
+        assert snapshot
+        if plan.start_from:
+            self._start_history_at(snapshot)
+        reason = f"state from {self._source}"
+        if self._rung == "storage" and plan.attempt:
+            reason += ", as no worker held a whole step"
+        self._link.send(
+            ev.StateRestored(
+                generation=plan.generation,
+                step=snapshot.step,
+                rung=self._rung,
+                reason="starting at step 0" if self._rung == "new" else reason,
+            )
+        )
+        self._progress = progress.model_copy(update={"generation": plan.generation})
+        self._report(values=snapshot.head.values)
+
+    def stepping(self, number: int | None) -> None:
+        self.step = number
+
+    def stepped(self, mark: Mark, totals: Totals) -> None:
+        if self.group.aborted:
+            raise Interrupted
+        self.mark = mark
+        if self.rank == 0 and (snapshot := mark.snapshot()):
+            self._writer.after_step(snapshot)
+            self._report(step=snapshot.step, loss=totals.loss, values=snapshot.head.values)
+        if totals.stop:
+            raise Interrupted
+
+    def finished(self, snapshot: Snapshot) -> None:
+        self.mark, self.shares_memory = Mark(snapshot), False
+        if self.rank == 0:
+            self._writer.save(snapshot)
+
+    def left(self, snapshot: Snapshot) -> None:
+        self._broken_off = snapshot
+
+    def _start_history_at(self, snapshot: Snapshot) -> None:
+        """After `--from`, a later resume must find this step, and none that it has undone."""
+        self._writer.wait()
+        store = self._writer.store
+        for step, folder in store.folders().items():
+            if step >= snapshot.step and str(folder) != self.plan.start_from:
+                reason = f"{folder.name} is undone by --from; it is now {store.set_aside(folder)}"
+                self._link.send(ev.CheckpointSkipped(path=str(folder), reason=reason))
+        self._writer.save(snapshot)
+        self._writer.wait()
+
+    def _report(self, values: EncodedValues | None = None, **changes: Any) -> None:
+        if self._progress is None:
+            return
+        self._progress = self._progress.model_copy(update={**changes, "metrics": self.metrics})
+        news = None if values == self._published else values
+        self._published = self._published if news is None else news
+        self._link.send(self._progress.model_copy(update={"values": news}))

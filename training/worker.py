@@ -1,0 +1,210 @@
+"""A worker under `regrow run`. It enters the user's function once for each generation."""
+
+import contextlib
+import gc
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from regrow.core import diagnosis, failure
+from regrow.core import events as ev
+from regrow.core import messages as msg
+from regrow.training.group import Place, claim_device
+from regrow.training.link import Link
+from regrow.training.run import Run
+from regrow.training.seeds import Generators
+from regrow.training.snapshot import Snapshot
+from regrow.training.supervised import Interrupted, SupervisedHost
+from regrow.training.writer import Writer
+
+_CUT_AGAIN_SECONDS = 0.02
+# A rank that is not blocked gets this long to finish its step, before NCCL's results turn void.
+_ABORT_AFTER_SECONDS = 0.25
+# After returning, a rank keeps its connections this long for peers that are still reading.
+_LINGER_SECONDS = 2.0
+
+
+class Worker:
+    def __init__(self, link: Link, function: Callable[[Run], Any]) -> None:
+        self._link = link
+        self._function = function
+        self._orders: queue.SimpleQueue[msg.WorkerOrder] = queue.SimpleQueue()
+        self._stop = threading.Event()
+        self._ended_generation = 0
+        self._host: SupervisedHost | None = None
+        self._writer: Writer | None = None
+        self._generators: Generators | None = None
+        self._held: Snapshot | None = None
+        self._orders_done = 0
+        self._result: Any = None
+
+    def serve(self) -> Any:
+        self._link.listen(self._on_order)
+        # What is loaded by now is not searched for garbage again, which keeps a recovery short.
+        gc.collect()
+        gc.freeze()
+        with self._stopping_on_sigterm():
+            while True:
+                held = self._held.step if self._held else None
+                self._link.send(msg.Idle(orders_done=self._orders_done, held_step=held))
+                match self._next_order():
+                    case msg.Join() as join:
+                        self._take_part(join)
+                    case msg.Save() as save:
+                        self._save(save)
+                    case msg.Pause() if self._writer:
+                        self._writer.wait()
+                    case msg.Dismiss():
+                        self._close_group()
+                        return self._result
+                    case msg.Halt():
+                        self._close_group()
+                        sys.exit(0)
+
+    def _next_order(self) -> msg.WorkerOrder:
+        self._orders_done += 1
+        with contextlib.suppress(queue.Empty):
+            return self._orders.get(timeout=_LINGER_SECONDS)
+        self._close_group()  # a rank that still waits for this one now hears of it
+        return self._orders.get()
+
+    def _save(self, order: msg.Save) -> None:
+        if self._held and self._writer:
+            held = self._held
+            self._writer.save(held.as_rank_zero(order.published) if order.rank else held)
+            self._writer.wait()
+
+    def _on_order(self, order: msg.WorkerOrder) -> None:
+        """Runs in the link's thread, while the main one may be anywhere in the user's code."""
+        if isinstance(order, msg.Interrupt):
+            self._interrupt(order.generation)
+            return
+        if isinstance(order, msg.Join):
+            self._interrupt(order.plan.generation - 1)
+        elif isinstance(order, msg.Halt):
+            self._interrupt(sys.maxsize)
+        elif isinstance(order, msg.Pause):
+            self._stop.set()
+        self._orders.put(order)
+
+    def _interrupt(self, generation: int) -> None:
+        self._ended_generation = max(self._ended_generation, generation)
+        host = self._host
+        if host and host.plan.generation <= generation and not host.interrupted:
+            host.interrupted = True
+            threading.Thread(target=self._free, args=[host], daemon=True).start()
+
+    def _free(self, host: SupervisedHost) -> None:
+        """No exception is ever injected, so the optimizer is never cut short."""
+        began = time.monotonic()
+        while self._host is host:  # the rank may yet open more connections
+            host.group.cut()
+            waited = time.monotonic() - began
+            if waited > _ABORT_AFTER_SECONDS:
+                host.group.abort()
+            time.sleep(min(_CUT_AGAIN_SECONDS + waited / 10, 1))
+
+    def _take_part(self, join: msg.Join) -> None:
+        self._close_group()
+        plan = join.plan
+        self._writer = self._writer or Writer(plan, self._link.send)
+        self._writer.enter(plan, shut_out_others=join.rank == 0)
+        host = self._host = SupervisedHost(join, self._link, self._writer, self._stop)
+        os.environ.update(join.environment)
+        returned = plan.generation > self._ended_generation and self._enter(host)
+        if returned:
+            self._link.send(ev.WorkerReturned(generation=plan.generation, rank=join.rank))
+        else:
+            self._close_group()
+        self._keep_state(host)
+
+    def _enter(self, host: SupervisedHost) -> bool:
+        plan = host.plan
+        try:
+            place = Place(host.rank, plan.nodes * plan.procs_per_node, claim_device())
+            with host.collective():
+                host.group.form(place)
+                host.find_state(self._held)
+            self._held = None
+            # Set-up draws the same numbers at each entry, say for a random split of the data.
+            self._generators = self._generators or Generators(place.device)
+            self._generators.put_back()
+            self._call(Run(plan.run_id, Path(plan.output_dir), place, host))
+            host.returned()
+        except Interrupted as interrupt:
+            if interrupt.__cause__:
+                self._report(interrupt.__cause__, host)
+        except Exception as error:  # noqa: BLE001 - the controller decides what follows
+            self._report(error, host)
+        else:
+            return True
+        return False
+
+    def _call(self, run: Run) -> None:
+        self._result = None
+        try:
+            self._result = self._function(run)
+        except SystemExit as request:
+            if request.code:
+                raise
+            self._result = request  # carried out once every rank has returned
+
+    def _report(self, error: BaseException, host: SupervisedHost) -> None:
+        report = failure.from_exception(error, host.plan.generation, host.step)
+        if not diagnosis.is_victim(report):
+            print(report.traceback or report.error, file=sys.stderr, flush=True)
+        elif host.interrupted:
+            return
+        self._link.send(report)
+
+    def _close_group(self) -> None:
+        if host := self._host:
+            host.group.close()
+            self._host = None
+
+    def _keep_state(self, host: SupervisedHost) -> None:
+        """Hold the last whole step in host memory, and let go of the old model."""
+        try:
+            if host.mark:
+                snapshot = host.mark.snapshot()
+                # A model that outlives the function would be overwritten by DDP's constructor.
+                self._held = snapshot and snapshot.on_host(copy=host.shares_memory)
+                del snapshot
+            host.mark = host.start = None
+            gc.collect()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+        except RuntimeError as error:
+            sys.exit(f"This worker's device is unusable, so a new worker is needed: {error}")
+
+    @contextlib.contextmanager
+    def _stopping_on_sigterm(self) -> Iterator[None]:
+        def ask() -> None:
+            self._link.send(ev.StopRequested(reason=f"worker {os.getpid()} received SIGTERM"))
+
+        def handle(number: int, _: object) -> None:
+            if os.getpid() == pid:
+                threading.Thread(target=ask).start()  # the main thread may be sending just now
+            else:  # a child of the script's, which has inherited this handler
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+        pid = os.getpid()
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+            yield
+            return
+        signal.signal(signal.SIGTERM, handle)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
