@@ -1,0 +1,229 @@
+"""A node's workers: starting them, passing orders on, and reporting what becomes of them."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from regrow.core import events as ev
+from regrow.core import failure, launch
+from regrow.core import messages as msg
+from regrow.core.units import format_seconds
+from regrow.infra.agent.children import Child, Template
+from regrow.infra.agent.oom import OomWatch
+from regrow.infra.agent.preload import Script
+from regrow.infra.agent.runner import Errand
+
+
+@dataclass
+class _Worker:
+    child: Child
+    local_rank: int
+    rank: int | None  # None on a spare
+    forked_as_spare: bool
+    began: float = field(default_factory=time.monotonic)
+    serving: bool = False  # it has reached the `@regrow.resilient` function, and takes orders
+    dismissed: bool = False
+    ending: bool = False  # at the agent's wish, so that its exit is no fault
+    orders_sent: int = 0
+    orders_done: int = 0
+    held_step: int | None = None
+    last_words: ev.WorkerFailed | None = None
+
+    def order(self, order: msg.WorkerOrder) -> None:
+        self.orders_sent += 1
+        self.child.send(order)
+
+    @property
+    def takes_orders(self) -> bool:
+        return self.serving and not self.dismissed and not self.child.exit_code.done()
+
+    @property
+    def on_standby(self) -> bool:
+        return self.forked_as_spare and not self.serving
+
+
+class Crew:
+    def __init__(
+        self, template: Template, script: Script, send: Callable[[msg.NodeMessage], None]
+    ) -> None:
+        self.secrets: dict[str, str] = {}
+        self.rejoin_seconds = 0.0
+        self.assignment: msg.Assign | None = None
+        self._template = template
+        self._script = script
+        self._send = send
+        self._workers: dict[int, _Worker] = {}
+        self._leaving: list[_Worker] = []
+        self._oom = OomWatch()
+        self._changed = asyncio.Event()
+
+    def warm(self, order: msg.Warm) -> None:
+        if self._script.reads_rank_on_import:
+            error = "the script reads RANK as it is imported, and a spare has no rank yet"
+            self._send(ev.WarmingFailed(node="", error=error))
+            return
+        for local in set(range(order.procs_per_node)) - self._workers.keys():
+            self._fork(local, launch.standby_environment(order.nodes, order.procs_per_node, local))
+
+    async def assign(self, order: msg.Assign) -> None:
+        if self._generation >= order.plan.generation:
+            return
+        self.assignment = order
+        self._oom.reset()
+        for local in range(order.plan.procs_per_node):
+            worker = self._workers.get(local)
+            if worker and not (worker.takes_orders or worker.on_standby):
+                self._end(worker, signal.SIGKILL)  # its variables are another generation's
+            self._place(order, local)
+        await self.report_started(reports_steps=self._script.looks_resilient)
+
+    async def report_started(self, *, reports_steps: bool) -> None:
+        generation = self._generation
+        pids = [await worker.child.pid for _, worker in sorted(self._workers.items())]
+        self._send(
+            ev.WorkersStarted(
+                generation=generation, node="", pids=pids, reports_steps=reports_steps
+            )
+        )
+
+    @property
+    def serving(self) -> bool:
+        return any(worker.serving for worker in self._workers.values())
+
+    def interrupt(self, order: msg.Interrupt) -> None:
+        for worker in self._workers.values():  # one that is still loading reads it later
+            worker.child.send(order)
+            asyncio.get_running_loop().call_later(
+                self.rejoin_seconds, self._end_if_stuck, worker, worker.orders_sent
+            )
+
+    def dismiss(self) -> None:
+        for worker in self._taking_orders():
+            worker.order(msg.Dismiss())
+            worker.dismissed = True
+
+    async def pause(self) -> dict[int, int]:
+        """The step that each rank holds, once all have left the loop."""
+        # A worker that is still loading has peers that wait for it, so it is told as well.
+        workers = [one for one in self._workers.values() if not one.dismissed]
+        await self._carry_out(workers, msg.Pause())
+        return {
+            worker.rank: worker.held_step
+            for worker in self._taking_orders()
+            if worker.rank is not None and worker.held_step is not None
+        }
+
+    async def save(self, order: msg.Save) -> None:
+        await self._carry_out(
+            [one for one in self._taking_orders() if one.rank == order.rank], order
+        )
+
+    def halt(self, order: msg.Halt) -> asyncio.Future[list[int]]:
+        for worker in list(self._workers.values()):
+            if worker.takes_orders:
+                worker.order(order)
+            self._end(worker, None if worker.takes_orders else signal.SIGTERM)
+        for worker in self._leaving:
+            loop = asyncio.get_running_loop()
+            loop.call_later(order.grace_seconds, worker.child.signal, signal.SIGKILL)
+        return asyncio.gather(*(asyncio.shield(one.child.exit_code) for one in self._leaving))
+
+    @property
+    def _generation(self) -> int:
+        return self.assignment.plan.generation if self.assignment else 0
+
+    def _taking_orders(self) -> list[_Worker]:
+        return [worker for worker in self._workers.values() if worker.takes_orders]
+
+    async def _carry_out(self, workers: list[_Worker], order: msg.WorkerOrder) -> None:
+        for worker in workers:
+            worker.order(order)
+        while any(
+            one.orders_done < one.orders_sent and not (one.dismissed or one.child.exit_code.done())
+            for one in workers
+        ):
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _place(self, order: msg.Assign, local: int) -> None:
+        environment = launch.environment(order.plan, order.node_rank, local)
+        worker = self._workers.get(local) or self._fork(local, environment)
+        worker.rank = int(environment["RANK"])
+        worker.order(msg.Join(plan=order.plan, rank=worker.rank, environment=environment))
+
+    def _fork(self, local: int, environment: dict[str, str]) -> _Worker:
+        child = self._template.fork(Errand(environment=self.secrets | environment))
+        worker = self._workers[local] = _Worker(child, local, None, "RANK" not in environment)
+        child.on_message = lambda message: self._on_message(worker, message)
+        child.on_exit = lambda code: self._on_exit(worker, code)
+        child.on_lines = lambda lines: self._send(
+            msg.Output(lines=[(worker.rank, line) for line in lines])
+        )
+        return worker
+
+    def _end(self, worker: _Worker, number: signal.Signals | None) -> None:
+        worker.ending = True
+        self._leaving.append(self._workers.pop(worker.local_rank))
+        if number:
+            worker.child.signal(number)
+
+    def _end_if_stuck(self, worker: _Worker, orders: int) -> None:
+        if worker.orders_done < orders and worker.takes_orders and not worker.ending:
+            waited = f"{format_seconds(self.rejoin_seconds)} (recovery.rejoin_timeout)"
+            reason = f"rank {worker.rank} did not come back within {waited}, so it is killed"
+            self._send(ev.Notice(reason=reason))
+            worker.child.signal(signal.SIGKILL)
+
+    def _on_message(self, worker: _Worker, message: msg.WorkerMessage) -> None:
+        if isinstance(message, msg.Idle):
+            worker.orders_done, worker.held_step = message.orders_done, message.held_step
+            if not worker.serving and not worker.ending:
+                self._on_loaded(worker)
+            self._changed.set()
+        elif isinstance(message, ev.WorkerFailed):
+            if not message.generation:  # from outside the function, so the process is ending
+                worker.last_words = message = message.model_copy(
+                    update={"generation": self._generation}
+                )
+                worker.dismissed = True
+            if not worker.on_standby:
+                self._report_failure(worker, message)
+        elif not isinstance(message, msg.Findings):
+            self._send(message)
+
+    def _on_loaded(self, worker: _Worker) -> None:
+        worker.serving = True
+        workers = [one for _, one in sorted(self._workers.items())]
+        if all(one.serving and one.child.pid.done() for one in workers):
+            pids = [one.child.pid.result() for one in workers]
+            self._send(ev.ScriptLoaded(node="", pids=pids, seconds=time.monotonic() - worker.began))
+
+    def _on_exit(self, worker: _Worker, code: int) -> None:
+        self._changed.set()
+        if worker.ending:
+            self._leaving.remove(worker)
+            return
+        del self._workers[worker.local_rank]
+        tail = "\n".join(worker.child.tail)
+        report = failure.from_exit(code, self._generation, tail, memory_ran_out=self._oom.fired())
+        if worker.on_standby or worker.rank is None:
+            self._on_standby_exit(worker, worker.last_words or report)
+        elif code == 0:
+            self._send(ev.WorkerFinished(generation=self._generation, rank=worker.rank))
+        elif not worker.last_words:
+            self._report_failure(worker, report)
+
+    def _on_standby_exit(self, worker: _Worker, report: ev.WorkerFailed) -> None:
+        """The script may need a rank in order to load, so this counts against nobody."""
+        again = report.how == "signal"
+        self._send(ev.WarmingFailed(node="", error=report.error, try_again=again))
+        if worker.rank is not None and self.assignment:
+            self._place(self.assignment, worker.local_rank)
+            started = self.report_started(reports_steps=True)
+            self._reporting = asyncio.create_task(started)
+
+    def _report_failure(self, worker: _Worker, report: ev.WorkerFailed) -> None:
+        if worker.rank is not None and not worker.ending:
+            self._send(report.model_copy(update={"rank": worker.rank}))

@@ -1,0 +1,172 @@
+"""The agent: one to a node. It carries out the controller's orders and reports what it sees."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import traceback
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from regrow.core import events as ev
+from regrow.core import messages as msg
+from regrow.core.spec import JobSpec
+from regrow.core.text import Redactor
+from regrow.infra import forker
+from regrow.infra.agent import probes
+from regrow.infra.agent.children import Template
+from regrow.infra.agent.crew import Crew
+from regrow.infra.agent.preload import Script
+from regrow.infra.agent.runner import Errand, run_child
+from regrow.infra.agent.settings import Settings
+from regrow.infra.agent.uplink import Uplink
+
+_PROBE_SECONDS = 4 * probes.COLLECTIVE_SECONDS
+_LAST_SAVE_SECONDS = 600.0
+_LAST_GRACE_SECONDS = 30.0
+_STORE_POLL_SECONDS = 0.2
+
+
+def run_agent(settings: Settings, spec: JobSpec, script: Script) -> NoReturn:
+    ours, theirs = forker.channel()
+    if os.fork() == 0:  # before this process has a thread
+        ours.close()
+        run_child(forker.serve(theirs, outlive_client=False), spec.command)
+    theirs.close()
+
+    async def serve() -> None:
+        await Agent(settings, script, ours).serve()
+
+    try:
+        asyncio.run(serve())
+    except Exception:  # noqa: BLE001 - to the node's log; the controller sees the link drop
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+class Agent:
+    def __init__(self, settings: Settings, script: Script, channel: socket.socket) -> None:
+        self._settings = settings
+        self._script = script
+        self._leave = asyncio.Event()
+        self._uplink = Uplink(settings, lambda call: self._start(self._answer(call)))
+        self._template = Template(channel, on_lost=lambda: os._exit(1))
+        self._crew = Crew(self._template, script, self._uplink.send)
+        self._stores: dict[str, dist.TCPStore] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self) -> None:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave.set)
+        linked = asyncio.create_task(self._uplink.keep_linked())
+        told = asyncio.create_task(self._leave.wait())
+        await asyncio.wait([linked, told], return_when=asyncio.FIRST_COMPLETED)
+        # With a controller, the node only has to go: its peers hold the state.
+        if not self._uplink.connected:
+            await self._save_alone()
+
+    async def _save_alone(self) -> None:
+        if self._crew.serving:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_SAVE_SECONDS):
+                    await self._crew.pause()
+                    await self._crew.save(msg.Save(rank=0))
+        await self._crew.halt(msg.Halt(grace_seconds=_LAST_GRACE_SECONDS))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, call: msg.Call) -> None:
+        try:
+            reply = await self._obey(call.order) or msg.Reply()
+        except (OSError, RuntimeError) as error:
+            traceback.print_exc()
+            reply = msg.Reply(error=f"{self._settings.node} failed at {call.order.kind}: {error}")
+        self._uplink.send(reply.model_copy(update={"id": call.id}))
+
+    async def _obey(self, order: msg.Order) -> msg.Reply | None:  # noqa: C901 - one case an order
+        match order:
+            case msg.Welcome():
+                self._adopt(order)
+            case msg.OpenStore():
+                return msg.Reply(store=self._open_store(order.purpose))
+            case msg.Check():
+                return msg.Reply(findings=await self._check(order))
+            case msg.Warm():
+                self._crew.warm(order)
+            case msg.Assign():
+                await self._crew.assign(order)
+                self._start(self._notice_own_loop(order))
+            case msg.Interrupt():
+                self._crew.interrupt(order)
+            case msg.Pause():
+                return msg.Reply(held=await self._crew.pause())
+            case msg.Save():
+                await self._crew.save(order)
+            case msg.Dismiss():
+                self._crew.dismiss()
+            case msg.Halt():
+                await self._crew.halt(order)
+        return None
+
+    def _adopt(self, welcome: msg.Welcome) -> None:
+        self._uplink.heartbeat_seconds = welcome.heartbeat_seconds
+        self._uplink.orphan_seconds = welcome.orphan_seconds
+        self._uplink.redact = Redactor(welcome.secrets.values())
+        self._crew.rejoin_seconds = welcome.rejoin_seconds
+        self._crew.secrets = welcome.secrets
+
+    def _open_store(self, purpose: str) -> msg.Address:
+        """A new store each time, so that no rank reads a key of an earlier generation."""
+        host = self._settings.host
+        if purpose not in self._stores:
+            kind = purpose.partition(" ")[0]
+            self._stores = {p: s for p, s in self._stores.items() if not p.startswith(kind)}
+            # Left to bind for itself, torch would listen on every interface.
+            listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+            self._stores[purpose] = dist.TCPStore(
+                host,
+                listener.getsockname()[1],
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+        return msg.Address(host=host, port=self._stores[purpose].port)
+
+    async def _notice_own_loop(self, order: msg.Assign) -> None:
+        """A script can name `resilient` and yet not use it. It then joins the store by itself."""
+        purpose = f"generation {order.plan.generation}"
+        while self._script.looks_resilient and purpose in self._stores and not self._crew.serving:
+            if self._stores[purpose].num_keys() and self._crew.assignment is order:
+                await self._crew.report_started(reports_steps=False)
+                return
+            await asyncio.sleep(_STORE_POLL_SECONDS)
+
+    async def _check(self, order: msg.Check) -> msg.Findings:
+        scratch = self._settings.scratch if order.on_trial else None
+        first, *others = order.ranks
+        findings = await asyncio.gather(
+            self._probe(probes.Assignment(store=order.store, rank=first, scratch=scratch)),
+            *(
+                self._probe(probes.Assignment(store=order.store, rank=r, scratch=None))
+                for r in others
+            ),
+        )
+        return findings[0]
+
+    async def _probe(self, assignment: probes.Assignment) -> msg.Findings:
+        child = self._template.fork(Errand(probe=assignment))
+        heard: list[msg.WorkerMessage] = []
+        child.on_message = heard.append
+        timer = asyncio.get_running_loop().call_later(_PROBE_SECONDS, child.signal, signal.SIGKILL)
+        code = await child.exit_code
+        timer.cancel()
+        if heard and isinstance(heard[0], msg.Findings):
+            return heard[0]
+        detail = f"ended with code {code} and no result {' '.join(list(child.tail)[-1:])}".strip()
+        return msg.Findings(probes=[ev.Probe(name="probe", passed=False, detail=detail)])

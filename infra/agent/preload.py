@@ -1,0 +1,118 @@
+"""Loads what every worker needs before any is forked. The user's own code is read, never run."""
+
+import ast
+import contextlib
+import gc
+import importlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from regrow.core import messages
+from regrow.core.command import parse_command
+from regrow.core.spec import JobSpec
+
+_ALWAYS = (
+    "numpy.random",
+    "torch.distributed",
+    "torch.distributed.checkpoint",
+    "torch._dynamo",  # the first optimizer imports it
+    "torch.profiler._cupti_monitor",
+    "regrow.training.entry",
+)
+# Slow to import, and known to start no computation and no CUDA context as they load.
+_HEAVY = {
+    *("torch", "torchvision", "torchaudio", "torchmetrics", "timm", "einops", "safetensors"),
+    *("transformers", "accelerate", "peft", "lightning", "pytorch_lightning"),
+    *("numpy", "scipy", "sklearn", "pandas", "PIL"),
+}
+_MAX_FILES = 200
+
+
+@dataclass(frozen=True)
+class Script:
+    """What the source suggests. Either can be wrong, which costs time and nothing else."""
+
+    looks_resilient: bool = False
+    reads_rank_on_import: bool = False
+
+
+def preload(spec: JobSpec) -> Script:
+    trees, libraries = _read_sources(spec)
+    for name in (*_ALWAYS, *libraries):
+        # The worker imports it again, and shows the error if the script does need it.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    messages.build_schemas()
+    gc.collect()
+    gc.freeze()  # or each child's collector would touch, and so copy, every page
+    return Script(
+        looks_resilient=any(_names_resilient(node) for tree in trees for node in ast.walk(tree)),
+        reads_rank_on_import=any(_reads_rank(node) for tree in trees for node in _top_level(tree)),
+    )
+
+
+def _read_sources(spec: JobSpec) -> tuple[list[ast.Module], list[str]]:
+    """The script with the modules beside it that it imports, and the heavy libraries they use."""
+    command, root = parse_command(spec.command), Path(spec.workdir)
+    if command.kind == "script":
+        files = [(root / command.target).resolve()]
+        root = files[0].parent
+    else:
+        files = (
+            _files_of(command.target, [str(root), *sys.path]) if command.kind == "module" else []
+        )
+    trees, libraries, settled = [], [], False
+    for file in files:  # grows as imports are found
+        try:
+            trees.append(ast.parse(file.read_bytes()))
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            continue
+        for node in _top_level(trees[-1]):
+            # A library imported after the script sets a variable may be meant to see it.
+            settled = settled or _sets_environment(node)
+            for name in _imported(node):
+                if own := _files_of(name, [str(root)]):
+                    files += [one for one in own if one not in files and len(files) < _MAX_FILES]
+                elif name.partition(".")[0] in _HEAVY and not settled:
+                    libraries.append(name)
+    return trees, libraries
+
+
+def _files_of(module: str, folders: list[str]) -> list[Path]:
+    stems = [Path(folder, *module.split(".")) for folder in folders]
+    endings = (".py", "/__init__.py", "/__main__.py")
+    files = [Path(f"{stem}{ending}") for stem in stems for ending in endings]
+    return [file for file in files if file.is_file()]
+
+
+def _top_level(node: ast.AST) -> Iterator[ast.AST]:
+    """What runs on import, in order."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            yield child
+            yield from _top_level(child)
+
+
+def _imported(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+        return [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return []
+
+
+def _sets_environment(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        return ast.unparse(node.value).endswith("environ")
+    setters = ("environ.setdefault", "environ.update", "putenv", "load_dotenv")
+    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(setters)
+
+
+def _names_resilient(node: ast.AST) -> bool:
+    return "resilient" in (getattr(node, "attr", None), getattr(node, "id", None))
+
+
+def _reads_rank(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and node.value in ("RANK", "GROUP_RANK")

@@ -1,0 +1,89 @@
+"""The first moments of a forked child: it becomes a worker that runs the script, or a probe."""
+
+import contextlib
+import importlib
+import os
+import random
+import runpy
+import signal
+import sys
+import types
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+import torch
+
+from regrow.core import failure
+from regrow.core import messages as msg
+from regrow.core.command import Command, parse_command
+from regrow.core.model import Model
+from regrow.infra import forker, processes
+from regrow.infra.agent import probes
+
+
+class Errand(Model):
+    environment: dict[str, str] = {}
+    probe: probes.Assignment | None = None
+
+
+def run_child(request: forker.Request, words: list[str]) -> NoReturn:
+    errand = Errand.model_validate_json(request.body)
+    link, output = request.descriptors
+    processes.on_parent_death(signal.SIGKILL)
+    # A detached controller inherits these as ignored, and a worker should not.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    os.environ.update(errand.environment)
+    if errand.probe:
+        _send(link, probes.run(errand.probe))
+        os._exit(0)
+    os.set_inheritable(link, True)  # a shell script passes it on to Python
+    os.environ[msg.WORKER_LINK_VARIABLE] = f"{link}:{os.fstat(link).st_ino}"
+    _reseed()
+    pid = os.getpid()
+    try:
+        _run(parse_command(words))
+    except Exception as error:  # noqa: BLE001 - the controller decides what follows
+        # Said now, because tearing the process down makes its peers fail first.
+        report = failure.from_exception(error, generation=0, step=None)
+        print(report.traceback or report.error, file=sys.stderr)
+        if os.getpid() == pid:
+            _send(link, report)
+        sys.exit(1)
+    sys.exit(0)
+
+
+def _send(link: int, message: Model) -> None:
+    with contextlib.suppress(OSError), open(link, "wb", closefd=False) as file:
+        file.write(message.model_dump_json().encode() + b"\n")
+
+
+def _reseed() -> None:
+    """Forks would otherwise all draw the same numbers."""
+    random.seed()
+    np.random.seed()
+    torch.default_generator.seed()
+
+
+def _run(command: Command) -> None:
+    sys.argv = [command.target, *command.args]
+    importlib.invalidate_caches()
+    if command.kind == "program":
+        program = sys.executable if command.target in ("python", "python3") else command.target
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
+            signal.signal(number, signal.SIG_DFL)
+        os.execvp(program, [program, *command.args])
+    # The script's names must stay in `__main__` to the end, for pickle and for exit handlers.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    if command.kind == "module":
+        sys.path.insert(0, str(Path.cwd()))
+        runpy._run_module_as_main(command.target)  # type: ignore[attr-defined]
+        return
+    path = Path(command.target).absolute()
+    sys.path.insert(0, str(path.resolve().parent))
+    main.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))

@@ -1,0 +1,105 @@
+"""The agent's link to the controller. Sending never blocks, whatever state the link is in."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+import time
+from collections import deque
+from collections.abc import Callable
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
+
+from regrow.core import events as ev
+from regrow.core import messages as msg
+from regrow.core.text import Redactor
+from regrow.infra.agent.settings import Dial, Settings
+
+_REDIAL_SECONDS = 0.5
+# Beyond this backlog, output goes to the node's own log and progress reports are skipped.
+_MAX_BACKLOG = 2000
+_TEXT_FIELDS = ("error", "traceback", "reason")
+
+
+def dial(to: Dial) -> connect:
+    """Trusts the controller's own certificate and no other, so its name need not be checked."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.load_verify_locations(cadata=to.certificate)
+    return connect(
+        to.url,
+        ssl=context,
+        additional_headers={"Authorization": f"Bearer {to.token}"},
+        proxy=None,
+        compression=None,
+        ping_interval=None,
+        max_size=msg.MAX_MESSAGE_BYTES,
+    )
+
+
+class Uplink:
+    def __init__(self, settings: Settings, on_call: Callable[[msg.Call], None]) -> None:
+        self.redact = Redactor()
+        self.heartbeat_seconds = 0.5
+        self.orphan_seconds = 60.0  # until a controller has said otherwise
+        self.connected = False
+        self._settings = settings
+        self._on_call = on_call
+        self._backlog: deque[str] = deque()
+        self._pending = asyncio.Event()
+
+    def send(self, message: msg.NodeMessage) -> None:
+        keeping_up = self.connected and len(self._backlog) < _MAX_BACKLOG
+        if isinstance(message, msg.Output):
+            message = msg.Output(lines=[(rank, self.redact(line)) for rank, line in message.lines])
+            if not keeping_up:
+                with contextlib.suppress(OSError):
+                    print("\n".join(f"[rank {rank}] {line}" for rank, line in message.lines))
+                return
+        elif isinstance(message, ev.Event):
+            texts = {k: self.redact(v) for k, v in message if k in _TEXT_FIELDS}
+            message = message.model_copy(update=texts)
+        elif isinstance(message, msg.Progress) and message.values is None and not keeping_up:
+            return
+        if self.connected:
+            self._backlog.append(message.model_dump_json())
+            self._pending.set()
+
+    async def keep_linked(self) -> None:
+        """Returns when there has been no controller for `orphan_seconds`."""
+        alone_since = time.monotonic()
+        while time.monotonic() < alone_since + self.orphan_seconds:
+            with contextlib.suppress(OSError, WebSocketException):
+                async with dial(self._settings.dial) as connection:
+                    await self._converse(connection)
+            if self.connected:
+                self.connected, alone_since = False, time.monotonic()
+                self._backlog.clear()
+            await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _converse(self, connection: ClientConnection) -> None:
+        node, epoch = self._settings.node, self._settings.dial.epoch
+        hello = msg.Hello(node=node, host=socket.gethostname(), pid=os.getpid(), epoch=epoch)
+        await connection.send(hello.model_dump_json())
+        sender = asyncio.create_task(self._drain(connection))
+        try:
+            async for text in connection:
+                self.connected = True
+                if (call := msg.Call.model_validate_json(text)).epoch >= epoch:
+                    self._on_call(call)
+        finally:
+            sender.cancel()
+
+    async def _drain(self, connection: ClientConnection) -> None:
+        with contextlib.suppress(WebSocketException):
+            while True:
+                while self._backlog:
+                    await connection.send(self._backlog.popleft())
+                self._pending.clear()
+                try:
+                    async with asyncio.timeout(self.heartbeat_seconds):
+                        await self._pending.wait()
+                except TimeoutError:
+                    self.send(msg.Heartbeat())

@@ -1,0 +1,195 @@
+"""One running job: its state, its journal and its links. The tasks act through it."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+
+from pydantic import ValidationError
+
+from regrow.core import diagnosis, healing, pool
+from regrow.core import events as ev
+from regrow.core import messages as msg
+from regrow.core.fold import apply, is_stale
+from regrow.core.state import JobState
+from regrow.infra import processes
+from regrow.infra.agent.settings import Dial
+from regrow.infra.claim import Claim
+from regrow.infra.coordinator import Coordinator
+from regrow.infra.home import replace_file
+from regrow.infra.live import Meter
+from regrow.infra.providers.base import Provider
+from regrow.infra.providers.local import LocalProvider
+
+_HEARTBEATS_PER_TIMEOUT = 6
+# Decisions that depend on the time are looked at again this often.
+_POLL_SECONDS = 0.05
+_FILES_SECONDS = 0.05
+
+
+class Controller:
+    def __init__(self, claim: Claim) -> None:
+        self.spec, self.folder, self.state = claim.spec, claim.folder, claim.state
+        self.meter = Meter()
+        self.published = msg.Published()
+        self.closed = threading.Event()
+        self._claim = claim
+        self._changed = threading.Condition()
+        self._log = self.folder.log.open("ab", buffering=0)
+        processes.remember(self.folder.controller_pid, os.getpid())
+        self.provider: Provider = LocalProvider(self.spec, self.folder, claim.environment)
+        msg.build_schemas()
+        self._links = Coordinator(self, self.state.epoch, self.provider.controller_host)
+        self._links.start()
+        identity = self._links.identity
+        self.dial = Dial(
+            url=self._links.url,
+            certificate=identity.certificate,
+            token=identity.token,
+            epoch=self.state.epoch,
+        )
+        self._closing = threading.Event()
+        self._close_once = threading.Lock()
+        self._files = threading.Thread(target=self._tend_files, daemon=True)
+        self._files.start()
+
+    def record(self, event: ev.Event) -> None:
+        with self._changed:
+            if self._closing.is_set() or (self.state.ended and isinstance(event, ev.JobEnded)):
+                return
+            stamp: dict[str, float] = {"time": time.time()}
+            if isinstance(event, ev.GenerationEnded | ev.JobEnded):
+                stamp["step"] = max(self.state.step, self.meter.latest.step)
+            event = event.model_copy(update=stamp)
+            self._claim.writer.append(event)
+            self.state = apply(self.state, event)
+            self._changed.notify_all()
+
+    def decide(self, rule: Callable[[JobState], ev.Event | None]) -> ev.Event | None:
+        """Record what `rule` makes of the state, before anything else can change it."""
+        with self._changed:
+            if event := rule(self.state):
+                self.record(event)
+            return event
+
+    def wait_for(self, condition: Callable[[JobState], object]) -> None:
+        with self._changed:
+            while not (condition(self.state) or self._closing.is_set()):
+                self._changed.wait(_POLL_SECONDS)
+
+    def call(self, node: str, order: msg.Order) -> Future[msg.Reply]:
+        reply = self._links.call(node, order)
+        reply.add_done_callback(lambda _: self._wake())
+        return reply
+
+    def close(self) -> None:
+        """Ends every node and frees the job's name. Any thread may call it, more than once."""
+        with self._close_once:
+            if self.closed.is_set():
+                return
+            self.record(ev.JobEnded(outcome="failed", reason="the controller was shut down"))
+            self.provider.close()
+            for node in self.state.having("requested", "joined", "admitted", "lost"):
+                self.record(ev.NodeReleased(node=node.id))
+            with self._changed:
+                self._closing.set()
+            self._links.close()
+            self._files.join()
+            self._log.close()
+            self._claim.writer.close()
+            self._claim.lock.close()
+            self.closed.set()
+
+    def on_hello(self, hello: msg.Hello) -> msg.Welcome | None:
+        with self._changed:
+            if self.state.ended or hello.node not in self.state.nodes:
+                return None
+            self.on_dropped(hello.node, "was restarted")  # if its old link still seems alive
+            self._links.drop(hello.node)
+            self.record(ev.NodeJoined(node=hello.node, host=hello.host, pid=hello.pid))
+        limits = self.spec.recovery
+        return msg.Welcome(
+            heartbeat_seconds=limits.heartbeat_timeout / _HEARTBEATS_PER_TIMEOUT,
+            rejoin_seconds=limits.rejoin_timeout,
+            orphan_seconds=limits.orphan_timeout,
+            secrets={name: self._claim.environment[name] for name in self.spec.secrets},
+        )
+
+    def on_dropped(self, node: str, why: str) -> None:
+        with self._changed:
+            if self.state.nodes[node].status in ("joined", "admitted") and not self.state.ended:
+                self.record(ev.NodeLost(node=node, how="link_dropped", reason=why))
+
+    def on_message(self, node: str, message: msg.NodeMessage) -> None:
+        if isinstance(message, msg.Output):
+            self._write_output(node, message)
+        elif isinstance(message, msg.Progress):
+            self._note_progress(message)
+        elif isinstance(message, ev.Event):
+            self.decide(lambda state: _worth_recording(state, node, message))
+
+    def on_tick(self, silences: Mapping[str, float]) -> None:
+        with self._changed:
+            if self.state.ended:
+                return
+            for lost in pool.overdue(self.state, self.spec, time.time(), silences):
+                self.record(lost)
+                self._links.drop(lost.node)
+            for warming in pool.spares_to_warm(self.state):
+                self.record(warming)
+                procs = self.state.generation.procs_per_node
+                self.call(warming.node, msg.Warm(nodes=self.spec.nodes, procs_per_node=procs))
+
+    def _note_progress(self, progress: msg.Progress) -> None:
+        with self._changed:
+            state = self.state
+            if progress.generation != state.generation.number:
+                return
+            if progress.step > self.meter.latest.step:
+                self._links.vouch_for(state.members)  # no step ends without every one of them
+            self.meter.note(progress, time.monotonic())
+            self.published = healing.publish(self.published, progress)
+            if state.phase == "resuming" and state.is_new_step(progress.step):
+                self.record(ev.StepsFlowing(generation=progress.generation, step=progress.step))
+
+    def _write_output(self, node: str, output: msg.Output) -> None:
+        text = "".join(
+            f"[{node if rank is None else f'rank {rank}'}] {line}\n" for rank, line in output.lines
+        )
+        with contextlib.suppress(OSError):  # a full disk must not end the job
+            self._log.write(text.encode(errors="replace"))
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _tend_files(self) -> None:
+        """Apart from the links and the tasks, so that a slow disk holds up neither."""
+        written, last_round = self.meter.latest, False
+        while not last_round:
+            last_round = self._closing.wait(_FILES_SECONDS)
+            with contextlib.suppress(OSError, ValidationError):
+                request = ev.StopRequested.model_validate_json(
+                    self.folder.stop_request.read_bytes()
+                )
+                self.folder.stop_request.unlink()
+                self.record(request)
+            with contextlib.suppress(OSError):
+                if (latest := self.meter.latest) is not written:
+                    replace_file(self.folder.progress, latest.model_dump_json())
+                    written = latest
+                self._claim.writer.sync()
+
+
+def _worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | None:
+    if state.ended or is_stale(state, report):
+        return None
+    if hasattr(report, "node"):  # an agent speaks only for its own
+        report = report.model_copy(update={"node": node})
+    if isinstance(report, ev.WorkerFailed) and not diagnosis.is_news(
+        state.generation.signs, report
+    ):
+        return None
+    return None if isinstance(report, ev.StopRequested) and state.stop else report

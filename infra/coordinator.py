@@ -1,0 +1,179 @@
+"""The server that agents dial. It carries messages and decides nothing."""
+
+import asyncio
+import contextlib
+import hmac
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Protocol
+
+from pydantic import ValidationError
+from websockets.asyncio.server import Server, ServerConnection, serve
+from websockets.exceptions import ConnectionClosed
+from websockets.http11 import Request, Response
+
+from regrow.core import messages as msg
+from regrow.infra.identity import new_identity
+
+_TICK_SECONDS = 0.1
+# A tick this late means that the controller was held up, and says nothing about the nodes.
+_OWN_PAUSE_SECONDS = 0.3
+_HELLO_SECONDS = 30.0
+
+# A port scan or a wrong certificate would otherwise print a traceback on the user's terminal.
+_LOG = logging.getLogger("regrow.links")
+_LOG.addHandler(logging.NullHandler())
+_LOG.propagate = False
+
+
+class NodeGone(Exception):
+    """The link closed before the reply came."""
+
+
+class Listener(Protocol):
+    """Called in the coordinator's thread."""
+
+    def on_hello(self, hello: msg.Hello) -> msg.Welcome | None: ...
+
+    def on_message(self, node: str, message: msg.NodeMessage) -> None: ...
+
+    def on_dropped(self, node: str, why: str) -> None: ...
+
+    def on_tick(self, silences: Mapping[str, float]) -> None: ...
+
+
+@dataclass
+class _Link:
+    connection: ServerConnection
+    last_heard: float
+    outbox: asyncio.Queue[str] = field(default_factory=asyncio.Queue)
+    waiting: dict[int, Future[msg.Reply]] = field(default_factory=dict)
+
+
+class Coordinator:
+    def __init__(self, listener: Listener, epoch: int, host: str) -> None:
+        self.identity = new_identity()
+        self._listener = listener
+        self._epoch = epoch
+        self._links: dict[str, _Link] = {}
+        self._ids = itertools.count(1)
+        self._loop = asyncio.new_event_loop()
+        self._server = self._loop.run_until_complete(self._listen(host))
+        self.url = f"wss://{host}:{next(iter(self._server.sockets)).getsockname()[1]}"
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+        self._ticker = asyncio.run_coroutine_threadsafe(self._tick(), self._loop)
+
+    def call(self, node: str, order: msg.Order) -> Future[msg.Reply]:
+        """Orders reach a node in the order of these calls."""
+        reply: Future[msg.Reply] = Future()
+        self._loop.call_soon_threadsafe(self._post, node, order, reply)
+        return reply
+
+    def drop(self, node: str) -> None:
+        """For the coordinator's thread, as is `vouch_for`. The listener is not told."""
+        if link := self._links.pop(node, None):
+            link.connection.transport.abort()
+            for reply in link.waiting.values():
+                reply.set_exception(NodeGone(node))
+
+    def vouch_for(self, nodes: Iterable[str]) -> None:
+        now = time.monotonic()
+        for node in nodes:
+            if link := self._links.get(node):
+                link.last_heard = now
+
+    def close(self) -> None:
+        async def shut() -> None:
+            for node in list(self._links):
+                self.drop(node)
+            self._server.close(close_connections=False)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._server.wait_closed(), 1)
+
+        self._ticker.cancel()
+        asyncio.run_coroutine_threadsafe(shut(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    async def _listen(self, host: str) -> Server:
+        return await serve(
+            self._converse,
+            host,
+            0,
+            ssl=self.identity.context,
+            process_request=self._authenticate,
+            compression=None,
+            ping_interval=None,
+            max_size=msg.MAX_MESSAGE_BYTES,
+            logger=_LOG,
+        )
+
+    def _authenticate(self, connection: ServerConnection, request: Request) -> Response | None:
+        shown = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if hmac.compare_digest(shown, f"Bearer {self.identity.token}".encode()):
+            return None
+        return connection.respond(HTTPStatus.UNAUTHORIZED, "This is not the job's token.\n")
+
+    async def _converse(self, connection: ServerConnection) -> None:
+        hello = msg.Hello.model_validate_json(
+            await asyncio.wait_for(connection.recv(), _HELLO_SECONDS)
+        )
+        if hello.epoch != self._epoch or not (welcome := self._listener.on_hello(hello)):
+            return
+        node, why = hello.node, "dropped its link"
+        link = self._links[node] = _Link(connection, time.monotonic())
+        self._post(node, welcome, Future())
+        sender = asyncio.create_task(self._send(link))
+        try:
+            async for text in connection:
+                if self._links.get(node) is link:
+                    self._receive(node, link, msg.FROM_NODE.validate_json(text))
+        except ValidationError:
+            why = "sent a message that is not understood"
+        except ConnectionClosed:
+            pass
+        finally:
+            sender.cancel()
+            if self._links.get(node) is link:
+                # First, so that whoever wakes to a failed call finds the node already lost.
+                self._listener.on_dropped(node, why)
+                self.drop(node)
+
+    def _receive(self, node: str, link: _Link, message: msg.NodeMessage) -> None:
+        link.last_heard = time.monotonic()
+        if not isinstance(message, msg.Reply):
+            self._listener.on_message(node, message)
+        elif reply := link.waiting.pop(message.id, None):
+            reply.set_result(message)
+
+    def _post(self, node: str, order: msg.Order, reply: Future[msg.Reply]) -> None:
+        if not (link := self._links.get(node)):
+            reply.set_exception(NodeGone(node))
+            return
+        call = msg.Call(id=next(self._ids), epoch=self._epoch, order=order)
+        link.waiting[call.id] = reply
+        link.outbox.put_nowait(call.model_dump_json())
+
+    async def _send(self, link: _Link) -> None:
+        with contextlib.suppress(ConnectionClosed):
+            while True:
+                await link.connection.send(await link.outbox.get())
+
+    async def _tick(self) -> None:
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(_TICK_SECONDS)
+            now = time.monotonic()
+            pause = now - before if now - before > _OWN_PAUSE_SECONDS else 0.0
+            for link in self._links.values():
+                link.last_heard = min(link.last_heard + pause, now)
+            self._listener.on_tick({n: now - link.last_heard for n, link in self._links.items()})

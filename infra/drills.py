@@ -1,0 +1,43 @@
+"""Fire drills: real signals to a running job's processes. The controller is not told."""
+
+import contextlib
+import os
+import signal
+
+from regrow.core.errors import BadInput
+from regrow.infra import processes
+from regrow.infra.home import JobFolder
+from regrow.infra.providers.local import agent_of
+from regrow.infra.status import NodeStatus, read_status
+
+KINDS = ("kill-worker", "kill-node", "freeze-node")
+
+
+def inject(folder: JobFolder, kind: str, node_id: str | None = None) -> str:
+    """Returns what was done."""
+    if kind not in KINDS:
+        raise BadInput(f"{kind!r} is not a kind of fault. Choose one of: {', '.join(KINDS)}.")
+    node = _choose(folder, node_id)
+    if agent := agent_of(folder, node.id):
+        if kind != "kill-worker":
+            number = signal.SIGKILL if kind == "kill-node" else signal.SIGSTOP
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(agent.pid, number)
+                return f"sent {number.name} to every process of {node.id}"
+        elif workers := [one for one in processes.family(agent) if one.pid in node.worker_pids]:
+            processes.send_signal(workers[:1], signal.SIGKILL)
+            return f"sent SIGKILL to worker {workers[0].pid} on {node.id}"
+    raise BadInput(f"{node.id} has no such process just now. Try again, or name another --node.")
+
+
+def _choose(folder: JobFolder, node_id: str | None) -> NodeStatus:
+    status = read_status(folder)
+    nodes = [node for node in status.nodes if node.role != "out"] if folder.running else []
+    active = sorted((node for node in nodes if node.ranks), key=lambda node: node.ranks)
+    if not (nodes if node_id else active):
+        raise BadInput(f"The job {folder.name} has no active node: its state is {status.state}.")
+    for node in nodes:
+        if node.id == (node_id or active[-1].id):
+            return node
+    names = ", ".join(node.id for node in nodes)
+    raise BadInput(f"--node {node_id}: the job {folder.name} has no such node. It has: {names}.")

@@ -1,0 +1,114 @@
+"""A fork server: a preloaded, single-threaded process that makes copies of itself on request.
+
+The local provider forks agents from one, and each agent forks its workers from one.
+"""
+
+import contextlib
+import os
+import selectors
+import signal
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from regrow.core.model import Model
+from regrow.infra import processes
+
+_MAX_PACKET = 2**20
+_MAX_DESCRIPTORS = 4
+
+
+class Request(NamedTuple):
+    body: bytes
+    descriptors: list[int]
+
+
+class News(Model):
+    """A child has started, in the order of the requests, or has ended."""
+
+    pid: int
+    exit_code: int | None = None  # negative for a signal
+
+
+def channel() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def ask(client: socket.socket, body: Model, descriptors: Sequence[int]) -> None:
+    socket.send_fds(client, [body.model_dump_json().encode()], descriptors)
+
+
+def hear(client: socket.socket) -> News:
+    if not (packet := client.recv(_MAX_PACKET)):
+        raise ConnectionResetError("the fork server has exited")
+    return News.model_validate_json(packet)
+
+
+def serve(server: socket.socket, *, outlive_client: bool) -> Request:
+    """Returns in each child, with the request that made it. In the server it never does."""
+    processes.adopt_orphans()
+    wake, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the client decides what a SIGTERM means
+    selector = selectors.PollSelector()
+    for source in (server, wake):
+        selector.register(source, selectors.EVENT_READ)
+    children: set[int] = set()
+    while server in selector.get_map() or (outlive_client and children):
+        for key, _ in selector.select():
+            if key.fileobj is wake:
+                wake.recv(_MAX_PACKET)
+                _reap(server, children)
+            elif (request := _receive(server)) is None:
+                selector.unregister(server)
+            elif pid := os.fork():
+                children.add(pid)
+                for descriptor in request.descriptors:
+                    os.close(descriptor)
+                _tell(server, News(pid=pid))
+            else:
+                _become_child(server, wake, waker)
+                return request
+    _end_children()
+    os._exit(0)
+
+
+def _become_child(*sockets: socket.socket) -> None:
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for one in sockets:
+        one.close()
+
+
+def _receive(server: socket.socket) -> Request | None:
+    with contextlib.suppress(ConnectionError):
+        body, descriptors, _, _ = socket.recv_fds(server, _MAX_PACKET, _MAX_DESCRIPTORS)
+        return Request(body, descriptors) if body else None
+    return None
+
+
+def _tell(server: socket.socket, news: News) -> None:
+    with contextlib.suppress(ConnectionError):
+        server.send(news.model_dump_json().encode())
+
+
+def _reap(server: socket.socket, children: set[int]) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+            failed = code == -signal.SIGKILL or (pid in children and code != 0)
+            if pid in children:
+                children.remove(pid)
+                _tell(server, News(pid=pid, exit_code=code))
+            if failed:  # what it had started would otherwise keep its memory and its GPU
+                processes.kill_children(spared=children)
+
+
+def _end_children() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            processes.kill_children()
+            os.wait()

@@ -1,0 +1,130 @@
+"""Carrying out the decisions about a generation: start it, end it, save it."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+
+from regrow.core import events as ev
+from regrow.core import launch, recovery
+from regrow.core import messages as msg
+from regrow.core.state import JobState
+from regrow.core.units import format_seconds
+from regrow.infra.controller import Controller
+
+# Before a restart, a script that handles SIGTERM gets this long. Its peers are gone by then.
+RESTART_GRACE_SECONDS = 3.0
+# At the end, workers that wait for orders get this long to run their exit handlers.
+_EXIT_GRACE_SECONDS = 10.0
+
+Replies = list[Future[msg.Reply]]
+
+
+class OrderFailed(Exception):
+    """A live agent could not do what it was told."""
+
+
+def advance(job: Controller, until: Callable[[JobState], object]) -> None:
+    """Decide and act, until the state is as wanted or the job has ended."""
+
+    def is_over(state: JobState) -> bool:
+        return bool(until(state) or state.ended)
+
+    def rule(state: JobState) -> ev.Event | None:
+        return None if is_over(state) else recovery.decide(state, job.spec, time.time())
+
+    while not is_over(job.state):
+        match job.decide(rule):
+            case ev.GenerationStarted():
+                assign(job)
+            case ev.GenerationEnded(generation=number):
+                call_members(job, msg.Interrupt(generation=number))
+            case ev.WorkersDismissed():
+                call_members(job, msg.Dismiss())
+            case None:
+                job.wait_for(lambda state: is_over(state) or rule(state))
+
+
+def call_members(job: Controller, order: msg.Order) -> Replies:
+    return [job.call(node, order) for node in job.state.live_members()]
+
+
+def collect(job: Controller, replies: Replies) -> list[msg.Reply]:
+    """A node that is lost meanwhile has no reply. That is in the state, and no error here."""
+    job.wait_for(lambda _: all(reply.done() for reply in replies))
+    answers = _answered(replies)
+    for answer in answers:
+        if answer.error:
+            raise OrderFailed(answer.error)
+    return answers
+
+
+def _answered(replies: Iterable[Future[msg.Reply]]) -> list[msg.Reply]:
+    return [reply.result() for reply in replies if reply.done() and not reply.exception()]
+
+
+def assign(job: Controller) -> None:
+    """Give the generation a fresh store and its nodes their ranks. Safe to repeat."""
+    state = job.state
+    if state.phase != "resuming":
+        return
+    opening = job.call(
+        state.members[0], msg.OpenStore(purpose=f"generation {state.generation.number}")
+    )
+    for opened in collect(job, [opening]):
+        assert opened.store
+        plan = launch.plan_for(state, job.spec, opened.store, str(job.folder.output), job.published)
+        replies = [
+            job.call(node, msg.Assign(plan=plan, node_rank=rank))
+            for rank, node in enumerate(state.members)
+        ]
+        # A node that has frozen must not keep the others from hearing of the next fault.
+        job.wait_for(lambda now: now.generation.signs or all(one.done() for one in replies))  # noqa: B023
+        collect(job, [reply for reply in replies if reply.done()])
+
+
+def clear_for_restart(job: Controller) -> None:
+    """A script with its own loop starts anew, and no old worker may write beside the new ones."""
+    if not job.state.resilient:
+        collect(job, call_members(job, msg.Halt(grace_seconds=RESTART_GRACE_SECONDS)))
+
+
+def save_and_halt(job: Controller) -> None:
+    patience = recovery.stop_seconds(job.state, job.spec)
+    if job.state.has_state:
+        deadline = time.monotonic() + patience
+        paused = _await(job, call_members(job, msg.Pause()), deadline)
+        held = {rank: step for reply in paused for rank, step in reply.held.items()}
+        for rank in recovery.savers(job.state, held):
+            if rank in recovery.savers(job.state, held):  # no earlier one has succeeded
+                node = job.state.members[rank // job.state.generation.procs_per_node]
+                _await(
+                    job, [job.call(node, msg.Save(rank=rank, published=job.published))], deadline
+                )
+        if time.monotonic() > deadline:
+            reason = f"no checkpoint within {format_seconds(patience)} (recovery.stop_timeout)"
+            job.record(ev.Notice(reason=reason))
+    if job.state.resilient:
+        patience = _EXIT_GRACE_SECONDS
+    elif job.state.verdict:
+        patience = RESTART_GRACE_SECONDS
+    halt(job, patience)
+
+
+def halt(job: Controller, grace_seconds: float = _EXIT_GRACE_SECONDS) -> None:
+    order = msg.Halt(grace_seconds=grace_seconds)
+    replies = [job.call(node.id, order) for node in job.state.having("admitted")]
+    job.wait_for(lambda state: _forced(state) or all(reply.done() for reply in replies))
+
+
+def _await(job: Controller, replies: Replies, deadline: float) -> list[msg.Reply]:
+    """Faults are acted on meanwhile, or a rank that waits for a dead one would never reply."""
+
+    def is_over(state: JobState) -> bool:
+        return _forced(state) or time.monotonic() > deadline or all(r.done() for r in replies)
+
+    advance(job, until=is_over)
+    return _answered(replies)
+
+
+def _forced(state: JobState) -> bool:
+    return bool(state.stop and state.stop.force)

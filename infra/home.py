@@ -1,0 +1,95 @@
+"""Where Regrow keeps its state."""
+
+import contextlib
+import fcntl
+import os
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from regrow.core.errors import BadInput
+from regrow.core.spec import check_name
+
+_LOCK_POLL_SECONDS = 0.02
+
+
+def home() -> Path:
+    return Path(os.environ.get("REGROW_HOME") or "~/.regrow").expanduser().resolve()
+
+
+def make_folder(path: Path, setting: str) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if not os.access(path, os.W_OK | os.X_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        problem = f"cannot write to {path} ({error.strerror})"
+        raise BadInput(f"{setting}: {problem}. Name a folder that you can write to.") from None
+    return path
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Readers see the old text or the new. Only the owner may read it."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.touch(mode=0o600)
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
+
+
+def take_lock(path: Path, patience_seconds: float) -> BinaryIO | None:
+    """The kernel lets go of it when the last holder dies, however that happens."""
+    file, deadline = path.open("ab"), time.monotonic() + patience_seconds
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        if time.monotonic() > deadline:
+            file.close()
+            return None
+        time.sleep(_LOCK_POLL_SECONDS)
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+class JobFolder:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.path = home() / "jobs" / name
+        self.journal = self.path / "journal.jsonl"
+        self.spec = self.path / "job.json"
+        self.progress = self.path / "progress.json"
+        self.log = self.path / "workers.log"
+        self.controller_log = self.path / "controller.log"
+        self.controller_pid = self.path / "controller.pid"
+        self.stop_request = self.path / "stop.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.output = self.path / "output"
+        self.nodes = self.path / "nodes"
+        # Outside the folder, so that it holds while `--fresh` moves the folder away.
+        self.lock = home() / "locks" / name
+
+    @classmethod
+    def all(cls) -> list["JobFolder"]:
+        return [cls(path.parent.name) for path in sorted(home().glob("jobs/*/journal.jsonl"))]
+
+    @classmethod
+    def existing(cls, name: str) -> "JobFolder":
+        with contextlib.suppress(ValueError):
+            if (folder := cls(check_name(name))).journal.is_file():
+                return folder
+        names = ", ".join(folder.name for folder in cls.all())
+        known = f"The jobs there are: {names}." if names else "Start one with `regrow run`."
+        raise BadInput(f"There is no job named {name!r} under {home()}. {known}")
+
+    @property
+    def running(self) -> bool:
+        return is_locked(self.lock)

@@ -1,0 +1,91 @@
+"""A job's events, as append-only JSON Lines."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from regrow.core import events as ev
+from regrow.core.errors import BadInput
+
+_EVENT: TypeAdapter[ev.AnyEvent] = TypeAdapter(ev.AnyEvent, config=ConfigDict(defer_build=True))
+
+
+class Reader:
+    """Each `read` goes on from where the last one stopped."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines = 0
+        self.offset = 0
+
+    def read(self) -> Iterator[ev.Event]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self.offset)
+            for line in file:
+                if not line.endswith(b"\n"):  # still being written, or cut short by a crash
+                    return
+                self._lines += 1
+                self.offset += len(line)
+                yield self._parse(line)
+
+    def _parse(self, line: bytes) -> ev.Event:
+        try:
+            event = _EVENT.validate_json(line)
+            version = event.format if isinstance(event, ev.JobStarted) else ev.JOURNAL_FORMAT
+        except ValidationError:
+            event, version = None, _version_of(line)
+        if version > ev.JOURNAL_FORMAT:
+            raise BadInput(
+                f"{self._path} has journal format {version}, and this release reads up to "
+                f"{ev.JOURNAL_FORMAT}. Upgrade Regrow."
+            )
+        if event is None:
+            raise BadInput(
+                f"{self._path}, line {self._lines}, is not an event. Repair that line, or move "
+                "the file away: the job then resumes from its checkpoints, without its history."
+            )
+        return event
+
+
+def _version_of(line: bytes) -> int:
+    try:
+        return int(json.loads(line)["format"])
+    except (ValueError, KeyError, TypeError):
+        return 0
+
+
+class Writer:
+    """There is one at a time, under the job's lock, so appends cannot interleave even on NFS."""
+
+    def __init__(self, path: Path, whole_bytes: int) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+        os.ftruncate(self._descriptor, whole_bytes)
+        self._unwritten = b""
+        self._dirty = False
+
+    def append(self, event: ev.Event) -> None:
+        failing = bool(self._unwritten)
+        self._unwritten += event.model_dump_json().encode() + b"\n"
+        try:
+            while self._unwritten:
+                written = os.write(self._descriptor, self._unwritten)
+                self._unwritten, self._dirty = self._unwritten[written:], True
+        except OSError as error:  # a full disk must not end the job; the next append tries again
+            if not failing:
+                print(f"Cannot write {self._path}: {error.strerror}", file=sys.__stderr__)
+
+    def sync(self) -> None:
+        """Kept apart from `append`, so that no recovery waits for a disk."""
+        if self._dirty:
+            self._dirty = False
+            os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)

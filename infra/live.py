@@ -1,0 +1,51 @@
+"""A job's latest step. It is kept out of the journal, so that a month-long job stays small."""
+
+import contextlib
+from collections import deque
+
+from pydantic import ValidationError
+
+from regrow.core.messages import Progress
+from regrow.core.model import Model
+from regrow.infra.home import JobFolder
+
+_RATE_WINDOW_STEPS = 20
+
+
+class Live(Model):
+    step: int = 0
+    total: int | None = None
+    loss: float | None = None
+    metrics: dict[str, float] = {}
+    samples_per_second: float | None = None
+
+
+def read(folder: JobFolder) -> Live:
+    with contextlib.suppress(OSError, ValidationError):
+        return Live.model_validate_json(folder.progress.read_bytes())
+    return Live()
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.latest = Live()
+        self._generation = 0
+        self._seen: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW_STEPS)
+
+    def note(self, progress: Progress, now: float) -> None:
+        if progress.generation != self._generation:
+            self._generation = progress.generation
+            self._seen.clear()
+        rate = self.latest.samples_per_second
+        if not self._seen or progress.step > self._seen[-1][1]:
+            self._seen.append((now, progress.step))
+            then, step = self._seen[0]
+            if now > then:
+                rate = (progress.step - step) * progress.samples_per_step / (now - then)
+        self.latest = Live(
+            step=progress.step,
+            total=progress.total,
+            loss=self.latest.loss if progress.loss is None else progress.loss,
+            metrics=self.latest.metrics | progress.metrics,
+            samples_per_second=rate,
+        )

@@ -1,0 +1,129 @@
+"""Carrying out the decisions about nodes: acquire, check and release them."""
+
+import time
+import uuid
+from concurrent.futures import Future
+
+from regrow.core import events as ev
+from regrow.core import messages as msg
+from regrow.core import pool
+from regrow.core.state import JobState
+from regrow.infra.controller import Controller
+
+_LIST_SECONDS = 0.5
+
+
+def wanted(job: Controller) -> list[str]:
+    """The nodes that `acquire` would work on now."""
+    state = job.state
+    new = [request.node for request in pool.requests(state, job.spec, time.time())]
+    return [node.id for node in state.having("requested")] + new
+
+
+def acquire(job: Controller) -> None:
+    """Returns when each requested node has dialled in or is lost.
+
+    A node's name is in the journal before the provider hears of it, and the provider starts one
+    node for a name, so a retry never launches a second.
+    """
+
+    def next_request(state: JobState) -> ev.Event | None:
+        return next(iter(pool.requests(state, job.spec, time.time())), None)
+
+    while not job.state.closing:
+        while job.decide(next_request):
+            pass
+        pending = [node.id for node in job.state.having("requested")]
+        if not pending:
+            return
+        for node in pending:
+            job.provider.acquire(node, job.dial)
+        for node in set(pending) - job.provider.running():
+            give_up(job, node, f"exited before it joined; see {job.provider.log_of(node)}")
+        _wait_for_joins(job, time.monotonic() + _LIST_SECONDS)
+
+
+def _wait_for_joins(job: Controller, deadline: float) -> None:
+    job.wait_for(lambda state: not state.having("requested") or time.monotonic() > deadline)
+
+
+def give_up(job: Controller, node: str, reason: str) -> None:
+    lost = ev.NodeLost(node=node, how="never_joined", reason=reason)
+    job.decide(lambda state: lost if state.nodes[node].status == "requested" else None)
+
+
+def check(job: Controller) -> None:
+    """Returns when every node that has joined is admitted or lost."""
+    while (pairs := pool.pairs_to_check(job.state)) and not job.state.closing:
+        trials = [_Trial(job, pair) for pair in pairs]
+        for trial in trials:
+            trial.begin()
+        for trial in trials:
+            trial.conclude()
+        while job.decide(pool.judge_checks):
+            pass
+
+
+class _Trial:
+    def __init__(self, job: Controller, pair: pool.Pair) -> None:
+        self._job = job
+        self._ranks = (
+            {pair.node: [0], pair.peer: [1]} if pair.node != pair.peer else {pair.node: [0, 1]}
+        )
+        self._peers = {pair.peer: pair.node, pair.node: pair.peer}
+        self._before = {node: job.state.nodes[node] for node in self._ranks}
+        self._on_trial = [node for node, seen in self._before.items() if seen.status == "joined"]
+        self._purpose = f"check {uuid.uuid4().hex}"
+        for node in self._on_trial:  # it may have come back with the workers of an old generation
+            job.call(node, msg.Halt(grace_seconds=0))
+        self._opening = job.call(pair.node, msg.OpenStore(purpose=self._purpose))
+        self._replies: dict[str, Future[msg.Reply]] = {}
+
+    def begin(self) -> None:
+        if not self._wait([self._opening]):
+            return
+        if (store := self._opening.result().store) is None:
+            self._replies = {self._on_trial[0]: self._opening}
+            return
+        for node, ranks in self._ranks.items():
+            on_trial = node in self._on_trial
+            order = msg.Check(purpose=self._purpose, store=store, ranks=ranks, on_trial=on_trial)
+            self._replies[node] = self._job.call(node, order)
+
+    def conclude(self) -> None:
+        if self._wait(list(self._replies.values())):
+            for node in self._replies.keys() & self._on_trial:
+                self._record(node, self._replies[node].result())
+
+    def _wait(self, replies: list[Future[msg.Reply]]) -> bool:
+        """False if either node was lost. The other is then paired anew, with no mark against it."""
+
+        def is_void(state: JobState) -> bool:
+            return state.closing or any(one.done() and one.exception() for one in replies)
+
+        self._job.wait_for(lambda state: is_void(state) or all(one.done() for one in replies))
+        return not is_void(self._job.state)
+
+    def _record(self, node: str, reply: msg.Reply) -> None:
+        failure = ev.Probe(name="agent", passed=False, detail=reply.error or "")
+        found = reply.findings or msg.Findings(probes=[failure])
+        checked = ev.NodeChecked(
+            node=node,
+            peer=self._peers[node],
+            probes=found.probes,
+            platform=found.platform,
+            gpus=found.gpus,
+        )
+        self._job.decide(lambda state: checked if state.nodes[node] == self._before[node] else None)
+
+
+def release(job: Controller) -> None:
+    for node in pool.to_release(job.state):
+        _release(job, node)
+
+
+def _release(job: Controller, node: str) -> None:
+    job.provider.release(node)
+    # If it dialled in again meanwhile, its link now drops and it is lost once more.
+    released = ev.NodeReleased(node=node)
+    job.decide(lambda state: released if state.nodes[node].status == "lost" else None)

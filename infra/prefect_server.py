@@ -1,0 +1,200 @@
+"""The Prefect server that a run reports to: the user's, or one of Regrow's own on loopback.
+
+Run as a module, this is the process that keeps Regrow's own server, and ends it when it is idle.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx
+
+from regrow.core.errors import BadInput
+from regrow.infra import processes
+from regrow.infra.home import JobFolder, home, is_locked, make_folder, replace_file, take_lock
+
+IDLE_SECONDS = 15 * 60
+_START_SECONDS = 300.0
+_START_ATTEMPTS = 3
+_EXIT_SECONDS = 10.0
+_NICENESS = 10
+_QUIET = {
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "DO_NOT_TRACK": "1",
+}
+
+
+class ServerError(Exception):
+    """Regrow's own server did not start."""
+
+
+def users_api() -> str | None:
+    return os.environ.get("PREFECT_API_URL", "").rstrip("/") or None
+
+
+def require_users_server() -> None:
+    if (api := users_api()) and not answers(api):
+        raise BadInput(
+            f"PREFECT_API_URL is {_without_password(api)}, and no server answers there. Start "
+            "it, or unset the variable and Regrow starts its own."
+        )
+
+
+def answers(api: str, seconds: float = 10.0) -> bool:
+    """Whether anything is there. Nothing secret is sent, so the certificate is not checked."""
+    try:
+        url = f"{_without_password(api)}/health"
+        direct = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+        return (
+            httpx.get(url, timeout=seconds, verify=False, trust_env=not direct).status_code != 404
+        )
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError):
+        return False
+
+
+def ui_of(api: str) -> str:
+    return _without_password(api).removesuffix("/api")
+
+
+def _without_password(url: str) -> str:
+    scheme, slashes, rest = url.partition("://")
+    return f"{scheme}{slashes}{rest.rpartition('@')[2]}"
+
+
+def connect() -> str:
+    """Point this process at a running server, before Prefect is imported. Returns its API."""
+    if api := users_api():
+        return api
+    api = _start_own()
+    os.environ.update(_QUIET, PREFECT_API_URL=api, PREFECT_HOME=str(_folder()))
+    for name in ("no_proxy", "NO_PROXY"):
+        os.environ[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))
+    return api
+
+
+def stop_own() -> bool:
+    running = [one for name in ("keeper", "server") if (one := processes.recall(_pid_file(name)))]
+    everything = [process for one in running for process in processes.family(one)]
+    processes.send_signal(everything, signal.SIGCONT)
+    processes.send_signal(running[:1], signal.SIGTERM)
+    if not processes.wait_gone(everything, _EXIT_SECONDS + 2):
+        for one in running:
+            processes.kill_family(one)
+    return bool(running)
+
+
+def _folder() -> Path:
+    return home() / "prefect"
+
+
+def _pid_file(name: str) -> Path:
+    return _folder() / f"{name}.pid"
+
+
+def _last_port() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        return int((_folder() / "port").read_text())
+    return 0
+
+
+def _start_own() -> str:
+    folder = make_folder(_folder(), "REGROW_HOME")
+    (folder / "last-used").touch()
+    deadline, attempts = time.monotonic() + _START_SECONDS, 0
+    keeper: subprocess.Popen[bytes] | None = None
+    while time.monotonic() < deadline:
+        if is_locked(folder / "keeper.lock"):
+            api = f"http://127.0.0.1:{_last_port()}/api"
+            if processes.recall(_pid_file("server")) and answers(api, 2):
+                return api
+        elif keeper is None or keeper.poll() is not None:
+            if (attempts := attempts + 1) > _START_ATTEMPTS:
+                break
+            keeper = _spawn_keeper(folder)
+        time.sleep(0.2)
+    raise ServerError(f"the Prefect server did not start; see {folder / 'server.log'}")
+
+
+def _spawn_keeper(folder: Path) -> subprocess.Popen[bytes]:
+    # The server outlives this job, so it gets none of the job's variables, secrets among them.
+    kept = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH")
+    environment = {name: os.environ[name] for name in kept if name in os.environ}
+    with (folder / "server.log").open("ab") as log:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "regrow.infra.prefect_server"],
+            cwd=folder,
+            env=environment | _QUIET | {"REGROW_HOME": str(home()), "PREFECT_HOME": str(folder)},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+def _free_port() -> int:
+    """The last one if it can be had, so that the links to earlier runs keep working."""
+    try:
+        listener = socket.create_server(("127.0.0.1", _last_port()))
+    except OSError:
+        listener = socket.create_server(("127.0.0.1", 0))
+    with listener:
+        return int(listener.getsockname()[1])
+
+
+def is_wanted(now: float) -> bool:
+    last_used = _folder() / "last-used"
+    try:
+        if any(job.running for job in JobFolder.all()):
+            last_used.touch()
+        return now < last_used.stat().st_mtime + IDLE_SECONDS
+    except FileNotFoundError:  # the home has been deleted
+        return False
+
+
+def _yield_to_training() -> None:
+    os.nice(_NICENESS)
+    with contextlib.suppress(OSError):  # with autogroups, niceness counts only within a session
+        Path("/proc/self/autogroup").write_text(str(_NICENESS))
+
+
+def _keep() -> None:
+    if not (lock := take_lock(_folder() / "keeper.lock", 1.0)):
+        return
+    told = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: told.set())
+    processes.remember(_pid_file("keeper"), os.getpid())
+    _yield_to_training()
+    port = _free_port()
+    replace_file(_folder() / "port", str(port))
+    start = ["server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    server = subprocess.Popen(
+        [sys.executable, "-P", "-m", "prefect", *start],
+        # Prefect would otherwise write its UI into its own package, which may be read-only.
+        env={
+            **os.environ,
+            "PREFECT_UI_STATIC_DIRECTORY": str(_folder() / "ui"),
+            "PREFECT_API_URL": f"http://127.0.0.1:{port}/api",
+        },
+        preexec_fn=lambda: processes.on_parent_death(signal.SIGKILL),
+    )
+    processes.remember(_pid_file("server"), server.pid)
+    with lock:
+        while server.poll() is None and is_wanted(time.time()) and not told.wait(0.5):
+            pass
+        server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(_EXIT_SECONDS)
+        server.kill()
+        server.wait()
+
+
+if __name__ == "__main__":
+    _keep()

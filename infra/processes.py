@@ -1,0 +1,95 @@
+"""Finding and ending processes that Regrow started, and no others."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_SECONDS = 10.0
+_POLL_SECONDS = 0.01
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent dies becomes this process's child, whatever group it is in."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def on_parent_death(number: signal.Signals) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
+def _identity(pid: int) -> str:
+    """A pid is used again; together with the boot and the start time it is not."""
+    started = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{pid} {int(started)} {boot}"
+
+
+def remember(path: Path, pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+        path.write_text(_identity(pid))
+
+
+def recall(path: Path) -> psutil.Process | None:
+    """The process that `remember` wrote down, if it still runs."""
+    with contextlib.suppress(OSError, ValueError, psutil.Error):
+        written = path.read_text()
+        process = psutil.Process(int(written.partition(" ")[0]))
+        if _identity(process.pid) == written and is_alive(process):
+            return process
+    return None
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [process, *process.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def send_signal(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            process.send_signal(number)
+
+
+def wait_gone(processes: Collection[psutil.Process], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while any(map(is_alive, processes)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
+def kill_family(process: psutil.Process) -> None:
+    members = family(process)
+    send_signal(members, signal.SIGKILL)
+    wait_gone(members, _KILL_SECONDS)
+
+
+def kill_children(spared: Collection[int] = ()) -> None:
+    """For a process that adopts orphans: end them, with their own descendants."""
+    pid = os.getpid()
+    try:  # far quicker than psutil's walk over every process, where the kernel offers it
+        children = list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+    except FileNotFoundError:
+        children = [child.pid for child in psutil.Process().children()]
+    for child in children:
+        if child not in spared:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                send_signal(family(psutil.Process(child)), signal.SIGKILL)

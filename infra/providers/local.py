@@ -1,0 +1,156 @@
+"""Nodes on this machine: each is an agent in a process group of its own."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+
+import psutil
+
+from regrow.core.spec import JobSpec
+from regrow.infra import forker, processes
+from regrow.infra.agent.settings import Dial, Settings
+from regrow.infra.home import JobFolder
+from regrow.infra.providers.base import ProviderError
+
+_NURSERY = "nursery"
+_EXIT_SECONDS = 5.0
+_ORPHAN_SAVE_SECONDS = 120.0
+_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",  # read when torch is imported, so it cannot wait for the fork
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "PYTHONUNBUFFERED": "1",
+}
+# Inherited from a launcher around `regrow` itself, these would reach a spare's workers.
+_RANK_VARIABLES = ("RANK", "ROLE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
+
+
+def agent_of(folder: JobFolder, node: str) -> psutil.Process | None:
+    return processes.recall(folder.nodes / f"{node}.pid")
+
+
+def end_orphans(folder: JobFolder, *, save: bool = True) -> int:
+    """End the nodes that a killed controller left behind, and return how many there were."""
+    agents = [agent for node in _nodes(folder) if (agent := agent_of(folder, node))]
+    if save:  # an agent with no controller takes SIGTERM to mean: save and exit
+        processes.send_signal((p for a in agents for p in processes.family(a)), signal.SIGCONT)
+        processes.send_signal(agents, signal.SIGTERM)
+        processes.wait_gone(agents, _ORPHAN_SAVE_SECONDS)
+    _end_all(folder)
+    return len(agents)
+
+
+def _nodes(folder: JobFolder) -> list[str]:
+    return [path.stem for path in folder.nodes.glob("*.pid") if path.stem != _NURSERY]
+
+
+def _end_all(folder: JobFolder) -> None:
+    nodes = _nodes(folder)
+    for node in nodes:
+        _end(folder, node)
+    # It kills and reaps what the nodes left behind, and then exits by itself.
+    if (nursery := agent_of(folder, _NURSERY)) and nodes:
+        processes.wait_gone([nursery], _EXIT_SECONDS)
+    _end(folder, _NURSERY)
+
+
+def _end(folder: JobFolder, node: str) -> None:
+    if agent := agent_of(folder, node):
+        members = processes.family(agent)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(agent.pid, signal.SIGKILL)
+        processes.send_signal(members, signal.SIGKILL)
+        processes.wait_gone(members, _EXIT_SECONDS)
+    (folder.nodes / f"{node}.pid").unlink(missing_ok=True)
+    shutil.rmtree(folder.nodes / node, ignore_errors=True)
+
+
+class LocalProvider:
+    controller_host = "127.0.0.1"
+
+    def __init__(self, spec: JobSpec, folder: JobFolder, environment: Mapping[str, str]) -> None:
+        self._spec = spec
+        self._folder = folder
+        inherited = {k: v for k, v in environment.items() if k not in _RANK_VARIABLES}
+        self._environment = _DEFAULTS | inherited | spec.env
+        self._slots: dict[str, int] = {}  # the nodes that are not released, and their GPU shares
+        self._acquired: set[str] = set()
+        self._lock = threading.Lock()
+        self._closed = False
+        folder.nodes.mkdir(exist_ok=True)
+        self._start_nursery()  # it loads torch while Prefect starts
+
+    def acquire(self, node: str, dial: Dial) -> None:
+        with self._lock:
+            if node in self._acquired or self._closed:
+                return
+            if self._nursery.poll() is not None:
+                self._channel.close()
+                self._start_nursery()
+            taken = {self._slots[one] for one in self.running()}
+            slot = min(set(range(len(taken) + 1)) - taken)
+            try:
+                pid = self._fork_agent(node, dial, slot)
+            except OSError as error:
+                log = self.log_of(_NURSERY)
+                raise ProviderError(f"could not be started ({error}); see {log}") from error
+            processes.remember(self._folder.nodes / f"{node}.pid", pid)
+            self._acquired.add(node)
+            self._slots[node] = slot
+
+    def running(self) -> set[str]:
+        return {node for node in list(self._slots) if agent_of(self._folder, node)}
+
+    def log_of(self, node: str) -> str:
+        return str(self._folder.nodes / f"{node}.log")
+
+    def release(self, node: str) -> None:
+        _end(self._folder, node)
+        with self._lock:
+            self._slots.pop(node, None)
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)  # frees an `acquire` that waits for it
+        with self._lock:
+            self._channel.close()
+            _end_all(self._folder)
+            self._nursery.wait()
+
+    def _start_nursery(self) -> None:
+        self._channel, theirs = forker.channel()
+        # With -P, a `random.py` in the user's folder cannot stand in for the library's.
+        program = [sys.executable, "-P", "-u", "-m", "regrow.infra.providers.nursery"]
+        with theirs, open(self.log_of(_NURSERY), "ab") as log:  # noqa: PTH123
+            self._nursery = subprocess.Popen(
+                [*program, str(theirs.fileno()), str(self._folder.spec)],
+                cwd=self._spec.workdir,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        processes.remember(self._folder.nodes / f"{_NURSERY}.pid", self._nursery.pid)
+
+    def _fork_agent(self, node: str, dial: Dial, slot: int) -> int:
+        settings = Settings(
+            node=node,
+            host="127.0.0.1",
+            dial=dial,
+            scratch=str(self._folder.nodes / node),
+            slot=slot,
+        )
+        with open(self.log_of(node), "ab") as log:  # noqa: PTH123
+            forker.ask(self._channel, settings, [log.fileno()])
+        while (news := forker.hear(self._channel)).exit_code is not None:
+            pass
+        return news.pid

@@ -1,0 +1,48 @@
+"""The parent of a job's local nodes. It loads torch once, and each agent is a fork of it."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+import torch
+
+from regrow.core.spec import JobSpec
+from regrow.infra import forker
+from regrow.infra.agent import preload
+from regrow.infra.agent.main import run_agent
+from regrow.infra.agent.settings import Settings
+
+
+def share_of_gpus(gpus: list[str], slot: int, spec: JobSpec) -> list[str]:
+    """The nodes divide the machine's GPUs. With too few to go round, they take turns."""
+    even = max(len(gpus) // (spec.nodes + spec.spares), 1)
+    each = min(even if spec.procs_per_node == "auto" else spec.procs_per_node, len(gpus))
+    return [gpus[(slot * each + index) % len(gpus)] for index in range(each)]
+
+
+def _visible_gpus() -> list[str]:
+    count = torch.cuda.device_count()  # asks NVML, and so leaves CUDA untouched
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+
+
+def main() -> None:
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    spec = JobSpec.model_validate_json(Path(sys.argv[2]).read_bytes())
+    script = preload.preload(spec)
+    request = forker.serve(channel, outlive_client=True)
+
+    os.setsid()
+    [log] = request.descriptors
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    settings = Settings.model_validate_json(request.body)
+    if gpus := share_of_gpus(_visible_gpus(), settings.slot, spec):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    run_agent(settings, spec, script)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""What `regrow status` knows, from the job's files alone."""
+
+from regrow.core.fold import fold
+from regrow.core.model import Model
+from regrow.core.state import JobState
+from regrow.core.status import Role, State, role_of, state_of
+from regrow.infra import journal, live
+from regrow.infra.home import JobFolder
+
+
+class NodeStatus(Model):
+    id: str
+    role: Role
+    pid: int | None
+    worker_pids: list[int]
+    ranks: list[int]
+
+
+class Status(live.Live):
+    name: str
+    state: State
+    reason: str | None
+    world_size: int
+    generation: int
+    nodes: list[NodeStatus]
+    incidents: int
+    checkpoint: str | None
+    output_dir: str
+    log: str
+    url: str | None
+
+
+def read_status(folder: JobFolder) -> Status:
+    # Asked on both sides of the reading, as the job may start or end meanwhile.
+    controlled = folder.running
+    job = fold(journal.Reader(folder.journal).read())
+    return status_of(folder, job, controlled=controlled or folder.running)
+
+
+def status_of(folder: JobFolder, job: JobState, *, controlled: bool) -> Status:
+    latest = live.read(folder)
+    step = latest.step if latest.total is not None and not job.ended else job.step
+    nodes = []
+    for node in job.nodes.values():
+        role = role_of(job, node)
+        ranks = list(job.ranks_of(node.id)) if role == "active" else []
+        pids = [] if role == "out" else list(node.worker_pids)
+        nodes.append(NodeStatus(id=node.id, role=role, pid=node.pid, worker_pids=pids, ranks=ranks))
+    return Status(
+        **latest.model_dump(exclude={"step"}),
+        step=max(step, job.step) if job.phase == "training" else step,
+        name=folder.name,
+        state=state_of(job, controlled=controlled),
+        reason=_reason(job, controlled=controlled),
+        world_size=job.world_size,
+        generation=job.generation.number,
+        nodes=nodes,
+        incidents=job.incidents,
+        checkpoint=job.checkpoint.path if job.checkpoint else None,
+        output_dir=str(folder.output),
+        log=str(folder.log),
+        url=job.url,
+    )
+
+
+def _reason(job: JobState, *, controlled: bool) -> str | None:
+    if job.ended:
+        return job.ended.reason
+    if not controlled:
+        return "its controller is gone, and its nodes may still train. Run it again to resume."
+    return f"stopping: {job.stop.reason}" if job.stop else job.waiting

@@ -1,0 +1,31 @@
+"""Stopping a job from another process."""
+
+import signal
+import time
+
+from regrow.core import events as ev
+from regrow.infra import processes
+from regrow.infra.home import JobFolder, replace_file
+from regrow.infra.providers import local
+
+_POLL_SECONDS = 0.05
+_FORCE_SECONDS = 15.0
+
+
+def request_stop(folder: JobFolder, reason: str, *, force: bool) -> None:
+    replace_file(
+        folder.stop_request, ev.StopRequested(reason=reason, force=force).model_dump_json()
+    )
+    if controller := processes.recall(folder.controller_pid):
+        processes.send_signal([controller], signal.SIGCONT)  # it may have been suspended
+
+
+def wait_stopped(folder: JobFolder, *, force: bool) -> int:
+    """Returns the number of nodes that had no controller, and were ended here."""
+    deadline = time.monotonic() + _FORCE_SECONDS
+    while folder.running:
+        overdue = force and time.monotonic() > deadline
+        if overdue and (controller := processes.recall(folder.controller_pid)):
+            processes.send_signal([controller], signal.SIGKILL)
+        time.sleep(_POLL_SECONDS)
+    return local.end_orphans(folder, save=not force)
