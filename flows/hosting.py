@@ -1,0 +1,56 @@
+"""Runs the training flow in a thread of the `regrow run` process, with no Prefect worker."""
+
+import threading
+import time
+import traceback
+
+from regrow.core import events as ev
+from regrow.infra import prefect_server
+from regrow.infra.controller import Controller
+
+_LAST_REPORT_SECONDS = 30.0
+_POLL_SECONDS = 0.5
+
+
+class HostedFlow:
+    def __init__(self, job: Controller) -> None:
+        self._job = job
+        self._api: str | None = None
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def wait_until_reported(self) -> bool:
+        """Prefect blocks on a run's last state while its server is down. We do not."""
+        deadline = time.monotonic() + _LAST_REPORT_SECONDS
+        while self._api and self._job.state.url and time.monotonic() < deadline:
+            self._thread.join(_POLL_SECONDS)
+            if not self._thread.is_alive():
+                return True
+            if not prefect_server.answers(self._api, 5):
+                break
+        return self._job.state.url is None
+
+    def _run(self) -> None:
+        job = self._job
+        try:
+            self._api = prefect_server.connect()
+            self._call_flow()
+        except Exception as error:  # noqa: BLE001 - the job ends with it as the reason
+            traceback.print_exc()
+            reason = f"the Prefect flow could not run: {error} (see {job.folder.controller_log})"
+            job.record(ev.JobEnded(outcome="failed", reason=reason))
+        finally:
+            job.close()
+
+    def _call_flow(self) -> None:
+        # Prefect reads its settings as it is imported, which must therefore follow `connect`.
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        from regrow.flows.train import opened_job, train_job
+
+        opened_job.set(self._job)
+        named = train_job.with_options(flow_run_name=self._job.spec.name)
+        named(str(self._job.folder.spec), return_state=True)
+        APILogWorker.drain_all()
+        EventsWorker.drain_all()

@@ -1,0 +1,57 @@
+"""Keeps the pool of nodes full and checked, in the background of a training flow."""
+
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from regrow.core import pool
+from regrow.core.state import JobState
+from regrow.infra import nodes
+from regrow.infra.controller import Controller
+from regrow.tasks.nodes import health_check, provision, release
+
+_AFTER_FAILURE_SECONDS = 5.0
+
+
+def provision_or_give_up(job: Controller) -> None:
+    """Nodes that the provider will not start count as lost, so that the job backs off or ends."""
+    state = provision(job, return_state=True)
+    if state.is_failed():
+        reason = str(state.result(raise_on_failure=False))
+        for node in job.state.having("requested"):
+            nodes.give_up(job, node.id, reason)
+
+
+@contextmanager
+def pool_kept(job: Controller) -> Iterator[None]:
+    """Each kind of work has a thread, so that a slow provider holds up no check."""
+    lanes: list[tuple[Callable[[JobState], object], Callable[[Controller], object]]] = [
+        (lambda _: nodes.wanted(job), provision_or_give_up),
+        (pool.pairs_to_check, lambda job: health_check(job, return_state=True)),
+        (pool.to_release, lambda job: release(job, return_state=True)),
+    ]
+    threads = [
+        threading.Thread(
+            target=contextvars.copy_context().run, args=[_work, job, *lane], daemon=True
+        )
+        for lane in lanes
+    ]
+    for thread in threads:
+        thread.start()
+    yield
+    for thread in threads:  # so that their last tasks are recorded
+        thread.join(_AFTER_FAILURE_SECONDS)
+
+
+def _work(
+    job: Controller, is_due: Callable[[JobState], object], run: Callable[[Controller], object]
+) -> None:
+    while True:
+        job.wait_for(lambda state: state.closing or is_due(state))
+        if job.state.closing:
+            return
+        before = job.state
+        run(job)
+        if job.state is before:  # it failed for good, and changed nothing
+            job.closed.wait(_AFTER_FAILURE_SECONDS)

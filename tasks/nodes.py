@@ -1,0 +1,50 @@
+"""The stages that get nodes, check them and give them back."""
+
+from typing import Any
+
+from prefect.states import State
+
+from regrow.core import diagnosis, pool
+from regrow.infra import nodes
+from regrow.infra.controller import Controller
+from regrow.tasks.stage import log, red, stage, title
+
+
+@stage
+def provision(job: Controller) -> State[Any] | None:
+    """Start the nodes that the job is short of, and wait until their agents have dialled in."""
+    wanted = nodes.wanted(job)
+    title(", ".join(wanted))
+    nodes.acquire(job)
+    return _losses(job, wanted)
+
+
+@stage
+def health_check(job: Controller) -> State[Any] | None:
+    """Probe each new node's compute, memory and disk, and a collective with a peer."""
+    new = [node.id for node in job.state.having("joined")]
+    title(", ".join(new))
+    nodes.check(job)
+    if admitted := [node for node in new if job.state.nodes[node].status == "admitted"]:
+        log(f"{', '.join(admitted)} passed, running {job.state.platform}")
+    return _losses(job, new)
+
+
+@stage
+def release(job: Controller) -> None:
+    """Give back the nodes that are lost, or all of them once the job has ended."""
+    if job.state.ended:
+        title("every node")
+        job.close()
+    else:
+        title(", ".join(pool.to_release(job.state)))
+        nodes.release(job)
+
+
+def _losses(job: Controller, among: list[str]) -> State[Any] | None:
+    lost = [node.loss for node in job.state.nodes.values() if node.id in among and node.loss]
+    if not lost:
+        return None
+    reason = "; ".join(map(diagnosis.describe, lost))
+    title(reason)
+    return red(reason)

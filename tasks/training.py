@@ -1,0 +1,84 @@
+"""The stages from one generation to the next."""
+
+import time
+from typing import Any
+
+from prefect.states import State
+
+from regrow.core import diagnosis, recovery
+from regrow.core.narrate import narrate
+from regrow.core.state import JobState
+from regrow.core.units import count
+from regrow.infra import generations
+from regrow.infra.controller import Controller
+from regrow.tasks.stage import log, red, stage, title
+
+
+@stage
+def train(job: Controller) -> State[Any] | None:
+    """Watch over one generation. It fails if a fault ends the generation."""
+    generations.assign(job)
+    generations.advance(job, until=lambda state: state.members or state.closing)
+    number = job.state.generation.number + (not job.state.running)
+    title(f"generation {number} on {count(len(job.state.members), 'node')}")
+    generations.advance(job, until=lambda state: state.phase == "detecting" or state.closing)
+    return _fault(job)
+
+
+@stage
+def detect_failure(job: Controller) -> None:
+    """Settle who failed and why."""
+    generations.advance(job, until=lambda state: state.phase != "detecting" or state.closing)
+    if found := job.state.generation.diagnosis:
+        title(found.reason)
+        log(f"{found.reason}\n{found.evidence}".strip())
+
+
+@stage
+def replace_node(job: Controller) -> None:
+    """Give each lost rank a healthy node: its own, a spare, or a new one that is waited for."""
+    generations.clear_for_restart(job)
+    generations.advance(job, until=lambda state: state.phase != "placing" or state.closing)
+    placed = job.state.placement
+    title(placed.reason if placed and job.state.phase == "ready" else "stopped while waiting")
+
+
+@stage
+def resume(job: Controller) -> State[Any] | None:
+    """Start the next generation, and wait for its first new step."""
+
+    def is_over(state: JobState) -> bool:
+        return state.incident is None or state.phase not in ("ready", "resuming", "training")
+
+    generations.assign(job)
+    generations.advance(job, until=lambda state: is_over(state) or state.closing)
+    state = job.state
+    if state.incident is None and state.recovered:
+        title(f"generation {state.generation.number}, {state.recovered.reason}")
+        log(narrate(state.recovered))
+    return _fault(job)
+
+
+@stage
+def stop(job: Controller) -> None:
+    """Save at a step that all ranks agree on, and end the workers."""
+    generations.save_and_halt(job)
+    job.decide(lambda state: None if state.ended else recovery.ending(state))
+    assert job.state.ended
+    title(job.state.ended.reason)
+
+
+def _fault(job: Controller) -> State[Any] | None:
+    if job.state.phase != "detecting":
+        return None
+    # A victim often reports first, and the name should be the culprit's.
+    deadline = time.monotonic() + diagnosis.SETTLE_SECONDS
+    job.wait_for(
+        lambda state: (
+            time.monotonic() > deadline or not all(map(diagnosis.is_victim, state.generation.signs))
+        )
+    )
+    generation = job.state.generation
+    reason = diagnosis.describe(diagnosis.likeliest(generation.signs))
+    title(f"generation {generation.number}, {reason}")
+    return red(reason)
