@@ -1,0 +1,108 @@
+"""`regrow demo`: train, break things, and compare with a run that nothing disturbed."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+from regrow.cli import running
+from regrow.cli.lines import clock
+from regrow.cli.view import View
+from regrow.core.errors import BadInput
+from regrow.core.narrate import times_of
+from regrow.core.status import role_of
+from regrow.core.units import count
+from regrow.infra import drills, prefect_server, specs
+from regrow.infra.claim import claim
+from regrow.infra.controller import Controller
+
+NAME = "regrow-demo"
+_RECIPE = "regrow.training.recipes.byte_gpt"
+_DIGEST = "weights.sha256"
+_SHORTEST_TEXT = 1024
+_LOSS_LINES = 10
+
+
+class _Drill:
+    """Kills a worker after a quarter of the steps, and rank 0's whole node after half."""
+
+    def __init__(self, steps: int, view: View) -> None:
+        self._view = view
+        self._steps = steps
+        self._faults = [(steps // 4, "kill-worker", 2), (steps // 2, "kill-node", 0)]
+        self.losses: list[tuple[int, float]] = []
+
+    def __call__(self, job: Controller) -> None:
+        state, live = job.state, job.meter.latest
+        every = self._steps // _LOSS_LINES
+        if live.loss is not None and (not self.losses or live.step >= self.losses[-1][0] + every):
+            self.losses.append((live.step, live.loss))
+        has_spare = any(role_of(state, node) == "spare" for node in state.nodes.values())
+        ready = has_spare and state.phase == "training" and not state.incident and not state.stop
+        if self._faults and ready and live.step >= self._faults[0][0]:
+            _, kind, node_rank = self._faults[0]
+            with contextlib.suppress(BadInput):  # another fault came first, so try again
+                done = drills.inject(job.folder, kind, state.members[node_rank])
+                self._view.say(f"{clock()} drill at step {live.step}: {done}", style="magenta")
+                del self._faults[0]
+
+
+def run_demo(data: Path | None, steps: int) -> NoReturn:
+    words = ["-m", _RECIPE, "--steps", str(steps), *(["--data", _checked(data)] if data else [])]
+    # The two runs must round alike, and CPU kernels are deterministic as they come.
+    env = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    settings = {"name": NAME, "nodes": 4, "spares": 1, "procs_per_node": 1, "env": env}
+    # Away from the user's folder, whose modules `-m` would put first on the path.
+    spec = specs.from_command(words, {**settings, "workdir": str(Path(__file__).parent)})
+    prefect_server.require_users_server()
+    claimed = claim(spec, fresh=True)
+    view = View(claimed, with_output=False)
+    source = data or "Python's own documentation and library source"
+    view.say(f"Training a small byte-level GPT on {source}, on 4 nodes with a spare.")
+    drill = _Drill(steps, view)
+    state = running.control(claimed, view, drill)
+    if code := running.report_end(state, claimed.folder, view):
+        running.leave(code)
+
+    view.say("", "Loss: " + ", ".join(f"{loss:.2f} at step {step}" for step, loss in drill.losses))
+    for cause, healed in view.incidents:
+        redone = count(healed.steps_redone or 0, "step")
+        view.say(f"Incident {healed.incident}: {cause}.")
+        view.say(f"  Healed in {times_of(healed)}; {redone} redone; {healed.reason}.")
+    view.say("", "Training again in one undisturbed process, to compare...")
+    try:
+        undisturbed = _train_alone(words, claimed.environment | env)
+    except KeyboardInterrupt:
+        running.leave(running.EXIT_CODES["stopped"])
+    healed_digest = (claimed.folder.output / _DIGEST).read_text()
+    view.say(f"  with {count(len(view.incidents), 'incident')}: sha256 {healed_digest}")
+    view.say(f"  undisturbed:      sha256 {undisturbed}")
+    if healed_digest != undisturbed:
+        running.complain("The final weights DIFFER from those of the undisturbed run.")
+        running.leave(running.EXIT_CODES["failed"])
+    view.say("The final weights are identical to the undisturbed run's, bit for bit.", style="bold")
+    view.say(f"The timeline: {state.url}", "`regrow down` stops Regrow's Prefect server.")
+    running.leave(0)
+
+
+def _checked(data: Path) -> str:
+    if not (data.is_file() and os.access(data, os.R_OK)):
+        raise BadInput(f"--data {data}: that is not a file that can be read. Name a text file.")
+    if (size := data.stat().st_size) < _SHORTEST_TEXT:
+        raise BadInput(f"--data {data}: it has {size} bytes. Name one of {_SHORTEST_TEXT} or more.")
+    return str(data.resolve())
+
+
+def _train_alone(words: list[str], environment: dict[str, str]) -> str:
+    environment = {name: value for name, value in environment.items() if name != "RANK"}
+    with tempfile.TemporaryDirectory() as folder:
+        result = subprocess.run(
+            [sys.executable, *words], cwd=folder, env=environment, capture_output=True, text=True
+        )
+        if result.returncode:
+            running.complain(f"{result.stderr}\nThe undisturbed run failed.")
+            running.leave(running.EXIT_CODES["failed"])
+        return next(Path(folder).rglob(_DIGEST)).read_text()

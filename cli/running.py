@@ -1,0 +1,157 @@
+"""`regrow run`: the process that controls a job, in the foreground or detached."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from regrow.cli.view import View
+from regrow.core import events as ev
+from regrow.core import recovery
+from regrow.core.narrate import narrate
+from regrow.core.spec import JobSpec
+from regrow.core.state import JobState
+from regrow.core.text import printable
+from regrow.flows.hosting import HostedFlow
+from regrow.infra import journal, prefect_server
+from regrow.infra.claim import Claim, claim
+from regrow.infra.controller import Controller
+from regrow.infra.home import JobFolder
+
+EXIT_CODES = {"succeeded": 0, "failed": 1, "refused": 2, "stopped": 3}
+_POLL_SECONDS = 0.05
+# One key press can arrive twice, from the terminal and from a wrapper such as make.
+_SAME_PRESS_SECONDS = 0.5
+
+
+def run(spec: JobSpec, *, detach: bool, resume: bool, fresh: bool, start_from: str | None) -> None:
+    prefect_server.require_users_server()
+    claimed = claim(spec, resume=resume, fresh=fresh, start_from=start_from)
+    if detach and _fork_controller(claimed.folder):
+        claimed.lock.close()  # the controller holds it now
+        sys.exit(_announce(claimed))
+    view = View(claimed, with_output=not detach)
+    leave(report_end(control(claimed, view), claimed.folder, view))
+
+
+def control(
+    claimed: Claim, view: View, on_poll: Callable[[Controller], None] = lambda _: None
+) -> JobState:
+    """Run the job to its end. The flow has a thread, and this one has the view and the signals."""
+    # Prefect prints its own troubles, at length, and none of them stops the job.
+    sys.stderr = claimed.folder.controller_log.open("a", buffering=1, errors="backslashreplace")
+    with _stop_requests() as requests:
+        job = Controller(claimed)
+        flow = HostedFlow(job)
+        try:
+            while not job.closed.wait(_POLL_SECONDS):
+                while requests:
+                    job.record(requests.pop(0))
+                if job.state.stop and not job.state.url:  # Prefect is still starting
+                    job.record(recovery.ending(job.state))
+                    job.close()
+                on_poll(job)
+                view.update(job.state)
+        except BaseException:
+            sys.stderr = sys.__stderr__
+            raise
+        finally:
+            view.close(job.state)
+        if not flow.wait_until_reported():
+            view.say(
+                "The Prefect server is not answering, so its record of this run is incomplete."
+            )
+    return job.state
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[list[ev.StopRequested]]:
+    """A handler only notes the signal. A second Ctrl-C gives up on the checkpoint."""
+    requests: list[ev.StopRequested] = []
+    presses: list[float] = []
+
+    def handle(number: int, _: object) -> None:
+        if number != signal.SIGINT:
+            requests.append(ev.StopRequested(reason=f"received {signal.Signals(number).name}"))
+            return
+        presses.append(time.monotonic())
+        again = presses[-1] - presses[0] > _SAME_PRESS_SECONDS
+        requests.append(ev.StopRequested(reason="Ctrl-C was pressed", force=again))
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield requests
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def report_end(state: JobState, folder: JobFolder, view: View) -> int:
+    ended = state.ended
+    assert ended
+    if ended.outcome in ("succeeded", "stopped"):
+        advice = "Run it again to resume" if ended.outcome == "stopped" else ""
+        where = f"Its files are in {folder.path}"
+        view.say(f"{folder.name} {narrate(ended)}. {advice or where}.", style="bold")
+    elif ended.outcome == "refused":
+        complain(f"Error: {ended.reason}")
+    else:
+        evidence = state.verdict.evidence if state.verdict else ""
+        complain(f"\n{evidence}\n{folder.name} {narrate(ended)}\nThe workers' log: {folder.log}")
+    return EXIT_CODES[ended.outcome]
+
+
+def complain(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(printable(text), file=sys.__stderr__, flush=True)
+
+
+def leave(code: int) -> NoReturn:
+    """Prefect's exit handlers would wait for a server that may be down."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+def _fork_controller(folder: JobFolder) -> bool:
+    """True in the caller. The controller has no terminal, so it outlives a logout."""
+    sys.stdout.flush()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return True
+    os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if os.fork():
+        os._exit(0)
+    with open(os.devnull, "rb") as nothing, folder.controller_log.open("ab") as log:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    return False
+
+
+def _announce(claimed: Claim) -> int:
+    """Wait for the run's link, which is also the sign that the job has started."""
+    folder, name = claimed.folder, claimed.folder.name
+    print(f"{name} is starting in the background. Ctrl-C here does not stop it.", flush=True)
+    reader = journal.Reader(folder.journal)
+    reader.offset = claimed.journal_offset
+    running = True
+    while running:
+        running = folder.running
+        for event in reader.read():
+            if isinstance(event, ev.FlowLinked):
+                print(f"{narrate(event)}\nNext: regrow status {name}, regrow logs -f {name}")
+                return 0
+            if isinstance(event, ev.JobEnded):
+                complain(f"{name} {narrate(event)}")
+                return EXIT_CODES[event.outcome]
+        time.sleep(_POLL_SECONDS)
+    complain(f"The controller exited before the job started. See {folder.controller_log}.")
+    return EXIT_CODES["failed"]

@@ -1,0 +1,130 @@
+"""What `regrow run` shows: a live view on a terminal, and plain lines otherwise."""
+
+import sys
+import time
+from collections import deque
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from regrow.cli.lines import LogReader, clock, progress_line
+from regrow.core import events as ev
+from regrow.core.narrate import narrate, times_of
+from regrow.core.state import JobState
+from regrow.core.text import one_line, printable
+from regrow.core.units import count
+from regrow.infra import journal
+from regrow.infra.claim import Claim
+from regrow.infra.status import Status, status_of
+
+_STYLES: dict[type[ev.Event], str] = {
+    ev.JobStarted: "bold",
+    ev.FlowLinked: "bold",
+    ev.NodesPlaced: "",
+    ev.StateRestored: "",
+    ev.Recovered: "green",
+    ev.Diagnosed: "red",
+    **dict.fromkeys([ev.NodeLost, ev.Waiting, ev.WarmingFailed, ev.Notice], "yellow"),
+    **dict.fromkeys([ev.CheckpointFailed, ev.CheckpointSkipped, ev.StopRequested], "yellow"),
+}
+_ROLE_STYLES = {"active": "green", "spare": "cyan", "starting": "yellow"}
+_DRAW_SECONDS = 0.25
+_PLAIN_PROGRESS_SECONDS = 5.0
+_INCIDENTS_SHOWN = 3
+_NODES_SHOWN = 32
+
+
+class View:
+    """It reads the job's files, so a slow or closed terminal cannot hold the job up."""
+
+    def __init__(self, claim: Claim, *, with_output: bool = True) -> None:
+        self._folder = claim.folder
+        self._events = journal.Reader(claim.folder.journal)
+        self._events.offset = claim.journal_offset
+        logged = claim.folder.log.stat().st_size if claim.folder.log.exists() else 0
+        self._output = LogReader(claim.folder.log, 0, logged) if with_output else None
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._live: Live | None = None
+        if sys.stdout.isatty() and not self._console.is_dumb_terminal:
+            self._live = Live(
+                console=self._console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+        self._due = 0.0
+        self._shown_step: int | None = None
+        self._lost: set[str] = set()
+        self.faults: list[str] = []
+        self.incidents: list[tuple[str, ev.Recovered]] = []
+
+    def say(self, *lines: str, style: str = "") -> None:
+        if not lines:
+            return
+        text = printable("\n".join(lines))
+        try:
+            if self._live:
+                self._console.print(Text(text, style))
+            else:
+                print(text, flush=True)
+        except OSError:  # the reader has gone away, and the job goes on
+            self._live = None
+
+    def update(self, state: JobState, *, last: bool = False) -> None:
+        self.say(*(self._output.read() if self._output else ()))
+        for event in self._events.read():
+            self._show(event)
+        if time.monotonic() < self._due and not last:
+            return
+        status = status_of(self._folder, state, controlled=True)
+        if self._live and not last:
+            self._due = time.monotonic() + _DRAW_SECONDS
+            self._draw(self._picture(status))
+        elif status.loss is not None and status.step != self._shown_step:
+            self._due, self._shown_step = time.monotonic() + _PLAIN_PROGRESS_SECONDS, status.step
+            self.say(f"{clock()} {progress_line(status)}")
+
+    def close(self, state: JobState) -> None:
+        self.update(state, last=True)
+        self._draw(None)
+
+    def _draw(self, picture: RenderableType | None) -> None:
+        try:
+            if self._live and picture:
+                self._live.update(picture, refresh=True)
+            elif self._live:
+                self._live.stop()
+        except OSError:
+            self._live = None
+
+    def _show(self, event: ev.Event) -> None:
+        if isinstance(event, ev.NodeLost):
+            self._lost.add(event.node)
+        elif isinstance(event, ev.Diagnosed):
+            self.faults.append(event.reason)
+            if event.action == "fail" or (event.action == "replace" and event.node in self._lost):
+                return  # the last line says it, or the one before did
+        elif isinstance(event, ev.Recovered):
+            self.incidents.append(("; ".join(self.faults), event))
+            self.faults = []
+        if (style := _STYLES.get(type(event))) is not None:
+            self.say(f"{clock(event.time)} {narrate(event)}", style=style)
+
+    def _picture(self, status: Status) -> RenderableType:
+        top = Table.grid(padding=(0, 2))
+        bar = ProgressBar(total=status.total, completed=status.step, width=30)
+        state = Text(status.state, "green" if status.state == "training" else "yellow")
+        top.add_row(Text(status.name, "bold"), state, bar, count(status.incidents, "incident"))
+        present = [node for node in status.nodes if node.role != "out"]
+        nodes = [Text(f"{n.id} {n.role}", _ROLE_STYLES[n.role]) for n in present[:_NODES_SHOWN]]
+        rows = [Text(""), top, Text(progress_line(status) if status.total else "")]
+        rows.append(Text("  ").join(nodes))
+        for cause, healed in deque(self.incidents, _INCIDENTS_SHOWN):
+            line = f"#{healed.incident} {times_of(healed)}: {cause}"
+            rows.append(Text(one_line(line, self._console.width), "dim"))
+        return Group(*rows)  # type: ignore[arg-type]
