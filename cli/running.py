@@ -23,6 +23,8 @@ from regrow.infra.home import JobFolder
 
 EXIT_CODES = {"succeeded": 0, "failed": 1, "refused": 2, "stopped": 3}
 _POLL_SECONDS = 0.05
+# During a recovery, Prefect's reporting threads would hold the interpreter for 5 ms at a time.
+_SWITCH_SECONDS = 0.0005
 # One key press can arrive twice, from the terminal and from a wrapper such as make.
 _SAME_PRESS_SECONDS = 0.5
 
@@ -43,6 +45,7 @@ def control(
     """Run the job to its end. The flow has a thread, and this one has the view and the signals."""
     # Prefect prints its own troubles, at length, and none of them stops the job.
     sys.stderr = claimed.folder.controller_log.open("a", buffering=1, errors="backslashreplace")
+    sys.setswitchinterval(_SWITCH_SECONDS)
     with _stop_requests() as requests:
         job = Controller(claimed)
         flow = HostedFlow(job)

@@ -4,6 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from regrow.core.messages import EncodedValues, Progress, Published
+from regrow.core.model import Model
+
+
+class HeldValues(Model):
+    """One rank's `run.state` in a snapshot."""
+
+    now: EncodedValues = {}
+    at_reduction: EncodedValues = {}
+    heard: EncodedValues | None = None  # rank 0's at the reduction, if it had changed them
 
 
 class Handover(NamedTuple):
@@ -41,20 +50,17 @@ def publish(published: Published, progress: Progress) -> Published:
     return published.model_copy(update={"versions": versions, "through": progress.step})
 
 
-def rank_zero_values(
-    published: Published, step: int, before: EncodedValues, after: EncodedValues
-) -> EncodedValues:
+def rank_zero_values(published: Published, step: int, peer: HeldValues) -> EncodedValues:
     """Rank 0's `run.state` after `step`, when the state came from a peer.
 
-    `before` and `after` are the peer's own values around that step. If rank 0 never finished the
-    step, what the peer changed in it stands in for what rank 0 would have changed.
+    If rank 0 was lost after the step's reduction, what the peer changed from there on stands in
+    for what rank 0 would have changed.
     """
     known = [values for since, values in published.versions if since <= step]
-    if not known:
-        return after
-    values = dict(known[-1])
-    if published.through < step:
-        values |= {key: value for key, value in after.items() if before.get(key, ()) != value}
-        for key in before.keys() - after.keys():
-            values.pop(key, None)
-    return values
+    if known and published.through >= step:
+        return known[-1]
+    before = peer.at_reduction
+    base = peer.heard if peer.heard is not None else known[-1] if known else before
+    changed = {key: value for key, value in peer.now.items() if before.get(key, ()) != value}
+    deleted = before.keys() - peer.now.keys()
+    return {key: value for key, value in (base | changed).items() if key not in deleted}

@@ -11,6 +11,8 @@ from regrow.core.spec import CheckpointSpec
 MAX_MESSAGE_BYTES = 32 * 2**20
 # Names the inherited socket over which a worker reaches its agent, as "descriptor:inode".
 WORKER_LINK_VARIABLE = "REGROW_WORKER_LINK"
+# Every worker that uses the training API adds to this key of its generation's store.
+ARRIVED_KEY = "regrow/arrived"
 
 EncodedValues = dict[str, Any]
 

@@ -24,7 +24,6 @@ IDLE_SECONDS = 15 * 60
 _START_SECONDS = 300.0
 _START_ATTEMPTS = 3
 _EXIT_SECONDS = 10.0
-_NICENESS = 10
 _QUIET = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
@@ -159,19 +158,12 @@ def is_wanted(now: float) -> bool:
         return False
 
 
-def _yield_to_training() -> None:
-    os.nice(_NICENESS)
-    with contextlib.suppress(OSError):  # with autogroups, niceness counts only within a session
-        Path("/proc/self/autogroup").write_text(str(_NICENESS))
-
-
 def _keep() -> None:
     if not (lock := take_lock(_folder() / "keeper.lock", 1.0)):
         return
     told = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: told.set())
     processes.remember(_pid_file("keeper"), os.getpid())
-    _yield_to_training()
     port = _free_port()
     replace_file(_folder() / "port", str(port))
     start = ["server", "start", "--host", "127.0.0.1", "--port", str(port)]

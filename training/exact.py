@@ -9,7 +9,7 @@ from torch import nn
 from regrow.core import tree
 from regrow.core.errors import BadInput
 from regrow.training.group import Place
-from regrow.training.ledger import Entry, Ledger, Totals
+from regrow.training.ledger import Entry, Flags, Ledger, Totals
 
 # The older name is deprecated from torch 2.13, and the newer is missing before it.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -76,9 +76,9 @@ class ExactReducer:
             self._sums[-1].add_(self._spare_rows[-1])
 
     @torch.no_grad()
-    def finish(self, *, stop: bool) -> Totals:
-        if stop and self._sums:
-            self._ledger.ask_to_stop(self._sums[0].split(self._sections)[2])
+    def finish(self, flags: Flags) -> Totals:
+        if self._sums:
+            self._ledger.raise_flags(self._sums[0].split(self._sections)[2], flags)
         if self._place.world_size == 1:
             self._result, self._sums[0] = self._sums[0], self._result
         else:

@@ -9,7 +9,7 @@ from torch import nn
 
 from regrow.core import tree
 from regrow.training.group import Place
-from regrow.training.ledger import Entry, Ledger, Totals
+from regrow.training.ledger import Entry, Flags, Ledger, Totals
 
 
 class ExternalReducer:
@@ -49,9 +49,8 @@ class ExternalReducer:
         self._row += row
 
     @torch.no_grad()
-    def finish(self, *, stop: bool) -> Totals:
-        if stop:
-            self._ledger.ask_to_stop(self._row)
+    def finish(self, flags: Flags) -> Totals:
+        self._ledger.raise_flags(self._row, flags)
         row = self._row.to(self._place.wire)
         dist.all_reduce(row)
         totals = self._ledger.settle(row)

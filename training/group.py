@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from regrow.core.messages import Address
+from regrow.core.messages import ARRIVED_KEY, Address
 from regrow.training import sockets
 
 # Faults are found from exits and heartbeats, so a collective may wait as long as a rank works.
@@ -122,7 +122,7 @@ def _meet(store: dist.Store, place: Place) -> bool:
         gpu = torch.cuda.get_device_properties(place.device).uuid
         if store.add(f"regrow/gpu/{gpu}", 1) == 1:
             store.add("regrow/gpus", 1)
-    if store.add("regrow/arrived", 1) == place.world_size:
+    if store.add(ARRIVED_KEY, 1) == place.world_size:
         store.set("regrow/complete", "")
     store.wait(["regrow/complete"], _FOREVER)
     return place.device.type == "cuda" and store.add("regrow/gpus", 0) == place.world_size

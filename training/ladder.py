@@ -28,9 +28,10 @@ def find_state(
     steps = transfer.gather_steps(held.step if held else None)
     if holders := healing.holders(steps, plan.redo_step):
         snapshot = transfer.spread(held, holders)
-        values = (snapshot if 0 in holders else snapshot.as_rank_zero(plan.published)).head.values
+        own = snapshot if 0 in holders else snapshot.as_rank_zero(plan.published)
+        values = transfer.from_rank_zero(own.head.values.now)
         source = f"the live replica on rank {holders[0]}"
-        return Found(snapshot.but(values=transfer.from_rank_zero(values)), "in-process", source)
+        return Found(snapshot.with_values(values), "in-process", source)
     loaded = None
     if dist.get_rank() == 0:
         writer.wait()

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from regrow.training import transfer
-from regrow.training.encoding import Tensors, decode, encode
+from regrow.training.encoding import decode, encode
 
-_WEIGHT, _LOSS, _SAMPLES, _STOP, _MOVED, _FIXED = range(6)
+_WEIGHT, _LOSS, _SAMPLES, _STOP, _NEWS, _MOVED, _FIXED = range(7)
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,17 @@ class Entry:
     loss: torch.Tensor
 
 
+class Flags(NamedTuple):
+    """They ride with the gradients, so ranks agree on them with no collective of their own."""
+
+    stop: bool
+    news: bool  # of rank 0's `run.state`
+
+
 class Totals(NamedTuple):
     weight: float
     loss: float
-    stop: bool
+    flags: Flags
 
 
 @dataclass
@@ -90,20 +97,20 @@ class Ledger:
             buffer.set(buffer.start)
 
     @staticmethod
-    def ask_to_stop(row: torch.Tensor) -> None:
-        row[_STOP] = 1
+    def raise_flags(row: torch.Tensor, flags: Flags) -> None:
+        if any(flags):
+            row[_STOP], row[_NEWS] = flags
 
     @torch.no_grad()
     def settle(self, row: torch.Tensor) -> Totals:
         """`row` is the sum over every micro-batch of the step."""
-        weight, loss, samples, stop, moved = row[:_FIXED].tolist()
+        weight, loss, samples, stop, news, moved = row[:_FIXED].tolist()
         for buffer, cells in zip(self._averaged, row[_FIXED:].split(self._sizes), strict=True):
             change = (cells / samples).view_as(buffer.start)
             change = change if buffer.start.is_floating_point() else change.round()
             buffer.set(buffer.start + change.to(buffer.start))
         if moved:
-            no_table: Tensors = {}
             sent = transfer.from_rank_zero(encode(self._moved, "buffers", None))
-            for number, value in decode(sent, no_table).items():
+            for number, value in decode(sent, {}).items():
                 self._others[number].set(value)
-        return Totals(weight, loss / weight if weight else float("nan"), stop > 0)
+        return Totals(weight, loss / weight if weight else float("nan"), Flags(stop > 0, news > 0))

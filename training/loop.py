@@ -2,39 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import torch
 
 from regrow.core.errors import BadInput
-from regrow.core.messages import EncodedValues, Progress
+from regrow.core.messages import Progress
 from regrow.training import transfer
 from regrow.training.data import Data
-from regrow.training.encoding import decode, encode
 from regrow.training.host import Host
 from regrow.training.parts import Misfit, Parts
 from regrow.training.reducers import Reducer
 from regrow.training.seeds import seed_all
 from regrow.training.snapshot import Head, Mark, Snapshot
 from regrow.training.step import Step
-
-_MAX_VALUES_CHARACTERS = 2**20
-
-
-def encode_values(values: dict[str, Any]) -> EncodedValues:
-    if any(not isinstance(key, str) for key in values):
-        raise BadInput("run.state has a key that is not text. Use names as its keys.")
-    encoded = {key: encode(value, f"run.state.{key}", None) for key, value in values.items()}
-    if len(repr(encoded)) > _MAX_VALUES_CHARACTERS:
-        raise BadInput(
-            "run.state holds more than 1 MB. It is for small values. Pass large ones to "
-            "run.steps(state=...), in an object with state_dict and load_state_dict."
-        )
-    return encoded
-
-
-def decode_values(values: EncodedValues) -> dict[str, Any]:
-    return {key: decode(value, {}) for key, value in values.items()}
+from regrow.training.values import Values
 
 
 @dataclass
@@ -44,11 +25,10 @@ class Loop:
     parts: Parts
     reducer: Reducer
     scaler: torch.amp.GradScaler | None
-    values: dict[str, Any]
+    values: Values
     host: Host
 
     def __post_init__(self) -> None:
-        self._last_values: EncodedValues = {}
         self._mark: Mark | None = None
 
     def restore(self) -> Iterator[Step]:
@@ -62,8 +42,7 @@ class Loop:
             self.parts.load(start)
         except Misfit as misfit:
             raise BadInput(host.explain_misfit(str(misfit))) from None
-        self.values.clear()
-        self.values.update(decode_values(start.head.values))
+        self.values.load(start.head.values.now)
         if self.scaler:  # it sets itself up on first use, and a rank may own no micro-batch
             self.scaler.scale(torch.zeros((), device=self.data.device))
         broke = start.head.broke_out_of == self.total
@@ -96,7 +75,7 @@ class Loop:
         self.host.leave_if_interrupted()
         self.host.stepping(number)
         seed_all(self.data.schedule.seed_for(number, "before"), self.data.device)
-        return Step(number, self.data, self.reducer, self.scaler, self.host)
+        return Step(number, self.data, self.reducer, self.scaler, self.values, self.host)
 
     def _end(self, step: Step) -> None:
         if step._totals is None:
@@ -121,12 +100,10 @@ class Loop:
 
     def _capture(self, step: int) -> Snapshot:
         parts, tensors = self.parts.capture()
-        before, self._last_values = self._last_values, encode_values(self.values)
         head = Head(
             step=step,
             schedule=asdict(self.data.schedule),
             parts=parts,
-            values=self._last_values,
-            values_before=before,
+            values=self.values.mark(),
         )
         return Snapshot(head, tensors)

@@ -13,10 +13,11 @@ from regrow.core.sampling import Schedule
 from regrow.training.data import Data, length_of, whole_number
 from regrow.training.group import Place
 from regrow.training.host import Host
-from regrow.training.loop import Loop, decode_values
+from regrow.training.loop import Loop
 from regrow.training.parts import Parts, Stateful
 from regrow.training.reducers import choose_reducer
 from regrow.training.step import Step
+from regrow.training.values import Values
 
 
 class Run:
@@ -30,7 +31,8 @@ class Run:
         self.resuming = host.start is not None
         self.data_path: str | None = None
         self.init_from: Path | None = None
-        self._state = decode_values(host.start.head.values) if host.start else {}
+        self._values = Values(place.rank)
+        self._values.load(host.start.head.values.now if host.start else {})
         self._output_dir = output_dir
         self._place = place
         self._host = host
@@ -39,13 +41,11 @@ class Run:
     @property
     def state(self) -> dict[str, Any]:
         """Small values that are saved and restored with the model. Rank 0's win."""
-        return self._state
+        return self._values.live
 
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
-        values = dict(values)
-        self._state.clear()
-        self._state.update(values)
+        self._values.replace(values)
 
     @property
     def output_dir(self) -> Path:
@@ -106,7 +106,7 @@ class Run:
         parts = Parts(model, optimizer, scaler, state or {})
         reducer = choose_reducer(reduce, model, self._place, data.schedule.micro_batch)
         last = _last_step(total, epochs, len(data))
-        return Loop(last, data, parts, reducer, scaler, self._state, self._host).restore()
+        return Loop(last, data, parts, reducer, scaler, self._values, self._host).restore()
 
     def log(self, **metrics: float | torch.Tensor) -> None:
         """As `step.log`, outside the loop."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from regrow.core.healing import rank_zero_values
+from regrow.core.healing import HeldValues, rank_zero_values
 from regrow.core.messages import EncodedValues, Published
 from regrow.core.model import Model
 from regrow.training.encoding import Tensors, describe, dtype_named
@@ -17,8 +17,7 @@ class Head(Model):
     step: int
     schedule: dict[str, Any]
     parts: dict[str, Any]
-    values: EncodedValues
-    values_before: EncodedValues = {}
+    values: HeldValues
     broke_out_of: int | None = None  # the loop's length, if the script left it with `break`
     tensors: dict[str, tuple[str, list[int]]] = {}
 
@@ -50,8 +49,10 @@ class Snapshot:
 
     def as_rank_zero(self, published: Published) -> "Snapshot":
         """Another rank's snapshot, with rank 0's `run.state`."""
-        before, after = self.head.values_before, self.head.values
-        return self.but(values=rank_zero_values(published, self.step, before, after))
+        return self.with_values(rank_zero_values(published, self.step, self.head.values))
+
+    def with_values(self, values: EncodedValues) -> "Snapshot":
+        return self.but(values=HeldValues(now=values))
 
     def on_host(self, *, copy: bool) -> "Snapshot":
         return Snapshot(self.head, {p: t.to("cpu", copy=copy) for p, t in self.tensors.items()})

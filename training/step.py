@@ -8,9 +8,10 @@ import torch
 
 from regrow.training.data import Data
 from regrow.training.host import Host
-from regrow.training.ledger import Entry, Totals
+from regrow.training.ledger import Entry, Flags, Totals
 from regrow.training.reducers import Reducer
 from regrow.training.seeds import seed_all
+from regrow.training.values import Values
 
 _ONE_BACKWARD = "Call step.backward(loss) exactly once for each batch of step.micro_batches()."
 
@@ -24,6 +25,7 @@ class Step:
         data: Data,
         reducer: Reducer,
         scaler: torch.amp.GradScaler | None,
+        values: Values,
         host: Host,
     ) -> None:
         self.number = number
@@ -31,6 +33,7 @@ class Step:
         self._data = data
         self._reducer = reducer
         self._scaler = scaler
+        self._values = values
         self._host = host
         self._stage: Literal["new", "drawing", "reduced"] = "new"
         self._awaited: tuple[int | None, int] | None = None  # a batch's index and length
@@ -55,8 +58,12 @@ class Step:
             if self._entry is None:
                 raise RuntimeError(f"A batch had no backward pass. {_ONE_BACKWARD}")
             self._reducer.add(self._entry)
+        flags = Flags(self._host.stop_wanted, self._host.keeps_state and self._values.has_news())
         with self._host.collective():
-            self._totals = self._reducer.finish(stop=self._host.stop_wanted)
+            totals = self._reducer.finish(flags)
+            if totals.flags.news:
+                self._values.hear_news()
+        self._totals = totals
         self._stage = "reduced"
         self._seed("after")
 

@@ -126,7 +126,7 @@ class SupervisedHost(Host):
             )
         )
         self._progress = progress.model_copy(update={"generation": plan.generation})
-        self._report(values=snapshot.head.values)
+        self._report(values=snapshot.head.values.now)
 
     def stepping(self, number: int | None) -> None:
         self.step = number
@@ -137,8 +137,8 @@ class SupervisedHost(Host):
         self.mark = mark
         if self.rank == 0 and (snapshot := mark.snapshot()):
             self._writer.after_step(snapshot)
-            self._report(step=snapshot.step, loss=totals.loss, values=snapshot.head.values)
-        if totals.stop:
+            self._report(step=snapshot.step, loss=totals.loss, values=snapshot.head.values.now)
+        if totals.flags.stop:
             raise Interrupted
 
     def finished(self, snapshot: Snapshot) -> None:

@@ -1,7 +1,7 @@
 """Snapshots and small JSON values, from rank to rank."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from regrow.core import healing
 from regrow.training.encoding import as_bytes
 from regrow.training.snapshot import Head, Snapshot
 
-_CHUNK_BYTES = 32 * 2**20
+_SMALL_BYTES = 64 * 2**10
 
 
 def gather_steps(step: int | None) -> list[int | None]:
@@ -39,7 +39,7 @@ def spread(snapshot: Snapshot | None, holders: Iterable[int]) -> Snapshot:
             snapshot = _receive(sender)
         elif rank == sender:
             assert snapshot
-            _send(snapshot, receiver)
+            _send(snapshot.on_host(copy=False), receiver)
     assert snapshot
     return snapshot
 
@@ -48,9 +48,8 @@ def _send(snapshot: Snapshot, receiver: int) -> None:
     head = _tensor_of(snapshot.described().model_dump_json())
     dist.send(torch.tensor([len(head)]), receiver)
     dist.send(head, receiver)
-    for chunk in _chunks(snapshot):
-        pieces = [as_bytes(tensor) for tensor in chunk]
-        dist.send(torch.cat(pieces) if len(pieces) > 1 else pieces[0], receiver)
+    small, large = _pieces(snapshot)
+    _wait([dist.isend(piece, receiver) for piece in [torch.cat(small), *large]])
 
 
 def _receive(sender: int) -> Snapshot:
@@ -59,31 +58,24 @@ def _receive(sender: int) -> Snapshot:
     head = torch.empty(int(size), dtype=torch.uint8)
     dist.recv(head, sender)
     snapshot = Snapshot.allocate(Head.model_validate_json(head.numpy().tobytes()))
-    for chunk in _chunks(snapshot):
-        pieces = [as_bytes(tensor) for tensor in chunk]
-        if len(pieces) == 1:
-            dist.recv(pieces[0], sender)
-            continue
-        sizes = [len(piece) for piece in pieces]
-        packed = torch.empty(sum(sizes), dtype=torch.uint8)
-        dist.recv(packed, sender)
-        torch._foreach_copy_(pieces, packed.split(sizes))
+    small, large = _pieces(snapshot)
+    packed = torch.cat(small)
+    _wait([dist.irecv(piece, sender) for piece in [packed, *large]])
+    torch._foreach_copy_(small, packed.split([len(piece) for piece in small]))
     return snapshot
 
 
-def _chunks(snapshot: Snapshot) -> Iterator[list[torch.Tensor]]:
-    """Each message costs a round trip, so small tensors travel together."""
-    chunk: list[torch.Tensor] = []
-    size = 0
-    for tensor in snapshot.tensors.values():
-        if chunk and size + tensor.nbytes > _CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-        if tensor.nbytes:
-            chunk.append(tensor)
-            size += tensor.nbytes
-    if chunk:
-        yield chunk
+def _pieces(snapshot: Snapshot) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Small tensors share one message, which is never empty. Large ones go without a copy."""
+    pieces = [torch.zeros(1, dtype=torch.uint8), *map(as_bytes, snapshot.tensors.values())]
+    small = [piece for piece in pieces if len(piece) < _SMALL_BYTES]
+    return small, [piece for piece in pieces if len(piece) >= _SMALL_BYTES]
+
+
+def _wait(works: list[dist.Work | None]) -> None:
+    for work in works:
+        assert work
+        work.wait()
 
 
 def _tensor_of(text: str) -> torch.Tensor:

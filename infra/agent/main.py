@@ -141,10 +141,14 @@ class Agent:
     async def _notice_own_loop(self, order: msg.Assign) -> None:
         """A script can name `resilient` and yet not use it. It then joins the store by itself."""
         purpose = f"generation {order.plan.generation}"
-        while self._script.looks_resilient and purpose in self._stores and not self._crew.serving:
-            if self._stores[purpose].num_keys() and self._crew.assignment is order:
+        in_use = False
+        while self._script.looks_resilient and (store := self._stores.get(purpose)):
+            if store.check([msg.ARRIVED_KEY]) or self._crew.assignment is not order:
+                return
+            if in_use:
                 await self._crew.report_started(reports_steps=False)
                 return
+            in_use = store.num_keys() > 0
             await asyncio.sleep(_STORE_POLL_SECONDS)
 
     async def _check(self, order: msg.Check) -> msg.Findings:

@@ -1,0 +1,43 @@
+import os
+
+# Before torch is imported, so that this process rounds as the workers do.
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1")
+os.environ["PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY"] = "false"
+os.environ.pop("PREFECT_API_URL", None)
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("harness", "simulator")
+
+from harness import Site  # noqa: E402
+
+settings.register_profile("untimed", deadline=None, database=None)
+settings.load_profile("untimed")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REGROW_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture(scope="session")
+def prefect_api(tmp_path_factory):
+    """One real server for the tests that do not need one of their own."""
+    with Site(tmp_path_factory.mktemp("prefect")) as site:
+        yield site.regrow("ui").stdout.strip().removesuffix("/v2/runs") + "/api"
+
+
+@pytest.fixture
+def site(tmp_path, prefect_api):
+    with Site(tmp_path, prefect_api) as site:
+        yield site
+
+
+@pytest.fixture
+def bare_site(tmp_path):
+    """With no PREFECT_API_URL, as a new user has it."""
+    with Site(tmp_path) as site:
+        yield site

@@ -1,0 +1,67 @@
+"""What ships for users to run: the demo, the examples and the README's script."""
+
+import os
+import pty
+import re
+import runpy
+import signal
+import sys
+
+import pytest
+import torch
+
+from harness import ROOT, assert_same, nodes_with, wait_for
+
+
+@pytest.mark.parametrize(
+    ("example", "arguments", "file"),
+    [
+        ("mixed_precision", ["--steps", "300"], "best.pt"),
+        ("batchnorm_ema", ["--epochs", "12"], "ema.pt"),
+    ],
+)
+def test_an_example_ends_the_same_through_a_fault(site, monkeypatch, example, arguments, file):
+    script = str(ROOT / "examples" / f"{example}.py")
+    job = site.job([script, *arguments], nodes=2, spares=1).start()
+    wait_for(lambda: job.events("steps_flowing"))
+    [first] = [e for e in job.events("node_joined") if e["node"] == "node-1"]
+    os.killpg(first["pid"], signal.SIGKILL)
+    job.wait()
+    assert job.values("state_restored", "rung") == ["new", "in-process"]
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    runpy.run_path(script, run_name="__main__")
+    expected = torch.load(site.folder / "outputs" / example / file)
+    assert_same(torch.load(job.folder / "output" / file), expected)
+
+
+def test_the_example_job_file_is_valid(bare_site):
+    assert "nodes: 2" in bare_site.regrow("validate", ROOT / "examples/mixed_precision.yaml").stdout
+
+
+def test_the_demo_heals_two_faults_and_matches_an_undisturbed_run(site):
+    said = site.regrow("demo", "--steps", 80, "--data", ROOT / "LICENSE").stdout
+    assert "was killed by SIGKILL" in said
+    assert "node-1 dropped its link" in said
+    assert len(re.findall(r"Healed in .*detect .*replace .*resume .*live replica", said)) == 2
+    losses = [float(loss) for loss in re.findall(r"(\d\.\d\d) at step", said)]
+    assert losses[-1] < losses[0]
+    healed, calm = re.findall(r"sha256 (\w{64})", said)
+    assert healed == calm
+
+
+def test_the_readme_s_script_runs_and_a_terminal_gets_the_live_view(site):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    site.env |= {"TERM": "xterm-256color", "COLUMNS": "120", "LANG": "C.UTF-8"}
+    ours, theirs = pty.openpty()
+    job = site.script(source, nodes=2, spares=1).start(stdout=theirs)
+    os.close(theirs)
+    screen = b""
+    with os.fdopen(ours, "rb", buffering=0) as terminal:
+        while b"samples/s" not in screen or b"node-3 spare" not in screen:
+            screen += terminal.read(4096)
+        os.killpg(nodes_with(job.status(), "active")[0]["pid"], signal.SIGKILL)
+        while b"1 incident" not in screen:
+            screen += terminal.read(4096)
+    site.regrow("stop", "job")
+    job.wait(code=3)  # a terminal that has gone away is no reason to fail
+    assert re.search(r"━.*step \d+/\d+  loss", screen.decode(), re.DOTALL)

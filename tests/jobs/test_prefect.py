@@ -1,0 +1,156 @@
+"""What Prefect records, and what happens without it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from harness import ROOT, nodes_with, wait_for
+
+ENDLESS = {"steps": 10**6, "until_told": True}
+TWO_FAULTS = [
+    {"rank": 1, "step": 4, "at": "forward", "do": "kill"},
+    {"rank": 0, "step": 8, "at": "forward", "do": "kill-node"},
+]
+
+
+def flow_run(api, job):
+    run_id = job.values("flow_linked", "url")[-1].rpartition("/")[2]
+    return httpx.get(f"{api}/flow_runs/{run_id}", trust_env=False).json()
+
+
+def task_runs(api, job):
+    """Once the server has taken in the last of them."""
+    query = {"flow_runs": {"id": {"any_": [flow_run(api, job)["id"]]}}}
+
+    def all_recorded():
+        runs = httpx.post(f"{api}/task_runs/filter", json=query, trust_env=False).json()
+        settled = all(run["end_time"] for run in runs)
+        return settled and any(run["name"] == "release: every node" for run in runs) and runs
+
+    return sorted(wait_for(all_recorded), key=lambda run: run["start_time"])
+
+
+def test_the_timeline_tells_each_incident(site, prefect_api):
+    job = site.trainer({"faults": TWO_FAULTS}, nodes=2, spares=1)
+    assert "/v2/runs/flow-run/" in job.run().stdout
+    runs = [(run["name"], run["state_type"]) for run in task_runs(prefect_api, job)]
+    assert runs[:2] == [
+        ("provision: node-1, node-2, node-3", "COMPLETED"),
+        ("health_check: node-1, node-2, node-3", "COMPLETED"),
+    ]
+    story = [run for run in runs if run[0].startswith(("train", "detect", "replace"))]
+    assert story == [
+        ("train: generation 1, rank 1 on node-2 was killed by SIGKILL", "FAILED"),
+        ("detect_failure: rank 1 on node-2 was killed by SIGKILL", "COMPLETED"),
+        ("replace_node: node-2 is healthy, so rank 1 restarts there", "COMPLETED"),
+        ("train: generation 2, node-1 dropped its link", "FAILED"),
+        ("detect_failure: node-1 dropped its link", "COMPLETED"),
+        ("replace_node: node-1 replaced by node-3", "COMPLETED"),
+        ("train: generation 3 on 2 nodes", "COMPLETED"),
+    ]
+    assert [name for name, _ in runs if name.startswith("resume")] == [
+        "resume: generation 2, state from the live replica on rank 0",
+        "resume: generation 3, state from the live replica on rank 1",
+    ]
+    run = flow_run(prefect_api, job)
+    assert (run["name"], run["state_type"]) == ("job", "COMPLETED")
+
+
+FLAKY_PROVIDER = """
+import sys
+from regrow.flows.train import train_job
+from regrow.infra.providers.local import LocalProvider
+acquire, calls = LocalProvider.acquire, []
+def loses_a_reply(self, node, dial):
+    acquire(self, node, dial)
+    calls.append(node)
+    if len(calls) == 2:
+        raise TimeoutError("the reply was lost")
+LocalProvider.acquire = loses_a_reply
+train_job("job.yaml")
+"""
+
+
+def test_a_task_is_retried_and_launches_no_second_node(site, prefect_api):
+    job = site.trainer({}, nodes=3)
+    subprocess.run([sys.executable, "-c", FLAKY_PROVIDER], env=site.env, check=True)
+    job.assert_undisturbed_result()
+    provision = task_runs(prefect_api, job)[0]
+    assert (provision["run_count"], provision["state_type"]) == (2, "COMPLETED")
+    assert sorted(job.values("node_joined", "node")) == ["node-1", "node-2", "node-3"]
+
+
+def test_faults_are_healed_while_regrow_s_own_server_is_down(bare_site):
+    job = bare_site.trainer(ENDLESS, nodes=2, spares=1).start()
+    status = job.until_training(spares=1)
+    assert status["url"].startswith("http://127.0.0.1:")
+    [server] = [one for one in bare_site.processes() if "start" in one.cmdline()]
+    listening = [
+        c for p in bare_site.processes() for c in p.net_connections() if c.status == "LISTEN"
+    ]
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    server.kill()
+    wait_for(lambda: server not in bare_site.processes())
+    for generation, kind in [(2, "kill-node"), (3, "kill-worker")]:
+        bare_site.regrow("fault", "job", kind)
+        status = job.until_training(spares=1, generation=generation)
+    assert [node["id"] for node in nodes_with(status, "spare")] == ["node-4"]
+    job.finish()
+    job.assert_undisturbed_result()
+    assert "Traceback" not in job.terminal()
+
+
+def test_a_server_that_is_named_but_absent_is_bad_input(bare_site):
+    bare_site.env["PREFECT_API_URL"] = "http://me:password@127.0.0.1:1/api"
+    said = bare_site.script("").run(code=2).stderr
+    assert "http://127.0.0.1:1/api" in said
+    assert "password" not in said
+
+
+@pytest.mark.extended
+def test_the_deployment_in_prefect_yaml_runs_on_a_worker(site, prefect_api):
+    def prefect(*words):
+        command = [sys.executable, "-m", "prefect", "--no-prompt", *words]
+        subprocess.run(command, env=site.env, check=True, cwd=site.folder)
+
+    job = site.trainer({"faults": TWO_FAULTS}, nodes=2)
+    template = {
+        "job_configuration": {"command": "{{ command }}", "env": "{{ env }}"},
+        "variables": {"properties": {"command": {}, "env": {"default": {}}}, "type": "object"},
+    }
+    pool = {"name": "regrow", "type": "process", "base_job_template": template}
+    httpx.post(f"{prefect_api}/work_pools/", json=pool, trust_env=False).raise_for_status()
+    prefect("deploy", "--all", "--prefect-file", str(ROOT / "prefect.yaml"))
+    parameters = json.dumps({"job_file": str(site.folder / "job.yaml")})
+    prefect("deployment", "run", "train/train", "--params", parameters)
+    prefect("worker", "start", "--pool", "regrow", "--run-once")
+    job.assert_faults_fired()
+    job.assert_undisturbed_result()
+    assert flow_run(prefect_api, job)["state_type"] == "COMPLETED"
+
+
+@pytest.mark.extended
+def test_the_printed_link_opens_the_run_in_a_browser(site, prefect_api):
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    job = site.trainer({"faults": TWO_FAULTS}, nodes=2, spares=1)
+    job.run()
+    task_runs(prefect_api, job)
+    # Chromium's own background requests must not leave this machine.
+    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=chromium, args=flags, chromium_sandbox=os.geteuid() != 0
+        )
+        page = browser.new_page(viewport={"width": 1500, "height": 1000})
+        page.goto(job.status()["url"] + "?tab=task-runs")
+        name = page.get_by_text("train: generation 2, node-1 dropped its link").first
+        expect(name).to_be_attached(timeout=120_000)
+        page.screenshot(path=site.folder / "timeline.png")
+        browser.close()

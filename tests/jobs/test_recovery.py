@@ -1,0 +1,212 @@
+"""In-process recovery, with real processes and real signals."""
+
+import os
+import signal
+from collections import Counter
+
+import pytest
+
+from harness import nodes_with, wait_for
+
+ENDLESS = {"steps": 10**6, "until_told": True}
+
+
+def fault(rank, step, at, do="kill", **more):
+    return {"rank": rank, "at": at, "do": do, **({"step": step} if step else {}), **more}
+
+
+@pytest.mark.parametrize("kind", [{}, {"amp": True}, {"ddp": True}], ids=["plain", "amp", "ddp"])
+def test_a_kill_at_any_point_of_a_step_costs_at_most_that_step(site, kind):
+    faults = [
+        fault(1, 3, "start"),
+        fault(0, 5, "forward"),
+        fault(2, 7, "backward", "kill-node"),
+        fault(0, 9, "reduced", "kill-node"),
+        fault(1, 11, "stepped"),
+        fault(0, 13, "stepped"),
+    ]
+    job = site.trainer({"steps": 15, "faults": faults, **kind}, nodes=4, spares=1)
+    job.run()
+    job.assert_faults_fired()
+    job.assert_undisturbed_result()
+    assert job.values("state_restored", "rung") == ["new"] + ["in-process"] * len(faults)
+    assert job.values("diagnosed", "rank") == [1, 0, None, None, 1, 0]
+    entries = job.notes("entries")
+    assert len({entry["pid"] for entry in entries}) == 4 + len(faults)
+    assert len({entry["pid"] for entry in entries if entry["rank"] == 3}) == 1
+    assert len({entry["id"] for entry in entries}) == 1
+    assert all(entry["resuming"] == (entry["attempt"] != "0") for entry in entries)
+    assert {entry["old_models"] for entry in entries} == {0}
+    reduced = Counter(note["step"] for note in job.notes("samples") if note["rank"] == 3)
+    assert sum(reduced.values()) <= 15 + len(faults)
+
+
+def test_each_node_can_be_lost_in_turn_and_the_spare_is_refilled(site):
+    job = site.trainer(ENDLESS, nodes=3, spares=1).start()
+    before = job.until_training(spares=1)
+    for generation, victim in enumerate(nodes_with(before, "active"), start=2):
+        [spare] = nodes_with(before, "spare")
+        os.killpg(victim["pid"], signal.SIGKILL)
+        after = job.until_training(spares=1, generation=generation)
+        workers = {node["id"]: node["worker_pids"] for node in nodes_with(after, "active")}
+        kept = [node for node in nodes_with(before, "active") if node["id"] != victim["id"]]
+        assert workers == {node["id"]: node["worker_pids"] for node in [*kept, spare]}
+        before = after
+    job.finish()
+    job.assert_undisturbed_result()
+    assert len(job.events("node_requested")) == 3 + 1 + 3
+    assert job.values("diagnosed", "node") == ["node-1", "node-2", "node-3"]
+    assert all(redone <= 1 for redone in job.values("recovered", "steps_redone"))
+
+
+def test_with_no_spare_the_survivors_wait_in_their_processes(site):
+    faults = [fault(3, 4, "backward", "kill-node"), fault(0, 8, "forward")]
+    job = site.trainer({"faults": faults}, nodes=2, procs_per_node=2)
+    job.run()
+    job.assert_faults_fired()
+    job.assert_undisturbed_result()
+    assert "no spare" in job.values("waiting", "reason")[-1]
+    assert len({entry["pid"] for entry in job.notes("entries") if entry["rank"] == 1}) == 1
+    checks = {event["node"]: event["probes"] for event in job.events("node_checked")}
+    assert [(probe["name"], probe["passed"]) for probe in checks["node-3"]] == [
+        ("compute", True),
+        ("memory", True),
+        ("disk", True),
+        ("collective", True),
+    ]
+
+
+def test_a_frozen_node_is_found_by_its_heartbeats_and_not_by_the_collective_s_timeout(site):
+    job = site.trainer(ENDLESS, nodes=3, spares=1).start()
+    frozen = nodes_with(job.until_training(spares=1), "active")[0]
+    site.regrow("fault", "job", "freeze-node", "--node", frozen["id"])
+    job.until_training(spares=1, generation=2)
+    wait_for(lambda: frozen["pid"] not in [process.pid for process in site.processes()])
+    job.finish()
+    job.assert_undisturbed_result()
+    assert job.values("diagnosed", "cause") == ["node_silent"]
+    assert job.values("state_restored", "rung") == ["new", "in-process"]
+
+
+def test_a_fault_in_the_user_s_collective_after_the_optimizer_falls_to_storage(site):
+    options = {"log_collective": True, "faults": [fault(1, 7, "stepped")]}
+    job = site.trainer(options, nodes=2, checkpoints={"every": "4 steps"})
+    job.run()
+    job.assert_faults_fired()
+    job.assert_undisturbed_result()
+    restored = job.events("state_restored")[-1]
+    assert (restored["rung"], restored["step"]) == ("storage", 4)
+    assert "no worker held a whole step" in restored["reason"]
+    assert len({entry["pid"] for entry in job.notes("entries") if entry["rank"] == 0}) == 1
+
+
+def test_a_second_fault_can_land_in_a_recovery_or_after_the_loop(site):
+    faults = [
+        fault(2, 4, "forward"),
+        fault(0, None, "setup", "kill-node", after=0),
+        fault(1, None, "setup", after=1),
+        fault(0, None, "end"),
+    ]
+    job = site.trainer({"faults": faults, "ddp": True}, nodes=3, spares=1)
+    job.run()
+    job.assert_faults_fired()
+    job.assert_undisturbed_result()
+    assert set(job.values("state_restored", "rung")[1:]) == {"in-process"}
+    assert not any(job.values("diagnosed", "counted"))
+
+
+def test_the_peer_that_is_sending_can_die(site):
+    (site.folder / "sitecustomize.py").write_text(DIES_WHILE_SENDING)
+    faults = [fault(2, 5, "forward")]
+    job = site.trainer({"faults": faults}, nodes=3, env={"PYTHONPATH": str(site.folder)})
+    job.run()
+    job.assert_faults_fired()
+    assert (site.folder / "died-sending").exists()
+    job.assert_undisturbed_result()
+    assert job.values("state_restored", "rung") == ["new", "in-process"]
+    assert len(job.events("diagnosed")) == 2
+
+
+DIES_WHILE_SENDING = """
+import os, pathlib, signal, torch.distributed as dist
+isend, marker = dist.isend, pathlib.Path("died-sending")
+def dying(*args):
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1" and not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return isend(*args)
+dist.isend = dying
+"""
+
+
+def test_all_ranks_end_on_the_same_step_when_the_data_runs_out(site):
+    options = {"steps": None, "epochs": 2, "faults": [fault(1, 6, "reduced")]}
+    job = site.trainer(options, nodes=3)
+    job.run()
+    job.assert_faults_fired()
+    job.assert_undisturbed_result()
+    assert {(end["rank"], end["step"]) for end in job.notes("ends")} == {(0, 6), (1, 6), (2, 6)}
+
+
+def test_twenty_kills_do_not_touch_a_budget_of_two_restarts(site):
+    kinds = ["kill", "kill-node"]
+    faults = [fault(n % 3, n + 2, "backward", kinds[n % 2]) for n in range(20)]
+    job = site.trainer(
+        {"steps": 24, "faults": faults}, nodes=3, spares=1, recovery={"max_restarts": 2}
+    )
+    job.run()
+    job.assert_faults_fired()
+    job.assert_undisturbed_result()
+    assert job.values("diagnosed", "counted") == [False] * 20
+
+
+def test_a_spare_that_dies_is_replaced_and_training_never_notices(site):
+    job = site.trainer(ENDLESS, nodes=2, spares=1).start()
+    [spare] = nodes_with(job.until_training(spares=1), "spare")
+    site.regrow("fault", "job", "kill-worker", "--node", spare["id"])
+    job.until(
+        lambda now: (
+            [n["worker_pids"] for n in nodes_with(now, "spare")] not in ([], [spare["worker_pids"]])
+        )
+    )
+    site.regrow("fault", "job", "kill-node", "--node", spare["id"])
+    job.until(lambda now: [node["id"] for node in nodes_with(now, "spare")] == ["node-4"])
+    job.finish()
+    job.assert_undisturbed_result()
+    assert job.values("generation_started", "generation") == [1]
+
+
+def test_a_survivor_that_is_stuck_in_its_own_code_is_started_again(site):
+    job = site.script(STUCK, nodes=3, recovery={"rejoin_timeout": 1})
+    job.run()
+    assert any("rank 1 did not come back" in reason for reason in job.values("notice", "reason"))
+    assert job.status()["step"] == 5
+    assert set(job.values("state_restored", "rung")[1:]) == {"in-process"}
+
+
+STUCK = """
+import os, pathlib, signal, threading, time, torch, regrow
+stuck, fired = pathlib.Path("stuck"), pathlib.Path("fired")
+
+@regrow.resilient
+def train(run):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    data = run.data(torch.ones(6, 1), global_batch=6, micro_batch=2)
+    for step in run.steps(5, data=data, model=model, optimizer=optimizer):
+        if step.number == 3 and run.rank == 1 and not stuck.exists():
+            stuck.touch()
+            threading.Event().wait()
+        if step.number == 3 and run.rank == 2 and not fired.exists():
+            while not stuck.exists():
+                time.sleep(0.01)
+            fired.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            for x in step.micro_batches():
+                step.backward(model(x).mean())
+        except Exception:
+            raise SystemExit("an interrupt must not be an Exception")
+        optimizer.step()
+train()
+"""

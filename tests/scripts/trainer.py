@@ -1,0 +1,191 @@
+"""A training script with everything that is hard to recover, which can stage its own faults.
+
+Its one argument is a JSON object of `Options`. A fault is a real signal that the script sends to
+itself at a named point. Regrow is not told.
+"""
+
+import dataclasses
+import json
+import os
+import random
+import signal
+import sys
+import time
+import weakref
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import regrow
+
+
+@dataclasses.dataclass
+class Options:
+    out: str
+    steps: int | None = 12
+    epochs: int | None = None
+    samples: int = 53
+    global_batch: int = 20
+    micro_batch: int = 4
+    seed: int = 0
+    width: int = 16
+    ddp: bool = False
+    amp: bool = False
+    log_collective: bool = False
+    until_told: bool = False  # break once the file `finish` exists
+    faults: list = dataclasses.field(default_factory=list)
+
+
+class Samples:
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        noise = torch.randn(8) + np.random.rand() + random.random()
+        return index, noise + index % 3, index % 3
+
+
+class Net(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first = nn.Linear(8, width, bias=False)
+        self.norm = nn.BatchNorm1d(width)
+        self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(width, width))
+        self.frozen = nn.Linear(width, width).requires_grad_(False)
+        self.tied_a, self.tied_b = nn.Linear(width, width), nn.Linear(width, width)
+        self.tied_b.weight = self.tied_a.weight
+        self.sometimes = nn.Linear(width, width)
+        self.never = nn.Linear(2, 2)
+        self.head = nn.Linear(width, 3)
+
+    def forward(self, x, branch):
+        x = self.norm(
+            self.first(x)[:, :, None].expand(-1, -1, 2) * torch.arange(1, 3, device=x.device)
+        )
+        x = nn.functional.dropout(self.spectral(x.relu().mean(2)), 0.2)
+        x = self.tied_b(self.tied_a(self.frozen(x)).tanh())
+        return self.head(self.sometimes(x) if branch else x)
+
+
+def note(options, kind, **facts):
+    with Path(options.out, f"{kind}.jsonl").open("a") as file:
+        file.write(json.dumps({"pid": os.getpid(), **facts}) + "\n")
+
+
+def maybe_fail(options, rank, step, point):
+    for number, fault in enumerate(options.faults):
+        if (fault.get("step", step), fault["at"]) != (step, point) or fault["rank"] not in (
+            rank,
+            "all",
+        ):
+            continue
+        if "after" in fault and not list(Path(options.out).glob(f"fired-{fault['after']}-*")):
+            continue
+        try:
+            Path(options.out, f"fired-{number}-{rank}").touch(exist_ok=fault.get("always", False))
+        except FileExistsError:
+            continue
+        if fault["do"] == "raise":
+            raise ZeroDivisionError(f"a bug on rank {rank}")
+        if fault["do"] in ("kill-node", "freeze-node"):
+            os.killpg(0, signal.SIGKILL if fault["do"] == "kill-node" else signal.SIGSTOP)
+        else:
+            os.kill(os.getpid(), signal.SIGKILL if fault["do"] == "kill" else signal.SIGTERM)
+
+
+def told_to_finish(options):
+    time.sleep(0.02)  # leaves the other tests some of the machine
+    told = torch.tensor(int(Path(options.out, "finish").exists()))
+    dist.broadcast(told, 0)
+    return bool(told)
+
+
+earlier_models = weakref.WeakSet()
+
+
+@regrow.resilient
+def train(run, options):
+    note(
+        options,
+        "entries",
+        rank=run.rank,
+        id=run.id,
+        resuming=run.resuming,
+        old_models=len(earlier_models),
+        attempt=os.environ.get("TORCHELASTIC_RESTART_COUNT"),
+    )
+    maybe_fail(options, run.rank, None, "setup")
+    # Only rank 0's start may count, and a newcomer's must not.
+    torch.manual_seed(run.rank + 100 * run.resuming)
+    model = net = Net(options.width).to(run.device)
+    earlier_models.add(net)
+    if options.ddp:
+        model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+    optimizer = torch.optim.AdamW(net.parameters(), lr=0.01, eps=1e-3)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 9], 0.5)
+    ema = AveragedModel(nn.Linear(options.width, 3).to(run.device))
+    scaler = torch.amp.GradScaler(run.device.type, 2.0**18, growth_interval=3, enabled=options.amp)
+    data = run.data(
+        Samples(options.samples),
+        global_batch=options.global_batch,
+        micro_batch=options.micro_batch,
+        seed=options.seed,
+    )
+    state = {"schedule": schedule, "ema": ema}
+    kinds = {"data": data, "model": model, "optimizer": optimizer, "scaler": scaler, "state": state}
+    for step in run.steps(options.steps, epochs=options.epochs, **kinds):
+        if options.until_told and told_to_finish(options):
+            break
+        if run.rank == 0:
+            run.state["only_rank_0"] = run.state.get("only_rank_0", 0) + (step.number % 4 == 1)
+        maybe_fail(options, run.rank, step.number, "start")
+        optimizer.zero_grad()
+        seen = []
+        for indices, x, y in step.micro_batches():
+            seen += indices.tolist()
+            with torch.autocast(run.device.type, torch.float16, enabled=options.amp):
+                loss = nn.functional.cross_entropy(model(x, seen[-1] % 4 == 0), y)
+            maybe_fail(options, run.rank, step.number, "forward")
+            step.backward(loss, weight=y.sum() + 1)
+            maybe_fail(options, run.rank, step.number, "backward")
+        note(options, "samples", rank=run.rank, step=step.number, seen=seen)
+        maybe_fail(options, run.rank, step.number, "reduced")
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(net.parameters(), 0.5)
+        scaler.step(optimizer)
+        scaler.update()
+        maybe_fail(options, run.rank, step.number, "stepped")
+        if options.log_collective:
+            dist.all_reduce(torch.ones(1))
+        schedule.step()
+        ema.update_parameters(net.head)
+        run.state["noise"] = run.state.get("noise", 0) + random.random() + torch.rand(()).item()
+        run.state["step"], run.state["loss"] = step.number, step.loss
+        step.log(lr=schedule.get_last_lr()[0])
+    maybe_fail(options, run.rank, None, "end")
+    note(options, "ends", rank=run.rank, step=run.state["step"])
+    if run.rank == 0:
+        result = {
+            "model": net.state_dict(),
+            "optimizer": optimizer.state_dict()["state"],
+            "lr": optimizer.param_groups[0]["lr"],
+            "ema": ema.state_dict(),
+            "scale": scaler.get_scale(),
+            "values": dict(run.state),
+        }
+        torch.save(result, Path(options.out, "result.pt"))
+
+
+def main(text):
+    train(Options(**json.loads(text)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

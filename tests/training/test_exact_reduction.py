@@ -1,0 +1,118 @@
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import regrow
+import trainer
+from harness import SCRIPTS, assert_same, on_ranks, read_lines, undisturbed
+
+SHAPES = {
+    "uneven shares and a short last batch": {},
+    "more ranks than micro-batches": {"global_batch": 8, "micro_batch": 4},
+    "a deep tree": {"global_batch": 27, "micro_batch": 2},
+    "mixed precision that overflows": {"amp": True, "global_batch": 8},
+}
+
+
+def result_on(world_size, options, folder):
+    on_ranks(world_size, trainer.main, json.dumps({**options, "out": str(folder)}))
+    return torch.load(folder / "result.pt")
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 4])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_any_number_of_ranks_gives_the_bits_of_one_process(world_size, shape, tmp_path):
+    assert_same(result_on(world_size, SHAPES[shape], tmp_path), undisturbed(SHAPES[shape]))
+
+
+def test_the_comparison_can_fail():
+    with pytest.raises(AssertionError):
+        assert_same(undisturbed({"seed": 1}), undisturbed({}))
+
+
+def test_the_mixed_precision_case_does_skip_steps():
+    result = undisturbed(SHAPES["mixed precision that overflows"])
+    assert 0 < result["optimizer"][0]["step"] < result["values"]["step"]
+
+
+@pytest.mark.parametrize("shape", list(SHAPES)[:3])
+def test_ddp_agrees_within_rounding(shape, tmp_path):
+    options = {**SHAPES[shape], "ddp": True}
+    assert_same(result_on(3, options, tmp_path), undisturbed(options), exact=False)
+
+
+def test_every_sample_is_used_once_in_each_epoch(tmp_path):
+    result_on(3, {"steps": None, "epochs": 2}, tmp_path)
+    epochs = [Counter(), Counter()]
+    for note in read_lines(tmp_path / "samples.jsonl"):
+        epochs[(note["step"] - 1) // 3].update(note["seen"])
+    assert epochs == [Counter(range(53))] * 2
+
+
+def test_the_same_script_runs_under_torchrun(tmp_path):
+    flags = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    script = [SCRIPTS / "trainer.py", json.dumps({"out": str(tmp_path)})]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *flags]
+    subprocess.run([*torchrun, *script], check=True)
+    assert_same(torch.load(tmp_path / "result.pt"), undisturbed({}))
+    assert len({entry["id"] for entry in read_lines(tmp_path / "entries.jsonl")}) == 1
+
+
+def one_step(model, dataset, backward):
+    @regrow.resilient
+    def train(run):
+        optimizer = torch.optim.AdamW(model.parameters())
+        data = run.data(dataset, global_batch=len(dataset), micro_batch=4, shuffle=False)
+        for step in run.steps(1, data=data, model=model, optimizer=optimizer):
+            for batch in step.micro_batches():
+                backward(step, *batch)
+        return step.loss
+
+    return train()
+
+
+def test_token_losses_are_weighted_by_their_count():
+    torch.manual_seed(0)
+    model, x, y = nn.Linear(5, 7), torch.randn(10, 6, 5), torch.randint(7, (10, 6))
+    y[:4] = -100  # a whole micro-batch without a token, whose mean loss is NaN
+    y[4:8, 1:] = -100
+
+    def loss_of(x, y):
+        return nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten())
+
+    [expected] = torch.autograd.grad(loss_of(x, y), model.weight)
+    loss = one_step(
+        model, TensorDataset(x, y), lambda step, x, y: step.backward(loss_of(x, y), (y >= 0).sum())
+    )
+    assert loss == pytest.approx(loss_of(x, y).item())
+    torch.testing.assert_close(model.weight.grad, expected)
+
+
+def test_batchnorm_moves_once_a_step_by_the_mean_over_samples():
+    model, x = nn.BatchNorm1d(3, momentum=0.1), torch.randn(10, 3) + 5
+    one_step(model, TensorDataset(x), lambda step, x: step.backward(model(x).square().mean()))
+    torch.testing.assert_close(model.running_mean, 0.1 * x.mean(0))
+    assert model.num_batches_tracked == 1
+
+
+def test_unused_and_frozen_parameters_get_no_gradient():
+    model = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2)])
+    dataset = TensorDataset(torch.randn(8, 2))
+    one_step(model, dataset, lambda step, x: step.backward(model[1](model[0](x)).mean()))
+    assert [layer.weight.grad is not None for layer in model] == [True, False, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_gradients_keep_their_parameter_s_type_and_layout(dtype):
+    model = nn.Conv2d(2, 3, 2).to(dtype, memory_format=torch.channels_last)
+    x = torch.randn(8, 2, 4, 4, dtype=dtype)
+    [expected] = torch.autograd.grad(model(x).mean(), model.weight)
+    one_step(model, TensorDataset(x), lambda step, x: step.backward(model(x).mean()))
+    assert model.weight.grad.stride() == model.weight.stride()
+    torch.testing.assert_close(model.weight.grad, expected, atol=1e-3, rtol=2e-2)
