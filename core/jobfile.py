@@ -57,12 +57,24 @@ def parse_yaml(text: bytes, source: str) -> dict[str, Any]:
 def _drop_blanks(document: Mapping[str, Any], section: type[BaseModel]) -> dict[str, Any]:
     """A known key with nothing after it takes its default."""
     kept = {}
-    for key, value in document.items():
+    for key, value in _merged(document).items():
         if key in section.model_fields and value in ("", "~", "null"):
             continue
         inner = _sections(section).get(key)
-        kept[key] = _drop_blanks(value, inner) if inner and isinstance(value, dict) else value
+        if isinstance(value, dict):
+            value = _drop_blanks(value, inner) if inner else _merged(value)
+        kept[key] = value
     return kept
+
+
+def _merged(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """The loader that keeps scalars as text leaves YAML's merge key to us."""
+    merge = mapping.get("<<", [])
+    bases = merge if isinstance(merge, list) else [merge]
+    if not all(isinstance(base, dict) for base in bases):
+        return dict(mapping)
+    merged = {key: value for base in reversed(bases) for key, value in _merged(base).items()}
+    return merged | {key: value for key, value in mapping.items() if key != "<<"}
 
 
 def check_spec(fields: Mapping[str, Any]) -> tuple[JobSpec | None, list[str]]:

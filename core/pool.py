@@ -21,7 +21,8 @@ class Pair(NamedTuple):
 
 
 def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequested]:
-    if state.closing or state.generation.returned or _backing_off(state, now):
+    nearly_done = state.running and state.generation.dismissed
+    if state.closing or nearly_done or _backing_off(state, now):
         return []
     have = len(state.having("requested", "joined", "admitted"))
     # A refill competes with the recovery for the controller, so it waits until steps flow.

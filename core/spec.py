@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator
 
+from regrow.core.command import command_stem
 from regrow.core.model import Model
 from regrow.core.units import Every, EveryOrAuto, Seconds
 
@@ -43,6 +44,15 @@ def _check_folder(path: str) -> str:
 
 def _split_command(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
+
+
+def _refuse_launcher(words: list[str]) -> list[str]:
+    if command_stem(words) in ("torchrun", "torch.distributed.run", "torch.distributed.launch"):
+        raise ValueError(
+            "starts a launcher, and Regrow is the launcher. Leave torchrun out: name the script, "
+            "and set `nodes` and `procs_per_node`"
+        )
+    return words
 
 
 def _parse_procs(value: object) -> int | Literal["auto"]:
@@ -88,7 +98,12 @@ class RecoverySpec(Section):
 
 class JobSpec(Section):
     name: Annotated[str, AfterValidator(check_name)]
-    command: Annotated[list[Text], BeforeValidator(_split_command), Field(min_length=1)]
+    command: Annotated[
+        list[Text],
+        BeforeValidator(_split_command),
+        Field(min_length=1),
+        AfterValidator(_refuse_launcher),
+    ]
     workdir: Folder = "."
     env: dict[Variable, Text] = {}
     secrets: list[Variable] = []

@@ -75,7 +75,10 @@ class Coordinator:
     def call(self, node: str, order: msg.Order) -> Future[msg.Reply]:
         """Orders reach a node in the order of these calls."""
         reply: Future[msg.Reply] = Future()
-        self._loop.call_soon_threadsafe(self._post, node, order, reply)
+        try:
+            self._loop.call_soon_threadsafe(self._post, node, order, reply)
+        except RuntimeError:  # closed
+            reply.set_exception(NodeGone(node))
         return reply
 
     def drop(self, node: str) -> None:
@@ -103,6 +106,7 @@ class Coordinator:
         asyncio.run_coroutine_threadsafe(shut(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+        self._loop.close()
 
     async def _listen(self, host: str) -> Server:
         return await serve(

@@ -1,0 +1,165 @@
+"""Single decisions, each from a short history."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from regrow.core import checkpoint, failure, healing, pool, recovery
+from regrow.core import events as ev
+from regrow.core.fold import apply, fold
+from regrow.core.messages import Progress, Published
+from regrow.core.narrate import narrate
+from regrow.core.spec import CheckpointSpec, JobSpec
+from regrow.core.text import Redactor, printable
+from simulator import VICTIM, World
+
+SPEC = JobSpec(name="job", command=["t.py"], nodes=2, spares=1)
+
+
+@pytest.fixture(scope="module")
+def training():
+    """Two nodes train in generation 1, and one is spare."""
+    journal = World(0, 2, 1).run(0, 0).journal
+    return fold(journal[: [event.kind for event in journal].index("worker_returned")])
+
+
+def failed(state, rank, how="error", error="ValueError: bad", generation=1, time=100.0):
+    node = state.members[rank]
+    return ev.WorkerFailed(
+        time=time, generation=generation, node=node, rank=rank, how=how, error=error, step=9
+    )
+
+
+def decisions(state, *events, now):
+    """Everything that is decided at `now`, after these events."""
+    made = []
+    for event in events:
+        state = apply(state, event)
+    while event := recovery.decide(state, SPEC, now):
+        made.append(event)
+        state = apply(state, event)
+    return {event.kind: event for event in made}
+
+
+def test_a_victim_that_reports_first_is_not_blamed(training):
+    victim = failed(training, 0, error=VICTIM)
+    assert "diagnosed" not in decisions(training, victim, now=103)
+    found = decisions(training, victim, failed(training, 1), now=101)["diagnosed"]
+    assert (found.cause, found.rank, found.node) == ("script_error", 1, None)
+
+
+def test_an_error_that_a_lost_node_explains_is_not_counted(training):
+    lost = ev.NodeLost(time=100.1, node=training.members[1], how="link_dropped", reason="left")
+    assert "diagnosed" not in decisions(training, failed(training, 0), now=100.1)
+    made = decisions(training, failed(training, 0), lost, now=100.1)
+    assert (made["diagnosed"].cause, made["diagnosed"].counted) == ("node_lost", False)
+    assert made["nodes_placed"].members == [training.members[0], training.free_nodes()[0].id]
+
+
+def test_a_signal_from_the_last_generation_does_not_count(training):
+    assert decisions(training, failed(training, 0, "signal", generation=0), now=200) == {}
+
+
+@pytest.mark.parametrize(
+    ("code", "out_of_memory", "cause", "counted"),
+    [
+        (-9, False, "worker_killed", False),
+        (137, False, "worker_killed", False),
+        (-9, True, "out_of_memory", True),
+        (-11, False, "script_error", True),
+        (1, True, "script_error", True),
+    ],
+)
+def test_only_the_job_s_own_crashes_count(training, code, out_of_memory, cause, counted):
+    report = failure.from_exit(code, 1, "", memory_ran_out=out_of_memory)
+    found = decisions(training, failed(training, 0, report.how, report.error), now=200)["diagnosed"]
+    assert (found.cause, found.counted) == (cause, counted)
+
+
+@pytest.mark.parametrize(("load_seconds", "moves"), [(0.1, False), (30, True)])
+def test_a_killed_worker_moves_to_the_spare_only_if_loading_is_slow(training, load_seconds, moves):
+    loaded = ev.ScriptLoaded(node=training.free_nodes()[0].id, pids=[], seconds=load_seconds)
+    placed = decisions(training, loaded, failed(training, 0, "signal"), now=100)["nodes_placed"]
+    assert (tuple(placed.members) != training.members) == moves
+
+
+def checked(state, *probes, platform=""):
+    state = apply(state, ev.NodeJoined(node="new", host="", pid=1))
+    for name, passed in probes:
+        probe = ev.Probe(name=name, passed=passed, detail="")
+        state = apply(state, ev.NodeChecked(node="new", peer="", probes=[probe], platform=platform))
+    return pool.judge_checks(state)
+
+
+def test_a_failed_collective_gets_a_second_try_and_a_wrong_answer_does_not(training):
+    assert checked(training, ("collective", False)) is None
+    assert checked(training, ("collective", False), ("collective", True)).kind == "node_admitted"
+    assert checked(training, ("collective", False), ("collective", False)).kind == "node_lost"
+    assert checked(training, ("compute", False)).kind == "node_lost"
+
+
+def test_a_node_that_would_round_differently_is_not_admitted(training):
+    verdict = checked(replace(training, platform="AVX512"), ("compute", True), platform="AVX2")
+    assert narrate(verdict) == "new runs AVX2 where the job has run AVX512"
+
+
+def test_survivors_one_step_apart_heal_from_the_newest_unless_it_raised():
+    assert healing.holders([7, 8, None, 8], None) == [1, 3]
+    assert healing.holders([7, 8, None, 8], 8) == [0]
+    assert healing.holders([None, 8], 8) == []
+
+
+@given(st.lists(st.booleans(), min_size=1).filter(any))
+def test_state_reaches_every_rank_once_and_only_from_one_that_has_it(holds):
+    have = {rank for rank, holding in enumerate(holds) if holding}
+    for sender, receiver in healing.handovers(sorted(have), len(holds)):
+        assert sender in have
+        assert receiver not in have
+        have.add(receiver)
+    assert len(have) == len(holds)
+
+
+def test_rank_0_s_values_outlive_it():
+    published = Published()
+    for step, values in [(3, {"best": 3, "n": 3}), (4, {"best": 2, "n": 4}), (5, None)]:
+        published = healing.publish(published, Progress(generation=1, step=step, values=values))
+    peer = healing.HeldValues(now={"n": 6}, at_reduction={"n": 4})
+    assert healing.rank_zero_values(published, 3, peer) == {"best": 3, "n": 3}
+    assert healing.rank_zero_values(published, 5, peer) == {"best": 2, "n": 4}
+    assert healing.rank_zero_values(published, 6, peer) == {"best": 2, "n": 6}
+    heard = peer.model_copy(update={"heard": {"best": 1, "n": 4}})
+    assert healing.rank_zero_values(published, 6, heard) == {"best": 1, "n": 6}
+
+
+@pytest.mark.parametrize(
+    ("policy", "deleted"),
+    [
+        ({"keep": 2}, [10, 20, 30, 40]),
+        ({"keep": 1, "keep_every": "20 steps"}, [10, 30, 50]),
+        ({"keep": 1, "keep_every": "3m"}, [20, 30, 50]),
+    ],
+)
+def test_retention(policy, deleted):
+    times = {step: step * 6.0 for step in range(10, 70, 10)}
+    assert checkpoint.expired(CheckpointSpec(**policy), times) == deleted
+
+
+@pytest.mark.parametrize(
+    ("every", "step", "seconds", "due"),
+    [
+        ("auto", 7, 299, False),
+        ("auto", 7, 300, True),
+        ("5 steps", 9, 1e6, False),
+        ("5 steps", 10, 0, True),
+    ],
+)
+def test_when_a_checkpoint_is_due(every, step, seconds, due):
+    assert checkpoint.is_due(CheckpointSpec(every=every), step, seconds) == due
+
+
+def test_text_cannot_drive_a_terminal_and_a_secret_is_hidden_in_each_of_its_forms():
+    assert printable("\x1b[31mred\x1b[0m\x1bc\r\u202e é\n") == "red\\x1bc\\r\\u202e é\n"
+    key = "-----BEGIN-----\nsecretsecret\n}"
+    assert Redactor([key, ""])(f"{key!r} secretsecret }}") == "'***' *** }"

@@ -1,0 +1,62 @@
+"""Many orderings of faults, against the production decisions."""
+
+from collections import Counter
+
+import pytest
+
+from regrow.core import events as ev
+from regrow.core.status import role_of
+from simulator import FAULTS, TOTAL_STEPS, World
+
+
+def kinds(world, kind):
+    return [event for event in world.journal if isinstance(event, kind)]
+
+
+def assert_healed(world):
+    assert (world.state.ended.outcome, world.step) == ("succeeded", TOTAL_STEPS)
+    assert not any(found.counted for found in kinds(world, ev.Diagnosed))
+    assert len(kinds(world, ev.Recovered)) == world.state.incidents
+
+
+@pytest.mark.parametrize(("nodes", "spares"), [(1, 0), (2, 0), (3, 1), (4, 2), (8, 1)])
+def test_the_job_finishes_after_any_storm_and_no_fault_counts_as_a_restart(nodes, spares):
+    fired = Counter()
+    for seed in range(60):
+        world = World(seed, nodes, spares).run(40, fault_chance=[0.01, 0.05, 0.2][seed % 3])
+        assert_healed(world)
+        fired.update(world.fired)
+    assert set(fired) == set(FAULTS) - {"bad node"}
+
+
+def test_a_seed_gives_the_same_journal_every_time():
+    assert World(7, 3, 1).run(20, 0.05).journal == World(7, 3, 1).run(20, 0.05).journal
+
+
+@pytest.mark.parametrize("away", [0.1, 5, 60])
+def test_a_node_may_leave_and_return_under_its_name(away):
+    returns = 0
+    for seed in range(20):
+        world = World(seed, 3, 1, ["leave and return"], [away]).run(100, fault_chance=0.1)
+        assert_healed(world)
+        joins = Counter(event.node for event in kinds(world, ev.NodeJoined))
+        returns += sum(joins.values()) - len(joins)
+    assert returns > 0
+
+
+def test_surplus_nodes_wait_and_are_used_before_new_ones_are_asked_for():
+    world = World(1, 2, 1, ["leave and return"], [5])
+
+    def calm_for(seconds):
+        for _ in range(seconds * 10):
+            world.now += 0.1
+            world.deliver(), world.keep_pool(), world.control(), world.train()
+        return Counter(role_of(world.state, node) for node in world.state.nodes.values())
+
+    calm_for(10)
+    world.strike(world.state.members[0], "leave and return")
+    assert calm_for(10) == {"active": 2, "spare": 2}
+    world.strike(world.state.members[0], "kill node")
+    assert calm_for(10) == {"active": 2, "spare": 1, "out": 1}
+    assert len(kinds(world, ev.NodeRequested)) == 4
+    assert world.state.phase == "training"

@@ -1,0 +1,83 @@
+from pathlib import Path
+
+import pytest
+
+from regrow.core.errors import BadInput
+from regrow.infra import specs
+
+
+def load(text, name="job.yaml"):
+    Path("train.py").touch()
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return specs.from_file(Path(name))
+
+
+def test_only_the_command_is_required(tmp_path):
+    spec = load("command: [train.py]", "my job (2).yaml")
+    assert (spec.name, spec.nodes, spec.spares, spec.workdir) == ("my-job-2", 1, 0, str(tmp_path))
+    assert spec.checkpoints.path == str(tmp_path / "home/jobs/my-job-2/checkpoints")
+
+
+def test_words_reach_the_script_as_they_were_typed():
+    spec = load("command: [train.py, 3e-4, 010, no, 1.10, 2024-01-02]\nenv: {A: true, B: 0x10}")
+    assert spec.command[1:] == ["3e-4", "010", "no", "1.10", "2024-01-02"]
+    assert spec.env == {"A": "true", "B": "0x10"}
+    assert load("command: python train.py --tag 'a b'").command[2:] == ["--tag", "a b"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_read(encoding):
+    assert load("command: [train.py, é]\r\nnodes: 2\r\n".encode(encoding)).command[1] == "é"
+
+
+def test_anchors_and_merge_keys_work():
+    spec = load("command: [train.py]\nenv:\n  <<: {A: x, B: y}\n  B: &z z\n  C: *z")
+    assert spec.env == {"A": "x", "B": "z", "C": "z"}
+
+
+@pytest.mark.parametrize(
+    ("text", "steps", "seconds"),
+    [("500 steps", 500, None), ("1 step", 1, None), ("10m", None, 600), ("90", None, 90)],
+)
+def test_intervals(text, steps, seconds):
+    every = load(f"command: [train.py]\ncheckpoints: {{every: {text}}}").checkpoints.every
+    assert (every.steps, every.seconds) == (steps, seconds)
+
+
+def test_every_error_is_listed_with_its_field():
+    with pytest.raises(specs.InvalidJob) as caught:
+        load(
+            "command: [absent.py]\nname: ../up\nnodes: 0\nspare: 1\nmax_restarts: 2\n"
+            "checkpoints: {every: often, kep: 1}\nsecrets: [TOKEN=hunter2]\nprovider: cloud"
+        )
+    problems = dict(problem.split(": ", 1) for problem in caught.value.problems)
+    assert problems["spare"] == "unknown key. Did you mean `spares`?"
+    assert problems["max_restarts"] == "unknown key. Did you mean `recovery.max_restarts`?"
+    assert problems["checkpoints.kep"] == "unknown key. Did you mean `checkpoints.keep`?"
+    assert problems["nodes"] == "'0' must be greater than or equal to 1"
+    assert {"command", "name", "checkpoints.every", "secrets.0", "provider.kind"} <= problems.keys()
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "must hold keys and values"),
+        ("- train.py", "must hold keys and values"),
+        ("nodes: 2", "command: is required"),
+        ("command: [train.py]\nnodes: 1\nnodes: 2", "line 3: this key is given twice"),
+        ("command: [train.py\nnodes: 1", "line 2: not valid YAML"),
+        (b"command: [\xff]", "UTF-8"),
+        ("command: []", "must not be empty"),
+        ("command: train.py 'open", "No closing quotation"),
+        ("command: [train.py]\nnodes: 1.5", "must be a whole number"),
+        ("command: [train.py]\nworkdir: nowhere", "is not a folder"),
+        ("command: [train.py]\ncheckpoints: {path: 's3://a/b'}", "not a URL"),
+        ("command: [train.py]\nrecovery: {heartbeat_timeout: -3}", "positive duration"),
+        ("command: [train.py]\nelastic: {min_nodes: 1}", "not available"),
+        ("command: [torchrun, train.py]", "Leave torchrun out"),
+    ],
+)
+def test_a_bad_file_is_explained(text, said):
+    with pytest.raises(BadInput, match=said):
+        load(text)

@@ -1,0 +1,52 @@
+import json
+import shutil
+import typing
+
+import pytest
+
+from harness import ROOT
+from regrow.core import events as ev
+from regrow.core.errors import BadInput
+from regrow.core.narrate import _SENTENCES, narrate
+from regrow.infra import journal
+from regrow.infra.home import JobFolder
+from regrow.infra.status import read_status
+
+FORMAT_1 = ROOT / "tests/fixtures/journal-1.jsonl"
+
+
+def test_format_1_opens_whole():
+    folder = JobFolder("fixture")
+    folder.path.mkdir(parents=True)
+    shutil.copy(FORMAT_1, folder.journal)
+    events = list(journal.Reader(folder.journal).read())
+    for event, line in zip(events, FORMAT_1.read_text().splitlines(), strict=True):
+        assert event.model_dump(mode="json").items() >= json.loads(line).items()
+        assert narrate(event)
+    status = read_status(folder)
+    assert (status.state, status.step, status.incidents) == ("succeeded", 6, 2)
+
+
+def test_every_kind_of_event_has_a_sentence():
+    kinds = typing.get_args(typing.get_args(ev.AnyEvent)[0])
+    assert [k for k in kinds if k not in _SENTENCES and not issubclass(k, ev.Decision)] == []
+
+
+def test_a_line_that_a_crash_cut_short_is_dropped_and_the_rest_goes_on(tmp_path):
+    (path := tmp_path / "journal").write_bytes(FORMAT_1.read_bytes()[:-20])
+    reader = journal.Reader(path)
+    whole = list(reader.read())
+    writer = journal.Writer(path, reader.offset)
+    writer.append(ev.Notice(reason="later\n"))
+    writer.close()
+    assert list(journal.Reader(path).read()) == [*whole, ev.Notice(reason="later\n")]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [("garbage", "line 2, is not an event"), ('{"kind": "job_started", "format": 2}', "Upgrade")],
+)
+def test_a_damaged_or_newer_journal_is_refused(tmp_path, line, said):
+    (path := tmp_path / "journal").write_text(f"{FORMAT_1.read_text().splitlines()[0]}\n{line}\n")
+    with pytest.raises(BadInput, match=said):
+        list(journal.Reader(path).read())

@@ -1,0 +1,206 @@
+"""A seeded world of nodes, delays and faults around the production decisions in `regrow.core`.
+
+Training is a number here: a worker holds a step, and a generation counts it up.
+"""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+
+from regrow.core import diagnosis, healing, pool, recovery
+from regrow.core import events as ev
+from regrow.core.fold import apply, fold
+from regrow.core.spec import JobSpec
+from regrow.core.state import JobState
+
+TICK = 0.05
+TOTAL_STEPS = 400
+CHECKPOINT_EVERY = 10
+VICTIM = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
+FAULTS = ("kill worker", "kill node", "freeze node", "leave and return", "kill all", "bad node")
+
+
+@dataclass
+class Machine:
+    boots_at: float
+    healthy: bool = True
+    up: bool = True
+    linked: bool = False
+    frozen_at: float | None = None
+    held: int | None = None
+    generation: int = 0  # in which its worker runs, or 0
+    mail: deque = field(default_factory=deque)  # in order, as over one link
+
+
+class World:
+    def __init__(self, seed, nodes, spares, faults=FAULTS, away=(0.1, 5, 60)):
+        self.random = random.Random(seed)
+        self.spec = JobSpec(name="sim", command=["t.py"], nodes=nodes, spares=spares)
+        self.kinds, self.away = faults, away
+        self.now, self.journal, self.state = 0.0, [], JobState()
+        self.machines, self.fired = {}, []
+        self.step, self.checkpoint, self.restored_in = 0, 0, 0
+        self.next_is_bad = False
+        started = {"name": "sim", "run_id": "id", "command": [], "workdir": "", "checkpoints": ""}
+        self.record(ev.JobStarted(**started, epoch=1, nodes=nodes, spares=spares, reason=""))
+
+    def run(self, stormy_seconds, fault_chance):
+        """Faults for a while, and then none: from there on the job must finish."""
+        while not self.state.ended:
+            self.now += TICK
+            assert self.now < stormy_seconds + 300, f"no progress: {self.journal[-5:]}"
+            if self.step and self.now < stormy_seconds and self.random.random() < fault_chance:
+                self.fault(self.random.choice(self.kinds))
+            self.deliver()
+            self.keep_pool()
+            self.control()
+            self.train()
+        assert fold(self.journal) == self.state
+        return self
+
+    def record(self, event):
+        if isinstance(event, ev.GenerationEnded | ev.JobEnded):
+            event = event.model_copy(update={"step": max(self.state.step, self.step)})
+        self.journal.append(event.model_copy(update={"time": self.now}))
+        self.state = apply(self.state, self.journal[-1])
+
+    def post(self, node, event):
+        self.machines[node].mail.append((self.now + self.random.uniform(0, 0.2), event))
+
+    def deliver(self):
+        for name, machine in self.machines.items():
+            if machine.up and not machine.linked and self.now >= machine.boots_at:
+                machine.linked, machine.frozen_at = True, None
+                self.post(name, ev.NodeJoined(node=name, host="", pid=1))
+            while machine.mail and machine.mail[0][0] <= self.now:
+                event = machine.mail.popleft()[1]
+                known = self.state.nodes[name].status in ("joined", "admitted")
+                is_sign = isinstance(event, ev.WorkerFailed)
+                if is_sign and not diagnosis.is_news(self.state.generation.signs, event):
+                    continue
+                if known or isinstance(event, ev.NodeJoined):
+                    self.record(event)
+
+    def keep_pool(self):
+        frozen = {n: self.now - m.frozen_at for n, m in self.machines.items() if m.frozen_at}
+        for event in pool.overdue(self.state, self.spec, self.now, frozen):
+            self.record(event)
+        for request in pool.requests(self.state, self.spec, self.now):
+            self.record(request)
+            assert request.node not in self.machines
+            boot = self.now + self.random.uniform(0.1, 3)
+            self.machines[request.node] = Machine(boot, healthy=not self.next_is_bad)
+            self.next_is_bad = False
+        for node, peer in pool.pairs_to_check(self.state):
+            for one in {node, peer} & {joined.id for joined in self.state.having("joined")}:
+                probe = ev.Probe(name="compute", passed=self.machines[one].healthy, detail="")
+                self.machines[one].held, self.machines[one].generation = None, 0
+                self.record(ev.NodeChecked(node=one, peer=peer, probes=[probe]))
+        while verdict := pool.judge_checks(self.state):
+            self.record(verdict)
+        for warming in pool.spares_to_warm(self.state):
+            self.record(warming)
+            self.post(
+                warming.node,
+                ev.ScriptLoaded(node=warming.node, pids=[], seconds=self.random.uniform(0, 2)),
+            )
+        for node in pool.to_release(self.state):
+            self.record(ev.NodeReleased(node=node))
+            if self.machines[node].linked:
+                self.strike(node, "kill node")
+
+    def control(self):
+        """The controller is sometimes slow, so that faults land between any two decisions."""
+        while self.random.random() < 0.7:
+            if not (event := recovery.decide(self.state, self.spec, self.now)):
+                return
+            assert not isinstance(event, ev.Decision) or event.reason
+            self.record(event)
+            if isinstance(event, ev.GenerationStarted):
+                self.assign(event.generation)
+            elif isinstance(event, ev.WorkersDismissed):
+                number = self.state.generation.number
+                for rank, node in enumerate(self.state.members):
+                    if self.working(node):
+                        self.post(node, ev.WorkerFinished(generation=number, rank=rank))
+
+    def assign(self, generation):
+        members = self.state.members
+        assert len(set(members)) == len(members) == self.spec.nodes
+        for node in members:
+            assert self.state.nodes[node].status == "admitted"
+            assert self.machines[node].healthy
+            if self.machines[node].linked and not self.machines[node].frozen_at:
+                self.machines[node].generation = generation
+                started = {"generation": generation, "node": node, "pids": []}
+                self.post(node, ev.WorkersStarted(**started, reports_steps=True))
+                self.post(node, ev.ScriptLoaded(node=node, pids=[], seconds=0.1))
+
+    def working(self, node):
+        machine = self.machines[node]
+        return machine.generation == self.state.generation.number and not machine.frozen_at
+
+    def train(self):
+        members, number = self.state.members, self.state.generation.number
+        if not (self.state.running and all(map(self.working, members))):
+            return
+        if self.restored_in != number:
+            self.restore(number)
+        elif self.step < TOTAL_STEPS:
+            self.step += 1
+            if self.step == 1 or self.step % CHECKPOINT_EVERY == 0:
+                self.checkpoint = self.step
+            if self.state.phase == "resuming" and self.state.is_new_step(self.step):
+                self.record(ev.StepsFlowing(generation=number, step=self.step))
+        else:
+            return
+        for rank, node in enumerate(members):
+            self.machines[node].held = self.step
+            if self.step == TOTAL_STEPS:
+                self.post(node, ev.WorkerReturned(generation=number, rank=rank))
+
+    def restore(self, number):
+        held = [self.machines[node].held for node in self.state.members]
+        holders, reached = healing.holders(held, self.state.redo_step), self.step
+        self.step = held[holders[0]] if holders else self.checkpoint
+        assert not holders or self.step == max(step for step in held if step is not None)
+        assert self.step > 0 or not reached, "started over"
+        self.restored_in, rung = number, "in-process" if holders else "storage"
+        self.record(ev.StateRestored(generation=number, step=self.step, rung=rung, reason=rung))
+
+    def fault(self, kind):
+        linked = [n for n, m in self.machines.items() if m.linked and not m.frozen_at]
+        if kind == "bad node" or not linked:
+            self.next_is_bad = True
+            return
+        for node in linked if kind == "kill all" else [self.random.choice(linked)]:
+            if kind != "kill worker" or (node in self.state.members and self.working(node)):
+                self.fired.append(kind)
+                self.strike(node, kind)
+
+    def strike(self, node, kind):
+        machine, members = self.machines[node], self.state.members
+        number = self.state.generation.number
+        if kind != "freeze node" and node in members and self.working(node):
+            self.upset_peers(node, number)
+        machine.held, machine.generation = None, 0
+        if kind == "freeze node":
+            machine.frozen_at = self.now
+        elif kind == "kill worker":
+            killed = {"how": "signal", "error": "was killed", "rank": members.index(node)}
+            self.post(node, ev.WorkerFailed(generation=number, node=node, **killed))
+        else:
+            machine.linked, machine.up = False, kind == "leave and return"
+            machine.boots_at = self.now + self.random.choice(self.away)
+            self.post(node, ev.NodeLost(node=node, how="link_dropped", reason="dropped its link"))
+
+    def upset_peers(self, culprit, number):
+        """Some survivors finish the step and some do not, and their errors race the news."""
+        for rank, node in enumerate(self.state.members):
+            if node != culprit and self.working(node) and self.random.random() < 0.6:
+                machine = self.machines[node]
+                if machine.held == self.step and 1 < self.step < TOTAL_STEPS:
+                    machine.held -= self.random.randint(0, 1)
+                failed = {"node": node, "rank": rank, "how": "error", "error": VICTIM}
+                if self.step < TOTAL_STEPS:
+                    self.post(node, ev.WorkerFailed(generation=number, **failed))

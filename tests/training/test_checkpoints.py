@@ -1,0 +1,192 @@
+import json
+import math
+import signal
+import threading
+from collections import Counter, OrderedDict, deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import trainer
+from harness import ROOT, assert_same, in_child
+from regrow.core.checkpoint import Fence
+from regrow.core.errors import BadInput, StateLost
+from regrow.core.healing import HeldValues
+from regrow.core.messages import Plan
+from regrow.core.spec import CheckpointSpec
+from regrow.training import ladder, store
+from regrow.training.encoding import decode, encode
+from regrow.training.parts import Misfit, Parts
+from regrow.training.snapshot import Head, Mark, Snapshot
+from regrow.training.writer import Writer
+from saving import FENCE, save_and_die, snapshot_at, store_in
+
+
+def plan_in(folder, **fields):
+    policy = CheckpointSpec(path=str(folder), every="1 step", keep=1)
+    return Plan.model_construct(job="job", checkpoints=policy, epoch=1, generation=1, **fields)
+
+
+def test_a_kill_at_any_stage_of_a_save_leaves_a_whole_checkpoint_and_no_obstacle(tmp_path):
+    survivors = []
+    for stage in range(1, 200):
+        checkpoints = store_in(tmp_path / str(stage))
+        checkpoints.save(snapshot_at(1), lambda: FENCE)
+        code = in_child(save_and_die, checkpoints.root, 2, stage)
+        if code == 0:
+            break
+        assert code == -signal.SIGKILL
+        loaded = [store.load(folder) for folder in checkpoints.folders().values()]
+        assert_same(loaded[0].tensors, snapshot_at(loaded[0].step).tensors)
+        survivors.append(loaded[0].step)
+        checkpoints.save(snapshot_at(2), lambda: FENCE)
+        checkpoints.save(snapshot_at(3), lambda: FENCE)
+        assert {path.name for path in checkpoints.root.iterdir()} == {".fence", "step-00000003"}
+    assert code == 0
+    assert set(survivors) == {1, 2}
+
+
+def test_a_background_save_holds_the_values_of_its_step_and_holds_up_no_step(tmp_path):
+    reports, slow = [], threading.Event()
+    writer = Writer(plan_in(tmp_path, checkpoint_time=0.0), reports.append)
+    save = writer.store.save
+    writer.store.save = lambda *arguments: slow.wait() and save(*arguments)
+    for step in range(1, 20):
+        live = snapshot_at(step)
+        writer.after_step(live)
+        live.tensors["model.weight"].fill_(-1)
+    slow.set()
+    writer.wait()
+    assert len(reports) <= 2
+    assert_same(store.load(Path(reports[-1].path)).tensors, snapshot_at(19).tensors)
+
+
+def test_a_writer_that_was_replaced_cannot_commit(tmp_path):
+    checkpoints = store_in(tmp_path)
+
+    def replaced_while_writing():
+        if list(tmp_path.glob(".partial-*/regrow.json")):
+            checkpoints.raise_fence(Fence(epoch=1, generation=2))
+        return FENCE
+
+    with pytest.raises(store.Fenced):
+        checkpoints.save(snapshot_at(1), replaced_while_writing)
+    assert checkpoints.folders() == {}
+
+
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "state.json", "regrow.json"])
+@pytest.mark.parametrize("harm", ["truncate", "flip", "delete"])
+def test_any_damage_is_noticed_and_with_nothing_else_left_it_is_an_error(tmp_path, name, harm):
+    checkpoints = store_in(tmp_path)
+    path = checkpoints.save(snapshot_at(5), lambda: FENCE) / name
+    content = bytearray(path.read_bytes())
+    content[-20] ^= 1
+    path.write_bytes(content if harm == "flip" else content[:30])
+    if harm == "delete":
+        path.unlink()
+    with pytest.raises(StateLost, match="step-00000005"):
+        ladder._load(plan_in(tmp_path), checkpoints, pytest.fail)
+    assert list(checkpoints.folders()) == [5]
+
+
+def test_a_checkpoint_of_a_later_release_is_not_taken_for_a_damaged_one(tmp_path):
+    folder = store_in(tmp_path).save(snapshot_at(5), lambda: FENCE)
+    (folder / "regrow.json").write_text('{"format": 2}')
+    with pytest.raises(BadInput, match="Upgrade"):
+        store.load(folder)
+
+
+def test_format_1_opens_whole_with_regrow_and_its_weights_without():
+    folder = ROOT / "tests/fixtures/checkpoint-1"
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    snapshot = store.load(folder)
+    Parts(model, optimizer, None, {"schedule": schedule}).load(snapshot)
+    assert (snapshot.step, schedule.last_epoch, optimizer.param_groups[0]["lr"]) == (6, 6, 0.125)
+    assert snapshot.head.values.now == {"seen": 6}
+    assert snapshot.head.schedule["global_batch"] == 4
+    # Every gradient was 1, so six steps with momentum 1/2 have a closed form.
+    assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[2 - 2**-5] * 2]
+    assert model.weight.tolist() == [[-0.125 * (10 + 2**-5)] * 2]
+    plain = torch.nn.Linear(2, 1)
+    dcp.load({"model": plain.state_dict()}, checkpoint_id=folder, no_dist=True)
+    assert_same(plain.state_dict(), model.state_dict())
+
+
+def test_values_survive_as_json_with_their_types():
+    value = {
+        1: (None, True, 2**80, 0.1, -math.inf, "é", b"\xff", Path("a")),
+        (1, "b"): [Counter({4: 1}), OrderedDict(a={2}), deque([1], maxlen=3), torch.bfloat16],
+        "numpy": [np.float32(0.1), np.float64(0.1), np.arange(6).reshape(2, 3).T],
+        "torch": [
+            torch.tensor(2.5),
+            torch.ones(0, 2),
+            torch.ones(2, 2, dtype=torch.bfloat16)[:, 0],
+        ],
+    }
+    assert repr(decode(json.loads(json.dumps(encode(value, "", None))), {})) == repr(value)
+    with pytest.raises(BadInput, match=r"state\.hook is a function"):
+        encode({"hook": lambda: None}, "state", {})
+
+
+def parts_of(model, kind=torch.optim.Adam, **state):
+    return Parts(model, kind(model.parameters(), lr=0.1), None, state)
+
+
+def snapshot_of(parts):
+    described, tensors = parts.capture()
+    return Snapshot(Head(step=1, schedule={}, parts=described, values=HeldValues()), tensors)
+
+
+def test_capturing_a_fresh_optimizer_moves_nothing():
+    parts = parts_of(trainer.Net(4), torch.optim.AdamW)
+    before = {name: tensor.clone() for name, tensor in parts.module.state_dict().items()}
+    parts.load(snapshot_of(parts))
+    assert_same(parts.module.state_dict(), before)
+    assert not parts.optimizers[0].state
+
+
+def test_a_mark_outlasts_a_forward_pass_and_not_a_change_to_the_weights():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    mark = Mark(snapshot_of(parts_of(model)))
+    model(torch.randn(4, 2) + 3).sum().backward()
+    assert mark.snapshot().tensors["model.1.running_mean"].tolist() == [0, 0]
+    with torch.no_grad():
+        model[0].weight.clamp_(-0.1, 0.1)
+    assert mark.snapshot() is None
+
+
+def test_optimizer_state_follows_its_parameter_s_name_and_keeps_its_type():
+    def model_with(*names):
+        return torch.nn.ModuleDict({name: torch.nn.Linear(1, 1).bfloat16() for name in names})
+
+    old, new = parts_of(model_with("a", "b")), parts_of(model_with("b", "a"))
+    for name, layer in old.module.items():
+        old.optimizers[0].state[layer.weight] = {
+            "step": torch.tensor(1.0),
+            "master": torch.full((1, 1), ord(name) + 1e-3),
+        }
+    new.load(snapshot_of(old))
+    master = new.optimizers[0].state[new.module["a"].weight]["master"]
+    assert_same(master, torch.full((1, 1), ord("a") + 1e-3))
+
+
+@pytest.mark.parametrize(
+    ("other", "said"),
+    [
+        (
+            lambda: parts_of(torch.nn.Linear(2, 2, bias=False)),
+            "the script has no model entry `bias`",
+        ),
+        (lambda: parts_of(torch.nn.Linear(2, 2).double()), "float32 there and .*float64 here"),
+        (lambda: parts_of(torch.nn.Linear(2, 2), torch.optim.SGD), "Adam there and SGD here"),
+        (lambda: parts_of(torch.nn.Linear(2, 2), ema=torch.nn.ReLU()), "no part `state.ema`"),
+    ],
+)
+def test_state_of_another_script_is_refused(other, said):
+    with pytest.raises(Misfit, match=said):
+        other().load(snapshot_of(parts_of(torch.nn.Linear(2, 2))))
