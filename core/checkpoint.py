@@ -62,7 +62,7 @@ def step_of(name: str) -> int | None:
 
 def is_milestone(policy: CheckpointSpec, step: int) -> bool:
     steps = policy.keep_every and policy.keep_every.steps
-    return bool(steps and step % steps == 0)
+    return bool(steps and step and step % steps == 0)
 
 
 def is_due(policy: CheckpointSpec, step: int, seconds_since_last: float) -> bool:

@@ -163,7 +163,9 @@ def _workers_started(state: JobState, event: ev.WorkersStarted) -> JobState:
 
 @_on(ev.StateRestored)
 def _state_restored(state: JobState, event: ev.StateRestored) -> JobState:
-    if state.start_from:
+    # A checkpoint that storage did not give back is damaged or gone.
+    lost = event.rung != "in-process" and state.checkpoint and state.checkpoint.step > event.step
+    if lost or (state.start_from and state.checkpoint and state.checkpoint.step != event.step):
         state = replace(state, checkpoint=None)
     # A run counts from where it resumes. Within a run, a step that is redone is not new.
     step = max(state.step, event.step) if state.has_state else event.step

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# A shorter line of a secret that has several, such as "}", gives nothing away.
-_SHORTEST_SECRET_LINE = 8
+# Shorter text, such as the "}" that ends a key file, may turn up anywhere by chance.
+_TELLING_LENGTH = 8
 
 
 def printable(text: str) -> str:
@@ -19,12 +19,18 @@ def one_line(text: str, limit: int) -> str:
     return line if len(line) <= limit else f"{line[: limit - 3]}..."
 
 
+def gives_away(word: str, secret: str) -> bool:
+    if len(secret) >= _TELLING_LENGTH:
+        return secret in word
+    return secret in (word, word.partition("=")[2])
+
+
 class Redactor:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         whole = {secret.strip() for secret in secrets} - {""}
         # Output is handled a line at a time, and exceptions often hold a value's repr.
         lines = {line.strip() for secret in whole for line in secret.splitlines()}
-        hidden = whole | {line for line in lines if len(line) >= _SHORTEST_SECRET_LINE}
+        hidden = whole | {line for line in lines if len(line) >= _TELLING_LENGTH}
         hidden |= {repr(secret)[1:-1] for secret in hidden}
         self._hidden = sorted(hidden, key=len, reverse=True)
 

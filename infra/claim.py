@@ -18,6 +18,7 @@ from regrow.core.errors import BadInput
 from regrow.core.fold import apply, fold
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
+from regrow.core.text import gives_away
 from regrow.infra import journal, live, specs
 from regrow.infra.home import JobFolder, home, make_folder, replace_file, take_lock
 from regrow.infra.providers import local
@@ -108,7 +109,7 @@ def _open(
 
 def _refuse_secret_in_command(spec: JobSpec) -> None:
     for name in spec.secrets:
-        if any(os.environ[name] in (word, word.partition("=")[2]) for word in spec.command):
+        if any(gives_away(word, os.environ[name]) for word in spec.command):
             raise BadInput(
                 f"command: it holds the value of the secret {name}, which the journal would "
                 "record. Have the script read the variable instead."

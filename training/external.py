@@ -41,7 +41,13 @@ class ExternalReducer:
             yield
 
     def backward(self, loss: torch.Tensor, weight: float) -> None:
-        (loss * (weight / self._unit)).backward()
+        # The mean over no tokens is NaN, and a weight of zero would not get rid of that.
+        parameters = () if weight else self._model.parameters()
+        with ExitStack() as hooks:
+            for parameter in parameters:
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
+            (loss * (weight / self._unit)).backward()
 
     def add(self, entry: Entry) -> None:
         row = torch.empty_like(self._row)

@@ -1,9 +1,12 @@
 """The default process group of one generation: forming it, cutting it and leaving it."""
 
+import math
 import os
 import socket
 import sys
 import threading
+import time
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -15,8 +18,8 @@ from regrow.training import sockets
 
 # Faults are found from exits and heartbeats, so a collective may wait as long as a rank works.
 _FOREVER = timedelta(days=7)
-# A peer that dies while the ranks connect leaves no socket to cut, so that wait is kept short.
-_CONNECT = timedelta(seconds=10)
+_REACH_STORE = timedelta(seconds=60)
+_GIVE_UP_SECONDS = 0.5
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
 
 
@@ -63,36 +66,59 @@ class Group:
         self._earlier_sockets = sockets.open_sockets()
         self._lock = threading.Lock()
         self._closed = False
+        self._first_cut = math.inf
         self._uses_nccl = False
         # An aborted NCCL collective returns without an error, and its result means nothing.
         self.aborted = False
 
     def form(self, place: Place) -> None:
+        """A peer that dies while the ranks connect leaves no socket to cut.
+
+        So they connect in a thread, which is left behind if a cut does not end it.
+        """
+        formed: Future[None] = Future()
+
+        def connect() -> None:
+            try:
+                self._connect(place)
+                formed.set_result(None)
+            except Exception as error:  # noqa: BLE001 - raised again below
+                formed.set_exception(error)
+
+        hook = sys.excepthook  # torch wraps it once more on every call
+        threading.Thread(target=connect, name="regrow-connect", daemon=True).start()
+        while not wait([formed], _GIVE_UP_SECONDS / 10).done:
+            if time.monotonic() > self._first_cut + _GIVE_UP_SECONDS:
+                raise dist.DistNetworkError("a peer was lost while the ranks were connecting")
+        sys.excepthook = hook
+        formed.result()
+
+    def _connect(self, place: Place) -> None:
         host, port = self._store.host, self._store.port
         try:  # torch would keep trying a store that has died
-            socket.create_connection((host, port), _CONNECT.total_seconds()).close()
+            socket.create_connection((host, port), _REACH_STORE.total_seconds()).close()
         except OSError as error:
             raise dist.DistNetworkError(f"the store at {host}:{port} is gone: {error}") from None
-        store = dist.TCPStore(host, port, is_master=False, timeout=_CONNECT)
-        nccl = _meet(store, place)
-        hook = sys.excepthook  # torch wraps it once more on every call
-        try:
-            dist.init_process_group(
-                _WITH_NCCL if nccl else "gloo",
-                store=store,
-                rank=place.rank,
-                world_size=place.world_size,
-                timeout=_CONNECT,
-            )
-        finally:
-            sys.excepthook = hook
-        self._uses_nccl = nccl
-        assert dist.group.WORLD
-        dist.group.WORLD.set_timeout(_FOREVER)
+        store = dist.TCPStore(host, port, is_master=False, timeout=_REACH_STORE)
         store.set_timeout(_FOREVER)
+        self._uses_nccl = _meet(store, place)
+        if self._uses_nccl:
+            # Regrow aborts the group. torch's watchdog would end the process, and its state.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+            os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")  # to abort its set-up
+        if self._first_cut < math.inf:
+            raise dist.DistNetworkError("the generation ended before it had formed")
+        dist.init_process_group(
+            _WITH_NCCL if self._uses_nccl else "gloo",
+            store=store,
+            rank=place.rank,
+            world_size=place.world_size,
+            timeout=_FOREVER,
+        )
 
     def cut(self) -> None:
         with self._lock:
+            self._first_cut = min(self._first_cut, time.monotonic())
             if not self._closed:
                 sockets.cut_group(self._earlier_sockets, self._store.port)
 
@@ -124,5 +150,5 @@ def _meet(store: dist.Store, place: Place) -> bool:
             store.add("regrow/gpus", 1)
     if store.add(ARRIVED_KEY, 1) == place.world_size:
         store.set("regrow/complete", "")
-    store.wait(["regrow/complete"], _FOREVER)
+    store.wait(["regrow/complete"])
     return place.device.type == "cuda" and store.add("regrow/gpus", 0) == place.world_size

@@ -13,9 +13,6 @@ from regrow.core.errors import BadInput
 from regrow.training.encoding import Tensors, decode, describe, encode
 from regrow.training.snapshot import Snapshot
 
-# Counters and running statistics in the user's `state` may move before the optimizer does.
-_SMALL_ELEMENTS = 1024
-
 
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
@@ -54,7 +51,7 @@ class Parts:
                 self._names.setdefault(id(parameter), f"{owner}.{name}")
 
     def capture(self) -> tuple[dict[str, Any], Tensors]:
-        """Weights and optimizer state are shared. What a forward pass can move is copied."""
+        """Weights and optimizer state are shared. What can move before the optimizer is copied."""
         tensors: Tensors = {}
         weights = {
             name: one.clone() if _is_buffer(one) else one
@@ -64,12 +61,11 @@ class Parts:
             "model": encode(weights, "model", tensors),
             "optimizer": encode(self._optimizer_state(), "optimizer", tensors),
         }
-        shared = len(tensors)
         for name, one in self._others.items():
+            known = len(tensors)
             parts[name] = encode(one.state_dict(), name, tensors)
-        for path in list(tensors)[shared:]:
-            if tensors[path].numel() <= _SMALL_ELEMENTS:
-                tensors[path] = tensors[path].clone()
+            if not isinstance(one, Optimizer):
+                tensors |= {path: tensors[path].clone() for path in list(tensors)[known:]}
         return parts, tensors
 
     def load(self, snapshot: Snapshot) -> None:

@@ -10,6 +10,9 @@ from regrow.core.messages import EncodedValues, Published
 from regrow.core.model import Model
 from regrow.training.encoding import Tensors, describe, dtype_named
 
+_SAMPLES = 8
+_SAMPLED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 class Head(Model):
     """Everything but the tensors' contents. A checkpoint stores it as `state.json`."""
@@ -65,14 +68,28 @@ class Mark:
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot: Snapshot | None = snapshot
-        self._versions = [tensor._version for tensor in snapshot.tensors.values()]
+        self.taken = snapshot
+        self._void = False
+        self._versions = self._read_versions()
+        self._samples = self._read_samples()
 
     def void(self) -> None:
-        self._snapshot = None
+        self._void = True
 
     def snapshot(self) -> Snapshot | None:
-        snapshot = self._snapshot
-        if snapshot and self._versions == [tensor._version for tensor in snapshot.tensors.values()]:
-            return snapshot
-        return None
+        if self._void or self._versions != self._read_versions():
+            return None
+        same = torch.allclose(self._samples, self._read_samples(), 0, 0, equal_nan=True)
+        return self.taken if same else None
+
+    def _read_versions(self) -> list[int]:
+        return [tensor._version for tensor in self.taken.tensors.values()]
+
+    def _read_samples(self) -> torch.Tensor:
+        """A few values of each weight, because torch counts no version for a write to `.data`."""
+        rows = [
+            tensor[(-1,) * (tensor.dim() - 1)][:_SAMPLES] if tensor.dim() else tensor[None]
+            for path, tensor in self.taken.tensors.items()
+            if path.startswith("model.") and tensor.numel() and tensor.dtype in _SAMPLED_TYPES
+        ]
+        return torch.cat([row.to(rows[0].device) for row in rows] or [torch.empty(0)])

@@ -64,7 +64,7 @@ class Store:
         target, draft = self.root / layout.folder_name(snapshot.step), self._partial()
         for leftover in self.root.glob(f"{_PARTIAL}*"):
             _remove(leftover)
-        if target.exists() and _is_whole(target):
+        if target.exists() and _holds(target, snapshot.head):
             return target
         try:
             self._write_draft(snapshot, draft, writer())
@@ -115,7 +115,7 @@ class Store:
 
 def load(folder: Path) -> Snapshot:
     _verify(folder)
-    snapshot = Snapshot.allocate(Head.model_validate_json((folder / _HEAD).read_bytes()))
+    snapshot = Snapshot.allocate(_read_head(folder))
     _call_dcp(lambda: dcp.load(_nested(snapshot.tensors), checkpoint_id=folder, no_dist=True))
     return snapshot
 
@@ -144,6 +144,10 @@ def _read_marker(folder: Path) -> layout.Marker:
         raise Damaged(f"{layout.MARKER} is missing or unreadable") from None
 
 
+def _read_head(folder: Path) -> Head:
+    return Head.model_validate_json((folder / _HEAD).read_bytes())
+
+
 def _verify(folder: Path) -> None:
     checksums = _read_marker(folder).sha256
     for name in {_HEAD, ".metadata", *checksums}:
@@ -153,12 +157,13 @@ def _verify(folder: Path) -> None:
             raise Damaged(f"{name} does not match its checksum")
 
 
-def _is_whole(folder: Path) -> bool:
+def _holds(folder: Path, head: Head) -> bool:
+    """Whether an earlier pass has saved this step already."""
     try:
         _verify(folder)
     except (Damaged, BadInput):
         return False
-    return True
+    return _read_head(folder).schedule == head.schedule
 
 
 def _sha256(path: Path) -> str:

@@ -1,11 +1,16 @@
 """The loop's host for one generation under `regrow run`."""
 
+import logging
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from torch.distributed.c10d_logger import _c10d_logger
+
 from regrow.core import events as ev
+from regrow.core.checkpoint import is_milestone
 from regrow.core.diagnosis import mentions_lost_peer
 from regrow.core.errors import BadInput
 from regrow.core.messages import EncodedValues, Join, Progress
@@ -20,6 +25,10 @@ from regrow.training.writer import Writer
 
 class Interrupted(BaseException):
     """Leaves the user's function. Not an `Exception`, so that `except Exception` lets it pass."""
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    return mentions_lost_peer(f"{type(error).__name__}: {error}")
 
 
 class SupervisedHost(Host):
@@ -45,12 +54,35 @@ class SupervisedHost(Host):
         self.start, self._rung, self._source = found
         self.mark = Mark(self.start) if self.start else None
 
-    def returned(self) -> None:
-        """The function has returned, so a loop that was left early was left by `break`."""
-        if self._broken_off:
-            self.finished(self._broken_off)
+    def dismissed(self) -> None:
+        """Every rank has returned, so a loop that was left early was left by `break`.
+
+        One rank's return does not show that: the script may have swallowed a fault's error.
+        """
+        if self._broken_off and self.rank == 0:
+            self._writer.save(self._broken_off)
             self._report(step=self._broken_off.step)
-        self._writer.wait()
+            self._writer.wait()
+
+    @contextmanager
+    def interrupting_collectives(self) -> Iterator[None]:
+        """The script's own collective, when a fault ends it, must also pass `except Exception`.
+
+        torch logs a collective's error before raising it, and a filter on that log may raise.
+        """
+        thread = threading.current_thread()
+
+        def interrupt(_: logging.LogRecord) -> bool:
+            error = sys.exception()
+            if error and threading.current_thread() is thread and _is_lost_peer(error):
+                raise Interrupted from error
+            return True
+
+        _c10d_logger.addFilter(interrupt)
+        try:
+            yield
+        finally:
+            _c10d_logger.removeFilter(interrupt)
 
     @property
     def stop_wanted(self) -> bool:
@@ -66,7 +98,7 @@ class SupervisedHost(Host):
         try:
             yield
         except RuntimeError as error:
-            if mentions_lost_peer(f"{type(error).__name__}: {error}"):
+            if _is_lost_peer(error):
                 raise Interrupted from error
             raise
         if self.group.aborted:
@@ -110,10 +142,11 @@ class SupervisedHost(Host):
         self.mark, self.shares_memory, self.start = mark, True, None
         if self.rank != 0:
             return
-        snapshot, plan = mark.snapshot(), self.plan
-        assert snapshot
+        snapshot, plan = mark.taken, self.plan
         if plan.start_from:
             self._start_history_at(snapshot)
+        elif self._rung == "in-process" and is_milestone(plan.checkpoints, snapshot.step):
+            self._writer.save(snapshot.on_host(copy=True))  # a lost rank 0 may not have
         reason = f"state from {self._source}"
         if self._rung == "storage" and plan.attempt:
             reason += ", as no worker held a whole step"
@@ -135,7 +168,8 @@ class SupervisedHost(Host):
         if self.group.aborted:
             raise Interrupted
         self.mark = mark
-        if self.rank == 0 and (snapshot := mark.snapshot()):
+        if self.rank == 0:
+            snapshot = mark.taken
             self._writer.after_step(snapshot)
             self._report(step=snapshot.step, loss=totals.loss, values=snapshot.head.values.now)
         if totals.flags.stop:

@@ -40,6 +40,7 @@ class Worker:
         self._stop = threading.Event()
         self._ended_generation = 0
         self._host: SupervisedHost | None = None
+        self._returned_from: SupervisedHost | None = None
         self._writer: Writer | None = None
         self._generators: Generators | None = None
         self._held: Snapshot | None = None
@@ -62,7 +63,8 @@ class Worker:
                         self._save(save)
                     case msg.Pause() if self._writer:
                         self._writer.wait()
-                    case msg.Dismiss():
+                    case msg.Dismiss() if self._returned_from:
+                        self._returned_from.dismissed()
                         self._close_group()
                         return self._result
                     case msg.Halt():
@@ -114,13 +116,15 @@ class Worker:
 
     def _take_part(self, join: msg.Join) -> None:
         self._close_group()
-        plan = join.plan
+        self._returned_from, plan = None, join.plan
         self._writer = self._writer or Writer(plan, self._link.send)
         self._writer.enter(plan, shut_out_others=join.rank == 0)
         host = self._host = SupervisedHost(join, self._link, self._writer, self._stop)
         os.environ.update(join.environment)
         returned = plan.generation > self._ended_generation and self._enter(host)
+        self._returned_from = host if returned else None
         if returned:
+            self._writer.wait()
             self._link.send(ev.WorkerReturned(generation=plan.generation, rank=join.rank))
         else:
             self._close_group()
@@ -137,8 +141,8 @@ class Worker:
             # Set-up draws the same numbers at each entry, say for a random split of the data.
             self._generators = self._generators or Generators(place.device)
             self._generators.put_back()
-            self._call(Run(plan.run_id, Path(plan.output_dir), place, host))
-            host.returned()
+            with host.interrupting_collectives():
+                self._call(Run(plan.run_id, Path(plan.output_dir), place, host))
         except Interrupted as interrupt:
             if interrupt.__cause__:
                 self._report(interrupt.__cause__, host)

@@ -28,6 +28,7 @@ class _Worker:
     ending: bool = False  # at the agent's wish, so that its exit is no fault
     orders_sent: int = 0
     orders_done: int = 0
+    orders_before_join: int = 0
     held_step: int | None = None
     last_words: ev.WorkerFailed | None = None
 
@@ -151,6 +152,7 @@ class Crew:
         environment = launch.environment(order.plan, order.node_rank, local)
         worker = self._workers.get(local) or self._fork(local, environment)
         worker.rank = int(environment["RANK"])
+        worker.orders_before_join = worker.orders_sent
         worker.order(msg.Join(plan=order.plan, rank=worker.rank, environment=environment))
 
     def _fork(self, local: int, environment: dict[str, str]) -> _Worker:
@@ -210,6 +212,10 @@ class Crew:
         report = failure.from_exit(code, self._generation, tail, memory_ran_out=self._oom.fired())
         if worker.on_standby or worker.rank is None:
             self._on_standby_exit(worker, worker.last_words or report)
+        elif worker.serving and worker.orders_done < worker.orders_before_join:
+            # It was still leaving the last generation, so this must not count against the new one.
+            self._send(ev.Notice(reason=f"rank {worker.rank} {report.error} before it rejoined"))
+            self._fork_again(worker)
         elif code == 0:
             self._send(ev.WorkerFinished(generation=self._generation, rank=worker.rank))
         elif not worker.last_words:
@@ -219,6 +225,9 @@ class Crew:
         """The script may need a rank in order to load, so this counts against nobody."""
         again = report.how == "signal"
         self._send(ev.WarmingFailed(node="", error=report.error, try_again=again))
+        self._fork_again(worker)
+
+    def _fork_again(self, worker: _Worker) -> None:
         if worker.rank is not None and self.assignment:
             self._place(self.assignment, worker.local_rank)
             started = self.report_started(reports_steps=True)

@@ -27,7 +27,8 @@ from regrow.infra.agent.uplink import Uplink
 _PROBE_SECONDS = 4 * probes.COLLECTIVE_SECONDS
 _LAST_SAVE_SECONDS = 600.0
 _LAST_GRACE_SECONDS = 30.0
-_STORE_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.2
+_STOP_NEWS_SECONDS = 2.0
 
 
 def run_agent(settings: Settings, spec: JobSpec, script: Script) -> NoReturn:
@@ -55,7 +56,8 @@ class Agent:
         self._leave = asyncio.Event()
         self._uplink = Uplink(settings, lambda call: self._start(self._answer(call)))
         self._template = Template(channel, on_lost=lambda: os._exit(1))
-        self._crew = Crew(self._template, script, self._uplink.send)
+        self._crew = Crew(self._template, script, self._report)
+        self._job_is_stopping = False
         self._stores: dict[str, dist.TCPStore] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -64,7 +66,12 @@ class Agent:
         linked = asyncio.create_task(self._uplink.keep_linked())
         told = asyncio.create_task(self._leave.wait())
         await asyncio.wait([linked, told], return_when=asyncio.FIRST_COMPLETED)
-        # With a controller, the node only has to go: its peers hold the state.
+        # A scheduler or a shutdown signals every process of the job at once, and the controller
+        # then needs this node for the checkpoint. Otherwise it only has to go.
+        if self._uplink.connected:
+            await asyncio.sleep(_STOP_NEWS_SECONDS)
+        while self._job_is_stopping and self._uplink.connected:
+            await asyncio.sleep(_POLL_SECONDS)
         if not self._uplink.connected:
             await self._save_alone()
 
@@ -75,6 +82,16 @@ class Agent:
                     await self._crew.pause()
                     await self._crew.save(msg.Save(rank=0))
         await self._crew.halt(msg.Halt(grace_seconds=_LAST_GRACE_SECONDS))
+
+    def _report(self, message: msg.NodeMessage) -> None:
+        def unless_the_node_got_it_too() -> None:
+            if not self._leave.is_set():
+                self._uplink.send(message)
+
+        if isinstance(message, ev.StopRequested):  # a worker has received SIGTERM
+            asyncio.get_running_loop().call_later(_POLL_SECONDS, unless_the_node_got_it_too)
+        else:
+            self._uplink.send(message)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -105,12 +122,14 @@ class Agent:
             case msg.Interrupt():
                 self._crew.interrupt(order)
             case msg.Pause():
+                self._job_is_stopping = True
                 return msg.Reply(held=await self._crew.pause())
             case msg.Save():
                 await self._crew.save(order)
             case msg.Dismiss():
                 self._crew.dismiss()
             case msg.Halt():
+                self._job_is_stopping |= self._leave.is_set()
                 await self._crew.halt(order)
         return None
 
@@ -149,7 +168,7 @@ class Agent:
                 await self._crew.report_started(reports_steps=False)
                 return
             in_use = store.num_keys() > 0
-            await asyncio.sleep(_STORE_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _check(self, order: msg.Check) -> msg.Findings:
         scratch = self._settings.scratch if order.on_trial else None

@@ -26,6 +26,8 @@ _DEFAULTS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "PYTHONUNBUFFERED": "1",
+    # A preloaded library may ask whether there is a GPU. Asked of CUDA, that spoils every fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 # Inherited from a launcher around `regrow` itself, these would reach a spare's workers.
 _RANK_VARIABLES = ("RANK", "ROLE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")

@@ -85,6 +85,13 @@ def test_a_killed_worker_moves_to_the_spare_only_if_loading_is_slow(training, lo
     assert (tuple(placed.members) != training.members) == moves
 
 
+def test_a_checkpoint_that_could_not_be_loaded_does_not_excuse_a_stop_from_saving(training):
+    state = apply(training, ev.CheckpointSaved(step=189, path="", seconds=0))
+    assert recovery.savers(state, {0: 87}) == []
+    state = apply(state, ev.StateRestored(generation=1, step=1, rung="storage", reason=""))
+    assert recovery.savers(state, {0: 86, 1: 87}) == [1, 0]
+
+
 def checked(state, *probes, platform=""):
     state = apply(state, ev.NodeJoined(node="new", host="", pid=1))
     for name, passed in probes:

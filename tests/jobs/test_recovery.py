@@ -46,7 +46,8 @@ def test_each_node_can_be_lost_in_turn_and_the_spare_is_refilled(site):
     before = job.until_training(spares=1)
     for generation, victim in enumerate(nodes_with(before, "active"), start=2):
         [spare] = nodes_with(before, "spare")
-        os.killpg(victim["pid"], signal.SIGKILL)
+        # SIGTERM to a whole node is that node shutting down, and no request to stop the job.
+        os.killpg(victim["pid"], signal.SIGTERM if generation == 3 else signal.SIGKILL)
         after = job.until_training(spares=1, generation=generation)
         workers = {node["id"]: node["worker_pids"] for node in nodes_with(after, "active")}
         kept = [node for node in nodes_with(before, "active") if node["id"] != victim["id"]]
@@ -105,9 +106,9 @@ def test_a_second_fault_can_land_in_a_recovery_or_after_the_loop(site):
         fault(2, 4, "forward"),
         fault(0, None, "setup", "kill-node", after=0),
         fault(1, None, "setup", after=1),
-        fault(0, None, "end"),
+        fault(0, None, "end", "kill-node"),
     ]
-    job = site.trainer({"faults": faults, "ddp": True}, nodes=3, spares=1)
+    job = site.trainer({"faults": faults, "ddp": True}, nodes=3)
     job.run()
     job.assert_faults_fired()
     job.assert_undisturbed_result()
@@ -115,28 +116,76 @@ def test_a_second_fault_can_land_in_a_recovery_or_after_the_loop(site):
     assert not any(job.values("diagnosed", "counted"))
 
 
-def test_the_peer_that_is_sending_can_die(site):
-    (site.folder / "sitecustomize.py").write_text(DIES_WHILE_SENDING)
+@pytest.mark.parametrize(("rank", "call"), [(0, "isend"), (1, "init_process_group")])
+def test_a_peer_can_die_while_it_sends_state_or_while_the_ranks_connect(site, rank, call):
+    (site.folder / "sitecustomize.py").write_text(DIES_IN_A_CALL.format(rank=rank, call=call))
     faults = [fault(2, 5, "forward")]
     job = site.trainer({"faults": faults}, nodes=3, env={"PYTHONPATH": str(site.folder)})
     job.run()
     job.assert_faults_fired()
-    assert (site.folder / "died-sending").exists()
+    assert (site.folder / "died").exists()
     job.assert_undisturbed_result()
     assert job.values("state_restored", "rung") == ["new", "in-process"]
     assert len(job.events("diagnosed")) == 2
 
 
-DIES_WHILE_SENDING = """
+DIES_IN_A_CALL = """
 import os, pathlib, signal, torch.distributed as dist
-isend, marker = dist.isend, pathlib.Path("died-sending")
-def dying(*args):
-    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1" and not marker.exists():
-        marker.touch()
+call = dist.{call}
+def dying(*args, **kwargs):
+    if (os.getenv("TORCHELASTIC_RESTART_COUNT"), os.getenv("RANK")) == ("1", "{rank}"):
+        if "{call}" == "init_process_group":  # leave an address for its peers to wait on
+            import threading
+            threading.Thread(target=call, args=args, kwargs=kwargs).start()
+            while kwargs["store"].num_keys() < 3:
+                pass
+        pathlib.Path("died").touch()
         os.kill(os.getpid(), signal.SIGKILL)
-    return isend(*args)
-dist.isend = dying
+    return call(*args, **kwargs)
+dist.{call} = dying
 """
+
+SWALLOWS = """
+import os, pathlib, signal, torch, torch.distributed as dist, regrow
+
+@regrow.resilient
+def train(run):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    data = run.data(torch.ones(4, 1), global_batch=4, micro_batch=2)
+    def dies_before(collective, step):
+        marker = pathlib.Path(f"fired-{step.number}")
+        if run.rank == 1 and step.number == collective and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        for step in run.steps(12, data=data, model=model, optimizer=optimizer):
+            for x in step.micro_batches():
+                step.backward(model(x).mean())
+            dies_before(4, step)
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+            try:
+                dies_before(8, step)
+                dist.all_reduce(torch.ones(1))
+                optimizer.step()
+            except Exception:
+                print("skipped a step")
+    except Exception:
+        print("left the loop")
+    print("weight", model.weight.item())
+train()
+"""
+
+
+def test_a_script_that_swallows_exceptions_neither_skips_a_step_nor_ends_early(site):
+    job = site.script(SWALLOWS, nodes=2)
+    said = job.run().stdout
+    assert len(list(site.folder.glob("fired-*"))) == 2
+    assert "left the loop" in said
+    assert "skipped a step" not in said
+    assert "weight -12.0" in said
+    assert job.values("state_restored", "rung") == ["new", "in-process", "in-process"]
 
 
 def test_all_ranks_end_on_the_same_step_when_the_data_runs_out(site):

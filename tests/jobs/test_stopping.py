@@ -21,11 +21,16 @@ def test_every_way_of_stopping_saves_at_an_agreed_step_and_loses_none(site):
     def one_rank(status):
         os.kill(nodes_with(status, "active")[-1]["worker_pids"][0], signal.SIGTERM)
 
+    def every_process(_):
+        for process in site.processes():
+            process.terminate()
+
     ways = [
         lambda _: os.killpg(job.process.pid, signal.SIGINT),
         lambda _: job.process.terminate(),
         lambda _: site.regrow("stop", "job"),
         one_rank,
+        every_process,
     ]
     job, step = site.trainer(ENDLESS, nodes=3, spares=1), 0
     for generation, stop in enumerate(ways, start=1):
@@ -36,7 +41,7 @@ def test_every_way_of_stopping_saves_at_an_agreed_step_and_loses_none(site):
         [step] = last_steps(job)
         status = job.status()
         assert (status["state"], status["step"], job.checkpoints()[-1]) == ("stopped", step, step)
-    job.start().until_training(spares=1, generation=5, step=step + 1)
+    job.start().until_training(spares=1, generation=6, step=step + 1)
     job.finish()
     job.assert_undisturbed_result()
     steps = [note["step"] for note in job.notes("samples") if note["rank"] == 0]

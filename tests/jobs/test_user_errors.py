@@ -56,6 +56,30 @@ def test_the_restart_budget_is_the_job_s_and_not_each_node_s(site):
     assert_no_node_blamed(job)
 
 
+SLOW_EXIT = """
+import atexit, os, pathlib, sys, time, regrow
+
+def linger():
+    while not pathlib.Path("attempt-1").exists():
+        time.sleep(0.01)
+
+@regrow.resilient
+def train(run):
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        atexit.register(linger if run.rank else lambda: None)
+        sys.exit(1)
+
+pathlib.Path("attempt-" + os.environ["TORCHELASTIC_RESTART_COUNT"]).touch()
+train()
+"""
+
+
+def test_a_rank_that_is_slow_to_exit_does_not_count_against_the_next_generation(site):
+    job = site.script(SLOW_EXIT, nodes=2, recovery={"max_restarts": 1})
+    job.run()
+    assert job.values("diagnosed", "counted") == [True]
+
+
 @pytest.mark.parametrize(
     ("source", "error"),
     [("import no_such_module", "ModuleNotFoundError"), ("def broken(:", "SyntaxError")],

@@ -1,6 +1,8 @@
 """The API's contract, in one process."""
 
 import random
+import socket
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from torch.utils.data import DataLoader
 
 import regrow
 from regrow.core.errors import BadInput
+from regrow.core.messages import ARRIVED_KEY, Address
+from regrow.training.group import Group, Place
 
 ONES = torch.ones(8, 2)
 
@@ -156,3 +160,23 @@ def test_the_module_inside_a_ddp_wrapper_is_refused():
 def test_a_sharded_model_is_refused():
     with pytest.raises(BadInput, match="sharded"):
         train_with(proper, model=lambda: fully_shard(nn.Linear(2, 1)))
+
+
+def test_no_wait_on_a_peer_has_a_short_timeout():
+    """gloo's send and recv keep the timeout that the group was made with."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = Address(host="127.0.0.1", port=listener.getsockname()[1])
+    store = dist.TCPStore(
+        address.host,
+        address.port,
+        None,
+        True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    group = Group(address)
+    with mock.patch.object(dist, "init_process_group", wraps=dist.init_process_group) as init:
+        group.form(Place(0, 1, torch.device("cpu")))
+    group.close()
+    assert store.check([ARRIVED_KEY])
+    assert init.call_args.kwargs["timeout"].days >= 1

@@ -64,6 +64,14 @@ def test_a_background_save_holds_the_values_of_its_step_and_holds_up_no_step(tmp
     assert_same(store.load(Path(reports[-1].path)).tensors, snapshot_at(19).tensors)
 
 
+def test_a_step_is_saved_again_only_if_its_data_has_changed(tmp_path):
+    checkpoints = store_in(tmp_path)
+    for schedule in ({}, {}, {"seed": 1}):
+        folder = checkpoints.save(snapshot_at(1).but(schedule=schedule), lambda: FENCE)
+    assert store.load(folder).head.schedule == {"seed": 1}
+    assert len(list(tmp_path.glob("set-aside/*"))) == 1
+
+
 def test_a_writer_that_was_replaced_cannot_commit(tmp_path):
     checkpoints = store_in(tmp_path)
 
@@ -150,13 +158,16 @@ def test_capturing_a_fresh_optimizer_moves_nothing():
     assert not parts.optimizers[0].state
 
 
-def test_a_mark_outlasts_a_forward_pass_and_not_a_change_to_the_weights():
+@pytest.mark.parametrize("reach", [torch.Tensor.detach, lambda weight: weight.data])
+def test_a_mark_outlasts_a_forward_pass_and_an_ema_and_not_a_change_to_the_weights(reach):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
-    mark = Mark(snapshot_of(parts_of(model)))
+    ema = torch.nn.LayerNorm(5000)
+    mark = Mark(snapshot_of(parts_of(model, ema=ema)))
+    reach(ema.bias).add_(1)
+    assert not mark.snapshot().tensors["state.ema.bias"].any()
     model(torch.randn(4, 2) + 3).sum().backward()
     assert mark.snapshot().tensors["model.1.running_mean"].tolist() == [0, 0]
-    with torch.no_grad():
-        model[0].weight.clamp_(-0.1, 0.1)
+    reach(model[0].weight).mul_(0.99)
     assert mark.snapshot() is None
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
 import regrow
@@ -92,6 +93,24 @@ def test_token_losses_are_weighted_by_their_count():
     )
     assert loss == pytest.approx(loss_of(x, y).item())
     torch.testing.assert_close(model.weight.grad, expected)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda model: model, DistributedDataParallel], ids=["plain", "ddp"]
+)
+def test_a_micro_batch_of_weight_zero_adds_nothing_even_if_its_gradient_is_nan(wrap):
+    net, mask = nn.Linear(1, 1), torch.tensor([0.0] * 4 + [1.0] * 4)
+
+    @regrow.resilient
+    def train(run):
+        model, optimizer = wrap(net), torch.optim.SGD(net.parameters(), 0.1)
+        data = run.data(mask[:, None], global_batch=8, micro_batch=4, shuffle=False)
+        for step in run.steps(1, data=data, model=model, optimizer=optimizer):
+            for kept in step.micro_batches():
+                step.backward((model(kept) * kept).sum() / kept.sum(), kept.sum())
+
+    train()
+    assert (net.weight.grad.item(), net.bias.grad.item()) == (1, 1)
 
 
 def test_batchnorm_moves_once_a_step_by_the_mean_over_samples():
