@@ -1,204 +1,27 @@
-"""The `regrow` command. Each command imports what it needs, so that none pays for another."""
+"""The entry point of the `regrow` command."""
 
 import os
+import signal
 import sys
-from pathlib import Path
-from typing import Annotated, Any
-
-import typer
-from typer.core import TyperCommand
 
 from regrow.core.errors import BadInput
 from regrow.core.text import printable
 
 EXIT_BAD_INPUT = 2
-
-app = typer.Typer(
-    help="Self-healing PyTorch training. Start with `regrow demo`.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.")]
-AnyName = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A job's name.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")]
-Force = Annotated[bool, typer.Option("--force", help="Do not wait for a checkpoint.")]
-
-
-def _version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"regrow {version('regrow')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
-
-
-@app.command()
-def demo(
-    data: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Text to train on, in place of Python's.")
-    ] = None,
-    steps: Annotated[int, typer.Option(min=60, help="How long to train.")] = 400,
-) -> None:
-    """Train, break nodes, recover, and check the result against an undisturbed run."""
-    from regrow.cli.demo import run_demo
-
-    run_demo(data, steps)
-
-
-class _RunCommand(TyperCommand):
-    """What follows a script is the script's. What follows a job file is ours."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        valued = {
-            flag for one in self.params if not getattr(one, "is_flag", True) for flag in one.opts
-        }
-        words = [
-            word
-            for before, word in zip(["", *args], args, strict=False)
-            if not word.startswith("-") and before not in valued
-        ]
-        ctx.allow_interspersed_args = bool(words) and _is_job_file(words[0])
-        return super().parse_args(ctx, args)
-
-
-def _is_job_file(word: str) -> bool:
-    return word.lower().endswith((".yaml", ".yml", ".json"))
-
-
-@app.command(cls=_RunCommand)
-def run(
-    words: Annotated[
-        list[str],
-        typer.Argument(metavar="JOB.yaml | SCRIPT [ARGS]...", help="Options go before a script."),
-    ],
-    name: Annotated[str | None, typer.Option(help="By default the file's stem.")] = None,
-    nodes: Annotated[int | None, typer.Option(help="Nodes that train. By default 1.")] = None,
-    spares: Annotated[int | None, typer.Option(help="Warm nodes that stand by.")] = None,
-    nproc_per_node: Annotated[
-        str | None,
-        typer.Option("--nproc-per-node", "--nproc_per_node", help="By default one per GPU, or 1."),
-    ] = None,
-    module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name.")] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Accept a changed command.")] = False,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Set the earlier run aside.")] = False,
-    start_from: Annotated[
-        str | None,
-        typer.Option("--from", metavar="CHECKPOINT", help="A checkpoint's folder, or its step."),
-    ] = None,
-) -> None:
-    """Run a job. Running the same name again resumes it.
-
-    Exit code: 0 succeeded, 1 failed, 2 bad input, 3 stopped.
-    """
-    from regrow.cli import running
-    from regrow.infra import specs
-
-    given = {"name": name, "nodes": nodes, "spares": spares, "procs_per_node": nproc_per_node}
-    overrides = {key: value for key, value in given.items() if value is not None}
-    if module or not _is_job_file(words[0]):
-        spec = specs.from_command(["-m"] * module + words, overrides)
-    elif len(words) > 1:
-        raise BadInput(f"{words[1]!r} follows a job file. Put arguments in its `command`.")
-    else:
-        spec = specs.from_file(Path(words[0]), overrides)
-    running.run(spec, detach=detach, resume=resume, fresh=fresh, start_from=start_from)
-
-
-@app.command()
-def validate(file: Path, as_json: AsJson = False) -> None:
-    """Print the resolved job file, or every error in it."""
-    from regrow.cli import reading
-
-    reading.validate(file, as_json=as_json)
-
-
-@app.command()
-def status(name: AnyName = None, as_json: AsJson = False) -> None:
-    """Show one job with its nodes, or list them all."""
-    from regrow.cli import reading
-
-    reading.status(name, as_json=as_json)
-
-
-@app.command()
-def events(name: Name, as_json: AsJson = False, follow: Follow = False) -> None:
-    """Print the job's journal, one event a line."""
-    from regrow.cli import reading
-
-    reading.events(name, as_json=as_json, follow=follow)
-
-
-@app.command()
-def logs(
-    name: Name,
-    rank: Annotated[int | None, typer.Option(min=0, help="Only this rank's.")] = None,
-    follow: Follow = False,
-) -> None:
-    """Print the workers' output."""
-    from regrow.cli import reading
-
-    reading.logs(name, rank, follow=follow)
-
-
-@app.command()
-def stop(name: Name, force: Force = False) -> None:
-    """Save at an agreed step and stop the job."""
-    from regrow.cli import control
-
-    control.stop(name, force=force)
-
-
-@app.command()
-def fault(
-    name: Name,
-    kind: Annotated[str, typer.Argument(help="kill-worker, kill-node or freeze-node.")],
-    node: Annotated[
-        str | None, typer.Option(metavar="ID", help="By default the last active one.")
-    ] = None,
-) -> None:
-    """A fire drill: break a running job with a real signal."""
-    from regrow.infra import drills
-    from regrow.infra.home import JobFolder
-
-    print(drills.inject(JobFolder.existing(name), kind, node))
-
-
-@app.command()
-def ui(name: AnyName = None) -> None:
-    """Print the Prefect UI's address, and start the server if need be."""
-    from regrow.cli import control
-
-    control.ui(name)
-
-
-@app.command()
-def down(force: Force = False) -> None:
-    """Stop everything that Regrow started under this home. Jobs save first."""
-    from regrow.cli import control
-
-    control.down(force=force)
+EXIT_INTERRUPTED = 128 + signal.SIGINT
 
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):  # a worker's text may not fit the locale
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
+        from regrow.cli.commands import app  # in here, so that an early Ctrl-C is quiet
+
         app(prog_name="regrow")
     except BadInput as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(EXIT_INTERRUPTED)
     except BrokenPipeError:
         os._exit(0)

@@ -36,7 +36,12 @@ def validate(file: Path, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(spec.model_dump(mode="json"), indent=2))
     else:
-        YAML().dump(spec.model_dump(mode="json", exclude_none=True), sys.stdout)
+        YAML().dump(
+            spec.model_dump(
+                mode="json",
+            ),
+            sys.stdout,
+        )
 
 
 def status(name: str | None, *, as_json: bool) -> None:
@@ -109,10 +114,15 @@ def events(name: str, *, as_json: bool, follow: bool) -> None:
 
 def logs(name: str, rank: int | None, *, follow: bool) -> None:
     folder = JobFolder.existing(name)
-    reader = LogReader(folder.log, rank)
+    reader, shown = LogReader(folder.log, rank), False
     for _ in _rounds(folder, follow=follow):
         for line in reader.read():
             print(line)
+            shown = True
+    if not shown:
+        print(
+            f"{name} has no output{'' if rank is None else f' from rank {rank}'}.", file=sys.stderr
+        )
 
 
 def _rounds(folder: JobFolder, *, follow: bool) -> Iterator[None]:

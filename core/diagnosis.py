@@ -39,7 +39,7 @@ def describe(sign: Sign) -> str:
     if sign.how in ("exit", "signal", "oom"):
         return f"{where} {sign.error}"
     at = "" if sign.step is None else f" in step {sign.step}"
-    first_line = sign.error.partition("\n")[0]
+    first_line = sign.error.partition("\n")[0].rstrip(".")
     return f"{where} failed{at}: {first_line:.300}"
 
 
@@ -88,12 +88,13 @@ def diagnose(state: JobState, spec: JobSpec, now: float) -> ev.Diagnosed | None:
 def _blame_the_job(state: JobState, spec: JobSpec, sign: ev.WorkerFailed) -> ev.Diagnosed:
     limit = spec.recovery.max_restarts
     cause: ev.Cause = "out_of_memory" if sign.how == "oom" else "script_error"
-    what, hopeless = describe(sign), None
+    what, hopeless, evidence = describe(sign), None, sign.traceback
     if sign.how == "import_error":
         hopeless = "a retry cannot cure an import or syntax error"
     elif is_victim(sign) and state.generation.returned:
         what = f"rank {min(state.generation.returned)} returned while rank {sign.rank} needed it"
         hopeless = "all ranks must leave the loop at one step, and make the same collective calls"
+        evidence = ""  # the waiting rank's traceback points nowhere
     elif is_victim(sign):
         cause, what = "connection_error", f"{what}, and no node or worker failed"
     if not hopeless and state.restarts >= limit:
@@ -105,5 +106,5 @@ def _blame_the_job(state: JobState, spec: JobSpec, sign: ev.WorkerFailed) -> ev.
         counted=True,
         crash_step=None if is_victim(sign) else sign.step,
         reason=f"{what}; {hopeless or f'restart {state.restarts + 1} of {limit}'}",
-        evidence=sign.traceback,
+        evidence=evidence,
     )

@@ -43,7 +43,8 @@ def parse_yaml(text: bytes, source: str) -> dict[str, Any]:
         document = YAML(typ="base", pure=True).load(text)
     except DuplicateKeyError as error:
         line = error.problem_mark.line + 1
-        raise BadInput(f"{source}, line {line}: this key is given twice. Keep one.") from None
+        key = str(error.problem).partition(" with value")[0]  # the value may be a credential
+        raise BadInput(f"{source}, line {line}: {key}. Keep one.") from None
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1
         raise BadInput(f"{source}, line {line}: not valid YAML: {error.problem}") from None

@@ -19,8 +19,10 @@ def times_of(event: ev.Recovered) -> str:
 
 
 def _recovered(event: ev.Recovered) -> str:
-    redone = "" if event.steps_redone is None else f"; {count(event.steps_redone, 'step')} redone"
-    return f"incident {event.incident} healed in {times_of(event)}: {event.reason}{redone}"
+    if event.steps_redone is None:  # whether that has healed it, only the script knows
+        return f"incident {event.incident}: {event.reason} after {times_of(event)}"
+    redone = count(event.steps_redone, "step")
+    return f"incident {event.incident} healed in {times_of(event)}: {event.reason}; {redone} redone"
 
 
 def _checked(event: ev.NodeChecked) -> str:

@@ -37,7 +37,10 @@ def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequeste
 
 
 def _calm(state: JobState) -> bool:
-    return state.incident is None or state.waiting is not None
+    """No recovery is in a hurry. Redoing the steps since a checkpoint may take minutes."""
+    restored = state.incident.restored if state.incident else None
+    redoing = state.running and restored is not None and restored.rung == "storage"
+    return state.incident is None or state.waiting is not None or redoing
 
 
 def _backing_off(state: JobState, now: float) -> bool:

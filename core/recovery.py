@@ -143,6 +143,12 @@ def stop_seconds(state: JobState, spec: JobSpec) -> float:
     return spec.recovery.stop_timeout or (600.0 if state.resilient else 30.0)
 
 
+def last_step(state: JobState, reported: int) -> int:
+    """Where the job stands. After a fall to storage, that may be short of where it has been."""
+    saved = state.checkpoint.step if state.checkpoint else 0
+    return max(reported, saved) if reported else state.step
+
+
 def ending(state: JobState) -> ev.JobEnded:
     """How a job ends that is closing for a verdict or on request."""
     if verdict := state.verdict:

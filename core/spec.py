@@ -10,6 +10,9 @@ from regrow.core.command import command_stem
 from regrow.core.model import Model
 from regrow.core.units import Every, EveryOrAuto, Seconds
 
+_SHELL_OPERATORS = {">", ">>", "<", "2>", "2>&1", "|", "||", "&", "&&", ";"}
+_SET_BY_REGROW = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+
 
 def check_name(name: str) -> str:
     """A name becomes a folder, so it must not be able to leave its parent or pass for a flag."""
@@ -43,7 +46,18 @@ def _check_folder(path: str) -> str:
 
 
 def _split_command(value: object) -> object:
-    return shlex.split(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    unquoted = re.sub(r"'[^']*'|\"[^\"]*\"", "_", value)
+    if operators := _SHELL_OPERATORS.intersection(unquoted.split()):
+        raise ValueError(f"has {min(operators)!r}, but no shell runs it. Use [sh, -c, '...']")
+    return shlex.split(value)
+
+
+def _refuse_rank_variables(name: str) -> str:
+    if name in _SET_BY_REGROW:
+        raise ValueError("is set by Regrow for each worker. Remove it")
+    return name
 
 
 def _refuse_launcher(words: list[str]) -> list[str]:
@@ -61,6 +75,12 @@ def _parse_procs(value: object) -> int | Literal["auto"]:
     if str(value).isdecimal() and int(str(value)) > 0:
         return int(str(value))
     raise ValueError("must be `auto` or a whole number, at least 1")
+
+
+def _check_heartbeat(seconds: float) -> float:
+    if seconds < 0.5:
+        raise ValueError("must be at least 0.5s, or a busy node would pass for a silent one")
+    return seconds
 
 
 def _expand_provider(value: object) -> object:
@@ -89,7 +109,7 @@ class CheckpointSpec(Section):
 
 class RecoverySpec(Section):
     max_restarts: int = Field(default=3, ge=0)
-    heartbeat_timeout: Seconds = Field(default=3.0, ge=0.5)
+    heartbeat_timeout: Annotated[Seconds, AfterValidator(_check_heartbeat)] = 3.0
     join_timeout: Seconds = 900.0
     rejoin_timeout: Seconds = 900.0
     stop_timeout: Seconds | None = None
@@ -105,7 +125,7 @@ class JobSpec(Section):
         AfterValidator(_refuse_launcher),
     ]
     workdir: Folder = "."
-    env: dict[Variable, Text] = {}
+    env: dict[Annotated[Variable, AfterValidator(_refuse_rank_variables)], Text] = {}
     secrets: list[Variable] = []
     setup: Text | None = None
     nodes: int = Field(default=1, ge=1)

@@ -122,8 +122,8 @@ def _refuse_changed_command(spec: JobSpec, last: ev.JobStarted | None) -> None:
             f"The job {spec.name} has run before with another command.\n"
             f"  before: {shlex.join(last.command)}  (in {last.workdir})\n"
             f"  now:    {shlex.join(spec.command)}  (in {spec.workdir})\n"
-            "Use `regrow run --resume ...` to go on from its state, or `regrow run --fresh ...` "
-            "to set that run aside."
+            "Add --resume to go on from its state, or --fresh to set that run aside. "
+            "Either goes before the script's name."
         )
 
 

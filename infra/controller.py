@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from pydantic import ValidationError
 
-from regrow.core import diagnosis, healing, pool
+from regrow.core import diagnosis, healing, pool, recovery
 from regrow.core import events as ev
 from regrow.core import messages as msg
 from regrow.core.fold import apply, is_stale
@@ -60,8 +60,10 @@ class Controller:
             if self._closing.is_set() or (self.state.ended and isinstance(event, ev.JobEnded)):
                 return
             stamp: dict[str, float] = {"time": time.time()}
-            if isinstance(event, ev.GenerationEnded | ev.JobEnded):
+            if isinstance(event, ev.GenerationEnded):
                 stamp["step"] = max(self.state.step, self.meter.latest.step)
+            elif isinstance(event, ev.JobEnded):
+                stamp["step"] = recovery.last_step(self.state, self.meter.latest.step)
             event = event.model_copy(update=stamp)
             self._claim.writer.append(event)
             self.state = apply(self.state, event)

@@ -12,7 +12,7 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_KILL_SECONDS = 10.0
+_KILL_SECONDS = 5.0
 _POLL_SECONDS = 0.01
 
 
@@ -76,10 +76,24 @@ def wait_gone(processes: Collection[psutil.Process], seconds: float) -> bool:
     return True
 
 
+def _is_janitor(process: psutil.Process) -> bool:
+    """These free the shared memory of processes that have died, and then exit by themselves."""
+    with contextlib.suppress(psutil.Error):
+        words = " ".join(process.cmdline())
+        return "multiprocessing.resource_tracker import" in words or "torch_shm_manager" in words
+    return False
+
+
+def _kill_but_janitors(members: list[psutil.Process]) -> None:
+    send_signal([one for one in members if not _is_janitor(one)], signal.SIGKILL)
+    send_signal(members, signal.SIGCONT)
+
+
 def kill_family(process: psutil.Process) -> None:
     members = family(process)
-    send_signal(members, signal.SIGKILL)
-    wait_gone(members, _KILL_SECONDS)
+    _kill_but_janitors(members)
+    if not wait_gone(members, _KILL_SECONDS):
+        send_signal(members, signal.SIGKILL)
 
 
 def kill_children(spared: Collection[int] = ()) -> None:
@@ -92,4 +106,4 @@ def kill_children(spared: Collection[int] = ()) -> None:
     for child in children:
         if child not in spared:
             with contextlib.suppress(psutil.NoSuchProcess):
-                send_signal(family(psutil.Process(child)), signal.SIGKILL)
+                _kill_but_janitors(family(psutil.Process(child)))

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -23,6 +23,9 @@ class Data:
     def __len__(self) -> int:
         """The steps in one epoch, as `len` of a `DataLoader` gives."""
         return self.schedule.steps_per_epoch
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("Pass run.data(...) to run.steps, and loop over step.micro_batches().")
 
     def load(self, step: int, positions: range) -> Any:
         samples = []

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -20,6 +20,7 @@ _MAPPINGS: dict[str, type[dict[Any, Any]]] = {
     "dict": dict,
 }
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
 def encode(value: object, path: str, tensors: Tensors | None) -> Any:
@@ -30,13 +31,10 @@ def encode(value: object, path: str, tensors: Tensors | None) -> Any:
         return value if math.isfinite(value) else {"float": repr(value)}
     if isinstance(value, torch.Tensor):
         return _encode_tensor(value, path, tensors)
+    if tensors is None and not _keeps_its_type(value):
+        return _encode_other(value, path)
     if isinstance(value, Mapping):
-        kind = next((name for name, cls in _MAPPINGS.items() if isinstance(value, cls)), "dict")
-        items = [
-            [encode(key, path, None), encode(item, f"{path}.{key}", tensors)]
-            for key, item in value.items()
-        ]
-        return {kind: items}
+        return _encode_mapping(value, path, tensors)
     if isinstance(value, list | tuple | set | frozenset | deque):
         items = [encode(item, f"{path}.{index}", tensors) for index, item in enumerate(value)]
         if isinstance(value, deque):
@@ -46,9 +44,30 @@ def encode(value: object, path: str, tensors: Tensors | None) -> Any:
     return _encode_other(value, path)
 
 
+def _keeps_its_type(value: object) -> bool:
+    """A `load_state_dict` can rebuild a subclass. In `run.state` it would come back as its base."""
+    if type(value) is defaultdict:
+        return value.default_factory in _FACTORIES.values()
+    return type(value) in (list, deque, torch.Size, *_MAPPINGS.values(), *_COLLECTIONS.values())
+
+
+def _encode_mapping(value: Mapping[Any, Any], path: str, tensors: Tensors | None) -> Any:
+    items = [
+        [encode(key, path, None), encode(item, f"{path}.{key}", tensors)]
+        for key, item in value.items()
+    ]
+    factory = getattr(value, "default_factory", None)
+    for name, known in _FACTORIES.items():
+        if factory is known:
+            return {"defaultdict": [items, name]}
+    kind = next((name for name, cls in _MAPPINGS.items() if isinstance(value, cls)), "dict")
+    return {kind: items}
+
+
 def _encode_tensor(tensor: torch.Tensor, path: str, tensors: Tensors | None) -> Any:
     if tensors is None:
-        return {"values": [*describe(tensor), _text(as_bytes(tensor).numpy().tobytes())]}
+        kind = "cuda" if tensor.is_cuda else "values"
+        return {kind: [*describe(tensor), _text(as_bytes(tensor).numpy().tobytes())]}
     while path in tensors:  # the keys 1 and "1" make the same path
         path += "_"
     tensors[path] = tensor.detach()
@@ -67,7 +86,7 @@ def _encode_other(value: object, path: str) -> Any:
         return {"path": str(value)}
     raise BadInput(
         f"{path} is a {type(value).__name__}, which cannot be saved. State may hold numbers, "
-        "text, bytes, paths, tensors and arrays, in lists, tuples, sets and dicts. Convert it."
+        "text, bytes, paths, tensors and arrays, in plain lists, tuples, sets and dicts. Convert it."
     )
 
 
@@ -83,12 +102,16 @@ def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         return _MAPPINGS[kind]({decode(key, tensors): decode(item, tensors) for key, item in body})
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind](decode(body, tensors))
+    if kind == "defaultdict":
+        return defaultdict(_FACTORIES[body[1]], decode({"dict": body[0]}, tensors))
     if kind == "deque":
         return deque(decode(body[0], tensors), body[1])
     return _decode_leaf(kind, body)
 
 
 def _decode_leaf(kind: str, body: Any) -> Any:
+    if kind == "cuda":
+        return _decode_leaf("values", body).to("cuda" if torch.cuda.is_available() else "cpu")
     if kind in ("values", "array", "scalar"):
         dtype, shape, text = body
         raw = np.frombuffer(base64.b64decode(text), np.uint8).copy()

@@ -32,13 +32,13 @@ class ExactReducer:
         self._ledger = Ledger(self._model)
         self._model.zero_grad()
         # Looked up at each step, because a script may freeze or thaw parameters as it goes.
-        self._parameters = [p for p in self._model.parameters() if p.requires_grad]
-        self._sizes = [parameter.numel() for parameter in self._parameters]
-        self._sections = [sum(self._sizes), len(self._parameters), self._ledger.size]
+        self.parameters = [p for p in self._model.parameters() if p.requires_grad]
+        self._sizes = [parameter.numel() for parameter in self.parameters]
+        self._sections = [sum(self._sizes), len(self.parameters), self._ledger.size]
         length = -(-sum(self._sections) // place.world_size) * place.world_size
         self._sections.append(length - sum(self._sections))
         if len(self._result) != length:
-            double = any(parameter.dtype == torch.float64 for parameter in self._parameters)
+            double = any(parameter.dtype == torch.float64 for parameter in self.parameters)
             dtype = torch.float64 if double else torch.float32
             self._result = torch.zeros(length, dtype=dtype, device=place.device)
             self._spare_rows = []
@@ -55,8 +55,8 @@ class ExactReducer:
         assert entry.index is not None
         row = self._spare_rows.pop() if self._spare_rows else torch.zeros_like(self._result)
         gradients, used, ledger, _ = row.split(self._sections)
-        used.copy_(torch.tensor([parameter.grad is not None for parameter in self._parameters]))
-        for parameter, cells in zip(self._parameters, gradients.split(self._sizes), strict=True):
+        used.copy_(torch.tensor([parameter.grad is not None for parameter in self.parameters]))
+        for parameter, cells in zip(self.parameters, gradients.split(self._sizes), strict=True):
             if parameter.grad is None or entry.weight == 0:
                 cells.zero_()
             elif parameter.grad.is_sparse or parameter.is_complex():
@@ -88,7 +88,7 @@ class ExactReducer:
         totals = self._ledger.settle(ledger)
         gradients.div_(totals.weight or 1)
         pieces = gradients.split(self._sizes)
-        for parameter, cells, uses in zip(self._parameters, pieces, used.tolist(), strict=True):
+        for parameter, cells, uses in zip(self.parameters, pieces, used.tolist(), strict=True):
             # With no gradient at all the optimizer skips a parameter, as it would in one process.
             parameter.grad = _shaped_like(parameter, cells) if uses else None
         return totals

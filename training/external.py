@@ -28,6 +28,7 @@ class ExternalReducer:
         self._ledger = Ledger(self._model)
         self._row = torch.zeros(self._ledger.size, dtype=torch.float64, device=place.device)
         self._model.zero_grad()
+        self.parameters = [p for p in self._model.parameters() if p.requires_grad]
         owned: list[int | None] = list(tree.share(count, place.rank, place.world_size))
         # The wrapper's collectives need every rank: once a step, or else in every micro-batch.
         needed = len(tree.share(count, 0, place.world_size)) if self._in_lockstep else 1
@@ -42,11 +43,9 @@ class ExternalReducer:
 
     def backward(self, loss: torch.Tensor, weight: float) -> None:
         # The mean over no tokens is NaN, and a weight of zero would not get rid of that.
-        parameters = () if weight else self._model.parameters()
         with ExitStack() as hooks:
-            for parameter in parameters:
-                if parameter.requires_grad:
-                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
+            for parameter in () if weight else self.parameters:
+                hooks.enter_context(parameter.register_hook(torch.zeros_like))
             (loss * (weight / self._unit)).backward()
 
     def add(self, entry: Entry) -> None:
@@ -61,7 +60,7 @@ class ExternalReducer:
         dist.all_reduce(row)
         totals = self._ledger.settle(row)
         scale = self._place.world_size * self._unit / (totals.weight or 1)
-        for parameter in self._model.parameters():
+        for parameter in self.parameters:
             if parameter.grad is not None:
                 parameter.grad.mul_(scale)
         return totals

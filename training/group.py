@@ -18,7 +18,7 @@ from regrow.training import sockets
 
 # Faults are found from exits and heartbeats, so a collective may wait as long as a rank works.
 _FOREVER = timedelta(days=7)
-_REACH_STORE = timedelta(seconds=60)
+_REACH_STORE = timedelta(seconds=20)
 _GIVE_UP_SECONDS = 0.5
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
 
@@ -101,13 +101,13 @@ class Group:
             raise dist.DistNetworkError(f"the store at {host}:{port} is gone: {error}") from None
         store = dist.TCPStore(host, port, is_master=False, timeout=_REACH_STORE)
         store.set_timeout(_FOREVER)
+        self._require_uncut()  # by now the port may be another store's
         self._uses_nccl = _meet(store, place)
         if self._uses_nccl:
             # Regrow aborts the group. torch's watchdog would end the process, and its state.
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
             os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")  # to abort its set-up
-        if self._first_cut < math.inf:
-            raise dist.DistNetworkError("the generation ended before it had formed")
+        self._require_uncut()
         dist.init_process_group(
             _WITH_NCCL if self._uses_nccl else "gloo",
             store=store,
@@ -115,6 +115,10 @@ class Group:
             world_size=place.world_size,
             timeout=_FOREVER,
         )
+
+    def _require_uncut(self) -> None:
+        if self._first_cut < math.inf:
+            raise dist.DistNetworkError("the generation ended before it had formed")
 
     def cut(self) -> None:
         with self._lock:

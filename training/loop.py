@@ -30,6 +30,8 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._mark: Mark | None = None
+        self._step: Step | None = None
+        self.done = 0
 
     def restore(self) -> Iterator[Step]:
         """Load the state, and return the steps that are left."""
@@ -50,13 +52,14 @@ class Loop:
         size = self.data.schedule.global_batch
         progress = Progress(generation=0, step=start.step, total=self.total, samples_per_step=size)
         host.restored(self._mark, progress)
-        return self._steps(start.step, start.step if broke else self.total)
+        self.done = start.step
+        return self._steps(start.step if broke else self.total)
 
-    def _steps(self, done: int, last: int) -> Iterator[Step]:
-        hooks = [one.register_step_pre_hook(self._void_mark) for one in self.parts.optimizers]
+    def _steps(self, last: int) -> Iterator[Step]:
+        hooks = [one.register_step_pre_hook(self._on_update) for one in self.parts.optimizers]
         try:
-            for number in range(done + 1, last + 1):
-                step = self._begin(number)
+            for number in range(self.done + 1, last + 1):
+                step = self._step = self._begin(number)
                 try:
                     yield step
                 except GeneratorExit:
@@ -86,15 +89,23 @@ class Loop:
         if self.host.keeps_state:
             self._mark = Mark(self._capture(step.number))
             self.host.stepped(self._mark, step._totals)
+        else:
+            self.values.mark()  # refuses now what `regrow run` would refuse later
+        self.done = step.number
 
     def _leave(self, step: Step) -> None:
         """Python closes the loop in the same way for a `break` and for an exception."""
-        done = step.number if step._stage == "reduced" else step.number - 1
+        done = self.done = step.number if step._stage == "reduced" else step.number - 1
         if self.host.keeps_state and step._stage != "drawing":
             self.host.left(self._capture(done).but(broke_out_of=self.total).on_host(copy=True))
         seed_all(self.data.schedule.seed_for(done, "end"), self.data.device)
 
-    def _void_mark(self, *_: object) -> None:
+    def _on_update(self, *_: object) -> None:
+        if self._step and self._step._stage == "drawing":
+            raise RuntimeError(
+                "optimizer.step() was called inside step.micro_batches(). Call it after that loop, "
+                "when the gradients are those of the whole batch."
+            )
         if self._mark:
             self._mark.void()
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from regrow.core.errors import BadInput
 from regrow.training.encoding import Tensors, decode, describe, encode
@@ -45,6 +46,12 @@ class Parts:
         self._others: dict[str, Stateful] = {f"state.{name}": one for name, one in state.items()}
         if scaler is not None:
             self._others["scaler"] = scaler
+        # Optimizers and schedulers take one another's state without a word, and fail later.
+        self._types = {
+            name: type(one).__name__
+            for name, one in {"optimizer": optimizer, **self._others}.items()
+            if isinstance(one, Optimizer | LRScheduler)
+        }
         self._names = {id(p): name for name, p in self.module.named_parameters()}
         for owner, one in self._others.items():
             for name, parameter in one.named_parameters() if isinstance(one, nn.Module) else ():
@@ -60,6 +67,7 @@ class Parts:
         parts = {
             "model": encode(weights, "model", tensors),
             "optimizer": encode(self._optimizer_state(), "optimizer", tensors),
+            "types": encode(self._types, "types", None),
         }
         for name, one in self._others.items():
             known = len(tensors)
@@ -70,7 +78,10 @@ class Parts:
 
     def load(self, snapshot: Snapshot) -> None:
         saved = {name: decode(part, snapshot.tensors) for name, part in snapshot.head.parts.items()}
-        _require_same("part", saved, ["model", "optimizer", *self._others])
+        _require_same("part", saved, ["model", "optimizer", "types", *self._others])
+        for name, kind in self._types.items():
+            if saved["types"].get(name, kind) != kind:
+                raise Misfit(f"`{name}` is {saved['types'][name]} there and {kind} here")
         self._load_model(saved["model"])
         self._load_optimizer(saved["optimizer"])
         for name, one in self._others.items():
@@ -96,7 +107,6 @@ class Parts:
         names, state = self._parameter_names(), self.optimizers[0].state_dict()
         return {
             **state,
-            "type": type(self.optimizers[0]).__name__,
             "state": {names[index]: values for index, values in state["state"].items()},
             "param_groups": [
                 {**group, "params": [names[index] for index in group["params"]]}
@@ -120,8 +130,6 @@ class Parts:
 
     def _load_optimizer(self, saved: dict[str, Any]) -> None:
         optimizer, own = self.optimizers[0], self._optimizer_state()
-        if (kind := saved.pop("type")) != own["type"]:
-            raise Misfit(f"the optimizer is {kind} there and {own['type']} here")
         groups = [group["params"] for group in own["param_groups"]]
         if [set(group["params"]) for group in saved["param_groups"]] != list(map(set, groups)):
             raise Misfit("the optimizer's parameter groups hold other parameters")

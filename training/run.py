@@ -36,7 +36,8 @@ class Run:
         self._output_dir = output_dir
         self._place = place
         self._host = host
-        self._looped = False
+        self._loop: Loop | None = None
+        self._resumed_at = host.start.step if host.start else 0
 
     @property
     def state(self) -> dict[str, Any]:
@@ -46,6 +47,11 @@ class Run:
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
         self._values.replace(values)
+
+    @property
+    def step(self) -> int:
+        """The number of steps that are done, also before and after the loop."""
+        return self._loop.done if self._loop else self._resumed_at
 
     @property
     def output_dir(self) -> Path:
@@ -94,19 +100,19 @@ class Run:
         reduce: Literal["auto", "exact", "external"] = "auto",
     ) -> Iterator[Step]:
         """Restore the state, then yield the steps that are left of `total` or `epochs`."""
-        if self._looped:
+        if self._loop:
             raise BadInput(
                 "run.steps was called twice. A job has one loop, whose step number is its "
                 "position. Use `epochs=`, or branch on step.number inside the loop."
             )
-        self._looped = True
         if not isinstance(data, Data):
             found = type(data).__name__
             raise BadInput(f"run.steps: data is a {found}. Pass what run.data(...) returns.")
         parts = Parts(model, optimizer, scaler, state or {})
         reducer = choose_reducer(reduce, model, self._place, data.schedule.micro_batch)
         last = _last_step(total, epochs, len(data))
-        return Loop(last, data, parts, reducer, scaler, self._values, self._host).restore()
+        self._loop = Loop(last, data, parts, reducer, scaler, self._values, self._host)
+        return self._loop.restore()
 
     def log(self, **metrics: float | torch.Tensor) -> None:
         """As `step.log`, outside the loop."""

@@ -39,6 +39,7 @@ class Step:
         self._awaited: tuple[int | None, int] | None = None  # a batch's index and length
         self._entry: Entry | None = None
         self._totals: Totals | None = None
+        self._witness: torch.Tensor | None = None  # a parameter whose gradient must still be there
 
     def micro_batches(self) -> Iterator[Any]:
         """This rank's share of the global batch. At the end, gradients are the global mean."""
@@ -57,7 +58,9 @@ class Step:
                 yield batch
             if self._entry is None:
                 raise RuntimeError(f"A batch had no backward pass. {_ONE_BACKWARD}")
+            self._require_gradients()
             self._reducer.add(self._entry)
+            self._witness = self._find_witness()
         flags = Flags(self._host.stop_wanted, self._host.keeps_state and self._values.has_news())
         with self._host.collective():
             totals = self._reducer.finish(flags)
@@ -73,13 +76,18 @@ class Step:
             raise RuntimeError(f"No batch is waiting for a backward pass. {_ONE_BACKWARD}")
         (index, samples), self._awaited = self._awaited, None
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise ValueError("step.backward: the loss must be a tensor of one element, the mean.")
+            found = f"shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise ValueError(
+                f"step.backward: the loss is of {found}. It must be a tensor of one element."
+            )
         weight = float(samples if weight is None else weight)
         if not 0 <= weight < math.inf:
             raise ValueError(f"step.backward: weight is {weight}. It must be a count, 0 or more.")
         weight = 0.0 if index is None else weight
+        self._require_gradients()
         with self._host.collective():
             self._reducer.backward(self._scaler.scale(loss) if self._scaler else loss, weight)
+        self._witness = self._find_witness()
         self._entry = Entry(index, samples, weight, loss.detach().reshape(()))
 
     @property
@@ -92,6 +100,15 @@ class Step:
     def log(self, **metrics: float | torch.Tensor) -> None:
         """Show rank 0's numbers in the live view and in `regrow status`."""
         self._host.log(metrics)
+
+    def _find_witness(self) -> torch.Tensor | None:
+        return next((one for one in self._reducer.parameters if one.grad is not None), None)
+
+    def _require_gradients(self) -> None:
+        if self._witness is not None and self._witness.grad is None:
+            raise RuntimeError(
+                "Gradients were cleared inside step.micro_batches(). Call zero_grad() before it."
+            )
 
     def _seed(self, part: int | str) -> None:
         seed_all(self._data.schedule.seed_for(self.number, part), self._data.device)

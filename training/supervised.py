@@ -131,7 +131,9 @@ class SupervisedHost(Host):
             self._link.send(ev.Notice(reason=f"{changes}: {effect}"))
 
     def explain_misfit(self, difference: str) -> str:
-        if self._rung == "storage":
+        if self.plan.start_from:
+            advice = "Name a checkpoint of this script, or leave --from out."
+        elif self._rung == "storage":
             advice = "Change the script back, or start over with --fresh."
         else:
             advice = "Build the same objects on every rank, each time the function is entered."

@@ -1,15 +1,49 @@
 """`run.state`: small values that go with the model, of which rank 0's count."""
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+import torch
 
 from regrow.core.errors import BadInput
 from regrow.core.healing import HeldValues
 from regrow.core.messages import EncodedValues
 from regrow.training import transfer
-from regrow.training.encoding import decode, encode
+from regrow.training.encoding import decode, describe, encode
 
 _MAX_CHARACTERS = 2**20
+
+
+def _update(live: dict[Any, Any], saved: dict[Any, Any], filled: set[int]) -> None:
+    for key, value in saved.items():
+        old = live.get(key)
+        # Set-up may have put one object under two keys, whose values have parted since.
+        if type(old) is type(value) and id(old) not in filled and _fill(old, value, filled):
+            filled.add(id(old))
+        else:
+            live[key] = value
+
+
+def _fill(old: Any, value: Any, filled: set[int]) -> bool:
+    if isinstance(old, dict):
+        for gone in old.keys() - value.keys():
+            del old[gone]
+        _update(old, value, filled)
+    elif isinstance(old, set):
+        old.clear()
+        old.update(value)
+    elif isinstance(old, list | deque):
+        old.clear()
+        old.extend(value)
+    elif isinstance(old, torch.Tensor) and describe(old) == describe(value):
+        old.detach().copy_(value)
+    elif isinstance(old, np.ndarray) and (old.dtype, old.shape) == (value.dtype, value.shape):
+        old[...] = value
+    else:
+        return False
+    return True
 
 
 class Values:
@@ -28,7 +62,8 @@ class Values:
         self.live.update(values)
 
     def load(self, encoded: EncodedValues) -> None:
-        self.replace({key: decode(value, {}) for key, value in encoded.items()})
+        """In place where it can be, as the script may hold on to a list or a dict from set-up."""
+        _update(self.live, {key: decode(value, {}) for key, value in encoded.items()}, set())
 
     def has_news(self) -> bool:
         """Before the reduction: whether this is rank 0, and has changed them in this step."""

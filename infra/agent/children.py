@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -18,6 +19,7 @@ from regrow.infra.agent.runner import Errand
 _READ_BYTES = 2**16
 _LONGEST_LINE = 2**16
 _TAIL_LINES = 40
+_DRAWING_SECONDS = 10.0
 # Something that the child started may write for ever, so the last reading has an end.
 _LAST_READS = 32
 
@@ -35,6 +37,7 @@ class Child:
         self.exit_code: asyncio.Future[int] = self._loop.create_future()
         self._link, self._output = link, output
         self._heard, self._unsent, self._line = b"", b"", ""
+        self._next_drawing = 0.0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         link.setblocking(False)
         os.set_blocking(output, False)
@@ -108,9 +111,13 @@ class Child:
 
     def _take_text(self, text: str) -> None:
         *lines, rest = (self._line + text).split("\n")
-        # A progress bar redraws its line after a carriage return. Only the last drawing is kept.
+        # A progress bar redraws its line after a carriage return. Few drawings are kept.
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
-        self._line = rest[rest.rfind("\r", 0, -1) + 1 :]
+        redrawn, _, current = rest.removesuffix("\r").rpartition("\r")
+        self._line = current + "\r" * rest.endswith("\r")
+        if redrawn and time.monotonic() > self._next_drawing:
+            self._next_drawing = time.monotonic() + _DRAWING_SECONDS
+            lines.append(redrawn.rpartition("\r")[2])
         if len(self._line) > _LONGEST_LINE:
             lines, self._line = [*lines, self._line], ""
         if lines:

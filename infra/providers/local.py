@@ -1,7 +1,6 @@
 """Nodes on this machine: each is an agent in a process group of its own."""
 
 import contextlib
-import os
 import shutil
 import signal
 import socket
@@ -64,11 +63,7 @@ def _end_all(folder: JobFolder) -> None:
 
 def _end(folder: JobFolder, node: str) -> None:
     if agent := agent_of(folder, node):
-        members = processes.family(agent)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(agent.pid, signal.SIGKILL)
-        processes.send_signal(members, signal.SIGKILL)
-        processes.wait_gone(members, _EXIT_SECONDS)
+        processes.kill_family(agent)
     (folder.nodes / f"{node}.pid").unlink(missing_ok=True)
     shutil.rmtree(folder.nodes / node, ignore_errors=True)
 

@@ -22,7 +22,7 @@ def test_words_reach_the_script_as_they_were_typed():
     spec = load("command: [train.py, 3e-4, 010, no, 1.10, 2024-01-02]\nenv: {A: true, B: 0x10}")
     assert spec.command[1:] == ["3e-4", "010", "no", "1.10", "2024-01-02"]
     assert spec.env == {"A": "true", "B": "0x10"}
-    assert load("command: python train.py --tag 'a b'").command[2:] == ["--tag", "a b"]
+    assert load("command: python train.py --tag 'a > b'").command[2:] == ["--tag", "a > b"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -65,7 +65,7 @@ def test_every_error_is_listed_with_its_field():
         ("", "must hold keys and values"),
         ("- train.py", "must hold keys and values"),
         ("nodes: 2", "command: is required"),
-        ("command: [train.py]\nnodes: 1\nnodes: 2", "line 3: this key is given twice"),
+        ("command: [train.py]\nnodes: 1\nnodes: 2", "line 3: found duplicate key .nodes"),
         ("command: [train.py\nnodes: 1", "line 2: not valid YAML"),
         (b"command: [\xff]", "UTF-8"),
         ("command: []", "must not be empty"),
@@ -75,6 +75,9 @@ def test_every_error_is_listed_with_its_field():
         ("command: [train.py]\ncheckpoints: {path: 's3://a/b'}", "not a URL"),
         ("command: [train.py]\nrecovery: {heartbeat_timeout: -3}", "positive duration"),
         ("command: [train.py]\nelastic: {min_nodes: 1}", "not available"),
+        ("command: train.py > out.txt", "no shell runs it"),
+        ("command: [train.py]\nenv: {RANK: 3}", "env.RANK: is set by Regrow"),
+        ("command: [train.py]\nrecovery: {heartbeat_timeout: 100ms}", "'100ms' must be at least"),
         ("command: [torchrun, train.py]", "Leave torchrun out"),
     ],
 )

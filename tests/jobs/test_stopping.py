@@ -62,12 +62,14 @@ def test_a_stop_that_meets_a_lost_rank_0_is_saved_by_a_survivor(site):
 
 
 STUBBORN = """
-import os, pathlib, signal, subprocess, threading, torch
+import multiprocessing, os, pathlib, signal, subprocess, threading, torch
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 1000 & sleep 1000"], start_new_session=True)
 batches = iter(torch.utils.data.DataLoader(torch.ones(100, 1000), num_workers=1))
 kept = next(batches)
-pathlib.Path(f"ready-{os.getpid()}").touch()
+lock = multiprocessing.get_context("spawn").Lock()  # a named semaphore in /dev/shm
+print("\\rbar 1\\rbar 2", end="")
+pathlib.Path(f"ready-{os.getpid()}").write_text(lock._semlock.name)
 threading.Event().wait()
 """
 
@@ -77,7 +79,8 @@ def test_no_descendant_or_shared_memory_outlives_a_node_or_the_job(site):
     wait_for(lambda: len(list(site.folder.glob("ready-*"))) == 2)
     agents = [psutil.Process(node["pid"]) for node in job.status()["nodes"]]
     first = [process for agent in agents for process in agent.children(recursive=True)]
-    site.regrow("fault", "job", "kill-node")
+    wait_for(lambda: "[rank 0] bar 1" in job.terminal())
+    site.regrow("fault", "job", "freeze-node")
     wait_for(lambda: len(list(site.folder.glob("ready-*"))) == 4)
     wait_for(lambda: not [p for p in first if p in site.processes() and p.name() == "sleep"])
     pids = {process.pid for process in first + site.processes()}
@@ -85,6 +88,8 @@ def test_no_descendant_or_shared_memory_outlives_a_node_or_the_job(site):
     job.wait(code=3)
     assert not site.processes()
     assert not [path for pid in pids for path in Path("/dev/shm").glob(f"torch_{pid}_*")]
+    for ready in site.folder.glob("ready-*"):
+        assert not Path("/dev/shm", f"sem.{ready.read_text().lstrip('/')}").exists()
 
 
 @pytest.mark.parametrize("then", ["down", "give up", "run again"])

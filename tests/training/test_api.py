@@ -2,6 +2,7 @@
 
 import random
 import socket
+from collections import defaultdict
 from unittest import mock
 
 import numpy as np
@@ -99,6 +100,42 @@ def test_every_generator_is_seeded_for_each_sample_micro_batch_and_step():
     assert train_with(body, dataset=Noise()) == [first, second]
 
 
+def test_set_up_may_keep_hold_of_what_it_put_in_run_state():
+    @regrow.resilient
+    def train(run):
+        net = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        history = run.state.setdefault("history", [])
+        sums = run.state.setdefault("sums", defaultdict(int))
+        data = run.data(ONES, global_batch=4, micro_batch=2)
+        for step in run.steps(3, data=data, model=net, optimizer=optimizer):
+            history.append(run.step)
+            sums[step.epoch] += 1
+            proper(step, net)
+        return run.state, run.step
+
+    assert train() == ({"history": [0, 1, 2], "sums": {0: 2, 1: 1}}, 3)
+
+
+def test_the_optimizer_may_not_step_between_micro_batches():
+    net = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+    def body(step, net):
+        for x in step.micro_batches():
+            step.backward(net(x).mean())
+            optimizer.step()
+
+    with pytest.raises(RuntimeError, match="after that loop"):
+        train_with(body, model=lambda: net, optimizer=optimizer)
+
+
+def clears_gradients(step, net):
+    for x in step.micro_batches():
+        step.backward(net(x).mean())
+        net.zero_grad()
+
+
 def twice(step, net):
     for x in step.micro_batches():
         step.backward(net(x).mean())
@@ -109,6 +146,7 @@ def twice(step, net):
     ("body", "said"),
     [
         (twice, "exactly once"),
+        (clears_gradients, "cleared inside"),
         (lambda step, net: list(step.micro_batches()), "exactly once"),
         (lambda step, net: step.backward(net(ONES).mean()), "exactly once"),
         (lambda step, net: [proper(step, net), proper(step, net)], "called twice"),

@@ -2,7 +2,7 @@ import json
 import math
 import signal
 import threading
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +129,7 @@ def test_values_survive_as_json_with_their_types():
     value = {
         1: (None, True, 2**80, 0.1, -math.inf, "é", b"\xff", Path("a")),
         (1, "b"): [Counter({4: 1}), OrderedDict(a={2}), deque([1], maxlen=3), torch.bfloat16],
+        "sums": defaultdict(float, a=1.0),
         "numpy": [np.float32(0.1), np.float64(0.1), np.arange(6).reshape(2, 3).T],
         "torch": [
             torch.tensor(2.5),
@@ -139,6 +140,17 @@ def test_values_survive_as_json_with_their_types():
     assert repr(decode(json.loads(json.dumps(encode(value, "", None))), {})) == repr(value)
     with pytest.raises(BadInput, match=r"state\.hook is a function"):
         encode({"hook": lambda: None}, "state", {})
+    with pytest.raises(BadInput, match="is a defaultdict"):
+        encode(defaultdict(lambda: 1), "run.state.x", None)
+
+
+def test_another_kind_of_scheduler_is_refused():
+    model, schedulers = torch.nn.Linear(2, 2), torch.optim.lr_scheduler
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    old = Parts(model, optimizer, None, {"lr": schedulers.StepLR(optimizer, 1)})
+    new = Parts(model, optimizer, None, {"lr": schedulers.ConstantLR(optimizer)})
+    with pytest.raises(Misfit, match="StepLR there and ConstantLR here"):
+        new.load(snapshot_of(old))
 
 
 def parts_of(model, kind=torch.optim.Adam, **state):
