@@ -28,6 +28,7 @@ T = TypeVar("T")
 HERE = Path(__file__).resolve().parent
 REGROW = [sys.executable, "-m", "regrow"]
 CALM_STEPS = 30
+STEP_SECONDS = 0.07
 PATIENCE_SECONDS = 300
 
 
@@ -61,12 +62,14 @@ class Record:
     def __init__(self, path: Path) -> None:
         path.touch()
         self._file = path.open()
+        self._unfinished = ""
         self.lines: list[Line] = []
 
     def wait(self, find: Callable[[], T | None]) -> T:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline:
-            for text in self._file.readlines():
+            *texts, self._unfinished = (self._unfinished + self._file.read()).split("\n")
+            for text in texts:
                 when, *numbers = text.split()
                 self.lines.append(Line(float(when), *map(int, numbers)))
             if found := find():
@@ -142,13 +145,22 @@ def step_seconds(record: Record) -> float:
     return statistics.median(gaps)
 
 
+def calibrate(scratch: Path) -> int:
+    """The batch per worker with which the unmodified script's step takes `STEP_SECONDS` here."""
+    batch = 256
+    for attempt in range(2):
+        os.environ["BENCH_BATCH"] = str(batch)
+        (folder := scratch / f"calibration-{attempt}").mkdir()
+        with running(CASES[-1], folder) as record:
+            record.wait(lambda: record.highest() > 2 * CALM_STEPS)
+        batch = max(round(batch * STEP_SECONDS / step_seconds(record)), 1)
+    return batch
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=5, help="for each case")
     faults = parser.parse_args().faults
-    print(f"{os.cpu_count()} cores; the median of {faults} faults, on each rank in turn\n")
-    print("| Case | Step | Downtime | Range | Steps redone | Faster than torchrun |")
-    print("| --- | --- | --- | --- | --- | --- |")
     baseline, missed = None, []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.pop("PREFECT_API_URL", None)
@@ -160,6 +172,12 @@ def main() -> int:
             TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",  # without it, torchrun does not recover on gloo
         )
         try:
+            batch = os.environ["BENCH_BATCH"] = str(calibrate(Path(scratch)))
+            print(
+                f"{os.cpu_count()} cores, a batch of {batch} per worker, {faults} faults a case\n"
+            )
+            print("| Case | Step | Downtime | Range | Steps redone | Faster than torchrun |")
+            print("| --- | --- | --- | --- | --- | --- |")
             for number, case in enumerate(CASES):
                 (folder := Path(scratch, f"case-{number}")).mkdir()
                 with running(case, folder) as record:

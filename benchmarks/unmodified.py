@@ -22,8 +22,9 @@ if checkpoint.exists():
     done = saved["step"]
 
 for step in range(done + 1, workload.STEPS + 1):
-    first = (step * workload.WORKERS + rank) * workload.BATCH_PER_WORKER % len(dataset)
-    x, y = default_collate([dataset[first + i] for i in range(workload.BATCH_PER_WORKER)])
+    first = (step * workload.WORKERS + rank) * workload.BATCH_PER_WORKER
+    indices = range(first, first + workload.BATCH_PER_WORKER)
+    x, y = default_collate([dataset[index % len(dataset)] for index in indices])
     optimizer.zero_grad()
     mse_loss(model(x), y).backward()
     optimizer.step()

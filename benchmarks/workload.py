@@ -19,7 +19,9 @@ def make_model() -> nn.Module:
 
 
 def make_data() -> TensorDataset:
-    samples = torch.randn(4096, 512, generator=torch.Generator().manual_seed(1))
+    samples = torch.randn(
+        4 * WORKERS * BATCH_PER_WORKER, 512, generator=torch.Generator().manual_seed(1)
+    )
     return TensorDataset(samples, samples.roll(1, 1))
 
 

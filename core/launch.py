@@ -58,3 +58,9 @@ def environment(plan: Plan, node_rank: int, local_rank: int) -> dict[str, str]:
     }
     known = standby_environment(plan.nodes, plan.procs_per_node, local_rank)
     return known | {name: str(value) for name, value in values.items()}
+
+
+def lasting(variables: dict[str, str]) -> dict[str, str]:
+    """Those that a rank keeps in the next generation, if it stays on its node."""
+    passing = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
+    return {name: value for name, value in variables.items() if name not in passing}

@@ -1,5 +1,7 @@
 """Runs the training flow in a thread of the `regrow run` process, with no Prefect worker."""
 
+import gc
+import logging
 import threading
 import time
 import traceback
@@ -49,6 +51,11 @@ class HostedFlow:
 
         from regrow.flows.train import opened_job, train_job
 
+        # Tasks are on the recovery path. Colouring their log lines is a fifth of what they cost,
+        # and one full collection over Prefect's objects takes longer than all of them.
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+        gc.collect()
+        gc.freeze()
         opened_job.set(self._job)
         named = train_job.with_options(flow_run_name=self._job.spec.name)
         named(str(self._job.folder.spec), return_state=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from regrow.core.errors import BadInput
 from regrow.core.sampling import Schedule
@@ -28,10 +28,14 @@ class Data:
         raise TypeError("Pass run.data(...) to run.steps, and loop over step.micro_batches().")
 
     def load(self, step: int, positions: range) -> Any:
+        # Seeding takes longer than looking up a row, which draws no random number anyway.
+        may_draw = type(self.dataset) not in (TensorDataset, torch.Tensor, list)
         samples = []
         for index, seed in self.schedule.samples(step, positions):
-            seed_all(seed)
+            if may_draw:
+                seed_all(seed)
             samples.append(self.dataset[index])
+        seed_all(self.schedule.seed_for(step, f"collate {positions.start}"))
         batch = self.collate(samples)
         return batch if self.device.type == "cpu" else _move(batch, self.device)
 

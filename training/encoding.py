@@ -86,7 +86,8 @@ def _encode_other(value: object, path: str) -> Any:
         return {"path": str(value)}
     raise BadInput(
         f"{path} is a {type(value).__name__}, which cannot be saved. State may hold numbers, "
-        "text, bytes, paths, tensors and arrays, in plain lists, tuples, sets and dicts. Convert it."
+        "text, bytes, paths, tensors and arrays, in plain lists, tuples, sets and dicts. "
+        "Convert it."
     )
 
 

@@ -1,5 +1,6 @@
 """The default process group of one generation: forming it, cutting it and leaving it."""
 
+import json
 import math
 import os
 import socket
@@ -33,6 +34,15 @@ class Place:
     def wire(self) -> torch.device:
         """Where a tensor must be for a collective."""
         return self.device if "nccl" in dist.get_backend_config() else torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """What the ranks learn of each other through the store, which is quicker than a collective."""
+
+    store: dist.Store
+    held_steps: list[int | None]
+    own_gpus: bool  # each rank has one to itself, as NCCL requires
 
 
 def claim_device() -> torch.device:
@@ -71,17 +81,16 @@ class Group:
         # An aborted NCCL collective returns without an error, and its result means nothing.
         self.aborted = False
 
-    def form(self, place: Place) -> None:
+    def form(self, place: Place, held_step: int | None) -> Meeting:
         """A peer that dies while the ranks connect leaves no socket to cut.
 
         So they connect in a thread, which is left behind if a cut does not end it.
         """
-        formed: Future[None] = Future()
+        formed: Future[Meeting] = Future()
 
         def connect() -> None:
             try:
-                self._connect(place)
-                formed.set_result(None)
+                formed.set_result(self._connect(place, held_step))
             except Exception as error:  # noqa: BLE001 - raised again below
                 formed.set_exception(error)
 
@@ -91,9 +100,9 @@ class Group:
             if time.monotonic() > self._first_cut + _GIVE_UP_SECONDS:
                 raise dist.DistNetworkError("a peer was lost while the ranks were connecting")
         sys.excepthook = hook
-        formed.result()
+        return formed.result()
 
-    def _connect(self, place: Place) -> None:
+    def _connect(self, place: Place, held_step: int | None) -> Meeting:
         host, port = self._store.host, self._store.port
         try:  # torch would keep trying a store that has died
             socket.create_connection((host, port), _REACH_STORE.total_seconds()).close()
@@ -102,7 +111,8 @@ class Group:
         store = dist.TCPStore(host, port, is_master=False, timeout=_REACH_STORE)
         store.set_timeout(_FOREVER)
         self._require_uncut()  # by now the port may be another store's
-        self._uses_nccl = _meet(store, place)
+        meeting = _meet(store, place, held_step)
+        self._uses_nccl = meeting.own_gpus
         if self._uses_nccl:
             # Regrow aborts the group. torch's watchdog would end the process, and its state.
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
@@ -115,6 +125,7 @@ class Group:
             world_size=place.world_size,
             timeout=_FOREVER,
         )
+        return meeting
 
     def _require_uncut(self) -> None:
         if self._first_cut < math.inf:
@@ -146,8 +157,9 @@ class Group:
         dist.destroy_process_group()
 
 
-def _meet(store: dist.Store, place: Place) -> bool:
-    """Wait for every rank. True if each has a GPU of its own, as NCCL requires."""
+def _meet(store: dist.Store, place: Place, held_step: int | None) -> Meeting:
+    """Wait for every rank."""
+    store.append("regrow/held", f"{json.dumps([place.rank, held_step])}\n")  # type: ignore[attr-defined]
     if place.device.type == "cuda":
         gpu = torch.cuda.get_device_properties(place.device).uuid
         if store.add(f"regrow/gpu/{gpu}", 1) == 1:
@@ -155,4 +167,6 @@ def _meet(store: dist.Store, place: Place) -> bool:
     if store.add(ARRIVED_KEY, 1) == place.world_size:
         store.set("regrow/complete", "")
     store.wait(["regrow/complete"])
-    return place.device.type == "cuda" and store.add("regrow/gpus", 0) == place.world_size
+    held = dict(map(json.loads, store.get("regrow/held").splitlines()))
+    own_gpus = place.device.type == "cuda" and store.add("regrow/gpus", 0) == place.world_size
+    return Meeting(store, [held[rank] for rank in range(place.world_size)], own_gpus)

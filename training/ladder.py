@@ -1,5 +1,6 @@
 """The recovery ladder: state from a live peer, or else from storage, or else a new job."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,8 +12,11 @@ from regrow.core import healing
 from regrow.core.errors import BadInput, StateLost
 from regrow.core.messages import Plan
 from regrow.training import store, transfer
+from regrow.training.group import Meeting
 from regrow.training.snapshot import Snapshot
 from regrow.training.writer import Writer
+
+_VALUES_KEY = "regrow/values"
 
 
 class Found(NamedTuple):
@@ -22,16 +26,22 @@ class Found(NamedTuple):
 
 
 def find_state(
-    held: Snapshot | None, plan: Plan, writer: Writer, report: Callable[[ev.Report], None]
+    held: Snapshot | None,
+    meeting: Meeting,
+    plan: Plan,
+    writer: Writer,
+    report: Callable[[ev.Report], None],
 ) -> Found:
     """Every rank calls this, and all end with the same state."""
-    steps = transfer.gather_steps(held.step if held else None)
-    if holders := healing.holders(steps, plan.redo_step):
-        snapshot = transfer.spread(held, holders)
-        own = snapshot if 0 in holders else snapshot.as_rank_zero(plan.published)
-        values = transfer.from_rank_zero(own.head.values.now)
-        source = f"the live replica on rank {holders[0]}"
-        return Found(snapshot.with_values(values), "in-process", source)
+    if holders := healing.holders(meeting.held_steps, plan.redo_step):
+        # Through the store, so that ranks with no part in a transfer need not wait for it.
+        if dist.get_rank() == holders[0]:
+            assert held
+            own = held if holders[0] == 0 else held.as_rank_zero(plan.published)
+            meeting.store.set(_VALUES_KEY, json.dumps(own.head.values.now))
+        values = json.loads(meeting.store.get(_VALUES_KEY))
+        snapshot = transfer.spread(held, holders).with_values(values)
+        return Found(snapshot, "in-process", f"the live replica on rank {holders[0]}")
     loaded = None
     if dist.get_rank() == 0:
         writer.wait()

@@ -15,7 +15,7 @@ from regrow.core.diagnosis import mentions_lost_peer
 from regrow.core.errors import BadInput
 from regrow.core.messages import EncodedValues, Join, Progress
 from regrow.training import ladder
-from regrow.training.group import Group
+from regrow.training.group import Group, Place
 from regrow.training.host import Host
 from regrow.training.ledger import Totals
 from regrow.training.link import Link
@@ -49,8 +49,11 @@ class SupervisedHost(Host):
         self._progress: Progress | None = None
         self._published: EncodedValues | None = None
 
-    def find_state(self, held: Snapshot | None) -> None:
-        found = ladder.find_state(held, self.plan, self._writer, self._link.send)
+    def join(self, place: Place, held: Snapshot | None) -> None:
+        """Form the group, and get the state that this generation starts from."""
+        with self.collective():
+            meeting = self.group.form(place, held.step if held else None)
+            found = ladder.find_state(held, meeting, self.plan, self._writer, self._link.send)
         self.start, self._rung, self._source = found
         self.mark = Mark(self.start) if self.start else None
 

@@ -14,13 +14,6 @@ from regrow.training.snapshot import Head, Snapshot
 _SMALL_BYTES = 64 * 2**10
 
 
-def gather_steps(step: int | None) -> list[int | None]:
-    steps = torch.zeros(dist.get_world_size(), dtype=torch.int64)
-    steps[dist.get_rank()] = 0 if step is None else step + 1
-    dist.all_reduce(steps)
-    return [number - 1 if number else None for number in steps.tolist()]
-
-
 def from_rank_zero(value: Any) -> Any:
     payload = _tensor_of(json.dumps(value))
     size = torch.tensor([len(payload)])

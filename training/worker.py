@@ -134,9 +134,7 @@ class Worker:
         plan = host.plan
         try:
             place = Place(host.rank, plan.nodes * plan.procs_per_node, claim_device())
-            with host.collective():
-                host.group.form(place)
-                host.find_state(self._held)
+            host.join(place, self._held)
             self._held = None
             # Set-up draws the same numbers at each entry, say for a random split of the data.
             self._generators = self._generators or Generators(place.device)

@@ -20,8 +20,8 @@ from regrow.infra.agent.runner import Errand
 class _Worker:
     child: Child
     local_rank: int
-    rank: int | None  # None on a spare
-    forked_as_spare: bool
+    rank: int | None  # None until it is given one
+    forked_ahead: bool
     began: float = field(default_factory=time.monotonic)
     serving: bool = False  # it has reached the `@regrow.resilient` function, and takes orders
     dismissed: bool = False
@@ -42,7 +42,7 @@ class _Worker:
 
     @property
     def on_standby(self) -> bool:
-        return self.forked_as_spare and not self.serving
+        return self.forked_ahead and not self.serving
 
 
 class Crew:
@@ -66,7 +66,8 @@ class Crew:
             self._send(ev.WarmingFailed(node="", error=error))
             return
         for local in set(range(order.procs_per_node)) - self._workers.keys():
-            self._fork(local, launch.standby_environment(order.nodes, order.procs_per_node, local))
+            known = launch.standby_environment(order.nodes, order.procs_per_node, local)
+            self._fork(local, known, standby=True)
 
     async def assign(self, order: msg.Assign) -> None:
         if self._generation >= order.plan.generation:
@@ -150,14 +151,14 @@ class Crew:
 
     def _place(self, order: msg.Assign, local: int) -> None:
         environment = launch.environment(order.plan, order.node_rank, local)
-        worker = self._workers.get(local) or self._fork(local, environment)
+        worker = self._workers.get(local) or self._fork(local, environment, standby=False)
         worker.rank = int(environment["RANK"])
         worker.orders_before_join = worker.orders_sent
         worker.order(msg.Join(plan=order.plan, rank=worker.rank, environment=environment))
 
-    def _fork(self, local: int, environment: dict[str, str]) -> _Worker:
+    def _fork(self, local: int, environment: dict[str, str], *, standby: bool) -> _Worker:
         child = self._template.fork(Errand(environment=self.secrets | environment))
-        worker = self._workers[local] = _Worker(child, local, None, "RANK" not in environment)
+        worker = self._workers[local] = _Worker(child, local, None, standby)
         child.on_message = lambda message: self._on_message(worker, message)
         child.on_exit = lambda code: self._on_exit(worker, code)
         child.on_lines = lambda lines: self._send(
@@ -220,6 +221,14 @@ class Crew:
             self._send(ev.WorkerFinished(generation=self._generation, rank=worker.rank))
         elif not worker.last_words:
             self._report_failure(worker, report)
+            if worker.serving and not worker.dismissed and report.how == "signal":
+                self._fork_ahead(worker.local_rank)
+
+    def _fork_ahead(self, local: int) -> None:
+        """The next worker loads the script while the controller decides."""
+        assert self.assignment
+        known = launch.environment(self.assignment.plan, self.assignment.node_rank, local)
+        self._fork(local, launch.lasting(known), standby=True)
 
     def _on_standby_exit(self, worker: _Worker, report: ev.WorkerFailed) -> None:
         """The script may need a rank in order to load, so this counts against nobody."""

@@ -149,7 +149,9 @@ def test_the_printed_link_opens_the_run_in_a_browser(site, prefect_api):
             executable_path=chromium, args=flags, chromium_sandbox=os.geteuid() != 0
         )
         page = browser.new_page(viewport={"width": 1500, "height": 1000})
-        page.goto(job.status()["url"] + "?tab=task-runs")
+        page.set_default_timeout(120_000)
+        page.goto(job.status()["url"])
+        page.get_by_role("tab", name="Task Runs").click()
         name = page.get_by_text("train: generation 2, node-1 dropped its link").first
         expect(name).to_be_attached(timeout=120_000)
         page.screenshot(path=site.folder / "timeline.png")

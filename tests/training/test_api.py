@@ -214,7 +214,7 @@ def test_no_wait_on_a_peer_has_a_short_timeout():
     )
     group = Group(address)
     with mock.patch.object(dist, "init_process_group", wraps=dist.init_process_group) as init:
-        group.form(Place(0, 1, torch.device("cpu")))
+        group.form(Place(0, 1, torch.device("cpu")), None)
     group.close()
     assert store.check([ARRIVED_KEY])
     assert init.call_args.kwargs["timeout"].days >= 1
