@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -139,10 +139,9 @@ def one_fault(case: Case, record: Record, rank: int) -> tuple[float, int]:
     return max(x.time for x in ranks) - killed, ranks[0].step - resumed.step
 
 
-def step_seconds(record: Record) -> float:
+def step_times(record: Record) -> list[float]:
     own = [line for line in record.lines if line.rank == 0]
-    gaps = [b.time - a.time for a, b in itertools.pairwise(own) if b.step == a.step + 1]
-    return statistics.median(gaps)
+    return [b.time - a.time for a, b in itertools.pairwise(own) if b.step == a.step + 1]
 
 
 def calibrate(scratch: Path) -> int:
@@ -152,16 +151,53 @@ def calibrate(scratch: Path) -> int:
         os.environ["BENCH_BATCH"] = str(batch)
         (folder := scratch / f"calibration-{attempt}").mkdir()
         with running(CASES[-1], folder) as record:
-            record.wait(lambda: record.highest() > 2 * CALM_STEPS)
-        batch = max(round(batch * STEP_SECONDS / step_seconds(record)), 1)
+            record.wait(lambda: record.highest() > 3 * CALM_STEPS)
+        batch = max(round(batch * STEP_SECONDS / statistics.median(step_times(record))), 1)
     return batch
+
+
+@dataclass
+class Results:
+    steps: list[float] = field(default_factory=list)
+    faults: list[tuple[float, int]] = field(default_factory=list)
+
+
+def measure(scratch: Path, rounds: int) -> dict[str, Results]:
+    """The cases take turns, as a shared machine's speed drifts from minute to minute."""
+    results = {case.label: Results() for case in CASES}
+    for number, case in enumerate(CASES * rounds):
+        print(f"Measuring {case.label}", file=sys.stderr)
+        (folder := scratch / f"case-{number}").mkdir()
+        with running(case, folder) as record:
+            results[case.label].faults += [one_fault(case, record, r) for r in range(WORKERS)]
+        results[case.label].steps += step_times(record)
+    return results
+
+
+def report(results: dict[str, Results]) -> bool:
+    """True if every goal is met."""
+    print("| Case | Step | Downtime | Range | Steps redone | Faster than torchrun | Goal |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
+    baseline = statistics.median(seconds for seconds, _ in results[CASES[0].label].faults)
+    all_met = True
+    for case in CASES:
+        times, redone = zip(*results[case.label].faults, strict=True)
+        median, step = statistics.median(times), statistics.median(results[case.label].steps)
+        met = baseline / median >= (case.goal or 0)
+        goal = f"{case.goal}x, {'met' if met else 'MISSED'}" if case.goal else ""
+        all_met &= met
+        print(
+            f"| {case.label} | {step * 1000:.0f} ms | {median:.2f} s "
+            f"| {min(times):.2f} to {max(times):.2f} s | {statistics.median(redone):g} "
+            f"| {baseline / median:.1f}x | {goal} |"
+        )
+    return all_met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=5, help="for each case")
-    faults = parser.parse_args().faults
-    baseline, missed = None, []
+    parser.add_argument("--rounds", type=int, default=2, help="each has a fault on every rank")
+    rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.pop("PREFECT_API_URL", None)
         os.environ.update(
@@ -173,30 +209,12 @@ def main() -> int:
         )
         try:
             batch = os.environ["BENCH_BATCH"] = str(calibrate(Path(scratch)))
-            print(
-                f"{os.cpu_count()} cores, a batch of {batch} per worker, {faults} faults a case\n"
-            )
-            print("| Case | Step | Downtime | Range | Steps redone | Faster than torchrun |")
-            print("| --- | --- | --- | --- | --- | --- |")
-            for number, case in enumerate(CASES):
-                (folder := Path(scratch, f"case-{number}")).mkdir()
-                with running(case, folder) as record:
-                    results = [one_fault(case, record, n % WORKERS) for n in range(faults)]
-                times, redone = zip(*results, strict=True)
-                median = statistics.median(times)
-                baseline = baseline or median
-                print(
-                    f"| {case.label} | {step_seconds(record) * 1000:.0f} ms | {median:.2f} s "
-                    f"| {min(times):.2f} to {max(times):.2f} s | {statistics.median(redone):g} "
-                    f"| {baseline / median:.1f}x |",
-                    flush=True,
-                )
-                if case.goal and baseline / median < case.goal:
-                    missed.append(f"{case.label}: the goal is {case.goal}x")
+            results = measure(Path(scratch), rounds)
         finally:
             subprocess.run([*REGROW, "down"], stdout=subprocess.DEVNULL, check=False)
-    print("\n".join(["", *(missed or ["Every goal is met."])]))
-    return bool(missed)
+    faults = rounds * WORKERS
+    print(f"\n{os.cpu_count()} cores, a batch of {batch} per worker, medians of {faults} faults\n")
+    return 0 if report(results) else 1
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 import signal
 from collections import Counter
 
+import psutil
 import pytest
 
 from harness import nodes_with, wait_for
@@ -259,3 +260,27 @@ def train(run):
         optimizer.step()
 train()
 """
+
+
+UPLOADS = """
+import pathlib, time, regrow
+
+@regrow.resilient
+def train(run):
+    while run.rank == 0 and not pathlib.Path("go").exists():
+        time.sleep(0.02)
+    return f"rank {run.rank} has its result"
+
+print(train())
+"""
+
+
+def test_rank_0_may_work_on_in_the_function_after_the_others_have_returned(site):
+    job = site.script(UPLOADS, nodes=2).start()
+    wait_for(lambda: job.events("worker_returned"))
+    [worker] = map(psutil.Process, job.status()["nodes"][1]["worker_pids"])
+    wait_for(lambda: not worker.net_connections("tcp"), "rank 1 to leave the group")
+    (site.folder / "go").touch()
+    job.wait()
+    assert "rank 0 has its result" in job.terminal()
+    assert not job.events("diagnosed")

@@ -1,0 +1,56 @@
+"""A loop that is asked to stop a hundred times, each time by a real signal to one rank."""
+
+import os
+import random
+import signal
+import threading
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from regrow.training.group import Place
+from regrow.training.host import Host
+from regrow.training.run import Run
+
+TRIALS = 100
+
+
+class Stopped(BaseException):
+    pass
+
+
+class SignalledHost(Host):
+    keeps_state = True
+    stop_wanted = False
+
+    def stepped(self, mark, totals):
+        if totals.flags.stop:
+            raise Stopped(mark.taken.step)
+
+
+def last_step(place, victim, delay):
+    host = SignalledHost()
+    signal.signal(signal.SIGTERM, lambda *_: setattr(host, "stop_wanted", True))
+    run, model = Run("id", Path(), place, host), torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    data = run.data(torch.ones(6, 1), global_batch=6, micro_batch=2)
+    steps = run.steps(10**6, data=data, model=model, optimizer=optimizer)
+    if place.rank == victim:
+        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    try:
+        for step in steps:
+            for x in step.micro_batches():
+                step.backward(model(x).mean())
+            optimizer.step()
+    except Stopped as stopped:
+        return stopped.args[0]
+    raise AssertionError("the loop was not stopped")
+
+
+def main(folder):
+    dist.init_process_group("gloo")
+    place, chance = Place(dist.get_rank(), 3, torch.device("cpu")), random.Random(0)
+    steps = [last_step(place, chance.randrange(3), chance.uniform(0, 0.03)) for _ in range(TRIALS)]
+    torch.save(steps, folder / f"{place.rank}.pt")
+    dist.barrier()
