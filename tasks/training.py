@@ -11,6 +11,7 @@ from regrow.core.state import JobState
 from regrow.core.units import count
 from regrow.infra import generations
 from regrow.infra.controller import Controller
+from regrow.tasks.reports import hold_reports
 from regrow.tasks.stage import log, red, stage, title
 
 
@@ -71,6 +72,7 @@ def stop(job: Controller) -> None:
 def _fault(job: Controller) -> State[Any] | None:
     if job.state.phase != "detecting":
         return None
+    hold_reports(job)
     # A victim often reports first, and the name should be the culprit's.
     deadline = time.monotonic() + diagnosis.SETTLE_SECONDS
     job.wait_for(

@@ -85,6 +85,7 @@ class Step:
             raise ValueError(f"step.backward: weight is {weight}. It must be a count, 0 or more.")
         weight = 0.0 if index is None else weight
         self._require_gradients()
+        self._host.leave_if_interrupted()
         with self._host.collective():
             self._reducer.backward(self._scaler.scale(loss) if self._scaler else loss, weight)
         self._witness = self._find_witness()
