@@ -5,7 +5,7 @@ import time
 
 from regrow.core import events as ev
 from regrow.infra import processes
-from regrow.infra.home import JobFolder, replace_file
+from regrow.infra.home import JobFolder, make_folder, replace_file, take_lock
 from regrow.infra.providers import local
 
 _POLL_SECONDS = 0.05
@@ -23,9 +23,11 @@ def request_stop(folder: JobFolder, reason: str, *, force: bool) -> None:
 def wait_stopped(folder: JobFolder, *, force: bool) -> int:
     """Returns the number of nodes that had no controller, and were ended here."""
     deadline = time.monotonic() + _FORCE_SECONDS
-    while folder.running:
+    make_folder(folder.lock.parent, "REGROW_HOME")
+    # With the lock, a run that starts just now cannot have its nodes taken for orphans.
+    while not (lock := take_lock(folder.lock, _POLL_SECONDS)):
         overdue = force and time.monotonic() > deadline
         if overdue and (controller := processes.recall(folder.controller_pid)):
             processes.send_signal([controller], signal.SIGKILL)
-        time.sleep(_POLL_SECONDS)
-    return local.end_orphans(folder, save=not force)
+    with lock:
+        return local.end_orphans(folder, save=not force)
