@@ -36,12 +36,7 @@ def validate(file: Path, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(spec.model_dump(mode="json"), indent=2))
     else:
-        YAML().dump(
-            spec.model_dump(
-                mode="json",
-            ),
-            sys.stdout,
-        )
+        YAML().dump(spec.model_dump(mode="json"), sys.stdout)
 
 
 def status(name: str | None, *, as_json: bool) -> None:

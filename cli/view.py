@@ -59,8 +59,7 @@ class View:
             self._live.start()
         self._due = 0.0
         self._shown_step: int | None = None
-        self._lost: set[str] = set()
-        self.faults: list[str] = []
+        self._faults: list[str] = []
         self.incidents: list[tuple[str, ev.Recovered]] = []
 
     def say(self, *lines: str, style: str = "") -> None:
@@ -103,15 +102,13 @@ class View:
             self._live = None
 
     def _show(self, event: ev.Event) -> None:
-        if isinstance(event, ev.NodeLost):
-            self._lost.add(event.node)
-        elif isinstance(event, ev.Diagnosed):
-            self.faults.append(event.reason)
-            if event.action == "fail" or (event.action == "replace" and event.node in self._lost):
-                return  # the last line says it, or the one before did
+        if isinstance(event, ev.Diagnosed):
+            self._faults.append(event.reason)
+            if event.action in ("fail", "replace"):
+                return  # the last line says it, or the node's loss did
         elif isinstance(event, ev.Recovered):
-            self.incidents.append(("; ".join(self.faults), event))
-            self.faults = []
+            self.incidents.append(("; ".join(self._faults), event))
+            self._faults = []
         if (style := _STYLES.get(type(event))) is not None:
             self.say(f"{clock(event.time)} {narrate(event)}", style=style)
 

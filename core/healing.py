@@ -28,7 +28,8 @@ def counts(step: int, redo_step: int | None) -> bool:
 def holders(held: Sequence[int | None], redo_step: int | None) -> list[int]:
     """The ranks with the newest whole step. Survivors can be one step apart."""
     steps = [step for step in held if step is not None and counts(step, redo_step)]
-    return [rank for rank, step in enumerate(held) if steps and step == max(steps)]
+    newest = max(steps, default=-1)
+    return [rank for rank, step in enumerate(held) if step == newest]
 
 
 def handovers(have: Iterable[int], world_size: int) -> Iterator[Handover]:

@@ -70,7 +70,6 @@ class Check(Model):
     """Take these ranks in a collective of two. A node on trial also checks itself."""
 
     kind: Literal["check"] = "check"
-    purpose: str
     store: Address
     ranks: list[int]
     on_trial: bool

@@ -107,10 +107,10 @@ def save_and_halt(job: Controller) -> None:
         patience = _EXIT_GRACE_SECONDS
     elif job.state.verdict:
         patience = RESTART_GRACE_SECONDS
-    halt(job, patience)
+    _halt(job, patience)
 
 
-def halt(job: Controller, grace_seconds: float = _EXIT_GRACE_SECONDS) -> None:
+def _halt(job: Controller, grace_seconds: float) -> None:
     order = msg.Halt(grace_seconds=grace_seconds)
     replies = [job.call(node.id, order) for node in job.state.having("admitted")]
     job.wait_for(lambda state: _forced(state) or all(reply.done() for reply in replies))

@@ -73,10 +73,9 @@ class _Trial:
         self._peers = {pair.peer: pair.node, pair.node: pair.peer}
         self._before = {node: job.state.nodes[node] for node in self._ranks}
         self._on_trial = [node for node, seen in self._before.items() if seen.status == "joined"]
-        self._purpose = f"check {uuid.uuid4().hex}"
         for node in self._on_trial:  # it may have come back with the workers of an old generation
             job.call(node, msg.Halt(grace_seconds=0))
-        self._opening = job.call(pair.node, msg.OpenStore(purpose=self._purpose))
+        self._opening = job.call(pair.node, msg.OpenStore(purpose=f"check {uuid.uuid4().hex}"))
         self._replies: dict[str, Future[msg.Reply]] = {}
 
     def begin(self) -> None:
@@ -87,7 +86,7 @@ class _Trial:
             return
         for node, ranks in self._ranks.items():
             on_trial = node in self._on_trial
-            order = msg.Check(purpose=self._purpose, store=store, ranks=ranks, on_trial=on_trial)
+            order = msg.Check(store=store, ranks=ranks, on_trial=on_trial)
             self._replies[node] = self._job.call(node, order)
 
     def conclude(self) -> None:

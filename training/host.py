@@ -60,4 +60,4 @@ class Host:
         """The loop has run out. `snapshot` is a copy, as later code may change the model."""
 
     def left(self, snapshot: Snapshot) -> None:
-        """The loop was left early. If the function goes on to return, that was a `break`."""
+        """The loop was left early. If every rank goes on to return, that was a `break`."""
