@@ -11,3 +11,15 @@ deployments:
     entrypoint: regrow.flows.train:train_job
     work_pool:
       name: regrow
+
+  - name: retrain
+    description: Train if the data has changed, and promote the new model if it is better.
+    entrypoint: regrow.flows.retrain:retrain_job
+    parameters:
+      # The worker runs in a folder of its own, so the path must be a full one.
+      job_file: "{{ $PWD }}/examples/retrain/job.yaml"
+    schedules:
+      - cron: "0 3 * * *"
+        timezone: UTC
+    work_pool:
+      name: regrow

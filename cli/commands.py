@@ -20,6 +20,15 @@ AnyName = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A job's n
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")]
 Force = Annotated[bool, typer.Option("--force", help="Do not wait for a checkpoint.")]
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml")]
+NewName = Annotated[str | None, typer.Option(help="By default the file's stem.")]
+Nodes = Annotated[int | None, typer.Option(help="Nodes that train. By default 1.")]
+Spares = Annotated[int | None, typer.Option(help="Warm nodes that stand by.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Accept a changed command.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Set the earlier run aside.")]
+StartFrom = Annotated[
+    str | None, typer.Option("--from", metavar="CHECKPOINT", help="Its step, folder or S3 URL.")
+]
 
 
 def _version(wanted: bool) -> None:
@@ -68,6 +77,10 @@ class _RunCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+def _given(**options: object) -> dict[str, object]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
 def _is_job_file(word: str) -> bool:
     return word.lower().endswith((".yaml", ".yml", ".json"))
 
@@ -78,21 +91,18 @@ def run(
         list[str],
         typer.Argument(metavar="JOB.yaml | SCRIPT [ARGS]...", help="Options go before a script."),
     ],
-    name: Annotated[str | None, typer.Option(help="By default the file's stem.")] = None,
-    nodes: Annotated[int | None, typer.Option(help="Nodes that train. By default 1.")] = None,
-    spares: Annotated[int | None, typer.Option(help="Warm nodes that stand by.")] = None,
+    name: NewName = None,
+    nodes: Nodes = None,
+    spares: Spares = None,
     nproc_per_node: Annotated[
         str | None,
         typer.Option("--nproc-per-node", "--nproc_per_node", help="By default one per GPU, or 1."),
     ] = None,
     module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Run in the background.")] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Accept a changed command.")] = False,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Set the earlier run aside.")] = False,
-    start_from: Annotated[
-        str | None,
-        typer.Option("--from", metavar="CHECKPOINT", help="A checkpoint's folder, or its step."),
-    ] = None,
+    resume: Resume = False,
+    fresh: Fresh = False,
+    start_from: StartFrom = None,
 ) -> None:
     """Run a job. Running the same name again resumes it.
 
@@ -101,8 +111,7 @@ def run(
     from regrow.cli import running
     from regrow.infra import specs
 
-    given = {"name": name, "nodes": nodes, "spares": spares, "procs_per_node": nproc_per_node}
-    overrides = {key: value for key, value in given.items() if value is not None}
+    overrides = _given(name=name, nodes=nodes, spares=spares, procs_per_node=nproc_per_node)
     if module or not _is_job_file(words[0]):
         spec = specs.from_command(["-m"] * module + words, overrides)
     elif len(words) > 1:
@@ -184,8 +193,99 @@ def ui(name: AnyName = None) -> None:
 
 
 @app.command()
-def down(force: Force = False) -> None:
+def down(
+    force: Force = False,
+    job: Annotated[
+        Path | None,
+        typer.Option(metavar="JOB.yaml", help="Only this job, with its AWS nodes from any home."),
+    ] = None,
+) -> None:
     """Stop everything that Regrow started under this home. Jobs save first."""
     from regrow.cli import control
 
-    control.down(force=force)
+    control.down(job, force=force)
+
+
+@app.command()
+def serve(
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="By default the last one used.")
+    ] = None,
+) -> None:
+    """Keep a Prefect server, the work pool `regrow` and a worker running."""
+    from regrow.cli import deploying
+
+    deploying.serve(port)
+
+
+@app.command()
+def retrain(
+    file: JobFile,
+    force: Annotated[bool, typer.Option("--force", help="Although nothing has changed.")] = False,
+) -> None:
+    """Retrain now if the data has changed, and promote the new model if it is better."""
+    from regrow.cli import deploying
+
+    deploying.retrain(file, force=force)
+
+
+@app.command()
+def schedule(
+    file: JobFile,
+    cron: Annotated[str, typer.Option(metavar="EXPR", help='Such as "0 3 * * *".')],
+    timezone: Annotated[str | None, typer.Option(help="By default UTC.")] = None,
+    send: Annotated[
+        bool, typer.Option("--send", help="The worker is on a controller host.")
+    ] = False,
+) -> None:
+    """Retrain on a schedule, as a Prefect deployment."""
+    from regrow.cli import deploying
+
+    deploying.schedule(file, cron, timezone, send=send)
+
+
+@app.command()
+def unschedule(name: Name) -> None:
+    """Delete a job's retraining deployment."""
+    from regrow.cli import deploying
+
+    deploying.unschedule(name)
+
+
+@app.command()
+def send(
+    file: JobFile,
+    name: NewName = None,
+    nodes: Nodes = None,
+    spares: Spares = None,
+    resume: Resume = False,
+    fresh: Fresh = False,
+    start_from: StartFrom = None,
+) -> None:
+    """Send an AWS job with its folder to the controller host at PREFECT_API_URL, and start it."""
+    from regrow.cli import deploying
+    from regrow.infra import specs
+
+    spec = specs.from_file(file, _given(name=name, nodes=nodes, spares=spares))
+    deploying.send(spec, _given(resume=resume, fresh=fresh, start_from=start_from))
+
+
+@app.command()
+def stack(
+    bucket: Annotated[str, typer.Option(help="An S3 bucket that exists.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write it.")] = Path(
+        "regrow-stack.yaml"
+    ),
+) -> None:
+    """Write the CloudFormation template for a controller host, and upload this build for it."""
+    from regrow.cli import cloud
+
+    cloud.write_stack(bucket, output)
+
+
+@app.command()
+def lifecycle(file: JobFile) -> None:
+    """Print the script that the nodes of an existing HyperPod cluster must run."""
+    from regrow.cli import cloud
+
+    cloud.print_lifecycle(file)

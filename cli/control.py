@@ -1,12 +1,15 @@
 """The commands that act on what is running: stop, down and ui."""
 
 import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from regrow.core.text import printable
 from regrow.core.units import count
-from regrow.infra import prefect_server, stopping
+from regrow.infra import prefect_server, serving, specs, stopping
 from regrow.infra.home import JobFolder
+from regrow.infra.providers import lookup
+from regrow.infra.providers.base import ProviderError
 from regrow.infra.status import read_status
 
 
@@ -16,26 +19,52 @@ def stop(name: str, *, force: bool) -> None:
         print(f"{name} is not running: its state is {read_status(folder).state}.")
 
 
-def down(*, force: bool) -> None:
-    stopped = _stop_all(JobFolder.all(), "`regrow down`", force=force)
-    if prefect_server.stop_own():
-        print("The Prefect server is stopped.")
-    elif not stopped:
+def down(file: Path | None, *, force: bool) -> None:
+    """`file` names a job whose nodes this home may never have known."""
+    if file:
+        _end_strays_of(file, force=force)
+        return
+    try:
+        stopped = _stop_all(JobFolder.all(), "`regrow down`", force=force)
+    finally:
+        if served := serving.stop():
+            print("`regrow serve` is stopped.")
+        if own := prefect_server.stop_own():
+            print("The Prefect server is stopped.")
+    if not (stopped or served or own):
         print("Nothing was running.")
+
+
+def _end_strays_of(file: Path, *, force: bool) -> None:
+    spec = lookup.completed(specs.from_file(file))
+    anything = _stop_all([JobFolder(spec.name)], "`regrow down`", force=force)
+    try:
+        strays = lookup.cloud(spec).end_strays(save=not force, for_good=True) if spec.aws else 0
+    except ProviderError as error:
+        sys.exit(printable(f"Error: {spec.name} may still hold nodes: {error}"))
+    if strays or not anything:
+        print(f"{spec.name}: ended {count(strays, 'node')} that had no controller.")
 
 
 def _stop_all(folders: list[JobFolder], command: str, *, force: bool) -> bool:
     running = [folder for folder in folders if folder.running]
     for folder in running:
         stopping.request_stop(folder, f"{command} was run", force=force)
-    anything = bool(running)
+    anything, problems = bool(running), []
     for folder in folders:
-        if orphans := stopping.wait_stopped(folder, force=force):
+        try:
+            orphans = stopping.wait_stopped(folder, force=force)
+        except ProviderError as error:  # the other jobs must still be stopped
+            problems.append(f"Error: {folder.name} may still hold nodes: {error}")
+            continue
+        if orphans:
             anything = True
             print(f"{folder.name}: ended {count(orphans, 'node')} that had no controller.")
         elif folder in running:
             status = read_status(folder)
             print(printable(f"{folder.name} {status.state}: {status.reason}"))
+    if problems:
+        sys.exit(printable("\n".join(problems)))
     return anything
 
 
@@ -43,10 +72,7 @@ def ui(name: str | None) -> None:
     link = read_status(JobFolder.existing(name)).url if name is not None else None
     prefect_server.require_users_server()
     own = not prefect_server.users_api()
-    try:
-        address = prefect_server.ui_of(prefect_server.connect())
-    except prefect_server.ServerError as error:
-        sys.exit(f"Error: {error}")
+    address = prefect_server.ui_of(prefect_server.connect())
     if link and own:  # the server may have had to take another port since
         link = address + urlsplit(link).path
     print(link or f"{address}/v2/runs")

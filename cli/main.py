@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from regrow.core.errors import BadInput
+from regrow.core.errors import BadInput, ServerError
 from regrow.core.text import printable
 
 EXIT_BAD_INPUT = 2
@@ -21,6 +21,8 @@ def main() -> None:
     except BadInput as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
+    except ServerError as error:
+        sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)
     except BrokenPipeError:

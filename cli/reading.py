@@ -78,11 +78,19 @@ def _details(job: Status) -> str:
     lines += [f"  {key:<11}{value}" for key, value in facts.items() if value]
     out = [node for node in job.nodes if node.role == "out"][-_OUT_NODES_SHOWN:]
     rows = [
-        [node.id, node.role, node.pid or "", _listed(node.ranks), _listed(node.worker_pids)]
+        [
+            node.id,
+            node.role,
+            node.pid or "",
+            _listed(node.ranks),
+            _listed(node.worker_pids),
+            node.machine or "",
+        ]
         for node in [node for node in job.nodes if node.role != "out"] + out
     ]
     if len(rows) > len(out):
-        lines += ["", _table(["NODE", "ROLE", "PID", "RANKS", "WORKERS"], rows)]
+        machine = "MACHINE" if any(node.machine for node in job.nodes) else ""
+        lines += ["", _table(["NODE", "ROLE", "PID", "RANKS", "WORKERS", machine], rows)]
     return printable("\n".join(lines))
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
 from regrow.cli.view import View
@@ -16,7 +16,7 @@ from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.core.text import printable
 from regrow.flows.hosting import HostedFlow
-from regrow.infra import journal, prefect_server
+from regrow.infra import journal, prefect_server, signals
 from regrow.infra.claim import Claim, claim
 from regrow.infra.controller import Controller
 from regrow.infra.home import JobFolder
@@ -25,8 +25,6 @@ EXIT_CODES = {"succeeded": 0, "failed": 1, "refused": 2, "stopped": 3}
 _POLL_SECONDS = 0.05
 # During a recovery, Prefect's reporting threads would hold the interpreter for 5 ms at a time.
 _SWITCH_SECONDS = 0.0005
-# One key press can arrive twice, from the terminal and from a wrapper such as make.
-_SAME_PRESS_SECONDS = 0.5
 
 
 def run(spec: JobSpec, *, detach: bool, resume: bool, fresh: bool, start_from: str | None) -> None:
@@ -46,7 +44,7 @@ def control(
     # Prefect prints its own troubles, at length, and none of them stops the job.
     sys.stderr = claimed.folder.controller_log.open("a", buffering=1, errors="backslashreplace")
     sys.setswitchinterval(_SWITCH_SECONDS)
-    with _stop_requests() as requests:
+    with signals.stop_requests() as requests:
         job = Controller(claimed)
         flow = HostedFlow(job)
         try:
@@ -68,31 +66,6 @@ def control(
                 "The Prefect server is not answering, so its record of this run is incomplete."
             )
     return job.state
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[list[ev.StopRequested]]:
-    """A handler only notes the signal. A second Ctrl-C gives up on the checkpoint."""
-    requests: list[ev.StopRequested] = []
-    presses: list[float] = []
-
-    def handle(number: int, _: object) -> None:
-        if number != signal.SIGINT:
-            requests.append(ev.StopRequested(reason=f"received {signal.Signals(number).name}"))
-            return
-        presses.append(time.monotonic())
-        again = presses[-1] - presses[0] > _SAME_PRESS_SECONDS
-        requests.append(ev.StopRequested(reason="Ctrl-C was pressed", force=again))
-
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        numbers.append(signal.SIGHUP)
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield requests
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def report_end(state: JobState, folder: JobFolder, view: View) -> int:

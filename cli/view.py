@@ -23,11 +23,14 @@ from regrow.infra.status import Status, status_of
 _STYLES: dict[type[ev.Event], str] = {
     ev.JobStarted: "bold",
     ev.FlowLinked: "bold",
+    ev.NodeLaunched: "",
+    ev.NodeRebooted: "",
     ev.NodesPlaced: "",
     ev.StateRestored: "",
     ev.Recovered: "green",
     ev.Diagnosed: "red",
     **dict.fromkeys([ev.NodeLost, ev.Waiting, ev.WarmingFailed, ev.Notice], "yellow"),
+    **dict.fromkeys([ev.NodeDelayed, ev.NodeWarned], "yellow"),
     **dict.fromkeys([ev.CheckpointFailed, ev.CheckpointSkipped, ev.StopRequested], "yellow"),
 }
 _ROLE_STYLES = {"active": "green", "spare": "cyan", "starting": "yellow"}

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from regrow.core.errors import BadInput
-from regrow.core.model import Model
+from regrow.core.model import Model, read_versioned
 from regrow.core.spec import CheckpointSpec
 
 CHECKPOINT_FORMAT = 1
 MARKER = "regrow.json"
+HEAD = "state.json"
+COMMIT = "commit.json"
+OWNER = "job.json"
 FENCE = ".fence"
 SET_ASIDE = "set-aside"
 AUTO_SECONDS = 300.0
@@ -26,19 +28,25 @@ class Marker(Model):
     sha256: dict[str, str]
 
 
-class _Versioned(Model):
-    format: int
+class Commit(Model):
+    """In S3, where nothing can be renamed, this says which upload is the step's checkpoint."""
+
+    format: int = CHECKPOINT_FORMAT
+    upload: str
+    head_sha256: str
+
+
+class Owner(Model):
+    """What a job needs to know of its earlier runs when its home is gone."""
+
+    format: int = CHECKPOINT_FORMAT
+    job: str
+    run_id: str
+    command: list[str]
 
 
 def read_marker(text: bytes, source: str) -> Marker:
-    """A checkpoint from a later release is not a damaged one, and must not be passed over."""
-    version = _Versioned.model_validate_json(text).format
-    if version > CHECKPOINT_FORMAT:
-        raise BadInput(
-            f"{source} has checkpoint format {version}, and this release reads up to "
-            f"{CHECKPOINT_FORMAT}. Upgrade Regrow."
-        )
-    return Marker.model_validate_json(text)
+    return read_versioned(Marker, text, source, "checkpoint")
 
 
 class Fence(Model):
@@ -49,6 +57,11 @@ class Fence(Model):
 
     def is_after(self, other: "Fence") -> bool:
         return (self.epoch, self.generation) > (other.epoch, other.generation)
+
+
+class Fenced(Exception):
+    def __init__(self, seen: Fence) -> None:
+        super().__init__(f"generation {seen.generation} of epoch {seen.epoch} writes here now")
 
 
 def folder_name(step: int) -> str:

@@ -5,5 +5,9 @@ class BadInput(ValueError):
     """The user asked for something that cannot be done. Says the value, the rule and the fix."""
 
 
+class ServerError(Exception):
+    """Regrow's own Prefect server did not start."""
+
+
 class StateLost(Exception):
     """Progress was recorded, and neither a worker nor a checkpoint holds it any more."""

@@ -60,6 +60,20 @@ class NodeRequested(Decision):
     node: str
 
 
+class NodeDelayed(Decision):
+    """The provider has no machine for it yet, and is asked again."""
+
+    kind: Literal["node_delayed"] = "node_delayed"
+    node: str
+
+
+class NodeLaunched(Event):
+    kind: Literal["node_launched"] = "node_launched"
+    node: str
+    machine: str  # the provider's name for it
+    detail: str = ""
+
+
 class NodeJoined(Event):
     kind: Literal["node_joined"] = "node_joined"
     node: str
@@ -108,11 +122,26 @@ class WarmingFailed(Event):
     try_again: bool = False  # the worker was killed, which says nothing about the script
 
 
+class NodeWarned(Decision):
+    """The provider says that the machine is failing, or that it will be taken away."""
+
+    kind: Literal["node_warned"] = "node_warned"
+    node: str
+    repair: Literal["reboot", "replace"]
+
+
 class NodeLost(Decision):
     kind: Literal["node_lost"] = "node_lost"
     node: str
-    how: Literal["link_dropped", "silent", "never_joined", "failed_check"]
+    how: Literal["link_dropped", "silent", "never_joined", "failed_check", "gone", "retired"]
     silent_seconds: float = 0.0
+
+
+class NodeRebooted(Event):
+    """It is expected back under its name."""
+
+    kind: Literal["node_rebooted"] = "node_rebooted"
+    node: str
 
 
 class NodeReleased(Event):
@@ -265,11 +294,15 @@ AnyEvent = Annotated[
     | JobStarted
     | FlowLinked
     | NodeRequested
+    | NodeDelayed
+    | NodeLaunched
     | NodeJoined
     | NodeChecked
     | NodeAdmitted
     | SpareWarming
+    | NodeWarned
     | NodeLost
+    | NodeRebooted
     | NodeReleased
     | NodesPlaced
     | Waiting

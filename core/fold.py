@@ -79,10 +79,21 @@ def _node_requested(state: JobState, event: ev.NodeRequested) -> JobState:
     return replace(state, nodes=nodes, nodes_requested=state.nodes_requested + 1)
 
 
+@_on(ev.NodeDelayed)
+def _node_delayed(state: JobState, event: ev.NodeDelayed) -> JobState:
+    return _with_node(state, event.node, delay=event.reason)
+
+
+@_on(ev.NodeLaunched)
+def _node_launched(state: JobState, event: ev.NodeLaunched) -> JobState:
+    return _with_node(state, event.node, machine=event.machine, delay=None, since=event.time)
+
+
 @_on(ev.NodeJoined)
 def _node_joined(state: JobState, event: ev.NodeJoined) -> JobState:
-    node = Node(event.node, "joined", event.time, event.host, event.pid)
-    return replace(state, nodes={**state.nodes, event.node: node})
+    anew = {"worker_pids": (), "checks": (), "warmth": "cold", "loss": None, "delay": None}
+    place = {"host": event.host, "pid": event.pid}
+    return _with_node(state, event.node, status="joined", since=event.time, **place, **anew)
 
 
 @_on(ev.NodeChecked)
@@ -114,6 +125,11 @@ def _warming_failed(state: JobState, event: ev.WarmingFailed) -> JobState:
     return _with_node(state, event.node, warmth="cold", worker_pids=())
 
 
+@_on(ev.NodeWarned)
+def _node_warned(state: JobState, event: ev.NodeWarned) -> JobState:
+    return _with_node(state, event.node, warning=event)
+
+
 @_on(ev.NodeLost)
 def _node_lost(state: JobState, event: ev.NodeLost) -> JobState:
     if state.nodes[event.node].status in ("requested", "joined"):
@@ -125,6 +141,12 @@ def _node_lost(state: JobState, event: ev.NodeLost) -> JobState:
         elif not state.generation.finished.issuperset(state.ranks_of(event.node)):
             state = _with_sign(state, event)
     return _with_node(state, event.node, status="lost", loss=event, worker_pids=())
+
+
+@_on(ev.NodeRebooted)
+def _node_rebooted(state: JobState, event: ev.NodeRebooted) -> JobState:
+    times = {"since": event.time, "rebooted": event.time}
+    return _with_node(state, event.node, status="requested", warning=None, loss=None, **times)
 
 
 @_on(ev.NodeReleased)
@@ -212,7 +234,9 @@ def _generation_ended(state: JobState, event: ev.GenerationEnded) -> JobState:
     if state.incident is None:
         sign = state.generation.signs[0]
         began = sign.time - (sign.silent_seconds if isinstance(sign, ev.NodeLost) else 0)
-        state = replace(state, incident=Incident(began, state.step), incidents=state.incidents + 1)
+        planned = isinstance(sign, ev.NodeLost) and sign.how == "retired"
+        incident = Incident(began, state.step, planned)
+        state = replace(state, incident=incident, incidents=state.incidents + 1)
     return _with_generation(state, ended=event.time)
 
 

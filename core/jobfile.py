@@ -1,7 +1,7 @@
 """From a job file's text to a `JobSpec`, or to a list of everything that is wrong with it."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -11,9 +11,20 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from regrow.core.errors import BadInput
-from regrow.core.spec import JobSpec
+from regrow.core.provider_spec import PROVIDERS
+from regrow.core.spec import CheckpointSpec, JobSpec, RecoverySpec, RetrainSpec
 
-_NOT_AVAILABLE = {"recipe", "elastic", "retrain", "team", "priority"}
+_NOT_AVAILABLE = {"recipe", "elastic", "team", "priority"}
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "checkpoints": CheckpointSpec,
+    "recovery": RecoverySpec,
+    "retrain": RetrainSpec,
+}
+_EXAMPLES = {
+    "command": "`command: [train.py]`, with your script",
+    "data": "`data: FOLDER` or `data: s3://bucket/prefix`, with what the script reads",
+    "metric": "`metric: val_loss`, with a name that the script logs",
+}
 # Names from torchrun and its kin, which spelling alone would not find.
 _MEANT = {
     "script": "command",
@@ -25,6 +36,11 @@ _MEANT = {
     "dir": "path",
     "interval": "every",
     "retries": "max_restarts",
+    "image": "ami",
+    "image_id": "ami",
+    "ami_id": "ami",
+    "user_data": "lifecycle_script",
+    "capacity_block": "capacity_reservation",
 }
 _RULES = {
     "int_parsing": "must be a whole number",
@@ -33,6 +49,9 @@ _RULES = {
     "list_type": "must be a list, such as [a, b]",
     "dict_type": "must be a mapping, such as {KEY: value}",
     "model_type": "must be a mapping, such as {key: value}",
+    "model_attributes_type": "must be a mapping, such as {key: value}",
+    "bool_parsing": "must be true or false",
+    "float_parsing": "must be a number",
     "too_short": "must not be empty",
 }
 
@@ -61,8 +80,9 @@ def _drop_blanks(document: Mapping[str, Any], section: type[BaseModel]) -> dict[
     for key, value in _merged(document).items():
         if key in section.model_fields and value in ("", "~", "null"):
             continue
-        inner = _sections(section).get(key)
         if isinstance(value, dict):
+            kind = str(_merged(value).get("kind"))
+            inner = PROVIDERS.get(kind) if key == "provider" else _SECTIONS.get(key)
             value = _drop_blanks(value, inner) if inner else _merged(value)
         kept[key] = value
     return kept
@@ -87,12 +107,19 @@ def check_spec(fields: Mapping[str, Any]) -> tuple[JobSpec | None, list[str]]:
 
 def _explain(detail: ErrorDetails) -> str:
     where = [str(part) for part in detail["loc"] if part != "[key]"]
+    kind = where.pop(1) if len(where) > 1 and where[0] == "provider" else None
     if detail["type"] == "extra_forbidden":
-        return f"{'.'.join(where)}: {_explain_unknown(where)}"
+        return f"{'.'.join(where)}: {_explain_unknown(where, kind)}"
     if detail["type"] == "missing":
-        return f"{'.'.join(where)}: is required. Add `command: [train.py]`, with your script."
+        return f"{'.'.join(where)}: is required. Add {_EXAMPLES[where[-1]]}."
+    if detail["type"].startswith("union_tag"):
+        given = detail.get("ctx", {}).get("tag")
+        said = "is required, and" if given is None else _show(given)
+        return f"provider.kind: {said} must be one of: {', '.join(PROVIDERS)}."
     rule = _RULES.get(detail["type"], detail["msg"])
     rule = rule.removeprefix("Value error, ").replace("Input should", "must")
+    if not where or (kind and len(where) == 1):  # about several keys at once
+        return f"provider: {kind} {rule}." if kind else f"{rule}."
     if where[0] in ("env", "secrets"):  # what was typed here may be a credential
         return f"{'.'.join(part.partition('=')[0] for part in where)}: {rule}"
     return f"{'.'.join(where)}: {_show(detail['input'])} {rule}"
@@ -104,23 +131,16 @@ def _show(value: object) -> str:
     return f"{value!r:.80}"
 
 
-def _explain_unknown(where: list[str]) -> str:
+def _explain_unknown(where: Sequence[str], kind: str | None) -> str:
     key = where[-1]
     if len(where) == 1 and key in _NOT_AVAILABLE:
         return "is not available in this release. Remove it."
-    section = _sections(JobSpec)[where[0]] if len(where) > 1 else JobSpec
+    sections = _SECTIONS | {"provider": PROVIDERS[kind or "ec2"]}
+    section = sections[where[0]] if len(where) > 1 else JobSpec
     paths = {name: name for name in JobSpec.model_fields}
-    for outer, inner in _sections(JobSpec).items():
+    for outer, inner in sections.items():
         paths |= {name: f"{outer}.{name}" for name in inner.model_fields}
     spelled = _MEANT.get(key, key.lower().replace("-", "_"))
     for name in difflib.get_close_matches(spelled, paths, n=1):
         return f"unknown key. Did you mean `{paths[name]}`?"
     return f"unknown key. The keys here are: {', '.join(section.model_fields)}."
-
-
-def _sections(section: type[BaseModel]) -> dict[str, type[BaseModel]]:
-    return {
-        name: type(field.default)
-        for name, field in section.model_fields.items()
-        if isinstance(field.default, BaseModel)
-    }

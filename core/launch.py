@@ -1,12 +1,17 @@
 """What a generation's workers are told: the plan, and torchrun's environment variables."""
 
-from regrow.core.messages import Address, Plan, Published
+from regrow.core.messages import Address, Plan, Published, Retraining
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 
 
 def plan_for(
-    state: JobState, spec: JobSpec, store: Address, output_dir: str, published: Published
+    state: JobState,
+    spec: JobSpec,
+    store: Address,
+    output_dir: str,
+    published: Published,
+    retraining: Retraining,
 ) -> Plan:
     assert state.started
     return Plan(
@@ -26,6 +31,7 @@ def plan_for(
         checkpoint_time=state.checkpoint.time if state.checkpoint else None,
         redo_step=state.redo_step,
         published=published,
+        retraining=retraining,
     )
 
 

@@ -29,6 +29,15 @@ class Published(Model):
     through: int = 0  # the last step that rank 0 finished
 
 
+class Retraining(Model):
+    """What a job is told when it is one of a retraining's."""
+
+    data_path: str | None = None
+    init_from: str | None = None  # a model's folder, whose weights a new job starts from
+    export: bool = False  # leave the final weights in the output folder
+    score_only: bool = False  # evaluate `init_from`, and train nothing
+
+
 class Plan(Model):
     """All that the workers of one generation are told."""
 
@@ -48,6 +57,8 @@ class Plan(Model):
     checkpoint_time: float | None = None  # of the newest, if the job has one
     redo_step: int | None = None
     published: Published = Published()
+    retraining: Retraining = Retraining()
+    behind: str | None = None  # the S3 prefix to which the agent copies `checkpoints.path`
 
 
 # Orders, from the controller to an agent. Some go on to its workers.
@@ -59,6 +70,9 @@ class Welcome(Model):
     rejoin_seconds: float
     orphan_seconds: float
     secrets: dict[str, str] = Field(repr=False)
+    start_from: str | None = None
+    init_from: str | None = None
+    output_store: str | None = None  # where a remote node's output folder is mirrored
 
 
 class OpenStore(Model):
@@ -120,10 +134,19 @@ class Halt(Model):
 
     kind: Literal["halt"] = "halt"
     grace_seconds: float
+    final: bool = False  # the job is ending
+
+
+class StoreReply(Model):
+    kind: Literal["store_reply"] = "store_reply"
+    id: int = 0
+    steps: list[int] = []
+    place: str = ""
+    error: str | None = None
 
 
 Order = Welcome | OpenStore | Check | Warm | Assign | Interrupt | Pause | Save | Dismiss | Halt
-WorkerOrder = Join | Interrupt | Pause | Save | Dismiss | Halt
+WorkerOrder = Join | Interrupt | Pause | Save | Dismiss | Halt | StoreReply
 
 
 class Call(Model):
@@ -141,6 +164,7 @@ class Hello(Model):
     host: str
     pid: int
     epoch: int
+    life: str = ""  # new each time that an agent starts
 
 
 class Heartbeat(Model):
@@ -187,10 +211,20 @@ class Idle(Model):
     held_step: int | None
 
 
+class StoreRequest(Model):
+    """The agent does all the talking to S3, so that an upload outlives the worker."""
+
+    kind: Literal["store_request"] = "store_request"
+    id: int = 0
+    action: Literal["list", "fetch", "set_aside", "flush"]
+    url: str = ""
+    patient: bool = True  # wait for a store that is away
+
+
 _LAZY = ConfigDict(defer_build=True)
 _BY_KIND = Field(discriminator="kind")
 NodeMessage = Heartbeat | Reply | Output | Progress | ev.Report
-WorkerMessage = Idle | Findings | Progress | ev.Report
+WorkerMessage = Idle | Findings | Progress | StoreRequest | ev.Report
 
 FROM_NODE: TypeAdapter[NodeMessage] = TypeAdapter(Annotated[NodeMessage, _BY_KIND], config=_LAZY)
 FROM_WORKER: TypeAdapter[WorkerMessage] = TypeAdapter(

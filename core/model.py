@@ -1,9 +1,34 @@
 """The base of everything that is stored or sent."""
 
+from typing import TypeVar
+
 from pydantic import BaseModel, ConfigDict
+
+from regrow.core.errors import BadInput
 
 
 class Model(BaseModel):
     # A loss can be NaN, and has to survive the trip. Schemas are built on first use, which keeps
     # `regrow status` quick.
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
+
+
+class _Versioned(Model):
+    format: int
+
+
+M = TypeVar("M", bound=Model)
+
+
+def read_versioned(kind: type[M], text: bytes, source: str, noun: str) -> M:
+    """A file from a later release is not a damaged one, and must not be passed over."""
+    version, known = (
+        _Versioned.model_validate_json(text).format,
+        kind.model_fields["format"].default,
+    )
+    if version > known:
+        raise BadInput(
+            f"{source} has {noun} format {version}, and this release reads up to {known}. "
+            "Upgrade Regrow."
+        )
+    return kind.model_validate_json(text)

@@ -30,16 +30,23 @@ def _checked(event: ev.NodeChecked) -> str:
     return f"{event.node} checked with {event.peer}: {', '.join(failed) or 'no probe'} failed"
 
 
+_REPAIRS = {"reboot": "rebooted", "replace": "replaced"}
 _SENTENCES: dict[type[ev.Event], Callable[[Any], str]] = {
     ev.JobStarted: lambda e: f"job {e.name} on {count(e.nodes, 'node')}: {e.reason}",
     ev.FlowLinked: lambda e: f"Prefect run: {e.url}",
     ev.NodeRequested: lambda e: f"{e.node} requested: {e.reason}",
+    ev.NodeDelayed: lambda e: f"{e.node} is waited for: {e.reason}",
+    ev.NodeLaunched: lambda e: f"{e.node} is {e.machine} ({e.detail})",
     ev.NodeJoined: lambda e: f"{e.node} dialled in from {e.host}, pid {e.pid}",
     ev.NodeChecked: _checked,
     ev.NodeAdmitted: lambda e: f"{e.node} passed its check: {e.reason}",
     ev.SpareWarming: lambda e: f"{e.node} is a spare: {e.reason}",
     ev.ScriptLoaded: lambda e: f"{e.node} loaded the script in {format_seconds(e.seconds)}",
     ev.WarmingFailed: lambda e: f"{e.node} could not load the script ahead of time: {e.error}",
+    ev.NodeWarned: lambda e: (
+        f"{e.node} {e.reason}; it is {_REPAIRS[e.repair]} once a spare is ready"
+    ),
+    ev.NodeRebooted: lambda e: f"{e.node} is being rebooted",
     ev.NodeLost: diagnosis.describe,
     ev.NodeReleased: lambda e: f"{e.node} released",
     ev.Waiting: lambda e: f"waiting: {e.reason}",

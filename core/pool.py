@@ -1,12 +1,12 @@
 """Decisions about nodes: which to ask for, check, admit, warm and give back."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from regrow.core import events as ev
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState, Node
-from regrow.core.units import format_seconds
+from regrow.core.units import count, format_seconds
 
 MAX_BACKOFF_SECONDS = 60.0
 # A failed collective may be the peer's fault, so a node gets a second try with another.
@@ -24,7 +24,7 @@ def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequeste
     nearly_done = state.running and state.generation.dismissed
     if state.closing or nearly_done or _backing_off(state, now):
         return []
-    have = len(state.having("requested", "joined", "admitted"))
+    have = sum(_will_serve(spec, node) for node in state.nodes.values())
     # A refill competes with the recovery for the controller, so it waits until steps flow.
     want = spec.nodes + (spec.spares if _calm(state) else 0)
     return [
@@ -34,6 +34,32 @@ def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequeste
         )
         for index in range(want - have)
     ]
+
+
+def can_start_without_the_rest(state: JobState, spec: JobSpec) -> bool:
+    """A new job does not wait for a spare that the provider has no machine for."""
+    enough = not state.members and len(state.having("joined")) >= spec.nodes
+    return enough and all(node.delay for node in state.having("requested"))
+
+
+def _will_serve(spec: JobSpec, node: Node) -> bool:
+    """A node that is to be replaced does not count, so its successor starts while it works on."""
+    if node.status == "lost" or (node.warning and node.status != "released"):
+        return repair_for(spec, node) == "reboot"
+    return node.status != "released"
+
+
+def repair_for(spec: JobSpec, node: Node) -> Literal["reboot", "replace", "release"]:
+    """What becomes of a node's machine once it is out of the job. Each gets one reboot."""
+    how = node.loss.how if node.loss else None
+    if node.rebooted is not None:
+        return "replace"
+    if how == "never_joined":  # more often the job's set-up than the machine
+        return "release"
+    if node.warning and how not in ("gone", "failed_check"):
+        return node.warning.repair
+    # A cluster has no other machine to offer, and a replacement there takes a quarter of an hour.
+    return "reboot" if how == "silent" and spec.provider.kind == "hyperpod" else "replace"
 
 
 def _calm(state: JobState) -> bool:
@@ -59,7 +85,7 @@ def overdue(
     lost = [
         ev.NodeLost(node=node.id, how="never_joined", reason=late)
         for node in state.having("requested")
-        if now > node.since + limits.join_timeout
+        if not node.delay and now > node.since + limits.join_timeout
     ]
     for node in state.having("joined", "admitted"):
         silence = silences.get(node.id, 0.0)
@@ -99,6 +125,9 @@ def _judge(state: JobState, node: Node) -> ev.Event | None:
         found = "; ".join(f"{probe.name}: {probe.detail}" for probe in failed)
         return ev.NodeLost(node=node.id, how="failed_check", reason=f"failed its check ({found})")
     found = ", ".join(probe.detail for probe in check.probes)
+    if state.having("admitted") and check.gpus != state.gpus_per_node:
+        reason = f"has {count(check.gpus, 'GPU')} where the others have {state.gpus_per_node}"
+        return ev.NodeLost(node=node.id, how="failed_check", reason=reason)
     if state.platform not in ("", check.platform):
         differs = f"runs {check.platform} where the job has run {state.platform}"
         if state.having("admitted"):  # replicas that round differently would drift apart

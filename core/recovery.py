@@ -63,13 +63,13 @@ def _recovered(state: JobState, incident: Incident) -> ev.Recovered:
     assert incident.placed is not None
     assert incident.healed is not None
     restored = incident.restored
+    reached = incident.step + (not incident.planned)  # a fault cuts one more step short
     return ev.Recovered(
         incident=state.incidents,
         detect_seconds=incident.diagnosed - incident.began,
         replace_seconds=incident.placed - incident.diagnosed,
         resume_seconds=incident.healed - incident.placed,
-        # The step that the fault cut short is done again too.
-        steps_redone=max(incident.step + 1 - restored.step, 0) if restored else None,
+        steps_redone=max(reached - restored.step, 0) if restored else None,
         reason=restored.reason if restored else "the workers were started again",
     )
 
@@ -113,7 +113,9 @@ def _why_no_swap(state: JobState) -> str:
 
 def _wait(state: JobState, short: int) -> ev.Waiting | None:
     reason = f"short of {count(short, 'node')}, with no spare ready"
-    if state.join_failures:
+    if state.delay:
+        reason += f"; {state.delay}"
+    elif state.join_failures:
         reason += f"; {diagnosis.describe(state.join_failures[-1])}"
     return None if reason == state.waiting else ev.Waiting(reason=reason)
 

@@ -2,12 +2,13 @@
 
 import re
 import shlex
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from regrow.core.command import command_stem
-from regrow.core.model import Model
+from regrow.core.fields import LocalPath, Place, Section, Text, is_s3
+from regrow.core.provider_spec import AwsSpec, LocalSpec, ProviderSpec
 from regrow.core.units import Every, EveryOrAuto, Seconds
 
 _SHELL_OPERATORS = {">", ">>", "<", "2>", "2>&1", "|", "||", "&", "&&", ";"}
@@ -31,18 +32,6 @@ def _check_variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("must be a variable's name: letters, digits and '_', with no value")
     return name
-
-
-def _check_text(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("must not contain a NUL character")
-    return text
-
-
-def _check_folder(path: str) -> str:
-    if "://" in path:
-        raise ValueError("must be a folder on a disk or shared filesystem, not a URL")
-    return path
 
 
 def _split_command(value: object) -> object:
@@ -83,25 +72,11 @@ def _check_heartbeat(seconds: float) -> float:
     return seconds
 
 
-def _expand_provider(value: object) -> object:
-    return {"kind": value} if isinstance(value, str) else value
-
-
-Text = Annotated[str, AfterValidator(_check_text)]
 Variable = Annotated[str, AfterValidator(_check_variable)]
-Folder = Annotated[Text, AfterValidator(_check_folder)]
-
-
-class Section(Model):
-    model_config = ConfigDict(extra="forbid")
-
-
-class LocalSpec(Section):
-    kind: Literal["local"] = "local"
 
 
 class CheckpointSpec(Section):
-    path: Folder | None = None
+    path: Place | None = None
     every: EveryOrAuto = None
     keep: int = Field(default=3, ge=1)
     keep_every: Every | None = None
@@ -116,6 +91,15 @@ class RecoverySpec(Section):
     orphan_timeout: Seconds = 3600.0
 
 
+class RetrainSpec(Section):
+    data: Place
+    metric: Text
+    mode: Literal["min", "max"] = "min"
+    min_improvement: float = Field(default=0.0, ge=0, allow_inf_nan=False)
+    warm_start: bool = False
+    registry: Place | None = None
+
+
 class JobSpec(Section):
     name: Annotated[str, AfterValidator(check_name)]
     command: Annotated[
@@ -124,13 +108,30 @@ class JobSpec(Section):
         Field(min_length=1),
         AfterValidator(_refuse_launcher),
     ]
-    workdir: Folder = "."
+    workdir: LocalPath = "."
     env: dict[Annotated[Variable, AfterValidator(_refuse_rank_variables)], Text] = {}
     secrets: list[Variable] = []
     setup: Text | None = None
+    python: Text = "python3"
     nodes: int = Field(default=1, ge=1)
     procs_per_node: Annotated[int | Literal["auto"], PlainValidator(_parse_procs)] = "auto"
     spares: int = Field(default=0, ge=0)
-    provider: Annotated[LocalSpec, BeforeValidator(_expand_provider)] = LocalSpec()
+    provider: ProviderSpec = LocalSpec()
     checkpoints: CheckpointSpec = CheckpointSpec()
     recovery: RecoverySpec = RecoverySpec()
+    retrain: RetrainSpec | None = None
+
+    @property
+    def aws(self) -> AwsSpec | None:
+        """The provider, if the nodes are AWS machines, which share no disk with the controller."""
+        return self.provider if isinstance(self.provider, AwsSpec) else None
+
+    @model_validator(mode="after")
+    def _check_bucket(self) -> Self:
+        aws = self.aws
+        if aws and not (aws.bucket or aws.stack or is_s3(self.checkpoints.path)):
+            raise ValueError(
+                "provider: needs a `bucket` through which the nodes get the code. Name one, or a "
+                "`stack`, or keep `checkpoints.path` in S3"
+            )
+        return self

@@ -25,6 +25,10 @@ class Node:
     checks: tuple[ev.NodeChecked, ...] = ()
     warmth: Literal["cold", "warming", "loaded"] = "cold"
     loss: ev.NodeLost | None = None
+    machine: str | None = None
+    delay: str | None = None  # why the provider has not started it yet
+    warning: ev.NodeWarned | None = None
+    rebooted: float | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Incident:
 
     began: float
     step: int
+    planned: bool = False  # the ranks left at the end of a step
     diagnosed: float | None = None
     placed: float | None = None
     healed: float | None = None
@@ -119,6 +124,16 @@ class JobState:
         members = set(self.members)
         free = [node for node in self.having("admitted") if node.id not in members]
         return sorted(free, key=lambda node: node.warmth != "loaded")
+
+    def is_warm(self, node: Node) -> bool:
+        # Where no worker can be loaded ahead, the agent's preloaded parent is as warm as it gets.
+        nothing_to_load = self.flowing_since is not None and not (self.resilient and self.can_warm)
+        return node.warmth == "loaded" or nothing_to_load
+
+    @property
+    def delay(self) -> str | None:
+        """Why the provider is not starting a node that was asked for."""
+        return next((node.delay for node in self.having("requested") if node.delay), None)
 
     def live_members(self) -> list[str]:
         return [node for node in self.members if self.nodes[node].status == "admitted"]

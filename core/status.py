@@ -16,7 +16,7 @@ def state_of(job: JobState, *, controlled: bool) -> State:
         return "failed"
     if job.phase == "training":
         return "training"
-    if job.waiting and job.members:
+    if (job.waiting and job.members) or (job.delay and not job.members):
         return "waiting"
     return "recovering" if job.incident else "starting"
 
@@ -28,6 +28,4 @@ def role_of(job: JobState, node: Node) -> Role:
         return "starting"
     if node.id in job.members:
         return "active"
-    # Where no worker can be loaded ahead, the agent's preloaded parent is as warm as it gets.
-    nothing_to_load = job.flowing_since is not None and not (job.resilient and job.can_warm)
-    return "spare" if node.warmth == "loaded" or nothing_to_load else "starting"
+    return "spare" if job.is_warm(node) else "starting"

@@ -46,9 +46,6 @@ class HostedFlow:
 
     def _call_flow(self) -> None:
         # Prefect reads its settings as it is imported, which must therefore follow `connect`.
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
-
         from regrow.flows.train import opened_job, train_job
 
         # Tasks are on the recovery path. Colouring their log lines is a fifth of what they cost,
@@ -59,5 +56,12 @@ class HostedFlow:
         opened_job.set(self._job)
         named = train_job.with_options(flow_run_name=self._job.spec.name)
         named(str(self._job.folder.spec), return_state=True)
-        APILogWorker.drain_all()
-        EventsWorker.drain_all()
+        drain_reports()
+
+
+def drain_reports() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all()
+    EventsWorker.drain_all()

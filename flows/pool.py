@@ -4,10 +4,11 @@ import contextvars
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from regrow.core import pool
+from regrow.core import pool, survey
 from regrow.core.state import JobState
-from regrow.infra import nodes
+from regrow.infra import nodes, watch
 from regrow.infra.controller import Controller
 from regrow.tasks.nodes import health_check, provision, release
 
@@ -20,7 +21,8 @@ def provision_or_give_up(job: Controller) -> None:
     if state.is_failed():
         reason = str(state.result(raise_on_failure=False))
         for node in job.state.having("requested"):
-            nodes.give_up(job, node.id, reason)
+            if not node.machine:
+                nodes.give_up(job, node.id, reason)
 
 
 @contextmanager
@@ -31,17 +33,22 @@ def pool_kept(job: Controller) -> Iterator[None]:
         (pool.pairs_to_check, lambda job: health_check(job, return_state=True)),
         (pool.to_release, lambda job: release(job, return_state=True)),
     ]
-    threads = [
-        threading.Thread(
-            target=contextvars.copy_context().run, args=[_work, job, *lane], daemon=True
-        )
-        for lane in lanes
-    ]
-    for thread in threads:
-        thread.start()
+    if job.spec.aws:
+        lanes.append((survey.to_retire, watch.retire))
+        in_background(watch.keep_surveying, job, job.spec.aws.status_interval)
+    threads = [in_background(_work, job, *lane) for lane in lanes]
     yield
     for thread in threads:  # so that their last tasks are recorded
         thread.join(_AFTER_FAILURE_SECONDS)
+
+
+def in_background(work: Callable[..., None], *args: Any) -> threading.Thread:
+    """With the flow's context, so that its tasks and log lines belong to the run."""
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=[work, *args], daemon=True
+    )
+    thread.start()
+    return thread
 
 
 def _work(

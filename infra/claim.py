@@ -1,6 +1,5 @@
 """Taking charge of a job's name: what is resumed, what is set aside, and what is refused."""
 
-import contextlib
 import os
 import shlex
 import time
@@ -9,19 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from pydantic import ValidationError
-
 from regrow.core import checkpoint as layout
 from regrow.core import events as ev
 from regrow.core.command import same_command
 from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3
 from regrow.core.fold import apply, fold
+from regrow.core.messages import Retraining
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.core.text import gives_away
+from regrow.core.units import count
 from regrow.infra import journal, live, specs
-from regrow.infra.home import JobFolder, home, make_folder, replace_file, take_lock
-from regrow.infra.providers import local
+from regrow.infra.catalog import Catalog, Contents, FolderCatalog, marker_of, open_catalog
+from regrow.infra.home import JobFolder, home, make_folder, replace_file, sent_jobs, take_lock
+from regrow.infra.providers import lookup
+from regrow.infra.providers.base import ProviderError
 
 # `regrow status` holds the lock for an instant to test it, and a job that just ended for longer.
 _LOCK_PATIENCE_SECONDS = 2.0
@@ -36,10 +38,16 @@ class Claim:
     state: JobState
     journal_offset: int  # where this run's events begin
     environment: dict[str, str]  # before Prefect's settings are added to it
+    retraining: Retraining
 
 
 def claim(
-    spec: JobSpec, *, resume: bool = False, fresh: bool = False, start_from: str | None = None
+    spec: JobSpec,
+    *,
+    resume: bool = False,
+    fresh: bool = False,
+    start_from: str | None = None,
+    retraining: Retraining | None = None,
 ) -> Claim:
     """Starts no thread, so the caller may still fork."""
     if fresh and (resume or start_from):
@@ -55,56 +63,71 @@ def claim(
             "or give this one another name."
         )
     try:
-        return _open(spec, folder, lock, resume=resume, fresh=fresh, start_from=start_from)
+        spec = lookup.checked(lookup.completed(spec))
+        reader = journal.Reader(folder.journal)
+        before = JobState() if fresh else fold(reader.read())
+        started = _open(spec, folder, before, resume=resume, fresh=fresh, start_from=start_from)
+        writer = journal.Writer(folder.journal, reader.offset)
     except BaseException:
         lock.close()
         raise
+    writer.append(started)
+    retraining = retraining or Retraining(data_path=specs.data_path(spec))
+    state, environment = apply(before, started), {**os.environ}
+    return Claim(spec, folder, lock, writer, state, reader.offset, environment, retraining)
 
 
 def _open(
     spec: JobSpec,
     folder: JobFolder,
-    lock: BinaryIO,
+    before: JobState,
     *,
     resume: bool,
     fresh: bool,
     start_from: str | None,
-) -> Claim:
-    assert spec.checkpoints.path
-    store = Path(spec.checkpoints.path)
-    _refuse_another_jobs_store(spec, store)
-    source = _find_checkpoint(start_from, store) if start_from else None
-    reader = journal.Reader(folder.journal)
-    before = JobState() if fresh else fold(reader.read())
+) -> ev.JobStarted:
+    catalog = open_catalog(spec)
+    stored = catalog.read()
+    _refuse_another_jobs_store(spec, stored)
+    source = _find_checkpoint(spec, start_from, stored) if start_from else None
+    owner = stored.owner if stored.job and not fresh else None
     if not (resume or source):
-        _refuse_changed_command(spec, before.started)
-    make_folder(store, "checkpoints.path")
-    local.end_orphans(folder)
+        _refuse_changed_command(spec, before.started or owner)
+    catalog.prepare()
+    try:
+        orphans = lookup.end_orphans(folder, then=spec)
+    except ProviderError as error:
+        raise BadInput(f"The nodes of an earlier run could not be ended: {error}") from None
     step = 0 if fresh else max(before.step, live.read(folder).step)
-    reason = f"from {source}" if source else "resuming" if before.started else "a new job"
-    if fresh and (place := _set_aside(folder, store)):
+    earlier = before.started or owner
+    reason = f"from {source}" if source else "resuming" if earlier else "a new job"
+    if fresh and (place := _set_aside(folder, spec, catalog)):
         reason = f"starting over; the earlier run is now in {place}"
-    make_folder(folder.path, "REGROW_HOME")
-    folder.stop_request.unlink(missing_ok=True)
-    folder.progress.unlink(missing_ok=True)
-    replace_file(folder.spec, spec.model_dump_json(indent=2))
+    if orphans:
+        reason += f", after ending {count(orphans, 'node')} that had no controller"
     started = ev.JobStarted(
         time=time.time(),
         name=spec.name,
-        run_id=before.started.run_id if before.started else uuid.uuid4().hex,
-        epoch=max(before.epoch, _fence(store).epoch) + 1,
+        run_id=earlier.run_id if earlier else uuid.uuid4().hex,
+        epoch=max(before.epoch, stored.epoch) + 1,
         command=spec.command,
         workdir=spec.workdir,
         nodes=spec.nodes,
         spares=spec.spares,
-        checkpoints=str(store),
-        start_from=str(source) if source else None,
+        checkpoints=str(spec.checkpoints.path),
+        start_from=source,
         step=step,
         reason=reason,
     )
-    writer = journal.Writer(folder.journal, reader.offset)
-    writer.append(started)
-    return Claim(spec, folder, lock, writer, apply(before, started), reader.offset, {**os.environ})
+    catalog.take(
+        layout.Owner(job=spec.name, run_id=started.run_id, command=spec.command), started.epoch
+    )
+    make_folder(folder.nodes, "REGROW_HOME")
+    folder.stop_request.unlink(missing_ok=True)
+    folder.progress.unlink(missing_ok=True)
+    for path in (folder.spec, folder.unreleased) if spec.aws else (folder.spec,):
+        replace_file(path, spec.model_dump_json(indent=2))
+    return started
 
 
 def _refuse_secret_in_command(spec: JobSpec) -> None:
@@ -116,65 +139,59 @@ def _refuse_secret_in_command(spec: JobSpec) -> None:
             )
 
 
-def _refuse_changed_command(spec: JobSpec, last: ev.JobStarted | None) -> None:
-    if last and not same_command(last.command, last.workdir, spec.command, spec.workdir):
+def _refuse_changed_command(spec: JobSpec, last: ev.JobStarted | layout.Owner | None) -> None:
+    if last is None:
+        return
+    # Another machine's folder says nothing, and each copy of a job that is sent has a new one.
+    workdir = last.workdir if isinstance(last, ev.JobStarted) else spec.workdir
+    if all(Path(one).is_relative_to(sent_jobs()) for one in (workdir, spec.workdir)):
+        workdir = spec.workdir
+    if not same_command(last.command, workdir, spec.command, spec.workdir):
         raise BadInput(
             f"The job {spec.name} has run before with another command.\n"
-            f"  before: {shlex.join(last.command)}  (in {last.workdir})\n"
+            f"  before: {shlex.join(last.command)}  (in {workdir})\n"
             f"  now:    {shlex.join(spec.command)}  (in {spec.workdir})\n"
             "Add --resume to go on from its state, or --fresh to set that run aside. "
             "Either goes before the script's name."
         )
 
 
-def _checkpoints(store: Path) -> list[Path]:
-    return sorted(path for path in store.glob("step-*") if layout.step_of(path.name) is not None)
+def _refuse_another_jobs_store(spec: JobSpec, stored: Contents) -> None:
+    if stored.job not in (None, spec.name):
+        raise BadInput(
+            f"checkpoints.path: {spec.checkpoints.path} holds checkpoints of the job {stored.job}, "
+            "and two jobs would delete each other's. Name another folder; to start from that "
+            f"job's state, add --from {shlex.quote(stored.places[max(stored.places)])}."
+        )
 
 
-def _marker(checkpoint: Path) -> layout.Marker | None:
-    with contextlib.suppress(OSError, ValidationError):
-        return layout.read_marker((checkpoint / layout.MARKER).read_bytes(), str(checkpoint))
-    return None
+def _find_checkpoint(spec: JobSpec, wanted: str, stored: Contents) -> str:
+    own = stored.places.get(int(wanted) if wanted.isdecimal() else layout.step_of(wanted) or -1)
+    for place in filter(None, [own, wanted] if wanted.isdecimal() else [wanted, own]):
+        if is_s3(place):
+            from regrow.infra.aws.catalog import is_checkpoint
 
-
-def _fence(store: Path) -> layout.Fence:
-    with contextlib.suppress(OSError, ValidationError):
-        return layout.Fence.model_validate_json((store / layout.FENCE).read_bytes())
-    return layout.Fence()
-
-
-def _refuse_another_jobs_store(spec: JobSpec, store: Path) -> None:
-    for checkpoint in _checkpoints(store):
-        if (marker := _marker(checkpoint)) and marker.job != spec.name:
-            raise BadInput(
-                f"checkpoints.path: {store} holds checkpoints of the job {marker.job}, and two "
-                "jobs would delete each other's. Name another folder; to start from that job's "
-                f"state, add --from {shlex.quote(str(_checkpoints(store)[-1]))}."
-            )
-
-
-def _find_checkpoint(wanted: str, store: Path) -> Path:
-    places = [Path(wanted), store / wanted]
-    if wanted.isdecimal():
-        places.insert(0, store / layout.folder_name(int(wanted)))
-    for place in places:
-        if _marker(place):
-            return place.resolve()
-    choices = ", ".join(map(str, _checkpoints(Path(wanted)) or _checkpoints(store)))
+            if is_checkpoint(spec, place):
+                return place.rstrip("/")
+        elif marker_of(Path(place)):
+            if spec.aws and is_s3(spec.checkpoints.path):
+                raise BadInput(
+                    f"--from {wanted}: the nodes cannot read this machine's disk. Copy the folder "
+                    "to S3 with `aws s3 sync`, and name its URL."
+                )
+            return str(Path(place).resolve())
+    choices = ", ".join((FolderCatalog(Path(wanted)).read().places or stored.places).values())
     raise BadInput(
         f"--from {wanted}: that is not a checkpoint. Give a step number of this job, or a "
         f"folder that holds {layout.MARKER}" + (f": {choices}" if choices else ".")
     )
 
 
-def _set_aside(folder: JobFolder, store: Path) -> str:
+def _set_aside(folder: JobFolder, spec: JobSpec, catalog: Catalog) -> str:
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    inside = Path(str(spec.checkpoints.path)).is_relative_to(folder.path)
     places = []
-    if folder.journal.exists() or (store.is_relative_to(folder.path) and _checkpoints(store)):
+    if folder.journal.exists() or (inside and catalog.read().places):
         shelf = make_folder(home() / "set-aside", "REGROW_HOME")
-        places.append(folder.path.rename(shelf / f"{folder.name}-{stamp}"))
-    if checkpoints := _checkpoints(store):
-        places.append(make_folder(store / layout.SET_ASIDE / stamp, "checkpoints.path"))
-        for checkpoint in checkpoints:
-            checkpoint.rename(places[-1] / checkpoint.name)
-    return " and ".join(map(str, places))
+        places.append(str(folder.path.rename(shelf / f"{folder.name}-{stamp}")))
+    return " and ".join(filter(None, [*places, catalog.set_aside(stamp)]))

@@ -1,6 +1,7 @@
 """One running job: its state, its journal and its links. The tasks act through it."""
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 from regrow.core import diagnosis, healing, pool, recovery
 from regrow.core import events as ev
 from regrow.core import messages as msg
+from regrow.core.errors import BadInput
 from regrow.core.fold import apply, is_stale
 from regrow.core.state import JobState
 from regrow.infra import processes
@@ -20,8 +22,9 @@ from regrow.infra.claim import Claim
 from regrow.infra.coordinator import Coordinator
 from regrow.infra.home import replace_file
 from regrow.infra.live import Meter
-from regrow.infra.providers.base import Provider
-from regrow.infra.providers.local import LocalProvider
+from regrow.infra.providers import lookup
+from regrow.infra.providers.base import ProviderError
+from regrow.infra.shelf import open_shelf
 
 _HEARTBEATS_PER_TIMEOUT = 6
 # Decisions that depend on the time are looked at again this often.
@@ -32,14 +35,18 @@ _FILES_SECONDS = 0.05
 class Controller:
     def __init__(self, claim: Claim) -> None:
         self.spec, self.folder, self.state = claim.spec, claim.folder, claim.state
+        self.retraining = claim.retraining
+        self.journal_offset = claim.journal_offset
         self.meter = Meter()
         self.published = msg.Published()
         self.closed = threading.Event()
         self._claim = claim
         self._changed = threading.Condition()
+        self._lives: dict[str, str] = {}
+        self._barred: set[str] = set()
         self._log = self.folder.log.open("ab", buffering=0)
         processes.remember(self.folder.controller_pid, os.getpid())
-        self.provider: Provider = LocalProvider(self.spec, self.folder, claim.environment)
+        self.provider = lookup.open_provider(self.spec, self.folder, claim.environment)
         msg.build_schemas()
         self._links = Coordinator(self, self.state.epoch, self.provider.controller_host)
         self._links.start()
@@ -76,10 +83,25 @@ class Controller:
                 self.record(event)
             return event
 
-    def wait_for(self, condition: Callable[[JobState], object]) -> None:
+    def wait_for(self, condition: Callable[[JobState], object], seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + seconds
         with self._changed:
             while not (condition(self.state) or self._closing.is_set()):
+                if time.monotonic() > deadline:
+                    return
                 self._changed.wait(_POLL_SECONDS)
+
+    def evict(self, lost: ev.NodeLost) -> None:
+        """Its agent may still be running, and must not come back as the node."""
+        with self._changed:
+            self.bar(lost.node)
+            if self.state.nodes[lost.node].status == "admitted":
+                self.record(lost)
+
+    def bar(self, node: str) -> None:
+        with self._changed:
+            if life := self._lives.get(node):
+                self._barred.add(life)
 
     def call(self, node: str, order: msg.Order) -> Future[msg.Reply]:
         reply = self._links.call(node, order)
@@ -92,9 +114,8 @@ class Controller:
             if self.closed.is_set():
                 return
             self.record(ev.JobEnded(outcome="failed", reason="the controller was shut down"))
-            self.provider.close()
-            for node in self.state.having("requested", "joined", "admitted", "lost"):
-                self.record(ev.NodeReleased(node=node.id))
+            self._release_all()
+            self._fetch_output()
             with self._changed:
                 self._closing.set()
             self._links.close()
@@ -104,10 +125,37 @@ class Controller:
             self._claim.lock.close()
             self.closed.set()
 
+    def _release_all(self) -> None:
+        try:
+            self.provider.close()
+        except ProviderError as error:
+            advice = "It may still be billed: run `regrow down`"
+            self.record(ev.Notice(reason=f"not all was given back: {error}. {advice}"))
+            return
+        for node in self.state.having("requested", "joined", "admitted", "lost"):
+            self.record(ev.NodeReleased(node=node.id))
+
+    @property
+    def output_store(self) -> str | None:
+        """Where remote nodes keep `run.output_dir`."""
+        assert self.state.started
+        aws, run = self.spec.aws, self.state.started.run_id
+        return f"s3://{aws.bucket}/regrow/outputs/{self.spec.name}/{run}" if aws else None
+
+    def _fetch_output(self) -> None:
+        if self.output_store and self.state.members:
+            shelf = open_shelf(self.output_store, self.spec)
+            try:
+                with shelf.as_bad_input("run.output_dir"):
+                    shelf.download_all(self.folder.output)
+            except (BadInput, OSError) as error:
+                self.record(ev.Notice(reason=f"the output was not copied to this machine: {error}"))
+
     def on_hello(self, hello: msg.Hello) -> msg.Welcome | None:
         with self._changed:
-            if self.state.ended or hello.node not in self.state.nodes:
+            if self.state.ended or hello.node not in self.state.nodes or hello.life in self._barred:
                 return None
+            self._lives[hello.node] = hello.life
             self.on_dropped(hello.node, "was restarted")  # if its old link still seems alive
             self._links.drop(hello.node)
             self.record(ev.NodeJoined(node=hello.node, host=hello.host, pid=hello.pid))
@@ -117,6 +165,9 @@ class Controller:
             rejoin_seconds=limits.rejoin_timeout,
             orphan_seconds=limits.orphan_timeout,
             secrets={name: self._claim.environment[name] for name in self.spec.secrets},
+            start_from=self.state.start_from,
+            init_from=self.retraining.init_from,
+            output_store=self.output_store,
         )
 
     def on_dropped(self, node: str, why: str) -> None:

@@ -5,8 +5,10 @@ import os
 import signal
 
 from regrow.core.errors import BadInput
+from regrow.core.spec import JobSpec
 from regrow.infra import processes
 from regrow.infra.home import JobFolder
+from regrow.infra.providers import lookup
 from regrow.infra.providers.local import agent_of
 from regrow.infra.status import NodeStatus, read_status
 
@@ -18,6 +20,8 @@ def inject(folder: JobFolder, kind: str, node_id: str | None = None) -> str:
     if kind not in KINDS:
         raise BadInput(f"{kind!r} is not a kind of fault. Choose one of: {', '.join(KINDS)}.")
     node = _choose(folder, node_id)
+    if spec := lookup.unreleased(folder):
+        return _in_the_cloud(spec, kind, node)
     if agent := agent_of(folder, node.id):
         if kind != "kill-worker":
             number = signal.SIGKILL if kind == "kill-node" else signal.SIGSTOP
@@ -28,6 +32,19 @@ def inject(folder: JobFolder, kind: str, node_id: str | None = None) -> str:
             processes.send_signal(workers[:1], signal.SIGKILL)
             return f"sent SIGKILL to worker {workers[0].pid} on {node.id}"
     raise BadInput(f"{node.id} has no such process just now. Try again, or name another --node.")
+
+
+def _in_the_cloud(spec: JobSpec, kind: str, node: NodeStatus) -> str:
+    from regrow.infra.aws.account import as_bad_input
+
+    if kind != "kill-node":
+        raise BadInput(
+            f"{kind} needs a node on this machine. On {spec.provider.kind}, use kill-node."
+        )
+    if not node.machine:
+        raise BadInput(f"{node.id} has no machine yet. Try again, or name another --node.")
+    with as_bad_input(node.id):
+        return f"{lookup.cloud(spec).kill(node.machine)}, which is {node.id}"
 
 
 def _choose(folder: JobFolder, node_id: str | None) -> NodeStatus:

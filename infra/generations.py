@@ -72,7 +72,8 @@ def assign(job: Controller) -> None:
     )
     for opened in collect(job, [opening]):
         assert opened.store
-        plan = launch.plan_for(state, job.spec, opened.store, str(job.folder.output), job.published)
+        output = str(job.folder.output)
+        plan = launch.plan_for(state, job.spec, opened.store, output, job.published, job.retraining)
         replies = [
             job.call(node, msg.Assign(plan=plan, node_rank=rank))
             for rank, node in enumerate(state.members)
@@ -111,7 +112,7 @@ def save_and_halt(job: Controller) -> None:
 
 
 def _halt(job: Controller, grace_seconds: float) -> None:
-    order = msg.Halt(grace_seconds=grace_seconds)
+    order = msg.Halt(grace_seconds=grace_seconds, final=True)
     replies = [job.call(node.id, order) for node in job.state.having("admitted")]
     job.wait_for(lambda state: _forced(state) or all(reply.done() for reply in replies))
 

@@ -17,6 +17,14 @@ def home() -> Path:
     return Path(os.environ.get("REGROW_HOME") or "~/.regrow").expanduser().resolve()
 
 
+def serve_lock() -> Path:
+    return home() / "locks" / ".serve"
+
+
+def sent_jobs() -> Path:
+    return home() / "sent"
+
+
 def make_folder(path: Path, setting: str) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -71,6 +79,7 @@ class JobFolder:
         self.controller_log = self.path / "controller.log"
         self.controller_pid = self.path / "controller.pid"
         self.stop_request = self.path / "stop.json"
+        self.unreleased = self.path / "unreleased.json"  # while a run may hold something in AWS
         self.checkpoints = self.path / "checkpoints"
         self.output = self.path / "output"
         self.nodes = self.path / "nodes"

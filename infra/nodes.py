@@ -10,7 +10,8 @@ from regrow.core import pool
 from regrow.core.state import JobState
 from regrow.infra.controller import Controller
 
-_LIST_SECONDS = 0.5
+_FIRST_RETRY_SECONDS = 1.0
+_RETRY_POLLS = 6  # the longest wait before a provider with no machine is asked again
 
 
 def wanted(job: Controller) -> list[str]:
@@ -30,21 +31,33 @@ def acquire(job: Controller) -> None:
     def next_request(state: JobState) -> ev.Event | None:
         return next(iter(pool.requests(state, job.spec, time.time())), None)
 
+    def is_news(state: JobState) -> object:
+        return state.closing or not state.having("requested") or next_request(state)
+
+    ask_at, pause = 0.0, min(_FIRST_RETRY_SECONDS, job.provider.poll_seconds)
     while not job.state.closing:
         while job.decide(next_request):
-            pass
-        pending = [node.id for node in job.state.having("requested")]
-        if not pending:
+            ask_at = 0.0
+        if not job.state.having("requested") or pool.can_start_without_the_rest(
+            job.state, job.spec
+        ):
             return
-        for node in pending:
-            job.provider.acquire(node, job.dial)
-        for node in set(pending) - job.provider.running():
-            give_up(job, node, f"exited before it joined; see {job.provider.log_of(node)}")
-        _wait_for_joins(job, time.monotonic() + _LIST_SECONDS)
+        if time.monotonic() >= ask_at:
+            _launch(job)
+            if job.state.delay:
+                ask_at = time.monotonic() + pause
+                pause = min(2 * pause, _RETRY_POLLS * job.provider.poll_seconds)
+        if started := {node.id for node in job.state.having("requested") if not node.delay}:
+            for node in started - job.provider.running():
+                give_up(job, node, f"exited before it joined: {job.provider.why_gone(node)}")
+        job.wait_for(is_news, job.provider.poll_seconds)
 
 
-def _wait_for_joins(job: Controller, deadline: float) -> None:
-    job.wait_for(lambda state: not state.having("requested") or time.monotonic() > deadline)
+def _launch(job: Controller) -> None:
+    unplaced = [node.id for node in job.state.having("requested") if not node.machine]
+    for news in job.provider.acquire(unplaced, job.dial):
+        if isinstance(news, ev.NodeLaunched) or job.state.nodes[news.node].delay != news.reason:
+            job.record(news)
 
 
 def give_up(job: Controller, node: str, reason: str) -> None:
@@ -117,12 +130,22 @@ class _Trial:
 
 
 def release(job: Controller) -> None:
-    for node in pool.to_release(job.state):
-        _release(job, node)
+    """Each lost node's machine is rebooted, replaced or simply given back."""
+    lost = {
+        node: pool.repair_for(job.spec, job.state.nodes[node])
+        for node in pool.to_release(job.state)
+    }
+    for node in [node for node, repair in lost.items() if repair == "reboot"]:
+        job.bar(node)
+        if job.provider.reboot(node):
+            _unless_back(job, ev.NodeRebooted(node=node))
+            del lost[node]
+    job.provider.replace([node for node, repair in lost.items() if repair != "release"])
+    job.provider.release([node for node, repair in lost.items() if repair == "release"])
+    for node in lost:
+        _unless_back(job, ev.NodeReleased(node=node))
 
 
-def _release(job: Controller, node: str) -> None:
-    job.provider.release(node)
-    # If it dialled in again meanwhile, its link now drops and it is lost once more.
-    released = ev.NodeReleased(node=node)
-    job.decide(lambda state: released if state.nodes[node].status == "lost" else None)
+def _unless_back(job: Controller, event: ev.NodeRebooted | ev.NodeReleased) -> None:
+    """If it dialled in again meanwhile, its link now drops and it is lost once more."""
+    job.decide(lambda state: event if state.nodes[event.node].status == "lost" else None)

@@ -16,9 +16,17 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from regrow.core.errors import BadInput
+from regrow.core.errors import BadInput, ServerError
 from regrow.infra import processes
-from regrow.infra.home import JobFolder, home, is_locked, make_folder, replace_file, take_lock
+from regrow.infra.home import (
+    JobFolder,
+    home,
+    is_locked,
+    make_folder,
+    replace_file,
+    serve_lock,
+    take_lock,
+)
 
 IDLE_SECONDS = 15 * 60
 _START_SECONDS = 300.0
@@ -29,10 +37,6 @@ _QUIET = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "DO_NOT_TRACK": "1",
 }
-
-
-class ServerError(Exception):
-    """Regrow's own server did not start."""
 
 
 def users_api() -> str | None:
@@ -68,11 +72,18 @@ def _without_password(url: str) -> str:
     return f"{scheme}{slashes}{rest.rpartition('@')[2]}"
 
 
-def connect() -> str:
+def connect(port: int | None = None) -> str:
     """Point this process at a running server, before Prefect is imported. Returns its API."""
     if api := users_api():
         return api
-    api = _start_own()
+    if port and not is_locked(make_folder(_folder(), "REGROW_HOME") / "keeper.lock"):
+        replace_file(_folder() / "port", str(port))
+    api = start_own()
+    if port and urlsplit(api).port != port:
+        raise BadInput(
+            f"--port {port}: it is taken, or Regrow's server was already running. The server is "
+            f"at {ui_of(api)}. Leave --port out, or run `regrow down` and free the port."
+        )
     os.environ.update(_QUIET, PREFECT_API_URL=api, PREFECT_HOME=str(_folder()))
     for name in ("no_proxy", "NO_PROXY"):
         os.environ[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))
@@ -104,7 +115,8 @@ def _last_port() -> int:
     return 0
 
 
-def _start_own() -> str:
+def start_own() -> str:
+    """Unless it is running. Returns its API."""
     folder = make_folder(_folder(), "REGROW_HOME")
     (folder / "last-used").touch()
     deadline, attempts = time.monotonic() + _START_SECONDS, 0
@@ -151,7 +163,7 @@ def _free_port() -> int:
 def is_wanted(now: float) -> bool:
     last_used = _folder() / "last-used"
     try:
-        if any(job.running for job in JobFolder.all()):
+        if is_locked(serve_lock()) or any(job.running for job in JobFolder.all()):
             last_used.touch()
         return now < last_used.stat().st_mtime + IDLE_SECONDS
     except FileNotFoundError:  # the home has been deleted

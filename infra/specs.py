@@ -9,8 +9,16 @@ from typing import Any
 from regrow.core import jobfile
 from regrow.core.command import command_stem, parse_command
 from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec, name_from_stem
 from regrow.infra.home import JobFolder
+
+# By section, the keys whose relative paths start at `workdir`.
+PATH_KEYS = {
+    "checkpoints": ["path"],
+    "retrain": ["data", "registry"],
+    "provider": ["lifecycle_script", "cluster_config"],
+}
 
 
 class InvalidJob(BadInput):
@@ -39,14 +47,42 @@ def _resolve(fields: Mapping[str, Any], base: Path, source: str) -> JobSpec:
         # A wrong path is worth hearing of together with the rest.
         paths = {key: fields[key] for key in ("command", "workdir", "env") if key in fields}
         part, _ = jobfile.check_spec({"name": "part", **paths})
-        raise InvalidJob(source, problems + (_missing_files(part, base) if part else []))
-    if problems := _missing_files(spec, base):
+        raise InvalidJob(source, problems + (_missing_code(part, base) if part else []))
+    if problems := _missing_code(spec, base) + _missing_inputs(spec, base):
         raise InvalidJob(source, problems)
     workdir = _absolute(base, spec.workdir)
-    path = spec.checkpoints.path
-    folder = _absolute(workdir, path) if path else JobFolder(spec.name).checkpoints
-    checkpoints = spec.checkpoints.model_copy(update={"path": str(folder)})
-    return spec.model_copy(update={"workdir": str(workdir), "checkpoints": checkpoints})
+    changes: dict[str, object] = {"workdir": str(workdir)}
+    for key, names in PATH_KEYS.items():
+        if section := getattr(spec, key):
+            given = {name: path for name in names if (path := getattr(section, name, None))}
+            paths = {name: str(_absolute(workdir, p)) for name, p in given.items() if not is_s3(p)}
+            changes[key] = section.model_copy(update=paths)
+    return with_default_store(spec.model_copy(update=changes))
+
+
+def with_default_store(spec: JobSpec) -> JobSpec:
+    """An AWS job's is in its bucket, which may take a call to find."""
+    if spec.checkpoints.path or spec.aws:
+        return spec
+    path = {"path": str(JobFolder(spec.name).checkpoints)}
+    return spec.model_copy(update={"checkpoints": spec.checkpoints.model_copy(update=path)})
+
+
+def without_default_store(spec: JobSpec) -> JobSpec:
+    """For a job that will run under another name or home."""
+    if spec.checkpoints.path != str(JobFolder(spec.name).checkpoints):
+        return spec
+    return spec.model_copy(
+        update={"checkpoints": spec.checkpoints.model_copy(update={"path": None})}
+    )
+
+
+def data_path(spec: JobSpec) -> str | None:
+    """On a remote node, what was in the working folder is somewhere else."""
+    data = spec.retrain.data if spec.retrain else None
+    if data and spec.aws and Path(data).is_relative_to(spec.workdir):
+        return os.path.relpath(data, spec.workdir)
+    return data
 
 
 def _absolute(base: Path, path: str) -> Path:
@@ -61,13 +97,34 @@ def missing_secrets(spec: JobSpec) -> list[str]:
     ]
 
 
-def _missing_files(spec: JobSpec, base: Path) -> list[str]:
+def _missing_inputs(spec: JobSpec, base: Path) -> list[str]:
+    workdir, problems = _absolute(base, spec.workdir), []
+    for key in PATH_KEYS["provider"]:
+        given = getattr(spec.provider, key, None)
+        if given and not os.path.isfile(path := _absolute(workdir, given)):  # noqa: PTH113
+            problems.append(f"provider.{key}: there is no file {path}. Check its path.")
+        elif given and key == "cluster_config":
+            from regrow.infra.providers.hyperpod_cluster import read_config
+
+            try:
+                read_config(str(path))
+            except BadInput as error:
+                problems.append(str(error))
+    return problems
+
+
+def _missing_code(spec: JobSpec, base: Path) -> list[str]:
     command, workdir = parse_command(spec.command), _absolute(base, spec.workdir)
     if not os.path.isdir(workdir):  # noqa: PTH112 - Path's raises on a name that is too long
         return [f"workdir: {str(workdir)!r} is not a folder. Name one that exists."]
     if command.kind == "script" and not os.path.isfile(workdir / command.target):  # noqa: PTH113
         return [f"command: there is no {command.target!r} in {workdir}. Check its path."]
-    if command.kind == "program" and command.target not in ("python", "python3"):
+    on_the_node = spec.aws and not command.target.startswith(".")  # its image or `setup` has it
+    if (
+        command.kind == "program"
+        and command.target not in ("python", "python3")
+        and not on_the_node
+    ):
         where = str(workdir / command.target) if "/" in command.target else command.target
         if not shutil.which(where, path=spec.env.get("PATH")):
             return [f"command: {command.target!r} is neither a .py file nor a program on PATH."]

@@ -14,6 +14,7 @@ class NodeStatus(Model):
     pid: int | None
     worker_pids: list[int]
     ranks: list[int]
+    machine: str | None
 
 
 class Status(live.Live):
@@ -45,7 +46,16 @@ def status_of(folder: JobFolder, job: JobState, *, controlled: bool) -> Status:
         role = role_of(job, node)
         ranks = list(job.ranks_of(node.id)) if role == "active" else []
         pids = [] if role == "out" else list(node.worker_pids)
-        nodes.append(NodeStatus(id=node.id, role=role, pid=node.pid, worker_pids=pids, ranks=ranks))
+        nodes.append(
+            NodeStatus(
+                id=node.id,
+                role=role,
+                pid=node.pid,
+                worker_pids=pids,
+                ranks=ranks,
+                machine=node.machine,
+            )
+        )
     return Status(
         **latest.model_dump(exclude={"step"}),
         step=max(step, job.step) if job.phase == "training" else step,
@@ -68,4 +78,4 @@ def _reason(job: JobState, *, controlled: bool) -> str | None:
         return job.ended.reason
     if not controlled:
         return "its controller is gone, and its nodes may still train. Run it again to resume."
-    return f"stopping: {job.stop.reason}" if job.stop else job.waiting
+    return f"stopping: {job.stop.reason}" if job.stop else job.waiting or job.delay

@@ -6,7 +6,7 @@ import time
 from regrow.core import events as ev
 from regrow.infra import processes
 from regrow.infra.home import JobFolder, make_folder, replace_file, take_lock
-from regrow.infra.providers import local
+from regrow.infra.providers import lookup
 
 _POLL_SECONDS = 0.05
 _FORCE_SECONDS = 15.0
@@ -30,4 +30,4 @@ def wait_stopped(folder: JobFolder, *, force: bool) -> int:
         if overdue and (controller := processes.recall(folder.controller_pid)):
             processes.send_signal([controller], signal.SIGKILL)
     with lock:
-        return local.end_orphans(folder, save=not force)
+        return lookup.end_orphans(folder, save=not force)

@@ -2,14 +2,20 @@ import os
 
 # Before torch is imported, so that this process rounds as the workers do.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
-os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1")
+os.environ["DO_NOT_TRACK"] = "1"
 os.environ["PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY"] = "false"
 os.environ.pop("PREFECT_API_URL", None)
+# No test may find a real account. One that does not start the mock reaches a closed port.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:1")
+os.environ.update(AWS_MAX_ATTEMPTS="1", MOTO_EC2_LOAD_DEFAULT_AMIS="false")
 
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("harness", "simulator")
+pytest.register_assert_rewrite("harness", "simulator", "mock_aws")
 
 from harness import Site  # noqa: E402
 
@@ -41,3 +47,14 @@ def bare_site(tmp_path):
     """With no PREFECT_API_URL, as a new user has it."""
     with Site(tmp_path) as site:
         yield site
+
+
+@pytest.fixture
+def aws(tmp_path, monkeypatch):
+    """Name it before `site`, which copies the environment. Regrow acts with the host's rights."""
+    from mock_aws import MockAws
+
+    with MockAws(tmp_path) as aws:
+        for name, value in aws.environment("host").items():
+            monkeypatch.setenv(name, value)
+        yield aws

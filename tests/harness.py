@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -112,7 +113,14 @@ class Site:
     def trainer(self, options, name="job", **fields):
         (out := self.folder / f"{name}-out").mkdir(exist_ok=True)
         text = json.dumps({"out": str(out), **options})
-        job = self.job([SCRIPTS / "trainer.py", text], name, **fields)
+        script = SCRIPTS / "trainer.py"
+        if "provider" in fields:  # remote nodes get a copy of the working folder
+            (self.folder / "project").mkdir(exist_ok=True)
+            script, fields["workdir"] = (
+                Path(shutil.copy(script, self.folder / "project")).name,
+                "project",
+            )
+        job = self.job([script, text], name, **fields)
         job.options, job.out = options, out
         return job
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from regrow.core.messages import Progress
+from regrow.core.messages import Progress, Retraining
 from regrow.training.ledger import Totals
 from regrow.training.snapshot import Mark, Snapshot
 
@@ -20,6 +20,7 @@ class Host:
 
     def __init__(self) -> None:
         self.start: Snapshot | None = None
+        self.retraining = Retraining()
         self.metrics: dict[str, float] = {}
 
     @property

@@ -14,6 +14,7 @@ from regrow.core.messages import Plan
 from regrow.training import store, transfer
 from regrow.training.group import Meeting
 from regrow.training.snapshot import Snapshot
+from regrow.training.tiers import Tiers
 from regrow.training.writer import Writer
 
 _VALUES_KEY = "regrow/values"
@@ -30,6 +31,7 @@ def find_state(
     meeting: Meeting,
     plan: Plan,
     writer: Writer,
+    tiers: Tiers,
     report: Callable[[ev.Report], None],
 ) -> Found:
     """Every rank calls this, and all end with the same state."""
@@ -43,46 +45,50 @@ def find_state(
         snapshot = transfer.spread(held, holders).with_values(values)
         return Found(snapshot, "in-process", f"the live replica on rank {holders[0]}")
     loaded = None
-    if dist.get_rank() == 0:
+    if dist.get_rank() == 0 and not plan.retraining.score_only:
         writer.wait()
-        loaded = _load(plan, writer.store, report)
-    folder = transfer.from_rank_zero(loaded and str(loaded[0]))
-    if folder is None:
+        loaded = _load(plan, tiers, report)
+    place = transfer.from_rank_zero(loaded and loaded[0])
+    if place is None:
         return Found(None, "new", "the script")
-    return Found(transfer.spread(loaded and loaded[1], [0]), "storage", f"the checkpoint {folder}")
+    return Found(transfer.spread(loaded and loaded[1], [0]), "storage", f"the checkpoint {place}")
 
 
 def _load(
-    plan: Plan, checkpoints: store.Store, report: Callable[[ev.Report], None]
-) -> tuple[Path, Snapshot] | None:
+    plan: Plan, tiers: Tiers, report: Callable[[ev.Report], None]
+) -> tuple[str, Snapshot] | None:
     if plan.start_from:
         try:
-            return Path(plan.start_from), store.load(Path(plan.start_from))
+            return plan.start_from, tiers.load(plan.start_from)
         except store.Damaged as damage:
             raise BadInput(f"--from {plan.start_from}: {damage}. Name a whole one.") from None
     if plan.redo_step == 1:
         return None
-    folders = checkpoints.folders()
-    damaged: dict[Path, str] = {}
+    damaged: dict[str, str] = {}
     # One that holds a step which must be redone is still better than none.
-    for step in sorted(folders, key=lambda step: not healing.counts(step, plan.redo_step)):
+    for step, place in sorted(
+        tiers.checkpoints(), key=lambda one: not healing.counts(one[0], plan.redo_step)
+    ):
         try:
-            snapshot = store.load(folders[step])
+            snapshot = tiers.load(place)
         except store.Damaged as damage:
-            damaged[folders[step]] = str(damage)
+            damaged[place] = str(damage)
             continue
-        for folder, why in damaged.items():
-            place = checkpoints.set_aside(folder)
-            reason = f"{folder.name} is damaged ({why}), so step {step} is used; it is now {place}"
-            report(ev.CheckpointSkipped(path=str(folder), reason=reason))
-        return folders[step], snapshot
+        for bad, why in damaged.items():
+            moved = tiers.set_aside(bad)
+            reason = (
+                f"{Path(bad).name} is damaged ({why}), so step {step} is used; it is now {moved}"
+            )
+            report(ev.CheckpointSkipped(path=bad, reason=reason))
+        return place, snapshot
     if damaged or plan.recorded_step:
-        raise StateLost(_explain_loss(plan, checkpoints.root, damaged))
+        raise StateLost(_explain_loss(plan, damaged))
     return None
 
 
-def _explain_loss(plan: Plan, root: Path, damaged: dict[Path, str]) -> str:
-    found = "; ".join(f"{folder.name}: {why}" for folder, why in damaged.items())
+def _explain_loss(plan: Plan, damaged: dict[str, str]) -> str:
+    root = plan.behind or plan.checkpoints.path
+    found = "; ".join(f"{Path(place).name}: {why}" for place, why in damaged.items())
     where = f"every checkpoint in {root} is damaged ({found})" if found else f"{root} has none"
     reached = f"the job had reached step {plan.recorded_step}, but " if plan.recorded_step else ""
     return (

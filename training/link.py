@@ -1,17 +1,31 @@
 """A worker's link to its agent: JSON lines over an inherited socket."""
 
+import contextlib
+import itertools
 import os
+import queue
 import socket
 import threading
 from collections.abc import Callable
 
-from regrow.core.messages import TO_WORKER, WORKER_LINK_VARIABLE, WorkerMessage, WorkerOrder
+from regrow.core.messages import (
+    TO_WORKER,
+    WORKER_LINK_VARIABLE,
+    StoreReply,
+    StoreRequest,
+    WorkerMessage,
+    WorkerOrder,
+)
+
+_POLL_SECONDS = 0.05
 
 
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._sending = threading.Lock()
+        self._replies: queue.SimpleQueue[StoreReply] = queue.SimpleQueue()
+        self._ids = itertools.count(1)
 
     @classmethod
     def inherited(cls) -> "Link | None":
@@ -30,12 +44,26 @@ class Link:
         with self._sending:
             self._connection.sendall(message.model_dump_json().encode() + b"\n")
 
+    def ask(self, request: StoreRequest, while_waiting: Callable[[], None]) -> StoreReply:
+        """`while_waiting` may raise, to give up."""
+        number = next(self._ids)
+        self.send(request.model_copy(update={"id": number}))
+        while True:
+            with contextlib.suppress(queue.Empty):
+                if (reply := self._replies.get(timeout=_POLL_SECONDS)).id == number:
+                    return reply
+            while_waiting()
+
     def listen(self, on_order: Callable[[WorkerOrder], None]) -> None:
         threading.Thread(target=self._read, args=[on_order], name="regrow", daemon=True).start()
 
     def _read(self, on_order: Callable[[WorkerOrder], None]) -> None:
         try:
             for line in self._connection.makefile("rb"):
-                on_order(TO_WORKER.validate_json(line))
+                order = TO_WORKER.validate_json(line)
+                if isinstance(order, StoreReply):
+                    self._replies.put(order)
+                else:
+                    on_order(order)
         finally:
             os._exit(1)  # the agent is gone, and with it the node

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import torch
 
 from regrow.core.errors import BadInput
 from regrow.core.messages import Progress
-from regrow.training import transfer
+from regrow.training import transfer, weights
 from regrow.training.data import Data
 from regrow.training.host import Host
 from regrow.training.parts import Misfit, Parts
@@ -37,8 +38,10 @@ class Loop:
         """Load the state, and return the steps that are left."""
         host, start = self.host, self.host.start
         if start is None:
+            self._load_weights()
+            first = max(self.total - 1, 0) if host.retraining.score_only else 0
             with host.collective():
-                start = transfer.spread(self._capture(0), [0])
+                start = transfer.spread(self._capture(first), [0])
         host.check_fit(asdict(self.data.schedule))
         try:
             self.parts.load(start)
@@ -55,8 +58,21 @@ class Loop:
         self.done = start.step
         return self._steps(start.step if broke else self.total)
 
+    def _load_weights(self, *_: object) -> None:
+        if folder := self.host.retraining.init_from:
+            weights.load(
+                self.parts.modules(), Path(folder), scoring=self.host.retraining.score_only
+            )
+
     def _steps(self, last: int) -> Iterator[Step]:
         hooks = [one.register_step_pre_hook(self._on_update) for one in self.parts.optimizers]
+        # A script may evaluate in its last step or after the loop. To be scored in either place,
+        # a model goes through that one step, and whatever the step changes is put back.
+        scoring = self.host.retraining.score_only
+        if scoring:
+            hooks += [
+                one.register_step_post_hook(self._load_weights) for one in self.parts.optimizers
+            ]
         try:
             for number in range(self.done + 1, last + 1):
                 step = self._step = self._begin(number)
@@ -65,6 +81,8 @@ class Loop:
                 except GeneratorExit:
                     self._leave(step)
                     raise
+                if scoring:
+                    self._load_weights()
                 self._end(step)
             if self.host.keeps_state and self._mark and (snapshot := self._mark.snapshot()):
                 self.host.finished(snapshot.on_host(copy=True))
@@ -96,6 +114,8 @@ class Loop:
     def _leave(self, step: Step) -> None:
         """Python closes the loop in the same way for a `break` and for an exception."""
         done = self.done = step.number if step._stage == "reduced" else step.number - 1
+        if self.host.retraining.score_only:
+            self._load_weights()
         if self.host.keeps_state and step._stage != "drawing":
             self.host.left(self._capture(done).but(broke_out_of=self.total).on_host(copy=True))
         seed_all(self.data.schedule.seed_for(done, "end"), self.data.device)

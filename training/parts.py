@@ -57,6 +57,11 @@ class Parts:
             for name, parameter in one.named_parameters() if isinstance(one, nn.Module) else ():
                 self._names.setdefault(id(parameter), f"{owner}.{name}")
 
+    def modules(self) -> dict[str, nn.Module]:
+        """The model, and what in `state` has weights of its own, such as an EMA."""
+        others = {name: one for name, one in self._others.items() if isinstance(one, nn.Module)}
+        return {"model": self.module, **others}
+
     def capture(self) -> tuple[dict[str, Any], Tensors]:
         """Weights and optimizer state are shared. What can move before the optimizer is copied."""
         tensors: Tensors = {}

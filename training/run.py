@@ -29,8 +29,8 @@ class Run:
         self.world_size = place.world_size
         self.device = place.device
         self.resuming = host.start is not None
-        self.data_path: str | None = None
-        self.init_from: Path | None = None
+        self.data_path = host.retraining.data_path
+        self.init_from = Path(host.retraining.init_from) if host.retraining.init_from else None
         self._values = Values(place.rank)
         self._values.load(host.start.head.values.now if host.start else {})
         self._output_dir = output_dir

@@ -19,7 +19,6 @@ from regrow.core.spec import CheckpointSpec
 from regrow.training.encoding import Tensors
 from regrow.training.snapshot import Head, Snapshot
 
-_HEAD = "state.json"
 _PARTIAL = ".partial-"
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
@@ -29,16 +28,14 @@ class Damaged(Exception):
     """Says what is wrong with a checkpoint."""
 
 
-class Fenced(Exception):
-    """A newer generation or controller has written here."""
-
-
 class Store:
-    def __init__(self, policy: CheckpointSpec, job: str) -> None:
+    def __init__(self, policy: CheckpointSpec, job: str, *, is_tier: bool = False) -> None:
+        """A tier has S3 behind it. That keeps the history, so the disk needs only the newest."""
         assert policy.path
         self.root = Path(policy.path)
         self.policy = policy
         self._job = job
+        self._retention = CheckpointSpec(keep=min(policy.keep, 2)) if is_tier else policy
 
     def folders(self) -> dict[int, Path]:
         """By step, the newest first."""
@@ -52,7 +49,7 @@ class Store:
         with contextlib.suppress(FileNotFoundError, ValidationError):
             seen = layout.Fence.model_validate_json(path.read_bytes())
         if seen.is_after(own):
-            raise Fenced(f"generation {seen.generation} of epoch {seen.epoch} writes here now")
+            raise layout.Fenced(seen)
         if own.is_after(seen):
             draft = self._partial()
             _write(draft, own.model_dump_json())
@@ -90,7 +87,7 @@ class Store:
     def _write_draft(self, snapshot: Snapshot, draft: Path, fence: layout.Fence) -> None:
         files = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
         _call_dcp(lambda: dcp.save(_nested(snapshot.tensors), storage_writer=files, no_dist=True))
-        _write(draft / _HEAD, snapshot.described().model_dump_json())
+        _write(draft / layout.HEAD, snapshot.described().model_dump_json())
         marker = layout.Marker(
             job=self._job,
             step=snapshot.step,
@@ -108,7 +105,7 @@ class Store:
             with contextlib.suppress(Damaged):
                 if step <= newest:
                     times[step] = _read_marker(folder).time
-        for step in layout.expired(self.policy, times):
+        for step in layout.expired(self._retention, times):
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
             _remove(folders[step].rename(self._partial()))
 
@@ -145,12 +142,12 @@ def _read_marker(folder: Path) -> layout.Marker:
 
 
 def _read_head(folder: Path) -> Head:
-    return Head.model_validate_json((folder / _HEAD).read_bytes())
+    return Head.model_validate_json((folder / layout.HEAD).read_bytes())
 
 
 def _verify(folder: Path) -> None:
     checksums = _read_marker(folder).sha256
-    for name in {_HEAD, ".metadata", *checksums}:
+    for name in {layout.HEAD, ".metadata", *checksums}:
         if not (folder / name).is_file():
             raise Damaged(f"{name} is missing")
         if _sha256(folder / name) != checksums.get(name):

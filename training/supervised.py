@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch.distributed.c10d_logger import _c10d_logger
@@ -13,13 +14,14 @@ from regrow.core import events as ev
 from regrow.core.checkpoint import is_milestone
 from regrow.core.diagnosis import mentions_lost_peer
 from regrow.core.errors import BadInput
-from regrow.core.messages import EncodedValues, Join, Progress
-from regrow.training import ladder
+from regrow.core.messages import EncodedValues, Join, Progress, StoreReply, StoreRequest
+from regrow.training import ladder, weights
 from regrow.training.group import Group, Place
 from regrow.training.host import Host
 from regrow.training.ledger import Totals
 from regrow.training.link import Link
 from regrow.training.snapshot import Mark, Snapshot
+from regrow.training.tiers import Tiers
 from regrow.training.writer import Writer
 
 
@@ -37,6 +39,7 @@ class SupervisedHost(Host):
     def __init__(self, join: Join, link: Link, writer: Writer, stop: threading.Event) -> None:
         super().__init__()
         self.plan, self.rank = join.plan, join.rank
+        self.retraining = join.plan.retraining
         self.group = Group(join.plan.store)
         self.interrupted = False
         self.mark: Mark | None = None
@@ -44,6 +47,7 @@ class SupervisedHost(Host):
         self.step: int | None = None
         self._link = link
         self._writer = writer
+        self._tiers = Tiers(writer.store, join.plan.behind, self._ask)
         self._stop = stop
         self._broken_off: Snapshot | None = None
         self._progress: Progress | None = None
@@ -53,7 +57,9 @@ class SupervisedHost(Host):
         """Form the group, and get the state that this generation starts from."""
         with self.collective():
             meeting = self.group.form(place, held.step if held else None)
-            found = ladder.find_state(held, meeting, self.plan, self._writer, self._link.send)
+            found = ladder.find_state(
+                held, meeting, self.plan, self._writer, self._tiers, self._link.send
+            )
         self.start, self._rung, self._source = found
         self.mark = Mark(self.start) if self.start else None
 
@@ -63,7 +69,7 @@ class SupervisedHost(Host):
         One rank's return does not show that: the script may have swallowed a fault's error.
         """
         if self._broken_off and self.rank == 0:
-            self._writer.save(self._broken_off)
+            self._keep_result(self._broken_off)
             self._report(step=self._broken_off.step)
             self._writer.wait()
 
@@ -155,12 +161,14 @@ class SupervisedHost(Host):
         reason = f"state from {self._source}"
         if self._rung == "storage" and plan.attempt:
             reason += ", as no worker held a whole step"
+        elif self._rung == "new" and self.retraining.score_only:
+            reason = "scoring a model, with no training"
+        elif self._rung == "new":
+            warm = ", from the current model's weights" if self.retraining.init_from else ""
+            reason = f"starting at step 0{warm}"
         self._link.send(
             ev.StateRestored(
-                generation=plan.generation,
-                step=snapshot.step,
-                rung=self._rung,
-                reason="starting at step 0" if self._rung == "new" else reason,
+                generation=plan.generation, step=snapshot.step, rung=self._rung, reason=reason
             )
         )
         self._progress = progress.model_copy(update={"generation": plan.generation})
@@ -183,7 +191,7 @@ class SupervisedHost(Host):
     def finished(self, snapshot: Snapshot) -> None:
         self.mark, self.shares_memory = Mark(snapshot), False
         if self.rank == 0:
-            self._writer.save(snapshot)
+            self._keep_result(snapshot)
 
     def left(self, snapshot: Snapshot) -> None:
         self._broken_off = snapshot
@@ -191,13 +199,26 @@ class SupervisedHost(Host):
     def _start_history_at(self, snapshot: Snapshot) -> None:
         """After `--from`, a later resume must find this step, and none that it has undone."""
         self._writer.wait()
-        store = self._writer.store
-        for step, folder in store.folders().items():
-            if step >= snapshot.step and str(folder) != self.plan.start_from:
-                reason = f"{folder.name} is undone by --from; it is now {store.set_aside(folder)}"
-                self._link.send(ev.CheckpointSkipped(path=str(folder), reason=reason))
+        for step, place in self._tiers.checkpoints(patient=True):
+            if step >= snapshot.step and place != self.plan.start_from:
+                moved = self._tiers.set_aside(place)
+                reason = f"{Path(place).name} is undone by --from; it is now {moved}"
+                self._link.send(ev.CheckpointSkipped(path=place, reason=reason))
         self._writer.save(snapshot)
         self._writer.wait()
+        self._tiers.flush()
+
+    def _keep_result(self, snapshot: Snapshot) -> None:
+        self._writer.save(snapshot)
+        if self.retraining.export:
+            weights.export(snapshot, Path(self.plan.output_dir))
+
+    def _ask(self, request: StoreRequest) -> StoreReply:
+        def unless_called_away() -> None:
+            if self.interrupted or self.stop_wanted:
+                raise Interrupted
+
+        return self._link.ask(request, unless_called_away)
 
     def _report(self, values: EncodedValues | None = None, **changes: Any) -> None:
         if self._progress is None:

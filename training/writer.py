@@ -10,7 +10,7 @@ from regrow.core import checkpoint as layout
 from regrow.core import events as ev
 from regrow.core.messages import Plan
 from regrow.training.snapshot import Snapshot
-from regrow.training.store import Fenced, Store
+from regrow.training.store import Store
 
 _ATTEMPTS = 2
 # Each waiting checkpoint is a whole copy of the state in memory.
@@ -19,7 +19,8 @@ _MAX_WAITING = 2
 
 class Writer:
     def __init__(self, plan: Plan, report: Callable[[ev.Report], None]) -> None:
-        self.store = Store(plan.checkpoints, plan.job)
+        self.store = Store(plan.checkpoints, plan.job, is_tier=plan.behind is not None)
+        self._saves = not plan.retraining.score_only
         self._report = report
         self._fence = layout.Fence()
         self._waiting: deque[Snapshot | None] = deque()  # None only raises the fence
@@ -36,6 +37,8 @@ class Writer:
 
     def after_step(self, snapshot: Snapshot) -> None:
         """`snapshot` may share memory with the model."""
+        if not self._saves:
+            return
         if self._last_time is None:
             # Until there is one checkpoint, the loss of every replica would be the end of the job.
             self.save(snapshot)
@@ -45,7 +48,7 @@ class Writer:
 
     def save(self, snapshot: Snapshot) -> None:
         """`snapshot` must not change until it is written."""
-        if snapshot.step != self._newest:
+        if self._saves and snapshot.step != self._newest:
             self._newest, self._last_time = snapshot.step, time.time()
             self._enqueue(snapshot)
 
@@ -79,7 +82,7 @@ class Writer:
             if snapshot:
                 self._report(self._write(snapshot))
             else:
-                with contextlib.suppress(OSError, Fenced):  # the next write reports it
+                with contextlib.suppress(OSError, layout.Fenced):  # the next write reports it
                     self.store.raise_fence(self._fence)
             del snapshot
 

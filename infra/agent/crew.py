@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from regrow.core import events as ev
@@ -47,7 +47,11 @@ class _Worker:
 
 class Crew:
     def __init__(
-        self, template: Template, script: Script, send: Callable[[msg.NodeMessage], None]
+        self,
+        template: Template,
+        script: Script,
+        send: Callable[[msg.NodeMessage], None],
+        ask_store: Callable[[msg.StoreRequest], Awaitable[msg.StoreReply]],
     ) -> None:
         self.secrets: dict[str, str] = {}
         self.rejoin_seconds = 0.0
@@ -55,6 +59,8 @@ class Crew:
         self._template = template
         self._script = script
         self._send = send
+        self._ask_store = ask_store
+        self._asking: asyncio.Task[None] | None = None
         self._workers: dict[int, _Worker] = {}
         self._leaving: list[_Worker] = []
         self._oom = OomWatch()
@@ -193,8 +199,16 @@ class Crew:
                 worker.dismissed = True
             if not worker.on_standby:
                 self._report_failure(worker, message)
+        elif isinstance(message, msg.StoreRequest):
+            if self._asking:  # only rank 0 asks, so whoever asked before has stopped waiting
+                self._asking.cancel()
+            self._asking = asyncio.create_task(self._answer(worker, message))
         elif not isinstance(message, msg.Findings):
             self._send(message)
+
+    async def _answer(self, worker: _Worker, request: msg.StoreRequest) -> None:
+        reply = await self._ask_store(request)
+        worker.child.send(reply.model_copy(update={"id": request.id}))
 
     def _on_loaded(self, worker: _Worker) -> None:
         worker.serving = True

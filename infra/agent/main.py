@@ -7,12 +7,15 @@ import signal
 import socket
 import traceback
 from collections.abc import Coroutine
-from typing import Any, NoReturn
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
 
 from regrow.core import events as ev
 from regrow.core import messages as msg
+from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec
 from regrow.core.text import Redactor
 from regrow.infra import forker
@@ -23,6 +26,9 @@ from regrow.infra.agent.preload import Script
 from regrow.infra.agent.runner import Errand, run_child
 from regrow.infra.agent.settings import Settings
 from regrow.infra.agent.uplink import Uplink
+
+if TYPE_CHECKING:
+    from regrow.infra.aws.node_storage import NodeStorage
 
 _PROBE_SECONDS = 4 * probes.COLLECTIVE_SECONDS
 _LAST_SAVE_SECONDS = 600.0
@@ -39,7 +45,7 @@ def run_agent(settings: Settings, spec: JobSpec, script: Script) -> NoReturn:
     theirs.close()
 
     async def serve() -> None:
-        await Agent(settings, script, ours).serve()
+        await Agent(settings, spec, script, ours).serve()
 
     try:
         asyncio.run(serve())
@@ -50,13 +56,18 @@ def run_agent(settings: Settings, spec: JobSpec, script: Script) -> NoReturn:
 
 
 class Agent:
-    def __init__(self, settings: Settings, script: Script, channel: socket.socket) -> None:
+    def __init__(
+        self, settings: Settings, spec: JobSpec, script: Script, channel: socket.socket
+    ) -> None:
         self._settings = settings
+        self._spec = spec
+        self._storage: NodeStorage | None = None
+        self._opening = asyncio.Lock()
         self._script = script
         self._leave = asyncio.Event()
         self._uplink = Uplink(settings, lambda call: self._start(self._answer(call)))
         self._template = Template(channel, on_lost=lambda: os._exit(1))
-        self._crew = Crew(self._template, script, self._report)
+        self._crew = Crew(self._template, script, self._report, self._ask_store)
         self._job_is_stopping = False
         self._stores: dict[str, dist.TCPStore] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -74,14 +85,52 @@ class Agent:
             await asyncio.sleep(_POLL_SECONDS)
         if not self._uplink.connected:
             await self._save_alone()
+        if not self._leave.is_set():
+            print(f"No controller answers at {self._settings.dial.url}: {self._uplink.trouble}")
 
     async def _save_alone(self) -> None:
         if self._crew.serving:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_SAVE_SECONDS):
                     await self._crew.pause()
-                    await self._crew.save(msg.Save(rank=0))
-        await self._crew.halt(msg.Halt(grace_seconds=_LAST_GRACE_SECONDS))
+                    await self._save(msg.Save(rank=0))
+        await self._halt(msg.Halt(grace_seconds=_LAST_GRACE_SECONDS, final=True))
+
+    async def _save(self, order: msg.Save) -> None:
+        await self._crew.save(order)
+        if self._storage:
+            await self._storage.settle(self._upload_seconds)
+
+    async def _halt(self, order: msg.Halt) -> None:
+        self._job_is_stopping = order.final
+        await self._crew.halt(order)
+        if order.final and self._storage:
+            problem = await self._storage.settle(_LAST_GRACE_SECONDS, uploads=False)
+            if problem:
+                self._uplink.send(ev.Notice(reason=f"output files may be missing: {problem}"))
+
+    @property
+    def _upload_seconds(self) -> float:
+        return self._spec.recovery.stop_timeout or _LAST_SAVE_SECONDS
+
+    async def _finish(self, storage: "NodeStorage", finished: ev.WorkerFinished) -> None:
+        """The node is released once the job has succeeded, so its files must be safe by then."""
+        if problem := await storage.settle(self._upload_seconds):
+            error = f"the job has finished, but its last files are not in S3: {problem}"
+            self._uplink.send(
+                ev.WorkerFailed(
+                    generation=finished.generation,
+                    rank=finished.rank,
+                    how="state_lost",
+                    error=error,
+                )
+            )
+        else:
+            self._uplink.send(finished)
+
+    async def _ask_store(self, request: msg.StoreRequest) -> msg.StoreReply:
+        assert self._storage
+        return await self._storage.answer(request)
 
     def _report(self, message: msg.NodeMessage) -> None:
         def unless_the_node_got_it_too() -> None:
@@ -90,6 +139,10 @@ class Agent:
 
         if isinstance(message, ev.StopRequested):  # a worker has received SIGTERM
             asyncio.get_running_loop().call_later(_POLL_SECONDS, unless_the_node_got_it_too)
+        elif self._storage and isinstance(message, ev.CheckpointSaved):
+            self._storage.note(message)
+        elif self._storage and isinstance(message, ev.WorkerFinished):
+            self._start(self._finish(self._storage, message))
         else:
             self._uplink.send(message)
 
@@ -110,6 +163,7 @@ class Agent:
         match order:
             case msg.Welcome():
                 self._adopt(order)
+                await self._open_storage(order)
             case msg.OpenStore():
                 return msg.Reply(store=self._open_store(order.purpose))
             case msg.Check():
@@ -117,20 +171,18 @@ class Agent:
             case msg.Warm():
                 self._crew.warm(order)
             case msg.Assign():
-                await self._crew.assign(order)
-                self._start(self._notice_own_loop(order))
+                await self._assign(order)
             case msg.Interrupt():
                 self._crew.interrupt(order)
             case msg.Pause():
                 self._job_is_stopping = True
                 return msg.Reply(held=await self._crew.pause())
             case msg.Save():
-                await self._crew.save(order)
+                await self._save(order)
             case msg.Dismiss():
                 self._crew.dismiss()
             case msg.Halt():
-                self._job_is_stopping |= self._leave.is_set()
-                await self._crew.halt(order)
+                await self._halt(order)
         return None
 
     def _adopt(self, welcome: msg.Welcome) -> None:
@@ -139,6 +191,22 @@ class Agent:
         self._uplink.redact = Redactor(welcome.secrets.values())
         self._crew.rejoin_seconds = welcome.rejoin_seconds
         self._crew.secrets = welcome.secrets
+
+    async def _open_storage(self, welcome: msg.Welcome) -> None:
+        places = [self._spec.checkpoints.path, welcome.init_from, welcome.start_from]
+        async with self._opening:
+            if self._storage is None and (welcome.output_store or any(map(is_s3, places))):
+                # In a thread, or loading boto3 would hold up the heartbeats.
+                module = await asyncio.to_thread(import_module, "regrow.infra.aws.node_storage")
+                scratch = Path(self._settings.scratch)
+                self._storage = module.NodeStorage(self._spec, scratch, welcome, self._uplink.send)
+
+    async def _assign(self, order: msg.Assign) -> None:
+        if self._storage:
+            order = order.model_copy(update={"plan": self._storage.localize(order.plan)})
+            self._start(self._storage.take_rank(order.node_rank))
+        await self._crew.assign(order)
+        self._start(self._notice_own_loop(order))
 
     def _open_store(self, purpose: str) -> msg.Address:
         """A new store each time, so that no rank reads a key of an earlier generation."""
@@ -180,7 +248,11 @@ class Agent:
                 for r in others
             ),
         )
-        return findings[0]
+        async with self._opening:
+            if not (self._storage and order.on_trial):
+                return findings[0]
+        probed = [*findings[0].probes, await self._storage.probe()]
+        return findings[0].model_copy(update={"probes": probed})
 
     async def _probe(self, assignment: probes.Assignment) -> msg.Findings:
         child = self._template.fork(Errand(probe=assignment))

@@ -4,6 +4,13 @@ from pydantic import Field
 
 from regrow.core.model import Model
 
+WORKER_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",  # read when torch is imported, so it cannot wait for the fork
+    "PYTHONUNBUFFERED": "1",
+    # A preloaded library may ask whether there is a GPU. Asked of CUDA, that spoils every fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+
 
 class Dial(Model):
     url: str

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import os
 import socket
-import ssl
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable
 
@@ -15,6 +15,7 @@ from websockets.exceptions import WebSocketException
 from regrow.core import events as ev
 from regrow.core import messages as msg
 from regrow.core.text import Redactor
+from regrow.infra import network
 from regrow.infra.agent.settings import Dial, Settings
 
 _REDIAL_SECONDS = 0.5
@@ -24,13 +25,9 @@ _TEXT_FIELDS = ("error", "traceback", "reason")
 
 
 def dial(to: Dial) -> connect:
-    """Trusts the controller's own certificate and no other, so its name need not be checked."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False
-    context.load_verify_locations(cadata=to.certificate)
     return connect(
         to.url,
-        ssl=context,
+        ssl=network.pinned_to(to.certificate),
         additional_headers={"Authorization": f"Bearer {to.token}"},
         proxy=None,
         compression=None,
@@ -45,6 +42,8 @@ class Uplink:
         self.heartbeat_seconds = 0.5
         self.orphan_seconds = 60.0  # until a controller has said otherwise
         self.connected = False
+        self.trouble = ""  # why the last attempt to dial failed
+        self._life = uuid.uuid4().hex
         self._settings = settings
         self._on_call = on_call
         self._backlog: deque[str] = deque()
@@ -71,9 +70,11 @@ class Uplink:
         """Returns when there has been no controller for `orphan_seconds`."""
         alone_since = time.monotonic()
         while time.monotonic() < alone_since + self.orphan_seconds:
-            with contextlib.suppress(OSError, WebSocketException):
+            try:
                 async with dial(self._settings.dial) as connection:
                     await self._converse(connection)
+            except (OSError, WebSocketException) as error:
+                self.trouble = str(error) or type(error).__name__
             if self.connected:
                 self.connected, alone_since = False, time.monotonic()
                 self._backlog.clear()
@@ -81,7 +82,9 @@ class Uplink:
 
     async def _converse(self, connection: ClientConnection) -> None:
         node, epoch = self._settings.node, self._settings.dial.epoch
-        hello = msg.Hello(node=node, host=socket.gethostname(), pid=os.getpid(), epoch=epoch)
+        hello = msg.Hello(
+            node=node, host=socket.gethostname(), pid=os.getpid(), epoch=epoch, life=self._life
+        )
         await connection.send(hello.model_dump_json())
         sender = asyncio.create_task(self._drain(connection))
         try:

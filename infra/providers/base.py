@@ -1,12 +1,17 @@
 """What Regrow needs from whoever has the machines."""
 
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from regrow.core import events as ev
+from regrow.core.survey import Survey
 from regrow.infra.agent.settings import Dial
+
+Launch = ev.NodeLaunched | ev.NodeDelayed
 
 
 class ProviderError(Exception):
-    """A request that may succeed if it is made again."""
+    """A request has failed. The message says why, in words for the user."""
 
 
 class Provider(Protocol):
@@ -15,17 +20,28 @@ class Provider(Protocol):
     controller_host: str
     """The address at which its nodes reach the controller."""
 
-    def acquire(self, node: str, dial: Dial) -> None:
-        """Start a machine whose agent dials in under this name, unless that was done before."""
+    poll_seconds: float
+    """How often `running` may be called."""
+
+    def acquire(self, nodes: Sequence[str], dial: Dial) -> Iterable[Launch]:
+        """Start a machine whose agent dials in under each name, unless that was done before."""
 
     def running(self) -> set[str]:
-        """The acquired nodes that are still there."""
+        """The acquired nodes that are not known to be gone."""
 
-    def log_of(self, node: str) -> str:
-        """Where a user can read why a node did not start."""
+    def why_gone(self, node: str) -> str:
+        """For a node that did not join: what is known, and where a user can read more."""
 
-    def release(self, node: str) -> None:
-        """Give the machine back. On return, nothing of the job runs on it."""
+    def survey(self) -> Survey: ...
+
+    def reboot(self, node: str) -> bool:
+        """Whether the node will dial in again. If not, it is replaced."""
+
+    def replace(self, nodes: Sequence[str]) -> None:
+        """Release these nodes, and see that their machines are not handed out again."""
+
+    def release(self, nodes: Sequence[str]) -> None:
+        """End all that the job runs on these nodes, and give their machines back."""
 
     def close(self) -> None:
         """Release every node, and acquire no more."""

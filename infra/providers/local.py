@@ -7,27 +7,21 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import psutil
 
 from regrow.core.spec import JobSpec
+from regrow.core.survey import Survey
 from regrow.infra import forker, processes
-from regrow.infra.agent.settings import Dial, Settings
+from regrow.infra.agent.settings import WORKER_DEFAULTS, Dial, Settings
 from regrow.infra.home import JobFolder
-from regrow.infra.providers.base import ProviderError
+from regrow.infra.providers.base import Launch, ProviderError
 
 _NURSERY = "nursery"
 _EXIT_SECONDS = 5.0
 _ORPHAN_SAVE_SECONDS = 120.0
-_DEFAULTS = {
-    "OMP_NUM_THREADS": "1",  # read when torch is imported, so it cannot wait for the fork
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "PYTHONUNBUFFERED": "1",
-    # A preloaded library may ask whether there is a GPU. Asked of CUDA, that spoils every fork.
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-}
+_DEFAULTS = WORKER_DEFAULTS | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # Inherited from a launcher around `regrow` itself, these would reach a spare's workers.
 _RANK_VARIABLES = ("RANK", "ROLE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
 
@@ -70,6 +64,7 @@ def _end(folder: JobFolder, node: str) -> None:
 
 class LocalProvider:
     controller_host = "127.0.0.1"
+    poll_seconds = 0.5
 
     def __init__(self, spec: JobSpec, folder: JobFolder, environment: Mapping[str, str]) -> None:
         self._spec = spec
@@ -80,10 +75,14 @@ class LocalProvider:
         self._acquired: set[str] = set()
         self._lock = threading.Lock()
         self._closed = False
-        folder.nodes.mkdir(exist_ok=True)
         self._start_nursery()  # it loads torch while Prefect starts
 
-    def acquire(self, node: str, dial: Dial) -> None:
+    def acquire(self, nodes: Sequence[str], dial: Dial) -> list[Launch]:
+        for node in nodes:
+            self._start(node, dial)
+        return []
+
+    def _start(self, node: str, dial: Dial) -> None:
         with self._lock:
             if node in self._acquired or self._closed:
                 return
@@ -107,10 +106,23 @@ class LocalProvider:
     def log_of(self, node: str) -> str:
         return str(self._folder.nodes / f"{node}.log")
 
-    def release(self, node: str) -> None:
-        _end(self._folder, node)
-        with self._lock:
-            self._slots.pop(node, None)
+    def why_gone(self, node: str) -> str:
+        return f"see {self.log_of(node)}"
+
+    def survey(self) -> Survey:
+        return Survey()
+
+    def reboot(self, node: str) -> bool:
+        return False
+
+    def replace(self, nodes: Sequence[str]) -> None:
+        self.release(nodes)
+
+    def release(self, nodes: Sequence[str]) -> None:
+        for node in nodes:
+            _end(self._folder, node)
+            with self._lock:
+                self._slots.pop(node, None)
 
     def close(self) -> None:
         self._closed = True

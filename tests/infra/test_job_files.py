@@ -72,7 +72,7 @@ def test_every_error_is_listed_with_its_field():
         ("command: train.py 'open", "No closing quotation"),
         ("command: [train.py]\nnodes: 1.5", "must be a whole number"),
         ("command: [train.py]\nworkdir: nowhere", "is not a folder"),
-        ("command: [train.py]\ncheckpoints: {path: 's3://a/b'}", "not a URL"),
+        ("command: [train.py]\ncheckpoints: {path: 'gs://bucket/b'}", "or s3://bucket/prefix"),
         ("command: [train.py]\nrecovery: {heartbeat_timeout: -3}", "positive duration"),
         ("command: [train.py]\nelastic: {min_nodes: 1}", "not available"),
         ("command: train.py > out.txt", "no shell runs it"),

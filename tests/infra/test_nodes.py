@@ -72,13 +72,13 @@ def test_only_this_run_s_agents_are_let_in(job):
 def test_the_provider_starts_one_node_for_a_name_and_release_ends_it(job):
     nodes.acquire(job)
     first, second = (psutil.Process(node.pid) for node in job.state.nodes.values())
-    job.provider.acquire("node-1", job.dial)
+    job.provider.acquire(["node-1"], job.dial)
     assert job.provider.running() == {"node-1", "node-2"}
     assert first.parent().children() == [first, second]
     assert os.getpgid(first.pid) == first.pid
     assert first.children()[0].num_threads() == 1  # or forking workers from it would be unsafe
     for _ in range(2):
-        job.provider.release("node-1")
+        job.provider.release(["node-1"])
     assert job.provider.running() == {"node-2"}
 
     nursery = second.parent()

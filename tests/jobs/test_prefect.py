@@ -67,11 +67,12 @@ import sys
 from regrow.flows.train import train_job
 from regrow.infra.providers.local import LocalProvider
 acquire, calls = LocalProvider.acquire, []
-def loses_a_reply(self, node, dial):
-    acquire(self, node, dial)
-    calls.append(node)
-    if len(calls) == 2:
+def loses_a_reply(self, nodes, dial):
+    calls.append(nodes)
+    if len(calls) == 1:
+        acquire(self, nodes[:2], dial)
         raise TimeoutError("the reply was lost")
+    return acquire(self, nodes, dial)
 LocalProvider.acquire = loses_a_reply
 train_job("job.yaml")
 """

@@ -1,0 +1,49 @@
+"""The commands that prepare an AWS account: `regrow stack` and `regrow lifecycle`."""
+
+import shlex
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from regrow.core.errors import BadInput
+from regrow.core.fields import Bucket
+from regrow.infra import specs
+from regrow.infra.aws import boot, preflight, stack
+from regrow.infra.aws.account import as_bad_input
+from regrow.infra.aws.staging import Staging
+from regrow.infra.providers.hyperpod_cluster import Cluster
+
+
+def write_stack(bucket: str, output: Path) -> None:
+    try:
+        bucket = TypeAdapter(Bucket).validate_python(bucket)
+    except ValidationError:
+        raise BadInput(
+            f"--bucket {bucket!r}: that is not a bucket's name. Give the name alone."
+        ) from None
+    template = stack.prepare(bucket)
+    try:
+        output.write_text(template, encoding="utf-8")
+    except OSError as error:
+        raise BadInput(
+            f"--output {output}: {error.strerror}. Name a file that you can write."
+        ) from None
+    print(
+        f"This build is in the bucket, and the template is {output}. Read it, then run:\n\n"
+        "  aws cloudformation deploy --stack-name regrow --capabilities CAPABILITY_IAM \\\n"
+        f"    --template-file {shlex.quote(str(output))} \\\n"
+        "    --parameter-overrides Vpc=VPC Subnets=SUBNET,SUBNET"
+    )
+
+
+def print_lifecycle(file: Path) -> None:
+    spec = specs.from_file(file)
+    if spec.provider.kind != "hyperpod":
+        raise BadInput(
+            f"{file} has `provider: {spec.provider.kind}`. Only a hyperpod job needs this script."
+        )
+    spec = preflight.complete(spec)
+    staging = Staging(spec)
+    with as_bad_input("provider is hyperpod"):
+        staging.account.client("sagemaker")  # the script needs the region
+        print(boot.lifecycle_script(spec, staging, Cluster(spec, staging).name, None), end="")

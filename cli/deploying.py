@@ -1,0 +1,147 @@
+"""The commands that work through a lasting Prefect server, and `regrow retrain`.
+
+Prefect reads its settings as it is imported, so the flows are imported after the server is known.
+"""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from regrow.cli.running import EXIT_CODES, leave
+from regrow.core.errors import BadInput
+from regrow.core.spec import JobSpec
+from regrow.core.text import printable
+from regrow.infra import prefect_server, processes, serving, specs, stopping
+from regrow.infra.home import JobFolder, is_locked, serve_lock
+from regrow.infra.providers.base import ProviderError
+from regrow.infra.retraining import require_section
+
+_NO_WORKER = (
+    f"No worker is online for the pool {serving.POOL}. Nothing runs until `regrow serve` is up."
+)
+
+
+def serve(port: int | None) -> None:
+    own = not prefect_server.users_api()
+    if port and not own:
+        raise BadInput(
+            "--port is for Regrow's own server, and PREFECT_API_URL names another. Drop one."
+        )
+    prefect_server.require_users_server()
+    with serving.alone():
+        api = prefect_server.connect(port)
+        from regrow.flows import deployments
+
+        with deployments.server() as client:
+            deployments.set_up(client)
+        print(
+            f"Prefect UI: {prefect_server.ui_of(api)}/v2/deployments\n"
+            f"The deployments train and retrain are served from the work pool {serving.POOL}. "
+            "Ctrl-C saves and stops their jobs.",
+            flush=True,
+        )
+        serving.keep_worker(prefect_server.start_own if own else lambda: None, _stop_jobs_of)
+    if own and not any(folder.running for folder in JobFolder.all()):
+        prefect_server.stop_own()
+
+
+def _stop_jobs_of(pids: set[int]) -> None:
+    controllers = {folder: processes.recall(folder.controller_pid) for folder in JobFolder.all()}
+    folders = [
+        folder for folder, one in controllers.items() if one and one.pid in pids and folder.running
+    ]
+    for folder in folders:
+        stopping.request_stop(folder, "`regrow serve` is stopping", force=False)
+    for folder in folders:
+        with contextlib.suppress(ProviderError):  # the job's journal says what is left
+            stopping.wait_stopped(folder, force=False)
+
+
+def schedule(file: Path, cron: str, timezone: str | None, *, send: bool) -> None:
+    spec = specs.from_file(file)
+    require_section(spec)
+    ui = prefect_server.ui_of(_lasting_server())
+    from regrow.flows import deployments
+
+    when = deployments.cron_schedule(cron, timezone)
+    job_file = _sent(spec) if send else str(file.absolute())
+    with deployments.server() as client:
+        made = deployments.schedule(client, spec.name, job_file, when)
+        print(
+            f"{spec.name} is retrained at {cron!r} ({when.timezone}).\n"
+            f"Prefect deployment: {ui}/v2/deployments/deployment/{made}"
+        )
+        if not deployments.has_worker(client):
+            print(_NO_WORKER, file=sys.stderr)
+
+
+def unschedule(name: str) -> None:
+    prefect_server.require_users_server()
+    prefect_server.connect()
+    from regrow.flows import deployments
+
+    with deployments.server() as client:
+        deployments.unschedule(client, name)
+    print(f"{name} is no longer scheduled. A run that has begun goes on, and its models stay.")
+
+
+def send(spec: JobSpec, parameters: dict[str, Any]) -> None:
+    _lasting_server()
+    job_file = _sent(spec)
+    from regrow.flows import deployments
+    from regrow.flows.control import run_link
+
+    with deployments.server() as client:
+        run_id = deployments.start_training(client, spec.name, {"job_file": job_file, **parameters})
+        print(f"{spec.name} is sent. Prefect run: {run_link(str(run_id))}", flush=True)
+        if not deployments.has_worker(client):
+            print(_NO_WORKER, file=sys.stderr)
+            return
+        state = deployments.wait_until_begun(client, run_id).state
+    if state and state.is_final():
+        sys.exit(_report(state))
+    print("It has started. Cancel it in the Prefect UI to save and stop.")
+
+
+def retrain(file: Path, *, force: bool) -> None:
+    require_section(specs.from_file(file))
+    prefect_server.require_users_server()
+    prefect_server.connect()
+    from regrow.flows.hosting import drain_reports
+    from regrow.flows.retrain import retrain_job
+
+    code = _report(retrain_job(str(file.absolute()), force, return_state=True))
+    drain_reports()
+    leave(code)
+
+
+def _report(state: Any) -> int:
+    from regrow.flows.outcomes import REFUSED
+
+    outcome = (
+        "succeeded" if state.is_completed() else "stopped" if state.is_cancelled() else "failed"
+    )
+    outcome = "refused" if state.name == REFUSED else outcome
+    if outcome in ("succeeded", "stopped"):
+        print(printable(f"{state.name}: {state.message}"))
+    else:
+        print(printable(f"Error: {state.message}"), file=sys.stderr)
+    return EXIT_CODES[outcome]
+
+
+def _sent(spec: JobSpec) -> str:
+    from regrow.infra.aws import sending
+
+    return sending.send(spec)
+
+
+def _lasting_server() -> str:
+    """The server that `regrow run` starts goes away when it is idle, and has no worker."""
+    prefect_server.require_users_server()
+    if not (prefect_server.users_api() or is_locked(serve_lock())):
+        raise BadInput(
+            "There is no lasting Prefect server. Start one with `regrow serve`, or set "
+            "PREFECT_API_URL to one, such as a controller host's."
+        )
+    return prefect_server.connect()

@@ -1,0 +1,64 @@
+"""The kinds of value that several sections of a job file share."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict
+
+from regrow.core.model import Model
+
+_S3 = "s3://"
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+
+
+class Section(Model):
+    model_config = ConfigDict(extra="forbid")
+
+
+def is_s3(place: str | None) -> bool:
+    return place is not None and place.startswith(_S3)
+
+
+def split_s3(url: str) -> tuple[str, str]:
+    """The bucket, and the key with no slash at either end."""
+    bucket, _, key = url.removeprefix(_S3).partition("/")
+    return bucket, key.strip("/")
+
+
+def _check_text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not contain a NUL character")
+    return text
+
+
+def _check_path(path: str) -> str:
+    if "://" in path:
+        raise ValueError("must be a path on a disk or shared filesystem, not a URL")
+    return path
+
+
+def _check_bucket(text: str) -> str:
+    bucket, key = split_s3(text)
+    if key or not _BUCKET.fullmatch(bucket):
+        raise ValueError("must be a bucket's name: 3 to 63 lower-case letters, digits, '.' or '-'")
+    return bucket
+
+
+def check_place(place: str) -> str:
+    if not re.match(r"(?i)s3:|[a-z][a-z0-9+]*://", place):
+        return place
+    bucket, key = split_s3(place)
+    if not is_s3(place) or not _BUCKET.fullmatch(bucket):
+        raise ValueError("must be a folder, or s3://bucket/prefix with the bucket in lower case")
+    return f"{_S3}{bucket}/{key}".rstrip("/")
+
+
+def _as_list(value: object) -> object:
+    return re.split(r"[,\s]+", value.strip(", ")) if isinstance(value, str) else value
+
+
+Text = Annotated[str, AfterValidator(_check_text)]
+LocalPath = Annotated[Text, AfterValidator(_check_path)]
+Place = Annotated[Text, AfterValidator(check_place)]
+Bucket = Annotated[str, AfterValidator(_check_bucket)]
+ONE_OR_MORE = BeforeValidator(_as_list)

@@ -1,0 +1,112 @@
+"""The `provider` section of a job file: where the nodes come from."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from regrow.core.fields import ONE_OR_MORE, Bucket, LocalPath, Section, Text
+from regrow.core.units import Seconds
+
+
+def _like(pattern: str, example: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"must look like {example}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _check_tag(key: str) -> str:
+    if key.lower().startswith(("regrow:", "aws:")):
+        raise ValueError("is reserved, as is every tag that starts with `regrow:` or `aws:`")
+    return key
+
+
+def _without_scheme(value: object) -> object:
+    """The AWS command line names a file as `file://cluster.json`."""
+    return value.removeprefix("file://") if isinstance(value, str) else value
+
+
+class LocalSpec(Section):
+    kind: Literal["local"] = "local"
+
+
+class AwsSpec(Section):
+    kind: str
+    region: Annotated[str, _like(r"[a-z]+(-[a-z]+)+-\d+", "us-east-1")] | None = None
+    profile: Text | None = None
+    stack: Text | None = None
+    bucket: Bucket | None = None
+    controller_host: Text | None = None
+    status_interval: Seconds = 20.0
+    tags: dict[Annotated[Text, AfterValidator(_check_tag)], Text] = {}
+
+
+class Ec2Spec(AwsSpec):
+    kind: Literal["ec2"] = "ec2"
+    ami: Annotated[str, _like(r"ami-\w+|resolve:ssm:\S+", "ami-0123abcd")] | None = None
+    launch_template: Text | None = None
+    instance_type: Annotated[
+        list[Annotated[str, _like(r"[a-z0-9-]+\.[a-z0-9-]+", "p5.48xlarge")]], ONE_OR_MORE
+    ] = []
+    subnets: Annotated[
+        list[Annotated[str, _like(r"subnet-\w+", "subnet-0123abcd")]], ONE_OR_MORE
+    ] = []
+    security_groups: Annotated[
+        list[Annotated[str, _like(r"sg-\w+", "sg-0123abcd")]], ONE_OR_MORE
+    ] = []
+    instance_profile: Text | None = None
+    placement_group: Text | None = None
+    efa: bool = False
+    capacity_reservation: Annotated[str, _like(r"cr-\w+", "cr-0123abcd")] | None = None
+    spot: bool = False
+    key_name: Text | None = None
+    disk_gb: int | None = Field(default=None, ge=8)
+    lifecycle_script: LocalPath | None = None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        problems = []
+        if not self.launch_template:
+            needed = ["ami", "instance_type", *([] if self.stack else ["instance_profile"])]
+            if missing := [f"`{key}`" for key in needed if not getattr(self, key)]:
+                problems.append(f"needs {', '.join(missing)}, or else a `launch_template`")
+        if self.efa and not (self.stack or (self.subnets and self.security_groups)):
+            problems.append("needs `subnets` and `security_groups` for `efa`")
+        if self.spot and self.capacity_reservation:
+            problems.append("cannot have both `spot` and `capacity_reservation`. Keep one")
+        if problems:
+            raise ValueError("; ".join(problems))
+        return self
+
+
+class HyperPodSpec(AwsSpec):
+    kind: Literal["hyperpod"] = "hyperpod"
+    cluster: (
+        Annotated[str, _like(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}", "my-cluster (a name, not an ARN)")]
+        | None
+    ) = None
+    cluster_config: Annotated[LocalPath, BeforeValidator(_without_scheme)] | None = None
+    instance_group: Text | None = None
+    keep_cluster: bool = False
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if not (self.cluster or self.cluster_config):
+            raise ValueError(
+                "needs `cluster`, the name of one that exists, or `cluster_config`, the JSON "
+                "file that `aws sagemaker create-cluster` takes"
+            )
+        return self
+
+
+def _with_kind(value: object) -> object:
+    return {"kind": value} if isinstance(value, str) else value
+
+
+PROVIDERS: dict[str, type[Section]] = {"local": LocalSpec, "ec2": Ec2Spec, "hyperpod": HyperPodSpec}
+ProviderSpec = Annotated[
+    LocalSpec | Ec2Spec | HyperPodSpec, Field(discriminator="kind"), BeforeValidator(_with_kind)
+]

@@ -1,0 +1,131 @@
+"""A model registry's records, and the decisions of a retraining."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from regrow.core.model import Model
+from regrow.core.spec import RetrainSpec
+
+REGISTRY_FORMAT = 1
+LATEST = "latest"
+LINEAGE = "version.json"
+WEIGHTS = "model.safetensors"
+STATE_WEIGHTS = "state.safetensors"
+EXPORT = "regrow-model"  # in a job's output folder
+_LONGEST_STEM = 44  # leaves room in a job's name for a number and a suffix
+
+
+class Inputs(Model):
+    """A retraining with the same inputs as the last one would teach us nothing."""
+
+    data: str
+    fingerprint: str
+    command: list[str]
+    env_sha256: str
+
+    def same_as(self, other: "Inputs") -> bool:
+        # The data may have moved, as it does with each copy of a job that is sent.
+        return self.model_copy(update={"data": other.data}) == other
+
+
+class Version(Model):
+    """Written after the version's weights."""
+
+    format: int = REGISTRY_FORMAT
+    number: int
+    time: float
+    job: str
+    step: int
+    inputs: Inputs
+    metric: str
+    value: float
+    started_from: int | None  # the version whose weights it began with
+    replaced: int | None
+    replaced_value: float | None  # scored again, on this version's data
+    sha256: dict[str, str] = {}
+
+
+class Latest(Model):
+    format: int = REGISTRY_FORMAT
+    version: int
+    folder: str
+
+
+class Attempt(Model):
+    """One retraining. It has no outcome while it runs, or if it crashed or was stopped."""
+
+    format: int = REGISTRY_FORMAT
+    number: int
+    job: str
+    inputs: Inputs
+    current: int | None  # the version to beat
+    warm_start: bool
+    scores: dict[str, float] = {}  # of the current version, by metric
+    outcome: Literal["promoted", "rejected", "failed"] | None = None
+    reason: str = ""
+
+
+class Verdict(NamedTuple):
+    promote: bool
+    reason: str
+
+
+def digest_of(env: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(sorted(env.items())).encode()).hexdigest()
+
+
+def folder_name(version: int) -> str:
+    return f"v{version:04d}"
+
+
+def skip_reason(inputs: Inputs, current: Version | None, last: Attempt | None) -> str | None:
+    if last and last.outcome is None and last.inputs.same_as(inputs):
+        return None
+    if current and current.inputs.same_as(inputs):
+        return f"nothing has changed since version {current.number}"
+    if last and last.outcome in ("promoted", "rejected") and last.inputs.same_as(inputs):
+        return f"nothing has changed since {last.job}, whose model was {last.outcome}"
+    return None
+
+
+def next_attempt(
+    name: str,
+    token: str,
+    policy: RetrainSpec,
+    inputs: Inputs,
+    current: Version | None,
+    last: Attempt | None,
+) -> Attempt:
+    """The unfinished one, unless what it began with has changed.
+
+    `token` keeps a new job apart from one that an earlier registry gave the same number.
+    """
+    number = last.number + 1 if last else 1
+    new = Attempt(
+        number=number,
+        job=f"{name[:_LONGEST_STEM]}-{number:04d}-{token}",
+        inputs=inputs,
+        current=current.number if current else None,
+        warm_start=policy.warm_start and current is not None,
+    )
+    if last is None or last.outcome or not last.inputs.same_as(inputs):
+        return new
+    return last if (last.current, last.warm_start) == (new.current, new.warm_start) else new
+
+
+def compare(policy: RetrainSpec, candidate: float, current: float | None) -> Verdict:
+    """`current` is the current version's score on the candidate's evaluation data."""
+    said = f"{policy.metric} is {candidate:.6g}"
+    if not math.isfinite(candidate):
+        return Verdict(False, f"{said}, which is not a finite number")
+    if current is None:
+        return Verdict(True, f"{said}, and there is no model yet")
+    said += f" against the current model's {current:.6g}"
+    gain = current - candidate if policy.mode == "min" else candidate - current
+    if not math.isfinite(current) or gain > policy.min_improvement:
+        return Verdict(True, said)
+    margin = f" by more than {policy.min_improvement:.6g}" if policy.min_improvement else ""
+    return Verdict(False, f"{said}, so it is not better{margin}")

@@ -1,0 +1,116 @@
+"""The story of one job, for whichever flow runs it. The flow is the job's controller."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prefect import get_client
+from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
+
+from regrow.core import events as ev
+from regrow.core.errors import BadInput
+from regrow.flows.pool import in_background, pool_kept, provision_or_give_up
+from regrow.infra import generations, prefect_server, signals, stopping
+from regrow.infra.controller import Controller
+from regrow.infra.home import JobFolder
+from regrow.infra.status import read_status
+from regrow.tasks import training
+from regrow.tasks.announcing import Announcer
+from regrow.tasks.nodes import health_check, release
+
+_ANNOUNCE_SECONDS = 0.5
+_CANCEL_SECONDS = 3.0
+
+
+def control(job: Controller) -> ev.JobEnded:
+    """Train until the job succeeds, fails or is stopped, healing each fault on the way."""
+    with _attended(job):
+        try:
+            job.record(ev.FlowLinked(url=run_link(str(flow_run.id))))
+            provision_or_give_up(job)
+            health_check(job)
+            with pool_kept(job):
+                training.train(job)
+                while not job.state.closing:
+                    _heal(job)
+                if not job.state.ended:
+                    training.stop(job)
+            release(job)
+        except BaseException as error:
+            _save_what_there_is(job, error)
+            raise
+        finally:
+            job.close()
+    assert job.state.ended
+    return job.state.ended
+
+
+def _heal(job: Controller) -> None:
+    """A second fault, or a stop, can cut this short at any stage."""
+    for phase, task in (
+        ("detecting", training.detect_failure),
+        ("placing", training.replace_node),
+        ("ready", training.resume),
+        ("training", training.train),
+    ):
+        if job.state.phase == phase and not job.state.closing:
+            task(job)
+
+
+def _save_what_there_is(job: Controller, error: BaseException) -> None:
+    """A task may run out of retries, and Prefect ends a run that times out by raising in it."""
+    if job.state.ended:
+        return
+    failed = isinstance(error, Exception)
+    reason = f"the flow failed: {error!r}" if failed else "the flow was cancelled"
+    job.record(ev.StopRequested(reason=reason))
+    generations.save_and_halt(job)
+    job.record(ev.JobEnded(outcome="failed" if failed else "stopped", reason=reason))
+
+
+@contextmanager
+def _attended(job: Controller) -> Iterator[None]:
+    """A worker cancels a run with SIGTERM, which Prefect would raise in the middle of a task."""
+
+    def announce() -> None:
+        announcer, over = Announcer(job), False
+        while not over:
+            over = job.closed.wait(_ANNOUNCE_SECONDS)
+            while requests:
+                job.record(requests.pop(0))
+            announcer.catch_up()
+
+    with signals.stop_requests() as requests:
+        announcing = in_background(announce)
+        in_background(_stop_if_cancelled, job)
+        try:
+            yield
+        finally:
+            announcing.join()
+
+
+def _stop_if_cancelled(job: Controller) -> None:
+    """With no worker, a cancellation changes the run's state and nothing else."""
+    with get_client(sync_client=True) as client:
+        while not job.closed.wait(_CANCEL_SECONDS) and not job.state.closing:
+            with contextlib.suppress(Exception):  # the job does not need the server
+                state = client.read_flow_run(flow_run.id).state
+                if state and (state.is_cancelling() or state.is_cancelled()):
+                    job.record(ev.StopRequested(reason="the run was cancelled in Prefect"))
+
+
+def clean_up(_flow: Any, run: Any, _state: Any) -> None:
+    """A worker kills a cancelled run after 30 s, and then calls this in a new process."""
+    for folder in JobFolder.all():
+        with contextlib.suppress(BadInput):  # another job's journal may be damaged
+            if not folder.running and (read_status(folder).url or "").endswith(str(run.id)):
+                stopping.wait_stopped(folder, force=False)
+
+
+def run_link(run_id: str) -> str:
+    settings = get_current_settings()
+    ui = prefect_server.ui_of(str(settings.ui_url or settings.api.url))
+    version = "" if settings.connected_to_cloud else "/v2"
+    return f"{ui}{version}/runs/flow-run/{run_id}"

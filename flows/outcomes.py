@@ -1,0 +1,41 @@
+"""How a flow run's input is read, and how its end is put to Prefect."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from prefect.states import Cancelled, Completed, Failed, State
+
+from regrow.core import events as ev
+from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3
+from regrow.core.narrate import narrate
+from regrow.core.spec import JobSpec
+from regrow.core.text import printable
+from regrow.infra import specs
+
+REFUSED = "Refused"
+
+
+def load_job(job_file: str, given: Mapping[str, Any] | None = None) -> JobSpec:
+    overrides = {key: value for key, value in (given or {}).items() if value not in (None, "")}
+    if not is_s3(job_file):
+        return specs.from_file(Path(job_file.strip()).expanduser().absolute(), overrides)
+    from regrow.infra.aws import sending
+
+    path = sending.receive(job_file)
+    sending.load_secrets(specs.from_file(path))
+    return specs.from_file(path, overrides)
+
+
+def refusal(error: BadInput) -> State[Any]:
+    return Failed(name=REFUSED, message=printable(str(error)))
+
+
+def final_state(ended: ev.JobEnded, job: str | None = None) -> State[Any]:
+    message = printable(f"{job or ''} {narrate(ended)}".strip())
+    if ended.outcome == "stopped":
+        return Cancelled(name="Stopped", message=message)
+    if ended.outcome == "refused":
+        return Failed(name=REFUSED, message=message)
+    return Completed(message=message) if ended.outcome == "succeeded" else Failed(message=message)

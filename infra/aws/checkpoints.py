@@ -1,0 +1,142 @@
+"""Checkpoints in S3.
+
+Each upload goes to a folder of its own, `step-N/UPLOAD/`, so a writer that has been replaced can
+spoil nothing. `step-N/commit.json` is written last, and only if it is as the writer found it.
+"""
+
+import contextlib
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from regrow.core import checkpoint as layout
+from regrow.core.model import read_versioned
+from regrow.core.spec import CheckpointSpec
+from regrow.infra.aws.account import Account
+from regrow.infra.aws.s3 import Prefix
+from regrow.infra.shelf import Entry
+
+
+class S3Checkpoints:
+    def __init__(self, account: Account, url: str) -> None:
+        self.root = Prefix(account, url)
+
+    def steps(self) -> list[int]:
+        return sorted(_committed(self.root.entries()))
+
+    def place_of(self, step: int) -> str:
+        return f"{self.root.place}/{layout.folder_name(step)}"
+
+    def fence(self) -> tuple[layout.Fence, str | None]:
+        found = self.root.read(layout.FENCE)
+        with contextlib.suppress(ValidationError):
+            if found:
+                return layout.Fence.model_validate_json(found[0]), found[1]
+        return layout.Fence(), found[1] if found else None
+
+    def raise_fence(self, own: layout.Fence) -> None:
+        while True:
+            seen, tag = self.fence()
+            if seen.is_after(own):
+                raise layout.Fenced(seen)
+            if seen == own or self.root.swap(layout.FENCE, own.model_dump_json().encode(), tag):
+                return
+
+    def upload(self, folder: Path, writer: Callable[[], layout.Fence]) -> str:
+        """`writer` is asked again at the commit, as an upload can outlast its generation."""
+        marker = layout.read_marker((folder / layout.MARKER).read_bytes(), str(folder))
+        step = self.root / layout.folder_name(marker.step)
+        commit = layout.Commit(upload=uuid.uuid4().hex, head_sha256=marker.sha256[layout.HEAD])
+        self.raise_fence(writer())
+        earlier, tag = _commit_of(step)
+        if earlier and earlier.head_sha256 == commit.head_sha256:
+            return step.place
+        for name in [*marker.sha256, layout.MARKER]:
+            step.upload(f"{commit.upload}/{name}", folder / name)
+        self.raise_fence(writer())
+        if not step.swap(layout.COMMIT, commit.model_dump_json().encode(), tag):
+            step.delete(step.entries(commit.upload))  # another writer was quicker with this step
+        elif earlier:
+            step.delete(step.entries(earlier.upload))
+        return step.place
+
+    def prune(self, policy: CheckpointSpec, newest: int) -> None:
+        """Deletes what has expired, and what killed writers have left of steps before `newest`."""
+        entries = self.root.entries()
+        committed = {n: entry.time for n, entry in _committed(entries).items() if n <= newest}
+        expired = layout.expired(policy, committed)
+        # The commits go first, so that a kill cannot leave half a checkpoint that counts.
+        self.root.delete(f"{layout.folder_name(step)}/{layout.COMMIT}" for step in expired)
+        for step, uploads in _uploads(entries).items():
+            if step > newest:
+                continue
+            folder = layout.folder_name(step)
+            if step in committed and step not in expired:
+                commit = _commit_of(self.root / folder)[0] if len(uploads) > 1 else None
+                uploads = uploads - {commit.upload} if commit else set()
+            doomed = tuple(f"{folder}/{upload}/" for upload in uploads)
+            self.root.delete(name for name in entries if name.startswith(doomed))
+        for name, upload_id in self.root.unfinished(""):
+            if (cut := layout.step_of(name.partition("/")[0])) is not None and cut <= newest:
+                self.root.abort(name, upload_id)
+
+    def set_aside(self, step: int) -> str:
+        """Only the commit moves. The upload stays, and is a checkpoint that `--from` takes."""
+        name = layout.folder_name(step)
+        commit, _ = _commit_of(self.root / name)
+        if commit:
+            self.root.write(_shelved(name, commit.upload), commit.model_dump_json().encode())
+        self.root.delete([f"{name}/{layout.COMMIT}"])
+        return f"{self.place_of(step)}/{commit.upload}" if commit else "forgotten"
+
+
+def marker_of(checkpoint: Prefix) -> layout.Marker | None:
+    with contextlib.suppress(ValidationError):
+        if found := _files_of(checkpoint).read(layout.MARKER):
+            return layout.read_marker(found[0], checkpoint.place)
+    return None
+
+
+def download(checkpoint: Prefix, folder: Path) -> None:
+    """Copies what is there. Whoever loads the folder checks it against its checksums."""
+    folder.mkdir(parents=True)
+    _files_of(checkpoint).download_all(folder)
+
+
+def _files_of(checkpoint: Prefix) -> Prefix:
+    """An upload, or a folder that was copied to S3 from a disk, has no commit of its own."""
+    commit, _ = _commit_of(checkpoint)
+    return checkpoint / commit.upload if commit else checkpoint
+
+
+def _commit_of(step: Prefix) -> tuple[layout.Commit | None, str | None]:
+    if not (found := step.read(layout.COMMIT)):
+        return None, None
+    try:
+        return read_versioned(layout.Commit, found[0], step.place, "checkpoint"), found[1]
+    except ValidationError:
+        return None, found[1]
+
+
+def _committed(entries: dict[str, Entry]) -> dict[int, Entry]:
+    return {
+        step: entry
+        for name, entry in entries.items()
+        if (step := layout.step_of(name.removesuffix(f"/{layout.COMMIT}"))) is not None
+    }
+
+
+def _uploads(entries: dict[str, Entry]) -> dict[int, set[str]]:
+    """By step, but for those that were set aside."""
+    found: dict[int, set[str]] = {}
+    for folder, *rest in (name.split("/") for name in entries):
+        step = layout.step_of(folder)
+        if step is not None and len(rest) == 2 and _shelved(folder, rest[0]) not in entries:
+            found.setdefault(step, set()).add(rest[0])
+    return found
+
+
+def _shelved(step_name: str, upload: str) -> str:
+    return f"{layout.SET_ASIDE}/{step_name}-{upload}.json"

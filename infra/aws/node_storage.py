@@ -1,0 +1,176 @@
+"""All that an agent keeps in S3: checkpoints, the output folder, and the model to start from."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from regrow.core import checkpoint as layout
+from regrow.core import events as ev
+from regrow.core import messages as msg
+from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3
+from regrow.core.spec import JobSpec
+from regrow.infra.aws import checkpoints
+from regrow.infra.aws.account import ERRORS, Account, describe, will_pass
+from regrow.infra.aws.mirror import Mirror
+from regrow.infra.aws.s3 import Prefix
+from regrow.infra.aws.uploader import Uploader
+
+T = TypeVar("T")
+
+_FAILURES = (*ERRORS, OSError, BadInput)
+_MIRROR_SECONDS = 5.0
+# A large file that keeps changing is sent no more than this share of the time.
+_MIRROR_SHARE = 0.1
+_RETRY_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+
+
+class NodeStorage:
+    """Runs in the agent's loop, and leaves every request to a thread."""
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        scratch: Path,
+        welcome: msg.Welcome,
+        report: Callable[[ev.Report], None],
+    ) -> None:
+        self._account = Account(spec)
+        self._scratch = scratch
+        self._report = report
+        self._init_from = welcome.init_from if is_s3(welcome.init_from) else None
+        self._has_model = False
+        self._has_rank = False
+        self._store: checkpoints.S3Checkpoints | None = None
+        self._uploader: Uploader | None = None
+        self._mirror: Mirror | None = None
+        loop = asyncio.get_running_loop()
+        if is_s3(spec.checkpoints.path):
+            self._store = checkpoints.S3Checkpoints(self._account, str(spec.checkpoints.path))
+
+            def relay(event: ev.Report) -> None:
+                loop.call_soon_threadsafe(report, event)
+
+            self._uploader = Uploader(self._store, spec.checkpoints, scratch / "outbox", relay)
+        if welcome.output_store:
+            self._mirror = Mirror(scratch / "output", Prefix(self._account, welcome.output_store))
+            self._mirroring = asyncio.create_task(self._keep_mirrored(self._mirror))
+
+    async def probe(self) -> ev.Probe:
+        """A missing right should show now, and not as a week with no checkpoint."""
+        try:
+            if self._init_from and not self._has_model:
+                model = Prefix(self._account, self._init_from)
+                await self._patiently(lambda: model.download_all(self._scratch / "model"))
+                self._has_model = True
+            await asyncio.to_thread(self._try_stores)
+        except _FAILURES as error:
+            return ev.Probe(name="s3", passed=will_pass(error), detail=describe(error))
+        return ev.Probe(name="s3", passed=True, detail="S3 in reach")
+
+    def localize(self, plan: msg.Plan) -> msg.Plan:
+        """The plan as this node's workers see it, with folders in place of URLs."""
+        changes: dict[str, object] = {}
+        if self._uploader:
+            self._uploader.fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
+            tier = plan.checkpoints.model_copy(update={"path": str(self._scratch / "checkpoints")})
+            changes |= {"checkpoints": tier, "behind": plan.checkpoints.path}
+        if self._mirror:
+            changes["output_dir"] = str(self._scratch / "output")
+        if self._init_from:
+            model = {"init_from": str(self._scratch / "model")}
+            changes["retraining"] = plan.retraining.model_copy(update=model)
+        return plan.model_copy(update=changes)
+
+    async def take_rank(self, node_rank: int) -> None:
+        newcomer, self._has_rank = not self._has_rank, True
+        # Neither is needed to train, and the next upload raises the fence too.
+        with contextlib.suppress(*_FAILURES, layout.Fenced):
+            if self._mirror and newcomer:
+                await asyncio.to_thread(self._mirror.pull)
+            if self._store and self._uploader and node_rank == 0:
+                await asyncio.to_thread(self._store.raise_fence, self._uploader.fence)
+
+    def note(self, saved: ev.CheckpointSaved) -> None:
+        """With S3 behind the disk, a checkpoint counts only once it is there."""
+        if self._uploader:
+            self._uploader.send(saved)
+        else:
+            self._report(saved)
+
+    async def settle(self, seconds: float, *, uploads: bool = True) -> str | None:
+        """Wait until nothing is on this node alone. Returns what is wrong if something still is."""
+        uploader = self._uploader if uploads else None
+        problem: str | None = "the output folder is still being uploaded"
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                try:
+                    if self._mirror:
+                        await self._patiently(self._mirror.push)
+                    problem = None
+                except _FAILURES as error:
+                    problem = describe(error)
+                await self._uploaded(uploader)
+        return (uploader and uploader.problem) or problem
+
+    async def answer(self, request: msg.StoreRequest) -> msg.StoreReply:
+        if request.action == "flush":
+            await self._uploaded(self._uploader)
+            return msg.StoreReply(error=self._uploader.problem if self._uploader else None)
+        try:
+            if request.patient:
+                return await self._patiently(lambda: self._serve(request))
+            return await asyncio.to_thread(self._serve, request)
+        except _FAILURES as error:
+            return msg.StoreReply(error=describe(error))
+
+    def _serve(self, request: msg.StoreRequest) -> msg.StoreReply:
+        if request.action == "fetch":
+            # A download that was given up may still be writing, so each has its own folder.
+            folder = self._scratch / "fetched" / uuid.uuid4().hex
+            shutil.rmtree(folder.parent, ignore_errors=True)
+            checkpoints.download(Prefix(self._account, request.url), folder)
+            return msg.StoreReply(place=str(folder))
+        assert self._store
+        if request.action == "list":
+            return msg.StoreReply(steps=self._store.steps())
+        step = layout.step_of(request.url.rpartition("/")[2])
+        assert step is not None
+        return msg.StoreReply(place=self._store.set_aside(step))
+
+    def _try_stores(self) -> None:
+        if self._store:
+            self._store.root.try_writing()
+        if self._mirror:
+            self._mirror.pull()
+
+    async def _uploaded(self, uploader: Uploader | None) -> None:
+        while uploader and not uploader.idle:
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _patiently(self, work: Callable[[], T]) -> T:
+        told = False
+        while True:
+            try:
+                return await asyncio.to_thread(work)
+            except ERRORS as error:
+                if not will_pass(error):
+                    raise
+                if not told:
+                    self._report(ev.Notice(reason=f"waiting for S3: {describe(error)}"))
+                told = True
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _keep_mirrored(self, mirror: Mirror) -> None:
+        """A spare follows the others' files, so that it has them when it takes over."""
+        while True:
+            began = time.monotonic()
+            with contextlib.suppress(*_FAILURES):  # `settle` reports what lasts
+                await asyncio.to_thread(mirror.push if self._has_rank else mirror.pull)
+            await asyncio.sleep(max(_MIRROR_SECONDS, (time.monotonic() - began) / _MIRROR_SHARE))

@@ -1,0 +1,102 @@
+"""What is looked up and checked in AWS before a job is started there."""
+
+import socket
+from ipaddress import ip_address, ip_network
+from typing import Any
+from urllib.parse import urlsplit
+
+from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3, split_s3
+from regrow.core.provider_spec import AwsSpec, Ec2Spec
+from regrow.core.spec import JobSpec
+from regrow.infra import bundle, network
+from regrow.infra.aws.account import Account, as_bad_input
+from regrow.infra.providers.cloud import CloudProvider
+
+
+def complete(spec: JobSpec) -> JobSpec:
+    """With what the stack provides, and the places in the bucket that are used by default."""
+    aws = spec.aws
+    assert aws
+    filled: dict[str, Any] = _from_stack(spec, aws) if aws.stack else {}
+    filled = {key: value for key, value in filled.items() if not getattr(aws, key)}
+    path = spec.checkpoints.path
+    bucket = aws.bucket or filled.get("bucket") or (path and is_s3(path) and split_s3(path)[0])
+    path = path or f"s3://{bucket}/regrow/checkpoints/{spec.name}"
+    return spec.model_copy(
+        update={
+            "provider": aws.model_copy(update={**filled, "bucket": bucket}),
+            "checkpoints": spec.checkpoints.model_copy(update={"path": path}),
+        }
+    )
+
+
+def _from_stack(spec: JobSpec, aws: AwsSpec) -> dict[str, Any]:
+    with as_bad_input(f"provider.stack is {aws.stack}"):
+        [stack] = (
+            Account(spec).client("cloudformation").describe_stacks(StackName=aws.stack)["Stacks"]
+        )
+    outputs = {one["OutputKey"]: one["OutputValue"] for one in stack.get("Outputs", [])}
+    try:
+        for_ec2 = {
+            "subnets": outputs["Subnets"].split(","),
+            "security_groups": [outputs["NodeSecurityGroup"]],
+            "instance_profile": outputs["NodeInstanceProfile"],
+        }
+        return {"bucket": outputs["Bucket"], **(for_ec2 if isinstance(aws, Ec2Spec) else {})}
+    except KeyError as missing:
+        raise BadInput(
+            f"provider.stack: {aws.stack} is {stack['StackStatus']}, and has no output {missing}. "
+            "Name a finished stack from the template that `regrow stack` writes."
+        ) from None
+
+
+def check(spec: JobSpec, provider: CloudProvider) -> JobSpec:
+    """Returns the job with the address at which its nodes will dial this machine."""
+    aws, staging = spec.aws, provider.staging
+    assert aws
+    bundle.code_files(spec)
+    with as_bad_input(f"provider.bucket is {aws.bucket}"):
+        elsewhere = staging.live_controller()
+    if elsewhere:
+        raise BadInput(
+            f"The job {spec.name} is already running in this bucket, controlled from "
+            f"{urlsplit(elsewhere).hostname}. Stop it there, or give this one another name."
+        )
+    subnets = provider.check()
+    if aws.controller_host:
+        _require_own(aws.controller_host)
+        return spec
+    with as_bad_input("provider.subnets"):
+        host = _address_in_vpc(staging.account, subnets)
+    return spec.model_copy(update={"provider": aws.model_copy(update={"controller_host": host})})
+
+
+def _require_own(host: str) -> None:
+    try:
+        socket.create_server((socket.gethostbyname(host), 0)).close()
+    except OSError as error:
+        raise BadInput(
+            f"provider.controller_host: {host} is not an IPv4 address of this machine "
+            f"({error.strerror}). Name the one that the nodes can reach, or remove the key."
+        ) from None
+
+
+def _address_in_vpc(account: Account, subnets: list[str]) -> str:
+    ec2 = account.client("ec2")
+    if urlsplit(ec2.meta.endpoint_url).hostname in ("127.0.0.1", "localhost"):
+        return "127.0.0.1"  # a mock of AWS on this machine, whose nodes are here too
+    which: dict[str, Any] = {"Filters": [{"Name": "is-default", "Values": ["true"]}]}
+    if subnets:
+        which = {"VpcIds": [ec2.describe_subnets(SubnetIds=subnets[:1])["Subnets"][0]["VpcId"]]}
+    for vpc in ec2.describe_vpcs(**which)["Vpcs"]:
+        blocks = [ip_network(one["CidrBlock"]) for one in vpc["CidrBlockAssociationSet"]]
+        host = network.address_towards(str(blocks[0][1]))
+        if any(ip_address(host) in block for block in blocks):
+            return host
+        raise BadInput(
+            f"This machine ({host}) is not in the nodes' VPC ({vpc['VpcId']}, {blocks[0]}), so "
+            "they could not dial it. Send the job to a controller host with `regrow send`. If a "
+            "VPN or peering does lead here, set provider.controller_host."
+        )
+    raise BadInput("provider.subnets is required, as this region has no default VPC.")

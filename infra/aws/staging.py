@@ -1,0 +1,154 @@
+"""What passes between a controller and its AWS nodes before they are linked.
+
+Under `regrow/control/` in the job's bucket is all that makes a machine run code, which nodes may
+only read. The token is in SSM Parameter Store.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from botocore.exceptions import ClientError
+
+from regrow.core.command import parse_command
+from regrow.core.model import Model
+from regrow.core.spec import JobSpec
+from regrow.infra import bundle, network
+from regrow.infra.agent.settings import Dial
+from regrow.infra.aws.account import ERRORS, Account, code_of
+from regrow.infra.aws.s3 import Prefix
+from regrow.infra.aws.ticket import Ticket
+from regrow.infra.shelf import sha256_of
+
+JOB_TAG = "regrow:job"
+BUCKET_TAG = "regrow:bucket"
+_CONTROL = "regrow/control"
+
+
+class _Controller(Model):
+    url: str
+    certificate: str
+
+
+def store_archive(folder: Prefix, name: str, members: bundle.Members) -> str:
+    """Returns the URL, which holds the archive's checksum."""
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle.write_archive(members, archive := Path(scratch, "archive"))
+        place = folder / sha256_of(archive)[:20]
+        if name not in place.entries():
+            place.upload(name, archive)
+    return f"{place.place}/{name}"
+
+
+def control_folder(account: Account, bucket: str) -> Prefix:
+    return Prefix(account, f"s3://{bucket}/{_CONTROL}")
+
+
+def parameter_name(kind: str, bucket: str, job: str) -> str:
+    """A job's name may hold letters that a parameter's may not."""
+    return f"/regrow/{kind}/{hashlib.sha256(f'{bucket}/{job}'.encode()).hexdigest()[:20]}"
+
+
+class Staging:
+    """A job is known by its name and its bucket, so that it is found again from any machine."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        assert spec.aws
+        assert spec.aws.bucket
+        self.account = Account(spec)
+        self.bucket = spec.aws.bucket
+        self.control = control_folder(self.account, self.bucket)
+        self.tags = {**spec.aws.tags, JOB_TAG: spec.name, BUCKET_TAG: self.bucket}
+        self._root = Prefix(self.account, f"s3://{self.bucket}")
+        self._logs = f"regrow/logs/{spec.name}"
+        self._record = f"controllers/{spec.name}"
+        self._token = parameter_name("tokens", self.bucket, spec.name)
+        self._spec = spec
+        self._pattern: Ticket | None = None
+
+    def key_of(self, name: str) -> str:
+        return f"{_CONTROL}/{name}"
+
+    def cluster_tickets(self, cluster: str) -> str:
+        return f"tickets/hyperpod/{cluster}"
+
+    def ready_key(self, cluster: str) -> str:
+        return f"regrow/ready/{cluster}"
+
+    def ready(self, cluster: str) -> Prefix:
+        return self._root / self.ready_key(cluster)
+
+    def ticket(self, node: str, dial: Dial) -> Ticket:
+        """The first call uploads the build and the code, and stores the token."""
+        self._pattern = self._pattern or self._publish(dial)
+        name = f"{self._pattern.id}-{node}"
+        own = {"id": name, "node": node, "log": f"{self._logs}/{name}"}
+        return self._pattern.model_copy(update=own)
+
+    def ended(self) -> set[str]:
+        """The tickets whose agents have exited unasked, and left a log."""
+        return set(self._root.entries(self._logs))
+
+    def fetch_log(self, ticket: str, target: Path) -> bool:
+        with contextlib.suppress(*ERRORS, OSError):
+            if found := self._root.read(f"{self._logs}/{ticket}"):
+                target.write_bytes(found[0])
+                return True
+        return False
+
+    def live_controller(self) -> str | None:
+        found = self.control.read(self._record)
+        other = found and _Controller.model_validate_json(found[0])
+        return (
+            other.url
+            if other and network.controller_answers(other.url, other.certificate)
+            else None
+        )
+
+    def withdraw(self) -> None:
+        try:
+            self.account.client("ssm").delete_parameter(Name=self._token)
+        except ClientError as error:
+            if code_of(error) != "ParameterNotFound":
+                raise
+        self._root.delete([*self._root.entries(self._logs), self.key_of(self._record)])
+
+    def _publish(self, dial: Dial) -> Ticket:
+        spec, controller = self._spec, _Controller(url=dial.url, certificate=dial.certificate)
+        self.control.write(self._record, controller.model_dump_json().encode())
+        self.account.client("ssm").put_parameter(
+            Name=self._token, Value=dial.token, Type="SecureString", Overwrite=True
+        )
+        build = store_archive(self.control / "builds", *bundle.wheel())
+        code = store_archive(self.control / "code", "code.zip", bundle.code_files(spec))
+        return Ticket(
+            id=hashlib.sha256(dial.certificate.encode()).hexdigest()[:12],
+            python=spec.python,
+            build=build.removeprefix(f"{self._root.place}/"),
+            requires=bundle.node_requirements(),
+            log="",
+            job=spec.name,
+            node="",
+            bucket=self.bucket,
+            code=code.removeprefix(f"{self._root.place}/"),
+            token_parameter=self._token,
+            url=dial.url,
+            certificate=dial.certificate,
+            epoch=dial.epoch,
+            spec=for_another_machine(spec),
+        )
+
+
+def for_another_machine(spec: JobSpec) -> JobSpec:
+    """It has a role in place of a profile, and the code in a folder of its own."""
+    script = Path(parse_command(spec.command).target)
+    inside = script.is_absolute() and script.is_relative_to(spec.workdir)
+    command = [
+        f"./{os.path.relpath(word, spec.workdir)}" if inside and word == str(script) else word
+        for word in spec.command
+    ]
+    provider = spec.aws.model_copy(update={"profile": None}) if spec.aws else spec.provider
+    env = {name: value for name, value in spec.env.items() if name != "AWS_PROFILE"}
+    return spec.model_copy(update={"command": command, "provider": provider, "env": env})

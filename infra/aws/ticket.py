@@ -1,0 +1,23 @@
+"""What a machine reads from S3 to become one node of one run. It holds no secret."""
+
+from regrow.core.model import Model
+from regrow.core.spec import JobSpec
+
+
+class Ticket(Model):
+    # Read by the bootstrap, which on HyperPod may be from an earlier release.
+    id: str
+    python: str
+    build: str
+    requires: list[str]
+    log: str
+    job: str
+    # Read by the build that the ticket names.
+    node: str
+    bucket: str
+    code: str
+    token_parameter: str
+    url: str
+    certificate: str
+    epoch: int
+    spec: JobSpec

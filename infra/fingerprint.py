@@ -1,0 +1,53 @@
+"""One checksum for a dataset, which changes when its files or their content do."""
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+
+from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3
+from regrow.core.spec import JobSpec
+from regrow.infra.home import home, make_folder, replace_file
+from regrow.infra.shelf import Entry, FolderShelf, entry_of, sha256_of
+
+
+def fingerprint(place: str, spec: JobSpec) -> str:
+    files = _in_s3(place, spec) if is_s3(place) else _on_disk(Path(place))
+    if not files:
+        raise BadInput(f"retrain.data: {place} does not exist, or holds no file. Check the path.")
+    return hashlib.sha256(json.dumps(sorted(files.items())).encode()).hexdigest()
+
+
+def _in_s3(url: str, spec: JobSpec) -> dict[str, str]:
+    """An ETag stands for the content, so nothing is downloaded."""
+    from regrow.infra.aws.account import Account
+    from regrow.infra.aws.s3 import Prefix
+
+    prefix = Prefix(Account(spec), url)
+    with prefix.as_bad_input("retrain.data"):
+        single = prefix.entry()
+        entries = {"": single} if single else _visible(prefix.entries())
+    return {name: f"{one.size} {one.tag}" for name, one in entries.items()}
+
+
+def _on_disk(root: Path) -> dict[str, str]:
+    """A file is read again only if its size or times have changed, and only its content counts."""
+    shelf = FolderShelf(root)
+    folder = make_folder(home() / "fingerprints", "REGROW_HOME")
+    cache = folder / hashlib.sha256(bytes(root)).hexdigest()[:20]
+    known, now = {}, {}
+    with contextlib.suppress(OSError, ValueError):
+        known = json.loads(cache.read_bytes())
+    with shelf.as_bad_input("retrain.data"):
+        single = entry_of(root)
+        for name, entry in ({"": single} if single else _visible(shelf.entries())).items():
+            tag, digest = known.get(name, (None, None))
+            now[name] = entry.tag, digest if tag == entry.tag else sha256_of(root / name)
+    replace_file(cache, json.dumps(now))
+    return {name: digest for name, (_, digest) in now.items()}
+
+
+def _visible(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Editors, sync tools and libraries keep hidden files beside the data."""
+    return {name: one for name, one in entries.items() if "/." not in f"/{name}"}

@@ -1,0 +1,39 @@
+"""This machine's addresses."""
+
+import socket
+import ssl
+from urllib.parse import urlsplit
+
+import psutil
+
+_HANDSHAKE_SECONDS = 5.0
+
+
+def address_towards(host: str) -> str:
+    """Connecting a UDP socket only consults the routing table, and sends nothing."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))
+        return str(probe.getsockname()[0])
+
+
+def interface(address: str) -> str:
+    owners = psutil.net_if_addrs().items()
+    return next(name for name, found in owners if address in [one.address for one in found])
+
+
+def pinned_to(certificate: str) -> ssl.SSLContext:
+    """Trusts the controller's own certificate and no other, so its name need not be checked."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.load_verify_locations(cadata=certificate)
+    return context
+
+
+def controller_answers(url: str, certificate: str) -> bool:
+    where = urlsplit(url)
+    try:
+        with socket.create_connection((where.hostname, where.port or 0), _HANDSHAKE_SECONDS) as raw:
+            pinned_to(certificate).wrap_socket(raw).close()
+    except OSError:
+        return False
+    return True

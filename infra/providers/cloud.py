@@ -1,0 +1,139 @@
+"""What the ec2 and hyperpod providers have in common."""
+
+import contextlib
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from regrow.core import events as ev
+from regrow.core.errors import BadInput
+from regrow.core.spec import JobSpec
+from regrow.core.survey import Survey
+from regrow.core.text import one_line
+from regrow.infra.agent.settings import Dial
+from regrow.infra.aws.account import ERRORS, describe, will_pass
+from regrow.infra.aws.staging import Staging
+from regrow.infra.home import JobFolder
+from regrow.infra.providers.base import Launch, ProviderError
+
+# Unless `recovery.stop_timeout` says otherwise, nodes with no controller get this long to save.
+ORPHAN_SAVE_SECONDS = 300.0
+_LONGEST_POLL_SECONDS = 5.0
+_CLOSE_SECONDS = 60.0
+
+
+class NotNow(Exception):
+    """Says why there is no machine yet."""
+
+
+@contextmanager
+def as_provider_error() -> Iterator[None]:
+    try:
+        yield
+    except (*ERRORS, BadInput) as error:
+        raise ProviderError(describe(error)) from error
+
+
+class CloudProvider(ABC):
+    """Making one starts nothing and calls nothing."""
+
+    def __init__(self, spec: JobSpec, folder: JobFolder) -> None:
+        assert spec.aws
+        self.controller_host = spec.aws.controller_host or ""
+        self.poll_seconds = min(spec.aws.status_interval, _LONGEST_POLL_SECONDS)
+        self.staging = Staging(spec)
+        self._spec = spec
+        self._folder = folder
+        self._machines: dict[str, str] = {}  # of the nodes that are not released
+        self._tickets: dict[str, str] = {}  # of every node that has had a machine
+        self._gone: dict[str, str] = {}
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def acquire(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
+        try:
+            yield from self._launch([node for node in nodes if node not in self._tickets], dial)
+            return
+        except NotNow as delay:
+            reason = str(delay)
+        except ERRORS as error:
+            if not will_pass(error):
+                raise ProviderError(f"could not be started: {describe(error)}") from error
+            reason = f"AWS is not answering: {describe(error)}"
+        except BadInput as error:  # the user's folder has changed since it was checked
+            raise ProviderError(f"could not be started: {error}") from error
+        for node in nodes:
+            if node not in self._tickets:
+                yield ev.NodeDelayed(node=node, reason=reason)
+
+    def running(self) -> set[str]:
+        with contextlib.suppress(*ERRORS):  # no answer is no news
+            self._refresh()
+        return self._machines.keys() - self._gone.keys()
+
+    def why_gone(self, node: str) -> str:
+        log = self._folder.nodes / f"{node}.log"
+        if node in self._tickets and self.staging.fetch_log(self._tickets[node], log):
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            return f"{one_line(last.removeprefix('regrow: '), 300)}; see {log}"
+        return self._gone.get(node, "it left no log")
+
+    def close(self) -> None:
+        self._closed = True
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        with self._lock, as_provider_error():
+            while True:
+                try:
+                    self._sweep(save=False, for_good=True)
+                    break
+                except ERRORS as error:
+                    if not will_pass(error) or time.monotonic() > deadline:
+                        raise
+                time.sleep(self.poll_seconds)
+            self._machines.clear()
+        self._folder.unreleased.unlink(missing_ok=True)
+
+    def end_strays(self, *, save: bool, for_good: bool) -> int:
+        """End the nodes of this job's earlier runs, and return how many there were."""
+        with as_provider_error():
+            # The job may since have been started from another machine.
+            ended = (
+                0 if self.staging.live_controller() else self._sweep(save=save, for_good=for_good)
+            )
+        if for_good:
+            self._folder.unreleased.unlink(missing_ok=True)
+        return ended
+
+    @abstractmethod
+    def survey(self) -> Survey: ...
+
+    @abstractmethod
+    def reboot(self, node: str) -> bool: ...
+
+    @abstractmethod
+    def replace(self, nodes: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def release(self, nodes: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def check(self) -> list[str]:
+        """Refuse what cannot work, before anything is launched. Returns the nodes' subnets."""
+
+    @abstractmethod
+    def kill(self, machine: str) -> str:
+        """For a fire drill. Returns what was done."""
+
+    @abstractmethod
+    def _sweep(self, *, save: bool, for_good: bool) -> int:
+        """Unless it is for good, what the next run can use is kept."""
+
+    @abstractmethod
+    def _launch(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
+        """Raises `NotNow` for the nodes that are left."""
+
+    @abstractmethod
+    def _refresh(self) -> object:
+        """Bring `_gone` up to date."""

@@ -1,0 +1,274 @@
+"""Nodes that are EC2 instances, one each, launched for the job and found again by their tags."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+from botocore.exceptions import ClientError
+
+from regrow.core import events as ev
+from regrow.core.provider_spec import Ec2Spec
+from regrow.core.spec import JobSpec
+from regrow.core.survey import Finding, Survey
+from regrow.infra.agent.settings import Dial
+from regrow.infra.aws import boot
+from regrow.infra.aws.account import ERRORS, Json, as_bad_input, code_of
+from regrow.infra.aws.s3 import batches
+from regrow.infra.aws.staging import BUCKET_TAG, JOB_TAG
+from regrow.infra.home import JobFolder
+from regrow.infra.providers.base import Launch
+from regrow.infra.providers.cloud import (
+    ORPHAN_SAVE_SECONDS,
+    CloudProvider,
+    NotNow,
+    as_provider_error,
+)
+from regrow.infra.providers.ec2_request import Choice, Requests
+
+_NODE_TAG = "regrow:node"
+_TICKET_TAG = "regrow:ticket"
+_ALIVE = ("pending", "running")
+_ENDED = ("shutting-down", "terminated")
+# How long after its launch an instance may be unknown to EC2's other calls.
+_UNSEEN_SECONDS = 300.0
+_UNSEEN_TRIES = 8
+_MOST_STATUSES = 100
+_MOST_TERMINATIONS = 200
+_NO_CAPACITY = {
+    *("InsufficientInstanceCapacity", "InsufficientHostCapacity", "InsufficientCapacity"),
+    *("InsufficientReservedInstanceCapacity", "ReservationCapacityExceeded", "Unsupported"),
+    *("InsufficientFreeAddressesInSubnet", "InstanceLimitExceeded", "VcpuLimitExceeded"),
+    *("MaxSpotInstanceCountExceeded", "SpotMaxPriceTooLow", "UnfulfillableCapacity"),
+}
+# The first is the host's or the volume's fault, and the last the operating system's.
+_CHECKS: tuple[tuple[str, str, Literal["reboot", "replace"]], ...] = (
+    ("SystemStatus", "system", "replace"),
+    ("AttachedEbsStatus", "EBS", "replace"),
+    ("InstanceStatus", "instance", "reboot"),
+)
+
+
+class Ec2Provider(CloudProvider):
+    def __init__(self, spec: JobSpec, folder: JobFolder) -> None:
+        super().__init__(spec, folder)
+        assert isinstance(spec.provider, Ec2Spec)
+        self._own = spec.provider
+        self._requests = Requests(spec.provider, self.staging.account)
+        self._ticket_folder = f"tickets/ec2/{spec.name}"
+        self._placed: dict[str, Choice] = {}
+        self._unsure: dict[str, Choice] = {}  # a request whose reply never came
+        self._refusals: Counter[str] = Counter()
+        self._unseen: dict[str, float] = {}
+        self._lifecycle: bytes | None = None
+
+    def check(self) -> list[str]:
+        with as_bad_input("provider is ec2"):
+            self._instances()
+            self._user_data("x" * 32)
+        return self._requests.check()
+
+    def survey(self) -> Survey:
+        with as_provider_error():
+            nodes = self._refresh()
+            findings = [Finding(node, "gone", self._gone[node]) for node in self._lost()]
+            for batch in batches(sorted(nodes), _MOST_STATUSES):
+                for status in self._ec2.describe_instance_status(InstanceIds=batch)[
+                    "InstanceStatuses"
+                ]:
+                    findings += _findings(nodes[status["InstanceId"]], status)
+            return Survey(findings, self._requests.end())
+
+    def reboot(self, node: str) -> bool:
+        with contextlib.suppress(*ERRORS, KeyError):
+            self._ec2.reboot_instances(InstanceIds=[self._machines[node]])
+            return True
+        return False
+
+    def replace(self, nodes: Sequence[str]) -> None:
+        self.release(nodes)
+
+    def release(self, nodes: Sequence[str]) -> None:
+        with self._lock, as_provider_error():
+            if self._unsure.keys() & set(nodes):
+                self._terminate(
+                    one["InstanceId"] for one in self._instances() if _tag(one, _NODE_TAG) in nodes
+                )
+            held = [node for node in nodes if node in self._machines]
+            self._terminate(self._machines[node] for node in held)
+            for node in held:
+                del self._machines[node]
+            with contextlib.suppress(*ERRORS):  # the last sweep gets them
+                self.staging.control.delete(self._ticket_name(self._tickets[node]) for node in held)
+
+    def _sweep(self, *, save: bool, for_good: bool) -> int:
+        self._terminate(self._machines.values())  # a listing may not show the newest
+        found = self._left()
+        if save and found:
+            # Without its ticket, a node saves and switches itself off.
+            self._tear_up_tickets()
+            deadline = time.monotonic() + (self._spec.recovery.stop_timeout or ORPHAN_SAVE_SECONDS)
+            while time.monotonic() < deadline and any(map(_is_alive, self._instances())):
+                time.sleep(self.poll_seconds)
+        self._terminate(found)
+        self._tear_up_tickets()
+        self.staging.withdraw()
+        return len(found)
+
+    def kill(self, machine: str) -> str:
+        self._terminate([machine])
+        return f"asked EC2 to terminate {machine}"
+
+    @property
+    def _ec2(self) -> Any:
+        return self.staging.account.client("ec2")
+
+    def _launch(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
+        for index, node in enumerate(nodes):
+            with self._lock:
+                if self._closed or node in self._tickets:
+                    continue
+                if index == 0:
+                    self._requests.require_begun()
+                ticket = self.staging.ticket(node, dial)
+                self.staging.control.write(
+                    self._ticket_name(ticket.id), ticket.model_dump_json().encode()
+                )
+                instance = self._find(ticket.id) if node in self._unsure else None
+                instance = instance or self._run(node, ticket.id)
+                name = instance["InstanceId"]
+                self._unseen[name], self._placed[node] = time.monotonic(), self._unsure.pop(node)
+                self._machines[node], self._tickets[node] = name, ticket.id
+            zone = instance["Placement"]["AvailabilityZone"]
+            yield ev.NodeLaunched(
+                node=node, machine=name, detail=f"{instance['InstanceType']} in {zone}"
+            )
+
+    def _run(self, node: str, ticket: str) -> Json:
+        """Until EC2 has said yes or no, only the same request with the same token is sent."""
+        tags = {"Name": f"{self._spec.name} {node}", **self.staging.tags}
+        tags |= {_NODE_TAG: node, _TICKET_TAG: ticket}
+        first = [self._unsure[node]] if node in self._unsure else []
+        refused = []
+        for choice in dict.fromkeys([*first, *self._choices()]):
+            request = self._requests.build(choice, tags) | {"UserData": self._user_data(ticket)}
+            self._unsure[node] = choice
+            try:
+                reply = self._ec2.run_instances(
+                    **request, ClientToken=f"{ticket}-{self._refusals[node]}"
+                )
+                return dict(reply["Instances"][0])
+            except ClientError as error:
+                if code_of(error) not in _NO_CAPACITY:
+                    raise
+                del self._unsure[node]
+                self._refusals[node] += 1
+                refused.append(f"{choice}: {code_of(error)}")
+        raise NotNow(f"EC2 has no capacity ({'; '.join(refused)})")
+
+    def _choices(self) -> list[Choice]:
+        """Where the job's other nodes are comes first. EFA and placement groups allow no other."""
+        used = {self._placed[node].subnet for node in self._machines.keys() - self._gone.keys()}
+        near = [choice for choice in self._requests.choices if choice.subnet in used]
+        if near and (self._own.efa or self._own.placement_group):
+            return near
+        order = list(dict.fromkeys(choice.instance_type for choice in self._requests.choices))
+        return sorted(
+            self._requests.choices, key=lambda c: (order.index(c.instance_type), c not in near)
+        )
+
+    def _user_data(self, ticket: str) -> str:
+        if self._lifecycle is None:
+            self._lifecycle = boot.read_lifecycle(self._own.lifecycle_script)
+        return boot.user_data(self._spec, self.staging, self._ticket_name(ticket), self._lifecycle)
+
+    def _ticket_name(self, ticket: str) -> str:
+        return f"{self._ticket_folder}/{ticket}"
+
+    def _tear_up_tickets(self) -> None:
+        self.staging.control.delete(self.staging.control.entries(self._ticket_folder))
+
+    def _instances(self) -> list[Json]:
+        filters = [
+            {"Name": f"tag:{key}", "Values": [self.staging.tags[key]]}
+            for key in (JOB_TAG, BUCKET_TAG)
+        ]
+        pages = self.staging.account.pages(
+            "ec2", "describe_instances", "Reservations", Filters=filters, MaxResults=1000
+        )
+        return [instance for reservation in pages for instance in reservation["Instances"]]
+
+    def _left(self) -> set[str]:
+        return {
+            one["InstanceId"] for one in self._instances() if one["State"]["Name"] not in _ENDED
+        }
+
+    def _find(self, ticket: str) -> Json | None:
+        return next((one for one in self._instances() if _tag(one, _TICKET_TAG) == ticket), None)
+
+    def _lost(self) -> list[str]:
+        return [node for node in list(self._machines) if node in self._gone]
+
+    def _refresh(self) -> dict[str, str]:
+        """Returns the node of each running instance."""
+        machines = dict(self._machines)  # first, so that none is newer than the listing
+        listed = {one["InstanceId"]: one for one in self._instances()}
+        running = {}
+        for node, name in machines.items():
+            if instance := listed.get(name):
+                if not _is_alive(instance):
+                    why = instance.get("StateReason", {}).get("Message", "no reason is given")
+                    self._gone[node] = f"is {instance['State']['Name']} in EC2 ({name}: {why})"
+                elif instance["State"]["Name"] == "running":
+                    running[name] = node
+                self._unseen.pop(name, None)
+            elif time.monotonic() > self._unseen.get(name, float("inf")) + _UNSEEN_SECONDS:
+                self._gone[node] = f"never appeared in EC2 ({name})"
+        tickets = {self._tickets[node] for node in machines}
+        self._terminate(  # a second instance for one ticket would take the first one's name
+            name
+            for name, one in listed.items()
+            if _is_alive(one)
+            and _tag(one, _TICKET_TAG) in tickets
+            and name not in machines.values()
+        )
+        return running
+
+    def _terminate(self, instances: Iterable[str]) -> None:
+        """One unknown instance fails a whole request: it is either too new, or long gone."""
+        for batch in batches(sorted(instances), _MOST_TERMINATIONS):
+            if not self._try_terminate(batch):
+                for name in batch:
+                    for attempt in range(_UNSEEN_TRIES if name in self._unseen else 1):
+                        time.sleep(0.25 * (2**attempt - 1))
+                        if self._try_terminate([name]):
+                            break
+
+    def _try_terminate(self, instances: list[str]) -> bool:
+        try:
+            self._ec2.terminate_instances(InstanceIds=instances)
+        except ClientError as error:
+            if code_of(error) != "InvalidInstanceID.NotFound":
+                raise
+            return False
+        return True
+
+
+def _tag(instance: Json, key: str) -> str | None:
+    return next((tag["Value"] for tag in instance.get("Tags", []) if tag["Key"] == key), None)
+
+
+def _is_alive(instance: Json) -> bool:
+    return instance["State"]["Name"] in _ALIVE
+
+
+def _findings(node: str, status: Json) -> Iterator[Finding]:
+    """`insufficient-data` and `initializing` say nothing against a node."""
+    for event in status.get("Events", []):
+        if not event.get("Description", "").startswith(("[Completed]", "[Canceled]")):
+            when = f" at {event['NotBefore']:%Y-%m-%d %H:%M %Z}" if "NotBefore" in event else ""
+            yield Finding(node, "replace", f"is scheduled by EC2 for {event['Code']}{when}")
+    for key, name, repair in _CHECKS:
+        if status.get(key, {}).get("Status") == "impaired":
+            yield Finding(node, repair, f"fails EC2's {name} status check")

@@ -1,0 +1,339 @@
+"""Nodes in one instance group of a SageMaker HyperPod cluster.
+
+The machines belong to the cluster. A service on each, started by the lifecycle script, says when it
+is idle and runs the agent when a ticket is left for it. Whoever writes the ticket has the machine.
+"""
+
+import contextlib
+import json
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+
+from botocore.exceptions import ClientError
+
+from regrow.core import events as ev
+from regrow.core.errors import BadInput
+from regrow.core.provider_spec import HyperPodSpec
+from regrow.core.spec import JobSpec
+from regrow.core.survey import Finding, Survey
+from regrow.core.units import count, format_seconds
+from regrow.infra.agent.settings import Dial
+from regrow.infra.aws.account import ERRORS, Json, as_bad_input, code_of, describe
+from regrow.infra.home import JobFolder
+from regrow.infra.providers.base import Launch, ProviderError
+from regrow.infra.providers.cloud import (
+    ORPHAN_SAVE_SECONDS,
+    CloudProvider,
+    NotNow,
+    as_provider_error,
+)
+from regrow.infra.providers.hyperpod_cluster import Cluster
+
+# With NodeRecovery=Automatic, HyperPod gets this long to notice a bad node for itself.
+AUTOMATIC_SECONDS = 600.0
+_READY_SECONDS = 90.0  # an idle node says so more often than this
+_LEAVING = ("Failure", "ShuttingDown", "NotFound", "DetachInProgress")
+
+
+class HyperPodProvider(CloudProvider):
+    def __init__(self, spec: JobSpec, folder: JobFolder) -> None:
+        super().__init__(spec, folder)
+        assert isinstance(spec.provider, HyperPodSpec)
+        self._own = spec.provider
+        self._cluster = Cluster(spec, self.staging)
+        self._added_record = f"added/{spec.name}"
+        self._adding: tuple[int, str] | None = None  # a request whose reply never came
+        self._suspects: dict[str, float] = {}  # bad machines whose repair has not been asked for
+        self._in_repair: dict[str, bool] = {}  # and whether each has been seen out of service
+        self._was_there = False
+        self._notes: list[str] = []
+
+    def check(self) -> list[str]:
+        name = self._cluster.name
+        with as_bad_input(f"provider.cluster is {name}"):
+            described = self._cluster.describe()
+        if not (cluster := described or self._cluster.config):
+            raise BadInput(
+                f"provider.cluster: there is no cluster {name} in "
+                f"{self.staging.account.session.region_name}. Correct the name, or add "
+                "provider.cluster_config to have it created."
+            )
+        group, needed = self._cluster.group_in(cluster), self._spec.nodes
+        if not described:
+            self._check_lifecycle(group)
+        elif not _can_grow(cluster) and group["TargetCount"] < needed:
+            raise BadInput(
+                f"nodes is {needed}, and the group {group['InstanceGroupName']} of {name} has "
+                f"{group['TargetCount']}. Ask for fewer, or enlarge the group: Regrow can add "
+                "nodes only where NodeProvisioningMode is Continuous."
+            )
+        if not (network := group.get("OverrideVpcConfig") or cluster.get("VpcConfig")):
+            if not self._own.controller_host:
+                raise BadInput(
+                    f"The cluster {name} needs a VpcConfig, for its nodes to reach the controller."
+                )
+            return []
+        return list(network["Subnets"])
+
+    def survey(self) -> Survey:
+        with self._lock, as_provider_error():
+            if not (cluster := self._refresh()):
+                return Survey(self._findings())
+            self._tend_repairs(cluster)
+            end = self._cluster.end(self._cluster.group_in(cluster))
+            notes, self._notes = self._notes, []
+            return Survey(self._findings(), end, notes)
+
+    def reboot(self, node: str) -> bool:
+        with self._lock, contextlib.suppress(*ERRORS, KeyError):
+            cluster, machine = self._cluster.describe(), self._machines[node]
+            if cluster and not _is_automatic(cluster) and node not in self._gone:
+                return not self._cluster.repair([machine], reboot=True)
+        return False
+
+    def replace(self, nodes: Sequence[str]) -> None:
+        with self._lock, as_provider_error():
+            for node in set(nodes) & self._machines.keys():
+                self._suspects.setdefault(self._machines[node], time.monotonic())
+            self.release(nodes)
+            if cluster := self._cluster.describe():
+                self._tend_repairs(cluster)
+
+    def release(self, nodes: Sequence[str]) -> None:
+        with self._lock, as_provider_error():
+            held = [node for node in nodes if node in self._machines]
+            self.staging.control.delete(self._ticket_name(self._machines[node]) for node in held)
+            for node in held:
+                del self._machines[node]
+
+    def _sweep(self, *, save: bool, for_good: bool) -> int:
+        tickets = self.staging.control / self.staging.cluster_tickets(self._cluster.name)
+        holders = {
+            name: json.loads(found[0])["job"]
+            for name in tickets.entries()
+            if (found := tickets.read(name))
+        }
+        ours = {name for name, job in holders.items() if job == self._spec.name}
+        ready = self.staging.ready(self._cluster.name)
+        ready.delete(ours)
+        tickets.delete(ours)  # without its ticket, a node saves, and then says that it is idle
+        deadline = time.monotonic() + (self._spec.recovery.stop_timeout or ORPHAN_SAVE_SECONDS)
+        cluster = self._cluster.describe()
+        while save and cluster and time.monotonic() < deadline:
+            if not (ours & self._listed(cluster).keys()) - ready.entries().keys():
+                break
+            time.sleep(self.poll_seconds)
+        self.staging.withdraw()
+        if for_good:
+            if cluster and cluster["ClusterStatus"] != "Deleting":
+                self._shrink(cluster, in_use=holders.keys() - ours)
+            self.staging.control.delete([self._added_record])
+        return len(ours)
+
+    def kill(self, machine: str) -> str:
+        if refused := self._cluster.repair([machine]):
+            raise BadInput(f"HyperPod would not replace {machine}: {refused[machine]}.")
+        return f"asked HyperPod to replace {machine}"
+
+    def _check_lifecycle(self, group: Json) -> None:
+        source, first = self._cluster.lifecycle_files(group.get("LifeCycleConfig", {}))
+        if source and first:
+            with source.as_bad_input("SourceS3Uri in provider.cluster_config"):
+                if first not in source.entries():
+                    raise BadInput(
+                        f"provider.cluster_config: {source.place} has no {first}. Upload it."
+                    )
+
+    def _launch(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
+        with self._lock:
+            if self._closed or not nodes:
+                return
+            self.staging.ticket(nodes[0], dial)
+            cluster = self._in_service()
+            listed, waiting = self._listed(cluster), list(nodes)
+            tickets = self.staging.control.entries(self.staging.cluster_tickets(self._cluster.name))
+            taken = {name.rpartition("/")[2] for name in tickets}
+            for machine in self._idle(listed):
+                if waiting and machine not in taken and self._take(waiting[0], machine, dial):
+                    detail = f"{listed[machine]['InstanceType']} in {self._cluster.name}"
+                    taken.add(machine)
+                    yield ev.NodeLaunched(node=waiting.pop(0), machine=machine, detail=detail)
+            if waiting:
+                raise NotNow(self._make_room(cluster, listed, taken, len(waiting)))
+
+    def _in_service(self) -> Json:
+        name = self._cluster.name
+        if not (cluster := self._cluster.describe()):
+            if self._was_there or not self._cluster.config:
+                raise ProviderError(f"could not be started: the cluster {name} has been deleted")
+            try:
+                self._cluster.create()
+            except ClientError as error:
+                if code_of(error) != "ResourceLimitExceeded":
+                    raise
+                raise NotNow(f"HyperPod has no room for the cluster: {describe(error)}") from None
+            raise NotNow(f"the cluster {name} is Creating")
+        status = cluster["ClusterStatus"]
+        self._was_there |= status != "Deleting"
+        if status == "Failed":
+            why = cluster.get("FailureMessage", "no reason is given")
+            raise ProviderError(f"could not be started: the cluster {name} has failed: {why}")
+        if status in ("Creating", "Deleting"):
+            raise NotNow(f"the cluster {name} is {status}")
+        return cluster
+
+    def _listed(self, cluster: Json) -> dict[str, Json]:
+        return self._cluster.nodes(self._cluster.group_in(cluster)["InstanceGroupName"])
+
+    def _idle(self, listed: dict[str, Json]) -> list[str]:
+        said = self.staging.ready(self._cluster.name).entries()
+        return [
+            machine
+            for machine, node in listed.items()
+            if _status(node) == "Running"
+            and machine not in self._suspects.keys() | self._in_repair.keys()
+            and machine in said
+            and said[machine].time > time.time() - _READY_SECONDS
+        ]
+
+    def _take(self, node: str, machine: str, dial: Dial) -> bool:
+        ticket = self.staging.ticket(node, dial)
+        self.staging.ready(self._cluster.name).delete([machine])
+        if not self.staging.control.swap(
+            self._ticket_name(machine), ticket.model_dump_json().encode(), None
+        ):
+            return False
+        self._machines[node], self._tickets[node] = machine, ticket.id
+        return True
+
+    def _ticket_name(self, machine: str) -> str:
+        return f"{self.staging.cluster_tickets(self._cluster.name)}/{machine}"
+
+    def _make_room(
+        self, cluster: Json, listed: dict[str, Json], taken: set[str], wanted: int
+    ) -> str:
+        """Adds only what the group will still lack after its repairs. Returns why we wait."""
+        group = self._cluster.group_in(cluster)
+        name, busy = group["InstanceGroupName"], len(taken & listed.keys())
+        short = wanted - (group["TargetCount"] - busy)
+        if short > 0 and _can_grow(cluster):
+            return self._add(name, short)
+        if short > 0:
+            return f"{name} cannot grow, and {busy} of its {group['TargetCount']} nodes are taken"
+        unwell = self._suspects.keys() | self._in_repair.keys()
+        silent = [
+            m
+            for m, node in listed.items()
+            if _status(node) == "Running" and m not in taken | unwell
+        ]
+        if len(silent) >= wanted:
+            return (
+                f"no running node of {name} has said that it is idle. If that lasts, its "
+                "lifecycle script must run the one that `regrow lifecycle` prints"
+            )
+        return f"HyperPod is starting or repairing nodes of {name}"
+
+    def _add(self, group: str, short: int) -> str:
+        self._adding = self._adding or (short, uuid.uuid4().hex)
+        try:
+            added, problems = self._cluster.add(group, *self._adding)
+        except ClientError as error:
+            if code_of(error) != "ResourceLimitExceeded":
+                raise
+            added, problems = [], [describe(error)]
+        self.staging.control.write(
+            self._added_record, json.dumps([*self._added(), *added]).encode()
+        )
+        self._adding = None
+        if problems:
+            return f"HyperPod would not add nodes to {group} ({'; '.join(problems)})"
+        return f"HyperPod is adding {count(len(added), 'node')} to {group}"
+
+    def _added(self) -> list[str]:
+        found = self.staging.control.read(self._added_record)
+        return list(dict.fromkeys(json.loads(found[0]))) if found else []
+
+    def _shrink(self, cluster: Json, in_use: set[str]) -> None:
+        """Takes away only what this job has added, and nothing that another job is using."""
+        if (
+            self._own.cluster_config
+            and not self._own.keep_cluster
+            and self._cluster.is_ours(cluster)
+        ):
+            if in_use:
+                raise ProviderError(f"other jobs are using the cluster {self._cluster.name}")
+            self._cluster.delete(cluster)
+        elif added := self._added():
+            busy = {
+                node for machine, node in self._cluster.logical_ids().items() if machine in in_use
+            }
+            left = dict.fromkeys(busy.intersection(added), "another job is using it")
+            left |= self._cluster.remove([node for node in added if node not in busy])
+            if left:
+                self.staging.control.write(self._added_record, json.dumps(list(left)).encode())
+                raise ProviderError(
+                    "; ".join(f"the added node {n} stays: {why}" for n, why in left.items())
+                )
+
+    def _refresh(self) -> Json | None:
+        machines = dict(self._machines)  # first, so that none is newer than the listing
+        cluster = self._cluster.describe()
+        listed, ended = self._listed(cluster) if cluster else {}, self.staging.ended()
+        for node, machine in machines.items():
+            found = listed.get(machine)
+            if not found or _status(found) in _LEAVING:
+                how = (
+                    f"{_status(found)}: {found['InstanceStatus'].get('Message', '')}"
+                    if found
+                    else "not listed"
+                )
+                self._gone[node] = f"has left the HyperPod cluster ({machine} is {how.strip(': ')})"
+            elif self._tickets[node] in ended:
+                self._gone[node] = f"has stopped its agent on {machine}"
+        return cluster
+
+    def _findings(self) -> list[Finding]:
+        return [
+            Finding(node, "gone", self._gone[node]) for node in self._machines if node in self._gone
+        ]
+
+    def _tend_repairs(self, cluster: Json) -> None:
+        """A repair is asked for once, and never for a node that HyperPod is repairing."""
+        if not (self._suspects or self._in_repair):
+            return
+        listed, automatic, due = self._listed(cluster), _is_automatic(cluster), []
+        for machine, was_out in list(self._in_repair.items()):
+            running = machine in listed and _status(listed[machine]) == "Running"
+            self._in_repair[machine] = was_out or not running
+            if machine not in listed or (was_out and running):
+                del self._in_repair[machine]
+        for machine, since in list(self._suspects.items()):
+            status = _status(listed[machine]) if machine in listed else None
+            if status == "Running" or (status == "Failure" and not automatic):
+                if not automatic or time.monotonic() > since + AUTOMATIC_SECONDS:
+                    due.append(machine)
+            else:
+                self._in_repair[machine] = True
+                del self._suspects[machine]
+        refused = self._cluster.repair(due)
+        for machine in due:
+            why = f", having left it alone for {format_seconds(AUTOMATIC_SECONDS)}" * automatic
+            said = f"refused: {refused[machine]}" if machine in refused else f"is replacing it{why}"
+            self._notes.append(f"{machine} is bad, and HyperPod {said}")
+            # Every other refusal means that the node is gone, or that its repair has begun.
+            if refused.get(machine) != "InternalServerError":
+                self._in_repair[machine] = False
+                del self._suspects[machine]
+
+
+def _status(node: Json) -> str:
+    return str(node["InstanceStatus"]["Status"])
+
+
+def _can_grow(cluster: Json) -> bool:
+    return cluster.get("NodeProvisioningMode") == "Continuous"
+
+
+def _is_automatic(cluster: Json) -> bool:
+    return cluster.get("NodeRecovery") != "None"

@@ -1,0 +1,204 @@
+"""One SageMaker HyperPod cluster: finding, creating and deleting it, and its batch calls."""
+
+import copy
+import json
+import uuid
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import botocore.session
+from botocore.exceptions import ClientError
+from botocore.validate import ParamValidator
+
+from regrow.core.errors import BadInput
+from regrow.core.provider_spec import HyperPodSpec
+from regrow.core.spec import JobSpec
+from regrow.core.survey import CapacityEnd
+from regrow.infra.aws import boot
+from regrow.infra.aws.account import Json, code_of
+from regrow.infra.aws.s3 import Prefix, batches
+from regrow.infra.aws.staging import BUCKET_TAG, JOB_TAG, Staging
+from regrow.infra.providers.ec2_request import RECLAIMED_EARLY
+
+MOST_ADDED = 50
+_MOST_REPAIRED = 25
+_MOST_DELETED = 50  # the request's model allows 99 logical ids, and its text 50
+_SCRIPT = "regrow_lifecycle.sh"
+
+
+def read_config(path: str) -> Json:
+    """The JSON that `aws sagemaker create-cluster --cli-input-json` takes."""
+    which = f"provider.cluster_config: {path}"
+    try:
+        config = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise BadInput(f"{which} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise BadInput(f"{which} is not valid JSON: {error}.") from None
+    model = botocore.session.get_session().get_service_model("sagemaker")
+    named = {"ClusterName": "name"} | config if isinstance(config, dict) else config
+    report = ParamValidator().validate(named, model.operation_model("CreateCluster").input_shape)
+    if report.has_errors():
+        problems = report.generate_report().replace("\n", "; ")
+        raise BadInput(f"{which} is not a CreateCluster request: {problems}.")
+    return dict(config)
+
+
+class Cluster:
+    def __init__(self, spec: JobSpec, staging: Staging) -> None:
+        assert isinstance(spec.provider, HyperPodSpec)
+        self._spec, self._own, self._staging = spec, spec.provider, staging
+
+    @cached_property
+    def config(self) -> Json | None:
+        return read_config(self._own.cluster_config) if self._own.cluster_config else None
+
+    @property
+    def name(self) -> str:
+        if name := self._own.cluster or (self.config or {}).get("ClusterName"):
+            return str(name)
+        raise BadInput(
+            "provider.cluster is required, as provider.cluster_config has no ClusterName."
+        )
+
+    def describe(self) -> Json | None:
+        try:
+            return dict(self._api.describe_cluster(ClusterName=self.name))
+        except ClientError as error:
+            if code_of(error) != "ResourceNotFound":
+                raise
+        return None
+
+    def group_in(self, cluster: Json) -> Json:
+        """The job's instance group, in a description or a configuration."""
+        groups = {one["InstanceGroupName"]: one for one in cluster.get("InstanceGroups", [])}
+        wanted = self._own.instance_group or (next(iter(groups)) if len(groups) == 1 else None)
+        if wanted not in groups:
+            said = f"is {wanted!r}, and must be" if wanted else "is required, and must be"
+            raise BadInput(
+                f"provider.instance_group {said} one of {self.name}'s: {', '.join(groups)}."
+            )
+        return dict(groups[wanted])
+
+    def nodes(self, group: str) -> dict[str, Json]:
+        """By instance id. A node that has none yet is left out."""
+        found = self._staging.account.pages(
+            "sagemaker",
+            "list_cluster_nodes",
+            "ClusterNodeSummaries",
+            ClusterName=self.name,
+            InstanceGroupNameContains=group,
+            MaxResults=100,
+        )
+        return {one["InstanceId"]: one for one in found if one["InstanceGroupName"] == group}
+
+    def is_ours(self, cluster: Json) -> bool:
+        """Only a cluster that this job created has its tags."""
+        pairs = self._staging.account.pages(
+            "sagemaker", "list_tags", "Tags", ResourceArn=cluster["ClusterArn"]
+        )
+        tags = {pair["Key"]: pair["Value"] for pair in pairs}
+        return all(tags.get(key) == self._staging.tags[key] for key in (JOB_TAG, BUCKET_TAG))
+
+    def create(self) -> None:
+        assert self.config
+        config: Json = {**copy.deepcopy(self.config), "ClusterName": self.name}
+        name = self.group_in(config)["InstanceGroupName"]
+        [group] = [one for one in config["InstanceGroups"] if one["InstanceGroupName"] == name]
+        group["InstanceCount"] = max(group["InstanceCount"], self._spec.nodes + self._spec.spares)
+        group["LifeCycleConfig"] = self._wrap_lifecycle(group.get("LifeCycleConfig", {}))
+        tags = {pair["Key"]: pair["Value"] for pair in config.get("Tags", [])} | self._staging.tags
+        config["Tags"] = [{"Key": key, "Value": value} for key, value in tags.items()]
+        try:
+            self._api.create_cluster(**config)
+        except ClientError as error:
+            if code_of(error) != "ResourceInUse":  # as after a reply that was lost
+                raise
+
+    def delete(self, cluster: Json) -> None:
+        assert self.is_ours(cluster)
+        self._api.delete_cluster(ClusterName=cluster["ClusterArn"])
+
+    def lifecycle_files(self, lifecycle: Json) -> tuple[Prefix | None, str | None]:
+        """The group's own folder of scripts, and the one in it that starts them."""
+        first = lifecycle.get(_hook(lifecycle))
+        if not first:
+            return None, None
+        return Prefix(self._staging.account, lifecycle.get("SourceS3Uri", "")), str(first)
+
+    def add(self, group: str, count: int, token: str) -> tuple[list[str], list[str]]:
+        """The new nodes' logical ids, and what went wrong."""
+        wanted = [{"InstanceGroupName": group, "IncrementTargetCountBy": min(count, MOST_ADDED)}]
+        reply = self._api.batch_add_cluster_nodes(
+            ClusterName=self.name, ClientToken=token, NodesToAdd=wanted
+        )
+        problems = [f"{one['ErrorCode']}: {one.get('Message', '')}" for one in reply["Failed"]]
+        return [one["NodeLogicalId"] for one in reply["Successful"]], problems
+
+    def remove(self, logical_ids: Sequence[str]) -> dict[str, str]:
+        """Returns why each node that is still there was not deleted."""
+        failed = {}
+        for batch in batches(logical_ids, _MOST_DELETED):
+            reply = self._api.batch_delete_cluster_nodes(
+                ClusterName=self.name, NodeLogicalIds=batch
+            )
+            for one in reply.get("FailedNodeLogicalIds", []):
+                if one["Code"] != "NodeIdNotFound":
+                    failed[one["NodeLogicalId"]] = f"{one['Code']}: {one['Message']}"
+        return failed
+
+    def logical_ids(self) -> dict[str, str]:
+        """By instance id."""
+        found = self._staging.account.pages(
+            "sagemaker",
+            "list_cluster_nodes",
+            "ClusterNodeSummaries",
+            ClusterName=self.name,
+            IncludeNodeLogicalIds=True,
+            MaxResults=100,
+        )
+        return {one.get("InstanceId", ""): one.get("NodeLogicalId", "") for one in found}
+
+    def repair(self, instances: Sequence[str], *, reboot: bool = False) -> dict[str, str]:
+        """Returns the error code of each node that was refused. They come in a normal reply."""
+        api = self._api
+        call = api.batch_reboot_cluster_nodes if reboot else api.batch_replace_cluster_nodes
+        return {
+            one["NodeId"]: one["ErrorCode"]
+            for batch in batches(instances, _MOST_REPAIRED)
+            for one in call(ClusterName=self.name, NodeIds=batch).get("Failed", [])
+        }
+
+    def end(self, group: Json) -> CapacityEnd | None:
+        if not (arn := group.get("TrainingPlanArn")):
+            return None
+        name = arn.rpartition("/")[2]
+        if not (end := self._api.describe_training_plan(TrainingPlanName=name).get("EndTime")):
+            return None
+        when = end - RECLAIMED_EARLY
+        detail = (
+            f"HyperPod takes back the nodes of the Training Plan {name} at {when:%Y-%m-%d %H:%M %Z}"
+        )
+        return CapacityEnd(when.timestamp(), detail)
+
+    @property
+    def _api(self) -> Any:
+        return self._staging.account.client("sagemaker")
+
+    def _wrap_lifecycle(self, lifecycle: Json) -> Json:
+        """A copy of the user's scripts, with one that runs theirs and starts Regrow's service."""
+        folder = self._staging.control / f"lifecycle/{self.name}/{uuid.uuid4().hex[:12]}"
+        source, first = self.lifecycle_files(lifecycle)
+        for name in source.entries() if source else ():
+            assert source
+            folder.copy(name, source)
+        script = boot.lifecycle_script(self._spec, self._staging, self.name, first)
+        folder.write(_SCRIPT, script.encode())
+        return lifecycle | {"SourceS3Uri": f"{folder.place}/", _hook(lifecycle): _SCRIPT}
+
+
+def _hook(lifecycle: Json) -> str:
+    """With no OnCreate, HyperPod sets the node up by itself, which an OnCreate would switch off."""
+    return "OnCreate" if lifecycle.get("OnCreate") else "OnInitComplete"

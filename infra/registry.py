@@ -1,0 +1,164 @@
+"""A job's numbered models, and the record of its retrainings."""
+
+import contextlib
+import hashlib
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from regrow.core import registry as records
+from regrow.core.errors import BadInput
+from regrow.core.model import Model, read_versioned
+from regrow.core.spec import JobSpec
+from regrow.infra.home import home, make_folder, take_lock
+from regrow.infra.shelf import open_shelf, sha256_of
+
+M = TypeVar("M", bound=Model)
+
+_LEASE = "lease.json"
+_LEASE_SECONDS = 300.0
+_RENEWALS_PER_LEASE = 5
+
+
+class _Lease(Model):
+    format: int = records.REGISTRY_FORMAT
+    holder: str
+    until: float
+
+
+class Registry:
+    def __init__(self, spec: JobSpec) -> None:
+        assert spec.retrain
+        default = f"s3://{spec.aws.bucket}/regrow" if spec.aws else home()
+        self.place = spec.retrain.registry or f"{default}/models/{spec.name}"
+        self._shelf = open_shelf(self.place, spec)
+
+    @contextmanager
+    def exclusively(self) -> Iterator[str | None]:
+        """Yields who is retraining into this registry already, or None if that is now us.
+
+        A lock shuts out this home, and ends with a crash. A lease shuts out other machines.
+        """
+        name = f".registry-{hashlib.sha256(self.place.encode()).hexdigest()[:20]}"
+        us = f"{home()} on {socket.gethostname()}"
+        if not (lock := take_lock(make_folder(home() / "locks", "REGROW_HOME") / name, 0)):
+            yield us
+            return
+        with lock:
+            if other := self._lease(us, _LEASE_SECONDS):
+                yield other
+                return
+            done = threading.Event()
+            renewing = threading.Thread(target=self._renew, args=[us, done], daemon=True)
+            renewing.start()
+            try:
+                yield None
+            finally:
+                done.set()
+                renewing.join()
+
+    def current(self) -> records.Version | None:
+        latest, _ = self._read(records.Latest, records.LATEST)
+        if latest is None:
+            return None
+        version, _ = self._read(records.Version, f"{latest.folder}/{records.LINEAGE}")
+        if version is None:
+            raise BadInput(
+                f"retrain.registry: {self.place}/{records.LATEST} names {latest.folder}, which is "
+                "not there. Make it name a version that is."
+            )
+        return version
+
+    def last_attempt(self) -> records.Attempt | None:
+        numbers = self._numbers("runs", r"runs/(\d+)\.json")
+        return self._read(records.Attempt, _attempt_name(max(numbers)))[0] if numbers else None
+
+    def record(self, attempt: records.Attempt) -> None:
+        with self._explained():
+            self._shelf.write(_attempt_name(attempt.number), _text(attempt))
+
+    def place_of(self, version: int) -> str:
+        return f"{self.place}/{records.folder_name(version)}"
+
+    def number_for(self, job: str) -> int:
+        """After a crash, the job's model may have a number already."""
+        newest = max(self._numbers("", rf"v(\d+)/{records.LINEAGE}"), default=0)
+        version, _ = self._read(records.Version, f"{records.folder_name(newest)}/{records.LINEAGE}")
+        return newest if version and version.job == job else newest + 1
+
+    def promote(self, files: Path, version: records.Version) -> None:
+        """`latest` moves last, and only from the version that was beaten."""
+        folder = records.folder_name(version.number)
+        paths = sorted(files.glob("*.safetensors"))
+        version = version.model_copy(update={"sha256": {p.name: sha256_of(p) for p in paths}})
+        latest, tag = self._read(records.Latest, records.LATEST)
+        now = latest and latest.version
+        if now == version.number:
+            return
+        with self._explained():
+            if now == version.replaced:
+                for path in paths:
+                    self._shelf.upload(f"{folder}/{path.name}", path)
+                self._shelf.write(f"{folder}/{records.LINEAGE}", _text(version))
+                pointer = records.Latest(version=version.number, folder=folder)
+                if self._shelf.swap(records.LATEST, _text(pointer), tag):
+                    return
+        raise BadInput(
+            f"{self.place}/{records.LATEST} was changed while {version.job} trained, so it is "
+            "left alone. Retrain again, to compare with the model that it names now."
+        )
+
+    def _lease(self, us: str, seconds: float) -> str | None:
+        while True:
+            lease, tag = self._read(_Lease, _LEASE)
+            if lease and lease.holder != us and lease.until > time.time():
+                return lease.holder
+            with self._explained():
+                if self._shelf.swap(
+                    _LEASE, _text(_Lease(holder=us, until=time.time() + seconds)), tag
+                ):
+                    return None
+
+    def _renew(self, us: str, done: threading.Event) -> None:
+        """A renewal that fails ends nothing. At worst, `promote` finds `latest` changed."""
+        over = False
+        while not over:
+            over = done.wait(_LEASE_SECONDS / _RENEWALS_PER_LEASE)
+            with contextlib.suppress(BadInput):
+                self._lease(us, 0 if over else _LEASE_SECONDS)
+
+    def _numbers(self, under: str, pattern: str) -> list[int]:
+        with self._explained():
+            names = self._shelf.entries(under)
+        return [int(match[1]) for name in names if (match := re.fullmatch(pattern, name))]
+
+    def _read(self, kind: type[M], name: str) -> tuple[M | None, str | None]:
+        with self._explained():
+            found = self._shelf.read(name)
+        if found is None:
+            return None, None
+        try:
+            return read_versioned(kind, found[0], f"{self.place}/{name}", "registry"), found[1]
+        except ValidationError:
+            raise BadInput(
+                f"retrain.registry: {self.place}/{name} is not as Regrow writes it. Repair it, or "
+                "name another registry."
+            ) from None
+
+    def _explained(self) -> AbstractContextManager[None]:
+        return self._shelf.as_bad_input("retrain.registry")
+
+
+def _attempt_name(number: int) -> str:
+    return f"runs/{number:04d}.json"
+
+
+def _text(record: Model) -> bytes:
+    return record.model_dump_json(indent=2).encode() + b"\n"

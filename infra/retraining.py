@@ -1,0 +1,118 @@
+"""One retraining: what it finds in the registry, the jobs that it needs, and what it leaves."""
+
+import shutil
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from regrow.core import registry as records
+from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3
+from regrow.core.messages import Retraining
+from regrow.core.spec import JobSpec
+from regrow.infra import specs
+from regrow.infra.claim import Claim, claim
+from regrow.infra.fingerprint import fingerprint
+from regrow.infra.providers import lookup
+from regrow.infra.registry import Registry
+
+
+def require_section(spec: JobSpec) -> None:
+    if spec.retrain is None:
+        raise BadInput(
+            f"The job {spec.name} has no `retrain` section. Add one, such as "
+            "`retrain: {data: s3://bucket/data, metric: val_loss}`."
+        )
+
+
+class Retrainer:
+    def __init__(self, spec: JobSpec, *, force: bool) -> None:
+        require_section(spec)
+        assert spec.retrain
+        self.policy = spec.retrain
+        self.registry = Registry(lookup.completed(spec))
+        self.current: records.Version | None = None
+        self.attempt: records.Attempt
+        self.resuming = False
+        self._spec = specs.without_default_store(spec)
+        self._force = force
+        self._token = uuid.uuid4().hex[:4]
+        if spec.aws and not (is_s3(self.registry.place) or _has_shared_disk(spec)):
+            raise BadInput(
+                f"retrain.registry: the nodes cannot read {self.registry.place}. Keep it in S3, "
+                "or with `checkpoints.path` on a filesystem that they share."
+            )
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.policy.data, self._spec)
+
+    def begin(self) -> str | None:
+        """Returns why there is nothing to do, or else records the attempt."""
+        spec = self._spec
+        inputs = records.Inputs(
+            data=self.policy.data,
+            fingerprint=self.fingerprint(),
+            command=spec.command,
+            env_sha256=records.digest_of(spec.env),
+        )
+        self.current, last = self.registry.current(), self.registry.last_attempt()
+        if last and not last.outcome and self.current and self.current.job == last.job:
+            self.attempt = last  # a crash came between the promotion and its record
+            last = self.note(outcome="promoted", reason=f"as version {self.current.number}")
+        if not self._force and (reason := records.skip_reason(inputs, self.current, last)):
+            return reason
+        self.attempt = records.next_attempt(
+            spec.name, self._token, self.policy, inputs, self.current, last
+        )
+        self.resuming = self.attempt is last
+        self.note()
+        return None
+
+    def note(self, **changes: Any) -> records.Attempt:
+        self.attempt = self.attempt.model_copy(update=changes)
+        self.registry.record(self.attempt)
+        return self.attempt
+
+    @property
+    def current_place(self) -> str | None:
+        return self.registry.place_of(self.current.number) if self.current else None
+
+    def claim_training(self) -> Claim:
+        start = self.current_place if self.attempt.warm_start else None
+        return self._claim(self.attempt.job, Retraining(init_from=start, export=True))
+
+    def claim_scoring(self, model: str) -> Claim:
+        return self._claim(
+            f"{self.attempt.job}-score", Retraining(init_from=model, score_only=True)
+        )
+
+    def promote(self, files: Path, step: int, value: float, beaten: float | None) -> int:
+        attempt = self.attempt
+        version = records.Version(
+            number=self.registry.number_for(attempt.job),
+            time=time.time(),
+            job=attempt.job,
+            step=step,
+            inputs=attempt.inputs,
+            metric=self.policy.metric,
+            value=value,
+            started_from=attempt.current if attempt.warm_start else None,
+            replaced=attempt.current,
+            replaced_value=beaten,
+        )
+        self.registry.promote(files, version)
+        shutil.rmtree(files, ignore_errors=True)
+        return version.number
+
+    def _claim(self, name: str, task: Retraining) -> Claim:
+        path = self._spec.checkpoints.path
+        store = self._spec.checkpoints.model_copy(update={"path": path and f"{path}/{name}"})
+        spares = 0 if task.score_only else self._spec.spares
+        spec = self._spec.model_copy(update={"name": name, "checkpoints": store, "spares": spares})
+        task = task.model_copy(update={"data_path": specs.data_path(spec)})
+        return claim(specs.with_default_store(spec), resume=True, retraining=task)
+
+
+def _has_shared_disk(spec: JobSpec) -> bool:
+    return spec.checkpoints.path is not None and not is_s3(spec.checkpoints.path)

@@ -1,0 +1,136 @@
+"""Files under one name, in a folder or an S3 prefix, for what may be kept in either."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3
+from regrow.core.spec import JobSpec
+
+
+class Entry(NamedTuple):
+    size: int
+    time: float
+    tag: str  # changes when the content does
+
+
+class Shelf(Protocol):
+    place: str
+
+    def read(self, name: str) -> tuple[bytes, str] | None:
+        """The content and its tag."""
+
+    def write(self, name: str, data: bytes) -> None:
+        """Readers see the old content or the new."""
+
+    def swap(self, name: str, data: bytes, tag: str | None) -> bool:
+        """Write only if the file still has this tag, or with None, if there is no such file."""
+
+    def upload(self, name: str, source: Path) -> None: ...
+
+    def download_all(self, folder: Path) -> None: ...
+
+    def entries(self, under: str = "") -> dict[str, Entry]: ...
+
+    def as_bad_input(self, key: str) -> AbstractContextManager[None]:
+        """Turns a failure to reach it into a message about that key of the job file."""
+
+
+def open_shelf(place: str, spec: JobSpec) -> Shelf:
+    if not is_s3(place):
+        return FolderShelf(Path(place))
+    from regrow.infra.aws.account import Account
+    from regrow.infra.aws.s3 import Prefix
+
+    return Prefix(Account(spec), place)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def entry_of(path: Path) -> Entry | None:
+    """None for a broken link, a pipe, or a file that has just been deleted."""
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    tag = f"{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}"
+    return Entry(found.st_size, found.st_mtime, tag) if stat.S_ISREG(found.st_mode) else None
+
+
+class FolderShelf:
+    def __init__(self, root: Path) -> None:
+        self.place = str(root)
+        self._root = root
+
+    def read(self, name: str) -> tuple[bytes, str] | None:
+        try:
+            data = (self._root / name).read_bytes()
+        except FileNotFoundError:
+            return None
+        return data, hashlib.sha256(data).hexdigest()
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._replacing(name) as draft:
+            draft.write_bytes(data)
+
+    def swap(self, name: str, data: bytes, tag: str | None) -> bool:
+        self._root.mkdir(parents=True, exist_ok=True)
+        with (self._root / ".lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            found = self.read(name)
+            if unchanged := (found and found[1]) == tag:
+                self.write(name, data)
+            return unchanged
+
+    def upload(self, name: str, source: Path) -> None:
+        with self._replacing(name) as draft:
+            shutil.copyfile(source, draft)
+
+    def download_all(self, folder: Path) -> None:
+        shutil.copytree(self._root, folder, dirs_exist_ok=True)
+
+    def entries(self, under: str = "") -> dict[str, Entry]:
+        """Follows links, as a dataset is often made of them."""
+        found, seen = {}, set()
+        for folder, folders, files in os.walk(self._root / under, followlinks=True):
+            if (real := os.path.realpath(folder)) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders.sort()
+            for path in (Path(folder, name) for name in files):
+                if entry := entry_of(path):
+                    found[str(path.relative_to(self._root))] = entry
+        return found
+
+    @contextmanager
+    def as_bad_input(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            where = error.filename or self.place
+            raise BadInput(f"{key}: cannot use {where} ({error.strerror}). Check it.") from None
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[Path]:
+        target = self._root / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".partial-{uuid.uuid4().hex}")
+        try:
+            yield draft
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)

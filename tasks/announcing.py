@@ -1,0 +1,67 @@
+"""Tells Prefect what the journal records: events for automations, and lines for the run's log."""
+
+import logging
+from typing import Any
+
+from prefect import get_run_logger
+from prefect.events import emit_event
+
+from regrow.core import events as ev
+from regrow.core.narrate import narrate
+from regrow.core.text import one_line, printable
+from regrow.infra import journal
+from regrow.infra.controller import Controller
+
+_LONGEST_MESSAGE = 1000
+_EVENTS: dict[type[ev.Event], str] = {
+    ev.Diagnosed: "job.fault",
+    ev.Recovered: "job.recovered",
+    ev.NodeDelayed: "node.delayed",
+    ev.NodeWarned: "node.warned",
+    ev.CheckpointFailed: "checkpoint.failed",
+}
+_WARNINGS = (*_EVENTS, ev.Notice, ev.Waiting, ev.CheckpointSkipped, ev.StopRequested)
+_NEWS = (
+    ev.JobStarted,
+    ev.NodeLaunched,
+    ev.NodeRebooted,
+    ev.StateRestored,
+    ev.JobEnded,
+    ev.Recovered,
+)
+
+
+def announce(name: str, job: str, message: str, **facts: Any) -> None:
+    """It only joins a queue, so it is as quick while the server is down."""
+    emit_event(
+        event=f"regrow.{name}",
+        resource={"prefect.resource.id": f"regrow.job.{job}", "prefect.resource.name": job},
+        payload={**facts, "job": job, "message": one_line(message, _LONGEST_MESSAGE)},
+    )
+
+
+class Announcer:
+    def __init__(self, job: Controller) -> None:
+        self._job = job
+        self._reader = journal.Reader(job.folder.journal)
+        self._reader.offset = job.journal_offset
+        self._delay = ""
+
+    def catch_up(self) -> None:
+        for event in self._reader.read():
+            if isinstance(event, ev.NodeDelayed):  # a thousand nodes may wait for one reason
+                if event.reason == self._delay:
+                    continue
+                self._delay = event.reason
+            self._tell(event)
+
+    def _tell(self, event: ev.Event) -> None:
+        if type(event) in (*_NEWS, *_WARNINGS):
+            level = logging.INFO if isinstance(event, _NEWS) else logging.WARNING
+            get_run_logger().log(level, "%s", printable(narrate(event)))
+        name = _EVENTS.get(type(event))
+        if isinstance(event, ev.JobEnded):
+            name = f"job.{'failed' if event.outcome == 'refused' else event.outcome}"
+        if name:
+            facts = event.model_dump(mode="json", exclude={"kind", "evidence"})
+            announce(name, self._job.spec.name, narrate(event), **facts, url=self._job.state.url)

@@ -1,0 +1,72 @@
+"""The stages of a retraining that are not themselves jobs."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from prefect.artifacts import create_markdown_artifact
+
+from regrow.core import registry as records
+from regrow.infra.retraining import Retrainer
+from regrow.tasks.announcing import announce
+from regrow.tasks.stage import log, stage, title
+
+
+class Scores(NamedTuple):
+    files: Path
+    step: int
+    candidate: float
+    current: float | None
+
+
+@stage
+def check_data(retrainer: Retrainer) -> str | None:
+    """Fingerprint the data. Returns why the retraining is skipped, if it is."""
+    reason = retrainer.begin()
+    title(reason or f"{'resuming' if retrainer.resuming else 'starting'} {retrainer.attempt.job}")
+    return reason
+
+
+@stage
+def promote(retrainer: Retrainer, scores: Scores) -> records.Attempt:
+    """Make the new model the current one, if it is the better."""
+    verdict = records.compare(retrainer.policy, scores.candidate, scores.current)
+    if verdict.promote:
+        number = retrainer.promote(*scores)
+        where = retrainer.registry.place_of(number)
+        attempt = retrainer.note(outcome="promoted", reason=f"{verdict.reason}; it is {where}")
+    else:
+        attempt = retrainer.note(outcome="rejected", reason=verdict.reason)
+    title(f"{attempt.outcome}, {verdict.reason}")
+    log(f"{attempt.outcome}: {attempt.reason}")
+    return attempt
+
+
+def publish(name: str, retrainer: Retrainer, scores: Scores) -> None:
+    attempt, policy = retrainer.attempt, retrainer.policy
+    announce(f"model.{attempt.outcome}", name, f"{attempt.job}: {attempt.reason}")
+    rows = [f"| New, from {_plain(attempt.job)} | {scores.candidate:.6g} | {scores.step} |"]
+    if retrainer.current:
+        old = retrainer.current
+        rows.append(f"| Version {old.number}, scored again | {scores.current:.6g} | {old.step} |")
+    better = "lower" if policy.mode == "min" else "higher"
+    start = (
+        f"version {attempt.current}" if attempt.warm_start else "the script's own initial weights"
+    )
+    lines = [
+        f"## {_plain(name)}: {attempt.outcome}\n\n{_plain(attempt.reason)}\n",
+        f"| Model | {_plain(policy.metric)} ({better} is better) | Steps |\n| --- | --- | --- |",
+        *rows,
+        f"\nData: {_plain(attempt.inputs.data)}, fingerprint {attempt.inputs.fingerprint[:12]}.",
+        f"Training started from {start}.",
+    ]
+    key = "-".join(re.findall("[a-z0-9]+", f"retrain-{name.lower()}"))
+    # The registry has the result, and a server that is down must not turn that into a failure.
+    with contextlib.suppress(Exception):
+        create_markdown_artifact("\n".join(lines), key, f"The comparison of {attempt.job}")
+
+
+def _plain(text: str) -> str:
+    """Users' text must not become Markdown or HTML."""
+    return re.sub(r"([\\`*_\[\]<>|&!#~])", r"\\\1", " ".join(text.split()))

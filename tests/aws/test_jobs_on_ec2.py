@@ -1,0 +1,189 @@
+"""Whole jobs on moto's server. Each instance is booted by running its user data here."""
+
+import base64
+import json
+import shutil
+import signal
+
+import pytest
+
+from harness import nodes_with, wait_for
+
+ENDLESS = {"steps": 10**6, "until_told": True}
+
+
+def assert_all_given_back(aws):
+    assert not aws.ec2.instances()
+    assert not aws.client("ssm").describe_parameters()["Parameters"]
+    assert not aws.keys("regrow/control/tickets")
+
+
+def test_a_terminated_instance_is_replaced_and_the_weights_match(aws, site):
+    job = site.trainer(ENDLESS, nodes=2, **aws.provider()).start()
+    first, second = nodes_with(job.until_training(), "active")
+    aws.ec2.terminate(first["machine"])
+    after = nodes_with(job.until_training(generation=2), "active")
+    assert [node["id"] for node in after] == ["node-2", "node-3"]
+    assert (after[0]["machine"], after[0]["worker_pids"]) == (
+        second["machine"],
+        second["worker_pids"],
+    )
+    job.finish()
+    job.assert_undisturbed_result()
+    assert job.values("state_restored", "rung") == ["new", "in-process"]
+    assert len(aws.made("RunInstances")) == 3
+    assert job.status()["checkpoint"].startswith("s3://team-bucket/regrow/checkpoints/job/step-")
+    assert_all_given_back(aws)
+
+
+WHAT_A_NODE_HAS = """
+import json, os, pathlib, subprocess, torch, regrow
+
+@regrow.resilient
+def main(run):
+    print("the secret is", os.environ["API_KEY"])
+    (run.output_dir / "seen.json").write_text(json.dumps({
+        "files": sorted(str(path) for path in pathlib.Path().rglob("*") if path.is_file()),
+        "order": pathlib.Path(os.environ["REGROW_NODE_ROOT"], "order").read_text().split(),
+        "regrow": regrow.__file__,
+        "key_length": len(os.environ["API_KEY"]),
+        "tool": subprocess.check_output("./tool.sh", text=True),
+    }))
+main()
+"""
+
+
+def test_a_folder_becomes_a_running_node_and_no_secret_travels_with_it(aws, site):
+    project = site.folder / "project"
+    (project / "data").mkdir(parents=True)
+    for name, text in {
+        "train.py": WHAT_A_NODE_HAS,
+        ".gitignore": "data/\n*.sh\n!tool.sh",
+        "data/big.bin": "",
+        "tool.sh": "#!/bin/sh\necho $GREETING",
+        "boot.sh": "echo lifecycle >>$REGROW_NODE_ROOT/order\r\n",
+    }.items():
+        (project / name).write_text(text)
+    (project / "tool.sh").chmod(0o755)
+    site.env["API_KEY"] = "correct-horse-battery"
+    job = site.job(
+        ["train.py"],
+        workdir="project",
+        secrets=["API_KEY"],
+        env={"GREETING": "it's $(here)"},
+        setup="pip --version\necho setup >>$REGROW_NODE_ROOT/order",
+        **aws.provider(lifecycle_script="boot.sh"),
+    )
+    assert "the secret is ***" in job.run().stdout
+    seen = json.loads((job.folder / "output/seen.json").read_text())
+    assert seen.pop("regrow").startswith(str(site.folder / "machines"))
+    assert seen == {
+        "files": [".gitignore", "tool.sh", "train.py"],
+        "order": ["lifecycle", "setup"],
+        "key_length": 21,
+        "tool": "it's $(here)\n",
+    }
+    [stored], [launch] = aws.made("PutParameter"), aws.made("RunInstances")
+    assert stored.params["Type"] == "SecureString"
+    disks = [path for name in ("machines", "home") for path in (site.folder / name).rglob("*")]
+    texts = [base64.b64decode(launch.params["UserData"]), *map(aws.read, aws.keys())]
+    for text in texts + [path.read_bytes() for path in disks if path.is_file()]:
+        assert stored.params["Value"].encode() not in text
+        assert b"correct-horse" not in text
+    assert_all_given_back(aws)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("broken", "said"),
+    [
+        ("setup", "`setup` exited with code 7"),
+        ("lifecycle", "provider.lifecycle_script exited with code 7: no such mount"),
+    ],
+)
+def test_a_node_that_cannot_start_says_why_and_switches_itself_off(aws, site, broken, said):
+    failing = "echo no such mount; exit 7"
+    (site.folder / "boot.sh").write_text(failing if broken == "lifecycle" else "")
+    fields = aws.provider(lifecycle_script="../boot.sh")
+    job = site.trainer({}, setup=failing, **fields)
+    assert said in job.run(code=1).stderr
+    assert "no such mount" in (job.folder / "nodes/node-1.log").read_text()
+    assert all((root / "off").exists() for root in site.folder.glob("machines/*"))
+    assert_all_given_back(aws)
+
+
+@pytest.mark.extended
+def test_warnings_cost_no_step_and_silent_status_calls_cost_nothing(aws, site):
+    def ride_out_silence(notices):
+        silence = aws.fail("DescribeInstanceStatus", "RequestTimeout", 504)
+        wait_for(lambda: silence.hits >= 15)
+        silence.end()
+        assert sum("status is unknown" in one for one in job.values("notice", "reason")) == notices
+
+    job = site.trainer(ENDLESS, nodes=2, spares=1, **aws.provider()).start()
+    first, second = nodes_with(job.until_training(spares=1), "active")
+    ride_out_silence(1)
+    assert not job.events("generation_ended")
+
+    aws.ec2.impair(first["machine"], "instance")
+    [back] = nodes_with(job.until_training(spares=1, generation=2), "spare")
+    assert (back["id"], back["machine"]) == (first["id"], first["machine"])
+    assert (len(aws.made("RebootInstances")), len(aws.made("RunInstances"))) == (1, 3)
+    ride_out_silence(2)
+
+    aws.ec2.schedule(second["machine"], "instance-retirement")
+    job.until_training(spares=1, generation=3)
+    wait_for(lambda: aws.ec2.instances("terminated") == [second["machine"]])
+    job.finish()
+    job.assert_undisturbed_result()
+    assert job.values("recovered", "steps_redone") == [0, 0]
+    assert "instance-retirement at 2030-01-02 03:04 UTC" in job.terminal()
+    assert_all_given_back(aws)
+
+
+@pytest.mark.extended
+def test_a_lone_node_hands_over_through_s3_and_a_block_s_end_stops_the_job(aws, site):
+    aws.ec2.reservation = {
+        "capacityReservationId": "cr-1",
+        "reservationType": "capacity-block",
+        "instanceType": "g5.xlarge",
+        "availabilityZone": "us-east-1b",
+        "state": "active",
+        "endDate": "2040-01-01T11:30:00Z",
+    }
+    job = site.trainer(ENDLESS, **aws.provider(capacity_reservation="cr-1")).start()
+    [only] = nodes_with(job.until_training(), "active")
+    aws.ec2.impair(only["machine"], "system")
+    job.until_training(generation=2)
+    assert "Capacity Block cr-1 at 2040-01-01 11:00 UTC" in job.terminal()
+    aws.ec2.reservation["endDate"] = "2020-01-01T11:30:00Z"
+    job.wait(code=3)
+    steps = [note["step"] for note in job.notes("samples")]
+    assert steps == list(range(1, len(steps) + 1))
+    assert job.values("checkpoint_saved", "step")[-1] == steps[-1]
+    assert_all_given_back(aws)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("then", ["down", "give up", "run again with no home"])
+def test_nodes_whose_controller_was_killed_save_and_stop_costing(aws, site, then):
+    limits = {"orphan_timeout": 1 if then == "give up" else "1h"}
+    job = site.trainer(ENDLESS, recovery=limits, **aws.provider()).start()
+    job.until_training()
+    job.process.kill()
+    job.wait(code=-signal.SIGKILL)
+    if then == "run again with no home":
+        shutil.rmtree(site.home)
+        job.start().until_training()
+        job.finish()
+        job.assert_undisturbed_result()
+        assert "after ending 1 node that had no controller" in job.terminal()
+    elif then == "down":
+        assert "ended 1 node" in site.regrow("down").stdout
+    else:
+        wait_for(lambda: not aws.ec2.instances())
+        site.regrow("down")
+    steps = [note["step"] for note in job.notes("samples")]
+    assert steps == list(range(1, len(steps) + 1))
+    assert any(f"step-{steps[-1]:08d}/commit.json" in key for key in aws.keys())
+    assert_all_given_back(aws)
