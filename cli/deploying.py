@@ -4,19 +4,26 @@ Prefect reads its settings as it is imported, so the flows are imported after th
 """
 
 import contextlib
+import logging
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from regrow.cli.running import EXIT_CODES, leave
+from regrow.cli.running import EXIT_CODES, complain, leave
+from regrow.cli.view import View
 from regrow.core.errors import BadInput
 from regrow.core.spec import JobSpec
 from regrow.core.text import printable
 from regrow.infra import prefect_server, processes, serving, specs, stopping
+from regrow.infra.claim import Claim
+from regrow.infra.controller import Controller
 from regrow.infra.home import JobFolder, is_locked, serve_lock
 from regrow.infra.providers.base import ProviderError
 from regrow.infra.retraining import require_section
 
+_VIEW_SECONDS = 0.1
 _NO_WORKER = (
     f"No worker is online for the pool {serving.POOL}. Nothing runs until `regrow serve` is up."
 )
@@ -109,11 +116,31 @@ def retrain(file: Path, *, force: bool) -> None:
     prefect_server.require_users_server()
     prefect_server.connect()
     from regrow.flows.hosting import drain_reports
-    from regrow.flows.retrain import retrain_job
+    from regrow.flows.retrain import audience, retrain_job
 
+    # Prefect's own lines are in its UI. On the terminal they would bury the job's.
+    logging.basicConfig(handlers=[logging.NullHandler()], force=True)
+    audience.set(_shown)
     code = _report(retrain_job(str(file.absolute()), force, return_state=True))
     drain_reports()
     leave(code)
+
+
+@contextlib.contextmanager
+def _shown(claimed: Claim, job: Controller) -> Iterator[None]:
+    def follow() -> None:
+        while not job.closed.wait(_VIEW_SECONDS):
+            view.update(job.state)
+
+    view, follower = View(claimed), threading.Thread(target=follow, daemon=True)
+    follower.start()
+    try:
+        yield
+    finally:
+        follower.join()
+        view.close(job.state)
+    if (verdict := job.state.verdict) and verdict.evidence:
+        complain(f"\n{verdict.evidence}\nThe workers' log: {job.folder.log}")
 
 
 def _report(state: Any) -> int:

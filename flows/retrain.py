@@ -1,5 +1,8 @@
 """The retraining flow: train when the data has changed, and keep the new model if it is better."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 from prefect import flow
@@ -17,6 +20,10 @@ from regrow.tasks.retraining import Scores, check_data, promote, publish
 
 # The data may change while it is scored. After so many rounds, the next retraining has a go.
 _SCORING_ROUNDS = 2
+
+# `regrow retrain` shows each job on the terminal.
+Audience = Callable[[Claim, Controller], AbstractContextManager[None]]
+audience: ContextVar[Audience | None] = ContextVar("audience", default=None)
 
 
 class _JobFellShort(Exception):
@@ -92,7 +99,9 @@ def _score(retrainer: Retrainer, model: str) -> float:
 
 def _run(retrainer: Retrainer, claimed: Claim) -> Controller:
     """A job that was stopped or got no nodes is resumed next time. A failed script is not."""
-    ended = control(job := Controller(claimed))
+    job, watch = Controller(claimed), audience.get()
+    with watch(claimed, job) if watch else nullcontext():
+        ended = control(job)
     if ended.outcome == "succeeded":
         return job
     if job.state.verdict:

@@ -1,5 +1,8 @@
 import os
 
+import pytest
+from hypothesis import settings
+
 # Before torch is imported, so that this process rounds as the workers do.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
 os.environ["DO_NOT_TRACK"] = "1"
@@ -11,9 +14,6 @@ for name in [name for name in os.environ if name.startswith("AWS_")]:
 os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:1")
 os.environ.update(AWS_MAX_ATTEMPTS="1", MOTO_EC2_LOAD_DEFAULT_AMIS="false")
-
-import pytest
-from hypothesis import settings
 
 pytest.register_assert_rewrite("harness", "simulator", "mock_aws")
 

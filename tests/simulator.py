@@ -7,7 +7,7 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from regrow.core import diagnosis, healing, pool, recovery
+from regrow.core import diagnosis, healing, pool, recovery, survey
 from regrow.core import events as ev
 from regrow.core.fold import apply, fold
 from regrow.core.spec import JobSpec
@@ -18,6 +18,7 @@ TOTAL_STEPS = 400
 CHECKPOINT_EVERY = 10
 VICTIM = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
 FAULTS = ("kill worker", "kill node", "freeze node", "leave and return", "kill all", "bad node")
+CLOUD_FAULTS = ("failed status check", "scheduled event", "no capacity")
 
 
 @dataclass
@@ -40,7 +41,7 @@ class World:
         self.now, self.journal, self.state = 0.0, [], JobState()
         self.machines, self.fired = {}, []
         self.step, self.checkpoint, self.restored_in = 0, 0, 0
-        self.next_is_bad = False
+        self.next_is_bad, self.capacity_from = False, 0.0
         started = {"name": "sim", "run_id": "id", "command": [], "workdir": "", "checkpoints": ""}
         self.record(ev.JobStarted(**started, epoch=1, nodes=nodes, spares=spares, reason=""))
 
@@ -88,7 +89,9 @@ class World:
         for request in pool.requests(self.state, self.spec, self.now):
             self.record(request)
             assert request.node not in self.machines
-            boot = self.now + self.random.uniform(0.1, 3)
+            boot = max(self.now, self.capacity_from) + self.random.uniform(0.1, 3)
+            if self.now < self.capacity_from:
+                self.record(ev.NodeDelayed(node=request.node, reason="no capacity"))
             self.machines[request.node] = Machine(boot, healthy=not self.next_is_bad)
             self.next_is_bad = False
         for node, peer in pool.pairs_to_check(self.state):
@@ -104,10 +107,23 @@ class World:
                 warming.node,
                 ev.ScriptLoaded(node=warming.node, pids=[], seconds=self.random.uniform(0, 2)),
             )
+        self.repair()
+
+    def repair(self):
+        if node := survey.to_retire(self.state):
+            assert node.id not in self.state.members or self.state.free_nodes()
+            self.record(ev.NodeLost(node=node.id, how="retired", reason=node.warning.reason))
         for node in pool.to_release(self.state):
-            self.record(ev.NodeReleased(node=node))
-            if self.machines[node].linked:
-                self.strike(node, "kill node")
+            machine = self.machines[node]
+            if pool.repair_for(self.spec, self.state.nodes[node]) == "reboot":
+                self.record(ev.NodeRebooted(node=node))
+                self.machines[node] = Machine(
+                    self.now + self.random.uniform(0.1, 3), machine.healthy
+                )
+            else:
+                self.record(ev.NodeReleased(node=node))
+                if machine.linked:
+                    self.strike(node, "kill node")
 
     def control(self):
         """The controller is sometimes slow, so that faults land between any two decisions."""
@@ -173,10 +189,21 @@ class World:
         if kind == "bad node" or not linked:
             self.next_is_bad = True
             return
+        if kind in CLOUD_FAULTS:
+            self.fired.append(kind)
+            self.warn(self.random.choice(linked), kind)
+            return
         for node in linked if kind == "kill all" else [self.random.choice(linked)]:
             if kind != "kill worker" or (node in self.state.members and self.working(node)):
                 self.fired.append(kind)
                 self.strike(node, kind)
+
+    def warn(self, node, kind):
+        verdict = "reboot" if kind == "failed status check" else "replace"
+        if kind == "no capacity":
+            self.capacity_from = self.now + self.random.uniform(1, 30)
+        elif event := survey.judge(self.state, survey.Finding(node, verdict, kind), self.now):
+            self.record(event)
 
     def strike(self, node, kind):
         machine, members = self.machines[node], self.state.members

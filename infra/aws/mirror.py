@@ -49,6 +49,7 @@ class Mirror:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 draft.replace(target)
                 self._here[name] = _tag_of(target) or ""
+        draft.unlink(missing_ok=True)
         self._there.pop(name, None)
         self._there |= {name: tag} if tag else {}
 

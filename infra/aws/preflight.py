@@ -13,6 +13,8 @@ from regrow.infra import bundle, network
 from regrow.infra.aws.account import Account, as_bad_input
 from regrow.infra.providers.cloud import CloudProvider
 
+_ON_THIS_MACHINE = ("127.0.0.1", "localhost")
+
 
 def complete(spec: JobSpec) -> JobSpec:
     """With what the stack provides, and the places in the bucket that are used by default."""
@@ -84,7 +86,7 @@ def _require_own(host: str) -> None:
 
 def _address_in_vpc(account: Account, subnets: list[str]) -> str:
     ec2 = account.client("ec2")
-    if urlsplit(ec2.meta.endpoint_url).hostname in ("127.0.0.1", "localhost"):
+    if urlsplit(ec2.meta.endpoint_url).hostname in _ON_THIS_MACHINE:
         return "127.0.0.1"  # a mock of AWS on this machine, whose nodes are here too
     which: dict[str, Any] = {"Filters": [{"Name": "is-default", "Values": ["true"]}]}
     if subnets:

@@ -185,5 +185,5 @@ def test_nodes_whose_controller_was_killed_save_and_stop_costing(aws, site, then
         site.regrow("down")
     steps = [note["step"] for note in job.notes("samples")]
     assert steps == list(range(1, len(steps) + 1))
-    assert any(f"step-{steps[-1]:08d}/commit.json" in key for key in aws.keys())
+    assert aws.keys(f"regrow/checkpoints/job/step-{steps[-1]:08d}/commit.json")
     assert_all_given_back(aws)

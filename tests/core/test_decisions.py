@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from regrow.core import checkpoint, failure, healing, pool, recovery
+from regrow.core import checkpoint, failure, healing, pool, recovery, survey
 from regrow.core import events as ev
 from regrow.core.fold import apply, fold
 from regrow.core.messages import Progress, Published
@@ -48,6 +48,34 @@ def test_a_victim_that_reports_first_is_not_blamed(training):
     assert "diagnosed" not in decisions(training, victim, now=103)
     found = decisions(training, victim, failed(training, 1), now=101)["diagnosed"]
     assert (found.cause, found.rank, found.node) == ("script_error", 1, None)
+
+
+def test_a_node_that_waits_for_capacity_is_timed_from_its_launch(training):
+    asked = apply(training, ev.NodeRequested(node="new", reason=""))
+    delayed = apply(asked, ev.NodeDelayed(node="new", reason="no capacity"))
+    launched = apply(delayed, ev.NodeLaunched(time=5000, node="new", machine="i-1"))
+    overdue = [bool(pool.overdue(state, SPEC, 5001, {})) for state in (asked, delayed, launched)]
+    assert overdue == [True, False, False]
+    assert pool.overdue(launched, SPEC, 6000, {})
+
+
+def test_a_warned_node_that_makes_progress_stays_until_a_spare_is_ready(training):
+    member, spare = training.members[0], training.free_nodes()[0].id
+    warned = apply(training, survey.judge(training, survey.Finding(member, "replace", "is bad"), 0))
+    assert survey.to_retire(warned).id == member
+    assert len(pool.requests(warned, SPEC, 0)) == 1
+    assert survey.judge(warned, survey.Finding(member, "reboot", "is bad"), 0) is None
+    assert survey.to_retire(apply(warned, ev.NodeLost(node=spare, how="gone", reason=""))) is None
+
+
+def test_a_check_that_still_fails_well_after_a_reboot_has_the_node_replaced(training):
+    node = training.free_nodes()[0].id
+    back = apply(
+        apply(training, ev.NodeRebooted(node=node)), ev.NodeJoined(node=node, host="", pid=1)
+    )
+    finding = survey.Finding(node, "reboot", "fails a check")
+    assert survey.judge(back, finding, 60) is None
+    assert survey.judge(back, finding, 3600).repair == "replace"
 
 
 def test_an_error_that_a_lost_node_explains_is_not_counted(training):
@@ -93,6 +121,7 @@ def test_a_checkpoint_that_could_not_be_loaded_does_not_excuse_a_stop_from_savin
 
 
 def checked(state, *probes, platform=""):
+    state = apply(state, ev.NodeRequested(node="new", reason=""))
     state = apply(state, ev.NodeJoined(node="new", host="", pid=1))
     for name, passed in probes:
         probe = ev.Probe(name=name, passed=passed, detail="")

@@ -6,7 +6,7 @@ import pytest
 
 from regrow.core import events as ev
 from regrow.core.status import role_of
-from simulator import FAULTS, TOTAL_STEPS, World
+from simulator import CLOUD_FAULTS, FAULTS, TOTAL_STEPS, World
 
 
 def kinds(world, kind):
@@ -27,6 +27,18 @@ def test_the_job_finishes_after_any_storm_and_no_fault_counts_as_a_restart(nodes
         assert_healed(world)
         fired.update(world.fired)
     assert set(fired) == set(FAULTS) - {"bad node"}
+
+
+@pytest.mark.parametrize(("nodes", "spares"), [(1, 0), (3, 0), (3, 1)])
+def test_warnings_and_a_lack_of_capacity_mix_with_every_other_fault(nodes, spares):
+    seen = Counter()
+    for seed in range(40):
+        world = World(seed, nodes, spares, FAULTS + CLOUD_FAULTS * 2).run(40, fault_chance=0.05)
+        assert_healed(world)
+        reboots = Counter(event.node for event in kinds(world, ev.NodeRebooted))
+        assert set(reboots.values()) <= {1}
+        seen.update(getattr(event, "how", event.kind) for event in world.journal)
+    assert min(seen[kind] for kind in ("retired", "node_rebooted", "node_delayed")) > 0
 
 
 def test_a_seed_gives_the_same_journal_every_time():

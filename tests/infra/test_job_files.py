@@ -44,6 +44,15 @@ def test_intervals(text, steps, seconds):
     assert (every.steps, every.seconds) == (steps, seconds)
 
 
+def test_a_resolved_job_reads_back_as_itself():
+    spec = load(
+        "command: [train.py]\nretrain: {data: 's3://bucket/data/', metric: m, registry: models}\n"
+        "provider: {kind: ec2, stack: s, ami: ami-1, instance_type: 'a.b, c.d', efa: yes, region: }"
+    )
+    assert (spec.provider.instance_type, spec.retrain.data) == (["a.b", "c.d"], "s3://bucket/data")
+    assert load(spec.model_dump_json()) == spec
+
+
 def test_every_error_is_listed_with_its_field():
     with pytest.raises(specs.InvalidJob) as caught:
         load(
@@ -78,6 +87,14 @@ def test_every_error_is_listed_with_its_field():
         ("command: train.py > out.txt", "no shell runs it"),
         ("command: [train.py]\nenv: {RANK: 3}", "env.RANK: is set by Regrow"),
         ("command: [train.py]\nrecovery: {heartbeat_timeout: 100ms}", "'100ms' must be at least"),
+        ("command: train.py\nprovider: ec2", "provider: ec2 needs `ami`, `instance_type`, `inst"),
+        ("command: train.py\nprovider: {ami: ami-1}", "provider.kind: is required"),
+        ("command: train.py\nprovider: {kind: ec2, launch_template: a}", "needs a `bucket`"),
+        ("command: train.py\nprovider: {kind: ec2, subnet: a}", "mean `provider.subnets`"),
+        ("command: train.py\nprovider: {kind: ec2, spot: maybe}", "provider.spot: 'maybe' must"),
+        ("command: train.py\nprovider: {kind: hyperpod}", "needs `cluster`"),
+        ("command: train.py\nretrain: {data: d}", "retrain.metric: is required"),
+        ("command: train.py\nretrain: {data: d, metric: m, mode: low}", "'min' or 'max'"),
         ("command: [torchrun, train.py]", "Leave torchrun out"),
     ],
 )

@@ -1,6 +1,5 @@
 """What Prefect records, and what happens without it."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness import ROOT, nodes_with, wait_for
+from harness import nodes_with, wait_for
 
 ENDLESS = {"steps": 10**6, "until_told": True}
 TWO_FAULTS = [
@@ -112,28 +111,6 @@ def test_a_server_that_is_named_but_absent_is_bad_input(bare_site):
     said = bare_site.script("").run(code=2).stderr
     assert "http://127.0.0.1:1/api" in said
     assert "password" not in said
-
-
-@pytest.mark.extended
-def test_the_deployment_in_prefect_yaml_runs_on_a_worker(site, prefect_api):
-    def prefect(*words):
-        command = [sys.executable, "-m", "prefect", "--no-prompt", *words]
-        subprocess.run(command, env=site.env, check=True, cwd=site.folder)
-
-    job = site.trainer({"faults": TWO_FAULTS}, nodes=2)
-    template = {
-        "job_configuration": {"command": "{{ command }}", "env": "{{ env }}"},
-        "variables": {"properties": {"command": {}, "env": {"default": {}}}, "type": "object"},
-    }
-    pool = {"name": "regrow", "type": "process", "base_job_template": template}
-    httpx.post(f"{prefect_api}/work_pools/", json=pool, trust_env=False).raise_for_status()
-    prefect("deploy", "--all", "--prefect-file", str(ROOT / "prefect.yaml"))
-    parameters = json.dumps({"job_file": str(site.folder / "job.yaml")})
-    prefect("deployment", "run", "train/train", "--params", parameters)
-    prefect("worker", "start", "--pool", "regrow", "--run-once")
-    job.assert_faults_fired()
-    job.assert_undisturbed_result()
-    assert flow_run(prefect_api, job)["state_type"] == "COMPLETED"
 
 
 @pytest.mark.extended

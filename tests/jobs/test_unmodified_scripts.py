@@ -1,6 +1,8 @@
 """Scripts written for torchrun, which know nothing of Regrow."""
 
 import json
+import os
+import signal
 import sys
 
 import torch
@@ -49,6 +51,16 @@ def test_rank_0_may_work_on_after_the_others_have_left(site):
     job.wait()
     assert (site.folder / "upload").read_text() == "whole"
     assert not job.events("diagnosed")
+
+
+def test_sigterm_to_one_node_takes_it_out(site):
+    job = site.script(SLOW_UPLOAD.replace('== "0"', '!= ""'), nodes=2).start()
+    first, _ = nodes_with(job.until_training(step=0), "active")
+    os.killpg(first["pid"], signal.SIGTERM)
+    job.until(lambda status: first["id"] in [node["id"] for node in nodes_with(status, "out")])
+    (site.folder / "go").touch()
+    job.wait()
+    assert not any(job.values("diagnosed", "counted"))
 
 
 LIKE_PYTHON = """

@@ -1,0 +1,130 @@
+"""`regrow retrain`: when it trains, what it promotes, and what a crash or a bug leaves."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import load, load_file
+
+from harness import ROOT, SCRIPTS, wait_for
+
+# Four steps of SGD at 0.05 on a squared error leave this share of the distance.
+LEFT = 0.9**4
+
+
+class Project:
+    def __init__(self, site, fields=None, **retrain):
+        self.site, self.folder = site, site.folder / "project"
+        (self.folder / "data").mkdir(parents=True)
+        shutil.copy(SCRIPTS / "retrained.py", self.folder)
+        self.registry = site.home / "models/job"
+        retrain = {"data": "data", "metric": "error", "warm_start": True, **retrain}
+        env = {"CONTROLS": str(site.folder)}
+        site.job(["retrained.py"], workdir="project", env=env, retrain=retrain, **(fields or {}))
+        self.aim_at(1)
+
+    def aim_at(self, target):
+        (self.folder / "data/target").write_text(str(target))
+
+    def retrain(self, *flags, code=0):
+        result = self.site.regrow("retrain", "job.yaml", *flags, code=code)
+        return (result.stderr if code in (1, 2) else result.stdout).strip().splitlines()[-1]
+
+    def read(self, name):
+        return json.loads((self.registry / name).read_text())
+
+    def weight(self):
+        folder = self.registry / self.read("latest")["folder"]
+        return load_file(folder / "model.safetensors")["weight"].item()
+
+
+def test_a_model_is_promoted_only_if_it_beats_the_current_one_on_the_same_data(site, prefect_api):
+    project = Project(site)
+    assert project.retrain().startswith("Promoted: error is 0.6561, and there is no model yet")
+    project.aim_at(1)
+    assert project.retrain() == "Skipped: nothing has changed since version 1"
+
+    # The new error is larger than version 1's was. Only scored again does version 1 lose.
+    project.aim_at(3)
+    assert project.retrain().startswith("Promoted")
+    second, distance = project.read("v0002/version.json"), 3 - (1 - LEFT)
+    assert (second["started_from"], second["replaced"]) == (1, 1)
+    assert (second["replaced_value"], second["value"]) == pytest.approx((distance, distance * LEFT))
+    assert project.weight() == pytest.approx(3 - distance * LEFT)
+    assert (site.folder / "entries").read_text().split() == ["None", "True", "True"]
+    artifacts = httpx.get(f"{prefect_api}/artifacts/retrain-job/latest", trust_env=False).json()
+    assert f"| Version 1, scored again | {distance:.6g} | 4 |" in artifacts["data"]
+
+
+@pytest.mark.extended
+def test_a_worse_model_a_bug_and_a_missing_metric_leave_latest_alone(site):
+    project = Project(site, metric="average_error")
+    project.retrain()
+    before, first = project.read("latest"), project.read("v0001/version.json")
+    (site.folder / "worse").touch()
+    assert project.retrain("--force").startswith("Rejected")
+    assert project.read("runs/0002.json")["scores"] == {"average_error": first["value"]}
+    project.aim_at(2)
+    (site.folder / "bug").touch()
+    assert "AssertionError" in project.retrain(code=1)
+    assert project.read("runs/0003.json")["outcome"] == "failed"
+    job_file = site.folder / "job.yaml"
+    job_file.write_text(job_file.read_text().replace("average_error", "accuracy"))
+    assert "did not log 'accuracy'" in project.retrain(code=2)
+    assert project.read("latest") == before
+    assert [path.name for path in project.registry.glob("v*")] == ["v0001"]
+
+
+@pytest.mark.extended
+def test_runs_do_not_overlap_a_crashed_one_resumes_and_changed_data_is_scored_again(site):
+    project = Project(site)
+    project.retrain()
+    project.aim_at(3)
+    (site.folder / "reached").unlink()
+    (site.folder / "hold").touch()
+    crashing = site.start("retrain", "job.yaml")
+    wait_for((site.folder / "reached").exists)
+    assert project.retrain().startswith("Skipped: a retraining is still running")
+    crashing.kill()
+    assert crashing.wait() == -signal.SIGKILL
+    for process in site.processes():
+        process.kill()
+    (site.folder / "reached").unlink()
+    resumed = site.start("retrain", "job.yaml")
+    wait_for((site.folder / "reached").exists)
+    project.aim_at(2)
+    (site.folder / "hold").unlink()
+    assert resumed.wait() == 0
+    assert "step 1: state from the checkpoint" in (site.folder / "terminal.txt").read_text()
+    assert len(list(project.registry.glob("runs/*"))) == 2
+    second = project.read("v0002/version.json")
+    assert project.weight() == pytest.approx(3 - (2 + LEFT) * LEFT)
+    assert (second["replaced_value"], second["value"]) == pytest.approx(
+        (1 + LEFT, 2 - project.weight())
+    )
+
+
+@pytest.mark.extended
+def test_retraining_on_ec2_keeps_its_models_in_s3(aws, site):
+    project = Project(site, aws.provider())
+    project.retrain()
+    project.aim_at(3)
+    assert project.retrain().endswith("s3://team-bucket/regrow/models/job/v0002")
+    assert json.loads(aws.read("regrow/models/job/latest"))["folder"] == "v0002"
+    weights = load(aws.read("regrow/models/job/v0002/model.safetensors"))
+    torch.testing.assert_close(weights["tied"], torch.tensor([[3 - (2 + LEFT) * LEFT]]))
+    assert not aws.ec2.instances()
+
+
+@pytest.mark.extended
+def test_the_example_improves_with_a_new_day(site):
+    example = shutil.copytree(ROOT / "examples/retrain", site.folder / "example")
+    assert "Promoted" in site.regrow("retrain", example / "job.yaml").stdout
+    subprocess.run([sys.executable, example / "new_day.py"], check=True)
+    assert "against the current model's" in site.regrow("retrain", example / "job.yaml").stdout
+    assert (site.home / "models/sensors/v0002/model.safetensors").exists()
