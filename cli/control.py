@@ -8,8 +8,8 @@ from regrow.core.text import printable
 from regrow.core.units import count
 from regrow.infra import prefect_server, serving, specs, stopping
 from regrow.infra.home import JobFolder
-from regrow.infra.providers import lookup
 from regrow.infra.providers.base import ProviderError
+from regrow.infra.retraining import Retrainer
 from regrow.infra.status import read_status
 
 
@@ -36,10 +36,11 @@ def down(file: Path | None, *, force: bool) -> None:
 
 
 def _end_strays_of(file: Path, *, force: bool) -> None:
-    spec = lookup.completed(specs.from_file(file))
-    anything = _stop_all([JobFolder(spec.name)], "`regrow down`", force=force)
+    spec = specs.from_file(file)
+    jobs = [spec, *(Retrainer(spec, force=False).unfinished_jobs() if spec.retrain else [])]
+    anything = _stop_all([JobFolder(job.name) for job in jobs], "`regrow down`", force=force)
     try:
-        strays = lookup.cloud(spec).end_strays(save=not force, for_good=True) if spec.aws else 0
+        strays = sum(stopping.end_strays(job, force=force) for job in jobs)
     except ProviderError as error:
         sys.exit(printable(f"Error: {spec.name} may still hold nodes: {error}"))
     if strays or not anything:

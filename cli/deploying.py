@@ -3,27 +3,16 @@
 Prefect reads its settings as it is imported, so the flows are imported after the server is known.
 """
 
-import contextlib
-import logging
 import sys
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from regrow.cli.running import EXIT_CODES, complain, leave
-from regrow.cli.view import View
 from regrow.core.errors import BadInput
 from regrow.core.spec import JobSpec
-from regrow.core.text import printable
-from regrow.infra import prefect_server, processes, serving, specs, stopping
-from regrow.infra.claim import Claim
-from regrow.infra.controller import Controller
+from regrow.infra import prefect_server, serving, specs
 from regrow.infra.home import JobFolder, is_locked, serve_lock
-from regrow.infra.providers.base import ProviderError
 from regrow.infra.retraining import require_section
 
-_VIEW_SECONDS = 0.1
 _NO_WORKER = (
     f"No worker is online for the pool {serving.POOL}. Nothing runs until `regrow serve` is up."
 )
@@ -48,26 +37,15 @@ def serve(port: int | None) -> None:
             "Ctrl-C saves and stops their jobs.",
             flush=True,
         )
-        serving.keep_worker(prefect_server.start_own if own else lambda: None, _stop_jobs_of)
+        serving.keep_worker(own_server=own)
     if own and not any(folder.running for folder in JobFolder.all()):
         prefect_server.stop_own()
-
-
-def _stop_jobs_of(pids: set[int]) -> None:
-    controllers = {folder: processes.recall(folder.controller_pid) for folder in JobFolder.all()}
-    folders = [
-        folder for folder, one in controllers.items() if one and one.pid in pids and folder.running
-    ]
-    for folder in folders:
-        stopping.request_stop(folder, "`regrow serve` is stopping", force=False)
-    for folder in folders:
-        with contextlib.suppress(ProviderError):  # the job's journal says what is left
-            stopping.wait_stopped(folder, force=False)
 
 
 def schedule(file: Path, cron: str, timezone: str | None, *, send: bool) -> None:
     spec = specs.from_file(file)
     require_section(spec)
+    _refuse_general_name(spec.name)
     ui = prefect_server.ui_of(_lasting_server())
     from regrow.flows import deployments
 
@@ -84,6 +62,7 @@ def schedule(file: Path, cron: str, timezone: str | None, *, send: bool) -> None
 
 
 def unschedule(name: str) -> None:
+    _refuse_general_name(name)
     prefect_server.require_users_server()
     prefect_server.connect()
     from regrow.flows import deployments
@@ -96,6 +75,7 @@ def unschedule(name: str) -> None:
 def send(spec: JobSpec, parameters: dict[str, Any]) -> None:
     _lasting_server()
     job_file = _sent(spec)
+    from regrow.cli.retraining import report
     from regrow.flows import deployments
     from regrow.flows.control import run_link
 
@@ -107,54 +87,24 @@ def send(spec: JobSpec, parameters: dict[str, Any]) -> None:
             return
         state = deployments.wait_until_begun(client, run_id).state
     if state and state.is_final():
-        sys.exit(_report(state))
+        sys.exit(report(state))
     print("It has started. Cancel it in the Prefect UI to save and stop.")
 
 
 def retrain(file: Path, *, force: bool) -> None:
     require_section(specs.from_file(file))
     prefect_server.require_users_server()
-    prefect_server.connect()
-    from regrow.flows.hosting import drain_reports
-    from regrow.flows.retrain import audience, retrain_job
+    api = prefect_server.connect()
+    from regrow.cli import retraining
 
-    # Prefect's own lines are in its UI. On the terminal they would bury the job's.
-    logging.basicConfig(handlers=[logging.NullHandler()], force=True)
-    audience.set(_shown)
-    code = _report(retrain_job(str(file.absolute()), force, return_state=True))
-    drain_reports()
-    leave(code)
+    retraining.retrain(file, api, force=force)
 
 
-@contextlib.contextmanager
-def _shown(claimed: Claim, job: Controller) -> Iterator[None]:
-    def follow() -> None:
-        while not job.closed.wait(_VIEW_SECONDS):
-            view.update(job.state)
-
-    view, follower = View(claimed), threading.Thread(target=follow, daemon=True)
-    follower.start()
-    try:
-        yield
-    finally:
-        follower.join()
-        view.close(job.state)
-    if (verdict := job.state.verdict) and verdict.evidence:
-        complain(f"\n{verdict.evidence}\nThe workers' log: {job.folder.log}")
-
-
-def _report(state: Any) -> int:
-    from regrow.flows.outcomes import REFUSED
-
-    outcome = (
-        "succeeded" if state.is_completed() else "stopped" if state.is_cancelled() else "failed"
-    )
-    outcome = "refused" if state.name == REFUSED else outcome
-    if outcome in ("succeeded", "stopped"):
-        print(printable(f"{state.name}: {state.message}"))
-    else:
-        print(printable(f"Error: {state.message}"), file=sys.stderr)
-    return EXIT_CODES[outcome]
+def _refuse_general_name(name: str) -> None:
+    if name == "retrain":
+        raise BadInput(
+            "The name `retrain` belongs to the deployment for all jobs. Give this job a `name`."
+        )
 
 
 def _sent(spec: JobSpec) -> str:

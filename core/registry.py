@@ -50,7 +50,6 @@ class Version(Model):
 
 class Latest(Model):
     format: int = REGISTRY_FORMAT
-    version: int
     folder: str
 
 
@@ -63,7 +62,6 @@ class Attempt(Model):
     inputs: Inputs
     current: int | None  # the version to beat
     warm_start: bool
-    scores: dict[str, float] = {}  # of the current version, by metric
     outcome: Literal["promoted", "rejected", "failed"] | None = None
     reason: str = ""
 
@@ -98,6 +96,8 @@ def next_attempt(
     inputs: Inputs,
     current: Version | None,
     last: Attempt | None,
+    *,
+    anew: bool,
 ) -> Attempt:
     """The unfinished one, unless what it began with has changed.
 
@@ -111,7 +111,7 @@ def next_attempt(
         current=current.number if current else None,
         warm_start=policy.warm_start and current is not None,
     )
-    if last is None or last.outcome or not last.inputs.same_as(inputs):
+    if anew or last is None or last.outcome or not last.inputs.same_as(inputs):
         return new
     return last if (last.current, last.warm_start) == (new.current, new.warm_start) else new
 

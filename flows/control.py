@@ -1,18 +1,20 @@
 """The story of one job, for whichever flow runs it. The flow is the job's controller."""
 
 import contextlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from prefect import get_client
+from prefect.logging.handlers import PrefectConsoleHandler
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
 from regrow.core import events as ev
 from regrow.core.errors import BadInput
 from regrow.flows.pool import in_background, pool_kept, provision_or_give_up
-from regrow.infra import generations, prefect_server, signals, stopping
+from regrow.infra import generations, prefect_server, stopping
 from regrow.infra.controller import Controller
 from regrow.infra.home import JobFolder
 from regrow.infra.status import read_status
@@ -20,13 +22,16 @@ from regrow.tasks import training
 from regrow.tasks.announcing import Announcer
 from regrow.tasks.nodes import health_check, release
 
-_ANNOUNCE_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _CANCEL_SECONDS = 3.0
 
 
-def control(job: Controller) -> ev.JobEnded:
-    """Train until the job succeeds, fails or is stopped, healing each fault on the way."""
-    with _attended(job):
+def control(job: Controller, stops: Sequence[ev.StopRequested]) -> ev.JobEnded:
+    """Train until the job succeeds, fails or is stopped, healing each fault on the way.
+
+    `stops` grows as signals arrive. Left to Prefect, a worker's SIGTERM would be raised in a task.
+    """
+    with _attended(job, stops):
         try:
             job.record(ev.FlowLinked(url=run_link(str(flow_run.id))))
             provision_or_give_up(job)
@@ -71,24 +76,31 @@ def _save_what_there_is(job: Controller, error: BaseException) -> None:
 
 
 @contextmanager
-def _attended(job: Controller) -> Iterator[None]:
-    """A worker cancels a run with SIGTERM, which Prefect would raise in the middle of a task."""
+def _attended(job: Controller, stops: Sequence[ev.StopRequested]) -> Iterator[None]:
+    def pass_on_stops() -> None:
+        passed = 0
+        while not job.closed.wait(_POLL_SECONDS):
+            for stop in stops[passed:]:
+                job.record(stop)
+                passed += 1
 
     def announce() -> None:
         announcer, over = Announcer(job), False
         while not over:
-            over = job.closed.wait(_ANNOUNCE_SECONDS)
-            while requests:
-                job.record(requests.pop(0))
+            over = job.closed.wait(_POLL_SECONDS)
             announcer.catch_up()
 
-    with signals.stop_requests() as requests:
-        announcing = in_background(announce)
-        in_background(_stop_if_cancelled, job)
-        try:
-            yield
-        finally:
-            announcing.join()
+    # Tasks are on the recovery path. Colouring their log lines is a fifth of what they cost, and
+    # Prefect's handler raises SystemExit once a worker's pipe has broken.
+    if any(isinstance(one, PrefectConsoleHandler) for one in logging.root.handlers):
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    in_background(pass_on_stops)
+    in_background(_stop_if_cancelled, job)
+    announcing = in_background(announce)
+    try:
+        yield
+    finally:
+        announcing.join()
 
 
 def _stop_if_cancelled(job: Controller) -> None:

@@ -1,7 +1,6 @@
 """Runs the training flow in a thread of the `regrow run` process, with no Prefect worker."""
 
 import gc
-import logging
 import threading
 import time
 import traceback
@@ -10,7 +9,7 @@ from regrow.core import events as ev
 from regrow.infra import prefect_server
 from regrow.infra.controller import Controller
 
-_LAST_REPORT_SECONDS = 30.0
+LAST_REPORT_SECONDS = 30.0
 _POLL_SECONDS = 0.5
 
 
@@ -23,7 +22,7 @@ class HostedFlow:
 
     def wait_until_reported(self) -> bool:
         """Prefect blocks on a run's last state while its server is down. We do not."""
-        deadline = time.monotonic() + _LAST_REPORT_SECONDS
+        deadline = time.monotonic() + LAST_REPORT_SECONDS
         while self._api and self._job.state.url and time.monotonic() < deadline:
             self._thread.join(_POLL_SECONDS)
             if not self._thread.is_alive():
@@ -48,9 +47,7 @@ class HostedFlow:
         # Prefect reads its settings as it is imported, which must therefore follow `connect`.
         from regrow.flows.train import opened_job, train_job
 
-        # Tasks are on the recovery path. Colouring their log lines is a fifth of what they cost,
-        # and one full collection over Prefect's objects takes longer than all of them.
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+        # One full collection over Prefect's objects takes longer than all of a recovery's tasks.
         gc.collect()
         gc.freeze()
         opened_job.set(self._job)

@@ -1,5 +1,6 @@
 """How a flow run's input is read, and how its end is put to Prefect."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ from regrow.core.spec import JobSpec
 from regrow.core.text import printable
 from regrow.infra import specs
 
-REFUSED = "Refused"
+_REFUSED = "Refused"
 
 
 def load_job(job_file: str, given: Mapping[str, Any] | None = None) -> JobSpec:
     overrides = {key: value for key, value in (given or {}).items() if value not in (None, "")}
     if not is_s3(job_file):
-        return specs.from_file(Path(job_file.strip()).expanduser().absolute(), overrides)
+        full = os.path.expanduser(job_file.strip())  # noqa: PTH111 - Path's raises on `~nobody`
+        return specs.from_file(Path(full).absolute(), overrides)
     from regrow.infra.aws import sending
 
     path = sending.receive(job_file)
@@ -29,7 +31,7 @@ def load_job(job_file: str, given: Mapping[str, Any] | None = None) -> JobSpec:
 
 
 def refusal(error: BadInput) -> State[Any]:
-    return Failed(name=REFUSED, message=printable(str(error)))
+    return Failed(name=_REFUSED, message=printable(str(error)))
 
 
 def final_state(ended: ev.JobEnded, job: str | None = None) -> State[Any]:
@@ -37,5 +39,11 @@ def final_state(ended: ev.JobEnded, job: str | None = None) -> State[Any]:
     if ended.outcome == "stopped":
         return Cancelled(name="Stopped", message=message)
     if ended.outcome == "refused":
-        return Failed(name=REFUSED, message=message)
+        return Failed(name=_REFUSED, message=message)
     return Completed(message=message) if ended.outcome == "succeeded" else Failed(message=message)
+
+
+def outcome_of(state: State[Any]) -> ev.Outcome:
+    if state.name == _REFUSED:
+        return "refused"
+    return "succeeded" if state.is_completed() else "stopped" if state.is_cancelled() else "failed"

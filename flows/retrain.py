@@ -1,18 +1,20 @@
 """The retraining flow: train when the data has changed, and keep the new model if it is better."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from prefect import flow
 from prefect.states import Completed, State
 
+from regrow.core import events as ev
 from regrow.core import registry as records
 from regrow.core.errors import BadInput
 from regrow.core.text import printable
 from regrow.flows.control import clean_up, control
 from regrow.flows.outcomes import final_state, load_job, refusal
+from regrow.infra import signals
 from regrow.infra.claim import Claim
 from regrow.infra.controller import Controller
 from regrow.infra.retraining import Retrainer
@@ -21,9 +23,19 @@ from regrow.tasks.retraining import Scores, check_data, promote, publish
 # The data may change while it is scored. After so many rounds, the next retraining has a go.
 _SCORING_ROUNDS = 2
 
-# `regrow retrain` shows each job on the terminal.
-Audience = Callable[[Claim, Controller], AbstractContextManager[None]]
-audience: ContextVar[Audience | None] = ContextVar("audience", default=None)
+
+class Audience:
+    """Nobody, unless `regrow retrain` runs the flow."""
+
+    @contextmanager
+    def watching(self, claimed: Claim, job: Controller) -> Iterator[None]:
+        yield
+
+    def hear(self, state: State[Any]) -> None:
+        """The end, before Prefect is told of it, which blocks while its server is down."""
+
+
+audience: ContextVar[Audience] = ContextVar("audience", default=Audience())  # noqa: B039
 
 
 class _JobFellShort(Exception):
@@ -37,73 +49,86 @@ def retrain_job(job_file: str, force: bool = False) -> State[Any]:
 
     Args:
         job_file: The full path, on the worker's machine, of a job file with a `retrain` section.
-        force: Train although nothing has changed.
+        force: Train anew, although nothing has changed or an earlier run is unfinished.
     """
+    state: State[Any]
+    scores = None
     try:
         spec = load_job(job_file)
         retrainer = Retrainer(spec, force=force)
         with retrainer.registry.exclusively() as other:
-            if (
-                reason := f"a retraining is still running, in {other}"
-                if other
-                else check_data(retrainer)
-            ):
-                return Completed(name="Skipped", message=printable(reason))
-            scores = _train_and_score(retrainer)
-            attempt = promote(retrainer, scores)
+            skip = f"a retraining is still running, in {other}" if other else check_data(retrainer)
+            if skip:
+                state = Completed(name="Skipped", message=printable(skip))
+            else:
+                with signals.stop_requests() as stops:
+                    found = _Jobs(retrainer, stops).train_and_score()
+                attempt, scores = promote(retrainer, found), found
+                state = Completed(
+                    name=str(attempt.outcome).title(), message=printable(attempt.reason)
+                )
     except BadInput as error:
-        return refusal(error)
+        state = refusal(error)
     except _JobFellShort as short:
-        return short.state
-    publish(spec.name, retrainer, scores)
-    return Completed(name=str(attempt.outcome).title(), message=printable(attempt.reason))
+        state = short.state
+    audience.get().hear(state)
+    if scores:
+        publish(spec.name, retrainer, scores)
+    return state
 
 
-def _train_and_score(retrainer: Retrainer) -> Scores:
-    """The current model is scored first, so that a script that cannot do that costs no training."""
-    metric, old = retrainer.policy.metric, retrainer.current_place
-    if old and metric not in retrainer.attempt.scores:
-        retrainer.note(scores={metric: _score(retrainer, old)})
-    job = _run(retrainer, retrainer.claim_training())
-    files = job.folder.output / records.EXPORT
-    if not (files / records.WEIGHTS).is_file():
-        raise BadInput(
-            f"{job.spec.name} has left no model in {files}. To be retrained, a script must use "
-            f"@regrow.resilient and run.steps. If it does, see `regrow events {job.spec.name}`."
-        )
-    new = f"{job.output_store or job.folder.output}/{records.EXPORT}"
-    candidate, current = job.meter.latest.metrics.get(metric), retrainer.attempt.scores.get(metric)
-    if candidate is None:  # logged before a crash, perhaps
-        candidate = _score(retrainer, new)
-    seen, rounds = retrainer.attempt.inputs.fingerprint, 0
-    while old and seen != (seen := retrainer.fingerprint()):
-        if (rounds := rounds + 1) > _SCORING_ROUNDS:
+class _Jobs:
+    def __init__(self, retrainer: Retrainer, stops: list[ev.StopRequested]) -> None:
+        self._retrainer = retrainer
+        self._stops = stops
+
+    def train_and_score(self) -> Scores:
+        """The current model goes first, so that a script that cannot score it costs no training."""
+        retrainer, old = self._retrainer, self._retrainer.current_place
+        current = self._score(old) if old else None
+        job = self._run(retrainer.claim_training)
+        files = job.folder.output / records.EXPORT
+        if not (files / records.WEIGHTS).is_file():
             raise BadInput(
-                f"retrain.data: {retrainer.policy.data} keeps changing, so the two models cannot "
-                "be scored on the same data. Retrain at a time when it is at rest."
+                f"{job.spec.name} has left no model in {files}. To be retrained, a script must use "
+                f"@regrow.resilient and run.steps. If it does, see `regrow events {job.spec.name}`."
             )
-        candidate, current = _score(retrainer, new), _score(retrainer, old)
-    return Scores(files, job.state.step, candidate, current)
+        new = f"{job.output_store or job.folder.output}/{records.EXPORT}"
+        candidate = job.meter.latest.metrics.get(retrainer.policy.metric)
+        if candidate is None:  # logged before a crash, perhaps
+            candidate = self._score(new)
+        seen, rounds = retrainer.attempt.inputs.fingerprint, 0
+        while old and seen != (seen := retrainer.fingerprint()):
+            if (rounds := rounds + 1) > _SCORING_ROUNDS:
+                raise BadInput(
+                    f"retrain.data: {retrainer.policy.data} keeps changing, so the two models "
+                    "cannot be scored on the same data. Retrain at a time when it is at rest."
+                )
+            candidate, current = self._score(new), self._score(old)
+        return Scores(files, job.state.step, candidate, current)
 
+    def _score(self, model: str) -> float:
+        metrics = self._run(lambda: self._retrainer.claim_scoring(model)).meter.latest.metrics
+        if (metric := self._retrainer.policy.metric) not in metrics:
+            raise BadInput(
+                f"retrain.metric: the script did not log {metric!r} in its last step or after its "
+                f"loop. It logged: {', '.join(metrics) or 'nothing'}. Add run.log({metric}=...) "
+                "after the loop, on rank 0."
+            )
+        return metrics[metric]
 
-def _score(retrainer: Retrainer, model: str) -> float:
-    metrics = _run(retrainer, retrainer.claim_scoring(model)).meter.latest.metrics
-    if (metric := retrainer.policy.metric) not in metrics:
-        raise BadInput(
-            f"retrain.metric: the script did not log {metric!r} in its last step or after its "
-            f"loop. It logged: {', '.join(metrics) or 'nothing'}. Add run.log({metric}=...) after "
-            "the loop, on rank 0."
-        )
-    return metrics[metric]
-
-
-def _run(retrainer: Retrainer, claimed: Claim) -> Controller:
-    """A job that was stopped or got no nodes is resumed next time. A failed script is not."""
-    job, watch = Controller(claimed), audience.get()
-    with watch(claimed, job) if watch else nullcontext():
-        ended = control(job)
-    if ended.outcome == "succeeded":
-        return job
-    if job.state.verdict:
-        retrainer.note(outcome="failed", reason=ended.reason)
-    raise _JobFellShort(final_state(ended, job.spec.name))
+    def _run(self, claim: Callable[[], Claim]) -> Controller:
+        """A job that was stopped or got no nodes is resumed next time. A failed script is not."""
+        if self._stops:  # it came as the job before this one was ending
+            raise _JobFellShort(
+                final_state(ev.JobEnded(outcome="stopped", reason=self._stops[0].reason))
+            )
+        job = Controller(claimed := claim())
+        with audience.get().watching(claimed, job):
+            ended = control(job, self._stops)
+        if ended.outcome == "succeeded":
+            self._stops += filter(None, [job.state.stop])
+            return job
+        if job.state.verdict:
+            self._retrainer.note(outcome="failed", reason=ended.reason)
+        raise _JobFellShort(final_state(ended, job.spec.name))

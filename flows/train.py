@@ -9,6 +9,7 @@ from prefect.states import State
 from regrow.core.errors import BadInput
 from regrow.flows.control import clean_up, control
 from regrow.flows.outcomes import final_state, load_job, refusal
+from regrow.infra import signals
 from regrow.infra.claim import claim
 from regrow.infra.controller import Controller
 
@@ -43,4 +44,5 @@ def train_job(
             job = Controller(claim(spec, resume=resume, fresh=fresh, start_from=start_from))
         except BadInput as error:
             return refusal(error)
-    return final_state(control(job))
+    with signals.stop_requests() as stops:
+        return final_state(control(job, stops))

@@ -17,7 +17,6 @@ from regrow.core.fold import apply, fold
 from regrow.core.messages import Retraining
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
-from regrow.core.text import gives_away
 from regrow.core.units import count
 from regrow.infra import journal, live, specs
 from regrow.infra.catalog import Catalog, Contents, FolderCatalog, marker_of, open_catalog
@@ -52,9 +51,7 @@ def claim(
     """Starts no thread, so the caller may still fork."""
     if fresh and (resume or start_from):
         raise BadInput("--fresh starts over, so it cannot go with --resume or --from. Choose one.")
-    if problems := specs.missing_secrets(spec):
-        raise specs.InvalidJob(f"The job {spec.name}", problems)
-    _refuse_secret_in_command(spec)
+    specs.check_secrets(spec)
     folder = JobFolder(spec.name)
     make_folder(folder.lock.parent, "REGROW_HOME")
     if not (lock := take_lock(folder.lock, _LOCK_PATIENCE_SECONDS)):
@@ -128,15 +125,6 @@ def _open(
     for path in (folder.spec, folder.unreleased) if spec.aws else (folder.spec,):
         replace_file(path, spec.model_dump_json(indent=2))
     return started
-
-
-def _refuse_secret_in_command(spec: JobSpec) -> None:
-    for name in spec.secrets:
-        if any(gives_away(word, os.environ[name]) for word in spec.command):
-            raise BadInput(
-                f"command: it holds the value of the secret {name}, which the journal would "
-                "record. Have the script read the variable instead."
-            )
 
 
 def _refuse_changed_command(spec: JobSpec, last: ev.JobStarted | layout.Owner | None) -> None:

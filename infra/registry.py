@@ -99,15 +99,15 @@ class Registry:
         paths = sorted(files.glob("*.safetensors"))
         version = version.model_copy(update={"sha256": {p.name: sha256_of(p) for p in paths}})
         latest, tag = self._read(records.Latest, records.LATEST)
-        now = latest and latest.version
-        if now == version.number:
+        now = latest and latest.folder
+        if now == folder:
             return
         with self._explained():
-            if now == version.replaced:
+            if now == (version.replaced and records.folder_name(version.replaced)):
                 for path in paths:
                     self._shelf.upload(f"{folder}/{path.name}", path)
                 self._shelf.write(f"{folder}/{records.LINEAGE}", _text(version))
-                pointer = records.Latest(version=version.number, folder=folder)
+                pointer = records.Latest(folder=folder)
                 if self._shelf.swap(records.LATEST, _text(pointer), tag):
                     return
         raise BadInput(

@@ -11,11 +11,13 @@ from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.messages import Retraining
 from regrow.core.spec import JobSpec
-from regrow.infra import specs
+from regrow.infra import specs, stopping
 from regrow.infra.claim import Claim, claim
 from regrow.infra.fingerprint import fingerprint
 from regrow.infra.providers import lookup
 from regrow.infra.registry import Registry
+
+_SCORING = "-score"
 
 
 def require_section(spec: JobSpec) -> None:
@@ -50,6 +52,9 @@ class Retrainer:
     def begin(self) -> str | None:
         """Returns why there is nothing to do, or else records the attempt."""
         spec = self._spec
+        specs.check_secrets(spec)
+        for job in self.unfinished_jobs():  # after a crash, its nodes may still be training
+            stopping.end_strays(job, force=False)
         inputs = records.Inputs(
             data=self.policy.data,
             fingerprint=self.fingerprint(),
@@ -63,11 +68,16 @@ class Retrainer:
         if not self._force and (reason := records.skip_reason(inputs, self.current, last)):
             return reason
         self.attempt = records.next_attempt(
-            spec.name, self._token, self.policy, inputs, self.current, last
+            spec.name, self._token, self.policy, inputs, self.current, last, anew=self._force
         )
         self.resuming = self.attempt is last
         self.note()
         return None
+
+    def unfinished_jobs(self) -> list[JobSpec]:
+        last = self.registry.last_attempt()
+        names = [last.job, f"{last.job}{_SCORING}"] if last and not last.outcome else []
+        return [self._job_named(name) for name in names]
 
     def note(self, **changes: Any) -> records.Attempt:
         self.attempt = self.attempt.model_copy(update=changes)
@@ -84,7 +94,7 @@ class Retrainer:
 
     def claim_scoring(self, model: str) -> Claim:
         return self._claim(
-            f"{self.attempt.job}-score", Retraining(init_from=model, score_only=True)
+            f"{self.attempt.job}{_SCORING}", Retraining(init_from=model, score_only=True)
         )
 
     def promote(self, files: Path, step: int, value: float, beaten: float | None) -> int:
@@ -106,12 +116,16 @@ class Retrainer:
         return version.number
 
     def _claim(self, name: str, task: Retraining) -> Claim:
+        spec = self._job_named(name)
+        spec = spec.model_copy(update={"spares": 0 if task.score_only else spec.spares})
+        task = task.model_copy(update={"data_path": specs.data_path(spec)})
+        return claim(spec, resume=True, retraining=task)
+
+    def _job_named(self, name: str) -> JobSpec:
         path = self._spec.checkpoints.path
         store = self._spec.checkpoints.model_copy(update={"path": path and f"{path}/{name}"})
-        spares = 0 if task.score_only else self._spec.spares
-        spec = self._spec.model_copy(update={"name": name, "checkpoints": store, "spares": spares})
-        task = task.model_copy(update={"data_path": specs.data_path(spec)})
-        return claim(specs.with_default_store(spec), resume=True, retraining=task)
+        spec = self._spec.model_copy(update={"name": name, "checkpoints": store})
+        return specs.with_default_store(spec)
 
 
 def _has_shared_disk(spec: JobSpec) -> bool:

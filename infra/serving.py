@@ -1,22 +1,26 @@
 """The process behind `regrow serve`. It keeps a Prefect worker running, and Regrow's own server."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
 
-from regrow.core.errors import BadInput
-from regrow.infra import processes
-from regrow.infra.home import home, make_folder, serve_lock, take_lock
+from regrow.core.errors import BadInput, ServerError
+from regrow.infra import prefect_server, processes, stopping
+from regrow.infra.home import JobFolder, home, make_folder, serve_lock, take_lock
+from regrow.infra.providers.base import ProviderError
 
 POOL = "regrow"
 _LOOK_SECONDS = 2.0
+_REPORT_SECONDS = 10.0
 _EXIT_SECONDS = 60.0
+_MARK = "REGROW_SERVED"
 _WORKER_DEFAULTS = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_PREFETCH_SECONDS": "0"}
 
 
@@ -30,27 +34,41 @@ def alone() -> Iterator[None]:
         yield
 
 
-def keep_worker(tend_server: Callable[[], object], before_exit: Callable[[set[int]], None]) -> None:
-    """Returns after SIGTERM or Ctrl-C. `before_exit` gets the pids of the worker's family."""
+def keep_worker(*, own_server: bool) -> None:
+    """Returns after SIGTERM or Ctrl-C, when the jobs that were served have saved and stopped."""
     told = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: told.set())
     worker = _start_worker()
-    try:
-        while not told.wait(_LOOK_SECONDS):
-            tend_server()
-            if worker.poll() is not None:
-                worker = _start_worker()
-    finally:
-        processes.send_signal(
-            [worker], signal.SIGSTOP
-        )  # it must start nothing more, and kill nothing yet
-        family = processes.family(worker)
-        before_exit({process.pid for process in family})
-        processes.send_signal([worker], signal.SIGTERM)
-        processes.send_signal([worker], signal.SIGCONT)
-        if not processes.wait_gone(family, _EXIT_SECONDS):
-            processes.send_signal(family, signal.SIGKILL)
+    while not told.wait(_LOOK_SECONDS):
+        if own_server:
+            with contextlib.suppress(ServerError):  # its log says why, and the jobs go on
+                prefect_server.start_own()
+        if worker.poll() is not None:
+            worker = _start_worker()
+    # It must start nothing more, and kill nothing yet.
+    processes.send_signal([worker], signal.SIGSTOP)
+    running = [*_stop_served_jobs(), *processes.family(worker)[1:]]
+    # A retraining may be between two jobs. A run that has ended is still telling Prefect so.
+    if not processes.wait_gone(running, _REPORT_SECONDS):
+        processes.send_signal(running, signal.SIGTERM)
+        processes.wait_gone(running, _EXIT_SECONDS)
+    processes.send_signal([worker, *running], signal.SIGKILL)
+
+
+def _stop_served_jobs() -> list[psutil.Process]:
+    """They are known by a variable, as a job outlives the worker that started it."""
+    served = {}
+    for folder in JobFolder.all():
+        with contextlib.suppress(psutil.Error):
+            controller = processes.recall(folder.controller_pid)
+            if folder.running and controller and _MARK in controller.environ():
+                stopping.request_stop(folder, "`regrow serve` is stopping", force=False)
+                served[folder] = controller
+    for folder in served:
+        with contextlib.suppress(ProviderError):  # the job's journal says what is left
+            stopping.wait_stopped(folder, force=False)
+    return list(served.values())
 
 
 def stop() -> bool:
@@ -63,10 +81,9 @@ def stop() -> bool:
 
 
 def _start_worker() -> psutil.Popen:
-    words = ["worker", "start", "--pool", POOL, "--type", "process", "--install-policy", "never"]
     return psutil.Popen(
-        [sys.executable, "-P", "-m", "prefect", *words],
-        env={**_WORKER_DEFAULTS, **os.environ, "REGROW_HOME": str(home())},
+        [sys.executable, "-P", "-m", "regrow.flows.worker"],
+        env={**_WORKER_DEFAULTS, **os.environ, "REGROW_HOME": str(home()), _MARK: "1"},
         stdin=subprocess.DEVNULL,
         start_new_session=True,  # or Ctrl-C would reach it before the jobs have saved
         preexec_fn=lambda: processes.on_parent_death(signal.SIGKILL),

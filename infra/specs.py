@@ -11,6 +11,7 @@ from regrow.core.command import command_stem, parse_command
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec, name_from_stem
+from regrow.core.text import gives_away
 from regrow.infra.home import JobFolder
 
 # By section, the keys whose relative paths start at `workdir`.
@@ -95,6 +96,17 @@ def missing_secrets(spec: JobSpec) -> list[str]:
         for name in spec.secrets
         if not os.environ.get(name)
     ]
+
+
+def check_secrets(spec: JobSpec) -> None:
+    if problems := missing_secrets(spec):
+        raise InvalidJob(f"The job {spec.name}", problems)
+    for name in spec.secrets:
+        if any(gives_away(word, os.environ[name]) for word in spec.command):
+            raise BadInput(
+                f"command: it holds the value of the secret {name}, which the journal would "
+                "record. Have the script read the variable instead."
+            )
 
 
 def _missing_inputs(spec: JobSpec, base: Path) -> list[str]:

@@ -4,6 +4,7 @@ import signal
 import time
 
 from regrow.core import events as ev
+from regrow.core.spec import JobSpec
 from regrow.infra import processes
 from regrow.infra.home import JobFolder, make_folder, replace_file, take_lock
 from regrow.infra.providers import lookup
@@ -31,3 +32,11 @@ def wait_stopped(folder: JobFolder, *, force: bool) -> int:
             processes.send_signal([controller], signal.SIGKILL)
     with lock:
         return lookup.end_orphans(folder, save=not force)
+
+
+def end_strays(spec: JobSpec, *, force: bool) -> int:
+    """As `wait_stopped`, and also the job's AWS nodes that this home has never known."""
+    ended = wait_stopped(JobFolder(spec.name), force=force)
+    if spec.aws:
+        ended += lookup.cloud(lookup.completed(spec)).end_strays(save=not force, for_good=True)
+    return ended

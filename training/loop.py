@@ -60,9 +60,7 @@ class Loop:
 
     def _load_weights(self, *_: object) -> None:
         if folder := self.host.retraining.init_from:
-            weights.load(
-                self.parts.modules(), Path(folder), scoring=self.host.retraining.score_only
-            )
+            weights.load(self.parts, Path(folder), scoring=self.host.retraining.score_only)
 
     def _steps(self, last: int) -> Iterator[Step]:
         hooks = [one.register_step_pre_hook(self._on_update) for one in self.parts.optimizers]

@@ -1,7 +1,7 @@
 """The objects that make up a replica: model, optimizer, scaler and the user's `state`."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -57,10 +57,15 @@ class Parts:
             for name, parameter in one.named_parameters() if isinstance(one, nn.Module) else ():
                 self._names.setdefault(id(parameter), f"{owner}.{name}")
 
-    def modules(self) -> dict[str, nn.Module]:
-        """The model, and what in `state` has weights of its own, such as an EMA."""
-        others = {name: one for name, one in self._others.items() if isinstance(one, nn.Module)}
-        return {"model": self.module, **others}
+    def with_weights(self, saved: Container[str]) -> dict[str, Stateful]:
+        """The model, and what in `state` has weights of its own, now or in `saved`: an EMA, say."""
+        found: dict[str, Stateful] = {"model": self.module}
+        for name, one in self._others.items():
+            if name.startswith("state.") and name not in self._types:
+                tensors: Tensors = {}
+                encode(one.state_dict(), name, tensors)
+                found |= {name: one} if tensors or name in saved else {}
+        return found
 
     def capture(self) -> tuple[dict[str, Any], Tensors]:
         """Weights and optimizer state are shared. What can move before the optimizer is copied."""

@@ -1,47 +1,57 @@
 """A model version's files: weights as safetensors, with no optimizer and no position."""
 
-from collections.abc import Mapping
+import json
+from collections import OrderedDict
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import nn
 
 from regrow.core import registry
 from regrow.core.errors import BadInput
-from regrow.training.encoding import Tensors
+from regrow.training.encoding import Tensors, decode
+from regrow.training.parts import Parts
 from regrow.training.snapshot import Snapshot
 
 
 def export(snapshot: Snapshot, output_dir: Path) -> None:
-    """The model's keys are those of its `state_dict`, so that any tool can load the file."""
-    folder = output_dir / registry.EXPORT
+    """The model's keys are those of its `state_dict`, so that any tool can load the file.
+
+    Beside it go the objects of `state` that have weights of their own, such as an EMA. The file's
+    metadata says how their tensors are nested.
+    """
+    folder, parts = output_dir / registry.EXPORT, snapshot.head.parts
     folder.mkdir(parents=True, exist_ok=True)
-    for name, part in ((registry.WEIGHTS, "model."), (registry.STATE_WEIGHTS, "state.")):
-        if (tensors := _under(part, snapshot.tensors)) or name == registry.WEIGHTS:
-            draft = folder / f".{name}"
-            save_file(_unshared(tensors), draft, metadata={"format": "pt"})
-            draft.replace(folder / name)
+    names = [name for name in parts if name.startswith("state.")]
+    names = [name for name in names if name not in decode(parts["types"], {})]
+    used = {name: _tensors_in(parts[name], snapshot.tensors) for name in names}
+    if nesting := {name: json.dumps(parts[name]) for name in names if used[name]}:
+        tensors = {path: one for name in nesting for path, one in used[name].items()}
+        _save(tensors, nesting, folder / registry.STATE_WEIGHTS)
+    model = _tensors_in(parts["model"], snapshot.tensors)
+    _save(
+        {p.removeprefix("model."): one for p, one in model.items()}, {}, folder / registry.WEIGHTS
+    )
 
 
-def load(modules: Mapping[str, nn.Module], folder: Path, *, scoring: bool) -> None:
-    """`modules` holds `model`, and `state.NAME` for each of the others."""
+def load(parts: Parts, folder: Path, *, scoring: bool) -> None:
     try:
-        saved = {f"model.{key}": one for key, one in load_file(folder / registry.WEIGHTS).items()}
-        if (others := folder / registry.STATE_WEIGHTS).exists():
-            saved |= {f"state.{key}": one for key, one in load_file(others).items()}
+        saved = _read(folder)
     except (OSError, SafetensorError) as error:
         raise BadInput(f"The current model in {folder} cannot be read: {error}.") from None
-    for name, module in modules.items():
-        own, tensors = module.state_dict(), _under(f"{name}.", saved)
-        # Extra state that is no tensor is not in the file, and stays as the script made it.
-        rest = {key: one for key, one in own.items() if not isinstance(one, torch.Tensor)}
-        weights = type(own)(rest | tensors)
-        weights._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]
+    own = parts.module.state_dict()
+    # Extra state that is no tensor is not in the file, and stays as the script made it.
+    rest = {key: one for key, one in own.items() if not isinstance(one, torch.Tensor)}
+    saved["model"] = OrderedDict(rest | saved["model"])
+    saved["model"]._metadata = getattr(own, "_metadata", None)
+    for name, one in parts.with_weights(saved).items():
         try:
-            module.load_state_dict(weights)
-        except RuntimeError as error:
+            if name not in saved:
+                raise ValueError("that model was trained without it.")
+            one.load_state_dict(saved[name])
+        except (RuntimeError, KeyError, ValueError) as error:
             use = "be scored by" if scoring else "start"
             raise BadInput(
                 f"The current model cannot {use} this script, as `{name}` differs: "
@@ -50,15 +60,26 @@ def load(modules: Mapping[str, nn.Module], folder: Path, *, scoring: bool) -> No
             ) from None
 
 
-def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {p.removeprefix(prefix): one for p, one in tensors.items() if p.startswith(prefix)}
+def _read(folder: Path) -> dict[str, Any]:
+    saved = {"model": load_file(folder / registry.WEIGHTS)}
+    if (others := folder / registry.STATE_WEIGHTS).exists():
+        tensors = load_file(others)
+        with safe_open(others, "pt") as file:
+            nesting = {name: text for name, text in file.metadata().items() if name != "format"}
+        saved |= {name: decode(json.loads(text), tensors) for name, text in nesting.items()}
+    return saved
 
 
-def _unshared(tensors: Tensors) -> Tensors:
-    """safetensors refuses two names for one storage, as tied weights have."""
-    seen, result = set(), {}
-    for name, tensor in tensors.items():
-        address = tensor.untyped_storage().data_ptr()
-        result[name] = (tensor.clone() if address in seen else tensor).contiguous()
-        seen.add(address)
-    return result
+def _tensors_in(part: Any, tensors: Tensors) -> Tensors:
+    if isinstance(part, dict) and "tensor" in part:
+        return {part["tensor"]: tensors[part["tensor"]]}
+    inner = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+    return {path: one for item in inner for path, one in _tensors_in(item, tensors).items()}
+
+
+def _save(tensors: Tensors, metadata: dict[str, str], target: Path) -> None:
+    """safetensors refuses tied weights, but in a snapshot's copy each has its own storage."""
+    draft = target.with_name(f".{target.name}")
+    contiguous = {name: one.contiguous() for name, one in tensors.items()}
+    save_file(contiguous, draft, metadata={**metadata, "format": "pt"})
+    draft.replace(target)

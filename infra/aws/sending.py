@@ -33,8 +33,7 @@ def send(spec: JobSpec) -> str:
             f"The job {spec.name} has `provider: {spec.provider.kind}`, and only an ec2 or "
             "hyperpod job can be sent to a controller host. Run it with `regrow run`."
         )
-    if problems := specs.missing_secrets(spec):
-        raise specs.InvalidJob(f"The job {spec.name}", problems)
+    specs.check_secrets(spec)
     bucket, account = _bucket_of(spec), Account(spec)
     members = _pack(spec)
     with as_bad_input(f"provider.bucket is {bucket}"):

@@ -85,7 +85,7 @@ def test_a_rejected_model_is_not_trained_again_until_something_changes(spec):
     begin(spec)[0].note(outcome="rejected")
     assert begin(spec)[1].endswith("whose model was rejected")
     assert begin(spec.model_copy(update={"command": ["t.py", "--lr=1"]}))[0].attempt.number == 2
-    assert begin(spec, force=True)[0].attempt.number == 3
+    assert [begin(spec, force)[0].attempt.number for force in (True, True, False)] == [3, 4, 4]
 
 
 def test_another_machine_is_shut_out_until_the_lease_ends(spec, monkeypatch):

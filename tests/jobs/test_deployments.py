@@ -14,6 +14,7 @@ from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
 from harness import ROOT, Job, Site, wait_for
+from regrow.infra import processes
 
 ENDLESS = {"steps": 10**6, "until_told": True}
 
@@ -164,6 +165,30 @@ def test_a_schedule_fires_under_regrow_serve_which_saves_its_jobs_when_it_stops(
     assert process.wait() == 0
     site.assert_nothing_left()
     assert job.checkpoints()[-1] == job.status()["step"] == job.notes("samples")[-1]["step"]
+
+
+@pytest.mark.extended
+def test_a_served_job_outlasts_its_server_and_its_worker(bare_site, tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("server")) as other:
+        api = other.regrow("ui").stdout.strip().removesuffix("/v2/runs") + "/api"
+        quick = {"PREFECT_CLIENT_MAX_RETRIES": "0", "PREFECT_WORKER_QUERY_SECONDS": "0.05"}
+        bare_site.env |= {"PREFECT_API_URL": api, "PREFECT_HOME": str(bare_site.folder), **quick}
+        process, server = serve(bare_site)
+        job = bare_site.trainer(ENDLESS, nodes=2)
+        server.start("train/train", job_file=str(bare_site.folder / "job.yaml"))
+        job.until_training()
+        [worker] = psutil.Process(process.pid).children()
+        other.regrow("down")
+    # At that pace, Prefect's own worker gives up within a few seconds. Each step sleeps.
+    job.until_training(step=job.status()["step"] + 400)
+    assert processes.is_alive(worker)
+    worker.kill()
+    bare_site.regrow("fault", "job", "kill-worker")
+    job.until_training(generation=2)
+    process.terminate()
+    assert process.wait() == 0
+    bare_site.assert_nothing_left()
+    assert job.checkpoints()[-1] == job.notes("samples")[-1]["step"]
 
 
 STUBBORN = """

@@ -67,8 +67,9 @@ def test_a_worse_model_a_bug_and_a_missing_metric_leave_latest_alone(site):
     project.retrain()
     before, first = project.read("latest"), project.read("v0001/version.json")
     (site.folder / "worse").touch()
-    assert project.retrain("--force").startswith("Rejected")
-    assert project.read("runs/0002.json")["scores"] == {"average_error": first["value"]}
+    said = project.retrain("--force")
+    assert said.startswith("Rejected")
+    assert f"the current model's {first['value']:.6g}," in said
     project.aim_at(2)
     (site.folder / "bug").touch()
     assert "AssertionError" in project.retrain(code=1)
@@ -107,6 +108,21 @@ def test_runs_do_not_overlap_a_crashed_one_resumes_and_changed_data_is_scored_ag
     assert (second["replaced_value"], second["value"]) == pytest.approx(
         (1 + LEFT, 2 - project.weight())
     )
+
+
+@pytest.mark.extended
+def test_the_nodes_of_a_crashed_run_are_ended_before_a_new_one_starts(site):
+    project = Project(site)
+    (site.folder / "hold").touch()
+    crashing = site.start("retrain", "job.yaml")
+    wait_for((site.folder / "reached").exists)
+    crashing.kill()
+    crashing.wait()
+    assert site.processes()
+    project.aim_at(2)
+    (site.folder / "hold").unlink()
+    assert project.retrain().startswith("Promoted")
+    assert not site.processes()
 
 
 @pytest.mark.extended

@@ -1,0 +1,78 @@
+"""`regrow retrain`: the retraining flow in this process, with its jobs shown on the terminal.
+
+Prefect reads its settings as it is imported, so this module is loaded after the server is known.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from prefect.states import State
+
+from regrow.cli.running import EXIT_CODES, complain, leave
+from regrow.cli.view import View
+from regrow.core.text import printable
+from regrow.flows.hosting import LAST_REPORT_SECONDS, drain_reports
+from regrow.flows.outcomes import outcome_of
+from regrow.flows.retrain import Audience, audience, retrain_job
+from regrow.infra import prefect_server
+from regrow.infra.claim import Claim
+from regrow.infra.controller import Controller
+
+_VIEW_SECONDS = 0.1
+_POLL_SECONDS = 0.5
+
+
+def retrain(file: Path, api: str, *, force: bool) -> NoReturn:
+    # Prefect's own lines are in its UI. On the terminal they would bury the job's.
+    logging.basicConfig(handlers=[logging.NullHandler()], force=True)
+    audience.set(terminal := _Terminal(api))
+    state = retrain_job(str(file.absolute()), force, return_state=True)
+    code = report(state) if terminal.code is None else terminal.code
+    drain_reports()
+    leave(code)
+
+
+def report(state: State[Any]) -> int:
+    """Returns the exit code."""
+    if (outcome := outcome_of(state)) in ("succeeded", "stopped"):
+        print(printable(f"{state.name}: {state.message}"), flush=True)
+    else:
+        complain(f"Error: {state.message}")
+    return EXIT_CODES[outcome]
+
+
+class _Terminal(Audience):
+    def __init__(self, api: str) -> None:
+        self.code: int | None = None
+        self._api = api
+
+    @contextmanager
+    def watching(self, claimed: Claim, job: Controller) -> Iterator[None]:
+        def follow() -> None:
+            while not job.closed.wait(_VIEW_SECONDS):
+                view.update(job.state)
+
+        view, follower = View(claimed), threading.Thread(target=follow, daemon=True)
+        follower.start()
+        try:
+            yield
+        finally:
+            follower.join()
+            view.close(job.state)
+        if (verdict := job.state.verdict) and verdict.evidence:
+            complain(f"\n{verdict.evidence}\nThe workers' log: {job.folder.log}")
+
+    def hear(self, state: State[Any]) -> None:
+        self.code = report(state)
+        threading.Thread(target=self._leave_without_prefect, args=[self.code], daemon=True).start()
+
+    def _leave_without_prefect(self, code: int) -> None:
+        deadline = time.monotonic() + LAST_REPORT_SECONDS
+        while time.monotonic() < deadline and prefect_server.answers(self._api, 5):
+            time.sleep(_POLL_SECONDS)
+        leave(code)

@@ -1,0 +1,30 @@
+"""The Prefect worker that `regrow serve` runs.
+
+Prefect's own gives up when its server stays away, and kills its runs as it exits. This one waits.
+"""
+
+import asyncio
+import contextlib
+import warnings
+
+import httpx
+from prefect.client.schemas.objects import FlowRun
+from prefect.workers.process import ProcessWorker
+
+from regrow.infra.serving import POOL
+
+with warnings.catch_warnings(action="ignore"):  # it takes the place of the type `process`
+
+    class PatientWorker(ProcessWorker):
+        async def get_and_submit_flow_runs(self) -> list[FlowRun]:
+            with contextlib.suppress(httpx.HTTPError):
+                return await super().get_and_submit_flow_runs()
+            return []
+
+        async def sync_with_backend(self) -> None:
+            with contextlib.suppress(httpx.HTTPError):
+                await super().sync_with_backend()
+
+
+if __name__ == "__main__":
+    asyncio.run(PatientWorker(POOL).start(printer=lambda *words: print(*words, flush=True)))
