@@ -21,9 +21,9 @@ def write_stack(bucket: str, output: Path) -> None:
         raise BadInput(
             f"--bucket {bucket!r}: that is not a bucket's name. Give the name alone."
         ) from None
-    template = stack.prepare(bucket)
+    build = stack.upload_build(bucket)
     try:
-        output.write_text(template, encoding="utf-8")
+        output.write_bytes(stack.TEMPLATE.read_bytes())
     except OSError as error:
         raise BadInput(
             f"--output {output}: {error.strerror}. Name a file that you can write."
@@ -32,7 +32,8 @@ def write_stack(bucket: str, output: Path) -> None:
         f"This build is in the bucket, and the template is {output}. Read it, then run:\n\n"
         "  aws cloudformation deploy --stack-name regrow --capabilities CAPABILITY_IAM \\\n"
         f"    --template-file {shlex.quote(str(output))} \\\n"
-        "    --parameter-overrides Vpc=VPC Subnets=SUBNET,SUBNET"
+        f"    --parameter-overrides Vpc=VPC Subnets=SUBNET,SUBNET Bucket={bucket} \\\n"
+        f"    Build={build}"
     )
 
 

@@ -53,6 +53,8 @@ def _stop_all(folders: list[JobFolder], command: str, *, force: bool) -> bool:
         stopping.request_stop(folder, f"{command} was run", force=force)
     anything, problems = bool(running), []
     for folder in folders:
+        if folder.unreleased.exists() and not force:
+            print(f"{folder.name}: waiting for its nodes to save. --force skips that.", flush=True)
         try:
             orphans = stopping.wait_stopped(folder, force=force)
         except ProviderError as error:  # the other jobs must still be stopped

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec
 from regrow.infra import prefect_server, serving, specs
 from regrow.infra.home import JobFolder, is_locked, serve_lock
@@ -50,6 +51,9 @@ def schedule(file: Path, cron: str, timezone: str | None, *, send: bool) -> None
     from regrow.flows import deployments
 
     when = deployments.cron_schedule(cron, timezone)
+    data = spec.retrain.data if spec.retrain else ""
+    if not (send or is_s3(data) or Path(data).exists()):
+        print(f"Warning: retrain.data: {data} does not exist yet.", file=sys.stderr)
     job_file = _sent(spec) if send else str(file.absolute())
     with deployments.server() as client:
         made = deployments.schedule(client, spec.name, job_file, when)
@@ -81,7 +85,7 @@ def send(spec: JobSpec, parameters: dict[str, Any]) -> None:
 
     with deployments.server() as client:
         run_id = deployments.start_training(client, spec.name, {"job_file": job_file, **parameters})
-        print(f"{spec.name} is sent. Prefect run: {run_link(str(run_id))}", flush=True)
+        print(f"{spec.name} is uploaded. Prefect run: {run_link(str(run_id))}", flush=True)
         if not deployments.has_worker(client):
             print(_NO_WORKER, file=sys.stderr)
             return

@@ -36,6 +36,7 @@ class Retraining(Model):
     init_from: str | None = None  # a model's folder, whose weights a new job starts from
     export: bool = False  # leave the final weights in the output folder
     score_only: bool = False  # evaluate `init_from`, and train nothing
+    last_step: int | None = None  # where that model's own loop was left with `break`
 
 
 class Plan(Model):

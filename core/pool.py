@@ -1,5 +1,6 @@
 """Decisions about nodes: which to ask for, check, admit, warm and give back."""
 
+import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,9 @@ from regrow.core.units import count, format_seconds
 MAX_BACKOFF_SECONDS = 60.0
 # A failed collective may be the peer's fault, so a node gets a second try with another.
 CHECK_ATTEMPTS = 2
+BLACKOUT_TIMEOUTS = 20
+# Any other check fails more often for a right, a firewall or a library than for the machine.
+_HARDWARE_PROBES = ("compute", "memory", "probe")
 
 
 class Pair(NamedTuple):
@@ -52,11 +56,14 @@ def _will_serve(spec: JobSpec, node: Node) -> bool:
 def repair_for(spec: JobSpec, node: Node) -> Literal["reboot", "replace", "release"]:
     """What becomes of a node's machine once it is out of the job. Each gets one reboot."""
     how = node.loss.how if node.loss else None
+    if how == "failed_check":
+        failed = [probe.name for probe in node.checks[-1].probes if not probe.passed]
+        return "replace" if set(failed) & set(_HARDWARE_PROBES) else "release"
     if node.rebooted is not None:
         return "replace"
     if how == "never_joined":  # more often the job's set-up than the machine
         return "release"
-    if node.warning and how not in ("gone", "failed_check"):
+    if node.warning and how != "gone":
         return node.warning.repair
     # A cluster has no other machine to offer, and a replacement there takes a quarter of an hour.
     return "reboot" if how == "silent" and spec.provider.kind == "hyperpod" else "replace"
@@ -76,11 +83,24 @@ def _backing_off(state: JobState, now: float) -> bool:
     return now < failures[-1].time + min(2.0 ** min(len(failures) - 2, 10), MAX_BACKOFF_SECONDS)
 
 
+def is_blackout(spec: JobSpec, silences: Mapping[str, float]) -> bool:
+    """When all remote nodes fall silent at once, the controller's own network is the suspect."""
+    quietest = min(silences.values(), default=0.0)
+    return spec.aws is not None and quietest > spec.recovery.heartbeat_timeout / 2
+
+
 def overdue(
-    state: JobState, spec: JobSpec, now: float, silences: Mapping[str, float]
+    state: JobState,
+    spec: JobSpec,
+    now: float,
+    silences: Mapping[str, float],
+    last_blackout: float = -math.inf,
 ) -> list[ev.NodeLost]:
     """`silences` holds the seconds since each linked node last showed a sign of life."""
     limits = spec.recovery
+    # The links come back one by one, as each one's TCP timer runs out.
+    long = BLACKOUT_TIMEOUTS * limits.heartbeat_timeout
+    patience = long if now < last_blackout + long else limits.heartbeat_timeout
     late = f"did not join within {format_seconds(limits.join_timeout)} (recovery.join_timeout)"
     lost = [
         ev.NodeLost(node=node.id, how="never_joined", reason=late)
@@ -89,7 +109,7 @@ def overdue(
     ]
     for node in state.having("joined", "admitted"):
         silence = silences.get(node.id, 0.0)
-        if silence > limits.heartbeat_timeout:
+        if silence > patience:
             reason = f"sent no heartbeat for {format_seconds(silence)}"
             lost.append(
                 ev.NodeLost(node=node.id, how="silent", reason=reason, silent_seconds=silence)

@@ -12,6 +12,7 @@ from regrow.core.units import count, format_seconds
 SLOW_LOAD_SECONDS = 1.0
 # How often each node of a new job may fail to join before the job gives up.
 JOIN_ATTEMPTS = 2
+PAID_JOIN_ATTEMPTS = 6
 
 _OUTCOMES: Mapping[ev.Cause, ev.Outcome] = {"bad_input": "refused"}
 
@@ -84,7 +85,8 @@ def _place(state: JobState, spec: JobSpec) -> ev.Event | None:
     live = set(state.live_members())
     leaving = [node for node in state.members if node not in live]
     if len(leaving) > len(free):
-        return _wait(state, len(leaving) - len(free))
+        short = len(leaving) - len(free)
+        return _stop_paying(state, spec, short) or _wait(state, short)
     why = ""
     if not leaving and (slow := _slow_to_restart(state)):
         leaving = [slow]
@@ -125,8 +127,20 @@ def _give_up(state: JobState, spec: JobSpec) -> ev.JobEnded | None:
     failures = state.join_failures
     if len(failures) < JOIN_ATTEMPTS * spec.nodes + pool.CHECK_ATTEMPTS - 1:
         return None
-    reason = f"{len(failures)} nodes in a row could not join: {diagnosis.describe(failures[-1])}"
-    return ev.JobEnded(outcome="failed", reason=reason)
+    return ev.JobEnded(outcome="failed", reason=_none_could_join(state))
+
+
+def _stop_paying(state: JobState, spec: JobSpec, short: int) -> ev.StopRequested | None:
+    """Or machines that cannot join would be bought for ever, while the rest stand idle."""
+    failures = state.join_failures
+    if not spec.aws or len(failures) < PAID_JOIN_ATTEMPTS * short:
+        return None
+    return ev.StopRequested(reason=_none_could_join(state))
+
+
+def _none_could_join(state: JobState) -> str:
+    failures = state.join_failures
+    return f"{len(failures)} nodes in a row could not join: {diagnosis.describe(failures[-1])}"
 
 
 def savers(state: JobState, held: Mapping[int, int]) -> list[int]:

@@ -39,6 +39,7 @@ class Version(Model):
     time: float
     job: str
     step: int
+    ended_early: bool
     inputs: Inputs
     metric: str
     value: float

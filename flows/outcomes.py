@@ -22,6 +22,8 @@ def load_job(job_file: str, given: Mapping[str, Any] | None = None) -> JobSpec:
     overrides = {key: value for key, value in (given or {}).items() if value not in (None, "")}
     if not is_s3(job_file):
         full = os.path.expanduser(job_file.strip())  # noqa: PTH111 - Path's raises on `~nobody`
+        if not (Path(full).is_absolute() or os.path.isfile(full)):  # noqa: PTH113
+            raise BadInput(f"job_file is {job_file!r}. Give its full path on the worker's machine.")
         return specs.from_file(Path(full).absolute(), overrides)
     from regrow.infra.aws import sending
 

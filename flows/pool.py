@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from regrow.core import events as ev
 from regrow.core import pool, survey
 from regrow.core.state import JobState
 from regrow.infra import nodes, watch
 from regrow.infra.controller import Controller
+from regrow.infra.providers.base import LaunchRefused
 from regrow.tasks.nodes import health_check, provision, release
 
 _AFTER_FAILURE_SECONDS = 5.0
@@ -19,7 +21,10 @@ def provision_or_give_up(job: Controller) -> None:
     """Nodes that the provider will not start count as lost, so that the job backs off or ends."""
     state = provision(job, return_state=True)
     if state.is_failed():
-        reason = str(state.result(raise_on_failure=False))
+        error = state.result(raise_on_failure=False)
+        reason = str(error)
+        if isinstance(error, LaunchRefused) and not job.state.members:
+            job.record(ev.JobEnded(outcome="refused", reason=f"provider: a node {reason}"))
         for node in job.state.having("requested"):
             if not node.machine:
                 nodes.give_up(job, node.id, reason)

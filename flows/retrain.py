@@ -17,7 +17,7 @@ from regrow.flows.outcomes import final_state, load_job, refusal
 from regrow.infra import signals
 from regrow.infra.claim import Claim
 from regrow.infra.controller import Controller
-from regrow.infra.retraining import Retrainer
+from regrow.infra.retraining import Candidate, Retrainer
 from regrow.tasks.retraining import Scores, check_data, promote, publish
 
 # The data may change while it is scored. After so many rounds, the next retraining has a go.
@@ -84,7 +84,7 @@ class _Jobs:
 
     def train_and_score(self) -> Scores:
         """The current model goes first, so that a script that cannot score it costs no training."""
-        retrainer, old = self._retrainer, self._retrainer.current_place
+        retrainer, old = self._retrainer, self._retrainer.incumbent
         current = self._score(old) if old else None
         job = self._run(retrainer.claim_training)
         files = job.folder.output / records.EXPORT
@@ -93,7 +93,8 @@ class _Jobs:
                 f"{job.spec.name} has left no model in {files}. To be retrained, a script must use "
                 f"@regrow.resilient and run.steps. If it does, see `regrow events {job.spec.name}`."
             )
-        new = f"{job.output_store or job.folder.output}/{records.EXPORT}"
+        place, step = f"{job.output_store or job.folder.output}/{records.EXPORT}", job.state.step
+        new = Candidate(place, step, ended_early=step < (job.meter.latest.total or 0))
         candidate = job.meter.latest.metrics.get(retrainer.policy.metric)
         if candidate is None:  # logged before a crash, perhaps
             candidate = self._score(new)
@@ -105,9 +106,9 @@ class _Jobs:
                     "cannot be scored on the same data. Retrain at a time when it is at rest."
                 )
             candidate, current = self._score(new), self._score(old)
-        return Scores(files, job.state.step, candidate, current)
+        return Scores(files, new, candidate, current)
 
-    def _score(self, model: str) -> float:
+    def _score(self, model: Candidate) -> float:
         metrics = self._run(lambda: self._retrainer.claim_scoring(model)).meter.latest.metrics
         if (metric := self._retrainer.policy.metric) not in metrics:
             raise BadInput(

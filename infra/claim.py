@@ -132,7 +132,7 @@ def _refuse_changed_command(spec: JobSpec, last: ev.JobStarted | layout.Owner | 
         return
     # Another machine's folder says nothing, and each copy of a job that is sent has a new one.
     workdir = last.workdir if isinstance(last, ev.JobStarted) else spec.workdir
-    if all(Path(one).is_relative_to(sent_jobs()) for one in (workdir, spec.workdir)):
+    if any(Path(one).is_relative_to(sent_jobs()) for one in (workdir, spec.workdir)):
         workdir = spec.workdir
     if not same_command(last.command, workdir, spec.command, spec.workdir):
         raise BadInput(
@@ -140,7 +140,7 @@ def _refuse_changed_command(spec: JobSpec, last: ev.JobStarted | layout.Owner | 
             f"  before: {shlex.join(last.command)}  (in {workdir})\n"
             f"  now:    {shlex.join(spec.command)}  (in {spec.workdir})\n"
             "Add --resume to go on from its state, or --fresh to set that run aside. "
-            "Either goes before the script's name."
+            "With no job file, either goes before the script's name."
         )
 
 

@@ -30,6 +30,7 @@ _HEARTBEATS_PER_TIMEOUT = 6
 # Decisions that depend on the time are looked at again this often.
 _POLL_SECONDS = 0.05
 _FILES_SECONDS = 0.05
+_SLOW_RELEASE_SECONDS = 20.0
 
 
 class Controller:
@@ -43,6 +44,7 @@ class Controller:
         self._claim = claim
         self._changed = threading.Condition()
         self._lives: dict[str, str] = {}
+        self._blackout = -math.inf
         self._barred: set[str] = set()
         self._log = self.folder.log.open("ab", buffering=0)
         processes.remember(self.folder.controller_pid, os.getpid())
@@ -126,12 +128,16 @@ class Controller:
             self.closed.set()
 
     def _release_all(self) -> None:
+        slow = ev.Notice(reason="waiting for the provider to take back what the job holds")
+        (timer := threading.Timer(_SLOW_RELEASE_SECONDS, self.record, [slow])).start()
         try:
             self.provider.close()
         except ProviderError as error:
             advice = "It may still be billed: run `regrow down`"
             self.record(ev.Notice(reason=f"not all was given back: {error}. {advice}"))
             return
+        finally:
+            timer.cancel()
         for node in self.state.having("requested", "joined", "admitted", "lost"):
             self.record(ev.NodeReleased(node=node.id))
 
@@ -187,7 +193,9 @@ class Controller:
         with self._changed:
             if self.state.ended:
                 return
-            for lost in pool.overdue(self.state, self.spec, time.time(), silences):
+            now = time.time()
+            self._blackout = now if pool.is_blackout(self.spec, silences) else self._blackout
+            for lost in pool.overdue(self.state, self.spec, now, silences, self._blackout):
                 self.record(lost)
                 self._links.drop(lost.node)
             for warming in pool.spares_to_warm(self.state):

@@ -29,11 +29,22 @@ def pinned_to(certificate: str) -> ssl.SSLContext:
     return context
 
 
-def controller_answers(url: str, certificate: str) -> bool:
+def controller_answers(url: str, certificate: str) -> bool | None:
+    """None for one on another machine: a security group may hide it, so silence proves nothing."""
     where = urlsplit(url)
+    if not is_own(str(where.hostname)):
+        return None
     try:
         with socket.create_connection((where.hostname, where.port or 0), _HANDSHAKE_SECONDS) as raw:
             pinned_to(certificate).wrap_socket(raw).close()
+    except OSError:
+        return False
+    return True
+
+
+def is_own(host: str) -> bool:
+    try:
+        socket.create_server((socket.gethostbyname(host), 0)).close()
     except OSError:
         return False
     return True

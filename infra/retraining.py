@@ -4,7 +4,7 @@ import shutil
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from regrow.core import registry as records
 from regrow.core.errors import BadInput
@@ -15,9 +15,16 @@ from regrow.infra import specs, stopping
 from regrow.infra.claim import Claim, claim
 from regrow.infra.fingerprint import fingerprint
 from regrow.infra.providers import lookup
+from regrow.infra.providers.base import ProviderError
 from regrow.infra.registry import Registry
 
 _SCORING = "-score"
+
+
+class Candidate(NamedTuple):
+    place: str
+    step: int
+    ended_early: bool
 
 
 def require_section(spec: JobSpec) -> None:
@@ -54,7 +61,10 @@ class Retrainer:
         spec = self._spec
         specs.check_secrets(spec)
         for job in self.unfinished_jobs():  # after a crash, its nodes may still be training
-            stopping.end_strays(job, force=False)
+            try:
+                stopping.end_strays(job, force=False)
+            except ProviderError as error:
+                raise BadInput(f"The unfinished {job.name} could not be ended: {error}.") from None
         inputs = records.Inputs(
             data=self.policy.data,
             fingerprint=self.fingerprint(),
@@ -85,25 +95,28 @@ class Retrainer:
         return self.attempt
 
     @property
-    def current_place(self) -> str | None:
-        return self.registry.place_of(self.current.number) if self.current else None
+    def incumbent(self) -> Candidate | None:
+        if not (old := self.current):
+            return None
+        return Candidate(self.registry.place_of(old.number), old.step, old.ended_early)
 
     def claim_training(self) -> Claim:
-        start = self.current_place if self.attempt.warm_start else None
+        start = self.incumbent.place if self.incumbent and self.attempt.warm_start else None
         return self._claim(self.attempt.job, Retraining(init_from=start, export=True))
 
-    def claim_scoring(self, model: str) -> Claim:
-        return self._claim(
-            f"{self.attempt.job}{_SCORING}", Retraining(init_from=model, score_only=True)
-        )
+    def claim_scoring(self, model: Candidate) -> Claim:
+        last = model.step if model.ended_early else None
+        task = Retraining(init_from=model.place, score_only=True, last_step=last)
+        return self._claim(f"{self.attempt.job}{_SCORING}", task)
 
-    def promote(self, files: Path, step: int, value: float, beaten: float | None) -> int:
+    def promote(self, files: Path, model: Candidate, value: float, beaten: float | None) -> int:
         attempt = self.attempt
         version = records.Version(
             number=self.registry.number_for(attempt.job),
             time=time.time(),
             job=attempt.job,
-            step=step,
+            step=model.step,
+            ended_early=model.ended_early,
             inputs=attempt.inputs,
             metric=self.policy.metric,
             value=value,

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from prefect.artifacts import create_markdown_artifact
 
 from regrow.core import registry as records
-from regrow.infra.retraining import Retrainer
+from regrow.infra.retraining import Candidate, Retrainer
 from regrow.tasks.announcing import announce
 from regrow.tasks.stage import log, stage, title
 
 
 class Scores(NamedTuple):
     files: Path
-    step: int
+    model: Candidate
     candidate: float
     current: float | None
 
@@ -46,7 +46,7 @@ def promote(retrainer: Retrainer, scores: Scores) -> records.Attempt:
 def publish(name: str, retrainer: Retrainer, scores: Scores) -> None:
     attempt, policy = retrainer.attempt, retrainer.policy
     announce(f"model.{attempt.outcome}", name, f"{attempt.job}: {attempt.reason}")
-    rows = [f"| New, from {_plain(attempt.job)} | {scores.candidate:.6g} | {scores.step} |"]
+    rows = [f"| New, from {_plain(attempt.job)} | {scores.candidate:.6g} | {scores.model.step} |"]
     if retrainer.current:
         old = retrainer.current
         rows.append(f"| Version {old.number}, scored again | {scores.current:.6g} | {old.step} |")

@@ -37,6 +37,7 @@ class Loop:
     def restore(self) -> Iterator[Step]:
         """Load the state, and return the steps that are left."""
         host, start = self.host, self.host.start
+        self.total = min(self.total, host.retraining.last_step or self.total)
         if start is None:
             self._load_weights()
             first = max(self.total - 1, 0) if host.retraining.score_only else 0

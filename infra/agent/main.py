@@ -93,7 +93,9 @@ class Agent:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_SAVE_SECONDS):
                     await self._crew.pause()
-                    await self._save(msg.Save(rank=0))
+                    await self._crew.save(msg.Save(rank=0))
+            if self._storage:
+                await self._storage.settle(self._upload_seconds)
         await self._halt(msg.Halt(grace_seconds=_LAST_GRACE_SECONDS, final=True))
 
     async def _save(self, order: msg.Save) -> None:
@@ -116,7 +118,10 @@ class Agent:
     async def _finish(self, storage: "NodeStorage", finished: ev.WorkerFinished) -> None:
         """The node is released once the job has succeeded, so its files must be safe by then."""
         if problem := await storage.settle(self._upload_seconds):
-            error = f"the job has finished, but its last files are not in S3: {problem}"
+            error = (
+                f"the job has finished, but its last files are not in S3: {problem.rstrip('.')}. "
+                "Run it again to go on from the newest checkpoint that is"
+            )
             self._uplink.send(
                 ev.WorkerFailed(
                     generation=finished.generation,
@@ -154,7 +159,7 @@ class Agent:
     async def _answer(self, call: msg.Call) -> None:
         try:
             reply = await self._obey(call.order) or msg.Reply()
-        except (OSError, RuntimeError) as error:
+        except Exception as error:  # noqa: BLE001 - the controller must get a reply
             traceback.print_exc()
             reply = msg.Reply(error=f"{self._settings.node} failed at {call.order.kind}: {error}")
         self._uplink.send(reply.model_copy(update={"id": call.id}))

@@ -10,12 +10,13 @@ import boto3
 from boto3.exceptions import Boto3Error
 from botocore import exceptions as boto
 from botocore.config import Config
+from s3transfer.exceptions import S3DownloadFailedError
 
 from regrow.core.errors import BadInput
 from regrow.core.spec import JobSpec
 from regrow.core.text import one_line
 
-ERRORS = (boto.BotoCoreError, boto.ClientError, Boto3Error)
+ERRORS = (boto.BotoCoreError, boto.ClientError, Boto3Error, S3DownloadFailedError)
 Json = dict[str, Any]
 
 _ATTEMPTS = 5
@@ -89,6 +90,8 @@ def will_pass(error: BaseException) -> bool:
     if isinstance(error, boto.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         return status >= 500 or code_of(error) in _PASSING
+    if isinstance(error, S3DownloadFailedError):  # the object changed while it was read
+        return True
     network = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
     return isinstance(
         error, (*network, boto.CredentialRetrievalError, ConnectionError, TimeoutError)

@@ -81,6 +81,7 @@ class Machine:
         if not self.leaving:
             shutil.rmtree(folder, ignore_errors=True)
             with contextlib.suppress(Exception):
+                self.s3.delete_object(**self.at(ticket["at_work"]))
                 if self.read(key, ticket) == ticket:
                     log = (self.base / "boot.log").read_bytes()[-(2**18) :]
                     self.s3.put_object(**self.at(ticket["log"]), Body=log)

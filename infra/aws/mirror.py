@@ -4,6 +4,7 @@ import contextlib
 import threading
 from pathlib import Path
 
+from regrow.infra.aws.account import ERRORS, code_of
 from regrow.infra.aws.s3 import Prefix, is_inside
 from regrow.infra.shelf import FolderShelf, entry_of
 
@@ -41,8 +42,13 @@ class Mirror:
 
     def _take(self, name: str, tag: str | None) -> None:
         target, draft = self._folder / name, self._folder.with_name("incoming")
-        if tag:
-            self._remote.download(name, draft)
+        try:
+            if tag:
+                self._remote.download(name, draft)
+        except ERRORS as error:
+            if code_of(error) not in ("404", "NoSuchKey"):
+                raise
+            return  # deleted since it was listed
         if _tag_of(target) == self._here.pop(name, None):
             target.unlink(missing_ok=True)
             if tag:

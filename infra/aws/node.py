@@ -27,18 +27,19 @@ def main(folder: Path) -> None:
     ticket = Ticket.model_validate_json((folder / "ticket.json").read_bytes())
     spec = ticket.spec.model_copy(update={"workdir": str(folder / "code")})
     account, tools = Account(spec), folder / "venv/bin"
+    bucket = Prefix(account, f"s3://{ticket.bucket}")
     image_tools = Path(shutil.which(spec.python) or spec.python).parent
     path = spec.env.get("PATH", os.environ["PATH"])
     environment = {**os.environ, **spec.env, "PATH": f"{tools}:{image_tools}:{path}"}
     environment["VIRTUAL_ENV"] = str(tools.parent)
     if not (done := folder / "set-up").exists():  # or the machine has been rebooted
-        Prefix(account, f"s3://{ticket.bucket}").download(ticket.code, folder / "code.zip")
+        bucket.download(ticket.code, folder / "code.zip")
         bundle.extract(folder / "code.zip", Path(spec.workdir))
         _write_pip(tools)
         limit = spec.recovery.join_timeout
         if spec.setup:
             _run("setup", ["bash", "-ec", spec.setup], spec.workdir, environment, limit)
-        if missing := _missing_libraries():
+        if missing := _missing_libraries(ticket.torch):
             _run("pip", [str(tools / "pip"), "install", *missing], spec.workdir, environment, limit)
         done.touch()
     secret = account.client("ssm").get_parameter(Name=ticket.token_parameter, WithDecryption=True)
@@ -54,6 +55,7 @@ def main(folder: Path) -> None:
     handover = os.memfd_create("settings", 0)
     os.write(handover, f"{settings.model_dump_json()}\n{spec.model_dump_json()}".encode())
     sockets = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], network.interface(host))
+    bucket.write(ticket.at_work, b"")
     os.chdir(spec.workdir)
     agent = [sys.executable, "-P", "-u", "-m", "regrow.infra.agent", str(handover)]
     os.execve(agent[0], agent, WORKER_DEFAULTS | sockets | environment)
@@ -66,7 +68,7 @@ def _write_pip(tools: Path) -> None:
         (tools / name).chmod(0o755)
 
 
-def _missing_libraries() -> list[str]:
+def _missing_libraries(torch_version: str) -> list[str]:
     """An old torch is not upgraded, as the new one might not fit the image's CUDA driver."""
     invalidate_caches()
     found = {
@@ -77,7 +79,8 @@ def _missing_libraries() -> list[str]:
             f"regrow: this node has torch {torch.version}, and Regrow needs 2.11 or later. "
             "Install that in `setup`, or name another image or `python`"
         )
-    return [name for name, installed in found.items() if installed is None]
+    wanted = {"numpy": "numpy", "torch": f"torch=={torch_version}"}
+    return [wanted[name] for name, installed in found.items() if installed is None]
 
 
 def _run(what: str, words: list[str], folder: str, variables: dict[str, str], limit: float) -> None:

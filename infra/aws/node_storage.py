@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import shutil
 import time
 import uuid
@@ -105,24 +106,21 @@ class NodeStorage:
             self._report(saved)
 
     async def settle(self, seconds: float, *, uploads: bool = True) -> str | None:
-        """Wait until nothing is on this node alone. Returns what is wrong if something still is."""
-        uploader = self._uploader if uploads else None
-        problem: str | None = "the output folder is still being uploaded"
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                try:
-                    if self._mirror:
-                        await self._patiently(self._mirror.push)
-                    problem = None
-                except _FAILURES as error:
-                    problem = describe(error)
-                await self._uploaded(uploader)
-        return (uploader and uploader.problem) or problem
+        """Wait until nothing is on this node alone. Returns what is wrong if something still is.
+
+        A large upload may take any time. Only a failure after `seconds` ends the wait.
+        """
+        deadline, problem = time.monotonic() + seconds, None
+        try:
+            if self._mirror:
+                await self._patiently(self._mirror.push, deadline)
+        except _FAILURES as error:
+            problem = describe(error)
+        return (await self._uploaded(deadline) if uploads else None) or problem
 
     async def answer(self, request: msg.StoreRequest) -> msg.StoreReply:
         if request.action == "flush":
-            await self._uploaded(self._uploader)
-            return msg.StoreReply(error=self._uploader.problem if self._uploader else None)
+            return msg.StoreReply(error=await self._uploaded())
         try:
             if request.patient:
                 return await self._patiently(lambda: self._serve(request))
@@ -150,17 +148,20 @@ class NodeStorage:
         if self._mirror:
             self._mirror.pull()
 
-    async def _uploaded(self, uploader: Uploader | None) -> None:
-        while uploader and not uploader.idle:
+    async def _uploaded(self, deadline: float = math.inf) -> str | None:
+        if not (uploader := self._uploader):
+            return None
+        while not uploader.idle and uploader.last_failure < deadline:
             await asyncio.sleep(_POLL_SECONDS)
+        return uploader.problem
 
-    async def _patiently(self, work: Callable[[], T]) -> T:
+    async def _patiently(self, work: Callable[[], T], deadline: float = math.inf) -> T:
         told = False
         while True:
             try:
                 return await asyncio.to_thread(work)
             except ERRORS as error:
-                if not will_pass(error):
+                if not will_pass(error) or time.monotonic() > deadline:
                     raise
                 if not told:
                     self._report(ev.Notice(reason=f"waiting for S3: {describe(error)}"))

@@ -1,6 +1,5 @@
 """What is looked up and checked in AWS before a job is started there."""
 
-import socket
 from ipaddress import ip_address, ip_network
 from typing import Any
 from urllib.parse import urlsplit
@@ -61,27 +60,18 @@ def check(spec: JobSpec, provider: CloudProvider) -> JobSpec:
     with as_bad_input(f"provider.bucket is {aws.bucket}"):
         elsewhere = staging.live_controller()
     if elsewhere:
-        raise BadInput(
-            f"The job {spec.name} is already running in this bucket, controlled from "
-            f"{urlsplit(elsewhere).hostname}. Stop it there, or give this one another name."
-        )
+        raise BadInput(f"The job {spec.name} {elsewhere}, or give this one another name.")
     subnets = provider.check()
     if aws.controller_host:
-        _require_own(aws.controller_host)
+        if not network.is_own(aws.controller_host):
+            raise BadInput(
+                f"provider.controller_host: {aws.controller_host} is not an IPv4 address of this "
+                "machine. Name the one that the nodes can reach, or remove the key."
+            )
         return spec
     with as_bad_input("provider.subnets"):
         host = _address_in_vpc(staging.account, subnets)
     return spec.model_copy(update={"provider": aws.model_copy(update={"controller_host": host})})
-
-
-def _require_own(host: str) -> None:
-    try:
-        socket.create_server((socket.gethostbyname(host), 0)).close()
-    except OSError as error:
-        raise BadInput(
-            f"provider.controller_host: {host} is not an IPv4 address of this machine "
-            f"({error.strerror}). Name the one that the nodes can reach, or remove the key."
-        ) from None
 
 
 def _address_in_vpc(account: Account, subnets: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""The CloudFormation template, made ready for one bucket and this build."""
+"""The CloudFormation template, and the build that its host installs."""
 
 from pathlib import Path
 
@@ -9,11 +9,7 @@ from regrow.infra.aws.staging import control_folder, store_archive
 TEMPLATE = Path(__file__).with_name("stack.yaml")
 
 
-def prepare(bucket: str) -> str:
-    """Uploads the build for the controller host, and returns the template that names it."""
+def upload_build(bucket: str) -> str:
+    """Returns the wheel's URL, for the controller host."""
     with as_bad_input(f"--bucket {bucket}"):
-        build = store_archive(control_folder(Account(None), bucket) / "builds", *bundle.wheel())
-    text = TEMPLATE.read_text(encoding="utf-8")
-    for name, value in (("Bucket", bucket), ("Build", build)):
-        text = text.replace(f"\n  {name}:\n", f'\n  {name}:\n    Default: "{value}"\n', 1)
-    return text
+        return store_archive(control_folder(Account(None), bucket) / "builds", *bundle.wheel())

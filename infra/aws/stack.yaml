@@ -40,8 +40,6 @@ Resources:
     Properties:
       GroupDescription: Regrow nodes
       VpcId: !Ref Vpc
-      SecurityGroupEgress:
-        - {IpProtocol: "-1", CidrIp: 0.0.0.0/0}
   NodesFromNodes:
     Type: AWS::EC2::SecurityGroupIngress
     Properties:
@@ -55,6 +53,14 @@ Resources:
       GroupId: !Ref NodeSecurityGroup
       IpProtocol: "-1"
       DestinationSecurityGroupId: !Ref NodeSecurityGroup
+  # A group's first rule for outgoing traffic takes the place of the default one.
+  NodesToAnywhere:
+    Type: AWS::EC2::SecurityGroupEgress
+    DependsOn: NodesToNodes
+    Properties:
+      GroupId: !Ref NodeSecurityGroup
+      IpProtocol: "-1"
+      CidrIp: 0.0.0.0/0
   HostSecurityGroup:
     Type: AWS::EC2::SecurityGroup
     Properties:
@@ -251,6 +257,10 @@ Resources:
             Resource:
               - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/${Host}
               - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}::document/AWS-StartPortForwardingSession
+          - Sid: ForTheTunnelOnceOpen
+            Effect: Allow
+            Action: [ssm:ResumeSession, ssm:TerminateSession, ssmmessages:OpenDataChannel]
+            Resource: !Sub arn:${AWS::Partition}:ssm:*:*:session/${!aws:userid}-*
 
   HostTemplate:
     Type: AWS::EC2::LaunchTemplate

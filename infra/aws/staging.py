@@ -8,13 +8,18 @@ import contextlib
 import hashlib
 import os
 import tempfile
+import threading
+import time
+from importlib import metadata
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from botocore.exceptions import ClientError
 
 from regrow.core.command import parse_command
 from regrow.core.model import Model
 from regrow.core.spec import JobSpec
+from regrow.core.units import format_seconds
 from regrow.infra import bundle, network
 from regrow.infra.agent.settings import Dial
 from regrow.infra.aws.account import ERRORS, Account, code_of
@@ -25,6 +30,8 @@ from regrow.infra.shelf import sha256_of
 JOB_TAG = "regrow:job"
 BUCKET_TAG = "regrow:bucket"
 _CONTROL = "regrow/control"
+_ALIVE_SECONDS = 120.0
+_WRITES_WHILE_ALIVE = 6
 
 
 class _Controller(Model):
@@ -63,6 +70,9 @@ class Staging:
         self.tags = {**spec.aws.tags, JOB_TAG: spec.name, BUCKET_TAG: self.bucket}
         self._root = Prefix(self.account, f"s3://{self.bucket}")
         self._logs = f"regrow/logs/{spec.name}"
+        self._at_work = f"regrow/at-work/{spec.name}"
+        self._silent = threading.Event()
+        self._voice: threading.Thread | None = None
         self._record = f"controllers/{spec.name}"
         self._token = parameter_name("tokens", self.bucket, spec.name)
         self._spec = spec
@@ -85,11 +95,14 @@ class Staging:
         self._pattern = self._pattern or self._publish(dial)
         name = f"{self._pattern.id}-{node}"
         own = {"id": name, "node": node, "log": f"{self._logs}/{name}"}
+        own["at_work"] = f"{self._at_work}/{name}"
         return self._pattern.model_copy(update=own)
 
     def ended(self) -> set[str]:
         """The tickets whose agents have exited unasked, and left a log."""
-        return set(self._root.entries(self._logs))
+        with contextlib.suppress(*ERRORS):  # the machines' own status must be read all the same
+            return set((self._root / self._logs).entries())
+        return set()
 
     def fetch_log(self, ticket: str, target: Path) -> bool:
         with contextlib.suppress(*ERRORS, OSError):
@@ -99,13 +112,27 @@ class Staging:
         return False
 
     def live_controller(self) -> str | None:
-        found = self.control.read(self._record)
-        other = found and _Controller.model_validate_json(found[0])
+        """Says where the job is running, if it is. A controller keeps its record fresh."""
+        found, entry = self.control.read(self._record), (self.control / self._record).entry()
+        if not (found and entry):
+            return None
+        other = _Controller.model_validate_json(found[0])
+        alive = network.controller_answers(other.url, other.certificate)
+        if not (entry.time > time.time() - _ALIVE_SECONDS if alive is None else alive):
+            return None
         return (
-            other.url
-            if other and network.controller_answers(other.url, other.certificate)
-            else None
+            f"is already running in this bucket, controlled from {urlsplit(other.url).hostname}. "
+            f"Stop it there (a dead controller counts for {format_seconds(_ALIVE_SECONDS)})"
         )
+
+    def at_work(self) -> set[str]:
+        """The tickets whose agents are running, and so may have something to save."""
+        return set((self._root / self._at_work).entries())
+
+    def fall_silent(self) -> None:
+        self._silent.set()
+        if self._voice:
+            self._voice.join()
 
     def withdraw(self) -> None:
         try:
@@ -113,11 +140,20 @@ class Staging:
         except ClientError as error:
             if code_of(error) != "ParameterNotFound":
                 raise
-        self._root.delete([*self._root.entries(self._logs), self.key_of(self._record)])
+        traces = [*self._root.entries(self._logs), *self._root.entries(self._at_work)]
+        self._root.delete([*traces, self.key_of(self._record)])
+
+    def _keep_fresh(self, record: bytes) -> None:
+        while not self._silent.wait(_ALIVE_SECONDS / _WRITES_WHILE_ALIVE):
+            with contextlib.suppress(*ERRORS):
+                self.control.write(self._record, record)
 
     def _publish(self, dial: Dial) -> Ticket:
         spec, controller = self._spec, _Controller(url=dial.url, certificate=dial.certificate)
-        self.control.write(self._record, controller.model_dump_json().encode())
+        self.control.write(self._record, record := controller.model_dump_json().encode())
+        if not self._voice:
+            self._voice = threading.Thread(target=self._keep_fresh, args=[record], daemon=True)
+            self._voice.start()
         self.account.client("ssm").put_parameter(
             Name=self._token, Value=dial.token, Type="SecureString", Overwrite=True
         )
@@ -129,6 +165,8 @@ class Staging:
             build=build.removeprefix(f"{self._root.place}/"),
             requires=bundle.node_requirements(),
             log="",
+            at_work="",
+            torch=metadata.version("torch").partition("+")[0],
             job=spec.name,
             node="",
             bucket=self.bucket,

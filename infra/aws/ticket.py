@@ -11,11 +11,13 @@ class Ticket(Model):
     build: str
     requires: list[str]
     log: str
+    at_work: str
     job: str
     # Read by the build that the ticket names.
     node: str
     bucket: str
     code: str
+    torch: str  # for an image that has none, so that all nodes get the same
     token_parameter: str
     url: str
     certificate: str

@@ -1,6 +1,7 @@
 """Copies a node's checkpoints to S3 in a thread, for as long as that takes."""
 
 import contextlib
+import math
 import os
 import shutil
 import threading
@@ -37,6 +38,7 @@ class Uploader:
         report: Callable[[ev.Report], None],
     ) -> None:
         self.fence = layout.Fence()
+        self.last_failure = -math.inf
         self._store = store
         self._policy = policy
         self._outbox = outbox
@@ -72,7 +74,7 @@ class Uploader:
     @property
     def problem(self) -> str | None:
         """Why the newest checkpoint is not in S3."""
-        return self._problem or (None if self.idle else "the upload has not ended")
+        return self._problem
 
     def _is_kept(self, parcel: _Parcel) -> bool:
         return layout.is_milestone(self._policy, parcel.saved.step)
@@ -107,7 +109,7 @@ class Uploader:
                 if self._problem is None:  # once for an outage, however long
                     advice = "it is on the node's disk, and the upload is tried again"
                     self._fail(parcel, f"{describe(error).rstrip('.')}; {advice}")
-                self._problem = describe(error)
+                self._problem, self.last_failure = describe(error), time.monotonic()
                 with self._changed:
                     if self._waiting and not self._is_kept(parcel):
                         return

@@ -14,6 +14,10 @@ class ProviderError(Exception):
     """A request has failed. The message says why, in words for the user."""
 
 
+class LaunchRefused(ProviderError):
+    """The same request would be refused again."""
+
+
 class Provider(Protocol):
     """Every method is safe to repeat, and to call from any thread."""
 

@@ -13,15 +13,16 @@ from regrow.core.spec import JobSpec
 from regrow.core.survey import Survey
 from regrow.core.text import one_line
 from regrow.infra.agent.settings import Dial
-from regrow.infra.aws.account import ERRORS, describe, will_pass
+from regrow.infra.aws.account import ERRORS, code_of, describe, will_pass
 from regrow.infra.aws.staging import Staging
 from regrow.infra.home import JobFolder
-from regrow.infra.providers.base import Launch, ProviderError
+from regrow.infra.providers.base import Launch, LaunchRefused, ProviderError
 
 # Unless `recovery.stop_timeout` says otherwise, nodes with no controller get this long to save.
-ORPHAN_SAVE_SECONDS = 300.0
+ORPHAN_SAVE_SECONDS = 900.0
 _LONGEST_POLL_SECONDS = 5.0
 _CLOSE_SECONDS = 60.0
+_BUSY_SECONDS = 3600.0  # a cluster may have to finish starting before it can be deleted
 
 
 class NotNow(Exception):
@@ -60,10 +61,10 @@ class CloudProvider(ABC):
             reason = str(delay)
         except ERRORS as error:
             if not will_pass(error):
-                raise ProviderError(f"could not be started: {describe(error)}") from error
+                raise LaunchRefused(f"could not be started: {describe(error)}") from error
             reason = f"AWS is not answering: {describe(error)}"
         except BadInput as error:  # the user's folder has changed since it was checked
-            raise ProviderError(f"could not be started: {error}") from error
+            raise LaunchRefused(f"could not be started: {error}") from error
         for node in nodes:
             if node not in self._tickets:
                 yield ev.NodeDelayed(node=node, reason=reason)
@@ -75,21 +76,27 @@ class CloudProvider(ABC):
 
     def why_gone(self, node: str) -> str:
         log = self._folder.nodes / f"{node}.log"
-        if node in self._tickets and self.staging.fetch_log(self._tickets[node], log):
-            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-            return f"{one_line(last.removeprefix('regrow: '), 300)}; see {log}"
-        return self._gone.get(node, "it left no log")
+        if node not in self._tickets or not self.staging.fetch_log(self._tickets[node], log):
+            return (
+                f"it {self._gone.get(node, 'is gone')}, and left no log in S3. Its Python may lack "
+                "pip, or its subnet a way out; its console output says more"
+            )
+        *before, last = log.read_text(errors="replace").strip().splitlines() or [""]
+        said = f" after {before[-1]!r}" if before and last.startswith("regrow: `") else ""
+        return f"{one_line(last.removeprefix('regrow: ') + said, 400)}; see {log}"
 
     def close(self) -> None:
-        self._closed = True
-        deadline = time.monotonic() + _CLOSE_SECONDS
+        self._closed, began = True, time.monotonic()
         with self._lock, as_provider_error():
+            self.staging.fall_silent()
             while True:
                 try:
                     self._sweep(save=False, for_good=True)
                     break
                 except ERRORS as error:
-                    if not will_pass(error) or time.monotonic() > deadline:
+                    busy = code_of(error) == "ConflictException"
+                    patience = _BUSY_SECONDS if busy else _CLOSE_SECONDS
+                    if not will_pass(error) or time.monotonic() > began + patience:
                         raise
                 time.sleep(self.poll_seconds)
             self._machines.clear()
@@ -98,10 +105,9 @@ class CloudProvider(ABC):
     def end_strays(self, *, save: bool, for_good: bool) -> int:
         """End the nodes of this job's earlier runs, and return how many there were."""
         with as_provider_error():
-            # The job may since have been started from another machine.
-            ended = (
-                0 if self.staging.live_controller() else self._sweep(save=save, for_good=for_good)
-            )
+            if elsewhere := self.staging.live_controller():
+                raise ProviderError(f"it {elsewhere}")
+            ended = self._sweep(save=save, for_good=for_good)
         if for_good:
             self._folder.unreleased.unlink(missing_ok=True)
         return ended

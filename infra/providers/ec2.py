@@ -60,6 +60,7 @@ class Ec2Provider(CloudProvider):
         self._placed: dict[str, Choice] = {}
         self._unsure: dict[str, Choice] = {}  # a request whose reply never came
         self._refusals: Counter[str] = Counter()
+        self._unsupported: set[Choice] = set()
         self._unseen: dict[str, float] = {}
         self._lifecycle: bytes | None = None
 
@@ -103,18 +104,22 @@ class Ec2Provider(CloudProvider):
                 self.staging.control.delete(self._ticket_name(self._tickets[node]) for node in held)
 
     def _sweep(self, *, save: bool, for_good: bool) -> int:
-        self._terminate(self._machines.values())  # a listing may not show the newest
-        found = self._left()
-        if save and found:
+        try:
+            self._terminate(self._machines.values())  # a listing may not show the newest
+            found = self._left()
+        finally:
             # Without its ticket, a node saves and switches itself off.
-            self._tear_up_tickets()
-            deadline = time.monotonic() + (self._spec.recovery.stop_timeout or ORPHAN_SAVE_SECONDS)
-            while time.monotonic() < deadline and any(map(_is_alive, self._instances())):
-                time.sleep(self.poll_seconds)
+            self.staging.control.delete(self.staging.control.entries(self._ticket_folder))
+        deadline = time.monotonic() + (self._spec.recovery.stop_timeout or ORPHAN_SAVE_SECONDS)
+        while save and found and time.monotonic() < deadline and self._any_saving():
+            time.sleep(self.poll_seconds)
         self._terminate(found)
-        self._tear_up_tickets()
         self.staging.withdraw()
         return len(found)
+
+    def _any_saving(self) -> bool:
+        alive = {_tag(one, _TICKET_TAG) for one in self._instances() if _is_alive(one)}
+        return bool(alive & self.staging.at_work())
 
     def kill(self, machine: str) -> str:
         self._terminate([machine])
@@ -125,57 +130,84 @@ class Ec2Provider(CloudProvider):
         return self.staging.account.client("ec2")
 
     def _launch(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
-        for index, node in enumerate(nodes):
-            with self._lock:
-                if self._closed or node in self._tickets:
-                    continue
-                if index == 0:
-                    self._requests.require_begun()
-                ticket = self.staging.ticket(node, dial)
-                self.staging.control.write(
-                    self._ticket_name(ticket.id), ticket.model_dump_json().encode()
-                )
-                instance = self._find(ticket.id) if node in self._unsure else None
-                instance = instance or self._run(node, ticket.id)
-                name = instance["InstanceId"]
-                self._unseen[name], self._placed[node] = time.monotonic(), self._unsure.pop(node)
-                self._machines[node], self._tickets[node] = name, ticket.id
-            zone = instance["Placement"]["AvailabilityZone"]
-            yield ev.NodeLaunched(
-                node=node, machine=name, detail=f"{instance['InstanceType']} in {zone}"
-            )
+        if nodes:
+            self._requests.require_begun()
+        subnets = list(dict.fromkeys(choice.subnet for choice in self._requests.choices))
+        if self._stays_together and not self._machines and not self._unsure:
+            yield from self._find_room(nodes[: self._spec.nodes], dial, subnets[:-1])
+            subnets = subnets[-1:]
+        for node in nodes:
+            yield from self._launch_one(node, dial, subnets)
 
-    def _run(self, node: str, ticket: str) -> Json:
+    def _find_room(self, nodes: Sequence[str], dial: Dial, subnets: list[str]) -> Iterator[Launch]:
+        """Nodes that must share a subnet leave one that has no room for all of them."""
+        for subnet in subnets:
+            launched: list[Launch] = []
+            try:
+                for node in nodes:
+                    launched += self._launch_one(node, dial, [subnet])
+            except NotNow:
+                self.release(given_up := [one.node for one in launched])
+                self._refusals.update(given_up)
+                self._tickets = {n: t for n, t in self._tickets.items() if n not in given_up}
+                continue
+            except Exception:
+                yield from launched
+                raise
+            yield from launched
+            return
+
+    def _launch_one(self, node: str, dial: Dial, subnets: list[str]) -> list[Launch]:
+        with self._lock:
+            if self._closed or node in self._tickets:
+                return []
+            ticket = self.staging.ticket(node, dial)
+            self.staging.control.write(
+                self._ticket_name(ticket.id), ticket.model_dump_json().encode()
+            )
+            instance = self._find(ticket.id) if node in self._unsure else None
+            instance = instance or self._run(node, ticket.id, subnets)
+            name = instance["InstanceId"]
+            self._unseen[name], self._placed[node] = time.monotonic(), self._unsure.pop(node)
+            self._machines[node], self._tickets[node] = name, ticket.id
+        detail = f"{instance['InstanceType']} in {instance['Placement']['AvailabilityZone']}"
+        return [ev.NodeLaunched(node=node, machine=name, detail=detail)]
+
+    def _run(self, node: str, ticket: str, subnets: list[str]) -> Json:
         """Until EC2 has said yes or no, only the same request with the same token is sent."""
         tags = {"Name": f"{self._spec.name} {node}", **self.staging.tags}
         tags |= {_NODE_TAG: node, _TICKET_TAG: ticket}
         first = [self._unsure[node]] if node in self._unsure else []
-        refused = []
-        for choice in dict.fromkeys([*first, *self._choices()]):
+        refused = {}
+        for choice in dict.fromkeys([*first, *self._choices(subnets)]):
             request = self._requests.build(choice, tags) | {"UserData": self._user_data(ticket)}
-            self._unsure[node] = choice
+            request["ClientToken"], self._unsure[node] = f"{ticket}-{self._refusals[node]}", choice
             try:
-                reply = self._ec2.run_instances(
-                    **request, ClientToken=f"{ticket}-{self._refusals[node]}"
-                )
-                return dict(reply["Instances"][0])
+                return dict(self._ec2.run_instances(**request)["Instances"][0])
             except ClientError as error:
                 if code_of(error) not in _NO_CAPACITY:
                     raise
                 del self._unsure[node]
                 self._refusals[node] += 1
-                refused.append(f"{choice}: {code_of(error)}")
-        raise NotNow(f"EC2 has no capacity ({'; '.join(refused)})")
+                refused[choice] = code_of(error)
+                self._unsupported |= {choice} if refused[choice] == "Unsupported" else set()
+                if self._unsupported >= set(self._requests.choices):  # waiting would not help
+                    raise
+        said = "; ".join(f"{choice}: {code}" for choice, code in refused.items())
+        raise NotNow(f"EC2 has no capacity ({said})")
 
-    def _choices(self) -> list[Choice]:
+    @property
+    def _stays_together(self) -> bool:
+        return self._own.efa or self._own.placement_group is not None
+
+    def _choices(self, subnets: list[str]) -> list[Choice]:
         """Where the job's other nodes are comes first. EFA and placement groups allow no other."""
         used = {self._placed[node].subnet for node in self._machines.keys() - self._gone.keys()}
-        near = [choice for choice in self._requests.choices if choice.subnet in used]
-        if near and (self._own.efa or self._own.placement_group):
-            return near
-        order = list(dict.fromkeys(choice.instance_type for choice in self._requests.choices))
+        allowed = used if used and self._stays_together else set(subnets)
+        choices = [choice for choice in self._requests.choices if choice.subnet in allowed]
+        kinds = [choice.instance_type for choice in choices]
         return sorted(
-            self._requests.choices, key=lambda c: (order.index(c.instance_type), c not in near)
+            choices, key=lambda one: (kinds.index(one.instance_type), one.subnet not in used)
         )
 
     def _user_data(self, ticket: str) -> str:
@@ -185,9 +217,6 @@ class Ec2Provider(CloudProvider):
 
     def _ticket_name(self, ticket: str) -> str:
         return f"{self._ticket_folder}/{ticket}"
-
-    def _tear_up_tickets(self) -> None:
-        self.staging.control.delete(self.staging.control.entries(self._ticket_folder))
 
     def _instances(self) -> list[Json]:
         filters = [
@@ -205,17 +234,23 @@ class Ec2Provider(CloudProvider):
         }
 
     def _find(self, ticket: str) -> Json | None:
-        return next((one for one in self._instances() if _tag(one, _TICKET_TAG) == ticket), None)
+        alive = filter(_is_alive, self._instances())
+        return next((one for one in alive if _tag(one, _TICKET_TAG) == ticket), None)
 
     def _lost(self) -> list[str]:
         return [node for node in list(self._machines) if node in self._gone]
 
     def _refresh(self) -> dict[str, str]:
         """Returns the node of each running instance."""
-        machines = dict(self._machines)  # first, so that none is newer than the listing
+        with self._lock:  # or a launch could come between the listing and its reading
+            return self._read_listing(dict(self._machines))
+
+    def _read_listing(self, machines: dict[str, str]) -> dict[str, str]:
         listed = {one["InstanceId"]: one for one in self._instances()}
-        running = {}
+        running, ended = {}, self.staging.ended()
         for node, name in machines.items():
+            if self._tickets[node] in ended:
+                self._gone[node] = f"has stopped its agent on {name}"
             if instance := listed.get(name):
                 if not _is_alive(instance):
                     why = instance.get("StateReason", {}).get("Message", "no reason is given")

@@ -195,6 +195,11 @@ class Requests:
                 raise BadInput(
                     f"provider.{key} is required, as the launch template has no {field}."
                 )
+        if template.get("DisableApiTermination"):
+            raise BadInput(
+                f"provider.launch_template: {spec.launch_template} has termination protection, so "
+                "its nodes could not be given back. Use a version without it."
+            )
         if template.get("UserData") and not spec.lifecycle_script:
             raise BadInput(
                 f"provider.launch_template: {spec.launch_template} has user data, which Regrow's "

@@ -46,6 +46,7 @@ class HyperPodProvider(CloudProvider):
         self._adding: tuple[int, str] | None = None  # a request whose reply never came
         self._suspects: dict[str, float] = {}  # bad machines whose repair has not been asked for
         self._in_repair: dict[str, bool] = {}  # and whether each has been seen out of service
+        self._tried: list[str] = []
         self._was_there = False
         self._notes: list[str] = []
 
@@ -61,7 +62,8 @@ class HyperPodProvider(CloudProvider):
             )
         group, needed = self._cluster.group_in(cluster), self._spec.nodes
         if not described:
-            self._check_lifecycle(group)
+            with as_bad_input("SourceS3Uri in provider.cluster_config"):
+                self._cluster.lifecycle_files(group.get("LifeCycleConfig", {}))
         elif not _can_grow(cluster) and group["TargetCount"] < needed:
             raise BadInput(
                 f"nodes is {needed}, and the group {group['InstanceGroupName']} of {name} has "
@@ -136,15 +138,6 @@ class HyperPodProvider(CloudProvider):
             raise BadInput(f"HyperPod would not replace {machine}: {refused[machine]}.")
         return f"asked HyperPod to replace {machine}"
 
-    def _check_lifecycle(self, group: Json) -> None:
-        source, first = self._cluster.lifecycle_files(group.get("LifeCycleConfig", {}))
-        if source and first:
-            with source.as_bad_input("SourceS3Uri in provider.cluster_config"):
-                if first not in source.entries():
-                    raise BadInput(
-                        f"provider.cluster_config: {source.place} has no {first}. Upload it."
-                    )
-
     def _launch(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
         with self._lock:
             if self._closed or not nodes:
@@ -154,7 +147,8 @@ class HyperPodProvider(CloudProvider):
             listed, waiting = self._listed(cluster), list(nodes)
             tickets = self.staging.control.entries(self.staging.cluster_tickets(self._cluster.name))
             taken = {name.rpartition("/")[2] for name in tickets}
-            for machine in self._idle(listed):
+            # One on which a node has failed to start comes last.
+            for machine in sorted(self._idle(listed), key=self._tried.count):
                 if waiting and machine not in taken and self._take(waiting[0], machine, dial):
                     detail = f"{listed[machine]['InstanceType']} in {self._cluster.name}"
                     taken.add(machine)
@@ -205,6 +199,7 @@ class HyperPodProvider(CloudProvider):
         ):
             return False
         self._machines[node], self._tickets[node] = machine, ticket.id
+        self._tried.append(machine)
         return True
 
     def _ticket_name(self, machine: str) -> str:

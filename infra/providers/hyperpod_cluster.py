@@ -3,7 +3,7 @@
 import copy
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,10 @@ from regrow.infra.aws.s3 import Prefix, batches
 from regrow.infra.aws.staging import BUCKET_TAG, JOB_TAG, Staging
 from regrow.infra.providers.ec2_request import RECLAIMED_EARLY
 
-MOST_ADDED = 50
+_MOST_ADDED = 50
 _MOST_REPAIRED = 25
 _MOST_DELETED = 50  # the request's model allows 99 logical ids, and its text 50
+_MOST_SCRIPT_BYTES = 2**30
 _SCRIPT = "regrow_lifecycle.sh"
 
 
@@ -84,14 +85,7 @@ class Cluster:
 
     def nodes(self, group: str) -> dict[str, Json]:
         """By instance id. A node that has none yet is left out."""
-        found = self._staging.account.pages(
-            "sagemaker",
-            "list_cluster_nodes",
-            "ClusterNodeSummaries",
-            ClusterName=self.name,
-            InstanceGroupNameContains=group,
-            MaxResults=100,
-        )
+        found = self._list(InstanceGroupNameContains=group)
         return {one["InstanceId"]: one for one in found if one["InstanceGroupName"] == group}
 
     def is_ours(self, cluster: Json) -> bool:
@@ -121,16 +115,26 @@ class Cluster:
         assert self.is_ours(cluster)
         self._api.delete_cluster(ClusterName=cluster["ClusterArn"])
 
-    def lifecycle_files(self, lifecycle: Json) -> tuple[Prefix | None, str | None]:
-        """The group's own folder of scripts, and the one in it that starts them."""
-        first = lifecycle.get(_hook(lifecycle))
-        if not first:
-            return None, None
-        return Prefix(self._staging.account, lifecycle.get("SourceS3Uri", "")), str(first)
+    def lifecycle_files(self, lifecycle: Json) -> tuple[Prefix, list[str]]:
+        """The group's own scripts. They may be at the top of the bucket that Regrow uses too."""
+        source = Prefix(self._staging.account, lifecycle.get("SourceS3Uri", ""))
+        if not (first := lifecycle.get(_hook(lifecycle))):
+            return source, []
+        files = {
+            name: one for name, one in source.entries().items() if not name.startswith("regrow/")
+        }
+        which = f"provider.cluster_config: {source.place}"
+        if first not in files:
+            raise BadInput(f"{which} has no {first}. Upload it.")
+        if sum(one.size for one in files.values()) > _MOST_SCRIPT_BYTES:
+            raise BadInput(
+                f"{which} holds over 1 GiB. Give the lifecycle scripts a prefix of their own."
+            )
+        return source, list(files)
 
     def add(self, group: str, count: int, token: str) -> tuple[list[str], list[str]]:
         """The new nodes' logical ids, and what went wrong."""
-        wanted = [{"InstanceGroupName": group, "IncrementTargetCountBy": min(count, MOST_ADDED)}]
+        wanted = [{"InstanceGroupName": group, "IncrementTargetCountBy": min(count, _MOST_ADDED)}]
         reply = self._api.batch_add_cluster_nodes(
             ClusterName=self.name, ClientToken=token, NodesToAdd=wanted
         )
@@ -151,14 +155,7 @@ class Cluster:
 
     def logical_ids(self) -> dict[str, str]:
         """By instance id."""
-        found = self._staging.account.pages(
-            "sagemaker",
-            "list_cluster_nodes",
-            "ClusterNodeSummaries",
-            ClusterName=self.name,
-            IncludeNodeLogicalIds=True,
-            MaxResults=100,
-        )
+        found = self._list(IncludeNodeLogicalIds=True)
         return {one.get("InstanceId", ""): one.get("NodeLogicalId", "") for one in found}
 
     def repair(self, instances: Sequence[str], *, reboot: bool = False) -> dict[str, str]:
@@ -175,7 +172,16 @@ class Cluster:
         if not (arn := group.get("TrainingPlanArn")):
             return None
         name = arn.rpartition("/")[2]
-        if not (end := self._api.describe_training_plan(TrainingPlanName=name).get("EndTime")):
+        plan = self._api.describe_training_plan(TrainingPlanName=name)
+        # A plan may have a gap, and the nodes go at the end of the part that is in force.
+        parts = [
+            one for one in plan.get("ReservedCapacitySummaries", []) if one["Status"] == "Active"
+        ]
+        if not (
+            end := max(
+                (one["EndTime"] for one in parts or [plan] if "EndTime" in one), default=None
+            )
+        ):
             return None
         when = end - RECLAIMED_EARLY
         detail = (
@@ -187,13 +193,19 @@ class Cluster:
     def _api(self) -> Any:
         return self._staging.account.client("sagemaker")
 
+    def _list(self, **filters: Any) -> Iterator[Json]:
+        request = {"ClusterName": self.name, "MaxResults": 100, **filters}
+        return self._staging.account.pages(
+            "sagemaker", "list_cluster_nodes", "ClusterNodeSummaries", **request
+        )
+
     def _wrap_lifecycle(self, lifecycle: Json) -> Json:
         """A copy of the user's scripts, with one that runs theirs and starts Regrow's service."""
         folder = self._staging.control / f"lifecycle/{self.name}/{uuid.uuid4().hex[:12]}"
-        source, first = self.lifecycle_files(lifecycle)
-        for name in source.entries() if source else ():
-            assert source
+        source, names = self.lifecycle_files(lifecycle)
+        for name in names:
             folder.copy(name, source)
+        first = lifecycle.get(_hook(lifecycle))
         script = boot.lifecycle_script(self._spec, self._staging, self.name, first)
         folder.write(_SCRIPT, script.encode())
         return lifecycle | {"SourceS3Uri": f"{folder.place}/", _hook(lifecycle): _SCRIPT}

@@ -49,11 +49,19 @@ def end_orphans(folder: JobFolder, *, save: bool = True, then: JobSpec | None = 
     `then` is a run that is about to start. Its nodes are looked for even if none is known.
     """
     count, left = local.end_orphans(folder, save=save), unreleased(folder)
-    if left and not (then and then.provider == left.provider):
+    if left and not (then and _holder(then) == _holder(left)):
         count += cloud(left).end_strays(save=save, for_good=True)
     if then and then.aws:
         count += cloud(then).end_strays(save=save, for_good=False)
     return count
+
+
+def _holder(spec: JobSpec) -> list[object]:
+    """What decides which machines a job finds as its own."""
+    keys = ("kind", "region", "profile", "bucket", "cluster", "cluster_config")
+    own = {key: getattr(spec.provider, key, None) for key in keys}
+    # Each copy of a job that is sent has its files in another folder.
+    return [*(own | {"cluster_config": bool(own["cluster_config"])}).values()]
 
 
 def unreleased(folder: JobFolder) -> JobSpec | None:

@@ -14,9 +14,9 @@ from regrow.core import events as ev
 from regrow.core import survey
 from regrow.core.errors import BadInput
 from regrow.infra import network, nodes
-from regrow.infra.aws import preflight
+from regrow.infra.aws import preflight, staging
 from regrow.infra.aws.account import Account
-from regrow.infra.providers import ec2
+from regrow.infra.providers import ec2, lookup
 from regrow.infra.providers.base import ProviderError
 from regrow.infra.status import read_status
 
@@ -82,6 +82,51 @@ def test_efa_takes_every_network_card_and_keeps_the_job_in_one_subnet(aws, open_
     assert "SubnetId" not in request
     aws.fail("RunInstances", "InsufficientInstanceCapacity", 500)
     assert aws.ec2.subnets[1] not in launch(job, "node-2")[0].reason
+
+
+def test_nodes_that_must_share_a_subnet_leave_one_with_room_for_only_some(aws, open_job):
+    job, (small, large) = (
+        open_job(nodes=3, **aws.provider(placement_group="near")),
+        aws.ec2.subnets[:2],
+    )
+
+    def is_full(call):
+        return call.params["SubnetId"] == small and len(aws.ec2.instances()) == 2
+
+    aws.fail("RunInstances", "InsufficientInstanceCapacity", 500, when=is_full)
+    machines = [one.machine for one in launch(job, "a", "b", "c", "spare")]
+    assert [call.params["SubnetId"] for call in aws.made("RunInstances")] == [small] * 3 + [
+        large
+    ] * 4
+    assert (sorted(machines), job.provider.running()) == (
+        sorted(aws.ec2.instances()),
+        {*"abc", "spare"},
+    )
+
+
+def test_a_type_that_no_subnet_supports_is_not_waited_for(aws, open_job):
+    aws.fail("RunInstances", "Unsupported")
+    with pytest.raises(ProviderError, match="Unsupported"):
+        launch(open_job(**aws.provider()))
+
+
+def test_a_controller_out_of_reach_is_alive_while_its_record_is_fresh(aws, open_job, monkeypatch):
+    job = open_job(**aws.provider())
+    launch(job)
+    monkeypatch.setattr(network, "is_own", lambda _: False)
+    with pytest.raises(ProviderError, match="is already running"):
+        lookup.cloud(job.spec).end_strays(save=False, for_good=True)
+    monkeypatch.setattr(staging, "_ALIVE_SECONDS", -5)
+    job.provider.staging.fall_silent()
+    assert lookup.cloud(job.spec).end_strays(save=True, for_good=True) == 1
+
+
+def test_a_node_whose_start_fails_switches_itself_off(aws, open_job):
+    Path("boot.sh").write_text("exit 1")
+    job, aws.machines.enabled = open_job(**aws.provider(lifecycle_script="../boot.sh")), True
+    [launched] = launch(job)
+    wait_for(lambda: aws.ec2.instances("terminated") == [launched.machine])
+    assert "lifecycle_script exited with code 1" in job.provider.why_gone("node-1")
 
 
 def test_a_launch_template_is_pinned_and_its_interface_is_moved_to_our_subnet(aws, open_job):
@@ -244,9 +289,9 @@ def test_what_could_not_be_released_is_said_and_left_for_regrow_down(aws, open_j
     assert "job may still hold nodes" in site.regrow("stop", "job", "--force", code=1).stderr
     refusal.end()
     site.env["REGROW_HOME"] = str(tmp_path / "another home")
-    assert "ended 0 nodes" in site.regrow("down", "--force", "--job", "other.yaml").stdout
+    assert "is already running" in site.regrow("down", "--job", "other.yaml", code=1).stderr
     assert "controlled from 127.0.0.1" in site.regrow("run", "other.yaml", code=2).stderr
-    assert "ended 2 nodes" in site.regrow("down", "--force", "--job", "job.yaml").stdout
+    assert "ended 2 nodes" in site.regrow("down", "--job", "job.yaml").stdout
     assert aws.ec2.instances() == [spared.machine]
 
 

@@ -32,6 +32,7 @@ def replaced(aws):
     return [call.params["NodeIds"] for call in aws.made("BatchReplaceClusterNodes")]
 
 
+@pytest.mark.extended
 def test_a_job_heals_on_a_cluster_that_it_creates_and_then_deletes(aws, site):
     fields = to_create(aws, aws.hyperpod.config(NodeRecovery="None"))
     job = site.trainer(ENDLESS, nodes=2, **fields).start()
@@ -49,7 +50,7 @@ def test_a_job_heals_on_a_cluster_that_it_creates_and_then_deletes(aws, site):
 @pytest.mark.extended
 def test_jobs_take_turns_on_a_cluster_that_runs_the_printed_script(aws, site):
     fields = aws.provider("hyperpod", cluster="pod")
-    job = site.trainer(ENDLESS, **fields)
+    job = site.trainer(ENDLESS, recovery={"heartbeat_timeout": 1}, **fields)
     script = site.regrow("lifecycle", "job.yaml").stdout
     aws.hyperpod.CreateCluster(**aws.hyperpod.config(script=script, NodeRecovery="None"))
     [only] = nodes_with(job.start().until_training(), "active")
@@ -88,8 +89,9 @@ def test_the_configuration_is_passed_on_with_room_for_the_job_and_regrow_s_scrip
     aws.hyperpod.status = "Failed"
     with pytest.raises(ProviderError, match="the cluster pod has failed"):
         launch(job, 1)
+    busy = aws.fail("DeleteCluster", "ConflictException", times=2)
     job.close()
-    assert aws.hyperpod.cluster is None
+    assert (aws.hyperpod.cluster, busy.hits) == (None, 2)
 
 
 @pytest.mark.parametrize("whose", ["the user's", "another job's", "kept"])

@@ -36,6 +36,15 @@ def test_a_terminated_instance_is_replaced_and_the_weights_match(aws, site):
     assert_all_given_back(aws)
 
 
+def test_a_launch_that_ec2_refuses_is_bad_input(aws, site):
+    aws.fail("RunInstances", "InvalidGroup.NotFound")
+    assert (
+        "RunInstances failed with InvalidGroup"
+        in site.trainer({}, **aws.provider()).run(code=2).stderr
+    )
+    assert_all_given_back(aws)
+
+
 WHAT_A_NODE_HAS = """
 import json, os, pathlib, subprocess, torch, regrow
 
@@ -53,6 +62,7 @@ main()
 """
 
 
+@pytest.mark.extended
 def test_a_folder_becomes_a_running_node_and_no_secret_travels_with_it(aws, site):
     project = site.folder / "project"
     (project / "data").mkdir(parents=True)
@@ -97,18 +107,17 @@ def test_a_folder_becomes_a_running_node_and_no_secret_travels_with_it(aws, site
 @pytest.mark.parametrize(
     ("broken", "said"),
     [
-        ("setup", "`setup` exited with code 7"),
+        ("setup", "`setup` exited with code 7 after 'no such mount'"),
         ("lifecycle", "provider.lifecycle_script exited with code 7: no such mount"),
     ],
 )
-def test_a_node_that_cannot_start_says_why_and_switches_itself_off(aws, site, broken, said):
+def test_a_node_that_cannot_start_says_why(aws, site, broken, said):
     failing = "echo no such mount; exit 7"
     (site.folder / "boot.sh").write_text(failing if broken == "lifecycle" else "")
     fields = aws.provider(lifecycle_script="../boot.sh")
     job = site.trainer({}, setup=failing, **fields)
     assert said in job.run(code=1).stderr
     assert "no such mount" in (job.folder / "nodes/node-1.log").read_text()
-    assert all((root / "off").exists() for root in site.folder.glob("machines/*"))
     assert_all_given_back(aws)
 
 

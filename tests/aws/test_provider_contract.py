@@ -9,8 +9,10 @@ import pytest
 from harness import Site, wait_for
 from regrow.infra import nodes, processes
 
+REMOTE = [pytest.param(kind, marks=pytest.mark.extended) for kind in ("ec2", "hyperpod")]
 
-@pytest.fixture(params=["local", "ec2", "hyperpod"])
+
+@pytest.fixture(params=["local", *REMOTE])
 def job(request, aws, open_job, tmp_path):
     aws.machines.enabled = True
     fields = {}

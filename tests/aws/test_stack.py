@@ -5,6 +5,7 @@ Every test with the `aws` fixture also holds each call that it makes against the
 
 import ast
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -47,7 +48,7 @@ def rights_in_the_source():
 
 
 def test_the_policies_grant_what_the_code_calls_and_no_more():
-    by_aws = ("ForTheTunnel", "ForTheFirstSpotInstance")
+    by_aws = ("ForTheTunnel", "ForTheTunnelOnceOpen", "ForTheFirstSpotInstance")
     statements = [one for listed in policies.STATEMENTS.values() for one in listed]
     granted = {
         action for one in statements if one.get("Sid") not in by_aws for action in one["Action"]
@@ -67,7 +68,7 @@ def test_a_node_can_change_nothing_that_another_machine_runs_and_read_no_secret(
 
 def test_the_written_template_passes_cfn_lint_and_names_this_build(aws, tmp_path):
     site = Site(tmp_path)
-    assert "aws cloudformation deploy" in site.regrow("stack", "--bucket", "team-bucket").stdout
+    url = site.regrow("stack", "--bucket", "team-bucket").stdout.rpartition("Build=")[2].strip()
     lint = Path(sys.executable).with_name("cfn-lint")
     subprocess.run([lint, "--region", "us-east-1", "--template", "regrow-stack.yaml"], check=True)
     template = cfn_yaml.load("regrow-stack.yaml")
@@ -75,7 +76,7 @@ def test_the_written_template_passes_cfn_lint_and_names_this_build(aws, tmp_path
     subprocess.run(
         ["bash", "-n"], input=host["UserData"]["Fn::Base64"]["Fn::Sub"], text=True, check=True
     )
-    url = template["Parameters"]["Build"]["Default"]
+    assert re.fullmatch(template["Parameters"]["Build"]["AllowedPattern"], url)
     wheel = Path(Path(url).name)
     wheel.write_bytes(aws.read(url.removeprefix("s3://team-bucket/")))
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]

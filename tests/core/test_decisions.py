@@ -78,6 +78,43 @@ def test_a_check_that_still_fails_well_after_a_reboot_has_the_node_replaced(trai
     assert survey.judge(back, finding, 3600).repair == "replace"
 
 
+ON_AWS = JobSpec(
+    **SPEC.model_dump() | {"provider": {"kind": "hyperpod", "cluster": "a", "stack": "a"}}
+)
+
+
+def test_remote_nodes_that_all_fall_silent_are_given_time(training):
+    everyone = dict.fromkeys(training.nodes, 10.0)
+    assert not pool.is_blackout(SPEC, everyone)
+    assert not pool.is_blackout(ON_AWS, everyone | {"node-1": 0.4})
+    assert pool.is_blackout(ON_AWS, everyone)
+    assert not pool.overdue(training, ON_AWS, 100, everyone | {"node-1": 0.4}, last_blackout=95)
+    assert len(pool.overdue(training, ON_AWS, 100, everyone, last_blackout=30)) == 3
+    assert len(pool.overdue(training, ON_AWS, 100, dict.fromkeys(everyone, 61), 100)) == 3
+
+
+@pytest.mark.parametrize(("probe", "repair"), [("compute", "replace"), ("s3", "release")])
+def test_a_machine_is_not_replaced_for_a_mistake_in_the_job(training, probe, repair):
+    probes = [ev.Probe(name=probe, passed=False, detail="")]
+    state = apply(training, ev.NodeJoined(node="node-1", host="", pid=1))
+    state = apply(state, ev.NodeChecked(node="node-1", peer="", probes=probes))
+    state = apply(state, pool.judge_checks(state))
+    assert pool.repair_for(ON_AWS, state.nodes["node-1"]) == repair
+
+
+def test_a_job_stops_buying_machines_that_cannot_join(training):
+    state = replace(training, phase="placing")
+    for node in (training.free_nodes()[0].id, training.members[0]):
+        state = apply(state, ev.NodeLost(node=node, how="gone", reason=""))
+    kinds = []
+    for node in "abcdef":
+        state = apply(state, ev.NodeRequested(node=node, reason=""))
+        state = apply(state, ev.NodeLost(node=node, how="never_joined", reason="failed"))
+        kinds.append(recovery.decide(state, ON_AWS, 0).kind)
+    assert kinds == ["waiting"] * 5 + ["stop_requested"]
+    assert recovery.decide(state, SPEC, 0).kind == "waiting"
+
+
 def test_an_error_that_a_lost_node_explains_is_not_counted(training):
     lost = ev.NodeLost(time=100.1, node=training.members[1], how="link_dropped", reason="left")
     assert "diagnosed" not in decisions(training, failed(training, 0), now=100.1)

@@ -13,7 +13,7 @@ from regrow.core.errors import BadInput
 from regrow.core.spec import JobSpec
 from regrow.infra import registry as registries
 from regrow.infra.fingerprint import fingerprint
-from regrow.infra.retraining import Retrainer
+from regrow.infra.retraining import Candidate, Retrainer
 from regrow.infra.shelf import open_shelf
 
 
@@ -42,7 +42,7 @@ def begin(spec, force=False):
 def promote(retrainer):
     Path("export").mkdir(exist_ok=True)
     Path("export/model.safetensors").write_text(retrainer.attempt.job)
-    return retrainer.promote(Path("export"), 10, 0.5, None)
+    return retrainer.promote(Path("export"), Candidate("export", 10, False), 0.5, None)
 
 
 def test_a_fingerprint_follows_names_and_content_alone(spec, root):

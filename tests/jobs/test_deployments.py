@@ -146,6 +146,7 @@ def test_a_schedule_fires_under_regrow_serve_which_saves_its_jobs_when_it_stops(
         "not a cron expression"
         in site.regrow("schedule", example, "--cron", "daily", code=2).stderr
     )
+    assert "belongs to" in site.regrow("unschedule", "retrain", code=2).stderr
     assert "already running" in site.regrow("serve", code=2).stderr
     site.regrow("schedule", example, "--cron", "* * * * *")
     wait_for((site.home / "models/sensors/latest").exists, "the schedule to fire")
@@ -155,7 +156,7 @@ def test_a_schedule_fires_under_regrow_serve_which_saves_its_jobs_when_it_stops(
     form = server("deployments/name/train/train")["parameter_openapi_schema"]
     assert form["required"] == ["job_file"]
     assert all(field["description"] for field in form["properties"].values())
-    refused = server.end_of(server.start("train/train", job_file="absent.yaml"))
+    refused = server.end_of(server.start("train/train", job_file="/absent.yaml"))
     assert (refused["name"], "Cannot read the job file" in refused["message"]) == ("Refused", True)
 
     job = site.trainer(ENDLESS)

@@ -38,7 +38,7 @@ def train(run):
     with (CONTROLS / "entries").open("a") as entries:
         print(run.init_from and run.init_from.is_dir(), file=entries)
     for step in run.steps(
-        4, data=data, model=model, optimizer=optimizer, state={"average": average, "shadow": shadow}
+        9, data=data, model=model, optimizer=optimizer, state={"average": average, "shadow": shadow}
     ):
         if step.number == 3:
             (CONTROLS / "reached").touch()
@@ -54,6 +54,7 @@ def train(run):
             shadow.saved = {"weights": [model.weight.detach().clone()]}
         if step.number == 4:
             step.log(error=(model.weight - target).abs())
+            break
     run.log(average_error=(average.module.weight + shadow.saved["weights"][0] - 2 * target).abs())
 
 
