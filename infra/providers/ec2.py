@@ -1,6 +1,7 @@
 """Nodes that are EC2 instances, one each, launched for the job and found again by their tags."""
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -75,9 +76,8 @@ class Ec2Provider(CloudProvider):
             nodes = self._refresh()
             findings = [Finding(node, "gone", self._gone[node]) for node in self._lost()]
             for batch in batches(sorted(nodes), _MOST_STATUSES):
-                for status in self._ec2.describe_instance_status(InstanceIds=batch)[
-                    "InstanceStatuses"
-                ]:
+                reply = self._ec2.describe_instance_status(InstanceIds=batch)
+                for status in reply["InstanceStatuses"]:
                     findings += _findings(nodes[status["InstanceId"]], status)
             return Survey(findings, self._requests.end())
 
@@ -241,34 +241,32 @@ class Ec2Provider(CloudProvider):
         return [node for node in list(self._machines) if node in self._gone]
 
     def _refresh(self) -> dict[str, str]:
-        """Returns the node of each running instance."""
-        with self._lock:  # or a launch could come between the listing and its reading
-            return self._read_listing(dict(self._machines))
+        """Returns the node of each running instance. A slow listing holds up no launch."""
+        before = dict(self._machines)
+        listed, ended = {one["InstanceId"]: one for one in self._instances()}, self.staging.ended()
+        with self._lock:
+            known = dict(before.items() & self._machines.items())
+            for node, name in known.items():
+                if self._tickets[node] in ended:
+                    self._gone[node] = f"has stopped its agent on {name}"
+                self._note(node, name, listed.get(name))
+            # A second instance for one ticket would take the first one's name.
+            tickets = {self._tickets[node] for node in known}
+            others = [one for name, one in listed.items() if name not in known.values()]
+            twins = [one for one in others if _is_alive(one) and _tag(one, _TICKET_TAG) in tickets]
+            self._terminate(one["InstanceId"] for one in twins)
+        running = {name for name, one in listed.items() if one["State"]["Name"] == "running"}
+        return {name: node for node, name in known.items() if name in running}
 
-    def _read_listing(self, machines: dict[str, str]) -> dict[str, str]:
-        listed = {one["InstanceId"]: one for one in self._instances()}
-        running, ended = {}, self.staging.ended()
-        for node, name in machines.items():
-            if self._tickets[node] in ended:
-                self._gone[node] = f"has stopped its agent on {name}"
-            if instance := listed.get(name):
-                if not _is_alive(instance):
-                    why = instance.get("StateReason", {}).get("Message", "no reason is given")
-                    self._gone[node] = f"is {instance['State']['Name']} in EC2 ({name}: {why})"
-                elif instance["State"]["Name"] == "running":
-                    running[name] = node
-                self._unseen.pop(name, None)
-            elif time.monotonic() > self._unseen.get(name, float("inf")) + _UNSEEN_SECONDS:
+    def _note(self, node: str, name: str, instance: Json | None) -> None:
+        if instance is None:
+            if time.monotonic() > self._unseen.get(name, math.inf) + _UNSEEN_SECONDS:
                 self._gone[node] = f"never appeared in EC2 ({name})"
-        tickets = {self._tickets[node] for node in machines}
-        self._terminate(  # a second instance for one ticket would take the first one's name
-            name
-            for name, one in listed.items()
-            if _is_alive(one)
-            and _tag(one, _TICKET_TAG) in tickets
-            and name not in machines.values()
-        )
-        return running
+            return
+        self._unseen.pop(name, None)
+        if not _is_alive(instance):
+            why = instance.get("StateReason", {}).get("Message", "no reason is given")
+            self._gone[node] = f"is {instance['State']['Name']} in EC2 ({name}: {why})"
 
     def _terminate(self, instances: Iterable[str]) -> None:
         """One unknown instance fails a whole request: it is either too new, or long gone."""
