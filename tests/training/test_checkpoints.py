@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import trainer
 from harness import ROOT, assert_same, in_child
-from regrow.core.checkpoint import Fence
+from regrow.core.checkpoint import Fence, Fenced
 from regrow.core.errors import BadInput, StateLost
 from regrow.core.healing import HeldValues
 from regrow.core.messages import Plan
@@ -21,6 +21,7 @@ from regrow.training import ladder, store
 from regrow.training.encoding import decode, encode
 from regrow.training.parts import Misfit, Parts
 from regrow.training.snapshot import Head, Mark, Snapshot
+from regrow.training.tiers import Tiers
 from regrow.training.writer import Writer
 from saving import FENCE, save_and_die, snapshot_at, store_in
 
@@ -80,7 +81,7 @@ def test_a_writer_that_was_replaced_cannot_commit(tmp_path):
             checkpoints.raise_fence(Fence(epoch=1, generation=2))
         return FENCE
 
-    with pytest.raises(store.Fenced):
+    with pytest.raises(Fenced):
         checkpoints.save(snapshot_at(1), replaced_while_writing)
     assert checkpoints.folders() == {}
 
@@ -96,7 +97,7 @@ def test_any_damage_is_noticed_and_with_nothing_else_left_it_is_an_error(tmp_pat
     if harm == "delete":
         path.unlink()
     with pytest.raises(StateLost, match="step-00000005"):
-        ladder._load(plan_in(tmp_path), checkpoints, pytest.fail)
+        ladder._load(plan_in(tmp_path), Tiers(checkpoints, None, pytest.fail), pytest.fail)
     assert list(checkpoints.folders()) == [5]
 
 
