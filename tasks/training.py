@@ -1,6 +1,5 @@
 """The stages from one generation to the next."""
 
-import time
 from typing import Any
 
 from prefect.states import State
@@ -74,11 +73,9 @@ def _fault(job: Controller) -> State[Any] | None:
         return None
     hold_reports(job)
     # A victim often reports first, and the name should be the culprit's.
-    deadline = time.monotonic() + diagnosis.SETTLE_SECONDS
     job.wait_for(
-        lambda state: (
-            time.monotonic() > deadline or not all(map(diagnosis.is_victim, state.generation.signs))
-        )
+        lambda state: not all(map(diagnosis.is_victim, state.generation.signs)),
+        diagnosis.SETTLE_SECONDS,
     )
     generation = job.state.generation
     reason = diagnosis.describe(diagnosis.likeliest(generation.signs))

@@ -86,9 +86,7 @@ class Prefix:
     def entries(self, under: str = "") -> dict[str, Entry]:
         root = self._key("")
         return {
-            one["Key"].removeprefix(root): Entry(
-                one["Size"], one["LastModified"].timestamp(), one["ETag"]
-            )
+            one["Key"].removeprefix(root): _entry(one)
             for one in self._pages("list_objects_v2", "Contents", under)
             if not one["Key"].endswith("/")  # the console's stand-in for a folder
         }
@@ -98,7 +96,7 @@ class Prefix:
         found = self._s3.list_objects_v2(Bucket=self._bucket, Prefix=self._path, MaxKeys=1)
         for one in found.get("Contents", []):
             if one["Key"] == self._path:
-                return Entry(one["Size"], one["LastModified"].timestamp(), one["ETag"])
+                return _entry(one)
         return None
 
     def delete(self, names: Iterable[str]) -> None:
@@ -132,6 +130,10 @@ class Prefix:
     def _pages(self, operation: str, key: str, under: str) -> Iterator[dict[str, Any]]:
         prefix = self._key(under and f"{under}/")
         return self._account.pages("s3", operation, key, Bucket=self._bucket, Prefix=prefix)
+
+
+def _entry(listed: dict[str, Any]) -> Entry:
+    return Entry(listed["Size"], listed["LastModified"].timestamp(), listed["ETag"])
 
 
 def is_inside(name: str) -> bool:
