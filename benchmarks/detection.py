@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import measuring
 from measuring import CALM_STEPS, HERE, REGROW, Record, regrow_run, running
@@ -21,7 +22,8 @@ from regrow.infra import drills
 from regrow.infra.home import JobFolder
 from regrow.infra.status import read_status
 
-sys.path.append(str(HERE.parent / "tests"))
+sys.path += [str(HERE.parent / "tests"), str(HERE.parent / "tests" / "scripts")]
+import fake_nccl
 import namespaces
 
 AUDITS = 6
@@ -33,6 +35,7 @@ class Case:
     label: str
     drill: str = ""
     cut: str = ""
+    over_fake_nccl: Literal["", "hung GPU", "dead link"] = ""
     goal: float | None = None  # seconds
     script: tuple[str, ...] = ("with_api.py",)
 
@@ -44,6 +47,8 @@ CASES = [
     Case("Hung rank", drill="hang", goal=15),
     Case("Hung rank, with DDP", drill="hang", goal=15, script=("with_api.py", "--ddp")),
     Case("Hung rank, unmodified script", goal=15, script=("unmodified.py",)),
+    Case("Hung GPU, over the fake NCCL", over_fake_nccl="hung GPU", goal=30),
+    Case("Dead link, over the fake NCCL", over_fake_nccl="dead link", goal=30),
     Case("Slow node", drill="slow-node", goal=30),
     Case("Slow node, with DDP", drill="slow-node", goal=30, script=("with_api.py", "--ddp")),
     Case("NaN on one node", drill="nan"),
@@ -53,10 +58,11 @@ CASES = [
 
 @contextlib.contextmanager
 def staged(case: Case, folder: Path) -> Iterator[tuple[Record, Strike]]:
-    command = regrow_run(folder, list(case.script), spares=1)
+    env = fake_nccl.environment(folder / "nccl") if case.over_fake_nccl else {}
+    command = regrow_run(folder, list(case.script), spares=1, env=env)
     if not case.cut:
         with running(command, folder) as record:
-            yield record, lambda node: _drill(folder.name, case.drill, node)
+            yield record, lambda node: _drill(folder, case, node)
         return
     # This job starts a Prefect server of its own, where no other can reach it.
     subprocess.run([*REGROW, "down"], stdout=subprocess.DEVNULL, check=False)
@@ -66,13 +72,17 @@ def staged(case: Case, folder: Path) -> Iterator[tuple[Record, Strike]]:
         subprocess.run([*network.program(), "down"], stdout=subprocess.DEVNULL, check=False)
 
 
-def _drill(name: str, kind: str, node_id: str) -> None:
-    if kind:
-        drills.inject(JobFolder(name), kind, node_id)
-        return
-    # The drill needs `step.backward`, so this script is made to hang by a handler of its own.
-    [node] = [one for one in read_status(JobFolder(name)).nodes if one.id == node_id]
-    os.kill(node.worker_pids[0], signal.SIGUSR2)
+def _drill(folder: Path, case: Case, node_id: str) -> None:
+    job = JobFolder(folder.name)
+    [node] = [one for one in read_status(job).nodes if one.id == node_id]
+    if case.drill:
+        drills.inject(job, case.drill, node_id)
+    elif case.over_fake_nccl == "dead link":
+        fake_nccl.cut_link(folder / "nccl", node.pid)
+    else:
+        # The drill needs `step.backward`, so an unmodified script hangs in a handler of its own.
+        hang = fake_nccl.HANG_GPU if case.over_fake_nccl else signal.SIGUSR2
+        os.kill(node.worker_pids[0], hang)
 
 
 def one_fault(name: str, record: Record, strike: Strike, rank: int) -> float:

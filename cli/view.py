@@ -35,7 +35,7 @@ _STYLES: dict[type[ev.Event], str] = {
     ev.Diagnosed: "red",
     **dict.fromkeys([ev.NodeLost, ev.Waiting, ev.WarmingFailed, ev.Notice], "yellow"),
     **dict.fromkeys([ev.NodeDelayed, ev.NodeWarned, ev.NodeRecalled, ev.Suspected], "yellow"),
-    **dict.fromkeys([ev.TimeoutLengthened, ev.WitnessWanted, ev.Cleared], "yellow"),
+    **dict.fromkeys([ev.TimeoutLengthened, ev.WitnessWanted, ev.LinksProbed, ev.Cleared], "yellow"),
     **dict.fromkeys([ev.CheckpointFailed, ev.CheckpointSkipped, ev.StopRequested], "yellow"),
 }
 _ROLE_STYLES = {"active": "green", "spare": "cyan", "starting": "yellow"}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from regrow.core import events as ev
 from regrow.core import grading
-from regrow.core.check_spec import BUILT_IN_PROBES, CheckSpec, format_rate
+from regrow.core.check_spec import BUILT_IN_PROBES, NCCL_PROBES, CheckSpec, format_rate
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState, Node
 from regrow.core.units import count, format_seconds
@@ -20,11 +20,11 @@ _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
 # Healthy pairs differ by a factor of two, with their placement and with the peer's load.
 _SLOW_FACTOR = 4
-_LINK_PROBES = ("collective", "nccl")
+_PAIR_PROBES = ("collective", "nccl")
 # Any other check fails more often for a right, a firewall or a library than for the machine.
 _HARDWARE_PROBES = ("compute", "memory", "dcgm")
 # Until these have answered, nothing shows that the node could train.
-_ESSENTIAL_PROBES = ("agent", "gpus", "compute", "memory", "disk", "collective")
+_ESSENTIAL_PROBES = ("agent", "gpus", "compute", "memory", "disk", "collective", *NCCL_PROBES)
 
 
 class Pair(NamedTuple):
@@ -118,11 +118,11 @@ def _counts(state: JobState, failure: ev.Probe, checks: list[ev.NodeChecked]) ->
     last = checks[-1]
     peer = state.nodes.get(last.peer)
     shares_blame = peer is not None and peer.id != last.node and peer.status != "admitted"
-    return times >= CHECK_ATTEMPTS + (failure.name in _LINK_PROBES and shares_blame)
+    return times >= CHECK_ATTEMPTS + (failure.name in _PAIR_PROBES and shares_blame)
 
 
 def must_repeat(failure: ev.Probe) -> bool:
-    return failure.name in _LINK_PROBES or failure.name not in BUILT_IN_PROBES
+    return failure.name in ("collective", *NCCL_PROBES) or failure.name not in BUILT_IN_PROBES
 
 
 def _unanswered(check: ev.NodeChecked) -> list[ev.Probe]:
@@ -200,6 +200,19 @@ def _against_others(state: JobState, check: ev.NodeChecked, probe: ev.Probe) -> 
     median = statistics.median(rates)
     why = f"1/{_SLOW_FACTOR} of the others' median of {format_rate(median)}"
     return grading.against(probe, median / _SLOW_FACTOR, why)
+
+
+def plugin_warning(state: JobState, check: ev.NodeChecked) -> ev.Notice | None:
+    """Once, as a job's nodes have the same software."""
+
+    def doubt(one: ev.NodeChecked | None) -> str | None:
+        probes = one.probes if one else []
+        return next((probe.detail for probe in probes if probe.name == "aws-ofi-nccl"), None)
+
+    known = (one for node in state.nodes.values() for one in (*node.checks, node.admitted))
+    if not (found := doubt(check)) or found in map(doubt, known):
+        return None
+    return ev.Notice(reason=f"aws-ofi-nccl on {check.node}: {found}")
 
 
 def repair_after(check: ev.NodeChecked) -> ev.Repair:

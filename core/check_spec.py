@@ -9,8 +9,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from regrow.core.fields import Section, Text, split_command
 from regrow.core.units import Seconds, Whole
 
+NCCL_PROBES = ("nccl", "nccl-local", "nccl-network")
 # `agent` stands for a whole check that the node could not run.
-BUILT_IN_PROBES = ("agent", "gpus", "compute", "memory", "disk", "collective", "nccl", "dcgm", "s3")
+BUILT_IN_PROBES = (
+    *("agent", "gpus", "compute", "memory", "disk", "collective", "dcgm", "s3", "aws-ofi-nccl"),
+    *NCCL_PROBES,
+)
 _QUICK_STRESS_SECONDS = 0.1
 _GPU_STRESS_SECONDS = 5.0  # short, as a recovery with no spare waits for it
 _RATE = re.compile(r"(\d++\.?\d*+(?:e[+-]?\d+)?)\s*(?:(?:([kKMGT])(i?))?(B/s|bit/s|bps))?")

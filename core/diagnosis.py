@@ -61,9 +61,11 @@ def likeliest(signs: Sequence[Sign]) -> Sign:
     def weakness(sign: Sign) -> int:
         if isinstance(sign, ev.NodeLost):
             return 0
+        if hangs.is_in_nccl(sign):  # before errors, which the garbage of its abort can cause
+            return 3
         if sign.how in ("hang", "nonfinite", "corruption"):
             return 1
-        return 2 if sign.how == "signal" else 4 if is_victim(sign) else 3
+        return 2 if sign.how == "signal" else 5 if is_victim(sign) else 4
 
     return min(signs, key=weakness)
 
@@ -75,8 +77,23 @@ def is_news(signs: Sequence[Sign], sign: Sign) -> bool:
     return len(signs) < _ENOUGH_SIGNS and not is_victim(sign)
 
 
+def awaits_link_probes(state: JobState) -> bool:
+    """All that is known is that NCCL has hung or failed, which any one link can cause."""
+    generation = state.generation
+    if state.phase != "detecting" or state.closing or state.world_size == 1:
+        return False
+    sign = likeliest(generation.signs)
+    if isinstance(sign, ev.NodeLost) or generation.links_probed or generation.returned:
+        return False
+    # The first victim to report may be one that waited for gloo.
+    over_nccl = state.gpus_per_node > 0 or "NCCL" in sign.error
+    return hangs.is_in_nccl(sign) or (is_victim(sign) and over_nccl)
+
+
 def diagnose(state: JobState, spec: JobSpec, now: float) -> ev.Diagnosed | ev.NodeLost | None:
     """None while it is too early to say. A node that is found faulty is lost first."""
+    if awaits_link_probes(state):
+        return None
     sign = likeliest(state.generation.signs)
     if isinstance(sign, ev.NodeLost) and sign.how in ("faulty", "isolated"):
         reboot = pool.repair_for(spec, state.nodes[sign.node]) == "reboot" and spec.remote

@@ -4,7 +4,7 @@ from typing import Literal
 
 from regrow.core.model import Model
 
-JOURNAL_FORMAT = 3
+JOURNAL_FORMAT = 4
 
 Outcome = Literal["succeeded", "failed", "refused", "stopped"]
 Repair = Literal["reboot", "replace", "release"]
@@ -232,6 +232,12 @@ class WitnessWanted(Decision):
     kind: Literal["witness_wanted"] = "witness_wanted"
 
 
+class LinksProbed(GenerationEvent, Decision):
+    """NCCL has held up every rank, and probes between the nodes have shown none to be at fault."""
+
+    kind: Literal["links_probed"] = "links_probed"
+
+
 class NodeRetired(Decision):
     """It leaves the job by plan, with no rank and nothing that only it holds."""
 
@@ -380,6 +386,7 @@ class WorkerFailed(GenerationEvent, Reported):
     silent_seconds: float = 0.0  # since a rank that hangs last made progress
     place: str = ""  # the same for two hangs at one point of the script
     steady: bool = False  # asked twice, each of them gave the same answer
+    gpu: bool = False  # it is their GPUs that hang or, with no `ranks`, NCCL between all of them
 
 
 class WorkerReturned(GenerationEvent, Reported):

@@ -206,6 +206,11 @@ def _witness_wanted(state: JobState, event: ev.WitnessWanted) -> JobState:
     return _with_generation(replace(state, stood_in=True), witness=True)
 
 
+@_on(ev.LinksProbed)
+def _links_probed(state: JobState, event: ev.LinksProbed) -> JobState:
+    return _with_generation(state, links_probed=True)
+
+
 @_on(ev.NodeRetired)
 def _node_retired(state: JobState, event: ev.NodeRetired) -> JobState:
     state = _unsuspected(state, event.node)

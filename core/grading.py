@@ -1,7 +1,7 @@
 """From what a probe saw to one of three results: passed, failed or doubtful."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from regrow.core import events as ev
 from regrow.core.check_spec import format_rate
@@ -64,6 +64,15 @@ def against(probe: ev.Probe, least: float, why: str) -> ev.Probe:
         return probe
     detail = f"{format_rate(probe.bandwidth)} is under {format_rate(least)} ({why})"
     return probe.model_copy(update={"passed": False, "detail": detail})
+
+
+def worst_by_name(probes: Iterable[ev.Probe]) -> list[ev.Probe]:
+    """A doubt comes first, as a rank that could not take part makes the others fail."""
+    worst: dict[str, ev.Probe] = {}
+    for probe in probes:
+        both = worst.get(probe.name, probe), probe
+        worst[probe.name] = min(both, key=lambda one: (not one.doubtful, one.passed))
+    return list(worst.values())
 
 
 def fit_to_show(probe: ev.Probe, redact: Callable[[str], str]) -> ev.Probe:

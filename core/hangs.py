@@ -10,17 +10,20 @@ from regrow.core.vitals import RankVitals
 
 _LEAST_SECONDS = 10.0
 _STEPS_OF_PATIENCE = 10
+# A GPU that gets nowhere is not the script pausing, and the probes of the links have yet to follow.
+_GPU_STEPS_OF_PATIENCE = 2
+_MEMORY_SECONDS = 3600.0
 # A rank that may be working, or that nobody waits for, gets so many timeouts.
 LONG = 30
 _GROWTH = 6
 
 
 def _timeout(
-    state: JobState, spec: JobSpec, ranks: Sequence[RankVitals], step_seconds: float
+    state: JobState, spec: JobSpec, ranks: Sequence[RankVitals], step_seconds: float, steps: int
 ) -> float:
     """Of a script with its own loop, only the time between its collectives is known."""
     step = step_seconds if state.resilient else max(one.gap for one in ranks)
-    return spec.health.hang_timeout or max(_LEAST_SECONDS, _STEPS_OF_PATIENCE * step)
+    return spec.health.hang_timeout or max(_LEAST_SECONDS, steps * step)
 
 
 def judge(
@@ -36,12 +39,39 @@ def judge(
         return _hang(state, stopped, how, place="")
     if not all(one.pulse and not one.stopped for one in ranks):
         return None
-    limit = _timeout(state, spec, ranks, step_seconds)
+    limit = _timeout(state, spec, ranks, step_seconds, _GPU_STEPS_OF_PATIENCE)
+    if found := _judge_gpus(state, ranks, limit):
+        return found
+    limit = _timeout(state, spec, ranks, step_seconds, _STEPS_OF_PATIENCE)
     if late := [one for one in ranks if not one.waiting]:
         return _judge_late(state, late, len(ranks) - len(late), limit)
     if (seconds := min(one.unmoved for one in ranks)) > LONG * limit:
         how = f"has waited in a collective for {format_seconds(seconds)}, like every other rank"
-        return _hang(state, ranks, how, place="").model_copy(update={"ranks": []})
+        return _of_all(state, ranks, how, gpu=state.gpus_per_node > 0)
+    return None
+
+
+def _judge_gpus(
+    state: JobState, ranks: Sequence[RankVitals], limit: float
+) -> ev.WorkerFailed | None:
+    """Where the host stands says nothing of a GPU, so these hangs have no place in the script."""
+    if failed := [one for one in ranks if one.gpu == "failed"]:
+        return _of_all(state, failed, "was told by NCCL that a connection has failed", gpu=True)
+    if late := [one for one in ranks if not one.waiting]:
+        seconds = min(one.idle for one in late)
+        if seconds <= limit or any(one.gpu != "stalled" for one in late):
+            return None
+        how = f"has a GPU that has made no progress for {format_seconds(seconds)}"
+        found = _hang(state, late, how, place="").model_copy(update={"gpu": True})
+        # torch's record can be out of date. An abort shows which of several GPUs do hang.
+        return found if is_on_one_node(state, found) else _of_all(state, late, how, gpu=True)
+    started = [one for one in ranks if one.gpu == "in_collective"]
+    # In set-up the others may be starting a communicator, which takes minutes in a large job.
+    in_loop = all(one.pulse and one.pulse.looping for one in ranks)
+    seconds = min(one.unmoved for one in ranks)
+    if started and (in_loop or len(started) == len(ranks)) and seconds > limit:
+        how = f"has waited for NCCL for {format_seconds(seconds)}, and every other rank waits too"
+        return _of_all(state, started, how, gpu=True)
     return None
 
 
@@ -93,6 +123,18 @@ def _hang(state: JobState, ranks: Sequence[RankVitals], how: str, place: str) ->
     )
 
 
+def _of_all(
+    state: JobState, ranks: Sequence[RankVitals], how: str, *, gpu: bool
+) -> ev.WorkerFailed:
+    """It names no rank as the one that hangs."""
+    return _hang(state, ranks, how, place="").model_copy(update={"ranks": [], "gpu": gpu})
+
+
+def is_in_nccl(hang: ev.WorkerFailed) -> bool:
+    """Every rank is held up, and none is known to be the cause."""
+    return hang.gpu and not hang.ranks
+
+
 def is_on_one_node(state: JobState, hang: ev.WorkerFailed) -> bool:
     return len({state.node_of(rank) for rank in hang.ranks}) == 1
 
@@ -100,14 +142,22 @@ def is_on_one_node(state: JobState, hang: ev.WorkerFailed) -> bool:
 def is_the_jobs(state: JobState, hang: ev.WorkerFailed) -> bool:
     """Its ranks wait for each other, or it has paused there before."""
     again = hang.place and any(one.place == hang.place for one in state.hangs)
-    return bool(again or not hang.ranks)
+    return bool(again or not hang.ranks) or _hangs_any_gpu(state, hang)
+
+
+def _hangs_any_gpu(state: JobState, hang: ev.WorkerFailed) -> bool:
+    """Another node's GPU has hung since the last new step or, where none is reported, lately."""
+    seen = state.resilient and state.incident
+    since = seen.began if seen else hang.time - _MEMORY_SECONDS
+    earlier = (one for one in state.hangs if one.gpu and one.ranks and one.time >= since)
+    return hang.gpu and any(one.node != hang.node for one in earlier)
 
 
 def earlier_hang(state: JobState, hang: ev.WorkerFailed) -> str | None:
     """When its node has hung before, in a way that the script cannot explain."""
     elsewhere = {one.place for one in state.hangs if one.node != hang.node} - {""}
     elsewhere |= state.lengthened
-    if not is_on_one_node(state, hang) or hang.place in elsewhere:
+    if not is_on_one_node(state, hang) or hang.place in elsewhere or _hangs_any_gpu(state, hang):
         return None
     node = state.nodes[hang.node]
     for one in state.hangs:

@@ -140,6 +140,7 @@ class Check(Model):
     ranks: list[int]
     on_trial: bool
     nccl: bool = False  # too, if both have GPUs
+    several_nodes: bool = True  # the job may have, so that it needs a network
     again: bool = False  # the first check did not settle it, so the bandwidth is measured longer
 
 
@@ -177,6 +178,19 @@ class Reach(Model):
     kind: Literal["reach"] = "reach"
     peers: dict[str, Address]
     seconds: float
+
+
+class ProbeLinks(Model):
+    """All-reduce over NCCL among the node's GPUs, and from each to its twin on these peers.
+
+    The reply waits until the workers have left the generation, as one whose GPU hangs says so then.
+    """
+
+    kind: Literal["probe_links"] = "probe_links"
+    store: Address
+    peers: list[str]
+    gpus: int
+    halt: bool  # the workers have their own loop, and would keep their GPUs
 
 
 class Pause(Model):
@@ -266,6 +280,7 @@ Order = (
     | Assign
     | Interrupt
     | Reach
+    | ProbeLinks
     | Pause
     | Recall
     | Save

@@ -91,6 +91,7 @@ class Generation:
     ended: float | None = None
     diagnosis: ev.Diagnosed | None = None
     witness: bool = False  # one more node is wanted, to settle who is cut off
+    links_probed: bool = False
     saved: bool = False  # its last step, since it ended
 
 

@@ -4,7 +4,7 @@ Floating-point addition is not associative. The tree's shape depends only on the
 micro-batches, so any number of ranks adds the same numbers in the same order.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -46,3 +46,22 @@ def finish(span: range, sums: Mapping[range, T], add: Callable[[T, T], T]) -> T:
         return sums[span]
     left, right = halves(span)
     return add(finish(left, sums, add), finish(right, sums, add))
+
+
+def levels(span: range, subtrees: Sequence[range]) -> list[tuple[list[int], list[int]]]:
+    """The additions of `finish`, in rounds. Those of one round do not depend on each other.
+
+    A round has positions in `subtrees`, left and right. Each sum replaces its left term, so the
+    whole one ends at position 0.
+    """
+    rounds: list[tuple[list[int], list[int]]] = []
+
+    def add(left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]:
+        if (height := max(left[1], right[1])) == len(rounds):
+            rounds.append(([], []))
+        rounds[height][0].append(left[0])
+        rounds[height][1].append(right[0])
+        return left[0], height + 1
+
+    finish(span, {subtree: (position, 0) for position, subtree in enumerate(subtrees)}, add)
+    return rounds

@@ -17,6 +17,13 @@ _SLOW_BYTES_PER_SECOND = 1_000
 _BUSY_CORES = 0.1
 _GAPS_REMEMBERED = 20
 
+GpuState = Literal[
+    "stalled",  # it has a kernel to run, and gets nowhere
+    "in_collective",  # it has started one of NCCL's, which has not ended
+    "queued",  # NCCL has a collective, and torch does not record which have started
+    "failed",  # NCCL has reported an error
+]
+
 
 class Pace(Model):
     """Seconds of a step that a rank spends outside Regrow's collectives."""
@@ -49,6 +56,7 @@ class Pulse(Model):
     place: str = ""
     spinning: bool = False  # in a Python loop that calls nothing, or on a stuck kernel
     device_active: bool = False
+    gpu: GpuState | None = None
     socket_bytes: int = 0
     pace: Pace | None = None
 
@@ -77,6 +85,10 @@ class RankVitals(Model):
     @property
     def waiting(self) -> bool:
         return bool(self.pulse and self.pulse.waiting and not self.stopped)
+
+    @property
+    def gpu(self) -> GpuState | None:
+        return self.pulse.gpu if self.pulse else None
 
 
 class Tracker:
@@ -136,7 +148,8 @@ class Tracker:
     def vitals(self, rank: int, now: float) -> RankVitals:
         changes: dict[str, object] = {"source": None}
         if now > self.heard + MUTE_SECONDS:
-            changes |= {"waiting": False, "stack": self.dumped, "place": self.dumped_place}
+            changes |= {"stack": self.dumped, "place": self.dumped_place}
+            changes |= {"waiting": False, "gpu": None}
         elif self.pulse and self.pulse.waiting:  # a thousand of these would say nothing
             changes["stack"] = ""
         elif self._sightings:  # not the latest, which may be just past the end of a pause

@@ -117,6 +117,7 @@ class _Trial:
                 ranks=[rank for rank, holder in enumerate(pair) if holder == node],
                 on_trial=node in self.on_trial,
                 nccl=admission.tries_nccl(job.state, job.spec, pair) and not {*pair} & {*job.lent},
+                several_nodes=scaling.sizes(job.spec)[-1] > 1,
                 again=any(seen.checks for seen in self._before.values()),
             )
             self._replies[node] = job.call(node, order)
@@ -137,4 +138,5 @@ class _Trial:
             is_current = state.nodes[node] == self._before[node]
             return admission.graded(state, job.spec, checked) if is_current else None
 
+        job.decide(lambda state: admission.plugin_warning(state, checked))
         job.decide(unless_outdated)

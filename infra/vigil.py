@@ -11,6 +11,7 @@ from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.core.units import count, format_seconds
 from regrow.core.vitals import RankVitals
+from regrow.infra.nccl_links import LinkProber
 
 _FRESH_SECONDS = 2.0
 _LOOK_SECONDS = 0.2
@@ -25,6 +26,7 @@ class Vigil:
         self.beacons: dict[str, msg.Address] = {}
         self._spec = spec
         self._call = call
+        self._prober = LinkProber(call)
         self._vitals: dict[str, tuple[float, msg.Vitals]] = {}
         self._unheard: set[str] = set()
         self._next_look = self._next_round = self._round_ends = 0.0
@@ -39,7 +41,7 @@ class Vigil:
         self._vitals.pop(node, None)
 
     def look(self, state: JobState, step_seconds: float) -> list[ev.Event]:
-        if found := self._end_round(state):
+        if found := self._end_round(state) or self._prober.poll(state):
             return found
         if (now := time.monotonic()) < self._next_look:
             return []

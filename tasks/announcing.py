@@ -34,6 +34,7 @@ _WARNINGS = (
     ev.NodeRecalled,
     ev.TimeoutLengthened,
     ev.WitnessWanted,
+    ev.LinksProbed,
 )
 _NEWS = (
     ev.JobStarted,

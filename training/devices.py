@@ -3,8 +3,8 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NoReturn
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.utils.deterministic
@@ -12,12 +12,31 @@ import torch.utils.deterministic
 from regrow.core.failure import DEVICE_UNUSABLE
 
 
+class Utilization(NamedTuple):
+    """Percentages of the time. A kernel that is stuck runs, but does not touch memory."""
+
+    kernels: int = 0
+    memory: int = 0
+
+
 def claim_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
-    torch.cuda.set_device(index)
+    torch.cuda.set_device(index := _own_gpu())
     return torch.device("cuda", index)
+
+
+def _own_gpu() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+
+
+def utilization() -> Utilization:
+    """From NVML, so it works in any thread, however stuck CUDA is."""
+    if torch.cuda.is_initialized():
+        with suppress(Exception):  # NVML's own errors, too, say nothing
+            index = _own_gpu()
+            return Utilization(torch.cuda.utilization(index), torch.cuda.memory_usage(index))
+    return Utilization()
 
 
 def warm_up() -> None:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from regrow.core import tree
-from regrow.training import transfer
+from regrow.training import nccl, transfer
 from regrow.training.group import Place
 
 # The older name is deprecated from torch 2.13, and the newer is missing before it.
@@ -25,14 +25,14 @@ _FAN_OUT = 8
 Works = list[dist.Work | None]
 
 
-def has_tags(place: Place) -> bool:
-    return place.wire.type == "cpu"
+def has_tags() -> bool:
+    return not nccl.is_in_use()
 
 
 def sum_small(row: torch.Tensor, place: Place) -> torch.Tensor:
     """Up a wide tree and down again. gloo's all-reduce goes twice round a ring, at any size."""
     row = row.to(place.wire)
-    if not has_tags(place):
+    if not has_tags():
         dist.all_reduce(row)
         return row
     below = range(place.world_size)[place.rank * _FAN_OUT + 1 :][:_FAN_OUT]
@@ -47,6 +47,14 @@ def sum_small(row: torch.Tensor, place: Place) -> torch.Tensor:
     return total
 
 
+def _rows(positions: list[int], device: torch.device) -> slice | torch.Tensor:
+    """An index for these rows. Evenly spaced ones are a view, which needs no copy."""
+    step = positions[1] - positions[0] if positions[1:] else 1
+    if positions == list(range(positions[0], positions[-1] + 1, step)):
+        return slice(positions[0], positions[-1] + 1, step)
+    return torch.tensor(positions, device=device)
+
+
 class Exchange:
     """Each rank is sent one slice of every partial sum, finishes the tree for it, and shares it.
 
@@ -56,7 +64,7 @@ class Exchange:
     def __init__(
         self, place: Place, count: int, buckets: Sequence[slice], like: torch.Tensor
     ) -> None:
-        self.tagged = has_tags(place)
+        self.tagged = has_tags()
         self._rank, self._size, self._wire = place.rank, place.world_size, place.wire
         # Each rank starts with another, so that they do not all queue for the same.
         self._peers = [(self._rank + step) % self._size for step in range(1, self._size)]
@@ -66,6 +74,8 @@ class Exchange:
             for rank in range(self._size)
         ]
         self._spans = [span for of_rank in self._subtrees for span in of_rank]
+        levels = [] if self.tagged else tree.levels(self._span, self._spans)
+        self._levels = [tuple(_rows(side, self._wire) for side in level) for level in levels]
         self._buckets = buckets
         self._incoming = [
             like.new_empty(len(self._spans), len(like[one]) // self._size, device=self._wire)
@@ -76,7 +86,7 @@ class Exchange:
     def send(self, bucket: int, sums: Sequence[torch.Tensor]) -> None:
         """It waits for nothing. `sums`, of this rank's subtrees, must stay until `finish`."""
         incoming = self._incoming[bucket]
-        parts = dict(zip(self._spans, incoming, strict=True))
+        parts = dict(zip(self._spans, incoming, strict=True)) if self.tagged else {}
         slices = [row[self._buckets[bucket]].to(self._wire).view(self._size, -1) for row in sums]
         works: Works = []
         sends: Works = []
@@ -113,15 +123,16 @@ class Exchange:
                 self._add_up(parts, own)
                 all_sends += sends + [dist.isend(own, peer, tag=tag) for peer in self._peers]
             else:
-                own = self._incoming[bucket][0]
-                self._add_up(parts, own)
-                sharing.append(_all_gather(whole, own, async_op=True))
+                rows = self._incoming[bucket]
+                for left, right in self._levels:  # a kernel for each addition would be one a rank
+                    rows[left] += rows[right]
+                sharing.append(_all_gather(whole, rows[0], async_op=True))
         self._wait(sharing + all_sends)
         self._under_way.clear()
         result.copy_(gathered)
 
     def _add_up(self, parts: dict[range, torch.Tensor], out: torch.Tensor) -> None:
-        own = [parts[span] for span in self._subtrees[self._rank]] if self.tagged else []
+        own = [parts[span] for span in self._subtrees[self._rank]]
 
         def add(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
             # Never are both a rank's own, as it would have added them itself.

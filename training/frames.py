@@ -27,13 +27,13 @@ def describe(frame: FrameType) -> tuple[str, str]:
     return "".join(traceback.format_list(shown))[-_LONGEST_STACK:], place
 
 
-def is_waiting(frame: FrameType, *, pending: bool, on_gpu: bool) -> bool:
-    """For other ranks. `pending`: a collective has begun, and is not known to have ended."""
+def is_waiting(frame: FrameType, *, pending: bool) -> bool:
+    """For other ranks. `pending`: one of gloo's collectives has begun, and may not have ended."""
     file = frame.f_code.co_filename
     callers = [one.f_code.co_filename for one, _ in islice(traceback.walk_stack(frame), 5)]
     meeting = f"{_OURS}/training/group.py" in callers or file == f"{_OURS}/training/transfer.py"
     # gloo's collectives can end out of order, so one may seem pending when none is.
-    blocking = on_gpu or file.startswith(_TORCH) or "wait" in frame.f_code.co_names
+    blocking = file.startswith(_TORCH) or "wait" in frame.f_code.co_names
     return meeting or file.endswith(_COLLECTIVES) or (pending and blocking)
 
 

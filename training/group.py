@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -15,24 +15,12 @@ import torch
 import torch.distributed as dist
 
 from regrow.core.messages import ARRIVED_KEY, Address
-from regrow.core.units import format_seconds
-from regrow.training import devices, sockets
+from regrow.training import nccl, sockets
 
 # Faults are found from exits and heartbeats, so a collective may wait as long as a rank works.
 _FOREVER = timedelta(days=7)
 _REACH_STORE = timedelta(seconds=20)
 _GIVE_UP_SECONDS = 0.5
-_ABORT_SECONDS = 60.0
-_WITH_NCCL = "cpu:gloo,cuda:nccl"
-# Regrow finds faults and aborts the group. torch's own threads would end a survivor, and its state.
-_NCCL_LEFT_ALONE = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # the watchdog, for a collective that has failed
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # the watchdog, before the worker can report the error
-    "TORCH_NCCL_ENABLE_MONITORING": "0",  # the monitor, for a watchdog that is stuck
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # the monitor, at another rank's word
-    # After an error the watchdog sleeps four times this, and destroying the group waits for it.
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
-}
 
 
 @dataclass(frozen=True)
@@ -44,7 +32,7 @@ class Place:
     @property
     def wire(self) -> torch.device:
         """Where a tensor must be for a collective."""
-        return self.device if "nccl" in dist.get_backend_config() else torch.device("cpu")
+        return self.device if nccl.is_in_use() else torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -61,10 +49,10 @@ def start_unsupervised(device: torch.device) -> None:
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
         local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         distinct = device.type == "cuda" and local <= torch.cuda.device_count()
-        dist.init_process_group(_WITH_NCCL if distinct else "gloo")
+        dist.init_process_group(nccl.BACKEND if distinct else "gloo")
     else:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one rank needs no outside port
-        _start_alone(_WITH_NCCL if device.type == "cuda" else "gloo")
+        _start_alone(nccl.BACKEND if device.type == "cuda" else "gloo")
 
 
 def _start_alone(backend: str) -> None:
@@ -80,10 +68,11 @@ class Group:
         self._lock = threading.Lock()
         self._closed = False
         self._first_cut = math.inf
-        self._gpu: torch.device | None = None  # if the ranks use NCCL
-        self._aborted_groups: set[dist.ProcessGroup] = set()
-        # An aborted NCCL collective returns without an error, and its result means nothing.
-        self.aborted = False
+        self.nccl: nccl.Communicators | None = None  # if the ranks use it
+
+    @property
+    def aborted(self) -> bool:
+        return self.nccl is not None and self.nccl.aborted
 
     def form(self, place: Place, held_step: int | None) -> Meeting:
         """A peer that dies while the ranks connect leaves no socket to cut.
@@ -116,25 +105,18 @@ class Group:
         store.set_timeout(_FOREVER)
         self._require_uncut()  # by now the port may be another store's
         meeting = _meet(store, place, held_step)
-        if meeting.own_gpus:
-            self._gpu = place.device
-            torch.cuda.set_device(place.device)  # each thread has its own
-            os.environ.update(_NCCL_LEFT_ALONE)
-            # NCCL allows an abort from another thread only if no call blocks inside it.
-            os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")
+        self.nccl = nccl.Communicators(place.device) if meeting.own_gpus else None
         self._require_uncut()
         dist.init_process_group(
-            _WITH_NCCL if self._gpu else "gloo",
+            nccl.BACKEND if self.nccl else "gloo",
             store=store,
             rank=place.rank,
             world_size=place.world_size,
             timeout=_FOREVER,
         )
-        if self._gpu:
+        if self.nccl:
             self._require_uncut()
-            # torch cannot abort a communicator that waits for its peers to start theirs. Left to
-            # the first collective, that wait would last as long as the slowest rank's set-up.
-            dist.all_reduce(torch.zeros(1, device=self._gpu))
+            self.nccl.start()
         return meeting
 
     def _require_uncut(self) -> None:
@@ -148,26 +130,20 @@ class Group:
                 sockets.cut_group(self._earlier_sockets, self._store.port)
 
     def abort(self) -> None:
-        """The groups stay registered, so that the script's next collective fails as a victim's."""
         with self._lock:
-            if self._gpu and not self._closed:
-                self.aborted = True
-                groups = set(dist.distributed_c10d._world.pg_names) - self._aborted_groups
-                self._aborted_groups |= groups
-                _abort_together(groups)
+            if self.nccl and not self._closed:
+                self.nccl.abort()
 
-    def has_spoiled_results(self) -> bool:
-        """The host runs ahead of the GPU, where a collective may yet be aborted. So this waits."""
-        if self._gpu:
-            torch.cuda.current_stream(self._gpu).synchronize()
-        return self.aborted
-
-    def close(self) -> None:
+    def close(self) -> bool:
+        """False if NCCL does not let go, so that this process can form no other group."""
         self.cut()
         self.abort()
+        if self.aborted and self.nccl and not self.nccl.wait_for_abort():
+            return False
         with self._lock:
             self._closed = True
-            self._aborted_groups.clear()
+            if self.nccl:
+                self.nccl.forget_groups()
         if not dist.is_initialized():
             # A start that failed has used up the group's name, which newcomers will look for.
             # Only destroying a default group makes torch count from zero again.
@@ -175,26 +151,17 @@ class Group:
             _start_alone("gloo")
             sys.excepthook = hook
         dist.destroy_process_group()
-
-
-def _abort_together(groups: set[dist.ProcessGroup]) -> None:
-    """An abort can wait for the kernels of another group, such as a device mesh's, to end."""
-    with ThreadPoolExecutor(max(len(groups), 1), "regrow-abort") as threads:
-        # It raises on a broken device, which the main thread finds out for itself.
-        if wait([threads.submit(group.abort) for group in groups], _ABORT_SECONDS).not_done:
-            devices.exit_unusable(f"NCCL did not abort within {format_seconds(_ABORT_SECONDS)}")
+        return True
 
 
 def _meet(store: dist.Store, place: Place, held_step: int | None) -> Meeting:
     """Wait for every rank."""
     store.append("regrow/held", f"{json.dumps([place.rank, held_step])}\n")  # type: ignore[attr-defined]
-    if place.device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(place.device).uuid
-        if store.add(f"regrow/gpu/{gpu}", 1) == 1:
-            store.add("regrow/gpus", 1)
+    if (gpu := nccl.gpu_id(place.device)) and store.add(f"regrow/gpu/{gpu}", 1) == 1:
+        store.add("regrow/gpus", 1)
     if store.add(ARRIVED_KEY, 1) == place.world_size:
         store.set("regrow/complete", "")
     store.wait(["regrow/complete"])
     held = dict(map(json.loads, store.get("regrow/held").splitlines()))
-    own_gpus = place.device.type == "cuda" and store.add("regrow/gpus", 0) == place.world_size
+    own_gpus = gpu is not None and store.add("regrow/gpus", 0) == place.world_size
     return Meeting(store, [held[rank] for rank in range(place.world_size)], own_gpus)

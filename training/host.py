@@ -71,6 +71,9 @@ class Host:
         """Around Regrow's own collectives."""
         yield
 
+    def confirm(self) -> None:
+        """Leaves the function unless the collectives so far gave true results. All ranks call."""
+
     def leave_if_interrupted(self) -> None:
         """A point at which it is safe to leave the user's function."""
 

@@ -43,6 +43,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._mark: Mark | None = None
         self._step: Step | None = None
+        self._updating = False  # an optimizer has begun to, in this step
         self._rate_factor = rate.factor(self.parts.optimizers[0], self.host.overrides.lr)
         self.done = 0
 
@@ -78,6 +79,7 @@ class Loop:
         size, total = self.data.options.global_batch, None if self.total == UNKNOWN else self.total
         progress = Progress(generation=0, step=start.step, total=total, samples_per_step=size)
         micro_batch = self.data.options.own_micro_batch
+        host.confirm()
         host.restored(self._mark, progress, micro_batch, self._referee.weights, self.mesh)
         self.done = start.step
         return self._steps(start.step if broke else self.total)
@@ -148,6 +150,7 @@ class Loop:
     def _begin(self, number: int) -> Step:
         self.host.leave_if_interrupted()
         self.host.stepping(number)
+        self._updating = False
         seed_all(self.data.seed_for(number, "before"), self.data.device)
         assert self._mark
         return Step(
@@ -168,6 +171,8 @@ class Loop:
                 "all of its batches in every step."
             )
         if self.host.keeps_state:
+            self._confirm_gradients()
+            self.host.confirm()
             self._mark = Mark(self._capture(step.number))
             self.host.stepped(self._mark, step._totals)
         else:
@@ -189,8 +194,16 @@ class Loop:
                 "optimizer.step() was called inside step.micro_batches(). Call it after that loop, "
                 "when the gradients are those of the whole batch."
             )
+        if self._step and self._step._stage == "reduced":
+            self._confirm_gradients()
         if self._mark:
             self._mark.void()
+
+    def _confirm_gradients(self) -> None:
+        """The script may have reduced more, say to clip. Once a step, even with no update."""
+        if not self._updating:
+            self._updating = True
+            self.host.confirm()
 
     def _capture(self, step: int) -> Snapshot:
         self.mesh.reshard()

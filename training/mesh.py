@@ -1,5 +1,6 @@
 """How a model is spread over the ranks. What Regrow could not recover is refused here."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from regrow.core.errors import BadInput
-from regrow.training import shards
+from regrow.training import shards, torch_compat
 from regrow.training.group import Place
 
 _HANDLED = "Regrow handles fully_shard over all ranks, also as HSDP and over tensor parallelism."
@@ -53,13 +54,16 @@ class Mesh:
 def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, place: Place) -> Mesh:
     if any(type(one).__name__ == "FullyShardedDataParallel" for one in model.modules()):
         raise BadInput(f"run.steps: the model is wrapped in the first FSDP. {_HANDLED}")
+    if "torch.distributed.fsdp" in sys.modules:  # as in `shards.forget_meshes`
+        torch_compat.require_for_sharding()
     units = [one for one in model.modules() if hasattr(type(one), "_get_fsdp_state")]
     given = set(dist.get_process_group_ranks(group or dist.group.WORLD))
     if not units:
         _require_whole(model, len(given), place)
         return Mesh(place.rank, place.world_size)
     Mesh(0, 0, units).reshard()
-    ranks = _data_ranks(model, units)
+    with torch_compat.required("the parameter groups in FSDP's state"):
+        ranks = _data_ranks(model, units)
     if given != set(ranks):
         has = f"run.data's `group` has {len(given)}" if group else "run.data has no `group`"
         raise BadInput(

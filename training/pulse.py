@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import faulthandler
-import json
 import os
 import sys
 import threading
@@ -11,17 +10,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import torch
-
 from regrow.core.errors import BadInput
 from regrow.core.units import parse_seconds
-from regrow.core.vitals import STACK_SIGNAL, Pace, Pulse, Source
-from regrow.training import drills, frames, sockets
+from regrow.core.vitals import STACK_SIGNAL, GpuState, Pace, Pulse, Source
+from regrow.training import devices, drills, frames, nccl, recorder, sockets
 from regrow.training.link import Link
 
 _PULSE_SECONDS = 0.25
 # A script with its own loop counts as past its set-up after so many collectives.
 _SETTLED_COLLECTIVES = 10
+_ALWAYS_BUSY = 99  # per cent
 
 
 @dataclass
@@ -69,7 +67,7 @@ def start() -> None:
 def begin_generation() -> None:
     """A collective that a fault has cut short stays on record as pending."""
     board.done, board.looping, board.pace = 0, False, None
-    board.old_groups = frozenset(_groups())
+    board.old_groups = frozenset(recorder.read("gloo") | recorder.read("nccl"))
 
 
 def _beat(link: Link, over: threading.Event) -> None:
@@ -86,8 +84,8 @@ def _beat(link: Link, over: threading.Event) -> None:
 
 
 def _take(source: Source, before: int | None) -> Pulse:
-    groups = [one for name, one in _groups().items() if name not in board.old_groups]
-    completed = sum(max(last, 0) for _, last in groups)
+    over_gloo, over_nccl = _current(recorder.read("gloo")), _current(recorder.read("nccl"))
+    completed = sum(max(one.completed, 0) for one in over_gloo + over_nccl)
     pulse = Pulse(
         source=source,
         progress=completed + board.done,
@@ -99,39 +97,36 @@ def _take(source: Source, before: int | None) -> Pulse:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     if pulse.progress != before or frame is None:
         return pulse
-    pending = any(enqueued > last for enqueued, last in groups)
-    waiting = frames.is_waiting(frame, pending=pending, on_gpu=torch.cuda.is_initialized())
+    gpu, pending = _nccl_state(over_nccl), any(one.enqueued > one.completed for one in over_gloo)
+    waiting = gpu != "stalled" if gpu else frames.is_waiting(frame, pending=pending)
     (stack, place), spinning = frames.describe(frame), frames.is_spinning(frame)
     del frame  # or it would keep that function's tensors alive
-    busy, moving = (False, False) if waiting else _device_use()
+    used = devices.Utilization() if waiting else devices.utilization()
+    if not waiting and (used.memory or used.kernels >= _ALWAYS_BUSY):
+        gpu = None if used.memory else "stalled"
     facts = {
         "waiting": waiting,
         "stack": stack,
         "place": place,
-        "spinning": spinning or (busy and not moving),
-        "device_active": moving,
+        # A thread that waits for CUDA uses a whole core.
+        "spinning": spinning or gpu == "stalled" or bool(used.kernels and not used.memory),
+        "device_active": used.memory > 0,
+        "gpu": gpu,
         "socket_bytes": sockets.bytes_moved(),
     }
     return pulse.model_copy(update=facts)
 
 
-def _groups() -> dict[str, tuple[int, int]]:
-    """The last collective that each group has begun and ended, from torch's flight recorder."""
-    found = {}
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
-        # These are private. If they change, the stack alone says who waits.
-        with contextlib.suppress(AttributeError, TypeError, KeyError, ValueError, RuntimeError):
-            record = json.loads(getattr(torch._C._distributed_c10d, name)(False))
-            for group, status in record["pg_status"].items():
-                last = status["last_enqueued_collective"], status["last_completed_collective"]
-                found[name + group] = int(last[0]), int(last[1])
-    return found
+def _current(groups: dict[str, recorder.Status]) -> list[recorder.Status]:
+    return [one for name, one in groups.items() if name not in board.old_groups]
 
 
-def _device_use() -> tuple[bool, bool]:
-    """Whether a kernel runs, and whether it touches memory. One that is stuck does not."""
-    if torch.cuda.is_initialized():
-        with contextlib.suppress(Exception):  # NVML's own errors, too, say nothing
-            index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
-            return torch.cuda.utilization(index) > 0, torch.cuda.memory_usage(index) > 0
-    return False, False
+def _nccl_state(groups: list[recorder.Status]) -> GpuState | None:
+    """The host runs ahead, so only a collective that has started on the GPU waits for a peer."""
+    if groups and nccl.has_failed():
+        return "failed"
+    if not any(one.enqueued > one.completed for one in groups):
+        return None
+    if all(one.started < 0 for one in groups):
+        return "queued"
+    return "in_collective" if any(one.started > one.completed for one in groups) else "stalled"

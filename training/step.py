@@ -79,6 +79,7 @@ class Step:
         news = host.keeps_state and self._values.has_news()
         with host.collective():
             totals = self._reducer.finish(host.flags(self.number, news=news))
+            host.confirm()
             if totals.flags.news:
                 self._values.hear_news()
             self._data.settle(self.number, totals.tallies)

@@ -144,6 +144,10 @@ def load(folder: Path) -> Snapshot:
 
 def read(folder: Path) -> Snapshot:
     snapshot, files = Snapshot.allocate(read_head(folder)), unpickling.FolderReader(folder)
+    try:
+        files.read_metadata()  # torch 2.11 would not say what is wrong with it
+    except unpickling.Refused as refusal:
+        raise OSError(str(refusal)) from None
     _call_dcp(lambda: dcp.load(_nested(snapshot.tensors), storage_reader=files, no_dist=True))
     return snapshot
 

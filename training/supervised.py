@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+import torch
 from torch.distributed.c10d_logger import _c10d_logger
 
 from regrow.core import events as ev
@@ -86,6 +87,8 @@ class SupervisedHost(Host):
                 self.leave_if_interrupted,
             )
             found = ladder.find_state(held, meeting.held_steps)
+        if self.group.nccl and self.group.nccl.warning and not self.plan.attempt:
+            self.notice(self.group.nccl.warning)
         self.start, self._rung, self._source, self._why = found
         self._earlier = found.start.head.logged if found.start else {}
         self.mark = Mark(found.start.snapshot) if isinstance(found.start, Held) else None
@@ -135,6 +138,15 @@ class SupervisedHost(Host):
         if self.group.aborted:
             raise Interrupted
 
+    def confirm(self) -> None:
+        if not (nccl := self.group.nccl):
+            return
+        if nccl.is_confirmed:
+            nccl.join_barrier()  # without waiting, so that a fault just now costs this rank nothing
+            return
+        with self.collective():
+            nccl.confirm()
+
     def leave_if_interrupted(self) -> None:
         if self.interrupted:
             raise Interrupted
@@ -180,7 +192,9 @@ class SupervisedHost(Host):
         self.logged = dict(snapshot.head.logged[snapshot.step])
         self.mark, self.start = mark, None
         self._writer.weights = weights
-        self._stopwatch = Stopwatch(self._device, shared_machine=plan.shared_machine)
+        # Under FSDP every layer waits for the other ranks, so a slow one looks like the rest.
+        if not mesh.sharded:
+            self._stopwatch = Stopwatch(self._device, shared_machine=plan.shared_machine)
         self.audits &= not mesh.sharded  # no two ranks need have the same numbers to compare
         self._audits.enter(snapshot if self.audits and self.rank == 0 else None)
         with self.collective():
@@ -188,7 +202,7 @@ class SupervisedHost(Host):
         self._kept = Safekeeping(
             plan,
             self.rank,
-            self._make_keeper(share, came_from),
+            self._make_keeper(share, self._device, came_from),
             self._writer,
             self._tiers,
             self._link.send,
@@ -229,8 +243,6 @@ class SupervisedHost(Host):
             self._kept.keeper.reduced(step, flags, self.mark)
 
     def stepped(self, mark: Mark, totals: Totals) -> None:
-        if self.group.has_spoiled_results():
-            raise Interrupted
         assert self._kept
         self.mark, snapshot = mark, mark.taken
         self._earlier = snapshot.head.logged
@@ -238,19 +250,17 @@ class SupervisedHost(Host):
             self._kept.stepped(snapshot, totals.flags)
         values = snapshot.head.values.now
         self._report(values, self._stall_seconds, step=snapshot.step, loss=totals.loss)
-        assert self._stopwatch
         board = pulse.board
         board.done, board.looping = mark.taken.step, True
-        # Under FSDP every layer waits for the other ranks, so a slow one looks like the rest.
-        board.pace = None if self._kept.sharded else self._stopwatch.step() or board.pace
+        board.pace = (self._stopwatch.step() or board.pace) if self._stopwatch else None
         self._audit_in = mark.taken.step + 1 if totals.flags.audit else 0
         if totals.flags.stop:
             self.paused = True
             raise Interrupted
 
     def lap(self, kind: Lap, batches: int = 0) -> None:
-        assert self._stopwatch
-        self._stopwatch.lap(kind, batches)
+        if self._stopwatch:
+            self._stopwatch.lap(kind, batches)
 
     def notice(self, text: str) -> None:
         if self.rank == 0:
@@ -310,6 +320,10 @@ class SupervisedHost(Host):
             self._stopwatch.close()
 
     def returned(self) -> None:
+        """Its peers' last results are true if every rank gets past this, as the job requires."""
+        if self.group.nccl:
+            with self.collective():
+                self.group.nccl.finish()
         if self._kept:
             self._kept.returned()
 
@@ -329,18 +343,19 @@ class SupervisedHost(Host):
         with self._letting_go:
             return self._let_go()
 
-    def rescue(self, held: Snapshot | None) -> None:
+    def rescue(self, held: Snapshot | None, *, gpu_works: bool) -> None:
         """From another thread, as the process's last act. The main one must change nothing now."""
+        if self._kept and not gpu_works:
+            return
         self._letting_go.acquire()
         if snapshot := self.mark.freeze() if self.mark else held:
-            whole = Share(0, 1, sharded=False)
-            keeper = self._kept.keeper if self._kept else self._make_keeper(whole, None)
+            # Until the model has been restored, the state is in host memory.
+            whole, host = Share(0, 1, sharded=False), torch.device("cpu")
+            keeper = self._kept.keeper if self._kept else self._make_keeper(whole, host, None)
             keeper.hand_in(snapshot, broke=False)
 
-    def _make_keeper(self, share: Share, came_from: SetKey | None) -> Keeper:
-        return Keeper(
-            self.plan, self.rank, share, self._device, came_from, self.leave_if_interrupted
-        )
+    def _make_keeper(self, share: Share, device: torch.device, came_from: SetKey | None) -> Keeper:
+        return Keeper(self.plan, self.rank, share, device, came_from, self.leave_if_interrupted)
 
     def _let_go(self) -> Snapshot | None:
         snapshot, kept = self.mark.snapshot() if self.mark else None, self._kept

@@ -10,12 +10,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from regrow.core import diagnosis, failure
 from regrow.core import events as ev
 from regrow.core import messages as msg
-from regrow.training import devices, pulse, shards, sigterm
+from regrow.core.units import format_seconds
+from regrow.training import devices, nccl, pulse, shards, sigterm
 from regrow.training.audits import Audits
 from regrow.training.group import Place
 from regrow.training.link import Link
@@ -125,15 +126,22 @@ class Worker:
             waited = time.monotonic() - began
             if waited > _ABORT_AFTER_SECONDS:
                 host.group.abort()
-            if watch.is_wedged(freeing=self._freeing is host):
+            gpu = host.group.nccl
+            wedged = watch.is_wedged(freeing=self._freeing is host, over_nccl=gpu is not None)
+            if (gpu and gpu.has_hung_gpu) or (wedged and (not gpu or gpu.is_drained)):
                 self._hand_over(host)
             time.sleep(min(_CUT_AGAIN_SECONDS + waited / 10, 1))
 
-    def _hand_over(self, host: SupervisedHost) -> None:
-        """The main thread is lost. The state is not, and the next worker finds it in the vault."""
+    def _hand_over(self, host: SupervisedHost) -> NoReturn:
+        """This process is lost. Its state is not, and the next worker finds it in the vault."""
+        hung = host.group.nccl is not None and not host.group.nccl.is_drained
         try:
-            host.rescue(self._held)
+            if hung:
+                self._link.send(_hung_gpu(host))
+            host.rescue(self._held, gpu_works=not hung)
         finally:
+            if hung or not host.interrupted:
+                devices.exit_unusable("NCCL was aborted, and did not let go of it")
             os._exit(failure.WEDGED)
 
     def _take_part(self, join: msg.Join) -> None:
@@ -197,7 +205,8 @@ class Worker:
     def _close_group(self) -> None:
         if host := self._host:
             with devices.exiting_if_broken():
-                host.group.close()
+                if not host.group.close():
+                    self._hand_over(host)
             self._host = None
 
     def _keep_state(self, host: SupervisedHost) -> None:
@@ -224,6 +233,17 @@ class Worker:
         finally:
             if guarded:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _hung_gpu(host: SupervisedHost) -> ev.WorkerFailed:
+    seconds = format_seconds(nccl.RELEASE_SECONDS)
+    return ev.WorkerFailed(
+        generation=host.plan.generation,
+        how="hang",
+        error=f"has a GPU that still runs a kernel {seconds} after NCCL was aborted",
+        ranks=[host.rank],
+        gpu=True,
+    )
 
 
 def _set_apart(snapshot: Snapshot) -> None:

@@ -17,6 +17,7 @@ _TOLD = (
     ev.SignalSeen,
     ev.Diagnosed,
     ev.WitnessWanted,
+    ev.LinksProbed,
     ev.Waiting,
     ev.SaveRequested,
     ev.NodesPlaced,

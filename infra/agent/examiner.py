@@ -1,19 +1,23 @@
 """The agent's side of a node's check: it forks the probes, and outlasts one that hangs."""
 
 import asyncio
+import contextlib
+import itertools
 import shutil
 import signal
-from typing import Literal
+from collections.abc import Coroutine
+from typing import Any, Literal
 
 from regrow.core import events as ev
-from regrow.core import grading
+from regrow.core import grading, nccl_links
 from regrow.core import messages as msg
 from regrow.core.check_spec import CheckSpec
 from regrow.core.text import Redactor
 from regrow.core.units import format_seconds
 from regrow.infra.agent import probes
 from regrow.infra.agent.children import Template
-from regrow.infra.agent.link_probes import COLLECTIVE_SECONDS, Link
+from regrow.infra.agent.link_probes import BYTES, COLLECTIVE_SECONDS, Link
+from regrow.infra.agent.nccl_probes import MEETING_SECONDS, AllReduce
 from regrow.infra.agent.program_probes import Diag
 from regrow.infra.agent.runner import Errand
 
@@ -22,6 +26,10 @@ NODE_VARIABLE = "REGROW_NODE"
 _SLACK_SECONDS = 90.0
 _LINK_LIMITS = {"collective": 2 * COLLECTIVE_SECONDS, "nccl": 8 * COLLECTIVE_SECONDS}
 _MEASURE_SECONDS, _MEASURE_AGAIN_SECONDS = 0.03, 1.0
+_OWN_NCCL_SECONDS = 2 * COLLECTIVE_SECONDS
+# After a fault the workers get this long to free their GPUs, and the probes take little of them.
+_FREEING_SECONDS = 3.0
+_AFTER_FAULT_BYTES = 8 * 2**20
 
 
 class Examiner:
@@ -35,12 +43,25 @@ class Examiner:
         self._spec = spec
         self._node = node
         self._machine = probes.Machine(spec=spec, scratch=scratch, dedicated=dedicated)
-        self._current: asyncio.Task[msg.Findings] | None = None
+        self._current: dict[str, asyncio.Task[msg.Findings]] = {}
 
     async def check(self, order: msg.Check) -> msg.Findings:
-        if self._current:  # the controller has given up on it, and the two would spoil each other
-            self._current.cancel()
-        work = self._current = asyncio.create_task(self._check(order))
+        return await self._alone("check", self._check(order))
+
+    async def probe_links(self, order: msg.ProbeLinks, left: asyncio.Event) -> msg.Findings:
+        """`left` is set once the workers have left their generation."""
+        return await self._alone("links", self._probe_links(order, left))
+
+    def end_link_probes(self) -> None:
+        """A new generation needs the GPUs' memory."""
+        if probing := self._current.get("links"):
+            probing.cancel()
+
+    async def _alone(self, kind: str, probing: Coroutine[Any, Any, msg.Findings]) -> msg.Findings:
+        # The controller has given up on the last, and the two would spoil each other.
+        if last := self._current.get(kind):
+            last.cancel()
+        work = self._current[kind] = asyncio.create_task(probing)
         await asyncio.wait([work])
         if work.cancelled():
             return msg.Findings(probes=[grading.doubtful("agent", "a later check took over")])
@@ -58,6 +79,8 @@ class Examiner:
         longest = self._spec.stress_seconds(dedicated=dedicated, gpus=1)
         own = await self._probe("compute", self._machine, longest + _SLACK_SECONDS)
         found = [*own.probes, *links]
+        if dedicated and own.gpus:
+            found += await self._own_nccl(order, own.gpus)
         installed = shutil.which("dcgmi") is not None
         if level := self._spec.diag_level(dedicated=dedicated, installed=installed):
             diag = Diag(level=level)
@@ -73,6 +96,53 @@ class Examiner:
             *(self._probe(name, one, _LINK_LIMITS[name]) for one in halves)
         )
         return list(found[0].probes)
+
+    async def _own_nccl(self, order: msg.Check, gpus: int) -> list[ev.Probe]:
+        """It needs no peer, so it also tries the node that replaces one in a running job."""
+        first = AllReduce(
+            name="nccl-local",
+            store=order.store,
+            group=f"local {self._node}",
+            rank=0,
+            ranks=gpus,
+            gpu=0,
+            size=BYTES["nccl"],
+            seconds=_MEASURE_AGAIN_SECONDS if order.again else _MEASURE_SECONDS,
+            limit=_OWN_NCCL_SECONDS,
+        )
+        found = await self._all_reduce(_among_own_gpus(first)) if gpus > 1 else []
+        if not order.several_nodes and found:
+            return found
+        forced = {"name": "nccl-network", "group": f"network {self._node}", "over_network": True}
+        second = first.model_copy(update=forced | {"needs_fabric": order.several_nodes})
+        return found + await self._all_reduce(_among_own_gpus(second))
+
+    async def _probe_links(self, order: msg.ProbeLinks, left: asyncio.Event) -> msg.Findings:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(left.wait(), _FREEING_SECONDS)
+        own = AllReduce(
+            name=nccl_links.OWN_GPUS,
+            store=order.store,
+            group=self._node,
+            rank=0,
+            ranks=order.gpus,
+            gpu=0,
+            size=_AFTER_FAULT_BYTES,
+            limit=nccl_links.PROBE_SECONDS,
+        )
+        parts = _among_own_gpus(own) if order.gpus > 1 else []
+        for peer, gpu in itertools.product(order.peers, range(order.gpus)):
+            pair = sorted([self._node, peer])
+            place = {"group": f"{pair} {gpu}", "rank": pair.index(self._node), "ranks": 2}
+            parts.append(own.model_copy(update=place | {"name": peer, "gpu": gpu}))
+        return msg.Findings(probes=await self._all_reduce(parts))
+
+    async def _all_reduce(self, parts: list[AllReduce]) -> list[ev.Probe]:
+        """All at once. Of those that share a name, the one that says the least for the node."""
+        found = await asyncio.gather(
+            *(self._probe(one.name, one, 2 * MEETING_SECONDS + one.limit) for one in parts)
+        )
+        return grading.worst_by_name([probe for one in found for probe in one.probes])
 
     async def _probe(self, name: str, assignment: probes.Assignment, limit: float) -> msg.Findings:
         environment = self.secrets | {NODE_VARIABLE: self._node}
@@ -90,3 +160,7 @@ class Examiner:
         else:
             what = f"did not finish in {format_seconds(limit)}"
         return msg.Findings(probes=[grading.doubtful(name, "\n".join([what, *child.tail]))])
+
+
+def _among_own_gpus(probe: AllReduce) -> list[AllReduce]:
+    return [probe.model_copy(update={"rank": gpu, "gpu": gpu}) for gpu in range(probe.ranks)]

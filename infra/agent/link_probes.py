@@ -15,7 +15,7 @@ from regrow.core.messages import Address
 from regrow.core.model import Model
 
 COLLECTIVE_SECONDS = 30.0
-_BYTES = {"gloo": 4 * 2**20, "nccl": 256 * 2**20}
+BYTES = {"gloo": 4 * 2**20, "nccl": 256 * 2**20}
 _LEAST_ROUNDS = 3  # the first one also connects
 
 
@@ -46,7 +46,7 @@ def run(link: Link) -> list[ev.Probe]:
             dist.init_process_group(
                 backend, store=own, rank=link.rank, world_size=2, timeout=timeout
             )
-            rates.append(_measure(link, device, _BYTES[backend]))
+            rates.append(measure(device, BYTES[backend], link.seconds))
             _swap(own, link.rank, "done", 0)  # leaving early would fail the peer's half
             dist.destroy_process_group()
     except (RuntimeError, OSError, MemoryError) as error:
@@ -73,20 +73,20 @@ def _swap(store: dist.Store, rank: int, key: str, number: int) -> int:
     return int(store.get(f"{key}/{1 - rank}"))
 
 
-def _measure(link: Link, device: torch.device, size: int) -> float | None:
+def measure(device: torch.device, size: int, seconds: float) -> float | None:
     """Bytes a second in the quickest round, which other work disturbed least. None if wrong."""
     ramp = torch.arange(size // 8, device=device)
-    known, quickest, rounds = 3 * ramp, math.inf, 0
-    deadline = time.monotonic() + link.seconds
+    known, quickest, rounds = sum(range(dist.get_world_size() + 1)) * ramp, math.inf, 0
+    deadline = time.monotonic() + seconds
     while True:
-        values = ramp * (link.rank + 1)
+        values = ramp * (dist.get_rank() + 1)
         began = time.perf_counter()
         dist.all_reduce(values)
         values[-1].item()  # waits for a GPU
         took = time.perf_counter() - began
         rounds += 1
         more = rounds < _LEAST_ROUNDS or time.monotonic() < deadline
-        # Both must stop in the same round, and should report the same.
+        # All must stop in the same round, and should report the same.
         agreed = torch.tensor([took, more, not torch.equal(values, known)], device=device)
         dist.all_reduce(agreed, dist.ReduceOp.MAX)
         took, more, wrong = agreed.tolist()

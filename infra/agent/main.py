@@ -282,6 +282,8 @@ class Agent:
                 return msg.Reply(findings=await self._check(order))
             case msg.Reach():
                 return msg.Reply(reached=await self._beacon.reach(order))
+            case msg.ProbeLinks():
+                return msg.Reply(findings=await self._probe_links(order))
             case msg.Warm():
                 self._crew.warm(order)
             case msg.Assign():
@@ -328,6 +330,7 @@ class Agent:
                 self._storage = module.NodeStorage(self._spec, scratch, welcome, self._uplink.send)
 
     async def _assign(self, order: msg.Assign) -> None:
+        self._examiner.end_link_probes()
         self._lookout.begin(order.plan.generation)
         self._log_watch.begin(order.plan.generation)
         self._uplink.outlet.nodes = self._bedside.nodes = order.plan.nodes
@@ -366,6 +369,15 @@ class Agent:
                 return
             in_use = store.num_keys() > 0
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def _probe_links(self, order: msg.ProbeLinks) -> msg.Findings:
+        probing = asyncio.create_task(self._examiner.probe_links(order, left := asyncio.Event()))
+        if order.halt:
+            await self._crew.halt(msg.Halt(grace_seconds=_EXIT_SECONDS))
+        else:
+            await self._crew.pause(msg.Pause(final=False, flush=False))
+        left.set()
+        return await probing
 
     async def _check(self, order: msg.Check) -> msg.Findings:
         found = await self._examiner.check(order)

@@ -18,7 +18,7 @@ from regrow.core.check_spec import CheckSpec, UserProbe
 from regrow.core.messages import Findings
 from regrow.core.model import Model
 from regrow.core.units import count
-from regrow.infra.agent import link_probes, program_probes
+from regrow.infra.agent import link_probes, nccl_probes, program_probes
 
 _MATRIX_SIZE = 192
 _HADAMARD_SIZES = {"cpu": 128, "cuda": 4096}
@@ -39,7 +39,7 @@ class Machine(Model):
     dedicated: bool
 
 
-Assignment = Machine | link_probes.Link | program_probes.Diag | UserProbe
+Assignment = Machine | link_probes.Link | nccl_probes.AllReduce | program_probes.Diag | UserProbe
 
 
 class ProbeFailed(Exception):
@@ -52,6 +52,8 @@ def run(assignment: Assignment) -> Findings:
             return _examine(assignment)
         case link_probes.Link():
             return Findings(probes=link_probes.run(assignment))
+        case nccl_probes.AllReduce():
+            return Findings(probes=nccl_probes.run(assignment))
         case program_probes.Diag():
             return Findings(probes=[program_probes.run_diag(assignment)])
         case UserProbe():

@@ -8,6 +8,8 @@ WORKER_DEFAULTS = {
     "PYTHONUNBUFFERED": "1",
     # A preloaded library may ask whether there is a GPU. Asked of CUDA, that spoils every fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # Records which collectives have started, which tells a hung GPU from those that wait for it.
+    "TORCH_NCCL_ENABLE_TIMING": "1",
 }
 # Inherited from a launcher around Regrow itself, these would reach a spare's workers.
 RANK_VARIABLES = ("RANK", "ROLE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")

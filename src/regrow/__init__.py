@@ -38,9 +38,12 @@ _MODULES = {
     "storage_reader": "dcp_reader",
     "storage_writer": "dcp_writer",
 }
+_NEED_PRIVATE_NAMES = ("Run", "Step", "resilient", "storage_reader", "storage_writer")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'regrow' has no attribute {name!r}")
+    if name in _NEED_PRIVATE_NAMES:  # before an import could fail for lack of one
+        import_module("regrow.training.torch_compat").require_for_training()
     return getattr(import_module(f"regrow.training.{_MODULES[name]}"), name)

@@ -112,11 +112,31 @@ def test_a_user_s_probe_must_fail_twice(name, failures, lost):
     assert Ward("a").settle(lambda *_: next(results, {})).lost == lost
 
 
-@pytest.mark.parametrize("name", ["mine", "dcgm", "nccl"])
+@pytest.mark.parametrize("name", ["mine", "dcgm", "aws-ofi-nccl"])
 def test_a_doubtful_extra_probe_admits_the_node_and_is_mentioned(name):
     ward = Ward("a").settle(lambda *_: {"probes": [grading.doubtful(name, "hung")]})
     assert (ward.lost, len(ward.rounds)) == ({}, 1)
     assert f"doubtful ({name}: hung)" in ward.reasons["a"]
+
+
+@pytest.mark.parametrize("name", ["nccl", "nccl-local", "nccl-network"])
+@pytest.mark.parametrize("result", [grading.doubtful, grading.failed])
+@pytest.mark.parametrize(("times", "lost"), [(1, {}), (1000, {"b": "release"})])
+def test_a_replacement_is_refused_if_nccl_hangs_or_fails_again(name, result, times, lost):
+    ward = Ward("a", REMOTE).settle()
+    ward.record(ev.NodesPlaced(members=["a"], reason=""))
+    ward.join("b")
+    results = iter([{"probes": [link(FAST), result(name, "no answer")]}] * times)
+    assert ward.settle(lambda *_: next(results, {})).lost == lost
+    assert len(ward.rounds) > 2
+
+
+def test_an_old_plugin_is_warned_of_once():
+    ward, probes = Ward("ab"), [grading.doubtful("aws-ofi-nccl", "release 1.13.2 can crash")]
+    first, second = (ev.NodeChecked(node=node, peer=node, probes=probes) for node in "ab")
+    assert "on a: release 1.13.2" in admission.plugin_warning(ward.state, first).reason
+    ward.record(first)
+    assert admission.plugin_warning(ward.state, second) is None
 
 
 UNCLEAR = [{"probes": [grading.doubtful("compute", "hung")], "platform": ""}, {"gpus": 0}]

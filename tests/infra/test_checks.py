@@ -12,7 +12,7 @@ from harness import Site, read_lines, wait_for
 from probing import HANGS, ail, doubts, shell
 from regrow.core import admission
 from regrow.infra import nodes, specs, trials
-from regrow.infra.agent import probes
+from regrow.infra.agent import nccl_probes, probes
 from regrow.infra.claim import claim
 from regrow.infra.controller import Controller
 
@@ -168,3 +168,28 @@ def test_a_gpu_on_the_bus_is_expected_of_a_machine_that_the_node_has_to_itself(m
     assert not probes.is_fitted(dedicated=True)  # CUDA_VISIBLE_DEVICES hides it on purpose
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert probes.is_fitted(dedicated=True)
+
+
+@pytest.mark.parametrize(
+    ("driver", "layer", "state", "in_container", "fabric"),
+    [
+        ("efa", "Unknown", "4: ACTIVE", True, "EFA"),
+        ("efa", "Unknown", "4: ACTIVE", False, None),
+        ("mlx5_core", "InfiniBand", "4: ACTIVE", True, "InfiniBand"),
+        ("mlx5_core", "InfiniBand", "1: DOWN", True, None),
+        ("mlx5_core", "Ethernet", "4: ACTIVE", True, None),
+    ],
+)
+def test_the_fast_network_that_a_node_can_use(
+    monkeypatch, driver, layer, state, in_container, fabric
+):
+    adapter = Path("verbs/uverbs0/device")
+    (port := adapter / "infiniband/adapter_0/ports/1").mkdir(parents=True)
+    (port / "link_layer").write_text(f"{layer}\n")
+    (port / "state").write_text(f"{state}\n")
+    (adapter / "driver").symlink_to(f"../../drivers/{driver}")
+    Path("dev").mkdir()
+    Path("dev/uverbs0" if in_container else "dev/rdma_cm").touch()
+    monkeypatch.setattr(nccl_probes, "_VERBS", Path("verbs"))
+    monkeypatch.setattr(nccl_probes, "_DEVICES", Path("dev"))
+    assert nccl_probes._fabric() == fabric

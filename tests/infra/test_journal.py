@@ -23,6 +23,7 @@ FORMAT_1 = ROOT / "tests/fixtures/journal-1.jsonl"
         (2, ("stopped", 608, 1, 3)),
         ("2-simulated", ("succeeded", 517, 3, 1)),
         (3, ("succeeded", 35, 1, 0)),
+        (4, ("succeeded", 0, 1, 0)),
     ],
 )
 def test_each_format_opens_whole(version, facts):

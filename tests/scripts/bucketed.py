@@ -21,7 +21,7 @@ STEPS = 2
 def use_small_buckets(tagged):
     """Without tags, gloo carries the collectives that NCCL would."""
     exact.BUCKET_BYTES = 256
-    exchange.has_tags = lambda _: tagged
+    exchange.has_tags = lambda: tagged
 
 
 def run_trainer(text, tagged):

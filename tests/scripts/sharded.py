@@ -1,4 +1,4 @@
-"""A script whose model is plain, or sharded in one of three ways. It stages faults as trainer does.
+"""A script whose model is plain, in DDP, or sharded in one of three ways. It stages faults as trainer does.
 
 No size divides evenly, a rank's shard can be empty, and a micro-batch can have no token.
 """
@@ -24,7 +24,7 @@ from trainer import Samples, maybe_fail, note, told_to_finish
 @dataclasses.dataclass
 class Options:
     out: str
-    layout: str = "fsdp"  # or plain, hsdp, tp. The last two have an inner axis of two ranks
+    layout: str = "fsdp"  # or plain, ddp, hsdp, tp. The last two have an inner axis of two ranks
     steps: int = 12
     width: int = 13
     amp: bool = False
@@ -76,7 +76,7 @@ class Ema:
 
 def shard(model, layout, run):
     """Returns the data-parallel group, if that is not every rank."""
-    if layout == "plain":
+    if layout in ("plain", "ddp"):
         return None
     size, group = run.world_size, None
     if layout == "fsdp":
@@ -118,6 +118,7 @@ def train(run, options):
     torch.manual_seed(100 * run.resuming)  # a newcomer's own weights must not count
     model = Net(options.width).to(run.device)
     group = shard(model, options.layout, run)
+    wrapped = nn.parallel.DistributedDataParallel(model) if options.layout == "ddp" else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, foreach=False)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [4, 9], 0.3)
     ema = Ema(model.head.weight)
@@ -127,7 +128,7 @@ def train(run, options):
     def score(batch):
         return {"loss": nn.functional.cross_entropy(model(batch[1]), batch[2])}
 
-    kinds = {"data": data, "model": model, "optimizer": optimizer, "scaler": scaler}
+    kinds = {"data": data, "model": wrapped, "optimizer": optimizer, "scaler": scaler}
     for step in run.steps(options.steps, state={"schedule": schedule, "ema": ema}, **kinds):
         if options.until_told and told_to_finish(options):
             break
@@ -140,7 +141,7 @@ def train(run, options):
         optimizer.zero_grad()
         for _, x, y in step.micro_batches():
             with torch.autocast(run.device.type, torch.float16, enabled=options.amp):
-                losses = nn.functional.cross_entropy(model(x), y, reduction="none")
+                losses = nn.functional.cross_entropy(wrapped(x), y, reduction="none")
             counted = y > 0
             loss = (losses * counted).sum() / counted.sum()
             maybe_fail(options, run.rank, step.number, "forward")

@@ -7,12 +7,14 @@ import threading
 from contextlib import closing, contextmanager
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from regrow.core import failure
+from regrow.core import failure, stragglers
 from regrow.core.messages import Address
-from regrow.training import devices, group, staging
+from regrow.core.vitals import Pace
+from regrow.training import devices, group, nccl, staging, stopwatch
 from regrow.training.manifest import lay_out
 
 GPU = torch.device("cuda", 0)
@@ -38,7 +40,9 @@ def abort_and_form_again():
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # as torchrun's users often set it
     for _ in range(2):
         formed, _server = _form_as_if_on_a_gpu()
-        assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+        assert (
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == os.environ["NCCL_NVLS_ENABLE"] == "0"
+        )
         groups, aborted, together = (
             [dist.group.WORLD, dist.new_group([0])],
             [],
@@ -50,20 +54,54 @@ def abort_and_form_again():
             aborted.append(one)
 
         with mock.patch.object(dist.ProcessGroup, "abort", abort):
-            assert not formed.has_spoiled_results()
+            formed.nccl.confirm()
             formed.abort()
-            assert formed.has_spoiled_results()
+            with pytest.raises(dist.DistBackendError, match="was aborted"):
+                formed.nccl.confirm()
             assert dist.get_world_size(groups[1]) == 1
-            formed.close()
+            assert formed.close()
         assert sorted(aborted, key=id) == sorted(groups, key=id)
         assert not dist.is_initialized()
 
 
 def abort_for_ever():
     formed, _server = _form_as_if_on_a_gpu()
-    group._ABORT_SECONDS = 0.1
+    nccl.ABORT_SECONDS = 0.1
     with mock.patch.object(dist.ProcessGroup, "abort", side_effect=threading.Event().wait):
-        formed.abort()
+        assert not formed.close()
+
+
+class _TimingEvent:
+    """Of a GPU whose clock is `_TimingEvent.now`, and which has got as far as `reached`."""
+
+    now = reached = 0.0
+
+    def __init__(self, *, enable_timing):
+        assert enable_timing
+
+    def record(self, _):
+        self.time = _TimingEvent.now
+
+    def query(self):
+        return self.time <= _TimingEvent.reached
+
+    def elapsed_time(self, end):
+        assert end.query()
+        return 1000 * (end.time - self.time)
+
+
+def time_steps_on_a_gpu():
+    """The GPU is two steps behind the host, which has no way to wait for it here."""
+    torch.cuda.Event, torch.cuda.current_stream = _TimingEvent, lambda _: None
+    stragglers.STRETCH_SECONDS = 0
+    watch = stopwatch.Stopwatch(GPU, shared_machine=False)
+    for _ in range(stragglers.STRETCHES + 2):
+        for kind, seconds, batches in [("batch", 6, 2), ("waiting", 3, 0), ("other", 1, 0)]:
+            _TimingEvent.now += seconds
+            watch.lap(kind, batches)
+        _TimingEvent.reached = _TimingEvent.now - 20
+        pace = watch.step()
+    assert pace == Pace(batches=2, batch_seconds=3, other_seconds=1, best_seconds=7)
 
 
 @contextmanager
@@ -115,9 +153,8 @@ def copy_aside():
 
 def _form_as_if_on_a_gpu():
     server = _open_store()
-    group._WITH_NCCL = "gloo"
+    nccl.BACKEND = "gloo"
     group._meet = lambda store, _, held: group.Meeting(store, [held], own_gpus=True)
-    torch.cuda.set_device = torch.cuda.current_stream = mock.Mock()
     formed = group.Group(Address(host="127.0.0.1", port=server.port))
     formed.form(group.Place(0, 1, torch.device("cpu")), None)
     return formed, server

@@ -9,6 +9,7 @@ import json
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -151,21 +152,35 @@ def maybe_fail(options, rank, step, point):
             continue
         if "after" in fault and not list(Path(options.out).glob(f"fired-{fault['after']}-*")):
             continue
+        if "attempt" in fault and os.environ["TORCHELASTIC_RESTART_COUNT"] != str(fault["attempt"]):
+            continue
         try:
             Path(options.out, f"fired-{number}-{rank}").touch(exist_ok=fault.get("always", False))
         except FileExistsError:
             continue
-        if fault["do"] == "raise":
+        strike(fault, rank)
+
+
+def strike(fault, rank):
+    match fault["do"]:
+        case "raise":
             raise ZeroDivisionError(fault.get("text", f"a bug on rank {rank}"))
-        if fault["do"] == "spoil":
+        case "spoil":
             next(iter(earlier_models)).never.bias.data.fill_(float("inf"))
-        elif fault["do"] == "break-device":
+        case "break-device":
             break_device()
-        elif fault["do"] == "hang":
+        case "hang":
             threading.Event().wait(fault.get("seconds"))
-        elif fault["do"] in ("kill-node", "freeze-node"):
+        case "hang-gpu":
+            torch.cuda._sleep(2**62)
+        case "cut-link":
+            sys.modules["fake_nccl"].cut_link()
+        case "stall-agent":  # for less than its heartbeat's timeout, so that orders come late
+            os.kill(agent := os.getpgid(0), signal.SIGSTOP)
+            subprocess.Popen(["sh", "-c", f"sleep 1.5; kill -CONT {agent}"])
+        case "kill-node" | "freeze-node":
             os.killpg(0, signal.SIGKILL if fault["do"] == "kill-node" else signal.SIGSTOP)
-        else:
+        case _:
             os.kill(os.getpid(), signal.SIGKILL if fault["do"] == "kill" else signal.SIGTERM)
 
 

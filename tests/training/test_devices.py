@@ -2,7 +2,6 @@
 
 import stand_in
 from harness import in_child
-from regrow.core import failure
 
 
 def test_exact_mode_is_strict_on_a_gpu_unless_the_script_has_chosen():
@@ -13,8 +12,12 @@ def test_all_groups_are_aborted_at_once_and_a_new_one_forms_in_the_same_process(
     assert in_child(stand_in.abort_and_form_again) == 0
 
 
-def test_a_worker_exits_if_an_abort_never_returns():
-    assert in_child(stand_in.abort_for_ever) == failure.DEVICE_UNUSABLE
+def test_closing_gives_up_if_an_abort_never_returns():
+    assert in_child(stand_in.abort_for_ever) == 0
+
+
+def test_steps_are_timed_by_events_without_waiting_for_the_gpu():
+    assert in_child(stand_in.time_steps_on_a_gpu) == 0
 
 
 def test_a_snapshot_is_dropped_if_a_weight_is_written_during_its_copy():

@@ -28,6 +28,7 @@ def close_the_connection(monkeypatch, *, arrived):
     )
     monkeypatch.setattr(exchange, "dist", messages)
     monkeypatch.setattr(Place, "wire", PLACE.device)
+    monkeypatch.setattr(exchange, "has_tags", lambda: True)
 
 
 @pytest.mark.parametrize("arrived", range(4))

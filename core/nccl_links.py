@@ -1,0 +1,105 @@
+"""After NCCL has hung or failed on every rank alike, probes between the nodes say who is at fault.
+
+The nodes form a ring. Each all-reduces with both neighbours, and among its own GPUs.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from regrow.core import events as ev
+from regrow.core.blame import MOST_EVICTED
+from regrow.core.state import JobState
+
+# The name of the probe among a node's own GPUs. Any other is named after the peer.
+OWN_GPUS = "its own GPUs"
+# For NCCL to start and all-reduce, once every process of a probe has its GPU.
+PROBE_SECONDS = 12.0
+_SMALLEST_RING = 3
+
+Results = Mapping[str, Mapping[str, ev.Probe]]  # by node, and by the probe's name
+
+
+def ring_of(state: JobState) -> list[str]:
+    """Two nodes cannot tell which of them is cut off, so a free one joins them."""
+    members = list(state.members)
+    return members + [node.id for node in state.free_nodes()[: len(members) == 2]]
+
+
+def neighbours(ring: Sequence[str]) -> dict[str, list[str]]:
+    return {
+        node: sorted({ring[at - 1], ring[(at + 1) % len(ring)]} - {node})
+        for at, node in enumerate(ring)
+    }
+
+
+def awaits_witness(state: JobState) -> bool:
+    """The third node that was asked for is on its way."""
+    coming = any(not node.delay for node in state.having("requested", "joined"))
+    return state.generation.witness and coming and not (state.free_nodes() or state.join_failures)
+
+
+def judge(state: JobState, results: Results) -> list[ev.Event]:
+    """`results` has every node of the ring, in order. With no event, the probes are repeated."""
+    peers = neighbours(list(results))
+    links = {
+        node: {peer: _link(results, node, peer) for peer in of_node}
+        for node, of_node in peers.items()
+    }
+    if culprits := _culprits(state, results, links):
+        given_up = sum(one.cause == "partition" for one in state.evicted)
+        if given_up < MOST_EVICTED or not state.resilient:
+            return [_lost(node, results[node]) for node in culprits]
+        return [_probed(state, f"{given_up} nodes were given up with no new step since")]
+    seen = {result for of_node in links.values() for result in of_node.values()}
+    if "failed" in seen and len(results) < _SMALLEST_RING:
+        if not state.generation.witness:
+            why = "NCCL fails between the two nodes, and one more is asked for to tell whose fault"
+            return [ev.WitnessWanted(reason=f"{why} it is")]
+        if awaits_witness(state) or state.free_nodes():
+            return []
+    probes = [probe for of_node in results.values() for probe in of_node.values()]
+    if problem := next((one for one in probes if one.result != "passed"), None):
+        return [_probed(state, f"the probes point to no one node ({problem.detail})")]
+    return [_probed(state, "every probe passed" if probes else "there was nothing to probe")]
+
+
+def _link(results: Results, node: str, peer: str) -> ev.ProbeResult:
+    """An end that could not try, say for lack of memory, also fails the other."""
+    ends = [results[a].get(b) for a, b in ((node, peer), (peer, node))]
+    seen = {end.result if end else "doubtful" for end in ends}
+    return "doubtful" if "doubtful" in seen else "failed" if "failed" in seen else "passed"
+
+
+def _culprits(
+    state: JobState, results: Results, links: Mapping[str, Mapping[str, ev.ProbeResult]]
+) -> list[str]:
+    own = {node: found[OWN_GPUS].result for node, found in results.items() if OWN_GPUS in found}
+    telling = "passed" in own.values() or len(results) == 1
+    if inside := [node for node in state.members if telling and own.get(node) == "failed"]:
+        return inside
+    proven = {node for node, of_node in links.items() if "passed" in of_node.values()}
+    failing = {
+        node: {peer for peer, result in links[node].items() if result == "failed"} & proven
+        for node in state.members
+    }
+    cut_off = [node for node, peers in failing.items() if peers and node not in proven]
+    # Where only the path between two members is broken, either of its ends would do.
+    ends = [node for node, peers in failing.items() if peers.intersection(state.members)]
+    return cut_off or ends[-1:]
+
+
+def _lost(node: str, found: Mapping[str, ev.Probe]) -> ev.NodeLost:
+    failed = [probe for probe in found.values() if probe.result == "failed"]
+    whom = " and ".join(probe.name for probe in failed) or "a neighbour"
+    detail = f" ({failed[0].detail})" if failed else ""
+    return ev.NodeLost(
+        node=node,
+        how="isolated",
+        cause="partition",
+        repair="reboot",
+        reason=f"could not all-reduce over NCCL with {whom}{detail}",
+    )
+
+
+def _probed(state: JobState, outcome: str) -> ev.LinksProbed:
+    reason = f"NCCL was probed on every node, and none is blamed: {outcome}"
+    return ev.LinksProbed(generation=state.generation.number, reason=reason)

@@ -1,0 +1,123 @@
+"""One GPU's part in an all-reduce over NCCL that may hang, and so has a process of its own."""
+
+import os
+import tempfile
+import threading
+from concurrent.futures import Future
+from datetime import timedelta
+from pathlib import Path
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+
+from regrow.core import events as ev
+from regrow.core import grading, nccl
+from regrow.core.check_spec import format_rate
+from regrow.core.messages import Address
+from regrow.core.model import Model
+from regrow.core.units import format_seconds
+from regrow.infra.agent import link_probes
+
+# Opening CUDA in many processes at once is slow.
+MEETING_SECONDS = 60.0
+_BACKEND = "nccl"
+_OVER_THE_NETWORK = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+_VERBS = Path("/sys/class/infiniband_verbs")
+_DEVICES = Path("/dev/infiniband")
+
+
+class AllReduce(Model):
+    kind: Literal["all_reduce"] = "all_reduce"
+    name: str
+    store: Address
+    group: str  # the same for all of its ranks, and for no other
+    rank: int
+    ranks: int
+    gpu: int
+    size: int  # in bytes
+    seconds: float = 0.0  # for which it is repeated
+    limit: float  # from when all of its ranks have met
+    over_network: bool = False  # even between two GPUs of one machine
+    needs_fabric: bool = False  # and over the fast one, if the machine has any
+
+
+def run(probe: AllReduce) -> list[ev.Probe]:
+    """Doubtful if it could not be tried. Once all the ranks have met, to hang is to fail."""
+    if not probe.over_network:
+        return [_try(probe)]
+    with tempfile.NamedTemporaryFile("r", errors="replace") as file:
+        logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+        os.environ.update(_OVER_THE_NETWORK | logging, NCCL_DEBUG_FILE=file.name)
+        found, log = _try(probe), file.read()
+    fabric = _fabric() if probe.needs_fabric else None
+    return [nccl.with_network(found, log, fabric, os.environ), *nccl.plugin_doubts(log)]
+
+
+def _try(probe: AllReduce) -> ev.Probe:
+    outcome: Future[ev.Probe] = Future()
+
+    def all_reduce() -> None:
+        try:
+            outcome.set_result(_all_reduce(probe, device, store))
+        except RuntimeError as error:
+            no_room = "out of memory" in str(error)
+            outcome.set_result(
+                (grading.doubtful if no_room else grading.failed)(probe.name, str(error))
+            )
+
+    try:
+        device = _open_gpu(probe.gpu)
+        store = _connect(probe)
+        _meet(probe, store, "ready")
+    except RuntimeError as error:
+        return grading.doubtful(probe.name, str(error))
+    threading.Thread(target=all_reduce, daemon=True).start()
+    try:
+        return outcome.result(probe.limit)
+    except TimeoutError:
+        return grading.failed(probe.name, f"no answer in {format_seconds(probe.limit)}")
+
+
+def _open_gpu(index: int) -> torch.device:
+    if not (gpus := link_probes.count_gpus()):
+        raise RuntimeError("torch sees no GPU")
+    return torch.zeros(1, device=torch.device("cuda", index % gpus)).device
+
+
+def _connect(probe: AllReduce) -> dist.Store:
+    timeout = timedelta(seconds=MEETING_SECONDS)
+    client = dist.TCPStore(probe.store.host, probe.store.port, is_master=False, timeout=timeout)
+    return dist.PrefixStore(probe.group, client)
+
+
+def _meet(probe: AllReduce, store: dist.Store, key: str) -> None:
+    store.set(f"{key}/{probe.rank}", "")
+    store.wait([f"{key}/{rank}" for rank in range(probe.ranks)])
+
+
+def _all_reduce(probe: AllReduce, device: torch.device, store: dist.Store) -> ev.Probe:
+    torch.get_device_module(device).set_device(device)
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or an error ends the process unreported
+    dist.init_process_group(_BACKEND, store=store, rank=probe.rank, world_size=probe.ranks)
+    rate = link_probes.measure(device, probe.size, probe.seconds)
+    _meet(probe, store, "done")  # leaving early would fail a peer's part
+    if rate is None:
+        return grading.failed(probe.name, "an all-reduce gave a wrong sum")
+    if probe.ranks == 1:
+        return grading.passed(probe.name, "NCCL starts")
+    detail = f"all-reduce among {probe.ranks} GPUs at {format_rate(rate)}"
+    return ev.Probe(name=probe.name, passed=True, detail=detail, bandwidth=rate)
+
+
+def _fabric() -> str | None:
+    """A container sees all of its host's adapters in /sys, but only its own in /dev."""
+    for device in _DEVICES.glob("uverbs*"):
+        adapter = _VERBS / device.name / "device"
+        if (adapter / "driver").resolve().name == "efa":
+            return "EFA"
+        for port in adapter.glob("infiniband/*/ports/*"):
+            layer, state = ((port / name).read_text() for name in ("link_layer", "state"))
+            if layer.startswith("InfiniBand") and "ACTIVE" in state:
+                return "InfiniBand"
+    return None

@@ -1,0 +1,55 @@
+"""Has the nodes probe NCCL when a diagnosis waits for that, and collects what they find."""
+
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from regrow.core import diagnosis, nccl_links
+from regrow.core import events as ev
+from regrow.core import messages as msg
+from regrow.core.state import JobState
+
+
+class LinkProber:
+    """Never blocks, as it is polled from the coordinator's thread."""
+
+    def __init__(self, call: Callable[[str, msg.Order], Future[msg.Reply]]) -> None:
+        self._call = call
+        self._generation = 0
+        self._opening: Future[msg.Reply] | None = None
+        self._replies: dict[str, Future[msg.Reply]] = {}
+
+    def poll(self, state: JobState) -> list[ev.Event]:
+        if not diagnosis.awaits_link_probes(state) or nccl_links.awaits_witness(state):
+            return []
+        if not self._opening or self._generation != state.generation.number:
+            opening = msg.OpenStore(purpose=f"links {uuid.uuid4().hex}")
+            self._generation, self._replies = state.generation.number, {}
+            self._opening = self._call(state.members[0], opening)
+        if not all(reply.done() for reply in (self._opening, *self._replies.values())):
+            return []
+        if not self._replies and (store := _answer(self._opening).store):
+            self._begin(state, store)
+            return []
+        self._opening = None
+        found = {node: _probes(self._replies.get(node)) for node in self._replies or state.members}
+        return nccl_links.judge(state, found)
+
+    def _begin(self, state: JobState, store: msg.Address) -> None:
+        for node, peers in nccl_links.neighbours(nccl_links.ring_of(state)).items():
+            order = msg.ProbeLinks(
+                store=store,
+                peers=peers,
+                gpus=state.generation.procs_per_node,
+                halt=not state.resilient,
+            )
+            self._replies[node] = self._call(node, order)
+
+
+def _answer(reply: Future[msg.Reply]) -> msg.Reply:
+    return msg.Reply() if reply.exception() else reply.result()
+
+
+def _probes(reply: Future[msg.Reply] | None) -> dict[str, ev.Probe]:
+    findings = _answer(reply).findings if reply else None
+    return {probe.name: probe for probe in findings.probes} if findings else {}

@@ -1,0 +1,237 @@
+"""Recovery over a backend that fails as NCCL does (tests/scripts/fake_nccl.py).
+
+The processes and the signals are real. Each job must end as an undisturbed one does.
+"""
+
+import json
+import random
+import sys
+
+import pytest
+
+import fake_nccl
+import sharding
+import unattended
+from harness import SCRIPTS, Site, fault
+
+EARLY_GARBAGE = "garbage before the rank's own abort"
+POINTS = ("start", "forward", "backward", "reduced", "stepped")
+
+
+class Fabric:
+    def __init__(self, site):
+        self.site, self.folder = site, site.folder / "nccl"
+
+    def env(self, **settings):
+        return fake_nccl.environment(self.folder, **settings)
+
+    def saw(self, what):
+        return (self.folder / f"seen-{what}").exists()
+
+    def train(self, options, settings=None, **fields):
+        fields["env"] = self.env(**settings or {})
+        if sharded := "layout" in options:
+            job = sharding.sharded_job(self.site, options, **fields)
+        else:
+            job = self.site.trainer(options, **fields)
+        unattended.run(job)
+        job.assert_faults_fired()
+        sharding.assert_undisturbed(job) if sharded else job.assert_undisturbed_result()
+        assert {entry["backend"] for entry in job.notes("entries")} == {"nccl"}
+        return job
+
+
+@pytest.fixture
+def fabric(tmp_path):
+    site = Site(tmp_path)
+    yield Fabric(site)
+    site.assert_nothing_left()
+
+
+def processes(job):
+    return len({entry["pid"] for entry in job.notes("entries")})
+
+
+def seeds(*marks):
+    return [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks)]
+
+
+@pytest.mark.parametrize("seed", seeds((), *[pytest.mark.extended] * 5, *[pytest.mark.soak] * 18))
+def test_faults_at_any_point_of_a_step_and_aborts_in_any_order(fabric, seed):
+    dice = random.Random(seed)
+    kinds = [{"amp": True}, *({"layout": one} for one in ("plain", "ddp", "fsdp", "hsdp"))]
+    kind = [*kinds, {"log_collective": True}][seed % 6]
+    nodes, faults = 4 if kind.get("layout") == "hsdp" else 3, []
+    for step, point in enumerate(dice.sample(POINTS, len(POINTS)), start=1):
+        victim, other = dice.sample(range(nodes), 2)
+        faults.append(fault(victim, 3 * step, point, dice.choice(["kill", "kill-node", "raise"])))
+        if dice.random() < 0.5:
+            faults.append(fault(other, 3 * step - 1, "stepped", "stall-agent"))
+    job = fabric.train(
+        {"steps": 17, "faults": faults, **kind},
+        {"seed": seed, "reports_errors": dice.random() < 0.5},
+        nodes=nodes,
+        spares=1,
+        checkpoints={"snapshot_every": "1 step"},
+    )
+    assert fabric.saw("garbage")
+    if kind in kinds[:3]:
+        assert processes(job) == nodes + sum(one["do"].startswith("kill") for one in faults)
+        assert max(job.values("recovered", "steps_redone")) <= 1
+
+
+@pytest.mark.parametrize("layout", ["ddp", pytest.param("plain", marks=pytest.mark.extended)])
+def test_a_rank_that_hears_of_a_fault_late_does_not_count_its_neighbour_s_garbage(fabric, layout):
+    """This model sends nothing over gloo in a step, which would tell of the fault by itself."""
+    faults = [fault(2, 5, "start", "stall-agent"), fault(1, 5, "forward")]
+    job = fabric.train({"faults": faults, "layout": layout}, nodes=3)
+    assert fabric.saw(EARLY_GARBAGE)
+    assert sharding.restores(job) == [("in-process", 4)]
+    assert processes(job) == 4
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("point", "restored"), [("reduced", ("in-process", 4)), ("stepped", ("in-process", 5))]
+)
+def test_clipping_across_shards_is_confirmed_before_the_update(fabric, point, restored):
+    faults = [fault(3, 5, "start", "stall-agent"), fault(1, 5, point)]
+    job = fabric.train({"layout": "hsdp", "faults": faults}, nodes=4)
+    assert sharding.restores(job) == [restored]
+
+
+@pytest.mark.extended
+def test_a_collective_after_the_update_is_confirmed_before_the_step_counts(fabric):
+    faults = [fault(2, 5, "start", "stall-agent"), fault(1, 5, "stepped")]
+    options = {"log_collective": True, "faults": faults}
+    job = fabric.train(options, nodes=3, checkpoints={"snapshot_every": "1 step"})
+    assert fabric.saw(EARLY_GARBAGE)
+    assert sharding.restores(job) == [("memory", 4)]
+
+
+@pytest.mark.extended
+def test_a_survivor_that_spins_after_the_abort_hands_its_state_over(fabric):
+    faults = [fault(2, 5, "forward"), fault(1, 5, "backward", attempt=1)]
+    job = fabric.train({"faults": faults}, {"spins": True}, nodes=3)
+    assert processes(job) == 3 + 2 + 2  # the two that were killed, and the two that spun
+    assert set(sharding.restores(job)) == {("in-process", 4)}
+
+
+@pytest.mark.extended
+def test_a_second_fault_while_nccl_starts_loses_no_state(fabric):
+    options, settings = {"faults": [fault(2, 5, "forward")]}, {"dies_before_start": ["1", 1]}
+    job = fabric.train(options, settings, nodes=3, checkpoints={"snapshot_every": "never"})
+    assert fabric.saw("death before start")
+    assert fabric.saw("abort during start-up")
+    assert sharding.restores(job) == [("in-process", 4)]
+    assert not any(job.values("diagnosed", "counted"))
+
+
+@pytest.mark.parametrize(
+    "timing",
+    [
+        pytest.param("backward", id="before its collective starts"),
+        pytest.param("reduced", marks=pytest.mark.extended, id="in the update"),
+    ],
+)
+def test_a_hung_gpu_is_blamed_on_its_node(fabric, timing):
+    faults = [fault(1, 5, timing, "hang-gpu")]
+    job = fabric.train({"faults": faults}, nodes=3, health={"hang_timeout": 2})
+    assert job.verdicts() == [("hang", "restart", "node-2")]
+    assert "has a GPU that has made no progress" in job.values("diagnosed", "reason")[0]
+    assert sharding.rungs(job) == ["in-process"]
+    assert processes(job) == 4
+
+
+@pytest.mark.extended
+def test_a_gpu_that_hangs_inside_its_collective_is_found_by_the_abort(fabric):
+    faults = [fault(1, 5, "backward", "hang-gpu")]
+    job = fabric.train(
+        {"faults": faults}, {"starts_early": True}, nodes=3, health={"hang_timeout": 2}
+    )
+    assert job.verdicts() == [("hang", "restart", "node-2")]
+    assert "still runs a kernel" in job.values("diagnosed", "reason")[0]
+    assert sharding.restores(job) == [("in-process", 4)]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("nodes", "reports_errors"),
+    [(3, False), (3, True), pytest.param(2, False, marks=pytest.mark.soak)],
+)
+def test_a_dead_link_is_blamed_on_its_node(fabric, nodes, reports_errors):
+    options = {"faults": [fault(1, 5, "forward", "cut-link")]}
+    settings = {"reports_errors": reports_errors}
+    job = fabric.train(options, settings, nodes=nodes, health={"hang_timeout": 2})
+    assert job.verdicts() == [("node_isolated", "replace", "node-2")]
+    assert "could not all-reduce over NCCL with node-1" in job.values("diagnosed", "reason")[0]
+    assert sharding.restores(job) == [("in-process", 4)]
+    assert processes(job) == nodes + 1
+
+
+OWN_LOOP = """
+import os, torch, torch.distributed as dist, fake_nccl
+dist.init_process_group("cpu:fake_nccl")
+dist.all_reduce(torch.ones(1), group=(other := dist.new_group()))
+for step in range(200):
+    if (dist.get_rank(), step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 150, "0"):
+        {fault}
+    dist.all_reduce(total := torch.ones(1))
+    assert total.item() == 3
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("torch.cuda._sleep(2**62)", "hang"), ("fake_nccl.cut_link()", "node_isolated")],
+)
+def test_an_unmodified_script_gets_the_same_blame(fabric, line, cause):
+    source = OWN_LOOP.format(fault=line)
+    job = fabric.site.script(source, nodes=3, env=fabric.env(), health={"hang_timeout": 2})
+    unattended.run(job)
+    assert [(found, node) for found, _, node in job.verdicts()] == [(cause, "node-2")]
+
+
+@pytest.mark.extended
+def test_a_deadlock_of_the_script_s_own_blames_no_node(fabric):
+    source = OWN_LOOP.format(fault="dist.all_reduce(torch.ones(1), group=other)")
+    job = fabric.site.script(source, nodes=3, env=fabric.env(), health={"hang_timeout": 2})
+    unattended.run(job)
+    assert job.verdicts() == [("hang", "restart", None)]
+    assert "every probe passed" in job.values("links_probed", "reason")[0]
+
+
+HAS_GPUS_AND_EFA = """
+import sys, fake_nccl
+from regrow.cli.main import main
+from regrow.infra.agent import nccl_probes, probes
+fake_nccl.install()
+examine = probes._examine
+probes._examine = lambda machine: examine(machine).model_copy(update={"gpus": 3})
+nccl_probes._fabric = lambda: "EFA"
+main()
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("network", "plugin", "code", "results"),
+    [
+        ("Libfabric", "1.17.2", 0, {"nccl-network": "passed", "aws-ofi-nccl": "doubtful"}),
+        ("Socket", "1.18.0", 1, {"nccl-network": "failed"}),
+    ],
+)
+def test_a_node_tries_nccl_among_its_own_gpus_and_then_over_the_network(
+    fabric, network, plugin, code, results
+):
+    log = f"NCCL INFO Initializing aws-ofi-nccl {plugin}\nNCCL INFO Using network {network}\n"
+    site = fabric.site
+    site.env |= fabric.env(log=log) | {"PYTHONPATH": str(SCRIPTS)}
+    site.program = [sys.executable, "-c", HAS_GPUS_AND_EFA]
+    probes = json.loads(site.regrow("check", "--json", "--seconds", 0.1, code=code).stdout)[
+        "probes"
+    ]
+    found = {probe["name"]: probe["result"] for probe in probes if "nccl" in probe["name"]}
+    assert found == {"nccl-local": "passed", **results}
+    assert sum("among 3 GPUs" in probe["detail"] for probe in probes) == 2 - code

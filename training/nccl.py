@@ -1,0 +1,148 @@
+"""A generation's NCCL communicators: starting them, confirming their results and aborting them.
+
+An aborted kernel stops copying but still signals its peers. So a collective can end in garbage,
+with no error, on a rank that has not aborted and has not yet heard of any fault.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from regrow.core import nccl
+from regrow.training import devices, recorder, transfer
+
+BACKEND = "cpu:gloo,cuda:nccl"
+# After an abort, a worker gets this long to come out of NCCL, and its GPU to come to rest.
+RELEASE_SECONDS = 10.0
+# Where no recovery waits for it, a slow abort does no harm.
+ABORT_SECONDS = 60.0
+_POLL_SECONDS = 0.002
+
+
+def gpu_id(device: torch.device) -> str | None:
+    """NCCL refuses two ranks with the same. To it, another NCCL_HOSTID means another machine."""
+    if device.type != "cuda":
+        return None
+    return f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(device).uuid}"
+
+
+def is_in_use() -> bool:
+    return "nccl" in dist.get_backend_config()
+
+
+def has_failed() -> bool:
+    """NCCL has reported an error. With torch's handling off, nothing else would tell."""
+    for group in list(dist.distributed_c10d._world.pg_names):
+        with contextlib.suppress(AttributeError, RuntimeError):  # a group over gloo alone
+            backend: Any = group._get_backend(torch.device("cuda"))
+            if backend.get_error().name != "SUCCESS":
+                return True
+    return False
+
+
+class Communicators:
+    """Those of the default group and of all its sub-groups. Any thread may call `abort`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.warning = nccl.nvls_warning(os.environ)
+        self._device = device
+        self._confirmed: dict[str, int] = {}
+        self._aborted_at: float | None = None
+        self._aborts: dict[dist.ProcessGroup, threading.Thread] = {}
+        self._draining: threading.Thread | None = None
+        torch.get_device_module(device).set_device(device)  # each thread has its own
+        os.environ.update(nccl.settings(os.environ))
+
+    def start(self) -> None:
+        """Left to the first collective, it would wait for the slowest rank's set-up.
+
+        torch cannot abort a communicator that waits for its peers to start theirs.
+        """
+        dist.all_reduce(torch.zeros(1, device=self._device))
+
+    @property
+    def aborted(self) -> bool:
+        return self._aborted_at is not None
+
+    @property
+    def is_confirmed(self) -> bool:
+        """This rank has queued no collective since `confirm`."""
+        return bool(self._confirmed) and self._confirmed == _enqueued()
+
+    def confirm(self) -> None:
+        """Returns only if no rank had aborted by the time that its collectives so far had ended."""
+        enqueued = _enqueued()
+        self.finish()
+        transfer.wait_for([self.join_barrier()])
+        self._confirmed = enqueued
+
+    def join_barrier(self) -> dist.Work:
+        """Over gloo, which does report a lost peer. It answers the other ranks' `confirm`."""
+        assert dist.group.WORLD
+        gloo: Any = dist.group.WORLD._get_backend(torch.device("cpu"))
+        work: dist.Work = gloo.barrier()
+        return work
+
+    def finish(self) -> None:
+        """Waits for this rank's collectives on all streams, and raises if any was cut short."""
+        self._synchronize()
+        if self.aborted:
+            raise dist.DistBackendError("NCCL communicator was aborted")
+        if has_failed():
+            raise dist.DistBackendError("NCCL communicator encountered error")
+
+    def abort(self) -> None:
+        """Returns at once. One group's abort can wait for another's kernels, so all run together.
+
+        The groups stay registered, so that the script's next collective fails as a victim's.
+        """
+        self._aborted_at = self._aborted_at or time.monotonic()
+        for group in dist.distributed_c10d._world.pg_names.keys() - self._aborts.keys():
+            self._aborts[group] = _in_thread(group.abort)
+        self._draining = self._draining or _in_thread(self._synchronize)
+
+    def wait_for_abort(self) -> bool:
+        """False if it takes too long."""
+        assert self._aborted_at
+        while not self.is_drained or any(map(threading.Thread.is_alive, [*self._aborts.values()])):
+            if time.monotonic() > self._aborted_at + ABORT_SECONDS:
+                return False
+            time.sleep(_POLL_SECONDS)  # in this file, where `WedgeWatch` looks for the thread
+        return True
+
+    def forget_groups(self) -> None:
+        self._aborts.clear()
+
+    @property
+    def is_drained(self) -> bool:
+        """The GPU has finished all that was queued before the abort."""
+        return self._draining is not None and not self._draining.is_alive()
+
+    @property
+    def has_hung_gpu(self) -> bool:
+        """An abort ends every kernel that only waits for a peer, so what is left is stuck."""
+        waited = time.monotonic() - (self._aborted_at or time.monotonic())
+        return waited > RELEASE_SECONDS and not (self.is_drained or devices.utilization().memory)
+
+    def _synchronize(self) -> None:
+        torch.get_device_module(self._device).synchronize(self._device)
+
+
+def _enqueued() -> dict[str, int]:
+    return {group: status.enqueued for group, status in recorder.read("nccl").items()}
+
+
+def _in_thread(work: Callable[[], None]) -> threading.Thread:
+    def run() -> None:
+        with contextlib.suppress(RuntimeError):  # a broken device, which the main thread finds too
+            work()
+
+    thread = threading.Thread(target=run, name="regrow-abort", daemon=True)
+    thread.start()
+    return thread

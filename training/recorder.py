@@ -1,0 +1,32 @@
+"""How far each process group's collectives have come, from torch's flight recorder."""
+
+import contextlib
+import json
+from typing import Literal, NamedTuple
+
+import torch
+
+_DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+
+
+class Status(NamedTuple):
+    """The numbers of a group's latest collectives, or -1."""
+
+    enqueued: int
+    started: int  # on the GPU. Known only for NCCL, and with TORCH_NCCL_ENABLE_TIMING
+    completed: int  # or failed
+
+
+def read(backend: Literal["gloo", "nccl"]) -> dict[str, Status]:
+    """Empty if the recorder is off, or if torch has changed these private names.
+
+    It leaves out the single collectives. To list those, torch would query the GPU while it holds
+    the interpreter, and no thread could abort a collective if that query hung.
+    """
+    with contextlib.suppress(AttributeError, TypeError, KeyError, ValueError, RuntimeError):
+        record = json.loads(getattr(torch._C._distributed_c10d, _DUMPS[backend])(False))
+        return {
+            backend + group: Status(*(int(one[f"last_{at}_collective"]) for at in Status._fields))
+            for group, one in record["pg_status"].items()
+        }
+    return {}
