@@ -1,4 +1,4 @@
-"""A script whose model is plain, in DDP, or sharded in one of three ways. It stages faults as trainer does.
+"""A script whose model is plain, in DDP, or sharded three ways. It stages faults as trainer does.
 
 No size divides evenly, a rank's shard can be empty, and a micro-batch can have no token.
 """
