@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEERS := .venv-peers
+KIT := tests/gpu/kit
+KIT_VENV := .venv-kit
 
-.PHONY: setup schedulers demo test test-all soak lint peers bench gpu-check clean
+.PHONY: setup schedulers demo test test-all soak lint peers bench gpu-check gpu-kit gpu-rehearsal clean
 
 setup: $(READY)
 
@@ -62,7 +64,23 @@ bench: setup peers
 	$(BIN)/python benchmarks/urgent.py
 
 gpu-check: setup
-	$(BIN)/python tests/gpu_check.py
+	$(BIN)/python tests/gpu $(ARGS)
+
+$(KIT_VENV)/pyvenv.cfg: $(KIT)/required.txt $(KIT)/rehearsed.txt
+	$(KIT)/make_venv.sh $(KIT_VENV)
+
+gpu-kit: $(KIT_VENV)/pyvenv.cfg
+	rm -rf dist/gpu-kit
+	$(KIT_VENV)/bin/python -P $(KIT)/build.py dist/gpu-kit
+
+# It stands for the machine that the kit goes to, so it gets nothing that the kit has to carry.
+$(KIT_VENV)/.ready: $(KIT_VENV)/pyvenv.cfg
+	$(KIT_VENV)/bin/python -m pip install -qq --disable-pip-version-check --no-compile -r $(KIT)/required.txt -c $(KIT)/rehearsed.txt
+	@touch $@
+
+gpu-rehearsal: ARGS = recipe --row 'NCCL group, FSDP2'
+gpu-rehearsal: gpu-kit $(KIT_VENV)/.ready
+	$(KIT)/rehearse.sh $(KIT_VENV) dist/gpu-kit $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(PEERS) dist outputs .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
+	rm -rf $(VENV) $(PEERS) $(KIT_VENV) dist outputs .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache

@@ -118,15 +118,17 @@ def calibrated_scratch() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def scratch_home() -> Iterator[Path]:
-    """A folder with a REGROW_HOME."""
-    with tempfile.TemporaryDirectory() as scratch:
+def scratch_home(*, gpus: bool = False, keep: Path | None = None) -> Iterator[Path]:
+    """A folder with a REGROW_HOME: a temporary one, or else `keep`."""
+    place = contextlib.nullcontext(keep.absolute()) if keep else tempfile.TemporaryDirectory()
+    with place as scratch:
         os.environ.pop("PREFECT_API_URL", None)
         os.environ.update(
+            {} if gpus else {"CUDA_VISIBLE_DEVICES": ""},
             REGROW_HOME=f"{scratch}/home",
             OMP_NUM_THREADS="1",
-            CUDA_VISIBLE_DEVICES="",
             GLOO_SOCKET_IFNAME="lo",
+            NCCL_SOCKET_IFNAME="lo",
             TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",  # without it, torchrun does not recover on gloo
         )
         try:

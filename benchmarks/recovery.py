@@ -75,7 +75,7 @@ def one_fault(case: Case, record: Record, rank: int, calm: int = CALM_STEPS) -> 
         before = max(x.step for x in record.lines if x.time < began)
         step = max(before + 1, newcomer[0].step)
         lines = {x.rank: x for x in record.lines[first:] if x.step == step}
-        whole = len(lines) == WORKERS and lines[rank].pid != victim.pid
+        whole = len(lines) == case.workers and lines[rank].pid != victim.pid
         return [newcomer[0], *lines.values()] if whole else None
 
     resumed, *ranks = record.wait(healed)

@@ -37,6 +37,7 @@ class Case:
     system: str = "regrow"
     fault: str = "worker"
     spares: int = 1
+    workers: int = WORKERS
     helped: bool = False  # a peer, with a trick of Regrow's written into its script
 
 
@@ -73,9 +74,10 @@ def settings(case: Case) -> dict[str, float]:
 def command_for(case: Case, folder: Path) -> list[str]:
     chosen, script = settings(case), str(HERE / case.script[0])
     if case.system == "regrow":
-        return regrow_run(folder, case.script, spares=chosen.pop("spares"), recovery=chosen)
+        sizes = {"nodes": case.workers, "spares": chosen.pop("spares")}
+        return regrow_run(folder, case.script, **sizes, recovery=chosen)
     if case.system == "torchrun":
-        flags = [f"--nproc-per-node={WORKERS}", "--rdzv-endpoint=127.0.0.1:0"]
+        flags = [f"--nproc-per-node={case.workers}", "--rdzv-endpoint=127.0.0.1:0"]
         return [*_APART * _can_set_apart(), *TORCHRUN, *flags, script]
     return [*_APART, *_QUIET, str(PEERS_PYTHON), script, json.dumps(chosen)]
 

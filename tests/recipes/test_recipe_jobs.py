@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from elasticity import NEVER, kill
+from gpu.rows.recipe import SMOLLM2
 from harness import ROOT, Job, nodes_with
 from tiny_recipes import TEXT, assert_same_model, fit, metrics, shipped, tiny
 
@@ -60,10 +61,11 @@ def test_a_lost_node_a_resize_and_a_resume_under_another_strategy(
 @pytest.mark.extended
 def test_a_pretrained_model_learns_through_a_lost_node_and_a_resize(site):
     shutil.copy(ROOT / "LICENSE", "license.txt")
-    recipe = shipped("distilgpt2") | {"data": "license.txt", "steps": 10, "context": 32}
+    recipe = shipped("smollm2") | {"data": "license.txt", "steps": 10, "context": 32}
     recipe |= {"held_out": "10%", "eval_every": 5, "lora": {"rank": 8}, "lr": 1e-3}
     job = job_of(site, recipe, nodes=2, spares=1, elastic={"min_nodes": 1, **NEVER}).start()
-    kill(nodes_with(job.until(lambda status: status["step"] >= 2), "active")[:1])
+    job.until(lambda status: status["step"] >= 1)
+    site.regrow("fault", "job", "kill-node")
     job.until_event("state_restored", 2)
     site.regrow("scale", "job", 1)
     job.wait()
@@ -72,7 +74,8 @@ def test_a_pretrained_model_learns_through_a_lost_node_and_a_resize(site):
     output = job.folder / "output"
     assert metrics(output)["val_loss"] < metrics(output)["first_val_loss"] - 0.05
     assert_same_model(output, fit(recipe))
-    assert AutoModelForCausalLM.from_pretrained(output / "model").config.n_layer == 6
+    config = AutoModelForCausalLM.from_pretrained(output / "model").config.to_dict()
+    assert {key: config[key] for key in SMOLLM2} == SMOLLM2, "the GPU check has another model"
 
 
 @pytest.mark.soak

@@ -1,0 +1,1 @@
+"""The GPU check. docs/gpu-check.md is its manual."""
