@@ -17,7 +17,7 @@ from gpu.running import run_row
 from gpu.table import FAILED, NOT_RUN, PASSED, SKIPPED, Outcome
 
 # With the last row's stacks and the kit's installation, a part ends within 8 minutes.
-PART_SECONDS = 410
+PART_SECONDS = 400
 _CORES_PER_ROW = 4
 
 

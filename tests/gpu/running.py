@@ -35,7 +35,7 @@ def run_row(row, gpus, folder, *, seconds, stop, evidence_folder):
     try:
         while process.poll() is None and time.monotonic() < began + seconds and not stop.wait(0.1):
             pass
-        outcome = Outcome(*_result(process, folder, seconds, stop), time.monotonic() - began)
+        outcome = Outcome(*_result(process, row, folder, seconds, stop), time.monotonic() - began)
         if outcome.result == FAILED:
             evidence.collect(folder, _started_with(temporary), evidence_folder)
     finally:
@@ -44,13 +44,17 @@ def run_row(row, gpus, folder, *, seconds, stop, evidence_folder):
     return outcome
 
 
-def _result(process, folder, seconds, stop):
+def _result(process, row, folder, seconds, stop):
     with contextlib.suppress(OSError, ValueError):
         return json.loads((folder / "outcome.json").read_text())
     if (code := process.poll()) is not None:
         how = f"signal {-code}" if code < 0 else f"code {code}"
         return FAILED, f"its process ended with {how}"
-    return FAILED, "interrupted" if stop.is_set() else f"still running after {seconds:.0f} s"
+    why = "no time was left" if seconds < row.seconds else "its limit was reached"
+    return (
+        FAILED,
+        "interrupted" if stop.is_set() else f"still running at {seconds:.0f} s, when {why}",
+    )
 
 
 def _started_with(temporary):

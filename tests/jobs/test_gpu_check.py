@@ -28,7 +28,10 @@ GPU = ROOT / "tests" / "gpu"
 STAGED = """
 import os, subprocess, sys, threading
 from pathlib import Path
+import gpu.machine
 from gpu.table import GoalMissed, Part, Row
+
+gpu.machine.cores = lambda: 16  # so that rows run at once
 
 def raises(bench):
     (bench.site.home / "jobs").mkdir(parents=True)
@@ -50,7 +53,7 @@ def ranks(bench):
     return f"{bench.nccl} over NCCL"
 
 PARTS = [
-    Part("bad", [Row("raises", raises), Row("crashes", crashes), Row("misses", misses)]),
+    Part("bad", [Row("raises", raises), Row("crashes", crashes), Row("misses", misses)], 3),
     Part("probed", [
         Row("two", raises, nccl=2, probe=True),
         Row("three", ranks, nccl=3, probe=True),
@@ -108,7 +111,7 @@ def test_a_part_is_led_by_the_probes_that_have_not_run():
 
     two, four = "plain torch, 2 ranks", "plain torch, 4 ranks"
     assert names("llama-fsdp", "llama") == [[two, "Llama, FSDP2"], ["Llama, plain"]]
-    assert names(rows=["NCCL group, HSDP", "DDP"]) == [[two, four, "NCCL group, HSDP"], ["DDP"]]
+    assert names(rows=["NCCL group, HSDP", "DDP"]) == [[four, "NCCL group, HSDP"], ["DDP"]]
     assert choose(PARTS, [], []) == PARTS
 
 
@@ -133,7 +136,8 @@ def test_long_logs_are_cut_in_the_middle_until_the_archive_fits(tmp_path):
     (folder := tmp_path / "row").mkdir()
     (folder / "long.log").write_bytes(b"first" + random.randbytes(10**6) + b"last")
     (folder / "short.log").write_bytes(b"whole")
-    assert len(archive := evidence.pack([folder], limit=10**5)) <= 10**5
+    archive = evidence.pack([folder], limit=10**5)
+    assert len(archive) <= 10**5
     files = unpacked(archive)
     assert files["row/long.log"][:5] + files["row/long.log"][-4:] == b"firstlast"
     assert files["row/short.log"] == b"whole"
@@ -199,7 +203,7 @@ def test_a_hung_row_gives_its_stacks_and_only_its_own_processes_are_ended(staged
 @extended
 def test_rows_that_are_left_at_the_deadline_fail_the_check(staged):
     assert staged("stuck", "--seconds", "2").wait() == 1
-    assert results()["hangs"][1].startswith("still running after")
+    assert results()["hangs"][1].endswith("s, when no time was left")
     assert results()["left over"] == ("NOT RUN", "no time was left")
 
 
