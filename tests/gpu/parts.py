@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gpu.rows import benchmark, compiling, device, plain_nccl, recipe, recovery
+from gpu.rows import benchmark, compiling, device, nccl_faults, plain_nccl, recipe, recovery
 from gpu.table import Part, Row
 from harness import fault
 
@@ -21,6 +21,21 @@ NCCL = [
     Row("NCCL group, a hang", recovery.hang, nccl=2),
     Row("NCCL group, a broken context", recovery.broken_context, nccl=2),
     Row("NCCL group, HSDP", HSDP, nccl=4),
+]
+ONLY_NCCL = {"nccl": 3, "gpu_only": True}
+NCCL_FAULTS = [
+    Row("a late interrupt", partial(nccl_faults.late_interrupt, layout="ddp"), nccl=3),
+    Row("a hung GPU", partial(nccl_faults.hung_gpu, point="backward"), **ONLY_NCCL),
+    Row(
+        "a kill as NCCL starts", partial(nccl_faults.second_fault, point="nccl-start"), **ONLY_NCCL
+    ),
+    Row(
+        "a kill in the first all-to-all",
+        partial(nccl_faults.second_fault, point="backward"),
+        nccl=3,
+    ),
+    Row("a deadlock, and the links' probes", nccl_faults.deadlock, **ONLY_NCCL),
+    Row("regrow check", nccl_faults.admission, gpu_only=True),
 ]
 RECIPE = [Row("SmolLM2 under regrow run", recipe.heals_and_resizes, nccl=2, spares=1, **LONG)]
 CUDA = [
@@ -49,6 +64,7 @@ COMPILE = [
 
 PARTS = [
     Part("nccl", NCCL),
+    Part("nccl-faults", NCCL_FAULTS),
     Part("recipe", RECIPE),
     Part("cuda", CUDA, at_once=3),
     Part("llama", LLAMA),

@@ -12,32 +12,39 @@ import pytest
 import fake_nccl
 import sharding
 import unattended
+from gpu.bench import Bench
+from gpu.rows import nccl_faults
 from harness import SCRIPTS, Site, fault
 
 EARLY_GARBAGE = "garbage before the rank's own abort"
 POINTS = ("start", "forward", "backward", "reduced", "stepped")
 
 
-class Fabric:
-    def __init__(self, site):
-        self.site, self.folder = site, site.folder / "nccl"
+class Fabric(Bench):
+    """Its jobs run over the fake."""
 
-    def env(self, **settings):
-        return fake_nccl.environment(self.folder, **settings)
+    backend = "nccl"
+
+    def __init__(self, site):
+        super().__init__(site, gpus=[])
+        self.folder, self.settings = site.folder / "nccl", {}
+
+    def environment(self):
+        return fake_nccl.environment(self.folder, **self.settings)
 
     def saw(self, what):
         return (self.folder / f"seen-{what}").exists()
 
     def train(self, options, settings=None, **fields):
-        fields["env"] = self.env(**settings or {})
+        self.settings = settings or {}
         if sharded := "layout" in options:
-            job = sharding.sharded_job(self.site, options, **fields)
+            job = self.script("sharded.py", options, **fields)
         else:
-            job = self.site.trainer(options, **fields)
+            job = self.trainer(options, **fields)
         unattended.run(job)
         job.assert_faults_fired()
         sharding.assert_undisturbed(job) if sharded else job.assert_undisturbed_result()
-        assert {entry["backend"] for entry in job.notes("entries")} == {"nccl"}
+        self.assert_backend(job)
         return job
 
 
@@ -82,12 +89,8 @@ def test_faults_at_any_point_of_a_step_and_aborts_in_any_order(fabric, seed):
 
 @pytest.mark.parametrize("layout", ["ddp", pytest.param("plain", marks=pytest.mark.extended)])
 def test_a_rank_that_hears_of_a_fault_late_does_not_count_its_neighbour_s_garbage(fabric, layout):
-    """This model sends nothing over gloo in a step, which would tell of the fault by itself."""
-    faults = [fault(2, 5, "start", "stall-agent"), fault(1, 5, "forward")]
-    job = fabric.train({"faults": faults, "layout": layout}, nodes=3)
+    nccl_faults.late_interrupt(fabric, layout)
     assert fabric.saw(EARLY_GARBAGE)
-    assert sharding.restores(job) == [("in-process", 4)]
-    assert processes(job) == 4
 
 
 @pytest.mark.extended
@@ -111,47 +114,26 @@ def test_a_collective_after_the_update_is_confirmed_before_the_step_counts(fabri
 
 @pytest.mark.extended
 def test_a_survivor_that_spins_after_the_abort_hands_its_state_over(fabric):
-    faults = [fault(2, 5, "forward"), fault(1, 5, "backward", attempt=1)]
-    job = fabric.train({"faults": faults}, {"spins": True}, nodes=3)
-    assert processes(job) == 3 + 2 + 2  # the two that were killed, and the two that spun
-    assert set(sharding.restores(job)) == {("in-process", 4)}
+    fabric.settings = {"spins": True}
+    killed, spun = 2, 2
+    assert f"in {3 + killed + spun} processes" in nccl_faults.second_fault(fabric, "backward")
 
 
 @pytest.mark.extended
 def test_a_second_fault_while_nccl_starts_loses_no_state(fabric):
-    options, settings = {"faults": [fault(2, 5, "forward")]}, {"dies_before_start": ["1", 1]}
-    job = fabric.train(options, settings, nodes=3, checkpoints={"snapshot_every": "never"})
-    assert fabric.saw("death before start")
+    nccl_faults.second_fault(fabric, "nccl-start")
     assert fabric.saw("abort during start-up")
-    assert sharding.restores(job) == [("in-process", 4)]
-    assert not any(job.values("diagnosed", "counted"))
 
 
-@pytest.mark.parametrize(
-    "timing",
-    [
-        pytest.param("backward", id="before its collective starts"),
-        pytest.param("reduced", marks=pytest.mark.extended, id="in the update"),
-    ],
-)
-def test_a_hung_gpu_is_blamed_on_its_node(fabric, timing):
-    faults = [fault(1, 5, timing, "hang-gpu")]
-    job = fabric.train({"faults": faults}, nodes=3, health={"hang_timeout": 2})
-    assert job.verdicts() == [("hang", "restart", "node-2")]
-    assert "has a GPU that has made no progress" in job.values("diagnosed", "reason")[0]
-    assert sharding.rungs(job) == ["in-process"]
-    assert processes(job) == 4
+@pytest.mark.parametrize("point", ["backward", pytest.param("reduced", marks=pytest.mark.extended)])
+def test_a_hung_gpu_is_blamed_on_its_node(fabric, point):
+    assert "has a GPU that has made no progress" in nccl_faults.hung_gpu(fabric, point)
 
 
 @pytest.mark.extended
-def test_a_gpu_that_hangs_inside_its_collective_is_found_by_the_abort(fabric):
-    faults = [fault(1, 5, "backward", "hang-gpu")]
-    job = fabric.train(
-        {"faults": faults}, {"starts_early": True}, nodes=3, health={"hang_timeout": 2}
-    )
-    assert job.verdicts() == [("hang", "restart", "node-2")]
-    assert "still runs a kernel" in job.values("diagnosed", "reason")[0]
-    assert sharding.restores(job) == [("in-process", 4)]
+def test_a_hung_gpu_that_seems_to_be_in_its_collective_is_found_by_the_abort(fabric):
+    fabric.settings = {"starts_early": True}
+    assert "still runs a kernel" in nccl_faults.hung_gpu(fabric, "backward")
 
 
 @pytest.mark.extended
@@ -162,7 +144,7 @@ def test_a_gpu_that_hangs_inside_its_collective_is_found_by_the_abort(fabric):
 def test_a_dead_link_is_blamed_on_its_node(fabric, nodes, reports_errors):
     options = {"faults": [fault(1, 5, "forward", "cut-link")]}
     settings = {"reports_errors": reports_errors}
-    job = fabric.train(options, settings, nodes=nodes, health={"hang_timeout": 2})
+    job = fabric.train(options, settings, nodes=nodes, health=nccl_faults.QUICK)
     assert job.verdicts() == [("node_isolated", "replace", "node-2")]
     assert "could not all-reduce over NCCL with node-1" in job.values("diagnosed", "reason")[0]
     assert sharding.restores(job) == [("in-process", 4)]
@@ -172,7 +154,6 @@ def test_a_dead_link_is_blamed_on_its_node(fabric, nodes, reports_errors):
 OWN_LOOP = """
 import os, torch, torch.distributed as dist, fake_nccl
 dist.init_process_group("cpu:fake_nccl")
-dist.all_reduce(torch.ones(1), group=(other := dist.new_group()))
 for step in range(200):
     if (dist.get_rank(), step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 150, "0"):
         {fault}
@@ -188,18 +169,14 @@ for step in range(200):
 )
 def test_an_unmodified_script_gets_the_same_blame(fabric, line, cause):
     source = OWN_LOOP.format(fault=line)
-    job = fabric.site.script(source, nodes=3, env=fabric.env(), health={"hang_timeout": 2})
+    job = fabric.site.script(source, nodes=3, env=fabric.environment(), health=nccl_faults.QUICK)
     unattended.run(job)
     assert [(found, node) for found, _, node in job.verdicts()] == [(cause, "node-2")]
 
 
 @pytest.mark.extended
 def test_a_deadlock_of_the_script_s_own_blames_no_node(fabric):
-    source = OWN_LOOP.format(fault="dist.all_reduce(torch.ones(1), group=other)")
-    job = fabric.site.script(source, nodes=3, env=fabric.env(), health={"hang_timeout": 2})
-    unattended.run(job)
-    assert job.verdicts() == [("hang", "restart", None)]
-    assert "every probe passed" in job.values("links_probed", "reason")[0]
+    assert "none is blamed" in nccl_faults.deadlock(fabric)
 
 
 HAS_GPUS_AND_EFA = """
@@ -226,8 +203,8 @@ def test_a_node_tries_nccl_among_its_own_gpus_and_then_over_the_network(
     fabric, network, plugin, code, results
 ):
     log = f"NCCL INFO Initializing aws-ofi-nccl {plugin}\nNCCL INFO Using network {network}\n"
-    site = fabric.site
-    site.env |= fabric.env(log=log) | {"PYTHONPATH": str(SCRIPTS)}
+    site, fabric.settings = fabric.site, {"log": log}
+    site.env |= fabric.environment() | {"PYTHONPATH": str(SCRIPTS)}
     site.program = [sys.executable, "-c", HAS_GPUS_AND_EFA]
     probes = json.loads(site.regrow("check", "--json", "--seconds", 0.1, code=code).stdout)[
         "probes"

@@ -40,7 +40,7 @@ def _folder():
 
 
 def _setting(name):
-    """`seed`, `reports_errors`, `spins`, `starts_early`, `dies_before_start` or `log`."""
+    """`seed`, `reports_errors`, `spins`, `starts_early` or `log`."""
     return json.loads((_folder() / "settings.json").read_text()).get(name)
 
 
@@ -146,9 +146,6 @@ class FakeNccl(dist.ProcessGroup):
         _statuses.append(self._status)
 
     def _start(self):
-        if _setting("dies_before_start") == [os.getenv("TORCHELASTIC_RESTART_COUNT"), self._rank]:
-            _note("death before start")
-            os.kill(os.getpid(), signal.SIGKILL)
         if log := os.environ.get("NCCL_DEBUG_FILE"):
             Path(log).write_text(_setting("log"))
         self._write(f"member-{self._rank}", (os.getpid(), os.getpgid(0)))

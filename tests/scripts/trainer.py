@@ -15,6 +15,7 @@ import threading
 import time
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import regrow
+from regrow.training import nccl
 
 
 @dataclasses.dataclass
@@ -173,6 +175,8 @@ def strike(fault, rank):
             threading.Event().wait(fault.get("seconds"))
         case "hang-gpu":
             torch.cuda._sleep(2**62)
+        case "deadlock":  # the others wait for this rank's gradients
+            dist.recv(torch.empty(1, device="cuda" if torch.cuda.is_available() else "cpu"), 0)
         case "cut-link":
             sys.modules["fake_nccl"].cut_link()
         case "stall-agent":  # for less than its heartbeat's timeout, so that orders come late
@@ -303,7 +307,15 @@ def train(run, options):
 
 
 def main(text):
-    train(Options(**json.loads(text)))
+    options = Options(**json.loads(text))
+    start = nccl.Communicators.start
+
+    def start_or_fail(communicators):
+        maybe_fail(options, dist.get_rank(), None, "nccl-start")
+        start(communicators)
+
+    with mock.patch.object(nccl.Communicators, "start", start_or_fail):
+        train(options)
 
 
 if __name__ == "__main__":
