@@ -40,7 +40,8 @@ class Figures(NamedTuple):
 def measure(case: Case, folder: Path, backend: str) -> Figures:
     folder.mkdir()
     if case is TORCHRUN:
-        command = command_for(case, folder)
+        # Or a script that crashes at its start would be restarted for the rest of the time.
+        command = [one.replace("restarts=1000", "restarts=3") for one in command_for(case, folder)]
     else:
         policy = {"every": f"{CHECKPOINT_EVERY} steps", "keep": 1}
         command = regrow_run(folder, case.script, nodes=RANKS, procs_per_node=1, checkpoints=policy)

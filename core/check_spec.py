@@ -55,6 +55,7 @@ class CheckSpec(Section):
     gpus: Whole | None = Field(default=None, ge=0)
     dcgm_level: Whole | None = Field(default=None, ge=0, le=4)
     min_bandwidth: Annotated[float, BeforeValidator(_parse_rate)] | None = None
+    nccl_network: bool = True
     probes: list[UserProbe] = []
 
     def stress_seconds(self, *, dedicated: bool, gpus: int) -> float:

@@ -13,6 +13,7 @@ _STEPS_OF_PATIENCE = 10
 # A GPU that gets nowhere is not the script pausing, and the probes of the links have yet to follow.
 _GPU_STEPS_OF_PATIENCE = 2
 _MEMORY_SECONDS = 3600.0
+_FRESH_SECONDS = 1.0  # until then, a report may still be of the last generation
 # A rank that may be working, or that nobody waits for, gets so many timeouts.
 LONG = 30
 _GROWTH = 6
@@ -55,7 +56,7 @@ def _judge_gpus(
     state: JobState, ranks: Sequence[RankVitals], limit: float
 ) -> ev.WorkerFailed | None:
     """Where the host stands says nothing of a GPU, so these hangs have no place in the script."""
-    if failed := [one for one in ranks if one.gpu == "failed"]:
+    if failed := [one for one in ranks if one.gpu == "failed" and one.stalled > _FRESH_SECONDS]:
         return _of_all(state, failed, "was told by NCCL that a connection has failed", gpu=True)
     if late := [one for one in ranks if not one.waiting]:
         seconds = min(one.idle for one in late)
@@ -66,10 +67,10 @@ def _judge_gpus(
         # torch's record can be out of date. An abort shows which of several GPUs do hang.
         return found if is_on_one_node(state, found) else _of_all(state, late, how, gpu=True)
     started = [one for one in ranks if one.gpu == "in_collective"]
-    # In set-up the others may be starting a communicator, which takes minutes in a large job.
-    in_loop = all(one.pulse and one.pulse.looping for one in ranks)
+    # Any other rank may be at work inside torch, say starting a communicator or unpickling.
+    finished = [one for one in ranks if one.gpu == "finished" and one.pulse and one.pulse.looping]
     seconds = min(one.unmoved for one in ranks)
-    if started and (in_loop or len(started) == len(ranks)) and seconds > limit:
+    if started and len(started) + len(finished) == len(ranks) and seconds > limit:
         how = f"has waited for NCCL for {format_seconds(seconds)}, and every other rank waits too"
         return _of_all(state, started, how, gpu=True)
     return None

@@ -14,6 +14,7 @@ OWN_GPUS = "its own GPUs"
 # For NCCL to start and all-reduce, once every process of a probe has its GPU.
 PROBE_SECONDS = 12.0
 _SMALLEST_RING = 3
+_MEMORY_SECONDS = 3600.0
 
 Results = Mapping[str, Mapping[str, ev.Probe]]  # by node, and by the probe's name
 
@@ -37,18 +38,30 @@ def awaits_witness(state: JobState) -> bool:
     return state.generation.witness and coming and not (state.free_nodes() or state.join_failures)
 
 
-def judge(state: JobState, results: Results) -> list[ev.Event]:
+def judge(state: JobState, results: Results, earlier: Results | None) -> list[ev.Event]:
     """`results` has every node of the ring, in order. With no event, the probes are repeated."""
-    peers = neighbours(list(results))
     links = {
         node: {peer: _link(results, node, peer) for peer in of_node}
-        for node, of_node in peers.items()
+        for node, of_node in neighbours(list(results)).items()
     }
-    if culprits := _culprits(state, results, links):
-        given_up = sum(one.cause == "partition" for one in state.evicted)
-        if given_up < MOST_EVICTED or not state.resilient:
-            return [_lost(node, results[node]) for node in culprits]
-        return [_probed(state, f"{given_up} nodes were given up with no new step since")]
+    proven = {node for node, of_node in links.items() if "passed" in of_node.values()}
+    failing = [
+        (node, peer)
+        for node in state.members
+        for peer, result in links[node].items()
+        if result == "failed" and peer in proven
+    ]
+    culprits = _failing_inside(state, results)
+    culprits = culprits or list(dict.fromkeys(node for node, _ in failing if node not in proven))
+    if not culprits and (paths := [path for path in failing if path[1] in state.members]):
+        if earlier is None:  # among hundreds of pairs, one may merely have been slow to start
+            return []
+        # Either end of a broken path would do.
+        culprits = [path[0] for path in paths if _link(earlier, *path) == "failed"][-1:]
+    if culprits and _given_up(state) >= MOST_EVICTED:
+        return [_probed(state, f"{MOST_EVICTED} nodes have just been given up for the same")]
+    if culprits:
+        return [_lost(node, results[node]) for node in culprits]
     seen = {result for of_node in links.values() for result in of_node.values()}
     if "failed" in seen and len(results) < _SMALLEST_RING:
         if not state.generation.witness:
@@ -64,27 +77,23 @@ def judge(state: JobState, results: Results) -> list[ev.Event]:
 
 def _link(results: Results, node: str, peer: str) -> ev.ProbeResult:
     """An end that could not try, say for lack of memory, also fails the other."""
-    ends = [results[a].get(b) for a, b in ((node, peer), (peer, node))]
+    ends = [results.get(a, {}).get(b) for a, b in ((node, peer), (peer, node))]
     seen = {end.result if end else "doubtful" for end in ends}
     return "doubtful" if "doubtful" in seen else "failed" if "failed" in seen else "passed"
 
 
-def _culprits(
-    state: JobState, results: Results, links: Mapping[str, Mapping[str, ev.ProbeResult]]
-) -> list[str]:
+def _failing_inside(state: JobState, results: Results) -> list[str]:
     own = {node: found[OWN_GPUS].result for node, found in results.items() if OWN_GPUS in found}
     telling = "passed" in own.values() or len(results) == 1
-    if inside := [node for node in state.members if telling and own.get(node) == "failed"]:
-        return inside
-    proven = {node for node, of_node in links.items() if "passed" in of_node.values()}
-    failing = {
-        node: {peer for peer, result in links[node].items() if result == "failed"} & proven
-        for node in state.members
-    }
-    cut_off = [node for node, peers in failing.items() if peers and node not in proven]
-    # Where only the path between two members is broken, either of its ends would do.
-    ends = [node for node, peers in failing.items() if peers.intersection(state.members)]
-    return cut_off or ends[-1:]
+    return [node for node in state.members if telling and own.get(node) == "failed"]
+
+
+def _given_up(state: JobState) -> int:
+    """Since the last new step or, where none is reported, lately."""
+    if state.resilient:
+        return sum(one.cause == "partition" for one in state.evicted)
+    since = (state.generation.ended or 0) - _MEMORY_SECONDS
+    return sum(cause == "partition" and time > since for time, cause in state.convictions)
 
 
 def _lost(node: str, found: Mapping[str, ev.Probe]) -> ev.NodeLost:

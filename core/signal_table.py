@@ -81,9 +81,11 @@ _GPU = [
         "fabric_manager_down", "reboot", r"(?:802|CUDA error|failure)\W+system not yet initialized"
     ),
     Row("fabric_manager_down", "reboot", r"cudaErrorSystemNotReady|CUDA_ERROR_SYSTEM_NOT_READY"),
-    Row(
-        "gpu_lost", "reboot", r"NVMLError\w*: GPU (?:is lost|requires reset)|GPU is lost\. +Reboot"
-    ),
+    # NCCL suggests turning NVLS off, but the multicast is refused by a fabric that is out of step.
+    Row("nvls_fabric_manager", "reboot", r"Failed to bind NVLink SHARP .{0,80}CUDA error 401"),
+    # NVML's own words, which every program that uses it wraps in others.
+    Row("gpu_lost", "reboot", r"(?:NVML|[Nn]vml).{0,120}GPU (?:is lost|requires reset)"),
+    Row("gpu_lost", "reboot", r"GPU is lost\. +Reboot"),
     Row("gpu_lost", "reboot", r"Unable to determine the device handle for GPU"),
     # torch reports some of the above as a warning. Nothing below counts in one.
     Row("python_warning", "ignore", r"Warning: (?<=[a-z]Warning: )"),

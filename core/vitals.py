@@ -20,7 +20,8 @@ _GAPS_REMEMBERED = 20
 GpuState = Literal[
     "stalled",  # it has a kernel to run, and gets nowhere
     "in_collective",  # it has started one of NCCL's, which has not ended
-    "queued",  # NCCL has a collective, and torch does not record which have started
+    "finished",  # with NCCL's, and the rank waits for the others to say the same
+    "queued",  # NCCL has a collective, and it is not known whether the GPU is at it or works
     "failed",  # NCCL has reported an error
 ]
 

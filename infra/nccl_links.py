@@ -1,5 +1,6 @@
 """Has the nodes probe NCCL when a diagnosis waits for that, and collects what they find."""
 
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,17 +16,23 @@ class LinkProber:
 
     def __init__(self, call: Callable[[str, msg.Order], Future[msg.Reply]]) -> None:
         self._call = call
-        self._generation = 0
+        self._generation, self._begin_at = 0, 0.0
+        self._earlier: nccl_links.Results | None = None
         self._opening: Future[msg.Reply] | None = None
         self._replies: dict[str, Future[msg.Reply]] = {}
 
     def poll(self, state: JobState) -> list[ev.Event]:
         if not diagnosis.awaits_link_probes(state) or nccl_links.awaits_witness(state):
             return []
-        if not self._opening or self._generation != state.generation.number:
+        if self._generation != state.generation.number:
+            self._generation, self._opening, self._earlier = state.generation.number, None, None
+            # News of a killed worker often comes just after its victims' errors.
+            self._begin_at = time.monotonic() + diagnosis.SETTLE_SECONDS
+        if time.monotonic() < self._begin_at:
+            return []
+        if not self._opening:
             opening = msg.OpenStore(purpose=f"links {uuid.uuid4().hex}")
-            self._generation, self._replies = state.generation.number, {}
-            self._opening = self._call(state.members[0], opening)
+            self._opening, self._replies = self._call(state.members[0], opening), {}
         if not all(reply.done() for reply in (self._opening, *self._replies.values())):
             return []
         if not self._replies and (store := _answer(self._opening).store):
@@ -33,15 +40,16 @@ class LinkProber:
             return []
         self._opening = None
         found = {node: _probes(self._replies.get(node)) for node in self._replies or state.members}
-        return nccl_links.judge(state, found)
+        earlier, self._earlier = self._earlier, found
+        return nccl_links.judge(state, found, earlier)
 
     def _begin(self, state: JobState, store: msg.Address) -> None:
         for node, peers in nccl_links.neighbours(nccl_links.ring_of(state)).items():
             order = msg.ProbeLinks(
                 store=store,
                 peers=peers,
-                gpus=state.generation.procs_per_node,
-                halt=not state.resilient,
+                gpus=min(state.generation.procs_per_node, state.gpus_per_node or 1),
+                halt=node in state.members and not state.resilient,
             )
             self._replies[node] = self._call(node, order)
 

@@ -20,9 +20,9 @@ class Background:
         self._jobs.put((work, future))
         return future
 
-    def close(self) -> None:
+    def close(self, seconds: float | None = None) -> None:
         self._jobs.put(None)
-        self._thread.join()
+        self._thread.join(seconds)
 
     def _work(self) -> None:
         while job := self._jobs.get():

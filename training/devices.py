@@ -18,6 +18,10 @@ class Utilization(NamedTuple):
     kernels: int = 0
     memory: int = 0
 
+    @property
+    def touches_memory(self) -> bool:
+        return self.memory > 2  # kernels that only poll, and switches between contexts, do a little
+
 
 def claim_device() -> torch.device:
     if not torch.cuda.is_available():
@@ -30,13 +34,14 @@ def _own_gpu() -> int:
     return int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
 
 
-def utilization() -> Utilization:
-    """From NVML, so it works in any thread, however stuck CUDA is."""
-    if torch.cuda.is_initialized():
-        with suppress(Exception):  # NVML's own errors, too, say nothing
-            index = _own_gpu()
-            return Utilization(torch.cuda.utilization(index), torch.cuda.memory_usage(index))
-    return Utilization()
+def utilization() -> Utilization | None:
+    """From NVML, so it works however stuck CUDA is. None if that has no answer, as under MIG."""
+    if not torch.cuda.is_initialized():
+        return Utilization()
+    with suppress(Exception):  # NVML has errors of its own
+        index = _own_gpu()
+        return Utilization(torch.cuda.utilization(index), torch.cuda.memory_usage(index))
+    return None
 
 
 def warm_up() -> None:

@@ -20,7 +20,6 @@ from regrow.training.group import Place
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 _SMALL_TAG = 0x52670000  # far from any that a script would pick
-_FAN_OUT = 8
 
 Works = list[dist.Work | None]
 
@@ -30,21 +29,11 @@ def has_tags() -> bool:
 
 
 def sum_small(row: torch.Tensor, place: Place) -> torch.Tensor:
-    """Up a wide tree and down again. gloo's all-reduce goes twice round a ring, at any size."""
     row = row.to(place.wire)
     if not has_tags():
         dist.all_reduce(row)
         return row
-    below = range(place.world_size)[place.rank * _FAN_OUT + 1 :][:_FAN_OUT]
-    parts = {rank: torch.empty_like(row) for rank in below}
-    transfer.wait_for([dist.irecv(part, rank, tag=_SMALL_TAG) for rank, part in parts.items()])
-    total = sum(parts.values(), row)
-    if place.rank:
-        above, part, total = (place.rank - 1) // _FAN_OUT, total, torch.empty_like(row)
-        answer = dist.irecv(total, above, tag=_SMALL_TAG)
-        transfer.wait_for([answer, dist.isend(part, above, tag=_SMALL_TAG)])
-    transfer.wait_for([dist.isend(total, rank, tag=_SMALL_TAG) for rank in below])
-    return total
+    return transfer.tree_sum(row, _SMALL_TAG)
 
 
 def _rows(positions: list[int], device: torch.device) -> slice | torch.Tensor:

@@ -30,11 +30,19 @@ def describe(frame: FrameType) -> tuple[str, str]:
 def is_waiting(frame: FrameType, *, pending: bool) -> bool:
     """For other ranks. `pending`: one of gloo's collectives has begun, and may not have ended."""
     file = frame.f_code.co_filename
-    callers = [one.f_code.co_filename for one, _ in islice(traceback.walk_stack(frame), 5)]
-    meeting = f"{_OURS}/training/group.py" in callers or file == f"{_OURS}/training/transfer.py"
+    meeting = f"{_OURS}/training/group.py" in _callers(frame) or is_in_transfer(frame)
     # gloo's collectives can end out of order, so one may seem pending when none is.
     blocking = file.startswith(_TORCH) or "wait" in frame.f_code.co_names
     return meeting or file.endswith(_COLLECTIVES) or (pending and blocking)
+
+
+def is_in_transfer(frame: FrameType) -> bool:
+    """In one of Regrow's own exchanges over gloo, where a rank does nothing but wait."""
+    return f"{_OURS}/training/transfer.py" in _callers(frame)
+
+
+def _callers(frame: FrameType) -> list[str]:
+    return [one.f_code.co_filename for one, _ in islice(traceback.walk_stack(frame), 5)]
 
 
 def is_spinning(frame: FrameType) -> bool:

@@ -68,11 +68,11 @@ class Group:
         self._lock = threading.Lock()
         self._closed = False
         self._first_cut = math.inf
-        self.nccl: nccl.Communicators | None = None  # if the ranks use it
+        self.communicators: nccl.Communicators | None = None  # if the ranks use it
 
     @property
     def aborted(self) -> bool:
-        return self.nccl is not None and self.nccl.aborted
+        return self.communicators is not None and self.communicators.aborted
 
     def form(self, place: Place, held_step: int | None) -> Meeting:
         """A peer that dies while the ranks connect leaves no socket to cut.
@@ -105,18 +105,18 @@ class Group:
         store.set_timeout(_FOREVER)
         self._require_uncut()  # by now the port may be another store's
         meeting = _meet(store, place, held_step)
-        self.nccl = nccl.Communicators(place.device) if meeting.own_gpus else None
+        self.communicators = nccl.Communicators(place.device) if meeting.own_gpus else None
         self._require_uncut()
         dist.init_process_group(
-            nccl.BACKEND if self.nccl else "gloo",
+            nccl.BACKEND if self.communicators else "gloo",
             store=store,
             rank=place.rank,
             world_size=place.world_size,
             timeout=_FOREVER,
         )
-        if self.nccl:
+        if self.communicators:
             self._require_uncut()
-            self.nccl.start()
+            self.communicators.start()
         return meeting
 
     def _require_uncut(self) -> None:
@@ -131,19 +131,19 @@ class Group:
 
     def abort(self) -> None:
         with self._lock:
-            if self.nccl and not self._closed:
-                self.nccl.abort()
+            if self.communicators and not self._closed:
+                self.communicators.abort()
 
     def close(self) -> bool:
         """False if NCCL does not let go, so that this process can form no other group."""
         self.cut()
         self.abort()
-        if self.aborted and self.nccl and not self.nccl.wait_for_abort():
+        if self.aborted and self.communicators and not self.communicators.wait_for_abort():
             return False
         with self._lock:
             self._closed = True
-            if self.nccl:
-                self.nccl.forget_groups()
+            if self.communicators:
+                self.communicators.close()
         if not dist.is_initialized():
             # A start that failed has used up the group's name, which newcomers will look for.
             # Only destroying a default group makes torch count from zero again.

@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 from regrow.core import nccl
 from regrow.training import devices, recorder, transfer
+from regrow.training.background import Background
 
 BACKEND = "cpu:gloo,cuda:nccl"
 # After an abort, a worker gets this long to come out of NCCL, and its GPU to come to rest.
@@ -23,6 +25,8 @@ RELEASE_SECONDS = 10.0
 # Where no recovery waits for it, a slow abort does no harm.
 ABORT_SECONDS = 60.0
 _POLL_SECONDS = 0.002
+_CLOSE_SECONDS = 0.5
+_BARRIER_TAG = 0x52660000  # far from a script's, and below those of the gradients
 
 
 def gpu_id(device: torch.device) -> str | None:
@@ -56,6 +60,8 @@ class Communicators:
         self._aborted_at: float | None = None
         self._aborts: dict[dist.ProcessGroup, threading.Thread] = {}
         self._draining: threading.Thread | None = None
+        self._barriers = Background("regrow-barriers")
+        self._last_barrier: Future[torch.Tensor] | None = None
         torch.get_device_module(device).set_device(device)  # each thread has its own
         os.environ.update(nccl.settings(os.environ))
 
@@ -79,23 +85,36 @@ class Communicators:
         """Returns only if no rank had aborted by the time that its collectives so far had ended."""
         enqueued = _enqueued()
         self.finish()
-        transfer.wait_for([self.join_barrier()])
+        self.join_barrier()
+        self.wait_for_barriers()
         self._confirmed = enqueued
 
-    def join_barrier(self) -> dist.Work:
-        """Over gloo, which does report a lost peer. It answers the other ranks' `confirm`."""
-        assert dist.group.WORLD
-        gloo: Any = dist.group.WORLD._get_backend(torch.device("cpu"))
-        work: dist.Work = gloo.barrier()
-        return work
+    def join_barrier(self) -> None:
+        """Over gloo, which does report a lost peer. It answers the other ranks' `confirm`.
+
+        gloo's own barrier would mix with the collectives of the script's threads, such as those of
+        `dcp.async_save`.
+        """
+        group, token = dist.group.WORLD, torch.zeros(1, device="cpu")
+        self._last_barrier = self._barriers.run(
+            lambda: transfer.tree_sum(token, _BARRIER_TAG, group)
+        )
+
+    def wait_for_barriers(self) -> None:
+        """Also before a rank leaves by plan, as a slower one may still need its part in them."""
+        if self._last_barrier:
+            transfer.wait_for_thread(self._last_barrier, self._require_unaborted)
 
     def finish(self) -> None:
         """Waits for this rank's collectives on all streams, and raises if any was cut short."""
         self._synchronize()
-        if self.aborted:
-            raise dist.DistBackendError("NCCL communicator was aborted")
+        self._require_unaborted()
         if has_failed():
             raise dist.DistBackendError("NCCL communicator encountered error")
+
+    def _require_unaborted(self) -> None:
+        if self.aborted:
+            raise dist.DistBackendError("NCCL communicator was aborted")
 
     def abort(self) -> None:
         """Returns at once. One group's abort can wait for another's kernels, so all run together.
@@ -116,7 +135,8 @@ class Communicators:
             time.sleep(_POLL_SECONDS)  # in this file, where `WedgeWatch` looks for the thread
         return True
 
-    def forget_groups(self) -> None:
+    def close(self) -> None:
+        self._barriers.close(_CLOSE_SECONDS)  # gloo can forget a message that was cut short
         self._aborts.clear()
 
     @property
@@ -128,7 +148,10 @@ class Communicators:
     def has_hung_gpu(self) -> bool:
         """An abort ends every kernel that only waits for a peer, so what is left is stuck."""
         waited = time.monotonic() - (self._aborted_at or time.monotonic())
-        return waited > RELEASE_SECONDS and not (self.is_drained or devices.utilization().memory)
+        if waited < RELEASE_SECONDS or self.is_drained:
+            return False
+        used = devices.utilization()
+        return used is not None and not used.touches_memory
 
     def _synchronize(self) -> None:
         torch.get_device_module(self._device).synchronize(self._device)

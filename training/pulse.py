@@ -98,19 +98,23 @@ def _take(source: Source, before: int | None) -> Pulse:
     if pulse.progress != before or frame is None:
         return pulse
     gpu, pending = _nccl_state(over_nccl), any(one.enqueued > one.completed for one in over_gloo)
+    if over_nccl and not gpu and frames.is_in_transfer(frame):
+        gpu = "finished"
     waiting = gpu != "stalled" if gpu else frames.is_waiting(frame, pending=pending)
     (stack, place), spinning = frames.describe(frame), frames.is_spinning(frame)
     del frame  # or it would keep that function's tensors alive
     used = devices.Utilization() if waiting else devices.utilization()
-    if not waiting and (used.memory or used.kernels >= _ALWAYS_BUSY):
-        gpu = None if used.memory else "stalled"
+    if used is None:  # so nothing shows that the GPU is not working
+        waiting, gpu, used = gpu is not None, gpu and "queued", devices.Utilization()
+    elif not waiting and (used.touches_memory or used.kernels >= _ALWAYS_BUSY):
+        gpu = None if used.touches_memory else "stalled"
     facts = {
         "waiting": waiting,
         "stack": stack,
         "place": place,
         # A thread that waits for CUDA uses a whole core.
-        "spinning": spinning or gpu == "stalled" or bool(used.kernels and not used.memory),
-        "device_active": used.memory > 0,
+        "spinning": spinning or gpu == "stalled" or bool(used.kernels and not used.touches_memory),
+        "device_active": used.touches_memory,
         "gpu": gpu,
         "socket_bytes": sockets.bytes_moved(),
     }

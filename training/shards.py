@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
+import torch.distributed as dist
 
 from regrow.core.boxes import Box
 from regrow.core.errors import BadInput
@@ -68,6 +69,23 @@ def laid_out_like(model: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     if local(part).numel():
         local(part).copy_(whole[box_of(model, "").within(Box.whole(whole.shape))])
     return part
+
+
+def gathered(tensor: torch.Tensor) -> torch.Tensor:
+    """All of it, on every rank of its mesh. Over gloo, `full_tensor` crashes for a GPU's."""
+    if not is_sharded(tensor):
+        return tensor
+    if "nccl" in dist.get_backend_config():
+        return tensor.full_tensor()
+    whole = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    if local(tensor).numel():
+        whole[box_of(tensor, "").within(Box.whole(whole.shape))] = local(tensor).detach().cpu()
+    for axis, placement in enumerate(tensor.placements):
+        if not placement.is_replicate():  # as bytes, so that each value keeps its bits
+            dist.all_reduce(
+                whole.view(-1).view(torch.uint8), group=tensor.device_mesh.get_group(axis)
+            )
+    return whole.to(tensor.device)
 
 
 def forget_meshes() -> None:

@@ -87,8 +87,8 @@ class SupervisedHost(Host):
                 self.leave_if_interrupted,
             )
             found = ladder.find_state(held, meeting.held_steps)
-        if self.group.nccl and self.group.nccl.warning and not self.plan.attempt:
-            self.notice(self.group.nccl.warning)
+        if self.group.communicators and self.group.communicators.warning and not self.plan.attempt:
+            self.notice(self.group.communicators.warning)
         self.start, self._rung, self._source, self._why = found
         self._earlier = found.start.head.logged if found.start else {}
         self.mark = Mark(found.start.snapshot) if isinstance(found.start, Held) else None
@@ -139,13 +139,13 @@ class SupervisedHost(Host):
             raise Interrupted
 
     def confirm(self) -> None:
-        if not (nccl := self.group.nccl):
+        if not (communicators := self.group.communicators):
             return
-        if nccl.is_confirmed:
-            nccl.join_barrier()  # without waiting, so that a fault just now costs this rank nothing
+        if communicators.is_confirmed:
+            communicators.join_barrier()  # no wait, so that a fault now costs this rank nothing
             return
         with self.collective():
-            nccl.confirm()
+            communicators.confirm()
 
     def leave_if_interrupted(self) -> None:
         if self.interrupted:
@@ -255,6 +255,9 @@ class SupervisedHost(Host):
         board.pace = (self._stopwatch.step() or board.pace) if self._stopwatch else None
         self._audit_in = mark.taken.step + 1 if totals.flags.audit else 0
         if totals.flags.stop:
+            if self.group.communicators:
+                with self.collective():
+                    self.group.communicators.wait_for_barriers()
             self.paused = True
             raise Interrupted
 
@@ -321,9 +324,10 @@ class SupervisedHost(Host):
 
     def returned(self) -> None:
         """Its peers' last results are true if every rank gets past this, as the job requires."""
-        if self.group.nccl:
+        if self.group.communicators:
             with self.collective():
-                self.group.nccl.finish()
+                self.group.communicators.finish()
+                self.group.communicators.wait_for_barriers()
         if self._kept:
             self._kept.returned()
 

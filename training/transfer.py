@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from regrow.training.snapshot import Head, Snapshot
 
 _SMALL_BYTES = 64 * 2**10
 _BOARD_BYTES = 4 * 2**20
+_FAN_OUT = 8
+_POLL_SECONDS = 0.05
 _ALIKE = ("model.", "optimizer.")
 
 
@@ -77,6 +80,24 @@ def from_all(value: Any) -> list[Any]:
     gathered = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
     dist.all_gather(gathered, padded)
     return [json.loads(one.numpy().tobytes()) for one in gathered]
+
+
+def tree_sum(row: torch.Tensor, tag: int, group: dist.ProcessGroup | None = None) -> torch.Tensor:
+    """Up a wide tree and down again. gloo's all-reduce goes twice round a ring, at any size.
+
+    Tagged messages have no place in the order of collectives, so any thread may send them.
+    """
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    below = range(size)[rank * _FAN_OUT + 1 :][:_FAN_OUT]
+    parts = {child: torch.empty_like(row) for child in below}
+    wait_for([dist.irecv(part, child, group, tag) for child, part in parts.items()])
+    total = sum(parts.values(), row)
+    if rank:
+        above, part, total = (rank - 1) // _FAN_OUT, total, torch.empty_like(row)
+        answer = dist.irecv(total, above, group, tag)
+        wait_for([answer, dist.isend(part, above, group, tag)])
+    wait_for([dist.isend(total, child, group, tag) for child in below])
+    return total
 
 
 def spread(snapshot: Snapshot | None, holders: Iterable[int]) -> Snapshot:
@@ -143,6 +164,13 @@ def wait_for(works: Iterable[dist.Work | None]) -> None:
     for work in works:
         assert work
         work.wait()
+
+
+def wait_for_thread(messages: Future[Any], while_waiting: Callable[[], None]) -> None:
+    """As `wait_for`, for those that another thread sends. `while_waiting` may raise, to give up."""
+    while not wait([messages], _POLL_SECONDS).done:
+        while_waiting()
+    messages.result()
 
 
 def _tensor_of(text: str) -> torch.Tensor:

@@ -126,15 +126,15 @@ class Worker:
             waited = time.monotonic() - began
             if waited > _ABORT_AFTER_SECONDS:
                 host.group.abort()
-            gpu = host.group.nccl
-            wedged = watch.is_wedged(freeing=self._freeing is host, over_nccl=gpu is not None)
-            if (gpu and gpu.has_hung_gpu) or (wedged and (not gpu or gpu.is_drained)):
+            comms = host.group.communicators
+            wedged = watch.is_wedged(freeing=self._freeing is host, over_nccl=comms is not None)
+            if (comms and comms.has_hung_gpu) or (wedged and (not comms or comms.is_drained)):
                 self._hand_over(host)
             time.sleep(min(_CUT_AGAIN_SECONDS + waited / 10, 1))
 
     def _hand_over(self, host: SupervisedHost) -> NoReturn:
         """This process is lost. Its state is not, and the next worker finds it in the vault."""
-        hung = host.group.nccl is not None and not host.group.nccl.is_drained
+        hung = host.group.communicators is not None and not host.group.communicators.is_drained
         try:
             if hung:
                 self._link.send(_hung_gpu(host))

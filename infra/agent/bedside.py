@@ -39,9 +39,9 @@ class Bedside:
         self._patients[rank] = _Patient(child)
 
     def hear(self, rank: int | None, child: Child, pulse: Pulse, *, joined: bool) -> None:
-        """Until it has `joined` this generation, its steps and pace are the last one's."""
+        """Until it has `joined` this generation, its steps, pace and NCCL are the last one's."""
         if rank in self._patients and (patient := self._patients[rank]).child is child:
-            old = {"done": 0, "pace": None, "looping": False}
+            old = {"done": 0, "pace": None, "looping": False, "gpu": None}
             patient.tracker.hear(
                 pulse if joined else pulse.model_copy(update=old), time.monotonic()
             )

@@ -111,7 +111,7 @@ class Examiner:
             limit=_OWN_NCCL_SECONDS,
         )
         found = await self._all_reduce(_among_own_gpus(first)) if gpus > 1 else []
-        if not order.several_nodes and found:
+        if (found and not order.several_nodes) or not self._spec.nccl_network:
             return found
         forced = {"name": "nccl-network", "group": f"network {self._node}", "over_network": True}
         second = first.model_copy(update=forced | {"needs_fabric": order.several_nodes})

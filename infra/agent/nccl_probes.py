@@ -22,7 +22,9 @@ from regrow.infra.agent import link_probes
 # Opening CUDA in many processes at once is slow.
 MEETING_SECONDS = 60.0
 _BACKEND = "nccl"
-_OVER_THE_NETWORK = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+_OVER_THE_NETWORK = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
+# Errors that say nothing of a link.
+_NOT_TRIED = ("out of memory", "Failed to CUDA", "Duplicate GPU")
 _VERBS = Path("/sys/class/infiniband_verbs")
 _DEVICES = Path("/dev/infiniband")
 
@@ -44,6 +46,8 @@ class AllReduce(Model):
 
 def run(probe: AllReduce) -> list[ev.Probe]:
     """Doubtful if it could not be tried. Once all the ranks have met, to hang is to fail."""
+    os.environ["NCCL_NVLS_ENABLE"] = "0"  # it is slow to start, and no probe needs it
+    os.environ.pop("NCCL_ALGO", None)
     if not probe.over_network:
         return [_try(probe)]
     with tempfile.NamedTemporaryFile("r", errors="replace") as file:
@@ -61,10 +65,9 @@ def _try(probe: AllReduce) -> ev.Probe:
         try:
             outcome.set_result(_all_reduce(probe, device, store))
         except RuntimeError as error:
-            no_room = "out of memory" in str(error)
-            outcome.set_result(
-                (grading.doubtful if no_room else grading.failed)(probe.name, str(error))
-            )
+            tried = not any(words in str(error) for words in _NOT_TRIED)
+            grade = grading.failed if tried else grading.doubtful
+            outcome.set_result(grade(probe.name, str(error)))
 
     try:
         device = _open_gpu(probe.gpu)
@@ -80,9 +83,9 @@ def _try(probe: AllReduce) -> ev.Probe:
 
 
 def _open_gpu(index: int) -> torch.device:
-    if not (gpus := link_probes.count_gpus()):
-        raise RuntimeError("torch sees no GPU")
-    return torch.zeros(1, device=torch.device("cuda", index % gpus)).device
+    if index >= link_probes.count_gpus():
+        raise RuntimeError(f"torch sees no GPU {index}")
+    return torch.zeros(1, device=torch.device("cuda", index)).device
 
 
 def _connect(probe: AllReduce) -> dist.Store:

@@ -106,10 +106,12 @@ def gpus(seconds, usual="in_collective", *, looping=True, **others):
         (gpus(9), 0.1, None),
         (gpus(11), 0.1, []),
         (gpus(11, looping=False), 0, []),
-        (gpus(11, None, in_collective=[5]), 0.1, []),
-        (gpus(299, None, in_collective=[5], looping=False), 0, None),  # a communicator starts
+        (gpus(11, "finished", in_collective=[5]), 0.1, []),
+        (gpus(299, "finished", in_collective=[5], looping=False), 0, None),  # state is on its way
+        (gpus(299, None, in_collective=[5]), 0.1, None),  # the others may be at work inside torch
         (gpus(299, "queued"), 0.1, None),  # with no timing, any of them may be working
-        (gpus(0.5, failed=[5]), 20, []),  # the rank that is told of an error is only a neighbour
+        (gpus(0.5, failed=[5]), 20, None),
+        (gpus(1.5, failed=[5]), 20, []),  # the rank that is told of an error is only a neighbour
     ],
 )
 def test_which_gpu_hangs(ranks, step, culprits):
@@ -137,7 +139,7 @@ def stuck(state):
     return ended_by(state, sign)
 
 
-def probed(state, broken=(), inside=(), unable=()):
+def probed(state, broken=(), inside=(), unable=(), earlier=None):
     """Nodes by their place in the ring. `broken` has single ones, or the two ends of a path."""
     ring = nccl_links.ring_of(state)
 
@@ -155,7 +157,7 @@ def probed(state, broken=(), inside=(), unable=()):
     for at, node in enumerate(ring):
         own = grading.failed if at in inside else grading.passed
         results[node][nccl_links.OWN_GPUS] = own(nccl_links.OWN_GPUS, "")
-    events = nccl_links.judge(state, results)
+    events = nccl_links.judge(state, results, {"same": results, "sound": {}}.get(earlier))
     return [ring.index(one.node) if one.kind == "node_lost" else one.kind for one in events]
 
 
@@ -166,7 +168,9 @@ def probed(state, broken=(), inside=(), unable=()):
         (8, 0, {"broken": [0]}, [0]),
         (8, 0, {"broken": [2, 4]}, [2, 4]),  # and not the one between them
         (8, 0, {"broken": [2, 3]}, [2, 3]),
-        (8, 0, {"broken": [{2, 3}]}, [3]),
+        (8, 0, {"broken": [{2, 3}]}, []),
+        (8, 0, {"broken": [{2, 3}], "earlier": "same"}, [3]),
+        (8, 0, {"broken": [{2, 3}], "earlier": "sound"}, ["links_probed"]),
         (8, 0, {"broken": range(8)}, ["links_probed"]),
         (8, 0, {"inside": [6]}, [6]),
         (8, 0, {"inside": range(8)}, ["links_probed"]),
@@ -194,6 +198,9 @@ def test_nodes_are_not_given_up_one_after_another_with_no_step_between():
     lost = ev.NodeLost(node="gone", how="isolated", cause="partition", reason="")
     state = replace(stuck(training(8)), evicted=(lost, lost))
     assert probed(state, broken=[0]) == ["links_probed"]
+    for age, found in [(60, ["links_probed"]), (7200, [0])]:  # a script that reports no steps
+        own_loop = replace(state, resilient=False, convictions=((-age, "partition"),) * 2)
+        assert probed(own_loop, broken=[0]) == found
 
 
 def test_the_job_is_blamed_only_after_the_probes_and_not_for_the_abort_s_garbage():

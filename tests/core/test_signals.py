@@ -34,6 +34,12 @@ def reset_needed(new):
     [
         (xid(32), "restart", "xid_32"),
         (xid(32).replace(" ", "\xa0"), "restart", "xid_32"),
+        ("exporter: nvmlDeviceGetPowerUsage returned: GPU is lost", "reboot", "gpu_lost"),
+        (
+            "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 8 : CUDA error 401",
+            "reboot",
+            "nvls_fabric_manager",
+        ),
         (xid(92), "ignore", "xid_92"),
         (xid(120), "reboot", "xid_120"),
         (xid(64), "replace", "xid_64"),

@@ -90,6 +90,7 @@ def choose(parts, part_names, row_names):
         whole = name in part_names or not row_names
         rows = [row for row in by_name[name].rows if whole or row.name in row_names]
         needed = [one for one in probes if one in rows or any(_needs(row, one) for row in rows)]
+        needed = [one for one in probes if one in needed or any(_needs(n, one) for n in needed)]
         rows = [one for one in needed if one.name not in seen] + [r for r in rows if not r.probe]
         seen |= {row.name for row in rows}
         chosen += [by_name[name]._replace(rows=rows)] if rows else []

@@ -26,12 +26,13 @@ def collect(folder, processes, target):
     spy = shutil.which("py-spy", path=f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}")
     with ThreadPoolExecutor(8) as threads:
         gpus = threads.submit(_output, ["nvidia-smi"], deadline)
+        use = threads.submit(_output, ["nvidia-smi", "dmon", "-s", "u", "-c", "3"], deadline)
         # Native frames show where NCCL or CUDA waits, but are slow to read and can fail.
         for name, flag in (("stacks.txt", "--nonblocking"), ("stacks-native.txt", "--native")):
             stacks = [threads.submit(_stack, one, spy, flag, deadline) for one in processes]
             texts = [one.result() for one in stacks] or ["No process of the row was still alive.\n"]
             (target / name).write_text("\n".join(texts))
-        (target / "nvidia-smi.txt").write_text(gpus.result())
+        (target / "nvidia-smi.txt").write_text(gpus.result() + use.result())
     for parent, folders, names in os.walk(folder):
         folders[:] = set(folders) - _BULKY
         for path in (Path(parent, name) for name in names):

@@ -12,9 +12,10 @@ import pytest
 import fake_nccl
 import sharding
 import unattended
+from elasticity import NEVER
 from gpu.bench import Bench
 from gpu.rows import nccl_faults
-from harness import SCRIPTS, Site, fault
+from harness import ENDLESS, SCRIPTS, Site, fault
 
 EARLY_GARBAGE = "garbage before the rank's own abort"
 POINTS = ("start", "forward", "backward", "reduced", "stepped")
@@ -82,9 +83,12 @@ def test_faults_at_any_point_of_a_step_and_aborts_in_any_order(fabric, seed):
         checkpoints={"snapshot_every": "1 step"},
     )
     assert fabric.saw("garbage")
+    strikes = [one for one in faults if one["do"] != "stall-agent"]
+    assert len(job.events("diagnosed")) == len(strikes)
     if kind in kinds[:3]:
         assert processes(job) == nodes + sum(one["do"].startswith("kill") for one in faults)
-        assert max(job.values("recovered", "steps_redone")) <= 1
+        for one, redone in zip(strikes, job.values("recovered", "steps_redone"), strict=True):
+            assert redone <= 1 + (one["do"] == "raise")  # whose step counts on no rank
 
 
 @pytest.mark.parametrize("layout", ["ddp", pytest.param("plain", marks=pytest.mark.extended)])
@@ -149,6 +153,48 @@ def test_a_dead_link_is_blamed_on_its_node(fabric, nodes, reports_errors):
     assert "could not all-reduce over NCCL with node-1" in job.values("diagnosed", "reason")[0]
     assert sharding.restores(job) == [("in-process", 4)]
     assert processes(job) == nodes + 1
+
+
+@pytest.mark.extended
+def test_a_resize_redoes_no_step(fabric):
+    job = fabric.trainer(ENDLESS, nodes=2, elastic={"min_nodes": 1, "max_nodes": 3, **NEVER})
+    with unattended.controlled(job) as controller:
+        unattended.until_steps_flow(controller, size=2, generation=1)
+        for size in (3, 1):
+            unattended.resize(controller, size)
+        (job.out / "finish").touch()
+    fabric.assert_backend(job)
+    job.assert_undisturbed_result()
+    job.assert_no_step_redone()
+    assert not job.events("diagnosed")
+
+
+SAVES_ASIDE = """
+import torch, torch.distributed.checkpoint as dcp, regrow
+
+@regrow.resilient
+def train(run):
+    model = torch.nn.Linear(1, 1)
+    optimizer, saving = torch.optim.SGD(model.parameters(), 0.1), None
+    data = run.data(torch.ones(4, 1), global_batch=4, micro_batch=2)
+    for step in run.steps(60, data=data, model=model, optimizer=optimizer):
+        for x in step.micro_batches():
+            step.backward(model(x).mean())
+        optimizer.step()
+        if step.number % 10 == 1:
+            saving and saving.result()
+            saving = dcp.async_save(model.state_dict(), checkpoint_id=f"saved/{step.number}")
+    saving.result()
+train()
+"""
+
+
+@pytest.mark.extended
+def test_a_thread_of_the_script_s_may_use_gloo_while_the_steps_are_confirmed(fabric):
+    job = fabric.site.script(SAVES_ASIDE, nodes=2, env=fabric.environment())
+    unattended.run(job)
+    assert not job.events("diagnosed")
+    assert len(list(fabric.site.folder.glob("saved/*/.metadata"))) == 6
 
 
 OWN_LOOP = """

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import regrow
 import trainer
 from regrow.core import tree
-from regrow.training import exact, exchange
+from regrow.training import exact, exchange, transfer
 
 MICRO_BATCH = 2
 STEPS = 2
@@ -222,7 +222,7 @@ def compiled():
 
 
 def small_sum(fan_out):
-    exchange._FAN_OUT = fan_out
+    transfer._FAN_OUT = fan_out
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
     place = exchange.Place(rank, size, torch.device("cpu"))

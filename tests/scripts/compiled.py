@@ -14,10 +14,10 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 import regrow
 import trainer
+from regrow.training.shards import gathered
 
 
 @dataclasses.dataclass
@@ -82,7 +82,7 @@ def train(run, options):
         optimizer.step()
         run.state["step"] = step.number
         trainer.note(options, "compiled", step=step.number, **compiled())
-    weights = [one.full_tensor() if isinstance(one, DTensor) else one for one in net.parameters()]
+    weights = [gathered(one) for one in net.parameters()]
     if run.rank == 0:
         result = {"weights": [one.detach() for one in weights], "step": run.state["step"]}
         torch.save(result, Path(options.out, "result.pt"))

@@ -281,6 +281,16 @@ class FakeNccl(dist.ProcessGroup):
     def recv(self, *args):
         return self._gloo.recv(*args)
 
+    def gather(self, *args):
+        return self._gloo.gather(*args)
+
+    def scatter(self, *args):
+        return self._gloo.scatter(*args)
+
+    @property
+    def _device_types(self):
+        return [torch.device("cpu")]
+
     def barrier(self, *args, **kwargs):
         return self._gloo.barrier(*args, **kwargs)
 

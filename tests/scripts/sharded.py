@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import regrow
+from regrow.training.shards import gathered
 from trainer import Samples, maybe_fail, note, told_to_finish
 
 
@@ -108,7 +108,7 @@ def die_in_a_message(options, rank):
 def whole(value):
     if isinstance(value, dict):
         return {key: whole(one) for key, one in value.items()}
-    return value.full_tensor() if isinstance(value, DTensor) else value
+    return gathered(value)
 
 
 @regrow.resilient

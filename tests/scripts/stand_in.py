@@ -7,7 +7,6 @@ import threading
 from contextlib import closing, contextmanager
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -37,6 +36,8 @@ def choose_kernels():
 
 
 def abort_and_form_again():
+    import pytest  # the GPU kit uses this file too, and has no pytest
+
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # as torchrun's users often set it
     for _ in range(2):
         formed, _server = _form_as_if_on_a_gpu()
@@ -54,10 +55,10 @@ def abort_and_form_again():
             aborted.append(one)
 
         with mock.patch.object(dist.ProcessGroup, "abort", abort):
-            formed.nccl.confirm()
+            formed.communicators.confirm()
             formed.abort()
             with pytest.raises(dist.DistBackendError, match="was aborted"):
-                formed.nccl.confirm()
+                formed.communicators.confirm()
             assert dist.get_world_size(groups[1]) == 1
             assert formed.close()
         assert sorted(aborted, key=id) == sorted(groups, key=id)

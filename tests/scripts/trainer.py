@@ -176,7 +176,7 @@ def strike(fault, rank):
         case "hang-gpu":
             torch.cuda._sleep(2**62)
         case "deadlock":  # the others wait for this rank's gradients
-            dist.recv(torch.empty(1, device="cuda" if torch.cuda.is_available() else "cpu"), 0)
+            reduce_in_other_group[-1]()
         case "cut-link":
             sys.modules["fake_nccl"].cut_link()
         case "stall-agent":  # for less than its heartbeat's timeout, so that orders come late
@@ -186,6 +186,13 @@ def strike(fault, rank):
             os.killpg(0, signal.SIGKILL if fault["do"] == "kill-node" else signal.SIGSTOP)
         case _:
             os.kill(os.getpid(), signal.SIGKILL if fault["do"] == "kill" else signal.SIGTERM)
+
+
+def prepare_deadlock(options, device):
+    if any(fault["do"] == "deadlock" for fault in options.faults):
+        one, other = torch.ones(1, device=device), dist.new_group()
+        reduce_in_other_group[:] = [lambda: dist.all_reduce(one, group=other) or one.item()]
+        reduce_in_other_group[-1]()
 
 
 def break_device():
@@ -220,6 +227,7 @@ def told_to_finish(options):
     return bool(told)
 
 
+reduce_in_other_group = []
 earlier_models = weakref.WeakSet()
 cuda_starts = []
 torch.cuda._lazy_call(lambda: cuda_starts.append(time.time()))
@@ -237,6 +245,7 @@ def train(run, options):
         attempt=os.environ.get("TORCHELASTIC_RESTART_COUNT"),
     )
     maybe_fail(options, run.rank, None, "setup")
+    prepare_deadlock(options, run.device)
     # Only rank 0's start may count, and a newcomer's must not.
     torch.manual_seed(run.rank + 100 * run.resuming)
     model = net = Net(options.width).to(run.device)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from regrow.training import exchange
+from regrow.training import exchange, transfer
 from regrow.training.group import Place
 
 PLACE = Place(1, 2, torch.device("cpu"))
@@ -25,8 +25,11 @@ def close_the_connection(monkeypatch, *, arrived):
     messages = SimpleNamespace(
         irecv=lambda *_, **__: SimpleNamespace(wait=receive),
         isend=lambda *_, **__: SimpleNamespace(wait=send),
+        get_rank=lambda _: PLACE.rank,
+        get_world_size=lambda _: PLACE.world_size,
     )
     monkeypatch.setattr(exchange, "dist", messages)
+    monkeypatch.setattr(transfer, "dist", messages)
     monkeypatch.setattr(Place, "wire", PLACE.device)
     monkeypatch.setattr(exchange, "has_tags", lambda: True)
 

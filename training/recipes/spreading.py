@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from regrow.core.recipe_spec import Layout, RecipeSpec
-from regrow.training import transfer
+from regrow.training import shards, transfer
 from regrow.training.run import Run
 
 Weights = dict[str, torch.Tensor]
@@ -110,7 +110,7 @@ def gather(model: nn.Module, run: Run) -> Weights:
             module.reshard()
     weights = {}
     for name, own in model.state_dict().items():
-        whole = own.full_tensor() if isinstance(own, DTensor) else own
+        whole = shards.gathered(own)
         if run.rank == 0:
             weights[name] = whole.to("cpu", copy=True)
     return weights

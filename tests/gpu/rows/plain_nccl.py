@@ -25,15 +25,20 @@ def probe(bench):
     while None in codes and not any(codes) and time.monotonic() < deadline:
         time.sleep(0.1)
         codes = [one.poll() for one in ranks]
-    assert codes == [0] * bench.nccl, _what_happened(bench, codes)
     seen = [json.loads(path.read_text()) for path in folder.glob("rank-*.json")]
+    assert len(seen) == bench.nccl, _what_happened(bench, codes)
+    # Trouble in the teardown alone must not keep the rows that need NCCL from running.
+    ending = "" if codes == [0] * bench.nccl else f". But {_what_happened(bench, codes)}"
+    for one in ranks:
+        one.kill()
+        one.wait()
     hosts = {one["host"] for one in seen}
     assert len(hosts) == bench.nccl or not bench.shares_a_gpu, f"NCCL_HOSTID was {hosts}"
     network = "".join(f", network {name}" for name in bench.nccl_said(r"Using network (\S+)"))
     return (
         f"{bench.describe()}{network}: five collectives are right, a small all-reduce takes "
         f"{max(one['latency'] for one in seen) * 1000:.1f} ms, and a large one makes "
-        f"{min(one['rate'] for one in seen) / 1e9:.2f} GB/s"
+        f"{min(one['rate'] for one in seen) / 1e9:.2f} GB/s{ending}"
     )
 
 
