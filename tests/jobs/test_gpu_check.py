@@ -111,7 +111,7 @@ def test_a_part_is_led_by_the_probes_that_have_not_run():
 
     two, four = "plain torch, 2 ranks", "plain torch, 4 ranks"
     assert names("llama-fsdp", "llama") == [[two, "Llama, FSDP2"], ["Llama, plain"]]
-    assert names(rows=["NCCL group, HSDP", "DDP"]) == [[four, "NCCL group, HSDP"], ["DDP"]]
+    assert names(rows=["NCCL group, HSDP", "DDP"]) == [[two, four, "NCCL group, HSDP"], ["DDP"]]
     assert choose(PARTS, [], []) == PARTS
 
 
