@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from regrow.core.messages import EncodedValues, Progress, Published
+from regrow.core.messages import EncodedValues
 from regrow.core.model import Model
 
 # More would not fill one receiver's link any better.
@@ -13,12 +13,9 @@ LEAST_BYTES_A_SENDER = 2**23
 
 
 class HeldValues(Model):
-    """One rank's `run.state` in a snapshot."""
+    """Rank 0's `run.state`, in any rank's snapshot."""
 
     now: EncodedValues = {}
-    at_reduction: EncodedValues = {}
-    heard: EncodedValues | None = None  # rank 0's at the reduction
-    of_rank_zero: bool = False  # the holder may have another rank by now
 
 
 class Handover(NamedTuple):
@@ -48,28 +45,3 @@ def handovers(have: Iterable[int], world_size: int) -> Iterator[Handover]:
         for turn, receiver in enumerate(served):
             yield Handover(senders[turn :: len(served)][:each], receiver)
         senders = senders + served
-
-
-def publish(published: Published, progress: Progress) -> Published:
-    """A peer can be one step behind rank 0, so the version before the newest is kept too."""
-    versions = published.versions
-    if progress.values is not None:
-        earlier = [version for version in versions if version[0] < progress.step]
-        versions = [*earlier[-1:], (progress.step, progress.values)]
-    return published.model_copy(update={"versions": versions, "through": progress.step})
-
-
-def rank_zero_values(published: Published, step: int, peer: HeldValues) -> EncodedValues:
-    """Rank 0's `run.state` after `step`, when the state came from a peer.
-
-    If rank 0 was lost after the step's reduction, what the peer changed from there on stands in
-    for what rank 0 would have changed.
-    """
-    known = [values for since, values in published.versions if since <= step]
-    if known and published.through >= step:
-        return known[-1]
-    before = peer.at_reduction
-    base = peer.heard if peer.heard is not None else known[-1] if known else before
-    changed = {key: value for key, value in peer.now.items() if before.get(key, ()) != value}
-    deleted = before.keys() - peer.now.keys()
-    return {key: value for key, value in (base | changed).items() if key not in deleted}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from regrow.core import scaling
-from regrow.core.messages import Address, Assign, Plan, Published, Retraining, Vault
+from regrow.core.messages import Address, Assign, Plan, Retraining, Vault
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 
@@ -13,7 +13,6 @@ def plan_for(
     spec: JobSpec,
     store: Address,
     output_dir: str,
-    published: Published,
     retraining: Retraining,
     vaults: Mapping[str, Vault],
 ) -> Plan:
@@ -34,7 +33,6 @@ def plan_for(
         recorded_step=state.step,
         checkpoint_time=state.checkpoint.time if state.checkpoint else None,
         redo_step=state.redo_step,
-        published=published,
         retraining=retraining,
         planned=state.resize is not None,
         dispute=state.dispute,

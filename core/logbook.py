@@ -3,7 +3,6 @@
 from collections import deque
 
 from regrow.core import events as ev
-from regrow.core import healing
 from regrow.core import messages as msg
 
 # Of these only the last matters, however many come while there is no controller.
@@ -18,7 +17,6 @@ class Logbook:
         self._reports: deque[tuple[int, float, ev.Report]] = deque(maxlen=_MOST_REPORTS)
         self._unstarted: dict[str, msg.NoFirstLine] = {}
         self._progress: tuple[float, msg.Progress] | None = None
-        self._published = msg.Published()
 
     def note(self, message: msg.NodeMessage, now: float) -> msg.NodeMessage:
         """Returns the message as it is to be sent: a report gets its number."""
@@ -31,7 +29,6 @@ class Logbook:
             self._reports.append((self.count, now, message))
         elif isinstance(message, msg.Progress) and message.generation:
             self._progress = now, message
-            self._published = healing.publish(self._published, message)
         elif isinstance(message, msg.NoFirstLine):
             self._unstarted[message.rule] = message
         return message
@@ -43,8 +40,7 @@ class Logbook:
         ]
         if self._progress:
             made, progress = self._progress
-            recap = msg.Recap(progress=progress, age_seconds=now - made, published=self._published)
-            missed.append(recap)
+            missed.append(msg.Recap(progress=progress, age_seconds=now - made))
         return [*missed, *self._unstarted.values()]
 
 

@@ -22,6 +22,7 @@ class SetKey(NamedTuple):
     generation: int
     step: int
     broke: bool = False  # the loop was left early, so only a `break` makes this a whole step
+    undone: bool = False  # from before an update that did not count, and dealt out in other parts
 
 
 class Label(Model):
@@ -62,7 +63,7 @@ def newest_set(copies: Iterable[Copy], redo_step: int | None, trusted_from: int)
     """A later generation comes first, as it may have undone an earlier one's steps."""
     sets: dict[SetKey, list[Copy]] = {}
     for copy in copies:
-        generation, step, broke = key = copy.label.key
+        generation, step, broke, _ = key = copy.label.key
         if generation >= trusted_from and not broke and healing.counts(step, redo_step):
             sets.setdefault(key, []).append(copy)
     return next((sets[key] for key in sorted(sets, reverse=True) if is_complete(sets[key])), [])

@@ -50,13 +50,6 @@ class Vault(Address):
     node: str
 
 
-class Published(Model):
-    """Rank 0's `run.state`, as far as the controller has heard of it."""
-
-    versions: list[tuple[int, EncodedValues]] = []  # the last two, by the step that made them
-    through: int = 0  # the last step that rank 0 finished
-
-
 class Retraining(Model):
     """What a job is told when it is one of a retraining's."""
 
@@ -85,7 +78,6 @@ class Plan(Model):
     recorded_step: int = 0
     checkpoint_time: float | None = None  # of the newest, if the job has one
     redo_step: int | None = None
-    published: Published = Published()
     retraining: Retraining = Retraining()
     planned: bool = False  # the last generation paused, so none of its workers is astray
     overrides: Overrides = Overrides()
@@ -216,7 +208,6 @@ class Retire(Model):
 class Save(Model):
     kind: Literal["save"] = "save"
     rank: int
-    published: Published = Published()
     redo_step: int | None = None
     saved_step: int = 0
     own_loop: bool = False  # so it is for the agent to do, from what is in the vaults
@@ -380,7 +371,6 @@ class Progress(Model):
     metrics: dict[str, float] = {}  # the latest of each
     logged: dict[str, float] = {}  # those of this very step, with its loss
     stall_seconds: float | None = None  # in this generation; only as a step ends
-    values: EncodedValues | None = None  # only when they changed
 
 
 class Recap(Model):
@@ -389,7 +379,6 @@ class Recap(Model):
     kind: Literal["recap"] = "recap"
     progress: Progress
     age_seconds: float
-    published: Published
 
 
 class Idle(Model):

@@ -45,10 +45,6 @@ def train(run: regrow.Run, steps: int) -> None:
     scaler = torch.amp.GradScaler(run.device.type)
     data = run.data(training_set, global_batch=128, micro_batch=32)
     for step in run.steps(steps, data=data, model=model, optimizer=optimizer, scaler=scaler):
-        # No rank can finish a step without rank 0's batches. So what rank 0 does before
-        # them is done again if a fault cuts it short.
-        if run.rank == 0 and step.number % EVALUATE_EVERY == 1:
-            keep_if_best(run, model)
         optimizer.zero_grad()
         for x, y in step.micro_batches():
             with torch.autocast(run.device.type, dtype=torch.float16):
@@ -58,8 +54,10 @@ def train(run: regrow.Run, steps: int) -> None:
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
+        # The step counts only after this, so a fault here has it made again.
+        if run.rank == 0 and (step.number % EVALUATE_EVERY == 0 or step.number == steps):
+            keep_if_best(run, model)
     if run.rank == 0:
-        keep_if_best(run, model)
         print(f"best validation loss {run.state['best_loss']:.5f}, in {run.output_dir}/best.pt")
 
 

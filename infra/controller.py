@@ -14,7 +14,6 @@ from pydantic import ValidationError
 
 from regrow.core import events as ev
 from regrow.core import (
-    healing,
     launch,
     leaving,
     log_rules,
@@ -62,7 +61,6 @@ class Controller:
         self.retraining = claim.retraining
         self.journal_offset = claim.journal_offset
         self.meter = Meter(live.read(self.folder) if claim.post else None)
-        self.published = msg.Published()
         self.vaults: dict[str, msg.Vault] = {}
         self.closed = threading.Event()
         self.environment = claim.environment
@@ -70,7 +68,6 @@ class Controller:
         self.lent: Collection[str] = ()  # of a pool's nodes, those that other jobs work on
         self._claim = claim
         self._changed = threading.Condition()
-        self._published_in = 0
         self._told: dict[str, list[msg.Vault]] = {}  # what each node has heard of, on its link
         self._deposed = False
         self._blackout, self._holding = -math.inf, False
@@ -410,8 +407,6 @@ class Controller:
         with self._changed:
             if progress.generation == self.state.generation.number:
                 self._vouch(progress.step)
-                self.published = healing.publish(self.published, progress)
-                self._published_in = progress.generation
                 self._note_step(progress)
                 self._curve.note(progress, time.time(), self.meter.latest.samples_per_second)
             elif progress.generation == 0:  # an earlier step, whose first report may have been lost
@@ -419,8 +414,6 @@ class Controller:
 
     def _note_recap(self, recap: msg.Recap) -> None:
         with self._changed:
-            if recap.progress.generation > self._published_in:
-                self.published, self._published_in = recap.published, recap.progress.generation
             if recap.progress.generation == self.state.generation.number:
                 self._note_step(recap.progress, recap.age_seconds)
 

@@ -101,9 +101,7 @@ def assign(job: Controller) -> None:
     for opened in collect(job, [opening]):
         assert opened.store
         output = str(job.folder.output)
-        plan = launch.plan_for(
-            state, job.spec, opened.store, output, job.published, job.retraining, job.vaults
-        )
+        plan = launch.plan_for(state, job.spec, opened.store, output, job.retraining, job.vaults)
         replies = job.assign(plan, state.members)
         # A node that has frozen must not keep the others from hearing of the next fault.
         job.wait_for(lambda now: now.generation.signs or all(one.done() for one in replies))  # noqa: B023
@@ -205,7 +203,6 @@ def _save_order(job: Controller, rank: int) -> msg.Save:
     state = job.state
     return msg.Save(
         rank=rank,
-        published=job.published,
         redo_step=state.redo_step,
         saved_step=state.checkpoint.step if state.checkpoint else 0,
         own_loop=not state.resilient,

@@ -95,7 +95,7 @@ class _TieredWriter(dcp.StorageWriter):
                 chunk, tensors[path] = item.tensor_data.chunk, data.detach()
                 box = Box(tuple(chunk.offsets), tuple(data.shape))
                 shards[path] = Shard(box, tuple(item.tensor_data.size))
-        head = Head(step=self._step, schedule={}, parts={}, values=HeldValues(of_rank_zero=True))
+        head = Head(step=self._step, schedule={}, parts={}, values=HeldValues())
         snapshot, nesting = Snapshot(head, tensors, shards), plan.planner_data or {}
         return tensors, Manifest(
             head=snapshot.described(),

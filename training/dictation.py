@@ -35,7 +35,7 @@ def _carry_out(request: vm.Request, key: str) -> vm.Answer:
 def _write_all(order: vm.WriteAll) -> vm.Answer:
     plan, save, began = order.plan, order.save, time.monotonic()
     if order.key:
-        contents = Scattered(order.key, plan.vault_key, save.vaults or (), published=save.published)
+        contents = Scattered(order.key, plan.vault_key, save.vaults or ())
         contents.delegates = False
     elif newest := newest_in_vaults(plan, save):
         contents = newest

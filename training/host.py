@@ -2,20 +2,23 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from torch.optim import Optimizer
+
 from regrow.core.elastic_spec import Overrides
 from regrow.core.errors import Diverged
-from regrow.core.messages import Progress, Retraining
+from regrow.core.messages import EncodedValues, Progress, Retraining
 from regrow.core.spec import name_from_stem
 from regrow.training.ledger import Flags, Totals
 from regrow.training.mesh import Mesh
 from regrow.training.snapshot import Mark, Snapshot
 from regrow.training.starts import Start
 from regrow.training.stopwatch import Lap
+from regrow.training.values import Values
 
 # How far rank 0's agent may be behind with its reports when it dies, with no step's numbers lost.
 _STEPS_REMEMBERED = 20
@@ -91,15 +94,22 @@ class Host:
     def stepping(self, number: int | None) -> None:
         """A step begins, or the loop is over."""
 
-    def flags(self, step: int, *, news: bool) -> Flags:
+    def flags(self, step: int) -> Flags:
         """This rank's, for the step's reduction."""
-        return Flags(stop=False, news=news, audit=False)
+        return Flags(stop=False, audit=False)
 
     def reduced(self, step: int, flags: Flags) -> None:
         """With the flags that any rank has raised. The optimizer comes next."""
 
+    def updating(self, optimizers: Sequence[Optimizer]) -> None:
+        """One of them is about to change the weights."""
+
+    def end_step(self, values: Values) -> EncodedValues:
+        """This rank has left a step's body. Returns rank 0's `run.state` once all have."""
+        return values.mark().now
+
     def stepped(self, mark: Mark, totals: Totals) -> None:
-        """A step's body has run to its end."""
+        """The step counts."""
 
     def lap(self, kind: Lap, batches: int = 0) -> None:
         """What the rank has been doing since the last call."""

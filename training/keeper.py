@@ -100,9 +100,9 @@ class Keeper:
         self._take(snapshot, self._reserve(snapshot, key, optional=False), overlap=False)
         return key
 
-    def hand_in(self, snapshot: Snapshot, *, broke: bool) -> SetKey:
+    def hand_in(self, snapshot: Snapshot, *, broke: bool, undone: bool = False) -> SetKey:
         """The state with which the rank leaves its function. Nothing here waits for a peer."""
-        key = self.key(snapshot.step, broke=broke)
+        key = self.key(snapshot.step, broke=broke)._replace(undone=undone)
         self._depositor.close()
         self._depositor = Depositor(self._vault, self._plan.vault_key, self._device)
         self._buddy, self._commit, self._while_waiting = None, None, lambda: None

@@ -1,6 +1,5 @@
 """The recovery ladder: state from a live peer, from memory, from storage, or else a new job."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,12 +78,7 @@ class Ladder:
         return Found(start, "memory", "the snapshots in memory", "no worker held a whole step")
 
     def _from_peers(self, held: Snapshot | None, holders: list[int]) -> Found:
-        # Through the store, so that ranks with no part in a transfer need not wait for it.
-        own = None
-        if held and self.rank == holders[0]:
-            own = json.dumps(held.as_rank_zero(self.plan.published).head.values.now)
-        values = json.loads(self.board.from_rank(holders[0], own))
-        snapshot = transfer.spread(held, holders).with_values(values)
+        snapshot = transfer.spread(held, holders)
         return Found(Held(snapshot), "in-process", f"the live replica on rank {holders[0]}")
 
     def _look_in_vaults(self) -> _InVaults:
@@ -104,8 +98,7 @@ class Ladder:
                 head = pulling.manifest_of(lines, first).head
             except OSError as error:
                 raise dist.DistNetworkError(f"the snapshots could not be listed: {error}") from None
-        head = Snapshot(head, {}).as_rank_zero(plan.published).head
-        return _InVaults(copies=chosen, head=_as_everyones(head))
+        return _InVaults(copies=chosen, head=head)
 
     def _from_storage(self) -> Found:
         plan = self.plan
@@ -154,8 +147,7 @@ class Ladder:
     def _found(self, offer: layout.Offer, tried: _Tried) -> Found:
         assert tried.head
         assert tried.marker
-        head = _as_everyones(tried.head)
-        start = OnDisk(head, Path(tried.folder), tried.marker, self.plan, offer.rank)
+        start = OnDisk(tried.head, Path(tried.folder), tried.marker, self.plan, offer.rank)
         node = self.plan.vaults[offer.rank // self.plan.procs_per_node].node
         where = f" on {node}'s disk" if offer.rank else ""
         return Found(start, "storage", f"the checkpoint {offer.place}{where}")
@@ -166,10 +158,6 @@ class Ladder:
                 name, moved = Path(offer.place).name, self.tiers.set_aside(offer.place)
                 reason = f"{name} is damaged ({why}), so step {used} is used; it is now {moved}"
                 self.report(ev.CheckpointSkipped(path=offer.place, reason=reason))
-
-
-def _as_everyones(head: Head) -> Head:
-    return Snapshot(head, {}).with_values(head.values.now).head
 
 
 def _explain_loss(plan: Plan, damaged: Sequence[tuple[layout.Offer, str]]) -> str:

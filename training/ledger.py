@@ -34,7 +34,6 @@ class Flags(NamedTuple):
     """They ride with the gradients, so ranks agree on them with no collective of their own."""
 
     stop: bool
-    news: bool  # of rank 0's `run.state`
     audit: bool  # in the next step
     save: bool = False  # a sharded model's checkpoint, after this step
     busy: bool = False  # with its last snapshot

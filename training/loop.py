@@ -48,9 +48,9 @@ class Loop:
         self.done = 0
 
     @property
-    def between_steps(self) -> bool:
-        """The state is that of a whole step."""
-        return self._step is None or self._step._stage == "new"
+    def is_drawing(self) -> bool:
+        """It is inside `step.micro_batches()`."""
+        return self._step is not None and self._step._stage == "drawing"
 
     def restore(self) -> Iterator[Step]:
         """Load the state, and return the steps that are left."""
@@ -68,14 +68,15 @@ class Loop:
             self._load(start)
         except Misfit as misfit:
             raise BadInput(host.explain_misfit(str(misfit))) from None
-        self.values.resume(start.head.values.now)
+        self.values.load(start.head.values.now)
         self._referee = Referee(self.parts, self.reducer, self.scaler, host)
         self.data.start(Course(self.total, self.reducer.turns, host.leave_if_interrupted))
         self.data.resume(start.head)
         if self.scaler:  # it sets itself up on first use, and a rank may own no micro-batch
             self.scaler.scale(torch.zeros((), device=self.data.device))
         broke = start.head.broke_out_of == self.total
-        self._mark = Mark(self._capture(start.step).but(broke_out_of=self.total if broke else None))
+        first = self._capture(start.step).with_values(start.head.values.now)
+        self._mark = Mark(first.but(broke_out_of=self.total if broke else None))
         size, total = self.data.options.global_batch, None if self.total == UNKNOWN else self.total
         progress = Progress(generation=0, step=start.step, total=total, samples_per_step=size)
         micro_batch = self.data.options.own_micro_batch
@@ -172,8 +173,9 @@ class Loop:
             )
         if self.host.keeps_state:
             self._confirm_gradients()
-            self.host.confirm()
-            self._mark = Mark(self._capture(step.number))
+            # Captured first, so that state which cannot be saved keeps the step from counting.
+            snapshot = self._capture(step.number)
+            self._mark = Mark(snapshot.with_values(self.host.end_step(self.values)))
             self.host.stepped(self._mark, step._totals)
         else:
             self.values.mark()  # refuses now what `regrow run` would refuse later
@@ -197,6 +199,7 @@ class Loop:
         if self._step and self._step._stage == "reduced":
             self._confirm_gradients()
         if self._mark:
+            self.host.updating(self.parts.optimizers)
             self._mark.void()
 
     def _confirm_gradients(self) -> None:

@@ -101,7 +101,7 @@ class Communicators:
         )
 
     def wait_for_barriers(self) -> None:
-        """Also before a rank leaves by plan, as a slower one may still need its part in them."""
+        """Also before a rank returns, as a slower one may still need its part in them."""
         if self._last_barrier:
             transfer.wait_for_thread(self._last_barrier, self._require_unaborted)
 

@@ -140,17 +140,17 @@ class Run:
     ) -> dict[str, float]:
         """The means of what `score(batch)` returns, with the batches shared out over the ranks.
 
-        Call it on every rank: in the loop before `step.micro_batches()`, or after the loop.
+        Call it on every rank: in the loop but outside `step.micro_batches()`, or after the loop.
         """
         if self._loop is None:
             raise BadInput(
                 "run.evaluate was called before run.steps, which is what restores the model. "
-                "Call it at the top of the loop's body, or after the loop."
+                "Call it in the loop's body, or after the loop."
             )
-        if not self._loop.between_steps:
+        if self._loop.is_drawing:
             raise BadInput(
-                "run.evaluate was called after step.micro_batches(), where a fault would lose the "
-                "step. Move it to the top of the loop's body: there it scores step `run.step`."
+                "run.evaluate was called inside step.micro_batches(), where the ranks make "
+                "different numbers of passes. Call it before or after that loop."
             )
         if not is_indexed(dataset) or len(dataset) == 0:
             raise BadInput(

@@ -8,9 +8,9 @@ from pathlib import Path
 from regrow.core import memory
 from regrow.core import vault_messages as vm
 from regrow.core.memory import Copy, SetKey
-from regrow.core.messages import Plan, Published, Save, Vault
+from regrow.core.messages import Plan, Save, Vault
 from regrow.training import pulling, scribe
-from regrow.training.snapshot import Head, Snapshot, Targets
+from regrow.training.snapshot import Head, Targets
 from regrow.training.vaults import Lines, side_by_side
 
 _POLL_SECONDS = 0.02
@@ -36,7 +36,6 @@ class Scattered:
         vaults: Sequence[Vault],
         *,
         is_abandoned: Callable[[], bool] = lambda: True,
-        published: Published | None = None,
     ) -> None:
         self.step = key.step
         self.weights: Collection[str] = ()  # the paths of those that must be finite
@@ -46,7 +45,6 @@ class Scattered:
         self.lines = Lines(vault_key)
         self.key = key
         self._is_abandoned = is_abandoned
-        self.published = published or Published()
         self._parts: list[scribe.Part] = []
 
     def hold(self, while_waiting: Callable[[], None] = lambda: None) -> None:
@@ -69,8 +67,7 @@ class Scattered:
     def head(self) -> Head:
         manifests = [part.manifest for part in self._gathered()]
         tensors = {path: form for one in manifests for path, form in one.head.tensors.items()}
-        head = Snapshot(manifests[0].head, {}).as_rank_zero(self.published).head
-        return head.model_copy(update={"tensors": tensors})
+        return manifests[0].head.model_copy(update={"tensors": tensors})
 
     def fill(self, targets: Targets) -> None:
         pulling.pull(self.lines, [part.copies for part in self._gathered()], targets, lambda: None)
@@ -141,6 +138,6 @@ def newest_in_vaults(plan: Plan, order: Save) -> Scattered | None:
         chosen = memory.newest_set(lines.copies_at([], vaults), order.redo_step, plan.trusted_from)
     if not chosen or chosen[0].label.key.step <= order.saved_step:
         return None
-    scattered = Scattered(chosen[0].label.key, plan.vault_key, vaults, published=order.published)
+    scattered = Scattered(chosen[0].label.key, plan.vault_key, vaults)
     scattered.hold()
     return scattered

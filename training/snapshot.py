@@ -1,15 +1,15 @@
 """The training state after one step: all of it, or one rank's shards."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from regrow.core.boxes import Box
-from regrow.core.healing import HeldValues, rank_zero_values
-from regrow.core.messages import EncodedValues, Published
+from regrow.core.healing import HeldValues
+from regrow.core.messages import EncodedValues
 from regrow.core.model import Model
 from regrow.core.streams import Positions
 from regrow.training.encoding import Tensors, describe, dtype_named
@@ -68,14 +68,8 @@ class Snapshot:
     def but(self, **changes: Any) -> "Snapshot":
         return replace(self, head=self.head.model_copy(update=changes))
 
-    def as_rank_zero(self, published: Published) -> "Snapshot":
-        """Any rank's snapshot, with rank 0's `run.state`."""
-        if self.head.values.of_rank_zero:
-            return self
-        return self.with_values(rank_zero_values(published, self.step, self.head.values))
-
     def with_values(self, values: EncodedValues) -> "Snapshot":
-        return self.but(values=HeldValues(now=values, of_rank_zero=True))
+        return self.but(values=HeldValues(now=values))
 
     def on_host(self, *, copy: bool) -> "Snapshot":
         return replace(self, tensors={p: t.to("cpu", copy=copy) for p, t in self.tensors.items()})
@@ -91,7 +85,11 @@ class Mark:
         self.taken = snapshot
         self._void, self._lock = False, threading.Lock()
         self._versions = self._read_versions()
-        self._samples = self._read_samples()
+        self._samples = _joined(_samples_of(snapshot.tensors))
+
+    @property
+    def is_void(self) -> bool:
+        return self._void
 
     def void(self) -> None:
         with self._lock:
@@ -105,17 +103,40 @@ class Mark:
     def snapshot(self) -> Snapshot | None:
         if self._void or self._versions != self._read_versions():
             return None
-        same = torch.allclose(self._samples, self._read_samples(), 0, 0, equal_nan=True)
-        return self.taken if same else None
+        return (
+            self.taken if _same(self._samples, _joined(_samples_of(self.taken.tensors))) else None
+        )
+
+    def with_copies(self, copies: Tensors, paths: Iterable[str]) -> Snapshot | None:
+        """With copies for what has been updated since. None if any of `paths` is not as it was."""
+        tensors, paths = self.taken.tensors | copies, set(paths)
+        for (path, tensor), version in zip(tensors.items(), self._versions, strict=False):
+            if path in paths and path not in copies and tensor._version != version:
+                return None
+        samples = _samples_of(tensors)
+        before = self._samples.split([len(row) for row in samples.values()]) if samples else ()
+        for (path, row), was in zip(samples.items(), before, strict=True):
+            if path in paths and not _same(was, row.to(was)):
+                return None
+        return replace(self.taken, tensors=tensors)
 
     def _read_versions(self) -> list[int]:
         return [tensor._version for tensor in (*self.taken.tensors.values(), *self.taken.wrappers)]
 
-    def _read_samples(self) -> torch.Tensor:
-        """A few values of each weight, because torch counts no version for a write to `.data`."""
-        rows = [
-            tensor[(-1,) * (tensor.dim() - 1)][:_SAMPLES] if tensor.dim() else tensor[None]
-            for path, tensor in self.taken.tensors.items()
-            if path.startswith("model.") and tensor.numel() and tensor.dtype in _SAMPLED_TYPES
-        ]
-        return torch.cat([row.to(rows[0].device) for row in rows] or [torch.empty(0)])
+
+def _samples_of(tensors: Tensors) -> Tensors:
+    """A few values of each weight, because torch counts no version for a write to `.data`."""
+    return {
+        path: tensor[(-1,) * (tensor.dim() - 1)][:_SAMPLES] if tensor.dim() else tensor[None]
+        for path, tensor in tensors.items()
+        if path.startswith("model.") and tensor.numel() and tensor.dtype in _SAMPLED_TYPES
+    }
+
+
+def _joined(samples: Tensors) -> torch.Tensor:
+    rows = list(samples.values())
+    return torch.cat([row.to(rows[0].device) for row in rows] or [torch.empty(0)])
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.allclose(one, other, 0, 0, equal_nan=True)

@@ -76,12 +76,9 @@ class Step:
             self._reducer.add((yield from self._offer(batch, entry, last=last)))
             self._witness, made = self._find_witness(), made + 1
         host.lap("batch", made)
-        news = host.keeps_state and self._values.has_news()
         with host.collective():
-            totals = self._reducer.finish(host.flags(self.number, news=news))
+            totals = self._reducer.finish(host.flags(self.number))
             host.confirm()
-            if totals.flags.news:
-                self._values.hear_news()
             self._data.settle(self.number, totals.tallies)
         self._referee.check(self.number, totals)
         host.logged.setdefault("loss", totals.loss)

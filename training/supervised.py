@@ -4,12 +4,13 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
 from torch.distributed.c10d_logger import _c10d_logger
+from torch.optim import Optimizer
 
 from regrow.core import events as ev
 from regrow.core.diagnosis import mentions_lost_peer
@@ -31,6 +32,8 @@ from regrow.training.starts import Held, InMemory
 from regrow.training.stopwatch import Lap, Stopwatch
 from regrow.training.tiers import Tiers
 from regrow.training.transfer import Board
+from regrow.training.undo import UndoCopy, undo_share
+from regrow.training.values import Values
 from regrow.training.writer import Writer
 
 
@@ -69,7 +72,7 @@ class SupervisedHost(Host):
         self._letting_go = threading.Lock()
         self._kept: Safekeeping | None = None
         self._progress: Progress | None = None
-        self._published: EncodedValues | None = None
+        self._undo: UndoCopy | None = None
         self._stall_seconds = 0.0
 
     def join(self, place: Place, held: Snapshot | None) -> None:
@@ -129,14 +132,19 @@ class SupervisedHost(Host):
 
     @contextmanager
     def collective(self) -> Iterator[None]:
+        with self._leaving_if_a_peer_is_lost():
+            yield
+        if self.group.aborted:
+            raise Interrupted
+
+    @contextmanager
+    def _leaving_if_a_peer_is_lost(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             if _is_lost_peer(error):
                 raise Interrupted from error
             raise
-        if self.group.aborted:
-            raise Interrupted
 
     def confirm(self) -> None:
         if not (communicators := self.group.communicators):
@@ -199,6 +207,8 @@ class SupervisedHost(Host):
         self._audits.enter(snapshot if self.audits and self.rank == 0 else None)
         with self.collective():
             share = share_of(snapshot, self.rank, plan.procs_per_node)
+        if part := undo_share(share, self.rank, plan.nodes * plan.procs_per_node):
+            self._undo = UndoCopy(part, self._device)
         self._kept = Safekeeping(
             plan,
             self.rank,
@@ -227,37 +237,50 @@ class SupervisedHost(Host):
         for step in sorted(snapshot.head.logged)[:-1]:  # of no generation, so only for the curve
             self._link.send(Progress(generation=0, step=step, logged=snapshot.head.logged[step]))
         self._progress = progress.model_copy(update={"generation": plan.generation})
-        self._report(values=snapshot.head.values.now)
+        self._report()
 
     def stepping(self, number: int | None) -> None:
         self.step = number
         pulse.board.looping = pulse.board.looping and number is not None
 
-    def flags(self, step: int, *, news: bool) -> Flags:
+    def flags(self, step: int) -> Flags:
         assert self._kept
-        return self._kept.flags(step, Flags(self._stop.is_set(), news, self._wants_audit(step)))
+        return self._kept.flags(step, Flags(self._stop.is_set(), self._wants_audit(step)))
 
     def reduced(self, step: int, flags: Flags) -> None:
         assert self._kept
         with self._stalling():
             self._kept.keeper.reduced(step, flags, self.mark)
 
+    def updating(self, optimizers: Sequence[Optimizer]) -> None:
+        if self._undo and self.mark:
+            self._undo.take(self.mark, optimizers)
+
+    def end_step(self, values: Values) -> EncodedValues:
+        self.lap("other")
+        communicators = self.group.communicators
+        # An abort is no reason to leave by itself: the ranks' meeting is what confirms the results.
+        with self._leaving_if_a_peer_is_lost():
+            if communicators and not communicators.is_confirmed:
+                communicators.finish()
+            shared = values.share()
+        self.lap("waiting")
+        return shared
+
     def stepped(self, mark: Mark, totals: Totals) -> None:
         assert self._kept
+        if self._undo:
+            self._undo.release()
         self.mark, snapshot = mark, mark.taken
         self._earlier = snapshot.head.logged
         with self._stalling():
             self._kept.stepped(snapshot, totals.flags)
-        values = snapshot.head.values.now
-        self._report(values, self._stall_seconds, step=snapshot.step, loss=totals.loss)
+        self._report(self._stall_seconds, step=snapshot.step, loss=totals.loss)
         board = pulse.board
         board.done, board.looping = mark.taken.step, True
         board.pace = (self._stopwatch.step() or board.pace) if self._stopwatch else None
         self._audit_in = mark.taken.step + 1 if totals.flags.audit else 0
         if totals.flags.stop:
-            if self.group.communicators:
-                with self.collective():
-                    self.group.communicators.wait_for_barriers()
             self.paused = True
             raise Interrupted
 
@@ -352,7 +375,7 @@ class SupervisedHost(Host):
         if self._kept and not gpu_works:
             return
         self._letting_go.acquire()
-        if snapshot := self.mark.freeze() if self.mark else held:
+        if snapshot := (self.mark.freeze() or self._undo_update()) if self.mark else held:
             # Until the model has been restored, the state is in host memory.
             whole, host = Share(0, 1, sharded=False), torch.device("cpu")
             keeper = self._kept.keeper if self._kept else self._make_keeper(whole, host, None)
@@ -362,8 +385,9 @@ class SupervisedHost(Host):
         return Keeper(self.plan, self.rank, share, device, came_from, self.leave_if_interrupted)
 
     def _let_go(self) -> Snapshot | None:
-        snapshot, kept = self.mark.snapshot() if self.mark else None, self._kept
-        self.mark = self.start = None
+        snapshot = (self.mark.snapshot() or self._undo_update()) if self.mark else None
+        kept = self._kept
+        self.mark = self.start = self._undo = None
         if kept and kept.sharded:
             if snapshot:
                 kept.keeper.hand_in(snapshot, broke=False)
@@ -371,6 +395,18 @@ class SupervisedHost(Host):
         if kept:
             kept.keeper.close()
         return snapshot
+
+    def _undo_update(self) -> Snapshot | None:
+        """The last step that counts. A part of it goes to the vault, to be joined with the rest."""
+        undo = self._undo
+        snapshot = undo.snapshot(self.mark) if undo and self.mark else None
+        if not (undo and snapshot and undo.is_partial):
+            return snapshot
+        keeper = self._make_keeper(undo.share, self._device, None)
+        keeper.hand_in(snapshot, broke=False, undone=True)
+        keeper.close()
+        self.step_in_vaults = keeper.step
+        return None
 
     def _explain_start(self) -> str:
         plan = self.plan
@@ -397,9 +433,7 @@ class SupervisedHost(Host):
         yield
         self._stall_seconds += time.monotonic() - began
 
-    def _report(
-        self, values: EncodedValues | None = None, stalled: float | None = None, **changes: Any
-    ) -> None:
+    def _report(self, stalled: float | None = None, **changes: Any) -> None:
         logged: dict[str, float] = {}
         # What was logged before the loop, or in a step that ended in `break`, waits for its step.
         if self._kept and (self._kept.broke_at is None or "step" in changes):
@@ -407,7 +441,5 @@ class SupervisedHost(Host):
         if self._progress is None:
             return
         self._progress = self._progress.model_copy(update={**changes, "metrics": self.metrics})
-        news = None if values == self._published else values
-        self._published = self._published if news is None else news
-        once = {"values": news, "logged": logged, "stall_seconds": stalled}
+        once = {"logged": logged, "stall_seconds": stalled}
         self._link.send(self._progress.model_copy(update=once))

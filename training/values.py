@@ -1,5 +1,6 @@
 """`run.state`: small values that go with the model, of which rank 0's count."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from regrow.core.errors import BadInput
 from regrow.core.healing import HeldValues
@@ -15,6 +17,7 @@ from regrow.training import transfer
 from regrow.training.encoding import decode, describe, encode
 
 _MAX_CHARACTERS = 2**20
+_STEP_END_TAG = 0x52650000  # far from a script's, and below Regrow's others
 
 
 def _update(live: dict[Any, Any], saved: dict[Any, Any], filled: set[int]) -> None:
@@ -48,13 +51,10 @@ def _fill(old: Any, value: Any, filled: set[int]) -> bool:
 
 
 class Values:
-    """Keeps what a peer needs to stand in for rank 0, should that be lost late in a step."""
-
     def __init__(self, rank: int) -> None:
         self.live: dict[str, Any] = {}
         self._rank = rank
-        self._at_reduction: EncodedValues = {}
-        self._heard: EncodedValues | None = None  # the last of rank 0's that all ranks have
+        self._shared: tuple[int, EncodedValues] | None = None  # rank 0's last, with its digest
 
     def replace(self, values: Mapping[str, Any]) -> None:
         values = dict(values)
@@ -65,10 +65,6 @@ class Values:
         """In place where it can be, as the script may hold on to a list or a dict from set-up."""
         _update(self.live, {key: decode(value, {}) for key, value in encoded.items()}, set())
 
-    def resume(self, encoded: EncodedValues) -> None:
-        self.load(encoded)
-        self._heard = encoded
-
     @contextmanager
     def untouched(self) -> Iterator[None]:
         before = self._encode()
@@ -78,24 +74,21 @@ class Values:
                 del self.live[added]
             self.load(before)
 
-    def has_news(self) -> bool:
-        """Before the reduction: whether this is rank 0, and has changes that its peers lack.
-
-        The controller hears of them too, but not from a node that is cut off from it.
-        """
-        self._at_reduction = self._encode()
-        return self._rank == 0 and self._at_reduction != self._heard
-
-    def hear_news(self) -> None:
-        self._heard = transfer.from_rank_zero(self._at_reduction)
+    def share(self) -> EncodedValues:
+        """Waits for every rank to call it, and returns rank 0's. They travel only if they must."""
+        own = self._encode()
+        digest = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=5).digest())
+        row = torch.tensor([0 if self._rank else digest, digest], device="cpu")
+        of_rank_zero, total = transfer.tree_sum(row, _STEP_END_TAG).tolist()
+        if total == of_rank_zero * dist.get_world_size():
+            self._shared = digest, own
+        elif not self._shared or self._shared[0] != of_rank_zero:
+            self._shared = of_rank_zero, transfer.from_rank_zero(own)
+        return self._shared[1]
 
     def mark(self) -> HeldValues:
-        return HeldValues(
-            now=self._encode(),
-            at_reduction=self._at_reduction,
-            heard=self._heard,
-            of_rank_zero=self._rank == 0,
-        )
+        """This rank's own."""
+        return HeldValues(now=self._encode())
 
     def _encode(self) -> EncodedValues:
         if any(not isinstance(key, str) for key in self.live):

@@ -92,7 +92,7 @@ class Worker:
         if not (self._writer and self._plan):
             return
         if self._held:
-            self._writer.save(self._held.as_rank_zero(order.published))
+            self._writer.save(self._held)
         elif scattered := newest_in_vaults(self._plan, order):
             self._writer.save(scattered)
         self._writer.wait()

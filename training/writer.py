@@ -159,7 +159,7 @@ class Writer:
         other = contents.vaults[memory.far_from_first(len(contents.vaults))]
         if other.node not in contents.blind:
             return
-        save = Save(rank=0, vaults=list(contents.vaults), published=contents.published)
+        save = Save(rank=0, vaults=list(contents.vaults))
         order = vm.WriteAll(plan=self._plan, save=save, key=contents.key)
         try:
             contents.lines.ask(other, order)

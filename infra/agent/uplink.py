@@ -43,8 +43,7 @@ def dial(to: Dial) -> connect:
 
 
 def _is_soon_outdated(message: msg.NodeMessage) -> bool:
-    bare_step = isinstance(message, msg.Progress) and message.values is None
-    return bare_step or isinstance(message, msg.Vitals)
+    return isinstance(message, msg.Progress | msg.Vitals)
 
 
 class Uplink:

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from regrow.core import admission, checkpoint, failure, healing, pool, recovery, survey
 from regrow.core import events as ev
 from regrow.core.fold import apply, fold
-from regrow.core.messages import Progress, Published
 from regrow.core.narrate import narrate
 from regrow.core.spec import CheckpointSpec, JobSpec
 from regrow.core.text import Redactor, printable
@@ -220,18 +219,6 @@ def test_state_reaches_every_rank_once_and_only_from_one_that_has_it(holds):
         assert receiver not in have
         have.add(receiver)
     assert len(have) == len(holds)
-
-
-def test_rank_0_s_values_outlive_it():
-    published = Published()
-    for step, values in [(3, {"best": 3, "n": 3}), (4, {"best": 2, "n": 4}), (5, None)]:
-        published = healing.publish(published, Progress(generation=1, step=step, values=values))
-    peer = healing.HeldValues(now={"n": 6}, at_reduction={"n": 4})
-    assert healing.rank_zero_values(published, 3, peer) == {"best": 3, "n": 3}
-    assert healing.rank_zero_values(published, 5, peer) == {"best": 2, "n": 4}
-    assert healing.rank_zero_values(published, 6, peer) == {"best": 2, "n": 6}
-    heard = peer.model_copy(update={"heard": {"best": 1, "n": 4}})
-    assert healing.rank_zero_values(published, 6, heard) == {"best": 1, "n": 6}
 
 
 @pytest.mark.parametrize(

@@ -87,8 +87,7 @@ def test_faults_at_any_point_of_a_step_and_aborts_in_any_order(fabric, seed):
     assert len(job.events("diagnosed")) == len(strikes)
     if kind in kinds[:3]:
         assert processes(job) == nodes + sum(one["do"].startswith("kill") for one in faults)
-        for one, redone in zip(strikes, job.values("recovered", "steps_redone"), strict=True):
-            assert redone <= 1 + (one["do"] == "raise")  # whose step counts on no rank
+        assert max(job.values("recovered", "steps_redone")) <= 1
 
 
 @pytest.mark.parametrize("layout", ["ddp", pytest.param("plain", marks=pytest.mark.extended)])
@@ -98,22 +97,20 @@ def test_a_rank_that_hears_of_a_fault_late_does_not_count_its_neighbour_s_garbag
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    ("point", "restored"), [("reduced", ("in-process", 4)), ("stepped", ("in-process", 5))]
-)
-def test_clipping_across_shards_is_confirmed_before_the_update(fabric, point, restored):
+@pytest.mark.parametrize("point", ["reduced", "stepped"])
+def test_clipping_across_shards_is_confirmed_before_the_update(fabric, point):
     faults = [fault(3, 5, "start", "stall-agent"), fault(1, 5, point)]
     job = fabric.train({"layout": "hsdp", "faults": faults}, nodes=4)
-    assert sharding.restores(job) == [restored]
+    assert sharding.restores(job) == [("in-process", 4)]
 
 
 @pytest.mark.extended
 def test_a_collective_after_the_update_is_confirmed_before_the_step_counts(fabric):
     faults = [fault(2, 5, "start", "stall-agent"), fault(1, 5, "stepped")]
     options = {"log_collective": True, "faults": faults}
-    job = fabric.train(options, nodes=3, checkpoints={"snapshot_every": "1 step"})
+    job = fabric.train(options, nodes=3)
     assert fabric.saw(EARLY_GARBAGE)
-    assert sharding.restores(job) == [("memory", 4)]
+    assert sharding.restores(job) == [("in-process", 4)]
 
 
 @pytest.mark.extended

@@ -9,6 +9,8 @@ import pytest
 
 from harness import ENDLESS, fault, nodes_with, wait_for
 
+NO_SNAPSHOTS = {"snapshot_every": "never"}
+
 
 @pytest.mark.parametrize("kind", [{}, {"amp": True}, {"ddp": True}], ids=["plain", "amp", "ddp"])
 def test_a_kill_at_any_point_of_a_step_costs_at_most_that_step(site, kind):
@@ -86,26 +88,23 @@ def test_a_frozen_node_is_found_by_its_heartbeats_and_not_by_the_collective_s_ti
 
 
 @pytest.mark.parametrize(
-    ("snapshots", "more", "rung", "step"),
+    ("nodes", "procs", "more"),
     [
-        ("3 steps", {}, "memory", 6),
-        pytest.param("3 steps", {"ddp": True}, "memory", 6, marks=pytest.mark.soak),
-        pytest.param("never", {}, "storage", 4, marks=pytest.mark.soak),
+        (2, 1, {}),
+        pytest.param(2, 2, {"ddp": True}, marks=pytest.mark.extended),
+        pytest.param(5, 1, {}, marks=pytest.mark.soak),
     ],
 )
-def test_a_fault_in_the_user_s_collective_after_the_optimizer_falls_one_rung(
-    site, snapshots, more, rung, step
+def test_a_fault_in_the_user_s_collective_after_the_optimizer_costs_that_step(
+    site, nodes, procs, more
 ):
-    options = {"log_collective": True, "faults": [fault(1, 8, "stepped")], **more}
-    checkpoints = {"every": "4 steps", "snapshot_every": snapshots}
-    job = site.trainer(options, nodes=2, checkpoints=checkpoints)
+    options = {"log_collective": True, "faults": [fault(1, 8, "stepped", "kill-node")], **more}
+    job = site.trainer(options, nodes=nodes, procs_per_node=procs, checkpoints=NO_SNAPSHOTS)
     job.run()
     job.assert_faults_fired()
     job.assert_undisturbed_result()
     restored = job.events("state_restored")[-1]
-    assert (restored["rung"], restored["step"]) == (rung, step)
-    assert "no worker held a whole step" in restored["reason"]
-    assert len({entry["pid"] for entry in job.notes("entries") if entry["rank"] == 0}) == 1
+    assert (restored["rung"], restored["step"]) == ("in-process", 7)
 
 
 def test_a_second_fault_can_land_in_a_recovery_or_after_the_loop(site):

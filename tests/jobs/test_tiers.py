@@ -126,7 +126,7 @@ def test_full_memory_warns_once_and_keeps_the_last_whole_snapshot(site):
 
 @pytest.mark.soak
 def test_a_node_s_ranks_divide_a_replica_s_snapshot_among_them(site):
-    options = {"log_collective": True, "faults": [fault(3, 6, "stepped", "kill-node")]}
+    options = {"faults": [fault("all", 6, "forward")]}
     job = site.trainer(options, nodes=2, procs_per_node=2, checkpoints=EVERY_FOUR)
     job.run()
     job.assert_faults_fired()

@@ -24,8 +24,8 @@ class SignalledHost(Host):
     keeps_state = True
     stop_wanted = False
 
-    def flags(self, step, *, news):
-        return super().flags(step, news=news)._replace(stop=self.stop_wanted)
+    def flags(self, step):
+        return super().flags(step)._replace(stop=self.stop_wanted)
 
     def stepped(self, mark, totals):
         if totals.flags.stop:

@@ -95,8 +95,8 @@ def hang(bench):
 
 
 def snapshots(bench):
-    """The fault catches every rank after its update, so that none holds a whole step."""
-    options = {"faults": [fault(1, 7, "stepped")], "log_collective": True}
+    """Every worker is killed, so that only the agents hold a step."""
+    options = {"faults": [fault("all", 7, "reduced")]}
     job = bench.trainer(options, nodes=2, checkpoints=EACH_STEP)
     finished(job)
     bench.assert_backend(job)

@@ -1,0 +1,95 @@
+"""Keeps the last whole step while the next one updates the weights in place.
+
+A step counts only once every rank has left its body. If a rank is lost between the update and
+then, the survivors need the state from before it.
+"""
+
+from collections.abc import Sequence
+
+import psutil
+import torch
+from torch.optim import Optimizer
+
+from regrow.core import boxes
+from regrow.training import shards
+from regrow.training.encoding import Tensors
+from regrow.training.keeper import Share
+from regrow.training.snapshot import Mark, Snapshot
+
+# So many times the copy's size must be free, which leaves room for the optimizer's temporaries.
+_HEADROOM = 3
+
+
+def undo_share(of_snapshots: Share, rank: int, world_size: int) -> Share | None:
+    """A replica is dealt out so that two ranks, half of the job apart, copy each part.
+
+    None where a lost rank's state is on no other, so that a snapshot is needed anyway.
+    """
+    if of_snapshots.sharded:
+        return of_snapshots if of_snapshots.parts < world_size else None
+    parts = world_size // 2
+    return Share(rank % parts, parts, sharded=False) if parts else None
+
+
+class UndoCopy:
+    def __init__(self, share: Share, device: torch.device) -> None:
+        self.share = share
+        self._device = device
+        self._of: Mark | None = None
+        self._copies: Tensors = {}
+        self._chosen_for: object = None
+        self._own: list[str] = []
+        self._updated: list[str] = []
+
+    @property
+    def is_partial(self) -> bool:
+        """The other parts of this rank's state are with other ranks."""
+        return not self.share.sharded and self.share.parts > 1
+
+    def take(self, mark: Mark, optimizers: Sequence[Optimizer]) -> None:
+        """Before the step's first update. It is left out if the memory is short."""
+        if mark is self._of or mark.is_void:
+            return
+        tensors = mark.taken.tensors
+        self._choose(tensors, optimizers)
+        sources = [tensors[path] for path in self._updated]
+        if not self._copies and _HEADROOM * sum(one.nbytes for one in sources) < self._free_bytes():
+            self._copies = {path: torch.empty_like(tensors[path]) for path in self._updated}
+        if self._copies:
+            torch._foreach_copy_(list(self._copies.values()), sources)
+            self._of = mark
+
+    def release(self) -> None:
+        """A GPU needs the room for activations. On a CPU, new pages cost more than the copy."""
+        self._of = None
+        if self._device.type != "cpu":
+            self._copies = {}
+
+    def snapshot(self, mark: Mark) -> Snapshot | None:
+        """If it `is_partial`, only this rank's part of the tensors is of that step."""
+        return mark.with_copies(self._copies, self._own) if mark is self._of else None
+
+    def _choose(self, tensors: Tensors, optimizers: Sequence[Optimizer]) -> None:
+        """Frozen weights stay as they are, and the mark has its own copies of the rest."""
+        weights = [one for o in optimizers for group in o.param_groups for one in group["params"]]
+        trained = [one for one in weights if one.requires_grad]
+        if (
+            form := (len(trained), [(p, one.nbytes) for p, one in tensors.items()])
+        ) == self._chosen_for:
+            return
+        sizes = {path: one.nbytes for path, one in tensors.items()}
+        own = boxes.deal(sizes, self.share.parts)[self.share.part] if self.is_partial else sizes
+        states = [one for o in optimizers for values in o.state.values() for one in values.values()]
+        live = {_address(one) for one in (*trained, *states) if isinstance(one, torch.Tensor)}
+        self._chosen_for, self._own, self._copies = form, list(own), {}
+        self._updated = [path for path in own if _address(tensors[path]) in live]
+
+    def _free_bytes(self) -> int:
+        if self._device.type == "cpu":
+            return psutil.virtual_memory().available
+        total = torch.cuda.get_device_properties(self._device).total_memory
+        return int(0.9 * total) - torch.cuda.memory_allocated(self._device)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return shards.local(tensor).data_ptr()
