@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     PlainValidator,
+    PrivateAttr,
     SerializerFunctionWrapHandler,
     model_serializer,
     model_validator,
@@ -143,6 +145,19 @@ class JobSpec(Section):
     team: Annotated[str, AfterValidator(check_name)] | None = None
     priority: Priority | None = None
     pooled: bool = False  # on a shared cluster's nodes, whose provider it has. No file can set it
+    _env_secrets: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def env_secrets(self) -> dict[str, str]:
+        """Values of `secrets` that the file had under `env`. No dump of the spec has them."""
+        return self._env_secrets
+
+    def with_env_secrets(self, values: Mapping[str, str]) -> Self:
+        env = {name: value for name, value in self.env.items() if name not in values}
+        names = list(dict.fromkeys([*self.secrets, *values]))
+        spec = self.model_copy(update={"env": env, "secrets": names} if values else {})
+        spec._env_secrets = dict(values)
+        return spec
 
     @property
     def aws(self) -> AwsSpec | None:

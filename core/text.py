@@ -5,8 +5,11 @@ import json
 import re
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import IO
+from urllib.parse import unquote
 
+from regrow.core import secret_forms
 from regrow.core.errors import BadInput
 
 NO_BREAK_SPACE = "[\xa0\u2007\u202f]"  # a pattern
@@ -16,6 +19,8 @@ _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # Shorter text, such as the "}" that ends a key file, may turn up anywhere by chance.
 _TELLING_LENGTH = 8
+_WORD = re.compile("[A-Za-z0-9]+")
+_URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 
 
 def encoding_of(head: bytes) -> str:
@@ -84,23 +89,43 @@ def gives_away(word: str, secret: str) -> bool:
 class Redactor:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         whole = {secret.strip() for secret in secrets} - {""}
-        # Output is handled a line at a time, and exceptions often hold a value's repr.
+        passwords = {one for secret in whole for one in _URL_PASSWORD.findall(secret)}
+        whole |= {one for one in map(unquote, passwords) if len(one) >= _TELLING_LENGTH}
+        # Output is handled a line at a time.
         lines = {line.strip() for secret in whole for line in secret.splitlines()}
-        hidden = whole | {line for line in lines if len(line) >= _TELLING_LENGTH}
-        hidden |= {repr(secret)[1:-1] for secret in hidden}
-        self._hidden = sorted(hidden, key=len, reverse=True)
+        plain = whole | {line for line in lines if len(line) >= _TELLING_LENGTH}
+        encoded = {form for secret in whole for form in secret_forms.in_base64(secret)}
+        self._patterns = [
+            # No escaping changes letters and digits, so most text is passed without a search.
+            (max(_WORD.findall(form), key=len, default=""), secret_forms.pattern_for(form))
+            for form in _longest_first(plain | encoded)
+        ]
+        self._compiled = cache(re.compile)
+        spelled = {form for secret in plain for form in secret_forms.usual_spellings(secret)}
+        self._spellings = _longest_first(spelled | encoded)
+        self._any_spelling = "\0".join(self._spellings)
 
     def __call__(self, text: str) -> str:
-        for secret in self._hidden:
-            text = text.replace(secret, "***")
-        for secret in self._hidden:
-            text = _without_stumps(text, secret)
+        for word, pattern in self._patterns:
+            if word in text:
+                text = self._compiled(pattern).sub("***", text)
+        if len(text) >= _TELLING_LENGTH and _may_be_cut(text, self._any_spelling):
+            for secret in self._spellings:
+                text = _without_stumps(text, secret)
         return text
+
+
+def _longest_first(texts: Iterable[str]) -> list[str]:
+    return sorted(texts, key=lambda text: (-len(text), text))
+
+
+def _may_be_cut(text: str, secret: str) -> bool:
+    return text[:_TELLING_LENGTH] in secret or text[-_TELLING_LENGTH:] in secret
 
 
 def _without_stumps(text: str, secret: str) -> str:
     """Long text is cut short before it comes here, perhaps in the middle of a secret."""
-    if text[:_TELLING_LENGTH] not in secret and text[-_TELLING_LENGTH:] not in secret:
+    if not _may_be_cut(text, secret):
         return text
     sizes = range(min(len(secret), len(text)), _TELLING_LENGTH - 1, -1)
     if size := next((size for size in sizes if text.startswith(secret[-size:])), 0):

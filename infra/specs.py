@@ -3,6 +3,7 @@
 import glob
 import importlib.util
 import os
+import re
 import shutil
 import unicodedata
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from regrow.core import jobfile
 from regrow.core.command import command_stem, parse_command
+from regrow.core.env_secrets import secrets_among
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.manifest import documents
@@ -39,8 +41,6 @@ class InvalidJob(BadInput):
 
 
 class Loaded(NamedTuple):
-    """Only a manifest gives more than the spec."""
-
     spec: JobSpec
     remarks: Sequence[str] = ()  # lines for the user
     obstacles: Sequence[str] = ()  # what must change before it can run
@@ -66,7 +66,11 @@ def load(path: Path, overrides: Mapping[str, Any] | None = None) -> Loaded:
     text = files.read_text(path, "the job file")
     if objects := documents.read(text, str(path)):
         return _from_manifest(objects, path, overrides or {})
-    return Loaded(_from_fields(jobfile.parse_yaml(text, str(path)), path, overrides or {}))
+    spec = _from_fields(jobfile.parse_yaml(text, str(path)), path, overrides or {})
+    if spec.env_secrets and spec.setup and spec.own_machines:
+        names = ", ".join(spec.env_secrets)
+        return Loaded(spec, [f"Warning: `setup` gets no secrets, so it runs without {names}."])
+    return Loaded(spec)
 
 
 def read_fields(path: Path) -> dict[str, Any]:
@@ -114,12 +118,10 @@ def _resolve(fields: Mapping[str, Any], base: Path, source: str) -> JobSpec:
         paths = {key: fields[key] for key in ("command", "workdir", "env") if key in fields}
         part, _ = jobfile.check_spec({"name": "part", **paths})
         raise InvalidJob(source, problems + (_missing_code(part, base) if part else []))
-    if (
-        problems := _missing_code(spec, base)
-        + _missing_inputs(spec, base)
-        + _missing_for_recipe(spec, base)
-        + _missing_for_metrics(spec)
-    ):
+    spec = _with_secrets_apart(spec)
+    if problems := _misplaced_secrets(spec) or _missing_code(spec, base) + _missing_inputs(
+        spec, base
+    ) + _missing_for_recipe(spec, base) + _missing_for_metrics(spec):
         raise InvalidJob(source, problems)
     workdir = _absolute(base, spec.workdir)
     changes: dict[str, object] = {"workdir": str(workdir)}
@@ -129,6 +131,29 @@ def _resolve(fields: Mapping[str, Any], base: Path, source: str) -> JobSpec:
             paths = {name: str(_absolute(workdir, p)) for name, p in given.items() if not is_s3(p)}
             changes[key] = section.model_copy(update=paths)
     return with_default_store(spec.model_copy(update=changes))
+
+
+def _with_secrets_apart(spec: JobSpec) -> JobSpec:
+    """A name that is in `secrets` too has the exported value, if there is one."""
+    found = secrets_among(spec.env | secret_values(spec), spec.secrets)
+    return spec.with_env_secrets({name: found[name] for name in spec.env if name in found})
+
+
+def _misplaced_secrets(spec: JobSpec) -> list[str]:
+    problems, setup = [], spec.setup or ""
+    for name, value in spec.env_secrets.items():
+        for key, words in (("command", spec.command), ("setup", setup.split())):
+            if any(gives_away(word, value) for word in words):
+                problems.append(
+                    f"{key}: it holds the value of the secret env.{name}, which would be stored "
+                    "with the job. Have the script read the variable instead."
+                )
+        if spec.own_machines and re.search(rf"\$\{{?{name}\b", setup):
+            problems.append(
+                f"setup: it reads env.{name}, which is a secret, and only the workers get those. "
+                "Do that part in the script, or have `setup` fetch the secret on the node."
+            )
+    return problems
 
 
 def _checked(fields: Mapping[str, Any]) -> tuple[JobSpec | None, list[str]]:
@@ -173,19 +198,26 @@ def _absolute(base: Path, path: str) -> Path:
     return Path(os.path.realpath(base / os.path.expanduser(path)))  # noqa: PTH111
 
 
+def secret_values(spec: JobSpec) -> dict[str, str]:
+    """Of those that are set."""
+    exported = {name: os.environ[name] for name in spec.secrets if os.environ.get(name)}
+    return exported | spec.env_secrets
+
+
 def missing_secrets(spec: JobSpec, given: Container[str] = ()) -> list[str]:
+    values = secret_values(spec)
     return [
         f"secrets: {name} is not set here. Export it, or take it off the list."
         for name in spec.secrets
-        if not os.environ.get(name) and name not in given
+        if name not in values and name not in given
     ]
 
 
 def check_secrets(spec: JobSpec) -> None:
     if problems := missing_secrets(spec):
         raise InvalidJob(f"The job {spec.name}", problems)
-    for name in spec.secrets:
-        if any(gives_away(word, os.environ[name]) for word in spec.command):
+    for name, value in secret_values(spec).items():
+        if any(gives_away(word, value) for word in spec.command):
             raise BadInput(
                 f"command: it holds the value of the secret {name}, which the journal would "
                 "record. Have the script read the variable instead."

@@ -1,0 +1,42 @@
+"""Which of the variables under a job's `env` are secrets."""
+
+import re
+from collections.abc import Container, Mapping
+
+from regrow.core.manifest.secrets import Secrets, of_a_vocabulary, variable_for
+
+# Under a name such as FIRST_PASS or GOOGLE_APPLICATION_CREDENTIALS: a count, or the key's file.
+_SETTING = re.compile(r"\s*|-?\d{1,3}|(?i:on|off|auto)|[~\w./-]+\.(json|ya?ml|toml|txt|pem|key)")
+_RANDOM_KEY = re.compile(r"(?=.*\d)[A-Za-z0-9+]{32}[A-Za-z0-9+/]*=*|[A-Za-z0-9+/]{32,}=+")
+_LOGIN = re.compile(r"(PASSWORD|PASSWD|SECRET|API_?KEY|(HF|HUB|API|AUTH|ACCESS)_?TOKEN)_(\w+)$")
+_ABOUT_A_SECRET = re.compile(
+    r"FILE|PATH|DIR|NAME|ID|ARN|UR[IL]|ENV|VAR|TYPE|MODE|HEADER|LEN|REGION|TTL|TIME|EXPIR|PROVIDER"
+)
+_CREDENTIAL = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s/]{8,}")
+
+
+def secrets_among(env: Mapping[str, str], listed: Container[str] = ()) -> dict[str, str]:
+    """By name or by value, as in a manifest. So is any variable that holds another's secret."""
+    known = Secrets()
+
+    def is_one(name: str, value: str) -> bool:
+        if name in listed or _is_key(name, value):
+            known.name_of(value)
+            return bool(value.strip())
+        return not _is_setting(name, value) and known.is_one(name, value)
+
+    found = {name for name, value in env.items() if is_one(name, value)}
+    return {name: value for name, value in env.items() if name in found or known.within(value)}
+
+
+def _is_setting(name: str, value: str) -> bool:
+    token_id = value.isdigit() and of_a_vocabulary(name.lower(), value)
+    return token_id or bool(_SETTING.fullmatch(value))
+
+
+def _is_key(name: str, value: str) -> bool:
+    """The name alone would leave a doubt, as AZURE_STORAGE_KEY and HF_TOKEN_PROD do."""
+    name = variable_for(name)
+    if login := _LOGIN.search(name):
+        return not _ABOUT_A_SECRET.search(login[3]) and bool(_CREDENTIAL.fullmatch(value))
+    return name.endswith("_KEY") and bool(_RANDOM_KEY.fullmatch(value))
