@@ -1,0 +1,123 @@
+"""Workers' lines that wait to be sent, in order. A long backlog is kept on the node's disk."""
+
+import contextlib
+import pickle
+import tempfile
+from collections import deque
+from dataclasses import dataclass
+from typing import IO
+
+# A line's size is its length, plus this allowance for the work on it.
+_PER_LINE = 50
+_PART_SIZE = 4 * 2**20
+MOST_BYTES = 256 * 2**20
+
+Line = tuple[int | None, str]
+
+
+def size_of(lines: list[Line]) -> int:
+    return sum(len(text) + _PER_LINE for _, text in lines)
+
+
+@dataclass
+class _Part:
+    count: int
+    file: IO[bytes] | None = None  # nameless. With none, the lines are lost
+    size: int = 0
+
+
+class Spool:
+    """When it is full, the oldest lines make room, and a line in their place says how many."""
+
+    def __init__(self) -> None:
+        self.added = 0
+        self.gone = 0  # taken or dropped
+        self._oldest: deque[Line] = deque()
+        self._parts: deque[_Part] = deque()
+        self._newest: list[Line] = []
+        self._newest_size = 0
+
+    def __len__(self) -> int:
+        return self.added - self.gone
+
+    def add(self, lines: list[Line]) -> None:
+        self.added += len(lines)
+        if self._newest_size > _PART_SIZE:
+            self._store(self._take_newest())
+        self._newest += lines
+        self._newest_size += size_of(lines)
+
+    def take(self, size: int) -> list[Line]:
+        """The oldest lines, up to about this size."""
+        piece: list[Line] = []
+        while size > 0 and self:
+            if self._oldest:
+                piece.append(self._oldest.popleft())
+                size -= len(piece[-1][1]) + _PER_LINE
+                self.gone += 1
+            elif not self._parts:
+                self._oldest.extend(self._take_newest())
+            elif lost := self._load():
+                piece.append(_missing(lost, "as this node had no room to keep them until sent"))
+                self.gone += lost
+        return piece
+
+    def take_last(self, size: int) -> list[Line]:
+        """Drops all before them."""
+        count, kept = len(self), deque[Line]()
+        lines = self._take_newest() if self._parts else [*self._oldest, *self._take_newest()]
+        while lines and size > 0:
+            kept.appendleft(lines.pop())
+            size -= len(kept[0][1]) + _PER_LINE
+        for part in self._parts:
+            _discard(part)
+        self._parts.clear()
+        self._oldest.clear()
+        self.gone = self.added
+        if lost := count - len(kept):
+            kept.appendleft(_missing(lost, "as this node had no time left to send them"))
+        return list(kept)
+
+    def _take_newest(self) -> list[Line]:
+        lines, self._newest, self._newest_size = self._newest, [], 0
+        return lines
+
+    def _store(self, lines: list[Line]) -> None:
+        part, data = _Part(len(lines)), pickle.dumps(lines)
+        try:
+            part.file, part.size = tempfile.TemporaryFile(), len(data)  # noqa: SIM115
+            part.file.write(data)
+            part.file.flush()
+        except OSError:
+            _discard(part)
+        self._parts.append(part)
+        while sum(one.size for one in self._parts) > MOST_BYTES:
+            _discard(next(one for one in self._parts if one.file))
+        merged: deque[_Part] = deque()
+        for one in self._parts:
+            if merged and not (merged[-1].file or one.file):
+                merged[-1].count += one.count
+            else:
+                merged.append(one)
+        self._parts = merged
+
+    def _load(self) -> int:
+        """The oldest part. Returns how many of its lines are lost."""
+        part = self._parts.popleft()
+        if part.file:
+            with contextlib.suppress(OSError), part.file:
+                part.file.seek(0)
+                self._oldest.extend(pickle.load(part.file))
+                return 0
+        return part.count
+
+
+def _discard(part: _Part) -> None:
+    if part.file:
+        with contextlib.suppress(OSError):
+            part.file.close()
+    part.file, part.size = None, 0
+
+
+def _missing(count: int, why: str) -> Line:
+    return None, f"regrow: {count} lines are lost here, {why}"
