@@ -1,5 +1,10 @@
-"""What is said to a node's vault: a line of JSON, and after some requests or answers, raw bytes."""
+"""What is said to a node's vault: a line of JSON, and after some requests or answers, raw bytes.
 
+Between machines it goes over TLS, where each end proves that it has the job's vault key. A caller
+on the vault's own machine sends `local_greeting` instead, and then speaks in the clear.
+"""
+
+import hashlib
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter
@@ -95,6 +100,10 @@ class WriteAll(Model):
     key: SetKey | None = None  # for a second copy. Otherwise it is of the newest set
 
 
+def with_vault_key(request: WriteAll, key: str) -> WriteAll:
+    return request.model_copy(update={"plan": request.plan.model_copy(update={"vault_key": key})})
+
+
 class Answer(Model):
     error: str | None = None
     id: int = 0
@@ -114,6 +123,16 @@ Request = Reserve | Commit | Put | Listing | Hold | Describe | Read | ReadFile |
 REQUEST: TypeAdapter[Request] = TypeAdapter(
     Annotated[Request, Field(discriminator="kind")], config=ConfigDict(defer_build=True)
 )
+
+
+def local_greeting(key: str) -> bytes:
+    """It opens no vault from another machine, and does not give the key away."""
+    return hashlib.sha256(f"local {key}".encode()).hexdigest().encode() + b"\n"
+
+
+def server_name(key: str) -> str:
+    """A TLS handshake shows it to all. It only takes a caller past the strangers who wait."""
+    return hashlib.sha256(f"name {key}".encode()).hexdigest()[:32]
 
 
 def line_of(message: Model) -> bytes:

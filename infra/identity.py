@@ -1,4 +1,4 @@
-"""The certificate that agents pin, and the token that they show. Both last for one run."""
+"""The certificate that agents pin, the token that they show and the vaults' key, for one run."""
 
 import datetime
 import os
@@ -8,7 +8,8 @@ from importlib.metadata import PackageNotFoundError, version
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from pydantic import Field
 
 from regrow.core.model import Model
@@ -20,13 +21,7 @@ class Identity(Model):
     token: str = Field(repr=False)
 
     def context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        # `ssl` reads keys only from a path. This one is never on a disk.
-        with os.fdopen(os.memfd_create("key"), "wb", buffering=0) as file:
-            file.write((self.key + self.certificate).encode())
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-        return context
+        return tls_context(self.key + self.certificate, server=True, mutual=False)
 
 
 class Post(Model):
@@ -39,6 +34,40 @@ class Post(Model):
     asked: str = ""  # a digest of the job as it was asked for
     release: str = ""  # of Regrow, which its agents run too
     identity: Identity
+
+
+def tls_context(pem: str, *, server: bool, mutual: bool = True) -> ssl.SSLContext:
+    """`pem` is a private key and its certificate. If `mutual`, the peer must have the same."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    # `ssl` reads keys only from a path. This one is never on a disk.
+    with os.fdopen(os.memfd_create("key"), "wb", buffering=0) as file:
+        file.write(pem.encode())
+        context.load_cert_chain(path := f"/proc/self/fd/{file.fileno()}")
+        if mutual:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+            context.load_verify_locations(path)
+    return context
+
+
+def vault_key(token: str) -> str:
+    """A private key and its certificate. Every agent derives the same, so none has to send it."""
+    seed = HKDF(hashes.SHA256(), 32, salt=None, info=b"regrow vault").derive(token.encode())
+    key = ed25519.Ed25519PrivateKey.from_private_bytes(seed)  # whose signatures are repeatable
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "regrow vault")])
+    certificate = x509.CertificateBuilder(
+        issuer_name=name,
+        subject_name=name,
+        public_key=key.public_key(),
+        serial_number=1,
+        not_valid_before=datetime.datetime(1970, 1, 1),
+        not_valid_after=datetime.datetime(9999, 12, 31),
+    ).sign(key, None)
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return (private + certificate.public_bytes(pem)).decode()
 
 
 def own_release() -> str:

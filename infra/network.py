@@ -55,6 +55,11 @@ def is_own_user(link: socket.socket) -> bool:
     return bool(struct.unpack("iII", credentials)[1] == os.getuid())
 
 
+def stays_on_this_machine(link: socket.socket) -> bool:
+    """Of a TCP connection. The kernel neither sends nor takes in such packets over a network."""
+    return bool(link.getsockname()[0] == link.getpeername()[0])
+
+
 def is_own(host: str) -> bool:
     try:
         socket.create_server((socket.gethostbyname(host), 0)).close()

@@ -1,7 +1,10 @@
 """A worker's connections to the vaults of the job's nodes."""
 
 import contextlib
+import functools
+import os
 import socket
+import ssl
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -22,6 +25,19 @@ _POLL_SECONDS = 0.02
 _MOST_THREADS = 32
 
 
+@functools.cache
+def _tls_context(key: str) -> ssl.SSLContext:
+    """It shows the key's certificate, and trusts no other."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version, context.check_hostname = ssl.TLSVersion.TLSv1_3, False
+    # `ssl` reads keys only from a path. This one is never on a disk.
+    with os.fdopen(os.memfd_create("key"), "wb", buffering=0) as file:
+        file.write(key.encode())
+        context.load_cert_chain(path := f"/proc/self/fd/{file.fileno()}")
+        context.load_verify_locations(path)
+    return context
+
+
 class Line:
     """One request at a time."""
 
@@ -29,33 +45,62 @@ class Line:
         self._vault = vault
         self._socket = socket.socket(socket.AF_INET6 if ":" in vault.host else socket.AF_INET)
         self._incoming = self._socket.makefile("rb")  # it keeps the descriptor while it is in use
+        self._closed = False
+        self._lock = threading.Lock()
 
     def connect(self, key: str) -> None:
         self._socket.settimeout(vm.SILENCE_SECONDS)
         for option in vm.SOCKET_OPTIONS:
             self._socket.setsockopt(*option)
         self._socket.connect((self._vault.host, self._vault.port))
-        self._socket.sendall(f"{key}\n".encode())
+        if self._socket.getsockname()[0] == self._socket.getpeername()[0]:  # so over no network
+            self._socket.sendall(vm.local_greeting(key))
+            return
+        context, name = _tls_context(key), vm.server_name(key)
+        with self._lock:
+            if self._closed:
+                raise ConnectionError("it is no longer wanted")
+            self._socket = secured = context.wrap_socket(
+                self._socket, server_hostname=name, do_handshake_on_connect=False
+            )
+            self._incoming = secured.makefile("rb")
+        secured.do_handshake()
 
     def ask(self, request: vm.Request) -> vm.Answer:
+        if isinstance(request, vm.WriteAll):
+            request = vm.with_vault_key(request, "")
         lengthy = isinstance(request, vm.Commit | vm.Reserve | vm.Writing)
         self._socket.settimeout(None if lengthy else vm.SILENCE_SECONDS)
-        self._socket.sendall(vm.line_of(request))
+        with self._as_connection_error():
+            self._socket.sendall(vm.line_of(request))
         return self.hear()
 
     def hear(self) -> vm.Answer:
-        return vm.answer_in(self._incoming.readline(vm.LONGEST_LINE), self._vault)
+        with self._as_connection_error():
+            return vm.answer_in(self._incoming.readline(vm.LONGEST_LINE), self._vault)
 
     def read_into(self, target: torch.Tensor | bytearray) -> None:
         """A tensor must be contiguous, and on the CPU."""
         memory = target if isinstance(target, bytearray) else as_bytes(target).numpy().data
-        if self._incoming.readinto(memory) < len(memory):
-            raise ConnectionError(f"{self._vault.node} is gone")
+        with self._as_connection_error():
+            if self._incoming.readinto(memory) < len(memory):
+                raise ConnectionError(f"{self._vault.node} is gone")
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
+        with self._lock:
+            self._closed = True
+            with contextlib.suppress(OSError):
+                # SSLSocket's own would turn TLS off under a thread that is still sending.
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            self._socket.close()
+
+    @contextlib.contextmanager
+    def _as_connection_error(self) -> Iterator[None]:
+        """On which callers turn to another copy."""
+        try:
+            yield
+        except ssl.SSLError as error:
+            raise ConnectionError(f"{self._vault.node} is gone: {error}") from None
 
 
 class Lines:

@@ -1,7 +1,6 @@
 """The agent's part in the memory tier: its vault, and the forks that write checkpoints from it."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Callable
 
@@ -9,6 +8,7 @@ from regrow.core import events as ev
 from regrow.core import messages as msg
 from regrow.core import vault_messages as vm
 from regrow.core.spec import JobSpec
+from regrow.infra import identity
 from regrow.infra.agent.children import Template
 from regrow.infra.agent.runner import Errand
 from regrow.infra.agent.settings import Settings
@@ -34,8 +34,7 @@ class Custody:
         def warn(problem: str) -> None:
             self._loop.call_soon_threadsafe(report, ev.Notice(reason=f"{settings.node} {problem}"))
 
-        # Vaults speak in the clear, as collectives do, so this must not give the token away.
-        self.key = hashlib.sha256(f"vault {settings.dial.token}".encode()).hexdigest()
+        self.key = identity.vault_key(settings.dial.token)
         self._slots = Slots(spec.checkpoints.snapshot_memory, warn)
         server = VaultServer(settings.node, settings.host, self.key, self._slots, self._write)
         self.address = server.address
@@ -66,6 +65,8 @@ class Custody:
 
     async def _fork_scribe(self, request: vm.Writing) -> vm.Answer:
         """In the agent it could hold up the heartbeats, and in a worker the steps."""
+        if isinstance(request, vm.WriteAll):  # which comes without it
+            request = vm.with_vault_key(request, self.key)
         child = self._template.fork(Errand(scribe=True))
         heard: list[msg.WorkerMessage] = []
         child.on_message = heard.append

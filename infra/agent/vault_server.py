@@ -5,30 +5,38 @@ import hmac
 import io
 import os
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from regrow.core import checkpoint as layout
 from regrow.core import vault_messages as vm
 from regrow.core.messages import Vault
+from regrow.infra import identity, network
 from regrow.infra.agent.vault import Slot, Slots
 
 _GREETING_SECONDS = 10
 # Callers who have not yet shown the key. Each costs the agent a thread and a descriptor.
 _MOST_STRANGERS = 64
+_TLS_HANDSHAKE = b"\x16"
+_HELLO_BYTES = 4096
+_FILE_CHUNK = 2**20
 
 
 class VaultServer:
     def __init__(
         self, node: str, host: str, key: str, slots: Slots, write: Callable[[vm.Writing], vm.Answer]
     ) -> None:
-        self._greeting = f"{key}\n".encode()
+        self._key = key
+        self._greeting, self._name = vm.local_greeting(key), vm.server_name(key)
         self._slots = slots
         self._write = write
         self._listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
-        # So the key of an honest caller is there already, and strangers cannot crowd it out.
+        # So an honest caller's first bytes are there already, and strangers cannot crowd it out.
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _GREETING_SECONDS)
         self._strangers = threading.Semaphore(_MOST_STRANGERS)
         self.address = Vault(node=node, host=host, port=self._listener.getsockname()[1])
@@ -43,37 +51,67 @@ class VaultServer:
         while self._listener.fileno() >= 0:
             with contextlib.suppress(OSError):
                 connection = self._listener.accept()[0]
-                known = self._has_sent_key(connection)
+                known = self._looks_known(connection)
                 if known or self._strangers.acquire(blocking=False):
                     serving = [connection, known]
                     threading.Thread(target=self._serve, args=serving, daemon=True).start()
                 else:
                     connection.close()
 
-    def _has_sent_key(self, connection: socket.socket) -> bool:
+    def _looks_known(self, connection: socket.socket) -> bool:
         with contextlib.suppress(OSError):
-            shown = connection.recv(len(self._greeting), socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            return hmac.compare_digest(shown, self._greeting)
+            shown = connection.recv(_HELLO_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            greeted = hmac.compare_digest(shown[: len(self._greeting)], self._greeting)
+            return greeted or self._name.encode() in shown
         return False
 
     def _serve(self, connection: socket.socket, known: bool) -> None:
         with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
-            stack.enter_context(connection)
             try:
-                incoming = stack.enter_context(connection.makefile("rb"))
-                connection.settimeout(_GREETING_SECONDS)
-                shown = incoming.read(len(self._greeting))
+                connection, incoming = self._admit(stack.enter_context(connection), stack)
             finally:
                 if not known:
                     self._strangers.release()
-            if not hmac.compare_digest(shown, self._greeting):
-                return
-            _tune(connection)
             connection.settimeout(None)
             while line := incoming.readline(vm.LONGEST_LINE):
                 connection.settimeout(vm.SILENCE_SECONDS)
                 _Exchange(connection, incoming, stack, self).answer(vm.REQUEST.validate_json(line))
                 connection.settimeout(None)
+
+    def _admit(
+        self, connection: socket.socket, stack: contextlib.ExitStack
+    ) -> tuple[socket.socket, io.BufferedReader]:
+        _tune(connection)
+        connection.settimeout(_GREETING_SECONDS)
+        if connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+            secured = stack.enter_context(self._as_server.wrap_socket(connection, server_side=True))
+            return secured, stack.enter_context(secured.makefile("rb"))
+        if not network.stays_on_this_machine(connection):
+            raise PermissionError("a caller on another machine must use TLS")
+        incoming = stack.enter_context(connection.makefile("rb"))
+        if not hmac.compare_digest(incoming.read(len(self._greeting)), self._greeting):
+            raise PermissionError("the caller does not have the key")
+        return connection, incoming
+
+    def _dial(self, other: Vault, stack: contextlib.ExitStack) -> socket.socket:
+        address = other.host, other.port
+        connection = stack.enter_context(socket.create_connection(address, vm.SILENCE_SECONDS))
+        _tune(connection)
+        if network.stays_on_this_machine(connection):
+            connection.sendall(self._greeting)
+            return connection
+        secured = self._as_client.wrap_socket(connection, server_hostname=self._name)
+        return stack.enter_context(secured)
+
+    @cached_property
+    def _as_server(self) -> ssl.SSLContext:
+        context = identity.tls_context(self._key, server=True)
+        context.num_tickets = 0  # no caller resumes a session
+        return context
+
+    @cached_property
+    def _as_client(self) -> ssl.SSLContext:
+        return identity.tls_context(self._key, server=False)
 
 
 class _Exchange:
@@ -155,7 +193,7 @@ class _Exchange:
         with path.open("rb") as file:
             length = request.length or os.fstat(file.fileno()).st_size
             self._say(vm.Answer(length=length))
-            if self._connection.sendfile(file, request.start, length) < length:
+            if _send_file(self._connection, file, request.start, length) < length:
                 raise OSError(f"{path} is cut short")
 
     def _receive(self, put: vm.Put) -> None:
@@ -172,15 +210,13 @@ class _Exchange:
         assert slot.manifest is not None
         began, room = time.thread_time(), slot.room.model_copy(update={"optional": True})
         put = vm.line_of(vm.Put(room=room, manifest=slot.manifest))
-        with (
-            socket.create_connection((buddy.host, buddy.port), vm.SILENCE_SECONDS) as connection,
-            connection.makefile("rb") as incoming,
-        ):
-            _tune(connection)
-            connection.sendall(self._server._greeting + put)
+        with contextlib.ExitStack() as stack:
+            connection = self._server._dial(buddy, stack)
+            incoming = stack.enter_context(connection.makefile("rb"))
+            connection.sendall(put)
             vm.answer_in(incoming.readline(), buddy)
-            slot.in_socket = True
-            connection.sendfile(slot.buffer.file, 0, room.size)
+            slot.in_socket = not isinstance(connection, ssl.SSLSocket)
+            _send_file(connection, slot.buffer.file, 0, room.size)
             theirs = vm.answer_in(incoming.readline(), buddy).cpu_seconds
             slot.in_socket = False
         return vm.Answer(cpu_seconds=theirs + time.thread_time() - began)
@@ -189,6 +225,16 @@ class _Exchange:
 def _tune(connection: socket.socket) -> None:
     for option in vm.SOCKET_OPTIONS:
         connection.setsockopt(*option)
+
+
+def _send_file(connection: socket.socket, file: BinaryIO, start: int, length: int) -> int:
+    if not isinstance(connection, ssl.SSLSocket):
+        return connection.sendfile(file, start, length)
+    sent = 0  # over TLS, `sendfile` would read 8 kB at a time, from a position that threads share
+    while chunk := os.pread(file.fileno(), min(length - sent, _FILE_CHUNK), start + sent):
+        _send(connection, memoryview(chunk))
+        sent += len(chunk)
+    return sent
 
 
 def _send(connection: socket.socket, view: memoryview) -> None:

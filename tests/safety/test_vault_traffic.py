@@ -1,0 +1,166 @@
+"""What crosses the network between vaults, and who is let in from there.
+
+A connection to 127.0.0.2 comes from 127.0.0.1, so its ends take each other for two machines.
+"""
+
+import contextlib
+import socket
+import ssl
+import threading
+
+import pytest
+
+from harness import Site, fault
+from namespaces import Network, why_unavailable
+from regrow.core import checkpoint as layout
+from regrow.core import vault_messages as vm
+from regrow.core.memory import Label, SetKey
+from regrow.core.messages import Address, Plan, Save
+from regrow.core.spec import CheckpointSpec
+from regrow.infra import identity
+from regrow.infra.agent.vault import Slots
+from regrow.infra.agent.vault_server import VaultServer
+from regrow.training.vaults import Lines, side_by_side
+from sharding import assert_undisturbed, rungs, sharded_job
+
+HERE, THERE = "127.0.0.1", "127.0.0.2"
+KEY = identity.vault_key("token")
+WEIGHTS = b"the weights of a private model. " * 100_000
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+def open_vault(stack, host, key=KEY, write=lambda _: vm.Answer()):
+    server = VaultServer(host, host, key, Slots(None, print), write)
+    stack.callback(server.close)
+    return server.address
+
+
+def recorded(stack, vault):
+    """The same vault behind a relay, and the bytes that have passed it."""
+    listener, seen = stack.enter_context(socket.create_server((vault.host, 0))), bytearray()
+    stack.callback(listener.shutdown, socket.SHUT_RDWR)
+
+    def copy(source, target):
+        with contextlib.suppress(OSError), source:
+            while data := source.recv(2**16):
+                seen.extend(data)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def relay():
+        with contextlib.suppress(OSError):
+            while True:
+                ends = listener.accept()[0], socket.create_connection((vault.host, vault.port))
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=copy, args=pair, daemon=True).start()
+
+    threading.Thread(target=relay, daemon=True).start()
+    return vault.model_copy(update={"port": listener.getsockname()[1]}), seen
+
+
+def deposit(lines, own, buddy):
+    label = Label(key=SetKey(1, 1), rank=0, part=0, parts=1, sharded=True)
+    line = lines.to(own)
+    room = line.ask(vm.Reserve(label=label, size=len(WEIGHTS), keep=None, optional=False))
+    with open(room.path, "r+b") as file:  # noqa: PTH123
+        file.write(WEIGHTS)
+    line.ask(vm.Commit(id=room.id, manifest="{}", buddy=buddy))
+    line.hear()
+
+
+@pytest.mark.parametrize(("host", "in_the_clear"), [(HERE, True), (THERE, False)])
+def test_snapshots_and_files_are_encrypted_between_machines(stack, tmp_path, host, in_the_clear):
+    lines = stack.enter_context(Lines(identity.vault_key("token")))
+    buddy, seen = recorded(stack, open_vault(stack, host))
+    deposit(lines, open_vault(stack, HERE), buddy)
+    (tmp_path / layout.MARKER).touch()
+    (tmp_path / "part").write_bytes(WEIGHTS)
+    [copy], line = lines.copies_at([buddy], []), lines.to(buddy)
+    for request in (
+        vm.Read(id=copy.id, spans=[(7, len(WEIGHTS) - 7)]),
+        vm.ReadFile(path=str(tmp_path / "part"), start=7, length=len(WEIGHTS) - 7),
+    ):
+        line.ask(request)
+        line.read_into(arrived := bytearray(len(WEIGHTS) - 7))
+        assert arrived == WEIGHTS[7:]
+    assert len(seen) > 3 * len(WEIGHTS) - 14
+    assert (b"private model" in seen, vm.local_greeting(KEY) in seen) == (in_the_clear,) * 2
+    assert not any(part.encode() in seen for part in KEY.splitlines())
+
+
+def test_an_order_to_write_does_not_carry_the_key(stack):
+    heard = []
+    vault = open_vault(stack, THERE, write=lambda order: heard.append(order) or vm.Answer())
+    numbers = dict.fromkeys(["epoch", "generation", "attempt", "nodes", "procs_per_node"], 1)
+    places = {"store": Address(host="", port=0), "output_dir": "", "checkpoints": CheckpointSpec()}
+    plan = Plan(job="a", run_id="b", max_restarts=0, vault_key=KEY, **numbers, **places)
+    stack.enter_context(Lines(KEY)).ask(vault, vm.WriteAll(plan=plan, save=Save(rank=0)))
+    assert [order.plan.vault_key for order in heard] == [""]
+
+
+def test_neither_end_speaks_to_another_job(stack):
+    other = open_vault(stack, THERE, identity.vault_key("another token"))
+    with pytest.raises(ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
+        stack.enter_context(Lines(KEY)).to(other)
+    with pytest.raises(vm.Refused, match="CERTIFICATE_VERIFY_FAILED"):
+        deposit(stack.enter_context(Lines(KEY)), open_vault(stack, HERE), other)
+
+
+@pytest.mark.parametrize("caller", ["no TLS", "no certificate", "another key"])
+def test_a_caller_from_elsewhere_gets_nothing_without_the_key(stack, caller):
+    vault, request = open_vault(stack, THERE), vm.line_of(vm.Listing())
+    link, answer = stack.enter_context(socket.create_connection((THERE, vault.port))), b""
+    context = ssl.create_default_context()
+    if caller == "another key":
+        context = identity.tls_context(identity.vault_key("another token"), server=False)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    with contextlib.suppress(OSError):
+        if caller == "no TLS":
+            request = vm.local_greeting(KEY) + request
+        else:
+            name = vm.server_name(KEY)
+            link = stack.enter_context(context.wrap_socket(link, server_hostname=name))
+        link.sendall(request)
+        answer = link.recv(1000)
+    assert answer == b""
+    assert stack.enter_context(Lines(KEY)).ask(vault, vm.Listing()).copies == []
+
+
+def test_many_workers_get_in_at_once_past_callers_that_stall(stack):
+    vault, lines = open_vault(stack, THERE), stack.enter_context(Lines(KEY))
+    for _ in range(100):
+        stack.enter_context(socket.create_connection((THERE, vault.port))).send(b"\x16")
+    answers = side_by_side(lambda _: lines.ask(vault, vm.Listing()), range(100), threads=100)
+    assert answers == [vm.Answer()] * 100
+
+
+def test_closing_frees_a_thread_that_waits_over_tls(stack):
+    lines, waiting = Lines(KEY), threading.Event()
+    line = lines.to(open_vault(stack, THERE))
+
+    def listen(_):
+        waiting.set()
+        line.hear()
+
+    with pytest.raises(ConnectionError):
+        side_by_side(listen, [None], lambda: waiting.is_set() and lines.close())
+
+
+@pytest.mark.extended
+def test_a_sharded_model_heals_from_a_buddy_at_another_address(tmp_path):
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with Network() as network, Site(tmp_path) as site:
+        site.program = network.program()
+        options = {"steps": 12, "faults": [fault(1, 8, "backward", "kill-node")]}
+        job = sharded_job(site, options, nodes=2, spares=1)
+        job.run()
+        assert len(set(network.addresses.values())) > 3
+    job.assert_faults_fired()
+    assert rungs(job) == ["memory"]
+    assert_undisturbed(job)
