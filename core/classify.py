@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import regex
@@ -18,6 +19,8 @@ _SEVERITY = ("ignore", "restart", "fail", "reboot", "replace")
 _LONGEST_EVIDENCE = 500
 _MOST_KINDS = 10_000
 _CODES = re.compile(r"Xid \((?:PCI:)?([\w:.]{1,20})(?: [^)\n]{0,40})?\): (\d{1,6}),?(.{0,400})")
+# As DCGM and Kubernetes' device plugin pass them on.
+_RELAYED_CODES = re.compile(r"(?:XidCriticalError: Xid=|XID error:? )()([1-9]\d{0,5})(.{0,400})")
 
 
 class Signal(NamedTuple):
@@ -69,7 +72,9 @@ class Table:
             own = self._overrides[cause].action
             signal = Signal(own, cause, "", sure=own in ("fail", "restart"))
             yield from ((place, signal) for place in self._find(cause, text))
-        for code in () if of_a_worker else _CODES.finditer(text):
+        for code in (
+            () if of_a_worker else chain(_CODES.finditer(text), _RELAYED_CODES.finditer(text))
+        ):
             read = xids.read_sxid if text.endswith("S", 0, code.start()) else xids.read_xid
             cause, action = read(int(code[2]), code[3])
             signal = Signal(action or "reboot", cause, "", code[1], sure=bool(action))

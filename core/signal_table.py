@@ -1,4 +1,8 @@
-"""What lines of the kernel's log and of a worker's output mean. The first row that fits counts."""
+"""What lines of the kernel's log and of a worker's output mean. The first row that fits counts.
+
+A row matches what the driver, the library or the C library calls a condition, as text or as a
+constant, since each program that reports it wraps that in words of its own.
+"""
 
 import re
 from typing import NamedTuple
@@ -33,8 +37,12 @@ _HARMLESS = [
 
 KERNEL = [
     Row("gpu_off_bus", "reboot", r"NVRM: .{0,80}fallen off the bus"),
+    Row("gpu_off_bus", "reboot", r"NVRM: .{0,200}(?:GPU lost from the bus|NV_ERR_GPU_IS_LOST)"),
+    Row("gpu_needs_reset", "reboot", r"NVRM: .{0,200}(?:marked for reset|NV_ERR_RESET_REQUIRED)"),
+    Row("gsp_timeout", "reboot", r"NVRM: .{0,200}(?i:GSP (?:RPC )?timeout)", sure=False),
+    Row("pcie_device_lost", "reboot", r"change power state.{0,60}inaccessible", sure=False),
     Row("gpu_init_failed", "reboot", r"RmInitAdapter failed", sure=False),
-    Row("pcie_fatal", "reboot", r"PCIe Bus Error: severity=Uncorrect\w+ \(Fatal\)", sure=False),
+    Row("pcie_fatal", "reboot", r"Uncorrect(?:ed|able) \(Fatal\)", sure=False),
     Row("hard_lockup", "reboot", r"Watchdog detected hard LOCKUP", sure=False),
     Row("kernel_panic", "reboot", r"Kernel panic - not syncing"),
     Row("edac_uncorrected", "replace", r"EDAC (?:\w+ )?MC\d+: \d+ UE "),
@@ -61,52 +69,76 @@ KERNEL = [
         sure=False,
     ),
     Row("fs_read_only", "replace", r"has been shut down due to log error", sure=False),
-    Row("disk_error", "replace", r"critical medium error, dev ", sure=False),
+    Row("fs_read_only", "replace", r"Aborting journal on device (?!loop)", sure=False),
+    Row("fs_read_only", "replace", r"\(device (?!loop).{0,40}\): forced readonly", sure=False),
+    Row("nvme_dead", "replace", r"nvme\d+: Device not ready; aborting reset", sure=False),
+    Row("disk_error", "replace", r"critical medium error, dev |Unrecovered read error", sure=False),
     Row("nic_failed", "reboot", r"device's health compromised", sure=False),
+    Row("nic_failed", "reboot", r"mlx5_core .{0,120}Fatal error \d+ detected", sure=False),
+    Row("kernel_bug", "reboot", r"BUG: unable to handle |kernel BUG at ", sure=False),
     Row("kernel_bug", "reboot", r"BUG: (?:unable to handle )?kernel NULL pointer", sure=False),
     # The driver resets the controller, and says so if that fails.
-    Row("nvme_reset", "restart", r"nvme\d+: controller is down"),
-    Row("io_error", "restart", r"I/O error, dev (?!loop)"),
-    Row("efa_resources", "restart", r"efa\S{0,20} .{0,60}Failed to process command"),
+    Row("nvme_reset", "restart", r"nvme\d+: (?:controller is down|.{0,80}reset controller)"),
+    Row("io_error", "restart", r"I/O error(?:,| on) dev(?:ice)? (?!loop)"),
+    Row("efa_resources", "restart", r"efa\S{0,20} .{0,60}Failed to (?:process comm|register mr)"),
+    Row("nic_reset", "restart", r"NETDEV WATCHDOG: .{0,80}timed out"),
     Row("lustre_evicted", "restart", r"This client was evicted by"),
     Row("host_oom", "restart", r"ut of memory: Kill(?:ed)? process|invoked oom-killer"),
     Row("nccl_segfault", "restart", r"segfault at .{0,120} in libnccl"),
     Row("segfault", "restart", r"segfault at \w+ ip ", VAGUE),
 ]
 
+_BAD_STATE = r"(?:(?:error|failure) 401\b|in the present state|ILLEGAL_STATE|IllegalState)"
 _GPU = [
     Row("cuda_ecc", "reboot", r"uncorrectable ECC error encountered|cudaErrorECCUncorrectable"),
+    Row("cuda_ecc", "reboot", r"CUDA_ERROR_ECC_UNCORRECTABLE|hipErrorECCNotCorrectable"),
     Row("cuda_nvlink", "reboot", r"uncorrectable NVLink error"),
-    Row(
-        "fabric_manager_down", "reboot", r"(?:802|CUDA error|failure)\W+system not yet initialized"
-    ),
+    Row("cuda_nvlink", "reboot", r"cudaErrorNvlinkUncorrectable|CUDA_ERROR_NVLINK_UNCORRECTABLE"),
+    Row("fabric_manager_down", "reboot", r"(?:802\)?|CUDA|[Cc]uda).{0,60}\bsystem not yet init"),
     Row("fabric_manager_down", "reboot", r"cudaErrorSystemNotReady|CUDA_ERROR_SYSTEM_NOT_READY"),
     # NCCL suggests turning NVLS off, but the multicast is refused by a fabric that is out of step.
-    Row("nvls_fabric_manager", "reboot", r"Failed to bind NVLink SHARP .{0,80}CUDA error 401"),
+    Row("nvls_fabric_manager", "reboot", rf"(?:NVLS|NVLink SHARP|nvls\.cc).{{0,160}}{_BAD_STATE}"),
     # NVML's own words, which every program that uses it wraps in others.
-    Row("gpu_lost", "reboot", r"(?:NVML|[Nn]vml).{0,120}GPU (?:is lost|requires reset)"),
-    Row("gpu_lost", "reboot", r"GPU is lost\. +Reboot"),
-    Row("gpu_lost", "reboot", r"Unable to determine the device handle for GPU"),
+    Row("gpu_lost", "reboot", r"GPU (?:is lost\b|requires (?:a )?reset|has fallen off the bus or)"),
+    Row("gpu_lost", "reboot", r"NVML_?E(?i:rror_(?:GPU_?IS_?LOST|RESET_?REQUIRED))"),
+    Row("gpu_lost", "reboot", r"Unable to determine the device handle for (?:GPU|gpu)"),
+    # The adapter's own failure. A queue's is a "local work queue catastrophic error".
+    Row("nic_failed", "reboot", r"local catastrophic error|IBV_EVENT_DEVICE_FATAL"),
     # torch reports some of the above as a warning. Nothing below counts in one.
     Row("python_warning", "ignore", r"Warning: (?<=[a-z]Warning: )"),
     Row("handled", "ignore", r"etrying\b(?<!not retrying)(?<!Not retrying)|will retry|alling back"),
     Row("cuda_oom", "fail", r"(?:CUDA|HIP) (?:error: |failure \d+ ')?out of memory"),
     Row("cuda_oom", "fail", r"Cuda failure (?:\d+ )?'out of memory'|CUBLAS_STATUS_ALLOC_FAILED"),
-    Row("cuda_assert", "fail", r"device-side assert triggered"),
+    Row("cuda_oom", "fail", r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"),
+    Row("cuda_oom", "fail", r"(?:CUDA|Cuda|cuda).{0,40}(?:\d|\]|\))\W{1,4}out of memory"),
+    Row("cuda_oom", "fail", r"CUDNN_STATUS_\w*ALLOC\w*_FAILED|Failed to CUDA calloc"),
+    Row("cuda_assert", "fail", r"device-side assert triggered|CUDA_ERROR_ASSERT|cudaErrorAssert"),
+    Row("cuda_setup", "fail", r"unsupported display driver|forward compatibility was attempted"),
+    Row("cuda_setup", "fail", r"Found no NVIDIA driver|compiled with an unsupported toolchain"),
     Row("cuda_setup", "fail", r"Driver/library version mismatch"),
     Row("cuda_setup", "fail", r"no kernel image is available|invalid device ordinal"),
     Row("cuda_setup", "fail", r"driver version is insufficient|driver on your system is too old"),
     Row("cuda_illegal_access", "restart", r"an illegal (?:memory access|instruction) was encount"),
+    Row("gpu_unavailable", "restart", r"busy or unavailable|Failed to initialize NVML"),
     Row("cuda_error", "restart", r"CUDA error: |cuDNN error: |Cuda failure ", OF_A_VICTIM),
+    Row("cuda_error", "restart", r"CUDA_ERROR_[A-Z]|cudaError[A-Z]|unspecified launch fail", VAGUE),
 ]
 
+# Others of its warnings only say that it has chosen another transport.
+_NCCL_GIVES_UP = r"(?:fatal error|Error while|Failed to exec|Unable to reg|endpoint .{0,60}failed)"
+_RDMA = r"(?:ibv_(?:reg|create)_|Unable to register (?:memory|MR)|Libfabric error)"
 _COLLECTIVES = [
     Row("nccl_duplicate_gpu", "fail", r"Duplicate GPU detected"),
     Row("nccl_invalid_usage", "fail", r"ncclInvalid(?:Usage|Argument)", VAGUE),
     Row("nccl_invalid_usage", "fail", r"NCCL error in: \S+ invalid (?:usage|argument)", VAGUE),
     Row("shm_full", "fail", r"out of shared memory|insufficient shared memory"),
     Row("shm_full", "fail", r"/(?:dev/shm/|torch_)\S{0,80} .{0,80}No space left on device"),
+    Row("shm_full", "fail", r"failed to extend /dev/shm/"),
+    Row("shm_full", "fail", r"while creating shared memory segment"),
+    # `ulimit -l` is too low, on every node alike.
+    Row("memlock_limit", "fail", rf"{_RDMA}.{{0,160}}Cannot allocate memory"),
     Row("ib_port_error", "restart", r"NET/IB ?: .{0,40}Got (?:non-fatal )?async .{0,60}port error"),
+    Row("ib_queue_error", "restart", r"async fatal event|work queue (?:catastrophic )?error"),
     Row("port_in_use", "restart", r"EADDRINUSE|ddress already in use"),
     Row("nccl_timeout", "restart", r"Watchdog caught collective operation timeout", OF_A_VICTIM),
     Row("nccl_timeout", "restart", r"ProcessGroupNCCL's watchdog got stuck", OF_A_VICTIM),
@@ -120,6 +152,9 @@ _COLLECTIVES = [
     Row("store_lost", "restart", r"Dist(?:Network|Store)Error|Rendezvous\w+Error", OF_A_VICTIM),
     Row("nccl_error", "restart", r"NCCL error|nccl(?:Internal|System|UnhandledCuda)Error", VAGUE),
     Row("nccl_error", "restart", r"NCCL communicator was aborted", VAGUE),
+    Row("nccl_error", "restart", r"NCCL (?:failure|operations have failed)", VAGUE),
+    Row("nccl_error", "restart", rf"NCCL WARN .{{0,120}}{_NCCL_GIVES_UP}", VAGUE),
+    Row("efa_error", "restart", r"EFA (?:internal error|provider has encountered)", VAGUE),
 ]
 
 _BUGS = "Assertion|Attribute|Index|Key|Name|NotImplemented|Type|UnboundLocal|Value|ZeroDivision"
@@ -127,6 +162,11 @@ _SCRIPT = [
     Row("loader_killed", "restart", r"DataLoader worker \(pid.{0,80}(?:is killed|exited unexp)"),
     Row("sigkill", "restart", r"exitcode ?: -9\b|Signal 9 \(SIGKILL\)"),
     Row("disk_full", "fail", r"No space left on device|Disk quota exceeded"),
+    Row("fs_not_writable", "fail", r"Read-only file system"),
+    # Whatever was being read or written, a network file system or a store may well come back.
+    Row("storage_error", "restart", r"Stale (?:NFS )?file handle|Input/output error|Remote I/O e"),
+    Row("storage_error", "restart", r"ransport endpoint (?:is not connected|shutdown)"),
+    Row("storage_error", "restart", r"\(SlowDown\)|503:? Slow ?Down|reduce your request rate"),
     Row("checkpoint_write_failed", "fail", r"PytorchStreamWriter failed"),
     Row("checkpoint_corrupt", "fail", r"PytorchStreamReader failed|while deserializing header"),
     Row("checkpoint_corrupt", "fail", r"UnpicklingError: |EOFError: Ran out of input"),
