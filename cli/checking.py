@@ -44,7 +44,7 @@ def _enter(job: Path) -> tuple[CheckSpec, dict[str, str]]:
         raise BadInput(f"workdir: cannot enter {spec.workdir}: {error.strerror}.") from None
     for problem in specs.missing_secrets(spec):
         print(f"Warning: {problem}", file=sys.stderr)
-    secrets = {name: os.environ[name] for name in spec.secrets if name in os.environ}
+    secrets = specs.secret_values(spec)
     os.environ.update(spec.env)
     return spec.health.checks, secrets
 

@@ -84,6 +84,7 @@ def launch(words: Sequence[str]) -> NoReturn:
         provider = LaunchSpec(one_machine=meeting.one_machine)
         spec = specs.from_command(wish.command, fields).model_copy(update={"provider": provider})
         environment = dict(os.environ)
+        os.environ.update(spec.env_secrets)  # this node may take over, from the stored spec
         code = _take_part(wish, spec, meeting, named="name" in fields)
     except NobodyThere as error:
         say(str(error))

@@ -30,8 +30,8 @@ def submit(
     spec = submitting.load(file, overrides, cluster)
     if spec.spares:
         _warn(f"spares: {spec.spares} has no effect, as {cluster.name} shares its own among all")
-    if spec.secrets:
-        _warn(f"{', '.join(spec.secrets)} must be set where `regrow govern` runs")
+    if names := [name for name in spec.secrets if name not in spec.env_secrets]:
+        _warn(f"{', '.join(names)} must be set where `regrow govern` runs")
     submitting.submit(office, spec, resume=resume, fresh=fresh, start_from=start)
     name = spec.name
     row = _await(office, lambda seen: seen.jobs, name, lambda _: True, _ANSWER_SECONDS)

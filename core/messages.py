@@ -107,6 +107,7 @@ class Welcome(Model):
     orphan_seconds: float
     grace_seconds: float  # how long it stays after SIGTERM, for its ranks to move
     secrets: dict[str, str] = Field(repr=False)
+    env_secrets: list[str] = []  # those from `env`, which the agent's own S3 client sees too
     start_from: str | None = None
     init_from: str | None = None
     output_store: str | None = None  # where a remote node's output folder is mirrored

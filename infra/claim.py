@@ -80,7 +80,7 @@ def claim(
             before = _only_its_dead_run(folder)
         anew = fresh or start_from
         if not anew and (legacy := takeover.legacy(folder, before, spec, succession)):
-            spec, post = legacy
+            spec, post = legacy[0].with_env_secrets(spec.env_secrets), legacy[1]
             asked = post.asked  # the run goes on as it was, whatever its file says by now
             journal.seize(folder.journal)
             before = reduce(apply, reader.read(), before)
@@ -95,7 +95,7 @@ def claim(
         raise
     writer.append(opening)
     retraining = retraining or Retraining(data_path=specs.data_path(spec))
-    state, environment = apply(before, opening), {**os.environ}
+    state, environment = apply(before, opening), {**os.environ, **spec.env_secrets}
     return Claim(
         spec,
         folder,

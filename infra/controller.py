@@ -291,6 +291,7 @@ class Controller:
             orphan_seconds=limits.orphan_timeout,
             grace_seconds=leaving.grace_seconds(replace(self.state, resilient=True), self.spec),
             secrets={name: self._claim.environment[name] for name in self.spec.secrets},
+            env_secrets=list(self.spec.env_secrets),
             start_from=self.state.start_from,
             init_from=self.retraining.init_from,
             output_store=self.output_store,

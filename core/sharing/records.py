@@ -30,6 +30,7 @@ class Submission(Model):
     resume: bool = False
     fresh: bool = False
     start_from: str | None = None
+    env_secrets: dict[str, str] = Field(default={}, repr=False)  # kept only while it is queued
 
     def has_begun(self, state: JobState) -> bool:
         return state.started is not None and state.started.time >= self.time

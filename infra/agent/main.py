@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 _LAST_SAVE_SECONDS = 600.0
 _LAST_GRACE_SECONDS = 30.0
+_LAST_OUTPUT_SECONDS = 60.0
 _POLL_SECONDS = 0.2
 _EXIT_SECONDS = 3.0
 _HANDOVER_SECONDS = 5.0
@@ -209,7 +210,7 @@ class Agent:
     async def _finish(self, finished: ev.WorkerFinished) -> None:
         """The node is released once the job has succeeded, so its files must be safe by then."""
         await self._log_watch.catch_up()
-        await self._uplink.outlet.flush()
+        await self._uplink.outlet.flush(_LAST_OUTPUT_SECONDS)
         if self._storage and (problem := await self._storage.settle(self._upload_seconds)):
             error = (
                 f"the job has finished, but its last files are not in S3: {problem.rstrip('.')}. "
@@ -314,6 +315,7 @@ class Agent:
         self._uplink.redact = Redactor(welcome.secrets.values())
         self._crew.rejoin_seconds = welcome.rejoin_seconds
         self._crew.secrets = self._examiner.secrets = welcome.secrets
+        os.environ.update({name: welcome.secrets[name] for name in welcome.env_secrets})
         self._grace_seconds, self._retired = welcome.grace_seconds, False
         for notice in self._notices:  # what is sent with no link is lost
             self._uplink.send(notice)

@@ -24,7 +24,7 @@ from regrow.infra.agent.settings import Dial, Settings
 _REDIAL_SECONDS = 0.5
 _OPEN_SECONDS = 10.0
 _POST_SECONDS = 1.0
-# Beyond this backlog, output goes to the node's own log and progress reports are skipped.
+# Beyond this backlog, output waits in the spool and progress reports are skipped.
 _MAX_BACKLOG = 500
 _TEXT_FIELDS = ("error", "traceback", "reason", "evidence")
 
@@ -49,7 +49,7 @@ def _is_soon_outdated(message: msg.NodeMessage) -> bool:
 class Uplink:
     def __init__(self, settings: Settings, on_call: Callable[[msg.Call], None]) -> None:
         self.redact = Redactor()
-        self.outlet = Outlet(self._send_output)
+        self.outlet = Outlet(self._send_output, lambda: self.connected)
         self.heartbeat_seconds = 0.5
         self.orphan_seconds = 60.0  # until a controller has said otherwise
         self.connected = False

@@ -38,11 +38,11 @@ def send(spec: JobSpec) -> str:
     members = _pack(spec)
     with as_bad_input(f"provider.bucket is {bucket}"):
         url = store_archive(control_folder(account, bucket) / "sent", "job.zip", members)
-    for name in spec.secrets:
+    for name, value in specs.secret_values(spec).items():
         with as_bad_input(f"secrets: {name}"):
             account.client("ssm").put_parameter(
                 Name=_secret(bucket, spec, name),
-                Value=os.environ[name],
+                Value=value,
                 Type="SecureString",
                 Overwrite=True,
             )

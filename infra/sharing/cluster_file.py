@@ -51,4 +51,9 @@ def _resolve_node_keys(given: Mapping[str, Any], folder: Path) -> tuple[dict[str
             problem.removeprefix("health.").replace(", or keep `checkpoints.path` in S3", "")
             for problem in error.problems
         ]
-    return {key: getattr(job.health if key == "checks" else job, key) for key in given}, []
+    problems = [
+        f"env.{name}: is a secret, which every job on the cluster could print. Export it where "
+        "`regrow govern` runs, and name it in the `secrets` of each job that needs it."
+        for name in job.env_secrets
+    ]
+    return {key: getattr(job.health if key == "checks" else job, key) for key in given}, problems

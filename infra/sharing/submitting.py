@@ -64,6 +64,7 @@ def submit(
             resume=resume,
             fresh=fresh,
             start_from=start_from,
+            env_secrets=spec.env_secrets,
         )
         office.queue.write(name, submission)
 
@@ -117,7 +118,7 @@ def on_the_pool(submission: Submission, office: Office) -> tuple[JobSpec, JobSpe
     pool = JobFolder(pool_name(office.require_charter().cluster.name))
     provider = JobSpec.model_validate_json(pool.spec.read_bytes()).provider
     spec = submission.spec.model_copy(update={"provider": provider, "pooled": True})
-    spec = specs.with_default_store(spec)
+    spec = specs.with_default_store(spec).with_env_secrets(submission.env_secrets)
     if not spec.aws:
         return spec, spec, None
     from regrow.infra.aws.tenants import send_code

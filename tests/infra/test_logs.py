@@ -8,7 +8,6 @@ from regrow.cli.lines import LogReader
 from regrow.core import events as ev
 from regrow.core import messages as msg
 from regrow.infra import logs
-from regrow.infra.agent.output import Outlet
 from regrow.infra.agent.settings import Dial, Settings
 from regrow.infra.agent.uplink import Uplink
 
@@ -42,7 +41,7 @@ def test_a_log_that_others_write_is_cut_back_under_them(path):
     assert [one.read_text() for one in logs.parts(path)[-2:]] == [f"{'b' * 200}\n", "c\n"]
 
 
-def test_a_report_does_not_wait_behind_a_flood_and_no_line_is_lost(capsys):
+def test_a_report_does_not_wait_behind_a_flood_and_no_line_is_lost():
     lines = [(0, f"{number:0100}") for number in range(100_000)]
 
     async def flood():
@@ -57,23 +56,4 @@ def test_a_report_does_not_wait_behind_a_flood_and_no_line_is_lost(capsys):
 
     sent = asyncio.run(flood())
     assert sent.pop(1).reason == "urgent"
-    passed = [line for output in sent for line in output.lines if line[0] == 0]
-    [remark] = [text for output in sent for rank, text in output.lines if rank is None]
-    spilled = capsys.readouterr().out.splitlines()
-    assert remark == f"regrow: {len(spilled)} lines could not be sent, and are in this node's log"
-    assert passed + [(0, line.removeprefix("[rank 0] ")) for line in spilled] == lines
-
-
-def test_lines_that_had_no_link_are_counted_when_there_is_one_again(capsys):
-    async def lose_and_regain():
-        sent, linked = [], False
-        outlet = Outlet(lambda output: linked and not sent.extend(output.lines))
-        for number in range(6):
-            linked = number == 5
-            outlet.add([(0, str(number))])
-            await outlet.flush()
-        return sent
-
-    remark = "regrow: 5 lines could not be sent, and are in this node's log"
-    assert asyncio.run(lose_and_regain()) == [(None, remark), (0, "5")]
-    assert capsys.readouterr().out.splitlines() == [f"[rank 0] {number}" for number in range(5)]
+    assert [line for output in sent for line in output.lines] == lines

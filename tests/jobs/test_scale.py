@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import ROOT, nodes_with, wait_for
+from harness import ROOT, wait_for
 from regrow.infra import logs
 
 
@@ -27,15 +27,13 @@ def test_a_flood_of_output_costs_no_node_and_only_so_much_disk(site):
         "print('the last line')\n",
         nodes=2,
     ).start(stdout=subprocess.DEVNULL)
-    nodes = nodes_with(job.until_training(step=0), "active")
-    own_logs = [job.folder / "nodes" / f"{node['id']}.log" for node in nodes]
-    for log in [job.folder / "workers.log", *own_logs]:
-        wait_for(logs.parts(log)[-2].exists, f"{log.name} to rotate")
+    job.until_training(step=0)
+    wait_for(logs.parts(job.folder / "workers.log")[-2].exists, "workers.log to rotate")
     (site.folder / "finish").touch()
     job.wait()
     assert not job.events("node_lost")
     assert all(one.stat().st_size < 2 * logs.PART_BYTES for one in job.folder.rglob("*.log*"))
-    everything = [*job.folder.glob("workers.log*"), *job.folder.glob("nodes/*.log*")]
+    everything = list(job.folder.glob("workers.log*"))
     assert sum(one.read_bytes().count(b"] the last line\n") for one in everything) == 2
     for one in everything:
         one.unlink()

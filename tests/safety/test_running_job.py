@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import ipaddress
 import os
 import socket
@@ -23,7 +22,7 @@ from regrow.core.memory import Label, SetKey
 from regrow.infra.agent.uplink import dial
 from regrow.infra.agent.vault import Slots
 from regrow.infra.agent.vault_server import VaultServer
-from regrow.infra.identity import Post
+from regrow.infra.identity import Post, vault_key
 from regrow.training.vaults import Lines
 from stranger import by_stranger, needs_root, open_folder, within_reach
 
@@ -137,7 +136,7 @@ def test_a_job_listens_on_loopback_and_trains_on_through_what_it_refuses(site):
     assert speak(to, gone, oversized)
     assert stale[-1].reason in job.values("notice", "reason")
 
-    key = hashlib.sha256(f"vault {token}".encode()).hexdigest().encode() + b"\n"
+    key = vm.local_greeting(vault_key(token))
     pids, vaults = {job.process.pid, *(node["pid"] for node in nodes)}, []
     for address in [address for address, pid in listeners(site).items() if pid in pids]:
         assert not any(b"copies" in say(address, data) for data in NONSENSE)
@@ -216,5 +215,5 @@ def test_a_stale_generation_or_a_bad_request_takes_nothing_from_a_vault(vault, m
             with pytest.raises(vm.Refused):
                 line.ask(request)
         for data in (vm.line_of(vm.ReadFile(path="")), b" " * 1000 + vm.line_of(vm.Listing())):
-            assert say((vault.host, vault.port), b"key\n" + data) == b""
+            assert say((vault.host, vault.port), vm.local_greeting("key") + data) == b""
         assert SetKey(2, 5) in [label.key for _, label in line.ask(vm.Listing()).copies]
