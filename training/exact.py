@@ -9,10 +9,13 @@ from torch import nn
 from regrow.core import tree
 from regrow.core.errors import BadInput
 from regrow.training import devices, numbers, pages
+from regrow.training.collectives import Collectives
 from regrow.training.early import Taken, backward_in_order
 from regrow.training.exchange import Exchange
 from regrow.training.group import Place
-from regrow.training.ledger import Entry, Flags, Ledger, Totals, cleared_parameters
+from regrow.training.ledger import Entry, Flags, Ledger, Totals
+from regrow.training.mesh import Mesh
+from regrow.training.trained import Trained
 
 BUCKET_BYTES = 8 * 2**20
 # Where a gradient lies in memory can change how a kernel that reads it rounds.
@@ -26,8 +29,9 @@ class ExactReducer:
     sent as soon as it is full. If a gradient changes after that, the exchange is made again.
     """
 
-    def __init__(self, model: nn.Module, place: Place) -> None:
-        self._model = model
+    def __init__(self, trained: Trained, place: Place, mesh: Mesh) -> None:
+        self.trained = trained
+        self.collectives = Collectives(mesh, lambda count: count // place.world_size)
         self._place = place
         self._spare_rows: list[torch.Tensor] = []
         self._result = torch.empty(0)
@@ -45,7 +49,7 @@ class ExactReducer:
         return False
 
     def begin(
-        self, count: int, *, tallied: bool = False, disputed: bool = False
+        self, count: int, *, first: bool, tallied: bool = False, disputed: bool = False
     ) -> list[int | None]:
         self._count = count
         self._owned = tree.share(count, self._place.rank, self._place.world_size)
@@ -54,9 +58,11 @@ class ExactReducer:
         self._addends: list[torch.Tensor] = []  # earlier sums, which go into the newest
         self._taken: dict[int, Taken] = {}
         self._outdated: tuple[list[torch.Tensor | None], float] | None = None
-        self._ledger = Ledger(self._model, count * tallied)
-        self.parameters = cleared_parameters(self._model)
+        self._ledger = Ledger(nn.ModuleList(self.trained.modules()), count * tallied)
+        self.parameters = self.trained.begin_pass(first=first)
         self._lay_out()
+        if not first:  # the script may have kept the last pass's gradients, which are views of it
+            self._result = torch.zeros_like(self._result)
         self._unsent = len(self._buckets)
         return self.turns(count)
 
@@ -126,7 +132,10 @@ class ExactReducer:
         return numbers.are_finite(self._sums if self._place.world_size > 1 else [self._result])
 
     def discard_gradients(self) -> None:
-        self._model.zero_grad()
+        self.trained.clear()
+
+    def has_moved_buffers(self) -> bool:
+        return self._ledger.has_moved()
 
     def put_buffers_back(self) -> None:
         self._ledger.put_back()

@@ -1,34 +1,46 @@
 """Gradients averaged by the model's own wrapper, DDP or FSDP, and then weighted."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from regrow.core import tree
-from regrow.training import exchange, numbers, shards
+from regrow.training import exchange, numbers, shards, unwrapped
+from regrow.training.collectives import Collectives
 from regrow.training.group import Place
-from regrow.training.ledger import Entry, Flags, Ledger, Totals, cleared_parameters
+from regrow.training.ledger import Entry, Flags, Ledger, Totals
 from regrow.training.mesh import Mesh
+from regrow.training.trained import Trained
 
 
 class ExternalReducer:
-    def __init__(self, model: nn.Module, place: Place, mesh: Mesh, micro_batch: int) -> None:
+    """What the wrappers leave out, Regrow averages in the same way at the end of the pass."""
+
+    def __init__(
+        self, model: nn.Module, trained: Trained, place: Place, mesh: Mesh, micro_batch: int
+    ) -> None:
+        self.trained = trained
         self._mesh = mesh
-        self._model = model
         self._place = place
         # Weights are divided by this before the backward pass, to keep half precision in range.
         self._unit = micro_batch
-        self._wrappers = [module for module in model.modules() if hasattr(type(module), "no_sync")]
-        self._in_lockstep = not self._wrappers or any(
-            isinstance(module, nn.SyncBatchNorm) for module in model.modules()
+        self._wrappers, self._wrapped = _find_wrappers(model, trained)
+        modules = list(nn.ModuleList(trained.modules()).modules())
+        self._in_lockstep = (
+            not self._wrappers
+            or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+            or any(map(shards.is_sharded, trained.parameters()))
         )
+        is_known = bool(self._wrappers) or mesh.sharded
+        self.collectives = Collectives(mesh, self._fewest_turns if is_known else None)
         # DDP takes a parameter for used if only padding or an audit's batch has used it.
         self._tracks_use = any(
             getattr(wrapper, "find_unused_parameters", False) for wrapper in self._wrappers
         )
-        self._touched: set[int] = set()
 
     def turns(self, count: int) -> list[int | None]:
         """This rank's micro-batches of `count`. None is padding."""
@@ -38,20 +50,29 @@ class ExternalReducer:
         needed = len(tree.share(count, 0, mesh.data_size)) if self._in_lockstep else 1
         return owned + [None] * (needed - len(owned))
 
+    def _fewest_turns(self, count: int) -> int:
+        return sys.maxsize if self._in_lockstep else max(count // self._mesh.data_size, 1)
+
     def needs_batch(self, *, last: bool) -> bool:
         """Whether a micro-batch that has no samples must be padded, and not left out."""
         return last or self._in_lockstep
 
     def begin(
-        self, count: int, *, tallied: bool = False, disputed: bool = False
+        self, count: int, *, first: bool, tallied: bool = False, disputed: bool = False
     ) -> list[int | None]:
         self._disputed, self._own_finite = disputed, True
         self._mesh.reshard()
-        self._ledger = Ledger(self._model, count * tallied)
+        self._ledger = Ledger(nn.ModuleList(self.trained.modules()), count * tallied)
         self._row = torch.zeros(self._ledger.size, dtype=torch.float64, device=self._place.device)
-        self.parameters = cleared_parameters(self._model)
-        self._tracked = self.parameters if self._tracks_use else []
+        self.parameters = self.trained.begin_pass(first=first)
+        self._unwrapped = [
+            one
+            for one in self.parameters
+            if one not in self._wrapped and not shards.is_sharded(one)
+        ]
+        self._tracked = self.parameters if self._tracks_use else self._unwrapped
         self._used = [False] * len(self._tracked)
+        self._touched: set[int] = set()
         return self.turns(count)
 
     @contextmanager
@@ -66,13 +87,15 @@ class ExternalReducer:
         with ExitStack() as hooks:
             touched = self._touched = set()
             for at, parameter in enumerate(self._tracked):
-                hooks.enter_context(parameter.register_hook(lambda _, at=at: touched.add(at)))
+                if parameter.requires_grad:  # a script may have frozen it within the pass
+                    hooks.enter_context(parameter.register_hook(lambda _, at=at: touched.add(at)))
             for leaf in () if weight else self.receivers(loss):
                 hooks.enter_context(leaf.register_hook(torch.zeros_like))
             # The wrapper mixes this rank's gradients with the others'. To look first takes time.
             for leaf in self.receivers(loss) if self._disputed and weight else ():
                 hooks.enter_context(leaf.register_hook(self._look_at))
-            (loss * (weight / self._unit)).backward()
+            with self.collectives.paused():  # a hook of the script's may do DDP's reduction
+                (loss * (weight / self._unit)).backward()
 
     def receivers(self, loss: torch.Tensor) -> Iterator[torch.Tensor]:
         """Whose gradients the pass makes. Under FSDP those are gathered copies of the weights."""
@@ -95,7 +118,12 @@ class ExternalReducer:
 
     def discard_gradients(self) -> None:
         """DDP insists on a gradient for each parameter that it has seen used in this step."""
-        self._model.zero_grad(set_to_none=False)
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad.detach().zero_()
+
+    def has_moved_buffers(self) -> bool:
+        return self._ledger.has_moved()
 
     def put_buffers_back(self) -> None:
         self._ledger.put_back()
@@ -109,6 +137,8 @@ class ExternalReducer:
 
     @torch.no_grad()
     def finish(self, flags: Flags) -> Totals:
+        if self._unwrapped:
+            unwrapped.average(self._unwrapped, self._place, self._mesh)
         gradients = [one.grad for one in self.parameters if one.grad is not None]
         if not self._mesh.sharded:  # the wrapper has given every rank the same
             gradients = numbers.part_of(gradients, self._place.rank, self._place.world_size)
@@ -125,3 +155,22 @@ class ExternalReducer:
             if parameter.grad is not None:
                 shards.local(parameter.grad).mul_(scale)
         return totals
+
+
+def _find_wrappers(model: nn.Module, trained: Trained) -> tuple[list[nn.Module], set[torch.Tensor]]:
+    """Those that have `no_sync`, and the whole parameters that any wrapper reduces."""
+    modules = nn.ModuleList([model, *trained.modules()]).modules()
+    wrappers = [module for module in modules if hasattr(type(module), "no_sync")]
+    inside = {one for wrapper in wrappers for one in wrapper.parameters()}
+    trainable = (one for one in trained.parameters() if one.requires_grad)
+    if outside := [one for one in trainable if one not in inside and not shards.is_sharded(one)]:
+        wrappers += unwrapped.wrappers_of(outside)
+    wrapped: set[torch.Tensor] = set()
+    for wrapper in wrappers:
+        if isinstance(wrapper, DistributedDataParallel):
+            wrapped.update(unwrapped.reduced_by(wrapper))
+        else:
+            wrapped.update(wrapper.parameters())
+    if not wrappers and not any(map(shards.is_sharded, model.parameters())):
+        wrapped.update(model.parameters())  # as the script has said, with `reduce`
+    return wrappers, wrapped

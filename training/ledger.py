@@ -1,7 +1,7 @@
 """What is summed across micro-batches beside the gradients: loss, weight and buffers.
 
 Every micro-batch starts from the buffers that the step started with, so that none depends on
-which micro-batches its rank ran before it.
+which micro-batches its rank ran before it. The exception is a script that has collectives there.
 """
 
 import math
@@ -28,6 +28,7 @@ class Entry:
     weight: float
     loss: torch.Tensor
     tally: int = 0  # what every rank must learn of how a stream's micro-batch went
+    collective: bool = False  # the script has called one for it
 
 
 class Flags(NamedTuple):
@@ -57,14 +58,6 @@ class Totals(NamedTuple):
         return math.isfinite(self.loss) or not self.weight
 
 
-def cleared_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Those that are trained, which a script may change as it goes. None keeps a gradient."""
-    parameters = list(model.parameters())
-    for parameter in parameters:
-        parameter.grad = None
-    return [parameter for parameter in parameters if parameter.requires_grad]
-
-
 @dataclass
 class _Buffer:
     module: nn.Module
@@ -86,13 +79,15 @@ class _Buffer:
 class Ledger:
     """BatchNorm's statistics move by the mean of the micro-batches' changes, weighted by samples.
 
-    Any other buffer ends as the first micro-batch left it.
+    Any other buffer ends as the first micro-batch left it. But a collective lets a buffer see all
+    ranks' batches. After one, each batch goes on from the last, and rank 0's last wins, as in DDP.
     """
 
     def __init__(self, model: nn.Module, tallies: int = 0) -> None:
         self._averaged: list[_Buffer] = []
         self._others: list[_Buffer] = []
         self._moved: dict[int, torch.Tensor] = {}
+        self._chained = self._has_first = False
         for module in model.modules():
             for name, tensor in module.named_buffers(recurse=False) if module._buffers else ():
                 if name not in module._non_persistent_buffers_set:  # those are caches
@@ -114,14 +109,22 @@ class Ledger:
                 row[_LOSS] = entry.loss.to(row) * entry.weight
             for buffer, cells in self._changes(row):
                 cells.copy_((buffer.now - buffer.start).view(-1)).mul_(entry.samples)
-        if entry.index == 0 and self._others:
+        self._chained |= entry.collective
+        self._has_first |= entry.index == 0
+        counts = self._has_first and (entry.index == 0 or (self._chained and entry.samples > 0))
+        if counts and self._others:
             self._moved = {
                 number: buffer.now.clone()
                 for number, buffer in enumerate(self._others)
                 if not torch.equal(buffer.now, buffer.start)
             }
             row[_MOVED] = len(self._moved)
-        self.put_back()
+        for buffer in self._averaged + ([] if self._chained else self._others):
+            buffer.set(buffer.start)
+
+    def has_moved(self) -> bool:
+        """Whether a buffer other than BatchNorm's has."""
+        return not all(torch.equal(buffer.now, buffer.start) for buffer in self._others)
 
     @torch.no_grad()
     def put_back(self) -> None:
@@ -142,6 +145,8 @@ class Ledger:
             change = (cells / samples).view_as(buffer.start)
             change = change if buffer.start.is_floating_point() else change.round()
             buffer.set(buffer.start + change.to(buffer.start))
+        for buffer in self._others if self._chained else ():
+            buffer.set(buffer.start)
         if moved:
             sent = transfer.from_rank_zero(encode(self._moved, "buffers", None))
             for number, value in decode(sent, {}).items():

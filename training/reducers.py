@@ -1,22 +1,22 @@
 """Who reduces the model's gradients: Regrow or a wrapper."""
 
-import gc
-
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from regrow.core.errors import BadInput
+from regrow.training import shards, unwrapped
 from regrow.training.exact import ExactReducer
 from regrow.training.external import ExternalReducer
 from regrow.training.group import Place
 from regrow.training.mesh import Mesh
-from regrow.training.parts import wrappers
+from regrow.training.parts import Parts, wrappers
+from regrow.training.trained import Trained
 
 Reducer = ExactReducer | ExternalReducer
 
 
 def choose_reducer(
-    reduce: str, model: nn.Module, place: Place, mesh: Mesh, micro_batch: int
+    reduce: str, model: nn.Module, parts: Parts, place: Place, mesh: Mesh, micro_batch: int
 ) -> Reducer:
     if reduce not in ("auto", "exact", "external"):
         raise BadInput(f"run.steps: reduce is {reduce!r}. It must be auto, exact or external.")
@@ -25,25 +25,27 @@ def choose_reducer(
             "run.steps: reduce is 'exact', but the model is sharded, and FSDP reduces its "
             "gradients. Leave `reduce` out."
         )
+    trained = Trained(parts)
     is_ddp = any(isinstance(layer, DistributedDataParallel) for layer in wrappers(model))
     if reduce == "external" or (reduce == "auto" and (is_ddp or mesh.sharded)):
-        return ExternalReducer(model, place, mesh, micro_batch)
-    if doubt := _other_reducer(model):
+        return ExternalReducer(model, trained, place, mesh, micro_batch)
+    if doubt := _other_reducer(model, trained):
         raise BadInput(
             f"run.steps: reduce is {reduce!r}, but {doubt}. Pass a plain model for exact "
             "reduction, or the whole wrapper with reduce='external'."
         )
-    return ExactReducer(model, place)
+    return ExactReducer(trained, place, mesh)
 
 
-def _other_reducer(model: nn.Module) -> str | None:
+def _other_reducer(model: nn.Module, trained: Trained) -> str | None:
     for name, module in model.named_modules():
         if hasattr(type(module), "no_sync") or isinstance(module, nn.SyncBatchNorm):
             where = f"`{name}`" if name else "the model"
             return f"{where} is a {type(module).__name__}, which has collectives of its own"
-    # A module does not know its wrapper, so the only way to find one is to look everywhere.
-    own = set(model.parameters())
-    for one in gc.get_objects():
-        if issubclass(type(one), DistributedDataParallel) and own & set(one.parameters()):
-            return "the model is inside a DDP wrapper, which reduces its gradients too"
+    if any(map(shards.is_sharded, trained.parameters())):
+        return "an optimizer has sharded parameters, whose gradients FSDP reduces"
+    for wrapper in unwrapped.wrappers_of(trained.parameters()):
+        is_model = set(model.parameters()) & set(wrapper.parameters())
+        what = "the model" if is_model else f"a trained {type(wrapper.module).__name__}"
+        return f"{what} is inside a DDP wrapper, which reduces its gradients too"
     return None

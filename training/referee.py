@@ -22,6 +22,20 @@ _AUDITED_OVERFLOWS = (2, 4, 8, 16)
 Replay = Callable[[], Generator[Any, None, str]]
 
 
+class _Streak:
+    """Steps in a row of which some pass had a trouble."""
+
+    def __init__(self) -> None:
+        self._last = self._length = 0
+
+    def add(self, step: int) -> None:
+        if step != self._last:
+            self._last, self._length = step, self.up_to(step - 1) + 1
+
+    def up_to(self, step: int) -> int:
+        return self._length if step == self._last else 0
+
+
 class Referee:
     def __init__(
         self, parts: Parts, reducer: Reducer, scaler: torch.amp.GradScaler | None, host: Host
@@ -31,7 +45,8 @@ class Referee:
         self._reducer = reducer
         self._scaler = scaler if scaler and scaler.is_enabled() else None
         self._host = host
-        self._skipped = self._overflows = 0
+        self._skipped, self._overflows = _Streak(), _Streak()
+        self._rounds = 0  # of replays, in the first pass of the last audit
         self._compares = self._replays = True
         self._deviated: Counter[int] = Counter()
         named = {plain_name(name): one for name, one in parts.module.named_parameters()}
@@ -47,10 +62,13 @@ class Referee:
         self.weights = frozenset(f"model.{name}" for name in named.keys() - masked)
 
     def check(self, step: int, totals: Totals) -> None:
-        """After the reduction. If this returns, the optimizer may run."""
-        self._overflows = 0 if totals.gradients_finite else self._overflows + 1
+        """After each pass's reduction. If this returns, an optimizer may run."""
+        if not totals.gradients_finite:
+            self._overflows.add(step)
+        if self._skipped.up_to(step):  # later passes build on the one that was skipped
+            self._drop_pass()
+            return
         if self._is_sound(totals):
-            self._skipped = 0
             return
         state = self._parts.capture()[1]
         own = self._reducer.own_part_is_finite(), numbers.spoiled(state, self.weights)
@@ -66,14 +84,13 @@ class Referee:
             raise Diverged.in_update(path, step - 1)
         ranks = [rank for rank, (finite, _) in enumerate(told) if not finite]
         what = f"step {step} made NaN or Inf" + (f" on {_ranks(ranks)}" if ranks else "")
-        if not self._skipped and not self._host.may_skip(step):
+        if not self._skipped.up_to(step - 1) and not self._host.may_skip(step):
             self._host.doubt(Doubt("nonfinite", step, ranks, what))
-        self._skip(what)
+        self._skip(step, what)
 
-    @property
-    def wants_audit(self) -> bool:
+    def wants_audit(self, step: int) -> bool:
         """A scaler hides a node's NaN as its own overflow, but that seldom comes twice in a row."""
-        return self._scaler is not None and self._overflows in _AUDITED_OVERFLOWS
+        return self._scaler is not None and self._overflows.up_to(step - 1) in _AUDITED_OVERFLOWS
 
     def _is_sound(self, totals: Totals) -> bool:
         if not totals.buffers_finite:
@@ -84,20 +101,24 @@ class Referee:
             scaled_too_far and self._scaler and self._scaler.get_scale() >= 1
         )
 
-    def _skip(self, what: str) -> None:
-        if (skipped := self._skipped + 1) > MOST_SKIPPED:
+    def _skip(self, step: int, what: str) -> None:
+        if self._skipped.up_to(step - 1) >= MOST_SKIPPED:
             raise Diverged(
                 f"{what}, as did the {MOST_SKIPPED} steps before it, on whichever node. The "
                 "weights are still finite. Look at the data and the learning rate."
             )
-        self._skipped = skipped
+        self._skipped.add(step)
+        self._drop_pass()
+        self._host.notice(f"{what}, so its update is skipped")
+
+    def _drop_pass(self) -> None:
         self._reducer.put_buffers_back()
         if not self._scaler:  # which skips the update by itself, and needs gradients to do so
-            self._parts.module.zero_grad()
-        self._host.notice(f"{what}, so its update is skipped")
+            self._reducer.trained.clear()
 
     def audit(self, step: int, mark: Mark, replay: Replay) -> Iterator[Any]:
         """Compare the replicas, and their gradients for one and the same micro-batch."""
+        self._rounds = 0
         if not self._compares:
             return
         tensors = mark.taken.tensors
@@ -112,24 +133,45 @@ class Referee:
             self._host.notice("the replicas all differ, so silent data corruption cannot be found")
             return
         on_gpu = any(one.is_cuda for one in held)
-        if self._replays and (not on_gpu or torch.are_deterministic_algorithms_enabled()):
-            repeatable = yield from self._compare_gradients(step, replay)
-        else:
-            repeatable = not self._replays
-        if not repeatable:
+        # With a collective, a rank's gradients may rightly depend on its number.
+        shares = any(self._gather("seen" if self._reducer.collectives.seen else ""))
+        if shares or (on_gpu and not torch.are_deterministic_algorithms_enabled()):
+            self._stop_replays()
+        if self._replays and not (yield from self._compare_gradients(step, replay, 1)):
+            self._stop_replays()
+        self._host.verified(mark)
+
+    def audit_again(self, step: int, replay: Replay) -> Iterator[Any]:
+        """In a later pass. It has as many replays as the first had, whatever they show.
+
+        So a list that the script has filled batch by batch in one pass still fits the next.
+        """
+        if not self._replays:
+            for _ in range(self._rounds):
+                yield from replay()
+        elif self._rounds and not (yield from self._compare_gradients(step, replay, self._rounds)):
+            self._stop_replays()
+
+    def _stop_replays(self) -> None:
+        if self._replays:
             self._replays = False
             self._host.notice(
                 "one micro-batch need not give the same gradients twice, so only the replicas' "
-                "checksums are compared. Deterministic kernels, and no random generator of the "
-                "script's own, would let more be found"
+                "checksums are compared. Deterministic kernels, and no random generator or "
+                "collective of the script's own in that loop, would let more be found"
             )
-        self._host.verified(mark)
 
-    def _compare_gradients(self, step: int, replay: Replay) -> Generator[Any, None, bool]:
+    def _compare_gradients(
+        self, step: int, replay: Replay, least: int
+    ) -> Generator[Any, None, bool]:
         """False if the script is not repeatable. A mismatch is replayed until that is clear."""
         rounds: list[list[str]] = []
-        while len(rounds) < _MOST_REPLAYS:
+        most = self._rounds or _MOST_REPLAYS
+        while len(rounds) < most:
             rounds.append(self._gather((yield from replay())))
+            self._rounds = max(self._rounds, len(rounds))
+            if len(rounds) < least:
+                continue
             answers = list(zip(*rounds, strict=True))
             if not (deviated := disputes.deviations(answers)):
                 return True

@@ -18,12 +18,15 @@ from regrow.training.seeds import seed_all
 from regrow.training.snapshot import Mark
 from regrow.training.values import Values
 
-_ONE_BACKWARD = "Call step.backward(loss) exactly once for each batch of step.micro_batches()."
+_ONE_BACKWARD = (
+    "Call step.backward(loss) exactly once for each batch of step.micro_batches(). For another "
+    "loss, add it or loop again. For a loop with no gradients, put torch.no_grad() around it."
+)
 _NO_LOSS = torch.zeros(())
 
 
 class Step:
-    """One update of the model. `number` counts from 1, and `epoch` from 0."""
+    """All that is done with one global batch. `number` counts from 1, and `epoch` from 0."""
 
     def __init__(
         self,
@@ -49,23 +52,18 @@ class Step:
         self._stage: Literal["new", "drawing", "reduced"] = "new"
         self._awaited: Entry | None = None  # a batch that has had no backward pass yet
         self._entry: Entry | None = None
-        self._totals: Totals | None = None
+        self._totals: Totals | None = None  # of the step, between its passes
+        self._loss: float | None = None
+        self._passes = 0
+        self._audited = False
         self._witness: torch.Tensor | None = None  # a parameter whose gradient must still be there
 
     def micro_batches(self) -> Iterator[Any]:
-        """This rank's share of the global batch. At the end, gradients are the global mean."""
-        if self._stage != "new":
-            raise RuntimeError(f"step.micro_batches() was called twice in step {self.number}.")
-        self._stage = "drawing"
-        count = self._data.count(self.number)
-        host, start, self._start, made = self._host, self._start, None, 0
-        indices = self._reducer.begin(
-            count, tallied=self._data.tallied, disputed=host.is_disputed(self.number)
-        )
+        """One pass over this rank's share of the global batch. Gradients end as the global mean."""
+        host, earlier, made = self._host, self._totals, 0
+        indices = self._begin_pass()
         host.lap("other")
-        if start and host.begin_audit(self.number, wanted=self._referee.wants_audit):
-            yield from self._referee.audit(self.number, start, self._replay)
-            host.lap("waiting")
+        yield from self._audit()
         for turn, index in enumerate(indices, start=1):
             batch, samples, tally = self._draw(index)
             entry, last = Entry(index, samples, 0.0, _NO_LOSS, tally), turn == len(indices)
@@ -73,18 +71,53 @@ class Step:
                 self._reducer.add(entry)
                 continue
             batch = batch if samples else self._data.padding(self.number)
-            self._reducer.add((yield from self._offer(batch, entry, last=last)))
+            self._reducer.add((yield from self._offer(batch, entry, made, last=last)))
             self._witness, made = self._find_witness(), made + 1
         host.lap("batch", made)
         with host.collective():
             totals = self._reducer.finish(host.flags(self.number))
             host.confirm()
             self._data.settle(self.number, totals.tallies)
+        self._end_pass(totals, earlier)
+
+    def _begin_pass(self) -> list[int | None]:
+        if self._stage == "drawing":
+            raise RuntimeError(
+                f"step.micro_batches() was called again in step {self.number}, before its last "
+                "loop had ended. Every rank must draw all of its batches in every pass."
+            )
+        self._stage, self._totals, self._witness = "drawing", None, None
+        self._passes += 1
+        self._has_gradients = torch.is_grad_enabled()
+        first, disputed = self._passes == 1, self._host.is_disputed(self.number)
+        count, tallied = self._data.count(self.number), self._data.tallied
+        return self._reducer.begin(count, first=first, tallied=tallied, disputed=disputed)
+
+    def _audit(self) -> Iterator[Any]:
+        referee, start, self._start = self._referee, self._start, None
+        if self._passes > 1:
+            yield from referee.audit_again(self.number, self._replay) if self._audited else ()
+        elif start and self._host.begin_audit(self.number, wanted=referee.wants_audit(self.number)):
+            self._audited = True
+            yield from referee.audit(self.number, start, self._replay)
+        if self._audited:
+            self._host.lap("waiting")
+
+    def _end_pass(self, totals: Totals, earlier: Totals | None) -> None:
+        """The step's flags are those of its first pass, and so is the loss that it reports."""
+        self._reducer.trained.end_pass()
         self._referee.check(self.number, totals)
-        host.logged.setdefault("loss", totals.loss)
-        host.reduced(self.number, totals.flags)
-        host.lap("waiting")
-        self._totals = totals
+        if earlier is None:
+            self._host.reduced(self.number, totals.flags)
+            # Not left to an optimizer's hook, as SAM moves the weights before any runs.
+            self._host.updating(self._reducer.trained.optimizers)
+        self._totals = earlier or totals
+        if self._has_gradients:
+            if self._loss is None:
+                self._host.logged.setdefault("loss", totals.loss)
+                self._totals = totals._replace(flags=self._totals.flags)
+            self._loss = totals.loss
+        self._host.lap("waiting")
         self._stage = "reduced"
         self._seed("after")
 
@@ -120,32 +153,40 @@ class Step:
 
     @property
     def loss(self) -> float:
-        """The weighted mean loss of the global batch, the same on every rank."""
-        if self._totals is None:
+        """The weighted mean loss of the global batch in the last pass, the same on every rank."""
+        if self._loss is None:
             raise RuntimeError("step.loss is known once step.micro_batches() has ended.")
-        return self._totals.loss
+        return self._loss
 
     def log(self, **metrics: float | torch.Tensor) -> None:
         """Rank 0's numbers go to the live view, the report and the job's `metrics`."""
         self._host.log(metrics)
 
-    def _offer(self, batch: Any, entry: Entry, *, last: bool) -> Generator[Any, None, Entry]:
+    def _offer(
+        self, batch: Any, entry: Entry, turn: int, *, last: bool
+    ) -> Generator[Any, None, Entry]:
         self._seed(entry.index or 0)
-        self._awaited, self._entry = entry, None
-        with self._reducer.around(last=last):
+        self._awaited, self._entry = (entry, None) if self._has_gradients else (None, entry)
+        collectives = self._reducer.collectives
+        with self._reducer.around(last=last), collectives.watching(self._data, turn, entry.samples):
             yield batch
         if self._entry is None:
             raise RuntimeError(f"A batch had no backward pass. {_ONE_BACKWARD}")
         self._require_gradients()
-        return self._entry
+        if not collectives.in_last_batch:
+            return self._entry
+        if self._reducer.has_moved_buffers():
+            collectives.require_no_padding()
+        return replace(self._entry, collective=True)
 
     def _replay(self) -> Generator[Any, None, str]:
         """Returns the checksum of one batch's gradients, and leaves no trace of it."""
         entry = Entry(None, self._data.options.micro_batch, 0.0, _NO_LOSS)
         self.replaying = True
         with self._values.untouched():
-            yield from self._offer(self._data.padding(self.number), entry, last=False)
-        found = numbers.checksum(one.grad for one in self._reducer.parameters)
+            batch = self._data.padding(self.number)
+            shared = (yield from self._offer(batch, entry, 0, last=False)).collective
+        found = "" if shared else numbers.checksum(one.grad for one in self._reducer.parameters)
         self._reducer.discard_gradients()
         self._reducer.put_buffers_back()
         self.replaying, self._witness = False, None
@@ -172,4 +213,5 @@ class Step:
             )
 
     def _seed(self, part: int | str) -> None:
+        part = part if self._passes == 1 else f"{part} in pass {self._passes}"
         seed_all(self._data.seed_for(self.number, part), self._data.device)

@@ -36,6 +36,9 @@ class StreamData(Data):
         self._readers: dict[int, Reader] = {}
         self._bookmarks: dict[int, streams.Bookmark] = {}
         self._filler: list[Any] = []
+        # A step's later passes come after the stream has moved on. None stands for the padding.
+        self._read: dict[int | None, list[Any]] = {}
+        self._read_in = self._settled = 0
         self._move_to(streams.begin(0, self._shards, len(self._sizes)))
 
     def __len__(self) -> int:
@@ -53,26 +56,45 @@ class StreamData(Data):
         return len(self._sizes)
 
     def draw(self, step: int, index: int) -> Drawn:
+        read = self._read_for(step)
+        tally = 0 if step == self._settled else self._read_next(step, index)
+        samples = read[index]
+        return Drawn(self._collate(step, index, samples) if samples else None, len(samples), tally)
+
+    def _read_for(self, step: int) -> dict[int | None, list[Any]]:
+        if step != self._read_in:
+            self._read, self._read_in = {}, step
+        return self._read
+
+    def _read_next(self, step: int, index: int) -> int:
+        """Returns the tally."""
         lane, start, size = self._draws[index]
         if lane not in self._readers:
             self._readers[lane] = self._reader(lane, self.positions.lanes[lane].bookmark)
         reader = self._readers[lane]
-        samples = reader.read(start, size)
+        samples = self._read[index] = reader.read(start, size)
         is_last = all(later.lane != lane for later in self._draws[index + 1 :])
         if is_last and step % streams.BOOKMARK_STEPS == 0 and len(samples) == size:
             self._bookmarks[lane] = reader.bookmark()
-        tally = streams.tally(len(samples), more=reader.has_more())
-        return Drawn(self._collate(step, index, samples) if samples else None, len(samples), tally)
+        return streams.tally(len(samples), more=reader.has_more())
 
     def padding(self, step: int) -> Any:
+        if None not in (read := self._read_for(step)):
+            read[None] = self._find_filler()
+        return self._collate(step, 0, copy.deepcopy(read[None]))
+
+    def _find_filler(self) -> list[Any]:
         for lane in range(len(self.positions.lanes)):
             if not self._filler:
                 self._filler = self._reader(lane, streams.Bookmark()).read(0, self._sizes[0])
         if not self._filler:
             raise self._empty()
-        return self._collate(step, 0, copy.deepcopy(self._filler))
+        return self._filler
 
     def settle(self, step: int, tallies: list[int]) -> None:
+        if step == self._settled:
+            return
+        self._settled = step
         found: dict[int, streams.Bookmark] = {}
         if step % streams.BOOKMARK_STEPS == 0:
             own, self._bookmarks = self._bookmarks, {}
@@ -100,7 +122,9 @@ class StreamData(Data):
 
     def _collate(self, step: int, index: int, samples: list[Any]) -> Any:
         seed_all(self.seed_for(step, f"collate {index}"))
-        return self._deliver(self.options.collate(samples))
+        # A collate function may pop a sample's keys, which the next pass needs again.
+        copies = [dict(one) if type(one) is dict else one for one in samples]
+        return self._deliver(self.options.collate(copies))
 
     def _empty(self) -> BadInput:
         return BadInput(

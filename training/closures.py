@@ -1,0 +1,44 @@
+"""`optimizer.step(closure)`, where the passes run inside the optimizer, before its update."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from regrow.core.errors import BadInput
+from regrow.training import transfer
+from regrow.training.host import Host
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def follow(call: Call, host: Host, then: Callable[[Optimizer], None]) -> Call | None:
+    """The same call of `step`, with `then` after each run of its closure. None if it has none."""
+    (optimizer, *rest), keywords = call
+    closure = keywords.get("closure", rest[0] if rest else None)
+    if not callable(closure):
+        return None
+
+    def evaluate() -> Any:
+        loss = closure()
+        if isinstance(optimizer, LBFGS):
+            _require_same(loss, host)
+        then(optimizer)
+        return loss
+
+    if "closure" in keywords:
+        return call[0], keywords | {"closure": evaluate}
+    return (optimizer, evaluate, *rest[1:]), keywords
+
+
+def _require_same(loss: Any, host: Host) -> None:
+    """LBFGS decides by this number how far to go, and how many passes to make."""
+    with host.collective():
+        told = transfer.from_all(repr(float(loss.detach() if torch.is_tensor(loss) else loss)))
+        host.confirm()
+    if len(set(told)) > 1:
+        raise BadInput(
+            f"The closure returned {told[0]} on rank 0 and another loss elsewhere, so LBFGS would "
+            "take other steps there. Return step.loss, which is the whole batch's."
+        )

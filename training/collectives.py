@@ -1,0 +1,197 @@
+"""The script's own collectives inside the micro-batch loop, such as a VQ codebook's all-reduce.
+
+They pair each rank's nth micro-batch with the other ranks' nth, as they do under DDP. That works
+only if every rank has one, in every step. An epoch's short last step may be days away, so all that
+is to come is checked at the first call.
+"""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from regrow.core.errors import BadInput
+from regrow.training.data import Data
+from regrow.training.indexed import IndexedData
+from regrow.training.mesh import Mesh
+
+_SUMMARIZING = ("all_reduce", "broadcast", "barrier", "monitored_barrier")
+_GATHERING = ("all_gather", "gather", "scatter", "reduce", "all_to_all", "isend", "irecv")
+_FUNCTIONAL = "torch.distributed._functional_collectives"
+_ON_THE_WAY = (
+    "torch.distributed.distributed_c10d",
+    "torch.distributed.c10d_logger",
+    "torch.distributed.nn.",
+    "torch.autograd.function",
+    "typing_extensions",
+)
+
+
+class _Traced:
+    """torch.compile leaves no call to see, but it repeats an assignment after each run."""
+
+    call: str | None = None
+
+
+_traced = _Traced()
+_listener: Callable[[FrameType, Any], None] | None = None
+
+
+@functools.cache
+def _install() -> None:
+    """Each of torch's collectives asks this first, by whatever name the script has imported it."""
+    original = distributed_c10d._rank_not_in_group
+
+    def rank_not_in_group(group: Any) -> bool:
+        outside = original(group)
+        if _listener and not outside and (call := _caller_of(inspect.currentframe())):
+            _listener(call, group)
+        return outside
+
+    distributed_c10d._rank_not_in_group = rank_not_in_group
+
+
+@functools.cache
+def _install_for_compiler() -> None:
+    """It swaps each collective for a functional one, which it looks up by name in their module."""
+    module = sys.modules[_FUNCTIONAL]
+
+    def noting(name: str, functional: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            _traced.call = name
+            return functional(*args, **kwargs)
+
+        noted.__name__ = f"regrow_{name}"
+        setattr(module, noted.__name__, noted)
+        return noted
+
+    swaps = module.traceable_collective_remaps
+    for call, functional in list(swaps.items()):
+        if call.__name__.startswith(("all_reduce", "all_gather")):
+            swaps[call] = noting(call.__name__, functional)
+
+
+def _caller_of(frame: FrameType | None) -> FrameType | None:
+    return frame.f_back if frame else None
+
+
+def _is_the_script_s(call: FrameType) -> bool:
+    frame: FrameType | None = call
+    while frame and frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
+        frame = frame.f_back
+    caller = frame.f_globals.get("__name__", "") if frame else ""
+    return not caller.startswith(("torch.", "regrow.training."))
+
+
+class Collectives:
+    """`turns` says how many batches each rank is sure to be given of so many, with any padding."""
+
+    def __init__(self, mesh: Mesh, turns: Callable[[int], int] | None) -> None:
+        """With None, they are taken for those of a wrapper that Regrow does not know."""
+        self.seen = False  # in any step so far
+        self._mesh = mesh
+        self._turns = turns
+        self._call: str | None = None  # in the micro-batch that was last watched
+
+    @contextmanager
+    def watching(self, data: Data, turn: int, samples: int) -> Iterator[None]:
+        """Around the script's work on this rank's batch number `turn`, from 0."""
+        global _listener
+        self._data, self._turn, self._samples, self._call = data, turn, samples, None
+        self._thread = threading.current_thread()
+        _install()
+        compiled = self._turns and not self._mesh.tensor_groups and _FUNCTIONAL in sys.modules
+        if compiled:
+            _install_for_compiler()
+        _traced.call = None
+        own = _listener = self._on_call if self._turns else None
+        try:
+            yield
+        finally:
+            _listener = None if _listener is own else _listener
+        if compiled and _traced.call:
+            self._check(_traced.call, of_samples=_traced.call.startswith("all_gather"))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        global _listener
+        own, _listener = _listener, None
+        try:
+            yield
+        finally:
+            _listener = own
+
+    @property
+    def in_last_batch(self) -> bool:
+        return self._call is not None
+
+    def require_no_padding(self) -> None:
+        """The last batch's collective has moved a buffer, which would count padding as samples."""
+        self._require_turn(lambda count: count // self._mesh.data_size)
+
+    def _on_call(self, call: FrameType, group: dist.ProcessGroup | None) -> None:
+        name = call.f_code.co_name
+        if not name.startswith(_SUMMARIZING + _GATHERING) or not _is_the_script_s(call):
+            return
+        in_backward = torch._C._current_graph_task_id() >= 0
+        if threading.current_thread() is not self._thread and not in_backward:
+            return
+        if group is not None and group in self._mesh.tensor_groups:  # they have the same batch
+            return
+        gathers = name.startswith(_GATHERING) and "object" not in name
+        self._check(name, of_samples=gathers and self._has_a_row_a_sample(call))
+
+    def _check(self, name: str, *, of_samples: bool) -> None:
+        self.seen, self._call = True, name
+        assert self._turns
+        self._require_turn(self._turns)
+        if of_samples:
+            self.require_no_padding()
+            for sizes in self._steps():
+                if len(set(sizes)) > 1 and self._mesh.data_size > 1:
+                    self._refuse(f"a step has micro-batches of {sizes[0]} and {sizes[-1]} samples")
+
+    def _has_a_row_a_sample(self, call: FrameType) -> bool:
+        """One number for each rank, as for a log, has the same shape whatever the batch."""
+        inner = call.f_back is not None and "object" in call.f_back.f_code.co_name
+        tensors = [one for one in call.f_locals.values() if isinstance(one, torch.Tensor)]
+        rows = [len(one) for one in tensors if one.dim()]
+        return bool(rows) and not inner and self._samples > 1 and min(rows) % self._samples == 0
+
+    def _require_turn(self, turns: Callable[[int], int]) -> None:
+        if (ranks := self._mesh.data_size) == 1:
+            return
+        for sizes in self._steps():
+            if self._turn >= turns(len(sizes)):
+                self._refuse(
+                    f"a step has {len(sizes)} micro-batches for {ranks} ranks"
+                    if sizes
+                    else "a stream can end at any micro-batch, and leave a rank without one"
+                )
+
+    def _steps(self) -> list[list[int]]:
+        """The sizes of the micro-batches, for each kind of step that the job has."""
+        if not isinstance(data := self._data, IndexedData):
+            return [[]]
+        steps = {1, len(data)} if len(data) <= data._course.last_step else {1}
+        return [
+            [len(data.schedule.micro_batch_at(step, index)) for index in range(data.count(step))]
+            for step in sorted(steps)
+        ]
+
+    def _refuse(self, why: str) -> NoReturn:
+        multiple = self._data.options.micro_batch * self._mesh.data_size
+        raise BadInput(
+            f"The script calls {self._call} inside step.micro_batches(), where every rank must "
+            f"take part alike, but {why}. Give run.data a map-style dataset, drop_last=True and a "
+            f"global_batch that is a multiple of {multiple} (micro_batch times the ranks). Or add "
+            "up this rank's numbers in the loop, and make the call once after it."
+        )
