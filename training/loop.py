@@ -10,7 +10,7 @@ import torch
 
 from regrow.core.errors import BadInput
 from regrow.core.messages import Progress
-from regrow.training import rate, shards, transfer, weights
+from regrow.training import closures, rate, shards, transfer, weights
 from regrow.training.data import Course, Data
 from regrow.training.host import Host
 from regrow.training.mesh import Mesh
@@ -190,12 +190,18 @@ class Loop:
             self.host.left(self._capture(done).but(broke_out_of=self.total))
         seed_all(self.data.seed_for(done, "end"), self.data.device)
 
-    def _on_update(self, *_: object) -> None:
+    def _on_update(self, optimizer: torch.optim.Optimizer, *call: Any) -> closures.Call | None:
         if self._step and self._step._stage == "drawing":
             raise RuntimeError(
                 "optimizer.step() was called inside step.micro_batches(). Call it after that loop, "
                 "when the gradients are those of the whole batch."
             )
+        if (followed := closures.follow(call, self.host, self._before_update)) is None:
+            self._before_update(optimizer)
+        return followed
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self.reducer.trained.note_update(optimizer)
         if self._step and self._step._stage == "reduced":
             self._confirm_gradients()
         if self._mark:

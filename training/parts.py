@@ -73,6 +73,11 @@ class Parts:
         self._sharded_state: set[str] | None = None
         self._by_name = dict(zip(self._parameter_names(), self._parameters(), strict=True))
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The model first."""
+        return [self.module, *(one for one in self._others.values() if isinstance(one, nn.Module))]
+
     def with_weights(self, saved: Container[str]) -> dict[str, Stateful]:
         """The model, and what in `state` has weights of its own, now or in `saved`: an EMA, say."""
         found: dict[str, Stateful] = {"model": self.module}

@@ -122,7 +122,7 @@ class Run:
         check_types(model, optimizer, state or {})
         mesh = read_mesh(model, data.options.group, self._place)
         parts = Parts(model, optimizer, scaler, state or {})
-        reducer = choose_reducer(reduce, model, self._place, mesh, data.options.micro_batch)
+        reducer = choose_reducer(reduce, model, parts, self._place, mesh, data.options.micro_batch)
         last = _last_step(total, epochs, data)
         self._loop = Loop(
             last, epochs, data, parts, mesh, reducer, scaler, self._values, self._host

@@ -157,7 +157,7 @@ def twice(step, net):
         (clears_gradients, "cleared inside"),
         (lambda step, net: list(step.micro_batches()), "exactly once"),
         (lambda step, net: step.backward(net(ONES).mean()), "exactly once"),
-        (lambda step, net: [proper(step, net), proper(step, net)], "called twice"),
+        (lambda step, net: [proper(step, net) for _ in step.micro_batches()], "called again"),
         (lambda step, net: None, "ended before step.micro_batches"),
         (lambda step, net: step.loss, "is known once"),
         (lambda step, net: [step.backward(net(x)) for x in step.micro_batches()], "one element"),
