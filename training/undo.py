@@ -71,8 +71,13 @@ class UndoCopy:
 
     def _choose(self, tensors: Tensors, optimizers: Sequence[Optimizer]) -> None:
         """Frozen weights stay as they are, and the mark has its own copies of the rest."""
-        weights = [one for o in optimizers for group in o.param_groups for one in group["params"]]
-        trained = [one for one in weights if one.requires_grad]
+        trained = [
+            one
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for one in group["params"]
+            if one.requires_grad or one in optimizer.state  # a GAN freezes its parts in turn
+        ]
         if (
             form := (len(trained), [(p, one.nbytes) for p, one in tensors.items()])
         ) == self._chosen_for:
@@ -88,7 +93,8 @@ class UndoCopy:
         if self._device.type == "cpu":
             return psutil.virtual_memory().available
         total = torch.cuda.get_device_properties(self._device).total_memory
-        return int(0.9 * total) - torch.cuda.memory_allocated(self._device)
+        # Against the peak, as an evaluation or another pass may follow the update.
+        return int(0.9 * total) - torch.cuda.max_memory_allocated(self._device)
 
 
 def _address(tensor: torch.Tensor) -> int:
