@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from regrow.core import checkpoint as layout
 from regrow.core import events as ev
+from regrow.core import stamps
 from regrow.core.command import recipe_in, same_command
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
@@ -22,7 +23,7 @@ from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.core.succession import taking_over
 from regrow.core.units import count
-from regrow.infra import journal, live, specs, takeover
+from regrow.infra import inputs, journal, live, specs, takeover
 from regrow.infra.catalog import Catalog, Contents, FolderCatalog, marker_of, open_catalog
 from regrow.infra.home import JobFolder, home, make_folder, replace_file, sent_jobs, take_lock
 from regrow.infra.identity import Post
@@ -71,7 +72,7 @@ def claim(
             f"The job {spec.name} is already running. Stop it with `regrow stop {spec.name}`, "
             "or give this one another name."
         )
-    opening: ev.Event
+    opening: ev.JobStarted | ev.TakenOver
     try:
         asked = takeover.digest(spec)
         reader = journal.Reader(folder.journal)
@@ -85,6 +86,9 @@ def claim(
             journal.seize(folder.journal)
             before = reduce(apply, reader.read(), before)
             opening = taking_over(before, post.term, time.time())
+            if edited := inputs.changed_code(spec, folder):
+                kept = f"; it goes on with {stamps.listed(edited)} as when the run began"
+                opening = opening.model_copy(update={"reason": opening.reason + kept})
             replace_file(folder.spec, spec.model_dump_json(indent=2))
         else:
             spec, post = lookup.checked(lookup.completed(spec)), None
@@ -125,9 +129,9 @@ def check_resumable(
     """What `claim` would refuse, as far as the journal tells. Returns `start_from` for later."""
     _refuse_both(resume=resume, fresh=fresh, start_from=start_from)
     if not (resume or fresh or start_from):
-        _refuse_changed_command(
-            spec, fold(journal.Reader(JobFolder(spec.name).journal).read()).started
-        )
+        before = fold(journal.Reader((folder := JobFolder(spec.name)).journal).read())
+        _refuse_changed_command(spec, before.started)
+        _refuse_changed_result(folder, before, _changed_files(spec, folder, before))
     if start_from and not spec.own_machines:
         return _find_checkpoint(spec, start_from, open_catalog(spec).read())
     return start_from
@@ -152,8 +156,10 @@ def _open(
     _refuse_another_jobs_store(spec, stored)
     source = _find_checkpoint(spec, start_from, stored) if start_from else None
     owner = stored.owner if stored.job and not fresh else None
+    changed = _changed_files(spec, folder, before)
     if not (resume or source):
         _refuse_changed_command(spec, before.started or owner)
+        _refuse_changed_result(folder, before, changed)
     catalog.prepare()
     if folder.post.exists() and folder.journal.exists():
         journal.seize(folder.journal)
@@ -164,6 +170,8 @@ def _open(
     latest = live.Live() if fresh else live.read(folder)
     earlier = before.started or owner
     reason = f"from {source}" if source else "resuming" if earlier else "a new job"
+    if changed:
+        reason += f", with the changes to {stamps.listed(changed)}"
     if fresh and (place := _set_aside(folder, spec, catalog)):
         reason = f"starting over; the earlier run is now in {place}"
     if orphans:
@@ -193,6 +201,7 @@ def _open(
         in_pods.move_output(spec, folder, started.run_id)
     elif folder.output.is_symlink() and not folder.output.exists():  # to a volume of its pods
         folder.output.unlink()
+    inputs.begin(spec, folder, finished=not (resume or source) and _has_finished(folder, before))
     folder.stop_request.unlink(missing_ok=True)
     folder.scale_request.unlink(missing_ok=True)
     folder.progress.unlink(missing_ok=True)
@@ -222,6 +231,32 @@ def _refuse_changed_command(spec: JobSpec, last: ev.JobStarted | layout.Owner | 
         f"  now:    {shlex.join(spec.command)}  (in {spec.workdir})\n"
         f"{advice} With no job file, either goes before the script's name."
     )
+
+
+def _changed_files(spec: JobSpec, folder: JobFolder, before: JobState) -> list[str]:
+    if not before.started:
+        return []
+    ended = before.ended.time if before.ended else time.time()
+    if before.ended and before.ended.outcome == "refused" and not _has_finished(folder, before):
+        ended = before.started.time  # perhaps for this very change
+    return inputs.changed_code(spec, folder) + inputs.changed_data(spec, folder, ended)
+
+
+def _has_finished(folder: JobFolder, before: JobState) -> bool:
+    """A run that was refused since does not undo that."""
+    outcome = before.ended and before.ended.outcome
+    return outcome == "succeeded" or (outcome == "refused" and inputs.read(folder).finished)
+
+
+def _refuse_changed_result(folder: JobFolder, before: JobState, changed: list[str]) -> None:
+    """With no step left to make, it would succeed with the old model."""
+    if changed and _has_finished(folder, before):
+        raise BadInput(
+            f"The job {folder.name} has finished, and {stamps.listed(changed)} "
+            f"{'has' if len(changed) == 1 else 'have'} changed since its run began.\n"
+            "Add --fresh to train anew and set that run aside, or --resume to go on from its "
+            "state. With no job file, either goes before the script's name."
+        )
 
 
 def _refuse_another_jobs_store(spec: JobSpec, stored: Contents) -> None:

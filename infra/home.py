@@ -141,6 +141,8 @@ class JobFolder:
         self.path = home() / "jobs" / name
         self.journal = self.path / "journal.jsonl"
         self.spec = self.path / "job.json"
+        self.code = self.path / "code.b64"  # as it was when the last run began
+        self.inputs = self.path / "inputs.json"
         self.progress = self.path / "progress.json"
         self.curve = self.path / "curve.jsonl"
         self.log = self.path / "workers.log"

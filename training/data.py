@@ -4,6 +4,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from regrow.core.errors import BadInput
 from regrow.core.sampling import step_seed
 from regrow.core.streams import Positions
+from regrow.training import contents, reads
 from regrow.training.snapshot import Head
 
 
@@ -61,6 +63,13 @@ class Data(ABC):
 
     def start(self, course: Course) -> None:
         self._course = course
+        self._require_unchanged()
+
+    def _require_unchanged(self, dataset: Any = None) -> None:
+        if reads.watched:
+            reads.watched.check(
+                partial(contents.checksum, dataset), plain=contents.is_plain(dataset)
+            )
 
     def resume(self, head: Head) -> None:  # noqa: B027 - most data has nothing to restore
         """Go on after the step of `head`."""

@@ -48,6 +48,10 @@ class IndexedData(Data):
             # Before the loop's body can change the dataset, so that newcomers fork the same.
             self._loaders.open(self._load)
 
+    def _require_unchanged(self, dataset: Any = None) -> None:
+        if self._kept:  # or it is only evaluated on
+            super()._require_unchanged(self.dataset)
+
     def close(self) -> None:
         if self._loaders:
             self._loaders.close()

@@ -4,8 +4,8 @@ import functools
 import glob
 import io
 import math
-import mmap
 import os
+import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,13 +17,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from regrow.core import stamps
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
+from regrow.training import reads
 from regrow.training.data import whole_number
 
 _ENDINGS = (".bin", ".npy")
 _HEADER_BYTES = 4096
-_OPEN_MAPS = 256  # each holds a file descriptor
+_OPEN_FILES = 256
 
 
 class File(Protocol):
@@ -33,6 +35,9 @@ class File(Protocol):
     @property
     def size(self) -> int: ...
 
+    @property
+    def tag(self) -> str: ...
+
     def read(self, start: int, stop: int) -> bytes: ...
 
 
@@ -40,16 +45,38 @@ class File(Protocol):
 class _LocalFile:
     name: str
     size: int
-    changed: int  # so that a file that was replaced is mapped anew
+    changed: int  # so that a file that was replaced is opened anew
+    tag: str  # stands for the content. Of very many files, only the first have one
 
     def read(self, start: int, stop: int) -> bytes:
-        return _mapped(self)[start:stop] if self.size else b""
+        """Not through a map, which would end the worker with SIGBUS if the file were cut short."""
+        try:
+            opened = _opened(self)
+        except FileNotFoundError:
+            raise reads.refusal(f"TokenFiles: {self.name}") from None
+        data, now = os.pread(opened.number, stop - start, start), os.fstat(opened.number)
+        touched = (now.st_size, now.st_mtime_ns) != (self.size, self.changed)
+        # The tag of a large file leaves most of it out, so only a small one can be cleared.
+        if touched and (self.size > stamps.WHOLE_BYTES or _tag(self.name, now) != self.tag):
+            raise reads.refusal(f"TokenFiles: {self.name}")
+        return data
 
 
-@functools.lru_cache(_OPEN_MAPS)
-def _mapped(file: _LocalFile) -> mmap.mmap:
-    with Path(file.name).open("rb") as opened:
-        return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+class _Descriptor:
+    """Closed once the cache and every reader have let go of it."""
+
+    def __init__(self, name: str) -> None:
+        self.number = os.open(name, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number).atexit = False
+
+
+@functools.lru_cache(_OPEN_FILES)
+def _opened(file: _LocalFile) -> _Descriptor:
+    return _Descriptor(file.name)
+
+
+def _tag(name: str, facts: os.stat_result) -> str:
+    return reads.stamp_of(name, facts.st_size, facts.st_ctime_ns)
 
 
 class _Shard(NamedTuple):
@@ -111,13 +138,30 @@ def _find(place: str) -> Sequence[File]:
             matches = [path] if path.exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
             paths = [Path(match).absolute() for match in matches]
         facts = {str(one): one.stat() for one in paths if one.is_file()}
-        found = [_LocalFile(name, one.st_size, one.st_mtime_ns) for name, one in facts.items()]
+        found = [
+            _local(name, facts[name], tagged=number < stamps.MOST_FILES)
+            for number, name in enumerate(sorted(facts))
+        ]
     if not found:
         raise BadInput(
             f"TokenFiles: nothing is found at {place}. Name a file, a pattern, or a folder that "
             "holds .bin or .npy files."
         )
-    return sorted(found, key=lambda file: file.name)
+    found = sorted(found, key=lambda file: file.name)
+    if reads.watched:
+        for file in found[: stamps.MOST_FILES]:
+            reads.watched.declare(file.name, file.tag)
+        if rest := [(file.size, file.tag) for file in found[stamps.MOST_FILES :]]:
+            reads.watched.declare(f"A file of {place}", stamps.of_bytes(repr(rest).encode()))
+    return found
+
+
+def _local(name: str, facts: os.stat_result, *, tagged: bool) -> _LocalFile:
+    try:
+        tag = _tag(name, facts) if tagged else ""
+    except PermissionError as error:
+        raise BadInput(f"TokenFiles: {name} cannot be read: {error}.") from None
+    return _LocalFile(name, facts.st_size, facts.st_mtime_ns, tag)
 
 
 def _describe(file: File, dtype: Any) -> _Shard:

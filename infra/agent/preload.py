@@ -11,7 +11,7 @@ from pathlib import Path
 from regrow.core import messages
 from regrow.core.command import parse_command
 from regrow.core.spec import JobSpec
-from regrow.infra import imports
+from regrow.infra import imports, sources
 
 _ALWAYS = (
     "encodings.idna",  # the first connection imports it
@@ -44,9 +44,11 @@ class Script:
     reads_rank_on_import: bool = False
     listens: bool = False  # to `elastic_event_detected`
     is_program: bool = False  # so there is no source, and its signals go unseen
+    code: str | None = None  # packed, for a run whose controller cannot do that
 
 
 def preload(spec: JobSpec) -> Script:
+    code = sources.Sources(spec).pack() if sources.is_packed_on_node(spec) else None
     trees, libraries = ([], [_FOR_RECIPES]) if spec.recipe else _read_sources(spec)
     with imports.for_good():
         for name in (*_ALWAYS, *libraries):
@@ -56,6 +58,7 @@ def preload(spec: JobSpec) -> Script:
         messages.build_schemas()
     names = {_name_in(node) for tree in trees for node in ast.walk(tree)}
     return Script(
+        code=code,
         looks_resilient="resilient" in names or spec.recipe is not None,
         is_program=parse_command(spec.command).kind == "program",
         listens="elastic_event_detected" in names,

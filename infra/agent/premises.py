@@ -1,12 +1,20 @@
-"""What a node keeps on its disk for its workers: a cache, a mailbox, and HyperPod's module name."""
+"""What a node keeps on its disk for its workers: the run's code, a cache, a mailbox and more."""
 
+import asyncio
+import base64
 import contextlib
 import os
 import shutil
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from regrow.core import messages as msg
+from regrow.core import stamps
+from regrow.core.inputs import Use
+from regrow.infra.agent import pinning
 
 _STAND_IN = {
     # Whatever else a real package of that name has can still be imported.
@@ -21,6 +29,10 @@ class Premises:
         self._scratch = scratch
         self._mailbox = scratch / "mailbox"
         self.imports = scratch / "imports"
+        self._inputs = scratch / "inputs"
+        self._code: str | None = None
+        self._workdir = ""
+        self._passed_on = 0  # bytes of the workers' notes
 
     def prepare(self) -> None:
         shutil.rmtree(self._mailbox, ignore_errors=True)  # from before a reboot
@@ -28,6 +40,51 @@ class Premises:
         (package := self.imports / "hyperpod_elastic_agent").mkdir(parents=True, exist_ok=True)
         for name, source in _STAND_IN.items():
             (package / name).write_text(source, encoding="utf-8")
+        shutil.copyfile(pinning.__file__, self.imports / "sitecustomize.py")
+        shutil.rmtree(self._inputs, ignore_errors=True)
+        self._inputs.mkdir(0o700)
+        (self._inputs / "uses.jsonl").touch()
+
+    def on_new_uses(self, call: Callable[[], None]) -> None:
+        os.mkfifo(self._inputs / "wake", 0o600)
+        pipe = os.open(self._inputs / "wake", os.O_RDWR | os.O_NONBLOCK)
+
+        def wake() -> None:
+            with contextlib.suppress(BlockingIOError):
+                os.read(pipe, 2**16)
+            call()
+
+        asyncio.get_running_loop().add_reader(pipe, wake)
+
+    def keep_code(self, given: str | None, own: str | None, workdir: str) -> msg.InputsUsed | None:
+        """Returns this node's `own` code if the controller has none, for the nodes to come."""
+        self._workdir = os.path.realpath(workdir)
+        if self._code is None and (code := given or own):
+            self._code = code
+            self._put("code.zip", base64.b64decode(code))
+        return msg.InputsUsed(code=self._code) if self._code and not given else None
+
+    def keep_record(self, record: str) -> None:
+        self._put("record.json", record.encode())
+
+    def new_uses(self) -> msg.InputsUsed | None:
+        """Of files, as the workers have noted them since the last call."""
+        notes, uses = self._inputs / "uses.jsonl", []
+        with contextlib.suppress(OSError):
+            if notes.stat().st_size > self._passed_on:
+                with notes.open("rb") as file:
+                    file.seek(self._passed_on)
+                    whole = file.read(2**20).split(b"\n")[:-1]
+                self._passed_on += sum(len(line) + 1 for line in whole)
+                for line in whole:
+                    with contextlib.suppress(ValidationError):  # a name that is not UTF-8
+                        uses.append(Use.model_validate_json(line))
+        return msg.InputsUsed(uses=uses) if uses else None
+
+    def _put(self, name: str, content: bytes) -> None:
+        with contextlib.suppress(OSError):  # the node's check reports a disk that is unfit
+            (draft := self._inputs / f".{name}").write_bytes(content)
+            draft.replace(self._inputs / name)
 
     def variables(self, generation: int, local_rank: int) -> dict[str, str]:
         drill = str(self._scratch / msg.DRILL_FILE) if self._drills and not local_rank else ""
@@ -35,6 +92,9 @@ class Premises:
             msg.DRILL_VARIABLE: drill,
             msg.CACHE_VARIABLE: os.environ.get(msg.CACHE_VARIABLE) or str(self._scratch / "cache"),
             msg.MAILBOX_VARIABLE: str(self._mailbox / str(generation)),
+            pinning.ARCHIVE_VARIABLE: str(self._inputs / "code.zip"),
+            pinning.WORKDIR_VARIABLE: self._workdir,
+            stamps.FOLDER_VARIABLE: str(self._inputs),
         }
 
     def has(self, generation: int, flag: msg.Flag) -> bool:

@@ -5,6 +5,7 @@ import importlib
 import os
 import random
 import runpy
+import shlex
 import signal
 import sys
 import types
@@ -19,7 +20,7 @@ from regrow.core import messages as msg
 from regrow.core.command import Command, parse_command
 from regrow.core.model import Model
 from regrow.infra import forker, processes
-from regrow.infra.agent import probes
+from regrow.infra.agent import pinning, probes
 
 
 class Errand(Model):
@@ -109,16 +110,29 @@ def _run(command: Command) -> None:
         program = sys.executable if command.target in ("python", "python3") else command.target
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
             signal.signal(number, signal.SIG_DFL)
-        os.execvp(program, [program, *command.args])
+        os.environ[pinning.WATCH_VARIABLE] = "1"
+        words = _as_it_began([program, *command.args])
+        os.execvp(words[0], words)
     # By name, as the agent and the code that runs in a worker share nothing but `core`.
     importlib.import_module("regrow.training.pulse").start()
+    code = pinning.start(watch=True)
     # The script's names must stay in `__main__` to the end, for pickle and for exit handlers.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if command.kind == "module":
         sys.path.insert(0, str(Path.cwd()))
         runpy._run_module_as_main(command.target)  # type: ignore[attr-defined]
         return
-    path = Path(command.target).absolute()
-    sys.path.insert(0, str(path.resolve().parent))
-    main.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    code.run_as_main(command.target, main)
+
+
+def _as_it_began(words: list[str]) -> list[str]:
+    """A shell script that has changed is given to its shell as text, under its own name."""
+    at = next((index for index, word in enumerate(words) if word.endswith(".sh")), None)
+    if at is None or (content := pinning.Code().if_changed(words[at])) is None:
+        return words
+    text = os.fsdecode(content)
+    first = shlex.split(text.partition("\n")[0][2:]) if text.startswith("#!") else ["sh"]
+    shell = words[:at] or first
+    if "-c" in shell or not any(Path(word).name.endswith("sh") for word in shell):
+        return words
+    return [*shell, "-c", text, *words[at:]]

@@ -1,0 +1,54 @@
+"""What a run has read: its code and its data, each as it was the first time."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from regrow.core import stamps
+from regrow.core.model import Model
+
+INPUTS_FORMAT = 1
+_MOST_NAMES = 4 * stamps.MOST_FILES
+
+
+class Use(Model):
+    name: str  # relative to the working folder, if it is inside
+    how: Literal["imported", "read", "written"]
+    stamp: str = ""
+
+
+class Inputs(Model):
+    format: int = INPUTS_FORMAT
+    began: float = 0.0
+    finished: bool = False  # it is that of a finished run, to which this one is held
+    code: dict[str, str] = {}
+    data: dict[str, str] = {}
+    varying: list[str] = []  # the job writes them, or its ranks began with different ones
+    changed: list[str] = []
+    dataset_agreed: bool = False  # by two workers, so it is not random in each
+
+    @property
+    def fixed(self) -> dict[str, str]:
+        return {name: stamp for name, stamp in self.data.items() if name not in self.varying}
+
+
+def merge(known: Inputs, uses: Iterable[Use], *, founder: bool, own_disks: bool) -> Inputs:
+    """A `founder` is a member of the run's first generation, so it may differ and be right."""
+    code, data = {**known.code}, {**known.data}
+    varying, changed, agreed = [*known.varying], [*known.changed], known.dataset_agreed
+    for name, how, stamp in ((use.name, use.how, use.stamp) for use in uses):
+        if how == "imported":
+            code.setdefault(name, stamp)
+        elif name in varying:
+            continue
+        elif how == "written":
+            varying += [name] if name in data or len(varying) < _MOST_NAMES else []
+        elif name not in data:
+            data |= {name: stamp} if len(data) < _MOST_NAMES or name == stamps.DATASET else {}
+        elif data[name] == stamp:
+            agreed |= name == stamps.DATASET
+        elif founder and not known.finished and (own_disks or name == stamps.DATASET):
+            varying.append(name)
+        elif name not in (*changed, stamps.DATASET):
+            changed.append(name)
+    names = {"code": code, "data": data, "varying": varying, "changed": changed}
+    return known.model_copy(update={**names, "dataset_agreed": agreed})

@@ -1,0 +1,39 @@
+"""Checksums of the files that a script reads. It loads no library, as every worker's start does."""
+
+import zlib
+from typing import BinaryIO
+
+FOLDER_VARIABLE = "REGROW_INPUTS"  # where a node keeps its workers' notes and the run's record
+MOST_FILES = 128
+WHOLE_BYTES = 4 * 2**20
+DATASET = "<dataset>"  # stands among the files for what `run.data` was given
+_BLOCKS, _BLOCK_BYTES = 16, 4096
+# torch.save, safetensors, Arrow and the like write these natively, where Python cannot see it.
+_WRITTEN_UNSEEN = (
+    *(".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors", ".pkl", ".model", ".state"),
+    *(".h5", ".hdf5", ".arrow", ".feather", ".parquet", ".db", ".sqlite", ".mdb"),
+)
+
+
+def of_bytes(content: bytes) -> str:
+    return f"{len(content)}-{zlib.crc32(content):08x}"
+
+
+def of_file(file: BinaryIO, size: int) -> str:
+    """A large file is known by its size and by blocks from all over it."""
+    if size <= WHOLE_BYTES:
+        return of_bytes(file.read(size))
+    checksum = 0
+    for block in range(_BLOCKS):
+        file.seek((size - _BLOCK_BYTES) * block // (_BLOCKS - 1))
+        checksum = zlib.crc32(file.read(_BLOCK_BYTES), checksum)
+    return f"{size}-{checksum:08x}"
+
+
+def may_be_written_unseen(name: str) -> bool:
+    return name.endswith(_WRITTEN_UNSEEN) or "." not in name.rpartition("/")[2]
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more

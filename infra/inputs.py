@@ -1,0 +1,121 @@
+"""A run's code, and the record of what it has read, as kept in the job's folder."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from regrow.core import inputs, stamps
+from regrow.core import messages as msg
+from regrow.core.model import read_versioned
+from regrow.core.spec import JobSpec
+from regrow.core.state import JobState
+from regrow.infra.home import JobFolder, replace_file, sent_jobs
+from regrow.infra.sources import Sources, is_packed_on_node, name_of
+
+# Their libraries open them natively, so no worker can report them.
+_READ_UNSEEN = (".parquet", ".arrow", ".feather", ".h5", ".hdf5")
+
+
+def begin(spec: JobSpec, folder: JobFolder, *, finished: bool) -> None:
+    """For a new run. That of a `finished` job must find the data that the last one had."""
+    began, sources = time.time(), Sources(spec)
+    if is_packed_on_node(spec):
+        folder.code.unlink(missing_ok=True)
+    else:
+        replace_file(folder.code, sources.pack())
+    code = {name_of(path, spec.workdir): stamps.of_bytes(one) for path, one in sources.used.items()}
+    named = sources.named_files(spec.command, _READ_UNSEEN)[: stamps.MOST_FILES]
+    data = {name_of(path, spec.workdir): stamp for path in named if (stamp := _stamp(path))}
+    record = inputs.Inputs(began=began, code=code, data=data)
+    if finished and (earlier := read(folder)).began:
+        record = earlier.model_copy(update={"finished": True})
+    replace_file(folder.inputs, record.model_dump_json())
+
+
+def read(folder: JobFolder) -> inputs.Inputs:
+    with contextlib.suppress(OSError, ValidationError):
+        text = folder.inputs.read_bytes()
+        return read_versioned(inputs.Inputs, text, str(folder.inputs), "inputs")
+    return inputs.Inputs()
+
+
+def changed_code(spec: JobSpec, folder: JobFolder) -> list[str]:
+    """Since the job's last run began."""
+    record = read(folder)
+    return [name for name, _, same in _compare(spec, record.code, record.began) if not same]
+
+
+def changed_data(spec: JobSpec, folder: JobFolder, ended: float) -> list[str]:
+    """What changed before the run `ended` may be its own work, such as a checkpoint."""
+    record, changed = read(folder), []
+    is_copy = Path(spec.workdir).is_relative_to(sent_jobs())
+    for name, facts, same in _compare(spec, record.fixed, record.began):
+        own = stamps.may_be_written_unseen(name) and facts.st_ctime <= ended
+        # The stamp of a large file leaves most of it out.
+        rewritten = facts.st_size > stamps.WHOLE_BYTES and facts.st_mtime > ended and not is_copy
+        changed += [name] if rewritten or not (same or own) else []
+    return changed
+
+
+def _compare(
+    spec: JobSpec, known: dict[str, str], began: float
+) -> Iterator[tuple[str, os.stat_result, bool]]:
+    """Leaves out what this machine lacks, and an old file of which the nodes may have another."""
+    for name, stamp in known.items():
+        with contextlib.suppress(OSError):
+            facts = (path := Path(spec.workdir, name)).stat()
+            if (not spec.own_machines or facts.st_ctime > began) and (now := _stamp(path)):
+                yield name, facts, now == stamp
+
+
+def _stamp(path: Path) -> str | None:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return stamps.of_file(file, path.stat().st_size)
+    return None
+
+
+class RunInputs:
+    """The controller's. A successor finds all of it in the folder."""
+
+    def __init__(self, spec: JobSpec, folder: JobFolder) -> None:
+        self._spec, self._folder = spec, folder
+        self._lock = threading.Lock()
+        self._known = read(folder)
+        self.code: str | None = None
+        with contextlib.suppress(OSError):
+            self.code = folder.code.read_bytes().decode()
+
+    def for_workers(self) -> str:
+        known = self._known
+        own = {"code": {}, "data": known.fixed, "varying": [], "changed": []}
+        return known.model_copy(update=own).model_dump_json()
+
+    def hear(self, node: str, news: msg.InputsUsed, state: JobState) -> list[str]:
+        """Returns what the user should be told."""
+        with self._lock:
+            if news.code and not self.code:
+                self.code = news.code
+                self._write(self._folder.code, news.code)
+            founder = node in state.members and state.generation.number == state.first_generation
+            before = self._known
+            self._known = after = inputs.merge(
+                before, news.uses, founder=founder, own_disks=self._spec.own_machines
+            )
+            if after != before:
+                self._write(self._folder.inputs, after.model_dump_json())
+        return [
+            f"{name} has changed since this run first read it"
+            for name in after.changed[len(before.changed) :]
+            if not stamps.may_be_written_unseen(name)
+        ]
+
+    def _write(self, path: Path, text: str) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not end the job
+            replace_file(path, text)

@@ -1,0 +1,179 @@
+"""Finds a job's own source files, and packs them as they are now."""
+
+import base64
+import contextlib
+import importlib.util
+import io
+import os
+import re
+import sys
+import zipfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from regrow.core.command import parse_command
+from regrow.core.spec import JobSpec
+from regrow.infra.home import home
+
+_ENDINGS = (".py", ".sh")
+# The archive travels to each node in one message.
+_MOST_BYTES, _MOST_FILE_BYTES, _MOST_USED = 16 * 2**20, 2 * 2**20, 1000
+# For files that no import statement names. A folder of a million images must cost no time.
+_NEARBY_BYTES, _NEARBY_FILES, _ENTRIES, _ENTRIES_PER_FOLDER = 4 * 2**20, 1000, 10_000, 1000
+_NOT_SOURCES = {"__pycache__", "site-packages", "dist-packages", "node_modules"}
+# Parsing a few hundred modules would take seconds, and a name too many does no harm.
+_IMPORT = re.compile(
+    r"(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|(?:\\\n|[\w., \t])*)",
+    re.MULTILINE,
+)
+_WORD = re.compile(r"[\w./-]+")
+_QUOTED = re.compile(r"""["']([\w./ -]{1,200})["']""")
+
+
+def name_of(path: Path, workdir: str) -> str:
+    return str(path.relative_to(workdir) if path.is_relative_to(workdir) else path)
+
+
+def is_packed_on_node(spec: JobSpec) -> bool:
+    """The code may be in an image, or be fetched or patched by `setup`."""
+    return bool(
+        spec.aws or spec.provider.kind == "kubernetes" or (spec.own_machines and spec.setup)
+    )
+
+
+class Sources:
+    """`used` has the command's files, and all that their import statements lead to."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._workdir = Path(spec.workdir)
+        given = spec.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+        self._roots = [self._at(one) for one in [".", *given.split(os.pathsep)]]
+        self._packages: list[Path] = []
+        self._sought: set[tuple[Path, str]] = set()
+        self._installed: dict[str, list[Path]] = {}
+        self._pending: list[Path] = []
+        self._room = _MOST_BYTES
+        self.used: dict[Path, bytes] = {}
+        if not spec.recipe:
+            self._follow_command(" ".join(spec.command), self._workdir)
+            if (script := self._at(parse_command(spec.command).target)).suffix in _ENDINGS:
+                self._add_script(script)  # its name may have any character
+        for path in self._pending:  # grows as imports are found
+            if len(self.used) >= _MOST_USED:
+                break
+            if path not in self.used and (content := self._read(path)) is not None:
+                self.used[path] = content
+                follow = self._follow_imports if path.suffix == ".py" else self._follow_script
+                follow(content.decode(errors="replace"), path.parent)
+
+    def pack(self) -> str:
+        """As a zip archive in base64, with the files nearby, which may be imported by any means."""
+        files = {**self.used}
+        self._room = min(self._room, _NEARBY_BYTES)
+        for path in islice(self._nearby(), _NEARBY_FILES if self.used else 0):
+            if path not in files and (content := self._read(path)) is not None:
+                files[path] = content
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for path, content in files.items():
+                with contextlib.suppress(UnicodeError):  # no module has such a name
+                    archive.writestr(name_of(path, str(self._workdir)), content)
+        return base64.b64encode(packed.getvalue()).decode()
+
+    def named_files(self, words: list[str], endings: tuple[str, ...]) -> list[Path]:
+        """Files that the code or these words name outright."""
+        texts = [content.decode(errors="replace") for content in self.used.values()]
+        names = [name for text in texts for name in _QUOTED.findall(text)]
+        names += [word.rpartition("=")[2] for word in words]
+        paths = {self._at(name) for name in names if name.endswith(endings)}
+        return sorted(filter(os.path.isfile, paths))
+
+    def _at(self, name: str, folder: Path | None = None) -> Path:
+        return Path(os.path.normpath((folder or self._workdir) / name))
+
+    def _read(self, path: Path) -> bytes | None:
+        with contextlib.suppress(OSError):
+            if path.is_file() and path.stat().st_size <= min(self._room, _MOST_FILE_BYTES):
+                self._room -= len(content := path.read_bytes())
+                return content
+        return None
+
+    def _add_script(self, path: Path) -> None:
+        if os.path.isfile(path):  # noqa: PTH113 - Path's raises on a name that is too long
+            self._pending.append(path)
+            self._add_root(path.resolve().parent)
+
+    def _add_root(self, folder: Path) -> None:
+        if folder not in self._roots and os.path.isdir(folder):  # noqa: PTH112
+            self._roots.append(folder)
+
+    def _follow_script(self, text: str, folder: Path) -> None:
+        self._follow_command(text, folder)
+        self._follow_command(text, self._workdir)
+
+    def _follow_command(self, text: str, folder: Path) -> None:
+        words = _WORD.findall(text)
+        for before, word in zip(["", *words], words, strict=False):
+            if word.endswith(_ENDINGS):
+                self._add_script(self._at(word, folder))
+            elif before == "-m":
+                self._seek(f"{word}.__main__")
+
+    def _follow_imports(self, text: str, folder: Path) -> None:
+        for line in (line for line in text.splitlines() if "sys.path" in line):
+            bases = [folder, *folder.parents[:2], self._workdir]
+            for name in [".", *_QUOTED.findall(line)]:
+                for base in bases:
+                    self._add_root(self._at(name, base))
+        for module, names in _IMPORT.findall(text):
+            level = len(module) - len(module.lstrip("."))
+            within = self._at("../" * (level - 1), folder) if level else None
+            for name in ["", *re.findall(r"[\w.]+", names)]:
+                self._seek(f"{module}.{name}", within)
+
+    def _seek(self, module: str, within: Path | None = None) -> None:
+        if not (parts := [part for part in module.split(".") if part]) or "/" in module:
+            return
+        for root in [within] if within else [*self._roots, *self._editable(parts[0])]:
+            if (root, module) in self._sought or (parts[0] == "regrow" and not within):
+                continue
+            self._sought.add((root, module))
+            for depth in range(1, len(parts) + 1):
+                stem = root.joinpath(*parts[:depth])
+                self._pending += filter(os.path.isfile, [Path(f"{stem}.py"), stem / "__init__.py"])
+                if not os.path.isdir(stem):  # noqa: PTH112
+                    break
+                self._packages += [stem] if stem not in self._packages else []
+
+    def _editable(self, name: str) -> list[Path]:
+        """Where a package is that `pip install -e` has installed. Finding it runs none of it."""
+        if name not in self._installed:
+            self._installed[name] = []
+            with contextlib.suppress(ImportError, ValueError):
+                found = None if name in sys.stdlib_module_names else importlib.util.find_spec(name)
+                if found and found.origin and not _NOT_SOURCES & {*Path(found.origin).parts}:
+                    depth = 1 if found.submodule_search_locations else 0
+                    self._installed[name] = [*Path(found.origin).parents[depth : depth + 1]]
+        return self._installed[name]
+
+    def _nearby(self) -> Iterator[Path]:
+        """The nearest first."""
+        folders = [*{path.parent: None for path in self.used}, self._workdir, *self._packages]
+        seen, left = {home()}, _ENTRIES
+        for folder in folders:  # grows
+            if left <= 0:
+                return
+            if folder in seen:
+                continue
+            seen.add(folder)
+            with contextlib.suppress(OSError), os.scandir(folder) as listing:
+                entries = {one.name: one for one in islice(listing, _ENTRIES_PER_FOLDER)}
+                left -= len(entries) + 1
+                if entries.keys() & {"pyvenv.cfg", "conda-meta"} and folder != self._workdir:
+                    continue
+                for name, entry in sorted(entries.items()):
+                    if name.endswith(_ENDINGS):
+                        yield folder / name
+                    elif name[0] != "." and name not in _NOT_SOURCES and entry.is_dir():
+                        folders.append(folder / name)

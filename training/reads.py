@@ -1,0 +1,199 @@
+"""Notes the files that a worker reads and writes, and refuses data that has changed under the run.
+
+The notes go to a file that the agent passes on, and the agent leaves the run's record beside it.
+Only the standard library is loaded, as this starts before the script does.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import stat
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from regrow.core import stamps
+from regrow.core.errors import BadInput
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_CODE = (".py", ".pyc", ".so", ".sh")
+_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/run/", "/var/run/")
+# Hidden files, libraries, and Regrow's checkpoints.
+_NO_INPUT = re.compile(r"/(\.|site-packages/|dist-packages/|__pycache__/|step-\d{8})")
+_LOADING = tuple(f"/training/{name}.py" for name in ("indexed", "lanes"))
+
+
+@functools.lru_cache(4 * stamps.MOST_FILES)
+def stamp_of(path: str, size: int, changed: int) -> str:
+    """`changed` is only there to tell one version from another."""
+    with Path(path).open("rb") as file:
+        return stamps.of_file(file, size)
+
+
+def refusal(what: str) -> BadInput:
+    return BadInput(
+        f"{what} has changed since this run began, so its steps would not all have the same data "
+        "and settings. No node is at fault. Put it back and run the job again, or run it again as "
+        "it is to go on with the change."
+    )
+
+
+class Reads:
+    def __init__(self, folder: str, workdir: str) -> None:
+        self._folder, self._workdir = Path(folder), f"{workdir.rstrip('/')}/"
+        home = Path(os.environ.get("REGROW_HOME") or "~/.regrow").expanduser().resolve()
+        own = [self._folder.parent, home / "jobs", home / "models", os.environ.get("REGROW_CACHE")]
+        self._own = tuple(f"{place}/" for place in own if place)
+        self._foreign = (*_SYSTEM, f"{sys.prefix}/", f"{sys.base_prefix}/")
+        self._inside = threading.local()
+        self._noted: set[tuple[str, str, str]] = set()
+        self._read: dict[str, str] = {}  # each as it was last read
+        self._set_up: set[str] = set()  # read before the first step
+        self._declared: dict[str, str] = {}
+        self._written: set[str] = set()
+        self._known: dict[str, str] = {}
+        self._entries = 0
+        self._finished = False
+
+    def hear(self, path: Any, *, writes: bool) -> None:
+        if isinstance(path, int) or getattr(self._inside, "now", False):
+            return
+        self._inside.now = True
+        try:
+            (self._on_write if writes else self._on_read)(os.fsdecode(path))
+        except BadInput:
+            raise
+        except (OSError, ValueError, TypeError):
+            pass  # the call itself is about to say what is wrong
+        finally:
+            self._inside.now = False
+
+    def imported(self, path: str, content: bytes) -> None:
+        self._note(self._name(path), "imported", stamps.of_bytes(content))
+
+    def has_written(self, path: str) -> bool:
+        return self._name(path) in self._written
+
+    def declare(self, path: str, stamp: str) -> None:
+        """For what is known to be training data, wherever it is."""
+        self._declared[name := self._name(path)] = stamp
+        self._note(name, "read", stamp)
+
+    def check(self, checksum: Callable[[], str | None], *, plain: bool) -> None:
+        """Before each generation's first step. A `plain` dataset holds nothing but its samples."""
+        record: dict[str, Any] = {"data": {}, "dataset_agreed": False}
+        with contextlib.suppress(OSError, ValueError):
+            record = json.loads((self._folder / "record.json").read_bytes())
+        known = self._known = record["data"]
+        self._finished = record.get("finished", False)
+        self._entries += 1
+        others = self._set_up - self._written - self._declared.keys()
+        suspects = sorted(one for one in others if known.get(one) not in (None, self._read[one]))
+        dataset = checksum() if suspects or self._entries == 1 else None
+        differs = bool(dataset) and known.get(stamps.DATASET, dataset) != dataset
+        if dataset and self._entries == 1:
+            self._note(stamps.DATASET, "read", dataset)
+        changed = [name for name, now in self._declared.items() if known.get(name, now) != now]
+        for name in suspects:
+            # Any other file may be the script's own checkpoint, or a machine's own settings.
+            is_given = not name.startswith("/") or any(name in word for word in sys.argv)
+            if differs or (is_given and not stamps.may_be_written_unseen(name)):
+                changed.append(name)
+        if changed:
+            raise self._refusal(stamps.listed(changed))
+        if differs and plain and record["dataset_agreed"] and self._entries == 1:
+            raise self._refusal("The dataset that run.data is given")
+
+    def _name(self, path: str) -> str:
+        return path.removeprefix(self._workdir)
+
+    def _input(self, path: str) -> str | None:
+        full = os.path.abspath(path)  # noqa: PTH100 - it also takes `..` out
+        name = self._name(full)
+        outside = name == full and full.startswith(self._foreign)
+        return (
+            None if outside or full.startswith(self._own) or _NO_INPUT.search(f"/{name}") else name
+        )
+
+    def _on_write(self, path: str) -> None:
+        if not (name := self._input(path)) or name in self._written:
+            return
+        if name in self._read or name in self._known or len(self._written) < stamps.MOST_FILES:
+            self._exempt(name)
+
+    def _on_read(self, path: str) -> None:
+        if path.endswith(_CODE) or not (name := self._input(path)) or name in self._written:
+            return
+        if len(self._read) >= stamps.MOST_FILES and name not in self._read:
+            return
+        if not stat.S_ISREG((facts := Path(path).stat()).st_mode):
+            return
+        stamp = stamp_of(str(Path(path).absolute()), facts.st_size, facts.st_ctime_ns)
+        if not self._entries:
+            self._set_up.add(name)
+        elif _is_called_from(_LOADING):
+            if self._known.get(name, stamp) != stamp:
+                raise self._refusal(name)
+        elif name in self._read and _is_looping():
+            self._exempt(name)  # the loop's body reads it again, so it is meant to change
+            return
+        self._read[name] = stamp
+        self._note(name, "read", stamp)
+
+    def _exempt(self, name: str) -> None:
+        self._written.add(name)
+        self._note(name, "written", "")
+
+    def _refusal(self, what: str) -> BadInput:
+        if not self._finished:
+            return refusal(what)
+        return BadInput(
+            f"{what} has changed since the job finished. Add --fresh to train anew and set that "
+            "run aside, or --resume to go on from its state."
+        )
+
+    def _note(self, name: str, how: str, stamp: str) -> None:
+        if (name, how, stamp) in self._noted or len(self._noted) > 64 * stamps.MOST_FILES:
+            return
+        self._noted.add((name, how, stamp))
+        line = json.dumps({"name": name, "how": how, "stamp": stamp})
+        with contextlib.suppress(OSError), (self._folder / "uses.jsonl").open("ab", 0) as file:
+            file.write(f"{line}\n".encode())
+        with contextlib.suppress(OSError):  # this node may be lost before it next reports
+            pipe = os.open(self._folder / "wake", os.O_RDWR | os.O_NONBLOCK)
+            with open(pipe, "wb", 0) as file:  # noqa: PTH123
+                file.write(b"\n")
+
+
+def _is_looping() -> bool:
+    pulse = sys.modules.get("regrow.training.pulse")
+    return bool(pulse and pulse.board.looping)
+
+
+def _is_called_from(files: tuple[str, ...]) -> bool:
+    frame = sys._getframe().f_back
+    while frame and not frame.f_code.co_filename.endswith(files):
+        frame = frame.f_back
+    return frame is not None
+
+
+watched: Reads | None = None  # only under `regrow run`
+
+
+def start(workdir: str) -> Reads:
+    global watched
+    watched = reads = Reads(os.environ[stamps.FOLDER_VARIABLE], workdir)
+    handlers = {
+        "open": lambda _, args: reads.hear(args[0], writes=args[2] & _WRITING),
+        "os.rename": lambda _, args: reads.hear(args[1], writes=True),
+    }
+    # Even `id` is an audit event, and a Python function would be called for each. So an event is
+    # set as an attribute, which runs Python only for these two, and any other is dropped at once.
+    events = type("Events", (), {name: property(fset=one) for name, one in handlers.items()})()
+    sys.addaudithook(functools.partial(setattr, events))
+    sys.addaudithook(vars(events).pop)
+    return reads
