@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import functools
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from botocore import exceptions
 
 from regrow.core.errors import BadInput
 from regrow.core.messages import CACHE_VARIABLE
+from regrow.training import cache
 
 T = TypeVar("T")
 
@@ -26,6 +28,8 @@ BLOCK_BYTES = 2**20
 _FREE_SHARE = 0.1
 _PATIENCE_SECONDS = 300.0
 _RETRY_SECONDS = 2.0
+_BLOCKS_PER_TRIM = 4096
+_blocks_kept = itertools.count()
 _BROKEN_OFF = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -81,16 +85,21 @@ def find(url: str, endings: tuple[str, ...]) -> list[RemoteFile]:
         inside = name.startswith(folder) and name.endswith(endings)
         return not name.endswith("/") and (inside or name == key or fnmatch.fnmatchcase(name, key))
 
-    return [
+    files = [
         RemoteFile(f"s3://{bucket}/{one['Key']}", one["Size"], one["ETag"])
         for one in _patiently(url, listed)
         if is_meant(one["Key"])
     ]
+    for file in files:
+        cache.use(file._place(0).parent)
+    return files
 
 
 def _keep(place: Path, data: bytes) -> None:
     """A block appears whole or not at all, also if the machine loses power."""
     place.parent.mkdir(parents=True, exist_ok=True)
+    if next(_blocks_kept) % _BLOCKS_PER_TRIM == 0:
+        cache.trim(place.parents[1])
     disk = shutil.disk_usage(place.parent)
     if disk.free < disk.total * _FREE_SHARE:
         return
