@@ -25,10 +25,16 @@ class Inputs(Model):
     fingerprint: str
     command: list[str]
     env_sha256: str
+    code_sha256: str | None = None  # the first release recorded none
 
     def same_as(self, other: "Inputs") -> bool:
         # The data may have moved, as it does with each copy of a job that is sent.
         return self.model_copy(update={"data": other.data}) == other
+
+    def continues(self, begun: "Inputs") -> bool:
+        """Whether an unfinished retraining that began with those can be resumed."""
+        code = self.code_sha256 if begun.code_sha256 else None
+        return self.model_copy(update={"code_sha256": code}).same_as(begun)
 
 
 class Version(Model):
@@ -65,6 +71,7 @@ class Attempt(Model):
     warm_start: bool
     outcome: Literal["promoted", "rejected", "failed"] | None = None
     reason: str = ""
+    earlier_jobs: list[str] = []  # those whose checkpoints are yet to be deleted, the oldest first
 
 
 class Verdict(NamedTuple):
@@ -81,7 +88,7 @@ def folder_name(version: int) -> str:
 
 
 def skip_reason(inputs: Inputs, current: Version | None, last: Attempt | None) -> str | None:
-    if last and last.outcome is None and last.inputs.same_as(inputs):
+    if last and last.outcome is None and inputs.continues(last.inputs):
         return None
     if current and current.inputs.same_as(inputs):
         return f"nothing has changed since version {current.number}"
@@ -111,8 +118,10 @@ def next_attempt(
         inputs=inputs,
         current=current.number if current else None,
         warm_start=policy.warm_start and current is not None,
+        # The first release promised to keep its checkpoints.
+        earlier_jobs=[*last.earlier_jobs, last.job] if last and last.inputs.code_sha256 else [],
     )
-    if anew or last is None or last.outcome or not last.inputs.same_as(inputs):
+    if anew or last is None or last.outcome or not inputs.continues(last.inputs):
         return new
     return last if (last.current, last.warm_start) == (new.current, new.warm_start) else new
 

@@ -1,4 +1,4 @@
-"""One checksum for a dataset, which changes when its files or their content do."""
+"""One checksum for a dataset or a job's code, which changes when its files do."""
 
 import contextlib
 import hashlib
@@ -10,6 +10,9 @@ from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec
 from regrow.infra.home import home, make_folder, replace_file
 from regrow.infra.shelf import Entry, FolderShelf, entry_of, sha256_of
+from regrow.infra.sources import Sources, name_of
+
+_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 
 
 def fingerprint(place: str, spec: JobSpec) -> str:
@@ -17,6 +20,18 @@ def fingerprint(place: str, spec: JobSpec) -> str:
     if not files:
         raise BadInput(f"retrain.data: {place} does not exist, or holds no file. Check the path.")
     return hashlib.sha256(json.dumps(sorted(files.items())).encode()).hexdigest()
+
+
+def code_fingerprint(spec: JobSpec) -> str:
+    """Of the script, the modules of its own that it imports, and the settings that it is given."""
+    sources = Sources(spec)
+    files = {path: hashlib.sha256(content).hexdigest() for path, content in sources.used.items()}
+    for word in spec.command:
+        with contextlib.suppress(OSError):
+            if (path := Path(spec.workdir, word.rpartition("=")[2])).suffix in _SETTINGS:
+                files[path] = sha256_of(path)
+    named = sorted((name_of(path, spec.workdir), digest) for path, digest in files.items())
+    return hashlib.sha256(json.dumps(named).encode()).hexdigest()
 
 
 def _in_s3(url: str, spec: JobSpec) -> dict[str, str]:

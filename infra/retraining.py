@@ -1,5 +1,6 @@
 """One retraining: what it finds in the registry, the jobs that it needs, and what it leaves."""
 
+import contextlib
 import shutil
 import time
 import uuid
@@ -7,16 +8,18 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from regrow.core import checkpoint as layout
 from regrow.core import registry as records
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.messages import Retraining
 from regrow.core.metrics_spec import MetricsSpec
 from regrow.core.spec import JobSpec
-from regrow.infra import specs, stopping, takeover
+from regrow.infra import errands, specs, stopping, takeover
 from regrow.infra.claim import Claim, claim
-from regrow.infra.fingerprint import fingerprint
+from regrow.infra.fingerprint import code_fingerprint, fingerprint
 from regrow.infra.home import JobFolder
+from regrow.infra.inputs import changed_code, changed_data
 from regrow.infra.providers import lookup
 from regrow.infra.providers.base import ProviderError
 from regrow.infra.registry import Registry
@@ -71,6 +74,7 @@ class Retrainer:
             fingerprint=self.fingerprint(),
             command=spec.command,
             env_sha256=records.digest_of(spec.env),
+            code_sha256=code_fingerprint(spec),
         )
         self.current, last = self.registry.current(), self.registry.last_attempt()
         if last and not last.outcome and self.current and self.current.job == last.job:
@@ -78,7 +82,8 @@ class Retrainer:
             last = self.note(outcome="promoted", reason=f"as version {self.current.number}")
         if last and not last.outcome and any(job.name in self._begun for job in unfinished):
             inputs = last.inputs  # data that has changed since is scored again
-        reason = None if self._force else records.skip_reason(inputs, self.current, last)
+        anew = self._force or bool(last and last.outcome and self._has_other_changes(last.job))
+        reason = None if anew else records.skip_reason(inputs, self.current, last)
         if not reason:
             self.attempt = records.next_attempt(
                 spec.name, self._token, self.policy, inputs, self.current, last, anew=self._force
@@ -87,7 +92,34 @@ class Retrainer:
         self._end_unless_resumed(unfinished)
         if not reason:
             self.note()
+            *old, newest = self.attempt.earlier_jobs or [""]
+            if old:
+                self.note(earlier_jobs=[*(job for job in old if not self._clear(job)), newest])
         return reason
+
+    def _has_other_changes(self, job: str) -> bool:
+        """To modules and settings that only running the script has shown it to use."""
+        with contextlib.suppress(BadInput):  # its journal may be damaged
+            if ended := errands.state_of(job).ended:
+                spec, folder = self._spec, JobFolder(job)
+                changed = changed_code(spec, folder) + changed_data(spec, folder, ended.time)
+                paths = (Path(spec.workdir, name) for name in changed)
+                return any(not path.is_relative_to(self.policy.data) for path in paths)
+        return False
+
+    def _clear(self, job: str) -> bool:
+        """Deletes its checkpoints and its unpromoted model. False if that must be tried again."""
+        try:
+            for name in (job, f"{job}{_SCORING}"):
+                if (folder := JobFolder(name)).running:
+                    return False
+                _delete_checkpoints(self._job_named(name))
+                for path in (folder.checkpoints, folder.output / records.EXPORT):
+                    shutil.rmtree(path, ignore_errors=True)
+                folder.code.unlink(missing_ok=True)
+        except (BadInput, OSError):
+            return False
+        return True
 
     def _end_unless_resumed(self, jobs: list[JobSpec]) -> None:
         """Their nodes may still run. Scoring is not taken over: it may be of either model."""
@@ -160,6 +192,21 @@ class Retrainer:
         store = self._spec.checkpoints.model_copy(update={"path": path and f"{path}/{name}"})
         spec = self._spec.model_copy(update={"name": name, "checkpoints": store})
         return specs.with_default_store(spec)
+
+
+def _delete_checkpoints(spec: JobSpec) -> None:
+    place = str(spec.checkpoints.path)
+    if is_s3(place):
+        from regrow.infra.aws.account import Account
+        from regrow.infra.aws.s3 import Prefix
+
+        prefix = Prefix(Account(spec), place)
+        with prefix.as_bad_input("checkpoints.path"):
+            prefix.delete(prefix.entries())
+        return
+    # On a pod's volume, the script's own output is in this folder too.
+    for path in [*Path(place).glob("step-*"), *Path(place).glob(layout.SET_ASIDE)]:
+        shutil.rmtree(path)
 
 
 def _has_shared_disk(spec: JobSpec) -> bool:
