@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, TypeAdapter
 
 from regrow.core import events as ev
 from regrow.core.elastic_spec import Overrides
+from regrow.core.inputs import Use
 from regrow.core.model import Model
 from regrow.core.spec import CheckpointSpec, JobSpec
 from regrow.core.vitals import Pulse, RankVitals
@@ -112,6 +113,13 @@ class Welcome(Model):
     init_from: str | None = None
     output_store: str | None = None  # where a remote node's output folder is mirrored
     heard: int | None = None  # from a successor: the number of the last report in the journal
+    code: str | None = Field(default=None, repr=False)  # the run's, unless this node is to pack it
+
+
+class InputsUsed(Model):
+    kind: Literal["inputs_used"] = "inputs_used"
+    uses: list[Use] = []
+    code: str | None = Field(default=None, repr=False)
 
 
 class RollCall(Model):
@@ -150,6 +158,7 @@ class Assign(Model):
     # The vaults that are new since the node's last `Assign`, as lines that `core.launch` writes.
     # Naming all to all, as objects, would hold a thousand nodes' controller up for seconds.
     vaults: str = ""
+    inputs: str = ""  # what the run has read so far, as JSON
 
 
 class Join(Model):
@@ -404,7 +413,7 @@ _LAZY = ConfigDict(defer_build=True)
 _BY_KIND = Field(discriminator="kind")
 NodeMessage = (
     Heartbeat | Vitals | Leaving | NoFirstLine | Reply | Output | Progress | Recap | ev.Report
-)
+) | InputsUsed
 WorkerMessage = Idle | Pulse | Findings | Progress | StoreRequest | Dictation | ev.Report
 
 FROM_NODE: TypeAdapter[NodeMessage] = TypeAdapter(Annotated[NodeMessage, _BY_KIND], config=_LAZY)

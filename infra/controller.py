@@ -35,6 +35,7 @@ from regrow.infra.claim import Claim
 from regrow.infra.coordinator import Coordinator
 from regrow.infra.home import replace_file
 from regrow.infra.identity import Post, own_release
+from regrow.infra.inputs import RunInputs
 from regrow.infra.live import Meter
 from regrow.infra.metrics.sender import Sender
 from regrow.infra.providers import lookup
@@ -67,6 +68,7 @@ class Controller:
         self.taken_over = claim.post is not None
         self.lent: Collection[str] = ()  # of a pool's nodes, those that other jobs work on
         self._claim = claim
+        self._inputs = RunInputs(self.spec, self.folder)
         self._changed = threading.Condition()
         self._told: dict[str, list[msg.Vault]] = {}  # what each node has heard of, on its link
         self._deposed = False
@@ -201,11 +203,12 @@ class Controller:
     def assign(self, plan: msg.Plan, members: Sequence[str]) -> list[Future[msg.Reply]]:
         with self._changed:
             vaults, replies = [self.vaults[node] for node in members], []
+            read = self._inputs.for_workers()
             news: dict[int, str] = {}  # most nodes know the very same list
             for rank, node in enumerate(members):
                 if id(known := self._told.get(node, ())) not in news:
                     news[id(known)] = launch.new_vaults(known, vaults)
-                order = msg.Assign(plan=plan, node_rank=rank, vaults=news[id(known)])
+                order = msg.Assign(plan=plan, node_rank=rank, vaults=news[id(known)], inputs=read)
                 replies.append(self.call(node, order))
             self._told |= dict.fromkeys(members, vaults)
         return replies
@@ -296,6 +299,7 @@ class Controller:
             init_from=self.retraining.init_from,
             output_store=self.output_store,
             heard=heard,
+            code=self._inputs.code,
         )
 
     def on_superseded(self) -> None:
@@ -325,6 +329,9 @@ class Controller:
             self._note_leaving(node, message)
         elif isinstance(message, msg.NoFirstLine):
             self._note_no_first_line(node, message)
+        elif isinstance(message, msg.InputsUsed):
+            for reason in self._inputs.hear(node, message, self.state):
+                self.record(ev.Notice(reason=reason))
         elif isinstance(message, ev.Event):
             self._note_report(node, message)
 

@@ -109,6 +109,7 @@ class Agent:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave.set)
         with contextlib.suppress(OSError):  # the node's check reports a disk that is unfit
             self._premises.prepare()
+            self._premises.on_new_uses(self._pass_on_uses)
         if self._spec.provider.kind == "ec2":
             self._start(spot.keep_watch(self._give_notice))
         self._start(self._lookout.follow_kernel(Path(self._settings.kernel_log)))
@@ -236,6 +237,8 @@ class Agent:
             if not self._leave.is_set():
                 self._uplink.send(message)
 
+        if isinstance(message, ev.Event):
+            self._pass_on_uses()  # ahead of a report that may end the run
         self._overhear(message)
         if isinstance(message, ev.StopRequested):  # a worker has received SIGTERM
             asyncio.get_running_loop().call_later(_POLL_SECONDS, unless_the_node_got_it_too)
@@ -245,6 +248,10 @@ class Agent:
             self._start(self._finish(message))
         else:
             self._uplink.send(message)
+
+    def _pass_on_uses(self) -> None:
+        if self._uplink.connected and (news := self._premises.new_uses()):
+            self._uplink.send(news)
 
     def _overhear(self, message: msg.NodeMessage) -> None:
         if isinstance(message, ev.WorkerFailed):
@@ -288,6 +295,7 @@ class Agent:
             case msg.Warm():
                 self._crew.warm(order)
             case msg.Assign():
+                self._premises.keep_record(order.inputs)
                 await self._assign(order)
             case msg.Interrupt():
                 self._crew.interrupt(order)
@@ -319,6 +327,8 @@ class Agent:
         self._grace_seconds, self._retired = welcome.grace_seconds, False
         for notice in self._notices:  # what is sent with no link is lost
             self._uplink.send(notice)
+        if own := self._premises.keep_code(welcome.code, self._script.code, self._spec.workdir):
+            self._uplink.send(own)
         if welcome.heard is None:
             self._lookout.repeat()
 

@@ -15,6 +15,7 @@ import numpy as np
 from regrow.core.errors import BadInput
 from regrow.core.messages import CACHE_VARIABLE
 from regrow.core.units import count
+from regrow.training import cache
 from regrow.training.recipes import lines
 from regrow.training.recipes.examples import Encoder, Marked
 from regrow.training.recipes.hub import Tokenizer
@@ -46,7 +47,9 @@ def tokenize(sources: list[Source], tokenizer: Tokenizer, context: int) -> Token
         root.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            cache.use(folder)
             if not folder.exists():
+                cache.trim(root)
                 _fill(folder, sources, Encoder(tokenizer), context)
     except OSError as error:
         raise BadInput(
