@@ -7,10 +7,13 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from regrow.core import checkpoint as layout
 from regrow.core.errors import BadInput, ServerError
+from regrow.core.fields import is_s3
+from regrow.core.spec import JobSpec
 from regrow.core.text import printable
 from regrow.core.units import count
-from regrow.infra import errands, prefect_server, processes, serving, specs, stopping
+from regrow.infra import errands, live, prefect_server, processes, serving, specs, stopping, stored
 from regrow.infra.home import JobFolder
 from regrow.infra.providers.base import ProviderError
 from regrow.infra.retraining import Retrainer
@@ -80,13 +83,36 @@ def _stop_all(folders: list[JobFolder], command: str, *, force: bool) -> bool:
         if orphans:
             anything = True
             print(f"{folder.name}: ended {count(orphans, 'node')} that had no controller.")
+            problems += [] if force else _lost_by_orphans(folder)
         elif folder in running:
             status = read_status(folder)
-            print(printable(f"{folder.name} {status.state}: {status.reason}"))
+            line = f"{folder.name} {status.state}: {status.reason}"
+            if status.state == "failed" and not force:
+                problems.append(line)
+            else:
+                print(printable(line))
     _close_dead_runs(deserted, command)
     if problems:
         sys.exit(printable("\n".join(problems)))
     return anything
+
+
+def _lost_by_orphans(folder: JobFolder) -> list[str]:
+    """Nobody has heard how their save went, so the store is asked."""
+    with contextlib.suppress(ValueError, OSError):
+        spec = JobSpec.model_validate_json(folder.spec.read_bytes())
+        in_sight = not spec.own_machines or is_s3(spec.checkpoints.path)
+        if not (in_sight and errands.state_of(folder.name).resilient):
+            return []
+        source, reached = stored.locate(folder.name), live.read(folder).step
+        with source.explained():
+            saved = max(source.places(), default=0)
+        if saved < reached:
+            newest = f"its newest checkpoint is of step {saved}" if saved else "has no checkpoint"
+            rescued = sorted(folder.output.glob(f"{layout.RESCUED}/step-*"))
+            where = f" A later one is in {rescued[-1]}." if rescued else ""
+            return [f"Error: {folder.name} had reached step {reached}, but {newest}.{where}"]
+    return []
 
 
 def _close_dead_runs(folders: list[JobFolder], command: str) -> None:

@@ -1,19 +1,18 @@
 """`regrow export`."""
 
-import contextlib
 import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from regrow.core import export as layout
+from regrow.core import recovery
 from regrow.core.errors import BadInput
 from regrow.core.text import printable
 from regrow.core.units import count, format_bytes, parse_bytes
-from regrow.infra import inventory
+from regrow.infra import errands, inventory
 from regrow.infra.destination import Destination
 from regrow.infra.home import JobFolder
-from regrow.infra.status import read_status
 from regrow.infra.stored import Source, Stored, locate
 
 _STEPS_SHOWN = 10
@@ -43,9 +42,9 @@ def export(
     try:
         request.destination.check()
         with source.explained():
-            print(printable(_export_from(source, step, request)))
             if step is None:
-                _warn_if_behind(wanted, max(source.places(), default=0))
+                _refuse_if_behind(wanted, source)
+            print(printable(_export_from(source, step, request)))
     except OSError as error:
         advice = "Check the paths, your rights and the free space."
         raise BadInput(f"Cannot export to {output}: {error}. {advice}") from None
@@ -58,14 +57,24 @@ def _parse_size(text: str) -> int:
         raise BadInput(f"--max-shard-size is {text!r}. It {error}.") from None
 
 
-def _warn_if_behind(name: str, step: int) -> None:
-    with contextlib.suppress(BadInput):  # it is a folder or a URL
-        status = read_status(JobFolder.existing(name))
-        if status.state == "succeeded" and status.step > step:
-            text = (
-                f"the job ended at step {status.step}, but its newest checkpoint is of step {step}"
+def _refuse_if_behind(name: str, source: Source) -> None:
+    """An early checkpoint must not pass for the job's result."""
+    try:
+        job = errands.state_of(JobFolder.existing(name).name)
+    except BadInput:  # it is a folder or a URL
+        return
+    lost = recovery.unsaved(job)
+    reached = lost.step if lost else 0
+    if job.ended and job.ended.outcome == "succeeded" and job.resilient:
+        reached = max(reached, job.step)
+    if 0 < (saved := max(source.places(), default=0)) < reached:
+        advice = f"Export {lost.kept_in}, or add" if lost and lost.kept_in else "Add"
+        sys.exit(
+            printable(
+                f"Error: {name} reached step {reached}, but its newest checkpoint is of step "
+                f"{saved}. {advice} --step {saved} to export the older one."
             )
-            print(f"Warning: {text}.", file=sys.stderr)
+        )
 
 
 def _export_from(source: Source, wanted: int | None, request: _Request) -> str:

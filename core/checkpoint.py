@@ -16,6 +16,7 @@ COMMIT = "commit.json"
 OWNER = "job.json"
 FENCE = ".fence"
 SET_ASIDE = "set-aside"
+RESCUED = "rescued-checkpoints"  # in the output folder, if the job's own place has failed
 # Until a save has been timed.
 AUTO_SECONDS = 300.0
 _AUTO_RANGE_SECONDS = (30.0, 3600.0)
@@ -72,6 +73,18 @@ class Fence(Model):
 class Fenced(Exception):
     def __init__(self, seen: Fence) -> None:
         super().__init__(f"generation {seen.generation} of epoch {seen.epoch} writes here now")
+
+
+class Patience(NamedTuple):
+    """For how many seconds a last save is tried."""
+
+    own_place: float
+    any_place: float
+
+    @classmethod
+    def within(cls, seconds: float) -> "Patience":
+        """The rest is left for the last try to be written in."""
+        return cls(0.2 * seconds, 0.8 * seconds)
 
 
 def folder_name(step: int) -> str:

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
-from regrow.core import diagnosis, disputes, healing, placement, pool, scaling
+from regrow.core import diagnosis, disputes, healing, leaving, placement, pool, scaling
 from regrow.core import events as ev
+from regrow.core.sharing.records import SUSPENDED
 from regrow.core.spec import JobSpec
 from regrow.core.state import Incident, JobState
 from regrow.core.units import count
 
 _OUTCOMES: Mapping[ev.Cause, ev.Outcome] = {"bad_input": "refused"}
+_OWN_LOOP_SAVE_SECONDS = 600.0
 
 
 def decide(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
@@ -56,19 +58,54 @@ def _while_running(state: JobState) -> ev.Event | None:
         if done or (blind and len(generation.started_nodes) == len(state.members)):
             return ev.StepsFlowing(generation=generation.number, step=None)
     elif len(generation.finished) == state.world_size:
-        return ev.JobEnded(outcome="succeeded", reason=_explain_success(state))
+        return _when_finished(state)
     elif done and not generation.dismissed:
         return ev.WorkersDismissed(reason="the function has returned on every rank")
     return None
 
 
-def _explain_success(state: JobState) -> str:
-    """The script may have written its own result, so a store that has failed fails no job."""
+def _when_finished(state: JobState) -> ev.Event:
+    """Success means that the result is stored."""
+    if not (lost := unsaved(state)):
+        return ev.JobEnded(outcome="succeeded", reason="every worker finished")
+    if not (state.resilient or state.generation.saved or state.closing or lost.stage):
+        return ev.SaveRequested(reason=f"the script has ended, and step {lost.step} is in memory")
+    return ev.JobEnded(outcome="failed", reason=f"every worker finished, but {explain_loss(state)}")
+
+
+def unsaved(state: JobState) -> ev.CheckpointFailed | None:
+    """The failed save that no checkpoint has made up for."""
     saved = state.checkpoint.step if state.checkpoint else 0
-    if not state.unsaved or state.unsaved.step <= saved:
-        return "every worker finished"
-    newest = f"the newest checkpoint is of step {saved}" if saved else "there is no checkpoint"
-    return f"every worker finished, but step {state.unsaved.step} could not be saved: {newest}"
+    return state.unsaved if state.unsaved and state.unsaved.step > saved else None
+
+
+def awaited_save(state: JobState) -> ev.CheckpointFailed | None:
+    lost = unsaved(state)
+    return lost if lost and lost.stage == "retrying" and not state.ended else None
+
+
+def save_seconds(state: JobState, spec: JobSpec) -> float:
+    """How long the last save may be held up. A script with its own loop has ended by then."""
+    return spec.recovery.stop_timeout or max(
+        leaving.stop_seconds(state, spec), _OWN_LOOP_SAVE_SECONDS
+    )
+
+
+def explain_loss(state: JobState) -> str:
+    lost = unsaved(state)
+    assert lost
+    failed = f"step {lost.step} could not be saved ({lost.error.rstrip('.')})"
+    if lost.kept_in:
+        return (
+            f"{failed}. It is in {lost.kept_in} instead. Mend the store, and run the job again "
+            "with --from that folder"
+        )
+    if not state.checkpoint:
+        return f"{failed}. It is lost, and there is no checkpoint"
+    return (
+        f"{failed}. It is lost, and the newest checkpoint is of step {state.checkpoint.step}. "
+        "Mend the store, and run the job again to go on from there"
+    )
 
 
 def _verdict(state: JobState, now: float) -> ev.Event | None:
@@ -139,9 +176,16 @@ def last_step(state: JobState, reported: int) -> int:
 def ending(state: JobState) -> ev.JobEnded:
     """How a job ends that is closing for a verdict or on request."""
     if verdict := state.verdict:
-        return ev.JobEnded(outcome=_OUTCOMES.get(verdict.cause, "failed"), reason=verdict.reason)
+        reason = verdict.reason
+        if (lost := unsaved(state)) and lost.stage:
+            reason = f"{reason.rstrip('.')}; {explain_loss(state)}"
+        return ev.JobEnded(outcome=_OUTCOMES.get(verdict.cause, "failed"), reason=reason)
     assert state.stop
     reason = state.stop.reason
+    if unsaved(state) and not state.stop.force:  # which asks for no save
+        # A suspended job is run again unasked, and then makes the lost steps anew.
+        outcome: ev.Outcome = "stopped" if reason.startswith(SUSPENDED) else "failed"
+        return ev.JobEnded(outcome=outcome, reason=f"{reason}, but {explain_loss(state)}")
     if state.checkpoint:
         reason += f"; the newest checkpoint is at step {state.checkpoint.step}"
     return ev.JobEnded(outcome="stopped", reason=reason)

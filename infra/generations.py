@@ -43,6 +43,8 @@ def advance(job: Controller, until: Callable[[JobState], object]) -> None:
                 call_members(job, msg.Interrupt(generation=number, kill=hangs.to_kill(job.state)))
             case ev.WorkersDismissed():
                 call_members(job, msg.Dismiss())
+            case ev.SaveRequested() if job.state.running:
+                _save_own_loop(job, last=True)
             case ev.SaveRequested():
                 _save_between_generations(job)
             case None:
@@ -143,7 +145,7 @@ def pause(job: Controller) -> None:
         collect(job, call_members(job, msg.Halt(grace_seconds=0)))
     stays = state.resize and state.resize.plan.nodes > len(state.members)
     if not (stays or is_off(job.state)):
-        _save_own_loop(job)
+        _save_own_loop(job, last=False)
     held = _held(_answered(replies)).values()
     paused = ev.RanksPaused(generation=state.generation.number, step=max(held, default=None))
 
@@ -181,33 +183,43 @@ def _save(job: Controller, order: msg.Pause, wait: Callable[[Replies], list[msg.
         for rank in _held(_answered([reply]))
     }
     for rank in recovery.savers(job.state, held):
-        if rank in recovery.savers(job.state, held):  # no earlier one has succeeded
-            saving = job.call(places[rank], _save_order(job, rank))
+        lost = recovery.unsaved(job.state)
+        rescued = lost and lost.kept_in and lost.step >= held[rank]
+        if rank in recovery.savers(job.state, held) and not rescued:  # by no earlier one
+            saving = job.call(places[rank], _save_order(job, rank, last=order.final))
             wait([saving])
             if not saving.done():
                 return
 
 
-def _save_own_loop(job: Controller) -> None:
+def _save_own_loop(job: Controller, *, last: bool) -> None:
     """Its last `regrow.storage_writer` save may be only in memory, on nodes that are going."""
     state = job.state
     if not state.resilient and state.generation.number >= state.first_generation:
-        replies = [job.call(node, _save_order(job, 0)) for node in state.live_members()[:1]]
+        order = _save_order(job, 0, last=last)
+        replies = [job.call(node, order) for node in state.live_members()[:1]]
         job.wait_for(
             lambda now: _forced(now) or all(reply.done() for reply in replies),
             max(leaving.stop_seconds(state, job.spec), _OWN_LOOP_SAVE_SECONDS),
         )
 
 
-def _save_order(job: Controller, rank: int) -> msg.Save:
+def _save_order(job: Controller, rank: int, *, last: bool) -> msg.Save:
     state = job.state
     return msg.Save(
         rank=rank,
         redo_step=state.redo_step,
         saved_step=state.checkpoint.step if state.checkpoint else 0,
         own_loop=not state.resilient,
+        last=last,
+        patient=not _has_given_up(state),
         vaults=[job.vaults[node] for node in state.live_members() + state.live_donors()],
     )
+
+
+def _has_given_up(state: JobState) -> bool:
+    lost = recovery.unsaved(state)
+    return lost is not None and lost.stage == "given_up"
 
 
 def _held(replies: list[msg.Reply]) -> dict[int, int]:
@@ -220,15 +232,26 @@ def save_and_halt(job: Controller) -> None:
         deadline = time.monotonic() + patience
         _save(job, msg.Pause(), lambda replies: _await(job, replies, deadline))
         if time.monotonic() > deadline:
-            reason = f"no checkpoint within {format_seconds(patience)} (recovery.stop_timeout)"
-            job.record(ev.Notice(reason=reason))
+            _note_overdue(job, patience)
     if job.state.resilient:
         patience = _EXIT_GRACE_SECONDS
     elif job.state.verdict:
         patience = RESTART_GRACE_SECONDS
     _halt(job, patience)
-    if not _forced(job.state):
-        _save_own_loop(job)
+    if not (_forced(job.state) or job.state.ended or _has_given_up(job.state)):
+        _save_own_loop(job, last=True)
+
+
+def _note_overdue(job: Controller, patience: float) -> None:
+    """A store that hangs reports no failure, and the steps are lost all the same."""
+    state, step = job.state, job.meter.latest.step
+    if not (state.ended or recovery.unsaved(state)) and step > _saved_step(state):
+        error = f"no checkpoint within {format_seconds(patience)} (recovery.stop_timeout)"
+        job.record(ev.CheckpointFailed(step=step, error=error, stage="given_up"))
+
+
+def _saved_step(state: JobState) -> int:
+    return state.checkpoint.step if state.checkpoint else 0
 
 
 def _halt(job: Controller, grace_seconds: float) -> None:
@@ -242,7 +265,13 @@ def _await(job: Controller, replies: Replies, deadline: float) -> list[msg.Reply
     """Faults are acted on meanwhile, or a rank that waits for a dead one would never reply."""
 
     def is_over(state: JobState) -> bool:
-        return _forced(state) or time.monotonic() > deadline or all(r.done() for r in replies)
+        if _forced(state):
+            return True
+        # A worker that has been dismissed takes no orders, and may still be saving the result.
+        awaited = recovery.awaited_save(state)
+        if awaited and time.time() < awaited.time + recovery.save_seconds(state, job.spec):
+            return False
+        return time.monotonic() > deadline or all(reply.done() for reply in replies)
 
     advance(job, until=is_over)
     return _answered(replies)

@@ -15,10 +15,15 @@ _FORCE_SECONDS = 15.0
 
 
 def request_stop(folder: JobFolder, reason: str, *, force: bool) -> None:
-    replace_file(
-        folder.stop_request, ev.StopRequested(reason=reason, force=force).model_dump_json()
-    )
-    if controller := processes.recall(folder.controller_pid):
+    request = ev.StopRequested(reason=reason, force=force)
+    controller = processes.recall(folder.controller_pid)
+    try:
+        replace_file(folder.stop_request, request.model_dump_json())
+    except OSError:  # the home's disk is full
+        if not controller:
+            raise
+        processes.send_signal([controller], signal.SIGTERM)
+    if controller:
         processes.send_signal([controller], signal.SIGCONT)  # it may have been suspended
 
 

@@ -110,7 +110,9 @@ class Safekeeping:
             self.writer.save(kept if isinstance(kept, Snapshot) else self._scattered(kept))
 
     def _keep_result(self, kept: Snapshot | SetKey) -> None:
-        self._save(kept)
+        if self.rank == 0:
+            contents = kept if isinstance(kept, Snapshot) else self._scattered(kept)
+            self.writer.save_last(contents, is_abandoned=self.is_interrupted)
         if self.rank == 0 and self.plan.retraining.export:
             whole = kept if isinstance(kept, Snapshot) else self._gather_weights(kept)
             weights.export(whole, Path(self.plan.output_dir))

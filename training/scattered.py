@@ -26,6 +26,10 @@ class Spoiled(FloatingPointError):
         self.path = path
 
 
+class Incomplete(OSError):
+    """Part of the set is in no vault."""
+
+
 class Scattered:
     """Each node writes its own part if it sees the folder. The rest is fetched and written here."""
 
@@ -95,7 +99,7 @@ class Scattered:
             if memory.is_complete(copies):
                 self._parts = scribe.divide(self.lines, copies)
             elif last_look:
-                raise OSError("not every rank's snapshot of it was taken")
+                raise Incomplete("not every rank's snapshot of it was taken")
             else:
                 time.sleep(_POLL_SECONDS)
         return self._parts

@@ -1,18 +1,21 @@
 """Writes checkpoints in the background, so that a slow or absent store never holds up a step."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from regrow.core import checkpoint as layout
 from regrow.core import events as ev
 from regrow.core import memory
 from regrow.core import vault_messages as vm
 from regrow.core.messages import Plan, Save
-from regrow.training import numbers, pulse
+from regrow.training import last_save, numbers, pulse
 from regrow.training.scattered import Scattered, Spoiled
 from regrow.training.snapshot import Snapshot
 from regrow.training.store import Contents, Store
@@ -20,6 +23,14 @@ from regrow.training.store import Contents, Store
 _ATTEMPTS = 2
 # Each waiting checkpoint is a whole copy of the state in memory.
 _MAX_WAITING = 2
+
+
+class _Last(NamedTuple):
+    """A save with no later one to make up for it."""
+
+    contents: Contents
+    seconds: float
+    is_abandoned: Callable[[], bool]
 
 
 class Writer:
@@ -35,6 +46,10 @@ class Writer:
         self._busy = False
         self._changed = threading.Condition()
         self._newest: int | None = None
+        self._stored: int | None = None
+        self._last: _Last | None = None  # until its turn comes
+        self.has_result = False  # a last save has been asked for in this generation
+        self._given_up: int | None = None
         self._last_time = plan.checkpoint_time
         self._save_seconds: float | None = None
         self._stall_seconds = 0.0
@@ -48,6 +63,7 @@ class Writer:
     def enter(self, plan: Plan, *, shut_out_others: bool) -> None:
         self._fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
         self._plan, self.spoiled = plan, None
+        self._last, self._given_up, self.has_result = None, None, False
         # Another rank may have been writing the checkpoints until now.
         own = None if self._newest is None else self._last_time
         self._last_time = max(filter(None, [own, plan.checkpoint_time]), default=None)
@@ -83,6 +99,26 @@ class Writer:
         else:
             _let_go(contents)
 
+    def save_last(
+        self,
+        contents: Contents,
+        *,
+        patient: bool = True,
+        is_abandoned: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """As `save`, but it holds on to `contents` while the store fails. `wait` waits for that."""
+        if not self._saves:
+            _let_go(contents)
+            return
+        plan, self.has_result = self._plan, True
+        self._newest, self._last_time = contents.step, time.time()
+        self._last = _Last(
+            contents,
+            plan.save_seconds if patient else 0.0,
+            lambda: self._plan is not plan or is_abandoned(),
+        )
+        self._enqueue(contents)
+
     def wait(self) -> None:
         with pulse.long_section(), self._changed:
             self._changed.wait_for(lambda: not self._waiting and not self._busy)
@@ -115,34 +151,58 @@ class Writer:
                 self._changed.wait_for(lambda: self._waiting)
                 snapshot, self._busy = self._waiting.popleft(), True
             if snapshot:
-                self._report(self._write(snapshot))
+                self._carry_out(snapshot)
                 _let_go(snapshot)
             else:
                 with contextlib.suppress(OSError, layout.Fenced):  # the next write reports it
                     self.store.raise_fence(self._fence)
             del snapshot
 
-    def _write(self, contents: Contents) -> ev.Report:
-        began, problem = time.monotonic(), ""
+    def _carry_out(self, contents: Contents) -> None:
+        last, step = self._last, contents.step
+        if not (last and last.contents is contents):
+            outcome = self._write(contents)
+        else:
+            self._last = None if self._last is last else self._last
+            folder = self.store.root / layout.folder_name(step)
+            is_stored = step == self._stored and os.path.isdir(folder)  # noqa: PTH112 - never raises
+            if is_stored or step == self._given_up:
+                return
+            attempt, plan = partial(self._attempt, contents), self._plan
+            outcome = last_save.insist(
+                attempt, contents, plan, last.seconds, self._report, last.is_abandoned
+            )
+        if isinstance(outcome, ev.CheckpointSaved):
+            self._stored = step
+        else:
+            self._newest = None if self._newest == step else self._newest
+            self._given_up = step if outcome.stage == "given_up" else self._given_up
+        self._report(outcome)
+
+    def _write(self, contents: Contents) -> ev.CheckpointSaved | ev.CheckpointFailed:
+        problem = ""
         for _ in range(_ATTEMPTS):
             try:
-                path = self._store(contents)
+                return self._attempt(contents)
             except Exception as error:  # noqa: BLE001 - reported, and training must go on
-                self.spoiled = error.path if isinstance(error, Spoiled) else self.spoiled
                 problem = f"{type(error).__name__}: {error}"
-            else:
-                seconds = self._save_seconds = self._stall_seconds + time.monotonic() - began
-                auto = None if self.store.policy.every else self._auto_seconds()
-                return ev.CheckpointSaved(
-                    step=contents.step,
-                    path=str(path),
-                    seconds=seconds,
-                    stall_seconds=self._stall_seconds or None,
-                    auto_seconds=auto,
-                )
-        if self._newest == contents.step:
-            self._newest = None
         return ev.CheckpointFailed(step=contents.step, error=problem)
+
+    def _attempt(self, contents: Contents) -> ev.CheckpointSaved:
+        began = time.monotonic()
+        try:
+            path = self._store(contents)
+        except Spoiled as error:
+            self.spoiled = error.path
+            raise
+        seconds = self._save_seconds = self._stall_seconds + time.monotonic() - began
+        return ev.CheckpointSaved(
+            step=contents.step,
+            path=str(path),
+            seconds=seconds,
+            stall_seconds=self._stall_seconds or None,
+            auto_seconds=None if self.store.policy.every else self._auto_seconds(),
+        )
 
     def _store(self, contents: Contents) -> Path:
         if isinstance(contents, Scattered):

@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -49,6 +50,9 @@ class NodeStorage:
         self._report = report
         self._init_from = welcome.init_from if is_s3(welcome.init_from) else None
         self._has_model = False
+        self._rescuing = threading.Lock()
+        self._rescued: Path | None = None
+        self._output = ""  # as the controller knows it
         self._place: tuple[int, int] | None = None  # its last generation, and its rank there
         self._store: checkpoints.S3Checkpoints | None = None
         self._uploader: Uploader | None = None
@@ -80,12 +84,13 @@ class NodeStorage:
     def localize(self, plan: msg.Plan) -> msg.Plan:
         """The plan as this node's workers see it, with folders in place of URLs."""
         changes: dict[str, object] = {}
+        self._output = plan.output_dir
         if self._uploader:
             self._uploader.fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
             tier = plan.checkpoints.model_copy(update={"path": str(self._scratch / "checkpoints")})
             changes |= {"checkpoints": tier, "behind": plan.checkpoints.path}
         if self._mirror:
-            changes["output_dir"] = str(self._scratch / "output")
+            changes |= {"output_dir": str(self._scratch / "output"), "fetched_to": self._output}
         if self._init_from:
             model = {"init_from": str(self._scratch / "model")}
             changes["retraining"] = plan.retraining.model_copy(update=model)
@@ -121,6 +126,43 @@ class NodeStorage:
         except _FAILURES as error:
             problem = describe(error)
         return (await self._uploaded(deadline) if uploads else None) or problem
+
+    async def settle_last(self, seconds: float) -> str | None:
+        """As `settle`, when the node is about to be given up with what is on its disk."""
+        seconds = layout.Patience.within(seconds).any_place
+        settling, told = asyncio.ensure_future(self.settle(seconds)), False
+        while not (await asyncio.wait([settling], timeout=_POLL_SECONDS))[0]:
+            if not told and (failed := self._not_uploaded()):
+                self._report(failed.model_copy(update={"stage": "retrying"}))
+                told = True
+        if failed := self._not_uploaded():
+            kept_in = await asyncio.to_thread(self._rescue)
+            self._report(failed.model_copy(update={"stage": "given_up", "kept_in": kept_in}))
+        return settling.result()
+
+    def _not_uploaded(self) -> ev.CheckpointFailed | None:
+        uploader = self._uploader
+        if not (uploader and uploader.newest and uploader.problem):
+            return None
+        return ev.CheckpointFailed(step=uploader.newest.step, error=uploader.problem)
+
+    def _rescue(self) -> str | None:
+        """Copies the newest checkpoint to the output folder, which may be in another store."""
+        assert self._uploader
+        assert self._uploader.newest
+        source = Path(self._uploader.newest.path)
+        output = self._scratch / "output" if self._mirror else Path(self._output)
+        try:
+            with self._rescuing:  # each of the node's ranks finishes by itself
+                if self._rescued != source:
+                    target = output / layout.RESCUED / source.name
+                    shutil.copytree(source, target, dirs_exist_ok=True)
+                    self._rescued = source
+                if self._mirror:
+                    self._mirror.push()
+        except _FAILURES:
+            return None
+        return str(Path(self._output, layout.RESCUED, source.name))
 
     async def answer(self, request: msg.StoreRequest) -> msg.StoreReply:
         if request.action == "flush":

@@ -39,6 +39,7 @@ class Uploader:
     ) -> None:
         self.fence = layout.Fence()
         self.last_failure = -math.inf
+        self.newest: ev.CheckpointSaved | None = None  # on the disk
         self._store = store
         self._policy = policy
         self._outbox = outbox
@@ -51,6 +52,7 @@ class Uploader:
         threading.Thread(target=self._work, name="regrow-upload", daemon=True).start()
 
     def send(self, saved: ev.CheckpointSaved) -> None:
+        self.newest = saved
         parcel = _Parcel(saved, self._outbox / uuid.uuid4().hex)
         try:
             shutil.copytree(saved.path, parcel.folder, copy_function=os.link)

@@ -1,0 +1,78 @@
+"""A save after which the state is given up: it is tried again, and then in other places."""
+
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from regrow.core import checkpoint as layout
+from regrow.core import events as ev
+from regrow.core.messages import Plan
+from regrow.training.scattered import Incomplete, Spoiled
+from regrow.training.store import Contents, Store
+
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+# The state itself is bad or gone, or is no longer this writer's to save.
+_HOPELESS = (Spoiled, Incomplete, ConnectionError, layout.Fenced)
+
+
+def insist(
+    attempt: Callable[[], ev.CheckpointSaved],
+    contents: Contents,
+    plan: Plan,
+    seconds: float,
+    report: Callable[[ev.Report], None],
+    is_abandoned: Callable[[], bool] = lambda: False,
+) -> ev.CheckpointSaved | ev.CheckpointFailed:
+    """Returns within about `seconds`, however `attempt` fails."""
+    patience, began = layout.Patience.within(seconds), time.monotonic()
+    pause, told = _FIRST_PAUSE_SECONDS, False
+    while True:
+        try:
+            return attempt()
+        except Exception as error:  # noqa: BLE001 - whatever it is, the state must not be lost
+            problem = f"{type(error).__name__}: {error}"
+            failed = ev.CheckpointFailed(step=contents.step, error=problem)
+            if isinstance(error, _HOPELESS):
+                return failed
+        waited = time.monotonic() - began
+        kept_in = _save_elsewhere(contents, plan) if waited >= patience.own_place else None
+        if kept_in or waited >= patience.any_place:
+            return failed.model_copy(update={"stage": "given_up", "kept_in": kept_in})
+        if not told:
+            report(failed.model_copy(update={"stage": "retrying"}))
+        told, until = True, time.monotonic() + pause
+        while time.monotonic() < until:
+            if is_abandoned():
+                return failed
+            time.sleep(_POLL_SECONDS)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _save_elsewhere(contents: Contents, plan: Plan) -> str | None:
+    fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
+    for root, known_as, host in _other_places(plan):
+        policy = plan.checkpoints.model_copy(update={"path": str(root), "keep": 1})
+        with suppress(Exception):
+            saved = Store(policy, plan.job, plan.run_id).save(contents, lambda: fence)
+            return f"{known_as / saved.name}{host}"
+        with suppress(OSError):
+            (root / layout.FENCE).unlink(missing_ok=True)
+            root.rmdir()
+    return None
+
+
+def _other_places(plan: Plan) -> Iterator[tuple[Path, Path, str]]:
+    """Each that outlives the job: its path here, its path for the user, and on which machine."""
+    output = Path(plan.output_dir)
+    yield output / layout.RESCUED, Path(plan.fetched_to or output, layout.RESCUED), ""
+    if plan.disks_last:
+        try:
+            root = Path(tempfile.mkdtemp(prefix=f"regrow-{plan.job}-"))
+        except OSError:
+            return
+        yield root, root, "" if plan.shared_machine else f" on {socket.gethostname()}"
