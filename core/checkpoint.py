@@ -14,6 +14,8 @@ MARKER = "regrow.json"
 HEAD = "state.json"
 COMMIT = "commit.json"
 OWNER = "job.json"
+FOLDER_OWNER = ".job.json"  # the folder may be the user's own, with a job file in it
+CLAIM = ".claim.json"
 FENCE = ".fence"
 SET_ASIDE = "set-aside"
 RESCUED = "rescued-checkpoints"  # in the output folder, if the job's own place has failed
@@ -54,6 +56,20 @@ class Owner(Model):
     job: str
     run_id: str
     command: list[str]
+
+
+class Claim(Model):
+    """Who may write to the place."""
+
+    format: int = 1
+    job: str
+    token: str
+    host: str
+    machine: str
+    lock: str  # the job's, on that machine
+    epoch: int
+    renewed: float
+    released: bool = False
 
 
 def read_marker(text: bytes, source: str) -> Marker:

@@ -8,15 +8,17 @@ from pydantic import ValidationError
 
 from regrow.core import checkpoint as layout
 from regrow.core.fields import is_s3
+from regrow.core.model import read_versioned
 from regrow.core.spec import JobSpec
-from regrow.infra.home import make_folder
+from regrow.infra.home import JobFolder, make_folder
+from regrow.infra.shelf import FolderShelf
 
 
 class Contents(NamedTuple):
     places: dict[int, str]  # by step, the oldest first
     job: str | None = None
     epoch: int = 0
-    owner: layout.Owner | None = None  # only S3 keeps one
+    owner: layout.Owner | None = None  # None in the job's own folder, where the journal tells
 
 
 class Catalog(Protocol):
@@ -61,7 +63,10 @@ class FolderCatalog:
         fence = layout.Fence()
         with contextlib.suppress(OSError, ValidationError):
             fence = layout.Fence.model_validate_json((self._root / layout.FENCE).read_bytes())
-        return Contents(places, markers[-1].job if markers else None, fence.epoch)
+        owner, path = None, self._root / layout.FOLDER_OWNER
+        with contextlib.suppress(OSError, ValidationError):
+            owner = read_versioned(layout.Owner, path.read_bytes(), str(path), "checkpoint")
+        return Contents(places, markers[-1].job if markers else None, fence.epoch, owner)
 
     def prepare(self) -> None:
         make_folder(self._root, "checkpoints.path")
@@ -76,3 +81,7 @@ class FolderCatalog:
 
     def take(self, owner: layout.Owner, epoch: int) -> None:
         """Rank 0 raises a folder's fence."""
+        if not self._root.is_relative_to(JobFolder(owner.job).path):
+            shelf = FolderShelf(self._root)
+            with shelf.as_bad_input("checkpoints.path"):
+                shelf.write(layout.FOLDER_OWNER, owner.model_dump_json().encode())

@@ -22,6 +22,9 @@ class VolumeCatalog(FolderCatalog):
     def prepare(self) -> None:
         """Each pod does, as it starts."""
 
+    def take(self, owner: layout.Owner, epoch: int) -> None:
+        """Likewise."""
+
 
 def unseen_checkpoint(spec: JobSpec, wanted: str) -> str:
     """For `--from`. Rank 0 refuses one that is not there."""
