@@ -3,6 +3,7 @@
 from pathlib import PurePosixPath
 from typing import Literal
 
+from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.kubernetes_spec import Json, KubernetesSpec, agent_container
 from regrow.core.spec import JobSpec
@@ -61,19 +62,18 @@ def submitted_output(spec: JobSpec, run_id: str) -> str | None:
     return output_place(spec, run_id) if in_pods and is_s3(spec.checkpoints.path) else None
 
 
-def submitted_cautions(spec: JobSpec) -> list[str]:
-    if not (spec.pooled and spec.provider.kind == "kubernetes") or lasts(spec):
-        return []
-    return [f"{explain_storage(spec, '')}, or a suspension may make the job start over"]
+def require_lasting(spec: JobSpec) -> None:
+    if spec.provider.kind == "kubernetes" and not lasts(spec):
+        raise BadInput(
+            f"checkpoints.path: {spec.checkpoints.path} is on no volume that the pods share and "
+            "can write to, so the checkpoints and run.output_dir would end with the pods. Mount a "
+            "ReadWriteMany PersistentVolumeClaim, NFS or CSI volume in the pod template, and leave "
+            "checkpoints.path out or put it there. Or name s3://bucket/prefix."
+        )
 
 
 def explain_storage(spec: JobSpec, run_id: str) -> str:
     path, storage = spec.checkpoints.path, storage_of(spec)
-    if not lasts(spec):
-        return (
-            f"checkpoints and run.output_dir are LOST when the pods end, as {path} is on no volume "
-            "that they share and can write to. Put checkpoints.path on one, or in S3"
-        )
     places = f"checkpoints go to {path}, and run.output_dir is {output_place(spec, run_id)}"
     if storage == "host":
         return f"{places}. That is a hostPath: it lasts only if all machines share that filesystem"

@@ -1,0 +1,33 @@
+"""A job whose checkpoints would end with its pods."""
+
+import pytest
+
+from regrow.core.errors import BadInput
+from regrow.infra import specs
+from regrow.infra.claim import claim
+from regrow.infra.home import home
+from regrow.infra.providers import lookup
+
+
+@pytest.mark.parametrize(
+    ("volume", "path"),
+    [
+        (None, None),
+        (None, "/data/a"),
+        ({"emptyDir": {}}, "/data/a"),
+        ({"persistentVolumeClaim": {"claimName": "a"}}, "/elsewhere"),
+        ({"persistentVolumeClaim": {"claimName": "a", "readOnly": True}}, "/data/a"),
+    ],
+)
+def test_it_is_refused_and_nothing_is_made(load, monkeypatch, volume, path):
+    monkeypatch.setattr(lookup, "completed", specs.with_default_store)  # these two ask the cluster
+    monkeypatch.setattr(lookup, "checked", lambda spec: spec)
+    container = {"name": "main", "image": "i"}
+    pod = {"containers": [container]}
+    if volume:
+        container["volumeMounts"] = [{"name": "v", "mountPath": "/data"}]
+        pod["volumes"] = [{"name": "v", **volume}]
+    provider = {"kind": "kubernetes", "template": {"spec": pod}}
+    with pytest.raises(BadInput, match="would end with the pods"):
+        claim(load(provider=provider, checkpoints={"path": path}))
+    assert not (home() / "jobs").exists()
