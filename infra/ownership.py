@@ -68,6 +68,11 @@ def acquire(spec: JobSpec, stored: Contents, epoch: int) -> int:
 def acquire_from_pod(spec: JobSpec) -> None:
     """The controller may not see the volume. Its Lease keeps the job's name to one controller."""
     shelf = open_shelf(str(spec.checkpoints.path), spec)
+    with contextlib.suppress(OSError):  # a full volume must not keep a lost pod's successor out
+        _claim_by_name(shelf, spec)
+
+
+def _claim_by_name(shelf: Shelf, spec: JobSpec) -> None:
     while True:
         found, tag = _read(shelf)
         is_taken = found and not found.released and time.time() < found.renewed + _STALE_SECONDS
