@@ -26,6 +26,10 @@ _AUTO_RANGE_SECONDS = (30.0, 3600.0)
 _FAILURES_PER_NODE_SECOND = 0.0005 / 3600
 # So that one early fault does not pass for a rate.
 _LEAST_OBSERVED_SECONDS = 3600.0
+KEPT_ASIDE = 3
+_RUN_STAMP = r"\d{8}-\d{6}-[0-9a-f]{4}"
+# A rollback sets its checkpoints aside one after another, and they are kept or deleted together.
+_SAME_OCCASION_SECONDS = 5.0
 
 
 class Marker(Model):
@@ -184,3 +188,19 @@ def expired(policy: CheckpointSpec, times: Mapping[int, float]) -> list[int]:
                 kept.add(step)
                 last_kept = times[step]
     return [step for step in steps if step not in kept]
+
+
+def expired_aside(times: Mapping[str, float]) -> list[str]:
+    """Of checkpoints, given when each was set aside: all but those of the latest occasions."""
+    occasions, later, found = 0, math.inf, []
+    for name in sorted(times, key=times.__getitem__, reverse=True):
+        occasions, later = occasions + (later - times[name] > _SAME_OCCASION_SECONDS), times[name]
+        if occasions > KEPT_ASIDE:
+            found.append(name)
+    return found
+
+
+def expired_runs(times: Mapping[str, float], prefix: str = "") -> list[str]:
+    """Of the runs that `--fresh` has set aside. Any other name is not Regrow's to delete."""
+    runs = [name for name in times if re.fullmatch(re.escape(prefix) + _RUN_STAMP, name)]
+    return sorted(runs, key=times.__getitem__, reverse=True)[KEPT_ASIDE:]

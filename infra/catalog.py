@@ -1,6 +1,7 @@
 """A job's checkpoints as the controller sees them before a run: whose they are, and which exist."""
 
 import contextlib
+import shutil
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -50,6 +51,14 @@ def marker_of(checkpoint: Path) -> layout.Marker | None:
     with contextlib.suppress(OSError, ValidationError):
         return layout.read_marker((checkpoint / layout.MARKER).read_bytes(), str(checkpoint))
     return None
+
+
+def prune_runs(shelf: Path, job: str) -> None:
+    """Of the job's folders that `--fresh` has moved to the home's `shelf`."""
+    with contextlib.suppress(OSError):  # the next time tries again
+        changed = {path.name: path.stat().st_mtime for path in shelf.iterdir()}
+        for name in layout.expired_runs(changed, f"{job}-"):
+            shutil.rmtree(shelf / name)
 
 
 class FolderCatalog:

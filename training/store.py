@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import shutil
 import time
 import uuid
@@ -135,6 +136,17 @@ class Store:
         for step in layout.expired(self._retention, times):
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
             _remove(folders[step].rename(self._partial()))
+        with contextlib.suppress(OSError):  # the next save tries again
+            self._prune_set_aside()
+
+    def _prune_set_aside(self) -> None:
+        """Only after a save, as the job may have started from one of them."""
+        shelf = self.root / layout.SET_ASIDE
+        changed = {path.name: path.stat().st_mtime for path in shelf.iterdir()}
+        names = (re.fullmatch(r"step-\d+-(\d{19})", name) for name in changed)
+        moved = {name[0]: int(name[1]) / 1e9 for name in names if name}
+        for name in layout.expired_aside(moved) + layout.expired_runs(changed):
+            _remove((shelf / name).rename(self._partial()))
 
 
 def load(folder: Path) -> Snapshot:

@@ -5,6 +5,7 @@ spoil nothing. `step-N/commit.json` is written last, and only if it is as the wr
 """
 
 import contextlib
+import re
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,8 @@ from regrow.core.spec import CheckpointSpec
 from regrow.infra.aws.account import Account
 from regrow.infra.aws.s3 import Prefix
 from regrow.infra.shelf import Entry
+
+_SHELVED = re.compile(rf"{layout.SET_ASIDE}/(step-\d+)-(\w+)\.json")
 
 
 class S3Checkpoints:
@@ -78,9 +81,19 @@ class S3Checkpoints:
                 uploads = uploads - {commit.upload} if commit else set()
             doomed = tuple(f"{folder}/{upload}/" for upload in uploads)
             self.root.delete(name for name in entries if name.startswith(doomed))
+        self._prune_set_aside(entries)
         for name, upload_id in self.root.unfinished(""):
             if (cut := layout.step_of(name.partition("/")[0])) is not None and cut <= newest:
                 self.root.abort(name, upload_id)
+
+    def _prune_set_aside(self, entries: dict[str, Entry]) -> None:
+        shelved = {name: found for name in entries if (found := _SHELVED.fullmatch(name))}
+        for name in layout.expired_aside({name: entries[name].time for name in shelved}):
+            step, upload = shelved[name].groups()
+            commit, _ = _commit_of(self.root / step)
+            if not (commit and commit.upload == upload):  # setting it aside was cut short
+                self.root.delete(one for one in entries if one.startswith(f"{step}/{upload}/"))
+            self.root.delete([name])
 
     def set_aside(self, step: int) -> str:
         """Only the commit moves. The upload stays, and is a checkpoint that `--from` takes."""
