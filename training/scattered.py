@@ -9,7 +9,7 @@ from regrow.core import memory
 from regrow.core import vault_messages as vm
 from regrow.core.memory import Copy, SetKey
 from regrow.core.messages import Plan, Save, Vault
-from regrow.training import pulling, scribe
+from regrow.training import frozen, pulling, scribe
 from regrow.training.snapshot import Head, Targets
 from regrow.training.vaults import Lines, side_by_side
 
@@ -78,7 +78,7 @@ class Scattered:
 
     def write(self, draft: Path) -> dict[str, str]:
         """Returns the checksum of each file but the metadata."""
-        parts = self._gathered()
+        parts = scribe.split(self._gathered(), frozen.paths_in(self.head, self.weights))
         draft.mkdir()
         found = side_by_side(lambda part: self._delegate(part, draft), parts)
         files = side_by_side(

@@ -17,7 +17,7 @@ from regrow.core import vault_messages as vm
 from regrow.core.boxes import Box
 from regrow.core.memory import Copy
 from regrow.core.model import Model
-from regrow.training import numbers
+from regrow.training import frozen, numbers
 from regrow.training.encoding import as_bytes, dtype_named
 from regrow.training.manifest import Manifest
 from regrow.training.pulling import manifest_of, read_piece
@@ -67,6 +67,16 @@ def divide(lines: Lines, copies: Sequence[Copy]) -> list[Part]:
     if coverage.missing:
         raise OSError(f"the ranks' shards do not add up to `{min(coverage.missing)}`")
     return parts
+
+
+def split(parts: Sequence[Part], apart: Collection[str]) -> list[Part]:
+    """The paths in `apart` go to a second file of each part."""
+    found = []
+    for part in parts:
+        found.append(part._replace(paths=[path for path in part.paths if path not in apart]))
+        if paths := [path for path in part.paths if path in apart]:
+            found.append(part._replace(paths=paths, name=frozen.PREFIX + part.name))
+    return found
 
 
 def write_part(lines: Lines, order: vm.WritePart) -> Written:

@@ -8,7 +8,7 @@ import shutil
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
@@ -19,7 +19,7 @@ from regrow.core.errors import BadInput
 from regrow.core.integrity import find_damage
 from regrow.core.messages import Plan
 from regrow.core.spec import CheckpointSpec
-from regrow.training import unpickling
+from regrow.training import frozen, unpickling
 from regrow.training.encoding import Tensors
 from regrow.training.scattered import Scattered
 from regrow.training.snapshot import Head, Snapshot
@@ -49,6 +49,7 @@ class Store:
         assert policy.path
         self.root = Path(policy.path)
         self.policy = policy
+        self.weights: Collection[str] = ()  # the paths of the model's parameters
         self._job = job
         self._run_id = run_id
         self._retention = CheckpointSpec(keep=min(policy.keep, 2)) if is_tier else policy
@@ -112,7 +113,7 @@ class Store:
             known, head = snapshot.write(draft), snapshot.head
         else:
             known, head, tensors = {}, snapshot.described(), _nested(snapshot.tensors)
-            files = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+            files = frozen.SplittingWriter(draft, frozen.paths_in(head, self.weights))
             _call_dcp(lambda: dcp.save(tensors, storage_writer=files, no_dist=True))
         _write(draft / layout.HEAD, head.model_dump_json(exclude={"logged"}))
         others = {path.name: _sha256(path) for path in draft.iterdir() if path.name not in known}
@@ -125,8 +126,23 @@ class Store:
             generation=fence.generation,
             sha256=dict(sorted((known | others).items())),
         )
+        self._share_frozen(draft, marker)
         _write(draft / layout.MARKER, marker.model_dump_json(indent=2))
         _sync(draft)
+
+    def _share_frozen(self, draft: Path, marker: layout.Marker) -> None:
+        """The earlier file is read again, so that damage to it spreads to no new checkpoint."""
+        names = [name for name in marker.sha256 if name.startswith(frozen.PREFIX)]
+        if not (names and (earlier := next(iter(self.folders().values()), None))):
+            return
+
+        def share(name: str) -> None:
+            with contextlib.suppress(OSError):  # it has no such file, or links are not supported
+                if _sha256(earlier / name) == marker.sha256[name]:
+                    (link := draft / f"{name}.link").hardlink_to(earlier / name)
+                    link.replace(draft / name)
+
+        side_by_side(share, names, threads=_HASHING_THREADS)
 
     def _prune(self, newest: int) -> None:
         folders, times = self.folders(), {}

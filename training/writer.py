@@ -205,6 +205,7 @@ class Writer:
         )
 
     def _store(self, contents: Contents) -> Path:
+        self.store.weights = self.weights
         if isinstance(contents, Scattered):
             contents.weights = self.weights
         elif spoiled := numbers.spoiled(contents.tensors, self.weights):
