@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from regrow.core import checkpoint as layout
+from regrow.core import recovery
 from regrow.core.errors import BadInput, ServerError
 from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec
@@ -87,7 +88,8 @@ def _stop_all(folders: list[JobFolder], command: str, *, force: bool) -> bool:
         elif folder in running:
             status = read_status(folder)
             line = f"{folder.name} {status.state}: {status.reason}"
-            if status.state == "failed" and not force:
+            lost = recovery.unsaved(errands.state_of(folder.name))
+            if status.state == "failed" and lost and not force:
                 problems.append(line)
             else:
                 print(printable(line))
@@ -108,7 +110,9 @@ def _lost_by_orphans(folder: JobFolder) -> list[str]:
         with source.explained():
             saved = max(source.places(), default=0)
         if saved < reached:
-            newest = f"its newest checkpoint is of step {saved}" if saved else "has no checkpoint"
+            newest = (
+                f"its newest checkpoint is of step {saved}" if saved else "it has no checkpoint"
+            )
             rescued = sorted(folder.output.glob(f"{layout.RESCUED}/step-*"))
             where = f" A later one is in {rescued[-1]}." if rescued else ""
             return [f"Error: {folder.name} had reached step {reached}, but {newest}.{where}"]
