@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from regrow.core.kubernetes_volumes import submitted_cautions
 from regrow.core.signal_table import ONLY_HARDWARE
 from regrow.core.spec import JobSpec
 from regrow.core.units import format_seconds
@@ -34,4 +33,3 @@ def cautions(spec: JobSpec) -> Iterator[str]:
         yield f"env.{name} is 0, so a rank that waits may not be told from one that hangs"
     if any(map(PurePath(spec.checkpoints.path or "").is_relative_to, _IN_MEMORY)):
         yield "checkpoints.path is in memory, so no checkpoint outlives a reboot"
-    yield from submitted_cautions(spec)

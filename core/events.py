@@ -458,6 +458,8 @@ class CheckpointFailed(Reported):
     kind: Literal["checkpoint_failed"] = "checkpoint_failed"
     step: int
     error: str
+    stage: Literal["retrying", "given_up"] | None = None  # of a save with none to follow it
+    kept_in: str | None = None  # the other place that has it
 
 
 class CheckpointSkipped(Decision, Reported):

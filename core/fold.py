@@ -319,7 +319,8 @@ def _resized(state: JobState, event: ev.Resized) -> JobState:
 @_on(ev.GenerationStarted)
 def _generation_started(state: JobState, event: ev.GenerationStarted) -> JobState:
     generation = Generation(event.generation, event.procs_per_node, event.time)
-    return replace(state, phase="resuming", generation=generation)
+    unsaved = state.unsaved and state.unsaved.model_copy(update={"stage": None})
+    return replace(state, phase="resuming", generation=generation, unsaved=unsaved)
 
 
 @_on(ev.WorkersStarted)
@@ -397,6 +398,8 @@ def _worker_finished(state: JobState, event: ev.WorkerFinished) -> JobState:
 @_on(ev.GenerationEnded)
 def _generation_ended(state: JobState, event: ev.GenerationEnded) -> JobState:
     state = replace(state, phase="detecting", step=max(state.step, event.step), resize=None)
+    if state.unsaved and state.unsaved.stage == "retrying":  # its writer may be the one lost
+        state = replace(state, unsaved=state.unsaved.model_copy(update={"stage": None}))
     if state.incident is None:
         sign = state.generation.signs[0]
         began = sign.time - sign.silent_seconds
@@ -436,11 +439,17 @@ def _checkpoint_saved(state: JobState, event: ev.CheckpointSaved) -> JobState:
     if is_from_here and newest and restored and event.step <= restored.step < newest.step:
         return state  # late word of a save from before this generation
     state = replace(state, start_from=None) if state.generation.read_back else state
-    return replace(state, checkpoint=event, unsaved=None, step=max(state.step, event.step))
+    unsaved = state.unsaved
+    if not (unsaved and unsaved.step > event.step and unsaved.time >= state.generation.began):
+        unsaved = None
+    return replace(state, checkpoint=event, unsaved=unsaved, step=max(state.step, event.step))
 
 
 @_on(ev.CheckpointFailed)
 def _checkpoint_failed(state: JobState, event: ev.CheckpointFailed) -> JobState:
+    earlier = state.unsaved
+    if earlier and earlier.kept_in and earlier.step >= event.step and not event.kept_in:
+        event = event.model_copy(update={"step": earlier.step, "kept_in": earlier.kept_in})
     return replace(state, unsaved=event)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from regrow.core import pool, scaling
 from regrow.core.kubernetes_spec import Json
-from regrow.core.kubernetes_volumes import lasts
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.core.survey import Finding
@@ -134,8 +133,6 @@ def give_way(state: JobState, spec: JobSpec, low: Collection[str], now: float) -
     if state.phase != "training" or state.resize or state.closing:
         return None
     if state.having("requested") or pool.requests(state, spec, now):  # the next pod makes up for it
-        return None
-    if len(state.members) == 1 and not lasts(spec):  # a lone node hands over through storage
         return None
     sound = [node.id for node in state.having("joined", "admitted") if not node.warning]
     weak = [node for node in state.members if node in low and node in sound]

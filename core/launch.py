@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from regrow.core import scaling
+from regrow.core import recovery, scaling
 from regrow.core.messages import Address, Assign, Plan, Retraining, Vault
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
@@ -41,6 +41,8 @@ def plan_for(
         shared_machine=not spec.own_machines,
         overrides=scaling.overrides(spec, len(state.members)),
         began_fresh=state.began_fresh,
+        save_seconds=recovery.save_seconds(state, spec),
+        disks_last=spec.provider.kind in ("local", "slurm", "launch"),
         checkpoint_step=state.checkpoint.step if state.checkpoint else 0,
         checkpoint_seconds=state.checkpoint.seconds if state.checkpoint else None,
         began=state.started.time,

@@ -88,6 +88,9 @@ class Plan(Model):
     shared_machine: bool = False  # so time spent waiting for a CPU is not a node's own
     behind: str | None = None  # the S3 prefix to which the agent copies `checkpoints.path`
     began_fresh: bool = False
+    save_seconds: float = 0.0  # for which a last save is tried
+    disks_last: bool = False  # the nodes' own disks outlive the job
+    fetched_to: str | None = None  # where the controller puts `output_dir`, if that is mirrored
     checkpoint_step: int = 0
     checkpoint_seconds: float | None = None  # what it took to save
     began: float = 0.0  # this run
@@ -220,6 +223,8 @@ class Save(Model):
     rank: int
     redo_step: int | None = None
     saved_step: int = 0
+    last: bool = True  # the job is ending, so the state is held while the store fails
+    patient: bool = True  # or else each place is tried once
     own_loop: bool = False  # so it is for the agent to do, from what is in the vaults
     vaults: list[Vault] | None = None  # that can still be reached, if the controller is there
 

@@ -98,7 +98,11 @@ _SENTENCES: dict[type[ev.Event], Callable[[Any], str]] = {
     ev.Diagnosed: lambda e: f"fault: {e.reason}",
     ev.Recovered: _recovered,
     ev.CheckpointSaved: _saved,
-    ev.CheckpointFailed: lambda e: f"step {e.step} could not be saved: {e.error}",
+    ev.CheckpointFailed: lambda e: (
+        f"step {e.step} could not be saved: {e.error}"
+        + (". It is held, and the save is tried again" if e.stage == "retrying" else "")
+        + (f". It is in {e.kept_in} instead" if e.kept_in else "")
+    ),
     ev.StopRequested: lambda e: f"{'stopping at once' if e.force else 'stopping'}: {e.reason}",
     ev.JobEnded: lambda e: f"{e.outcome}{f' at step {e.step}' if e.step else ''}: {e.reason}",
 }

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from regrow.core import recovery
 from regrow.core.state import JobState, Node
 
 State = Literal[
@@ -16,6 +17,8 @@ def state_of(job: JobState, *, controlled: bool) -> State:
         return "failed" if job.ended.outcome == "refused" else job.ended.outcome
     if not controlled:
         return "failed"
+    if recovery.awaited_save(job):
+        return "waiting"
     if job.phase == "training":
         return "training"
     if (job.waiting and job.members) or (not job.members and job.delay):

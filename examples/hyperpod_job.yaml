@@ -12,9 +12,11 @@ spec:
     - replicas: ${NUM_NODES}
       template:
         spec:
+          volumes: [{name: shared, persistentVolumeClaim: {claimName: shared}}]
           containers:
             - name: main
               image: ${IMAGE}  # with Regrow installed, and this folder at /examples
+              volumeMounts: [{name: shared, mountPath: /shared}]  # for the checkpoints
               command: [bash, -c]
               args:
                 - |

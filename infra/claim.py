@@ -17,14 +17,22 @@ from regrow.core.command import recipe_in, same_command
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.fold import apply, fold
+from regrow.core.kubernetes_volumes import require_lasting
 from regrow.core.messages import Retraining
 from regrow.core.recipe_spec import differences
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.core.succession import taking_over
 from regrow.core.units import count
-from regrow.infra import inputs, journal, live, specs, takeover
-from regrow.infra.catalog import Catalog, Contents, FolderCatalog, marker_of, open_catalog
+from regrow.infra import inputs, journal, live, ownership, specs, takeover
+from regrow.infra.catalog import (
+    Catalog,
+    Contents,
+    FolderCatalog,
+    marker_of,
+    open_catalog,
+    prune_runs,
+)
 from regrow.infra.home import JobFolder, home, make_folder, replace_file, sent_jobs, take_lock
 from regrow.infra.identity import Post
 from regrow.infra.kubernetes import storage as in_pods
@@ -92,6 +100,8 @@ def claim(
             replace_file(folder.spec, spec.model_dump_json(indent=2))
         else:
             spec, post = lookup.checked(lookup.completed(spec)), None
+            if succession != "pool":  # which stores nothing
+                require_lasting(spec)
             opening = _open(spec, folder, before, resume=resume, fresh=fresh, start_from=start_from)
         writer = journal.Writer(folder.journal, reader.offset)
     except BaseException:
@@ -160,7 +170,9 @@ def _open(
     if not (resume or source):
         _refuse_changed_command(spec, before.started or owner)
         _refuse_changed_result(folder, before, changed)
+        ownership.require_same_run(spec, stored, before.started)
     catalog.prepare()
+    epoch = ownership.acquire(spec, stored, max(before.epoch, stored.epoch) + 1)
     if folder.post.exists() and folder.journal.exists():
         journal.seize(folder.journal)
     try:
@@ -180,7 +192,7 @@ def _open(
         time=time.time(),
         name=spec.name,
         run_id=earlier.run_id if earlier else uuid.uuid4().hex,
-        epoch=max(before.epoch, stored.epoch) + 1,
+        epoch=epoch,
         command=spec.command,
         workdir=spec.workdir,
         nodes=spec.nodes,
@@ -301,4 +313,5 @@ def _set_aside(folder: JobFolder, spec: JobSpec, catalog: Catalog) -> str:
     if begun or (inside and catalog.read().places):
         shelf = make_folder(home() / "set-aside", "REGROW_HOME")
         places.append(str(folder.path.rename(shelf / f"{folder.name}-{stamp}")))
+        prune_runs(shelf, folder.name)
     return " and ".join(filter(None, [*places, catalog.set_aside(stamp)]))

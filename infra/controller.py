@@ -29,7 +29,7 @@ from regrow.core.errors import BadInput
 from regrow.core.fold import apply
 from regrow.core.kubernetes_volumes import submitted_output
 from regrow.core.state import JobState
-from regrow.infra import curve, history, live, logs, processes
+from regrow.infra import curve, history, live, logs, ownership, processes
 from regrow.infra.agent.settings import Dial
 from regrow.infra.claim import Claim
 from regrow.infra.coordinator import Coordinator
@@ -100,6 +100,7 @@ class Controller:
         self._files = threading.Thread(target=self._tend_files, daemon=True)
         self._files.start()
         self._sender = Sender(claim, self.record) if self.spec.metrics.sinks else None
+        self._renewal = ownership.Renewal(self.spec, self.record)
         if not claim.post:
             self._caution()
 
@@ -227,6 +228,7 @@ class Controller:
                 self.folder.post.unlink(missing_ok=True)
                 self._release_all()
                 self._fetch_output()
+            self._renewal.end(release=release and not self._deposed)
             if self._sender:
                 self._write_files()
                 self._sender.finish()

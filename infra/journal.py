@@ -1,11 +1,13 @@
 """A job's events, as append-only JSON Lines."""
 
+import contextlib
 import errno
 import json
 import operator
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
@@ -18,6 +20,7 @@ from regrow.core.errors import BadInput
 
 KINDS = [one for one in vars(ev).values() if "kind" in getattr(one, "model_fields", ())]
 _ANY_EVENT: Any = Annotated[reduce(operator.or_, KINDS), Field(discriminator="kind")]
+_RESERVE_BYTES = 2**18
 _OPENING = (ev.JobStarted, ev.TakenOver)
 _EVENT: TypeAdapter[ev.Event] = TypeAdapter(_ANY_EVENT, config=ConfigDict(defer_build=True))
 
@@ -103,17 +106,24 @@ class Writer:
         os.ftruncate(self._descriptor, whole_bytes)
         self._unwritten = b""
         self._dirty = False
+        # Given back when the disk is full, so that the journal can still say so.
+        self._reserve = tempfile.TemporaryFile(dir=path.parent, buffering=0)  # noqa: SIM115
+        with contextlib.suppress(OSError):
+            self._reserve.write(os.urandom(_RESERVE_BYTES))  # zeros might be compressed
 
     def append(self, event: ev.Event) -> None:
         failing = bool(self._unwritten)
         self._unwritten += event.model_dump_json().encode() + b"\n"
-        try:
-            while self._unwritten:
-                written = os.write(self._descriptor, self._unwritten)
-                self._unwritten, self._dirty = self._unwritten[written:], True
-        except OSError as error:  # a full disk must not end the job; the next append tries again
-            if not failing:
-                print(f"Cannot write {self._path}: {error.strerror}", file=sys.__stderr__)
+        for last_try in (False, True):
+            try:
+                while self._unwritten:
+                    written = os.write(self._descriptor, self._unwritten)
+                    self._unwritten, self._dirty = self._unwritten[written:], True
+            except OSError as error:  # a full disk must not end the job; the next append goes on
+                with contextlib.suppress(OSError):
+                    self._reserve.truncate(max(self._reserve.seek(0, os.SEEK_END) - 2**13, 0))
+                if last_try and not failing:
+                    print(f"Cannot write {self._path}: {error.strerror}", file=sys.__stderr__)
 
     @property
     def superseded(self) -> bool:
@@ -131,3 +141,4 @@ class Writer:
 
     def close(self) -> None:
         os.close(self._descriptor)
+        self._reserve.close()

@@ -1,7 +1,9 @@
 """What `regrow status` knows, from the job's files alone."""
 
+from regrow.core import recovery
 from regrow.core.fold import fold
 from regrow.core.model import Model
+from regrow.core.narrate import narrate
 from regrow.core.state import JobState
 from regrow.core.status import Role, State, role_of, state_of
 from regrow.infra import journal, live
@@ -105,6 +107,8 @@ def _reason(job: JobState, *, controlled: bool) -> str | None:
         return job.ended.reason
     if not controlled:
         return "its controller is gone, and its nodes may still train. Run it again to take over."
+    if awaited := recovery.awaited_save(job):
+        return narrate(awaited)
     if job.stop:
         return f"stopping: {job.stop.reason}"
     resizing = job.resize and f"resizing: {job.resize.plan.reason}"

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -75,6 +76,7 @@ class Worker:
                         self._writer.wait()
                     case msg.Dismiss() if self._returned_from:
                         self._returned_from.dismissed()
+                        self._save_unfinished_loop(self._returned_from)
                         self._close_group()
                         return self._result
                     case msg.Halt():
@@ -91,11 +93,20 @@ class Worker:
     def _save(self, order: msg.Save) -> None:
         if not (self._writer and self._plan):
             return
+        save: Callable[..., None] = self._writer.save
+        if order.last:
+            save = partial(self._writer.save_last, patient=order.patient)
         if self._held:
-            self._writer.save(self._held)
+            save(self._held)
         elif scattered := newest_in_vaults(self._plan, order):
-            self._writer.save(scattered)
+            save(scattered)
         self._writer.wait()
+
+    def _save_unfinished_loop(self, host: SupervisedHost) -> None:
+        """The function may return from the middle of a step, or keep the loop's iterator open."""
+        holds = self._held or self._step_in_vaults
+        if holds and host.rank == 0 and self._writer and not self._writer.has_result:
+            self._save(msg.Save(rank=0))
 
     def _on_order(self, order: msg.WorkerOrder) -> None:
         """Runs in the link's thread, while the main one may be anywhere in the user's code."""

@@ -45,7 +45,7 @@ class Custody:
         """For a script with its own loop, whose workers may have been ended in any way."""
         newest = max((label.key.step for _, label in self._slots.listing()), default=0)
         if newest > order.saved_step:
-            answer = await self._fork_scribe(vm.WriteAll(plan=plan, save=order))
+            answer = await self._fork_scribe(vm.WriteAll(plan=plan, save=order), report)
             if answer.error:
                 report(ev.CheckpointFailed(step=newest, error=answer.error))
             elif answer.saved:
@@ -63,13 +63,17 @@ class Custody:
     def _write(self, request: vm.Writing) -> vm.Answer:
         return asyncio.run_coroutine_threadsafe(self._fork_scribe(request), self._loop).result()
 
-    async def _fork_scribe(self, request: vm.Writing) -> vm.Answer:
+    async def _fork_scribe(
+        self, request: vm.Writing, report: Callable[[ev.Report], None] = lambda _: None
+    ) -> vm.Answer:
         """In the agent it could hold up the heartbeats, and in a worker the steps."""
         if isinstance(request, vm.WriteAll):  # which comes without it
             request = vm.with_vault_key(request, self.key)
         child = self._template.fork(Errand(scribe=True))
         heard: list[msg.WorkerMessage] = []
-        child.on_message = heard.append
+        child.on_message = lambda one: (
+            report(one) if isinstance(one, ev.Report) else heard.append(one)
+        )
         child.send(msg.Dictation(key=self.key, text=request.model_dump_json()))
         code = await child.exit_code
         if heard and isinstance(heard[0], msg.Dictation):

@@ -184,7 +184,9 @@ class Agent:
 
     async def _save(self, order: msg.Save) -> None:
         await self._have_saved(order)
-        if self._storage:
+        if self._storage and order.last:
+            await self._storage.settle_last(self._upload_seconds if order.patient else 0)
+        elif self._storage:
             await self._storage.settle(self._upload_seconds)
 
     async def _have_saved(self, order: msg.Save) -> None:
@@ -212,11 +214,8 @@ class Agent:
         """The node is released once the job has succeeded, so its files must be safe by then."""
         await self._log_watch.catch_up()
         await self._uplink.outlet.flush(_LAST_OUTPUT_SECONDS)
-        if self._storage and (problem := await self._storage.settle(self._upload_seconds)):
-            error = (
-                f"the job has finished, but its last files are not in S3: {problem.rstrip('.')}. "
-                "Run it again to go on from the newest checkpoint that is"
-            )
+        if self._storage and (problem := await self._storage.settle_last(self._upload_seconds)):
+            error = f"the job has finished, but its last files are not in S3: {problem.rstrip('.')}"
             self._uplink.send(
                 ev.WorkerFailed(
                     generation=finished.generation,

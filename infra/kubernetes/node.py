@@ -20,6 +20,7 @@ from regrow.core.kubernetes_pods import (
     container_of,
 )
 from regrow.core.spec import JobSpec
+from regrow.infra import ownership
 from regrow.infra.agent.joining import join
 from regrow.infra.agent.settings import Dial
 from regrow.infra.catalog import FolderCatalog
@@ -57,6 +58,7 @@ def check_store(spec: JobSpec) -> None:
             f"checkpoints.path: {spec.checkpoints.path} holds checkpoints of the job {owner}, and "
             "two jobs would delete each other's. Name another folder."
         )
+    ownership.acquire_from_pod(spec)
 
 
 def _become_agent() -> NoReturn:

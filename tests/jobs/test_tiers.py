@@ -142,15 +142,3 @@ def test_the_first_step_after_a_recovery_has_a_snapshot_at_any_interval(site):
     job.assert_faults_fired()
     assert restores(job) == [("memory", 5), ("memory", 6)]
     assert_undisturbed(job)
-
-
-@pytest.mark.soak
-def test_a_job_whose_last_checkpoint_fails_says_so_and_so_does_the_export(site):
-    job = sharded_job(site, ENDLESS, nodes=2).start()
-    job.until_training()
-    (job.folder / "checkpoints" / ".fence").unlink()
-    (job.folder / "checkpoints" / ".fence").mkdir()
-    job.finish()
-    assert "could not be saved: the newest checkpoint is of step 1" in job.status()["reason"]
-    said = site.regrow("export", "job", "-o", "model.safetensors").stderr
-    assert "its newest checkpoint is of step 1" in said

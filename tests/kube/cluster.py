@@ -132,7 +132,10 @@ class Cluster:
 
     def provider(self, container=None, pod=None, **keys):
         main = {"name": "main", "image": "regrow", "resources": {"limits": {GPU: 1}}}
-        spec = {"containers": [main | (container or {})], **(pod or {})}
+        home = str(self.folder / "home")  # so that the checkpoints outlive the pods
+        main["volumeMounts"] = [{"name": "home", "mountPath": home}]
+        volumes = [{"name": "home", "hostPath": {"path": home}}]
+        spec = {"containers": [main | (container or {})], "volumes": volumes, **(pod or {})}
         return {"kind": "kubernetes", "template": {"spec": spec}, "status_interval": 0.2, **keys}
 
     def on_the_volume(self):

@@ -46,7 +46,7 @@ def test_a_preemption_shrinks_the_job_and_the_bits_are_the_same(cluster, kubelet
     job.assert_undisturbed_result()
     job.assert_no_step_redone()
     assert (job.sizes(), job.events("diagnosed")) == ([(3, 2)], [])
-    assert "are LOST when the pods end" in notices(job)
+    assert "That is a hostPath" in notices(job)
     cluster.assert_all_given_back()
 
 

@@ -36,9 +36,11 @@ spec:
     - replicas: $NUM_NODES
       template:
         spec:
+          volumes: [{{name: home, hostPath: {{path: $REGROW_HOME}}}}]
           containers:
             - name: main
               image: regrow
+              volumeMounts: [{{name: home, mountPath: $REGROW_HOME}}]
               env: [{{name: HF_TOKEN, value: {SECRET}}}]
               command: [bash, -c]
               args:

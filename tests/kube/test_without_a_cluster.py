@@ -94,7 +94,7 @@ def test_where_checkpoints_go_and_whether_they_last(
     spec = lookup.completed(load(provider=own, checkpoints={"path": path}))
     assert spec.checkpoints.path.endswith(result)
     assert volumes.storage_of(spec) == storage
-    assert ("LOST" in volumes.explain_storage(spec, "1")) == (storage in ("pod", "container"))
+    assert volumes.lasts(spec) == (storage not in ("pod", "container"))
     assert lookup.completed(spec) == spec
 
 
