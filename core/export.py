@@ -4,13 +4,25 @@ import json
 import re
 from collections.abc import Mapping
 
+from regrow.core.model import Model
+from regrow.core.recipe_spec import LoraSpec
 from regrow.core.registry import WEIGHTS
 
 SUFFIX = ".safetensors"
 INDEX = f"{WEIGHTS}.index.json"
+CONFIG = "config.json"
+ARCHITECTURE = "regrow.architecture"  # the key of `run.state` under which a recipe keeps it
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 Spread = dict[str, list[str]]  # the keys in each file
+
+
+class Architecture(Model):
+    """What a recipe's checkpoint needs beside its tensors to become a model on any machine."""
+
+    format: int = 1
+    config: str  # the text of config.json
+    lora: LoraSpec | None = None
 
 
 def spread(sizes: Mapping[str, int], most_bytes: int) -> Spread:

@@ -241,6 +241,11 @@ def _divisor(number: int, least: int) -> int:
     return next((one for one in range(least, number) if number % one == 0), number)
 
 
+def requirements(names: list[str]) -> str:
+    """As pip takes them in a shell."""
+    return " ".join(f"'{name}>={RECIPE_LIBRARIES[name]}'" for name in names)
+
+
 def must_be_a_path(key: str, value: str) -> bool:
     """As opposed to what could be a model's name on the hub."""
     is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", value) and not value.endswith(".json")

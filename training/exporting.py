@@ -1,5 +1,6 @@
 """A checkpoint's weights as safetensors, read one file's worth at a time."""
 
+import importlib.util
 import math
 import warnings
 from collections.abc import Sequence
@@ -13,7 +14,9 @@ from safetensors.torch import save_file
 
 from regrow.core import checkpoint as layout
 from regrow.core.errors import BadInput
-from regrow.core.export import DTYPES
+from regrow.core.export import ARCHITECTURE, DTYPES, Architecture
+from regrow.core.model import read_versioned
+from regrow.core.recipe_spec import RECIPE_LIBRARIES, requirements
 from regrow.training import unpickling
 from regrow.training.encoding import Tensors, dtype_named
 from regrow.training.snapshot import Head
@@ -46,6 +49,24 @@ class Weights:
                 f"The checkpoint of step {head.step} has no tensor under `model`. It has: "
                 f'{parts or "none at all":.200}. Save the weights under the key "model".'
             )
+        self._merged: Tensors = {}
+        self.config: str | None = None  # a recipe's config.json
+        if architecture := _architecture_in(head):
+            self.config = architecture.config
+            if architecture.lora:
+                self._merge(architecture)
+
+    def _merge(self, architecture: Architecture) -> None:
+        if absent := [name for name in RECIPE_LIBRARIES if not importlib.util.find_spec(name)]:
+            raise BadInput(
+                f"The checkpoint has LoRA adapters, and merging them needs {', '.join(absent)}, "
+                f"which this Python does not have. Run: pip install {requirements(absent)}"
+            )
+        from regrow.training.recipes.exporting import merge_saved
+
+        saved = self._read(list(self._stored), convert=False)
+        self._merged, self.config = merge_saved(architecture, saved)
+        self._stored = {key: (one.dtype, list(one.shape)) for key, one in self._merged.items()}
 
     def sizes(self) -> dict[str, int]:
         """In bytes, as they will be written."""
@@ -78,6 +99,8 @@ class Weights:
         for key in keys:
             dtype, shape = self._stored[key]
             tensors[key] = torch.empty(shape, dtype=self._converted(dtype) if convert else dtype)
+        if self._merged:
+            return {key: one.copy_(self._merged[key]) for key, one in tensors.items()}
         try:
             dcp.load({"model": tensors}, storage_reader=self._reader, no_dist=True)
         except dcp.CheckpointException as error:  # not an Exception, and it wraps Ctrl-C too
@@ -95,6 +118,15 @@ class Weights:
                 f"--dtype {name}: `{key}` holds {lost[0].item():g}, which would become infinite. "
                 "Choose a type with a wider range, or leave --dtype out."
             )
+
+
+def _architecture_in(head: Head) -> Architecture | None:
+    if (text := head.values.now.get(ARCHITECTURE)) is None:
+        return None
+    try:
+        return read_versioned(Architecture, str(text).encode(), layout.HEAD, "architecture")
+    except ValidationError:
+        raise Unreadable(f"the architecture in {layout.HEAD} cannot be read") from None
 
 
 def _open(checkpoint: Path) -> dcp.StorageReader:

@@ -9,7 +9,7 @@ import torch
 from accelerate import init_empty_weights
 
 from regrow.core.errors import BadInput
-from regrow.core.recipe_spec import RecipeSpec
+from regrow.core.recipe_spec import LoraSpec, RecipeSpec
 from regrow.training.recipes import hub
 
 
@@ -20,11 +20,7 @@ class Blueprint:
     bf16: bool = False
 
     def empty(self) -> Any:
-        """Its parameters are on the meta device. Its buffers are real, as no state holds some."""
-        with init_empty_weights(include_buffers=False):
-            model = hub.untrained(self.config, self._dtype)
-        model.tie_weights()  # each parameter was made anew on its way to that device
-        return self._adapted(model)
+        return self._adapted(empty_model(self.config, self._dtype))
 
     def initial(self) -> Any:
         torch.manual_seed(self.recipe.seed)
@@ -38,20 +34,31 @@ class Blueprint:
         return torch.bfloat16 if self.bf16 and self.recipe.lora else torch.float32
 
     def _adapted(self, model: Any) -> Any:
-        if not (lora := self.recipe.lora):
-            return model
-        settings = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=lora.rank,
-            lora_alpha=lora.alpha,  # type: ignore[arg-type]
-            lora_dropout=lora.dropout,
-            target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets,
-            revision=self.recipe.revision,
-        )
-        _require_targets(model, lora.targets)
-        with hub.as_bad_input("recipe.lora", "Change `targets`."), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sees to it, and says so
-            return peft.get_peft_model(model, settings)
+        lora = self.recipe.lora
+        return adapted(model, lora, self.recipe.revision) if lora else model
+
+
+def empty_model(config: hub.Config, dtype: torch.dtype) -> Any:
+    """Its parameters are on the meta device. Its buffers are real, as no state holds some."""
+    with init_empty_weights(include_buffers=False):
+        model = hub.untrained(config, dtype)
+    model.tie_weights()  # each parameter was made anew on its way to that device
+    return model
+
+
+def adapted(model: Any, lora: LoraSpec, revision: str | None = None) -> Any:
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets,
+        revision=revision,
+    )
+    _require_targets(model, lora.targets)
+    with hub.as_bad_input("recipe.lora", "Change `targets`."), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sees to it, and says so
+        return peft.get_peft_model(model, settings)
 
 
 def _require_targets(model: Any, targets: list[str]) -> None:

@@ -4,15 +4,14 @@ import importlib.util
 import sys
 
 from regrow.core.errors import BadInput
-from regrow.core.recipe_spec import RECIPE_LIBRARIES, RecipeSpec
+from regrow.core.recipe_spec import RECIPE_LIBRARIES, RecipeSpec, requirements
 
 
 def main(text: str) -> None:
     if absent := [name for name in RECIPE_LIBRARIES if not importlib.util.find_spec(name)]:
-        wanted = " ".join(f"'{name}>={RECIPE_LIBRARIES[name]}'" for name in absent)
         raise BadInput(
             f"recipe: needs {', '.join(absent)}, which this node does not have. "
-            f"Add to the job's `setup`: pip install {wanted}"
+            f"Add to the job's `setup`: pip install {requirements(absent)}"
         )
     from regrow.training.recipes import fitting
 

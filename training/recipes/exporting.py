@@ -1,11 +1,15 @@
 """A recipe's result, as folders that `from_pretrained` loads."""
 
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from regrow.core.export import Architecture
 from regrow.training.recipes import hub
-from regrow.training.recipes.blueprint import Blueprint
+from regrow.training.recipes.blueprint import Blueprint, adapted, empty_model
 from regrow.training.recipes.spreading import Weights
 
 
@@ -14,15 +18,47 @@ def export(
 ) -> list[Path]:
     recipe, model, folders = blueprint.recipe, blueprint.empty(), []
     model.load_state_dict(weights, assign=True)
-    model.tie_weights()
     if recipe.lora:
         # Left to decide whether the embeddings were resized, peft would ask the hub.
         folders.append(_save(model, tokenizer, output / "adapter", save_embedding_layers=False))
         if not recipe.lora.merge:
             return folders
-        model = model.merge_and_unload()
+        model = _merged(model)
+    else:
+        model.tie_weights()
     model.generation_config = hub.generation_settings(recipe) or model.generation_config
     return [_save(model, tokenizer, output / "model"), *folders]
+
+
+def describe(blueprint: Blueprint, model: Any) -> str:
+    lora = blueprint.recipe.lora
+    config = hub.config_text(model.get_base_model() if lora else model)
+    return Architecture(config=config, lora=lora).model_dump_json()
+
+
+def merge_saved(architecture: Architecture, weights: Weights) -> tuple[Weights, str]:
+    """A checkpoint's tensors with their adapters merged in, and the config that goes with them."""
+    assert architecture.lora
+    base = empty_model(hub.config_from(architecture.config), torch.float32)
+    model = adapted(base, architecture.lora)
+    with hub.as_bad_input("The checkpoint's adapters", "Use the peft that trained them."):
+        model.load_state_dict(weights, assign=True)
+    model = _merged(model)
+    return model.state_dict(), hub.config_text(model)
+
+
+def _merged(model: Any) -> Any:
+    """Tied weights come here as copies, and stay apart if an adapter has changed either."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+        model = model.merge_and_unload()
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    if outputs is not None and not inputs.weight.equal(outputs.weight):
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+    else:
+        model.tie_weights()
+    return model
 
 
 def _save(model: Any, tokenizer: hub.Tokenizer | None, folder: Path, **options: bool) -> Path:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from regrow import Run, Step, long_section, resilient
 from regrow.core.errors import BadInput
+from regrow.core.export import ARCHITECTURE
 from regrow.core.recipe_spec import Layout, RecipeSpec
 from regrow.core.units import count
 from regrow.training.recipes import exporting, hub, samples, spreading
@@ -55,7 +56,9 @@ def fit(run: Run, prepared: Prepared) -> None:
         pin_memory=True,
     )
     total, loss_of = recipe.total_steps(len(data)), partial(_loss, wrapped, blueprint)
+    architecture = run.state[ARCHITECTURE] = exporting.describe(blueprint, model)
     for step in run.steps(total, data=data, model=wrapped, optimizer=optimizer):
+        run.state[ARCHITECTURE] = architecture  # a recipe that was changed wins over the saved one
         if recipe.evaluates_after(run.step, total):
             _evaluate(run, prepared, loss_of)
         optimizer.zero_grad()
@@ -177,7 +180,8 @@ def _export(
     if run.rank == 0:
         with long_section():
             folders = exporting.export(blueprint, weights, tokenizer, run.output_dir)
-        metrics = json.dumps({"steps": run.step, **run.state}, indent=2)
+        scores = {key: value for key, value in run.state.items() if key != ARCHITECTURE}
+        metrics = json.dumps({"steps": run.step, **scores}, indent=2)
         (run.output_dir / "metrics.json").write_text(f"{metrics}\n", encoding="utf-8")
         _say(run, *(f"wrote {folder}" for folder in folders))
 

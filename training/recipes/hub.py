@@ -2,7 +2,9 @@
 
 import copy
 import difflib
+import json
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +13,13 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.utils.quantization_config import Mxfp4Config
 
 from regrow.core.errors import BadInput
+from regrow.core.export import CONFIG
 from regrow.core.recipe_spec import BYTE_TOKENIZER, RecipeSpec
 from regrow.core.text import decode, one_line
 
@@ -132,6 +135,26 @@ def make_config(recipe: RecipeSpec, stored: dict[str, Any], tokenizer: Tokenizer
         )
     config.name_or_path = recipe.model or ""
     return config
+
+
+def config_text(model: Any) -> str:
+    """It names no type, so that a loader takes that of the weights beside it."""
+    settings = json.loads(model.config.to_json_string(), object_hook=_portable)
+    return json.dumps(settings | {"architectures": [type(model).__name__]}, indent=2)
+
+
+def config_from(text: str) -> Config:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        as_bad_input("The checkpoint's config does not load", "Upgrade transformers."),
+    ):
+        Path(folder, CONFIG).write_text(json.dumps(json.loads(text, object_hook=_portable)))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _portable(settings: dict[str, Any]) -> dict[str, Any]:
+    """An implementation may name a kernel on the hub, and a checkpoint must run no code."""
+    return {k: v for k, v in settings.items() if k != "dtype" and "_implementation" not in k}
 
 
 def _did_you_mean(word: str, known: list[str]) -> str:
