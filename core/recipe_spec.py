@@ -196,6 +196,11 @@ class RecipeSpec(Section):
                 if one and not is_s3(one) and (key, one) != ("tokenizer", BYTE_TOKENIZER):
                     yield key, one
 
+    @property
+    def evaluates_on_a_split(self) -> bool:
+        """If `data` has one for that. A share that the recipe names comes first."""
+        return self.held_out == RecipeSpec.model_fields["held_out"].default
+
     def held_out_of(self, samples: int) -> int:
         """At least one sample is left to train on."""
         wanted = math.ceil(samples * (_percent(self.held_out) or 0) / 100)

@@ -9,6 +9,7 @@ import pytest
 
 from regrow.core.errors import BadInput
 from regrow.core.recipe_spec import RecipeSpec
+from regrow.training import remote
 from regrow.training.recipes import fitting, samples, tokenizing
 from tiny_recipes import TEXT, tiny, write_lines
 
@@ -128,7 +129,7 @@ def test_a_bad_line_is_named_by_file_and_number(line, said):
 @pytest.mark.parametrize(
     ("name", "content", "keys", "said"),
     [
-        ("a.csv", b"a,b", {}, "does not say what is in it"),
+        ("a.csv", b"a,b", {}, "a.csv cannot be read. A name must end in"),
         ("a.txt", b"", {}, "gives no sample. It is empty"),
         ("a.txt", "wide".encode("utf-16")[:-1], {}, "a.txt starts as UTF-16 text"),
         ("a.jsonl.gz", gzip.compress(GOOD * 9)[:-9], {}, r"a.jsonl.gz, line \d+: cannot be read"),
@@ -153,6 +154,13 @@ def test_token_files_need_no_tokenizer_and_their_ids_are_checked():
         list(prepare("a.bin", config={"vocab_size": 40}, **keys | {"held_out": 0}).datasets[0])
 
 
+def test_a_token_file_that_gives_no_sample_is_reported():
+    for name, tokens in [("a.bin", 5), ("b.bin", 4)]:
+        np.arange(tokens, dtype=np.uint16).tofile(name)
+    [remark] = prepare("*.bin", context=4).datasets.remarks
+    assert remark == f"1 file left out, as shorter than `context`: {Path('b.bin').absolute()}"
+
+
 def test_data_is_tokenized_again_only_when_it_has_changed(monkeypatch):
     fill, filled = tokenizing._fill, []
     monkeypatch.setattr(tokenizing, "_fill", lambda *args: filled.append(fill(*args)))
@@ -164,6 +172,8 @@ def test_data_is_tokenized_again_only_when_it_has_changed(monkeypatch):
 
 @pytest.mark.extended
 def test_lines_are_read_from_s3(aws):
+    remote._client.cache_clear()  # another test's mock has gone
+
     def put(body):
         aws.client("s3").put_object(Bucket="team-bucket", Key="data/a.jsonl", Body=body)
 

@@ -96,9 +96,10 @@ def _build(run: Run, blueprint: Blueprint, datasets: samples.Datasets) -> tuple[
     layout = spreading.choose_layout(blueprint.recipe, model, run)
     _say(run, _describe(model, layout, blueprint, run))
     wrapped = spreading.place(model, layout, run, bf16=blueprint.bf16)
+    _say(run, *datasets.remarks)  # files may have come since the job began
     if not run.resuming:
         sizes = f"{count(len(datasets.training), 'sample')}, and {len(datasets.held_out)} held out"
-        _say(run, sizes, *datasets.remarks)
+        _say(run, sizes)
         with long_section():
             weights = blueprint.initial().state_dict() if run.rank == 0 else None
         spreading.fill(model, weights, layout)

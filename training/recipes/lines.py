@@ -3,7 +3,7 @@
 import gzip
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple, NoReturn
 
 from regrow.core.errors import BadInput
@@ -14,14 +14,16 @@ _FORMS = "A line has `text`, or `prompt` and `completion`, or `messages`."
 _ONE_TO_A_LINE = "Write one whole object on each line, and no list."
 _MESSAGE = 'A message is like {"role": "user", "content": "Hello"}.'
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Where(NamedTuple):
     file: str
     line: int
+    unit: str = "line"
 
     def __str__(self) -> str:
-        return f"{self.file}, line {self.line}"
+        return f"{self.file}, {self.unit} {self.line}"
 
     def refuse(self, problem: str) -> NoReturn:
         raise BadInput(f"{self}: {problem}") from None
@@ -48,8 +50,38 @@ def numbered(name: str, stream: IO[bytes]) -> Iterator[tuple[Where, str]]:
         Where(name, number + 1).refuse(f"cannot be read: {error}. Write the file again.")
 
 
+def records(found: Iterable[tuple[Where, str]]) -> Iterator[tuple[Where, str | Pair | Chat]]:
+    """One on each line, unless the whole file is one JSON array."""
+    rest, before = iter(found), ""
+    for where, line in rest:
+        if not line.strip():
+            before += "\n"
+        elif before.count("\n") == where.line - 1 and line.lstrip().startswith("["):
+            yield from _items(where.file, "".join([before, line, *(more for _, more in rest)]))
+        else:
+            yield where, parse(where, line)
+
+
+def _items(file: str, text: str) -> Iterator[tuple[Where, str | Pair | Chat]]:
+    try:
+        items = json_value(text)
+    except ValueError as error:
+        advice = "Write one array of objects, or one object on each line."
+        raise BadInput(f"{file}: {error}. {advice}") from None
+    for number, item in enumerate(items, start=1):
+        where = Where(file, number, "item")
+        yield where, _interpret(where, item)
+
+
 def parse(where: Where, line: str) -> str | Pair | Chat:
-    record = _load(where, line)
+    return _interpret(where, _load(where, line))
+
+
+def _interpret(where: Where, value: Any) -> str | Pair | Chat:
+    if not isinstance(value, dict):
+        where.refuse(f"is {_show(value)}, and not an object. {_FORMS}")
+    # A table that is saved as JSON Lines has nulls in the columns that a row does not use.
+    record = {key: one for key, one in value.items() if one is not None} or value
     if "messages" in record:
         return _chat(where, _messages(where, record, "messages"), 0, record)
     if "prompt" in record or "completion" in record:
@@ -59,24 +91,22 @@ def parse(where: Where, line: str) -> str | Pair | Chat:
             return _chat(where, prompt + answer, len(prompt), record)
         if "completion" in record or "text" not in record:
             return Pair(_text(where, record, "prompt"), _text(where, record, "completion"))
+    if "text" not in record and "conversations" in record:
+        return _chat(where, _messages(where, record, "conversations"), 0, record)
     if "text" not in record:
         where.refuse(f"has the keys {_show(list(record))}. {_FORMS}")
     return _text(where, record, "text")
 
 
-def _load(where: Where, line: str) -> dict[str, Any]:
+def _load(where: Where, line: str) -> Any:
     if len(line) >= LONGEST_LINE:
         where.refuse(f"has {LONGEST_LINE:,} characters or more. {_ONE_TO_A_LINE}")
     try:
-        record = json_value(line.rstrip("\n"))
+        return json_value(line.rstrip("\n"))
     except ValueError as error:
         if not str(error).startswith("is not JSON"):
             where.refuse(f"{error}.")
         where.refuse(f"{error}: `{one_line(line[:200], 60)}`. {_ONE_TO_A_LINE}")
-    if not isinstance(record, dict):
-        where.refuse(f"is {_show(record)}, and not an object. {_FORMS}")
-    # A table that is saved as JSON Lines has nulls in the columns that a row does not use.
-    return {key: value for key, value in record.items() if value is not None} or record
 
 
 def _text(where: Where, record: dict[str, Any], key: str) -> str:
@@ -91,6 +121,7 @@ def _messages(where: Where, record: dict[str, Any], key: str) -> list[dict[str, 
     messages = record.get(key)
     if not isinstance(messages, list):
         where.refuse(f"`{key}` is {_show(messages)}. It must be a list of messages. {_MESSAGE}")
+    messages = [_from_sharegpt(message) for message in messages]
     for number, message in enumerate(messages, start=1):
         which = f"message {number} of `{key}`"
         if not isinstance(message, dict) or "role" not in message or len(message) < 2:
@@ -100,9 +131,24 @@ def _messages(where: Where, record: dict[str, Any], key: str) -> list[dict[str, 
             where.refuse(f"{which} has the role {role}. It must be one of {', '.join(_ROLES)}.")
         if message.get("content") is None and message.get("tool_calls"):
             message["content"] = ""
+        message["content"] = _joined(message.get("content"))
         if not isinstance(content := message.get("content"), str):
             where.refuse(f"{which} has the content {_show(content)}. It must be text. {_MESSAGE}")
     return messages
+
+
+def _from_sharegpt(message: Any) -> Any:
+    if not isinstance(message, dict) or "role" in message or not {"from", "value"} <= set(message):
+        return message
+    speaker = message["from"]
+    return {"role": _SHAREGPT_ROLES.get(str(speaker), speaker), "content": message["value"]}
+
+
+def _joined(content: Any) -> Any:
+    """Parts become one text, unless one is an image or the like, which would be lost."""
+    parts = content if isinstance(content, list) else []
+    texts = [p.get("text") if isinstance(p, dict) and p.get("type") == "text" else 0 for p in parts]
+    return "".join(map(str, texts)) if texts and all(isinstance(t, str) for t in texts) else content
 
 
 def _chat(where: Where, messages: list[dict[str, Any]], first: int, record: dict[str, Any]) -> Chat:

@@ -31,7 +31,10 @@ class Samples:
     def __init__(
         self, key: str, text: Tokenized | None, tokens: TokenFiles | None, vocabulary: int
     ) -> None:
-        self.remarks = [] if text is None else text.remarks
+        short = sources.remark(
+            tokens.too_short if tokens else [], "left out, as shorter than `context`"
+        )
+        self.remarks = ([] if text is None else text.remarks) + short
         self._key, self._vocabulary = key, vocabulary
         self._text: Any = text or ()
         self._tokens: Any = tokens or ()
@@ -79,16 +82,25 @@ class Datasets(NamedTuple):
 
 
 def load(recipe: RecipeSpec, config: Config, tokenizer: Tokenizer | None) -> Datasets:
-    whole = _read(recipe, "data", config, tokenizer)
-    if recipe.eval_data:
-        held_out = _read(recipe, "eval_data", config, tokenizer)
-        return Datasets(whole, held_out, whole.remarks + held_out.remarks)
+    files = sources.find(recipe)
+    whole = _read(recipe, "data", files.training, config, tokenizer)
+    remarks = files.remarks + whole.remarks
+    if files.evaluation:
+        key = "eval_data" if recipe.eval_data else "data"
+        held_out = _read(recipe, key, files.evaluation, config, tokenizer)
+        return Datasets(whole, held_out, remarks + held_out.remarks)
     kept = recipe.held_out_of(len(whole))
-    return Datasets(Part(whole, range(kept, len(whole))), Part(whole, range(kept)), whole.remarks)
+    return Datasets(Part(whole, range(kept, len(whole))), Part(whole, range(kept)), remarks)
 
 
-def _read(recipe: RecipeSpec, key: str, config: Config, tokenizer: Tokenizer | None) -> Samples:
-    found, context = sources.find(key, getattr(recipe, key)), _context(recipe, config)
+def _read(
+    recipe: RecipeSpec,
+    key: str,
+    found: list[sources.Source],
+    config: Config,
+    tokenizer: Tokenizer | None,
+) -> Samples:
+    context = _context(recipe, config)
     text, tokens = None, None
     if readable := [source for source in found if source.kind != "tokens"]:
         if tokenizer is None:
@@ -102,7 +114,8 @@ def _read(recipe: RecipeSpec, key: str, config: Config, tokenizer: Tokenizer | N
     samples = Samples(key, text, tokens, config.get_text_config().vocab_size)
     if not len(samples):
         why = f"{samples.remarks[0]}. Raise `context`" if samples.remarks else "It is empty"
-        raise BadInput(f"recipe.{key}: {', '.join(getattr(recipe, key))} gives no sample. {why}.")
+        names = found[0].name + " with the other files" * (len(found) > 1)
+        raise BadInput(f"recipe.{key}: {names} gives no sample. {why}.")
     return samples
 
 

@@ -1,92 +1,198 @@
-"""The files that a recipe's `data` names, on a disk or in S3."""
+"""The files that a recipe's `data` and `eval_data` name, on a disk or in S3."""
 
 import glob
 import io
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple, NoReturn
 
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
+from regrow.core.recipe_spec import RecipeSpec
+from regrow.core.splits import Split, for_evaluation, splits_of
+from regrow.core.units import count
 
 Kind = Literal["text", "lines", "tokens"]
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys([".txt", ".txt.gz", ".md"], "text"),
-    **dict.fromkeys([".jsonl", ".jsonl.gz", ".ndjson", ".json", ".json.gz"], "lines"),
+    **dict.fromkeys([".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz", ".json", ".json.gz"], "lines"),
     **dict.fromkeys([".bin", ".npy"], "tokens"),
 }
-# In a folder of data, such a file is more likely to describe the data than to be some.
-_ONLY_BY_NAME = (".md", ".json")
-_IN_FOLDERS = tuple(ending for ending in _KINDS if ending not in _ONLY_BY_NAME)
+# These hold data too, so training without them would give another model than the one that is meant.
+_OTHER_DATA = re.compile(
+    r"\.(parquet|pq|arrow|feather|orc|avro|csv|tsv|xlsx?|tfrecords?|mds|h5|hdf5|npz"
+    r"|gz|bz2|xz|zstd?|lz4|zip|tar|tgz|7z)$|\.(jsonl|txt|parquet|tfrecords?)[-._]\w*\d$"
+)
+_DESCRIBES_DATA = re.compile(
+    r"(readme|licen[cs]e)(\.txt)?|.*\.md|(.*[-_.])?(infos?|dict|meta|metadata|config|state|stats"
+    r"|statistics|manifest|schema|index|tokenizer|vocab|map)\.json"
+)
+_NAMES_SHOWN = 5
 _READ_BYTES = 2**20
 
 
 class Source(NamedTuple):
     name: str
-    kind: Kind
     version: str  # changes when the file does
     open: Callable[[], IO[bytes]]
 
-
-def find(key: str, places: list[str]) -> list[Source]:
-    """In the order of `places`, and by name within each."""
-    sources = []
-    for place in places:
-        found = _in_s3(key, place) if is_s3(place) else _on_disk(key, place)
-        if not found:
-            raise BadInput(
-                f"recipe.{key}: no data is found at {place}. Name a file, a pattern, or a folder "
-                f"that holds files ending in {', '.join(_IN_FOLDERS)}."
-            )
-        sources += sorted(found, key=lambda source: source.name)
-    return sources
+    @property
+    def kind(self) -> Kind | None:
+        name = self.name.lower()
+        return next((kind for ending, kind in _KINDS.items() if name.endswith(ending)), None)
 
 
-def _kind(key: str, name: str) -> Kind:
-    for ending, kind in _KINDS.items():
-        if name.lower().endswith(ending):
-            return kind
-    raise BadInput(
-        f"recipe.{key}: the name {name} does not say what is in it. It must end in .txt for text, "
-        ".jsonl for JSON Lines, or .bin or .npy for token ids."
-    )
+class Files(NamedTuple):
+    """In the order of the recipe's places, and by name within each."""
+
+    training: list[Source]
+    evaluation: list[Source]
+    remarks: list[str]  # on every file that is not used as its key says
 
 
-def _on_disk(key: str, place: str) -> list[Source]:
-    path = Path(place).expanduser()
-    if path.is_dir():
-        inside = glob.glob("**", root_dir=path, recursive=True)  # noqa: PTH207 - skips hidden ones
-        paths = [path / name for name in inside if name.lower().endswith(_IN_FOLDERS)]
-    else:
-        names = [path] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-        paths = [Path(name) for name in names]
-    return [
-        Source(str(one), _kind(key, str(one)), _version(one), partial(_open, one))
-        for one in paths
-        if one.is_file()
+class _Place(NamedTuple):
+    files: dict[str, Source]  # by their paths within it
+    splits: dict[str, Split | None]
+    passed_over: list[str]
+    is_one_file: bool = False
+
+    def training(self) -> list[Source]:
+        return [one for path, one in self.files.items() if self.splits[path] in (None, "train")]
+
+    def evaluation(self) -> list[Source]:
+        return [self.files[path] for path in for_evaluation(self.splits)]
+
+
+def find(recipe: RecipeSpec) -> Files:
+    data = [_look_at("data", place) for place in recipe.data]
+    others = [_look_at("eval_data", place) for place in recipe.eval_data]
+    evaluation = [one for place in others for one in place.evaluation() or place.training()]
+    apart = {one.version for one in evaluation}
+    training = [
+        one
+        for place in data
+        for one in place.training()
+        # Whoever names the very same files twice wants to evaluate on the training data.
+        if place.is_one_file or one.version not in apart or _is_within(place, apart)
     ]
+    used, remarks = {one.version for one in training}, []
+    if not training:
+        names = _listed([one.name for place in data for one in place.files.values()])
+        raise BadInput(
+            f"recipe.data: going by their names, no file is for training: {names}. Add a train "
+            "split, or name the files themselves to train on them."
+        )
+    if not others and recipe.evaluates_on_a_split:
+        evaluation = [
+            one for place in data for one in place.evaluation() if one.version not in used
+        ]
+        remarks += remark([one.name for one in evaluation], "held out, as a split for evaluation")
+    used |= {one.version for one in evaluation}
+    found = [one for place in data + others for one in place.files.values()]
+    remarks += remark(
+        [o.name for o in found if o.version not in used], "left out, as another split"
+    )
+    passed_over = [name for place in data + others for name in place.passed_over]
+    return Files(training, evaluation, remarks + remark(passed_over, "passed over, as no data"))
 
 
-def _version(path: Path) -> str:
-    facts = path.stat()
-    return f"{path.resolve()} {facts.st_size} {facts.st_mtime_ns}"
+def _is_within(place: _Place, versions: set[str]) -> bool:
+    return all(one.version in versions for one in place.training())
+
+
+def remark(names: list[str], what: str) -> list[str]:
+    names = list(dict.fromkeys(names))
+    return [f"{count(len(names), 'file')} {what}: {_listed(names)}"] if names else []
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _look_at(key: str, place: str) -> _Place:
+    root = place if is_s3(place) else str(Path(place).expanduser())
+    found = sorted(_in_s3(root) if is_s3(place) else _on_disk(root), key=lambda one: one.name)
+    if [one.name for one in found] == [root]:
+        return _Place({root: _readable(key, found[0])}, {root: None}, [], is_one_file=True)
+    is_pattern = glob.has_magic(root) and not os.path.isdir(root)  # noqa: PTH112
+    start = re.split(r"[^/]*[*?\[]", root)[0] if is_pattern else f"{root}/"
+    # A pattern that gives an ending asks for such files, whatever they are called.
+    has_ending = is_pattern and not root.endswith("*")
+    data = [one for one in found if has_ending or _may_be_data(one)]
+    files = {one.name.removeprefix(start): _readable(key, one) for one in data}
+    if not files:
+        raise BadInput(
+            f"recipe.{key}: no data is found at {place}. Name a file, a pattern, or a folder "
+            "that holds .txt, .jsonl, .json, .bin or .npy files."
+        )
+    splits = splits_of({path: one.kind == "text" for path, one in files.items()})
+    if is_pattern and len(set(splits.values())) == 1:  # it has picked that split
+        splits = dict.fromkeys(splits)
+    return _Place(files, splits, sorted({one.name for one in found} - {one.name for one in data}))
+
+
+def _may_be_data(file: Source) -> bool:
+    name = file.name.rpartition("/")[2].lower()
+    return bool(file.kind or _OTHER_DATA.search(name)) and not _DESCRIBES_DATA.fullmatch(name)
+
+
+def _readable(key: str, file: Source) -> Source:
+    if not file.kind:
+        raise BadInput(
+            f"recipe.{key}: {file.name} cannot be read. A name must end in .txt for text, .jsonl "
+            "or .json for records, or .bin or .npy for token ids. Unpack or convert it (a table "
+            "with `datasets`' to_json), or leave it out with a pattern such as data/*.jsonl."
+        )
+    return file
+
+
+def _on_disk(place: str) -> Iterator[Source]:
+    """A folder that a pattern matches counts with its files, as it does in S3."""
+    names = [place] if os.path.lexists(place) else glob.glob(place, recursive=True)  # noqa: PTH207
+    for path in {file for name in names for file in _files_at(Path(name))}:
+        try:
+            facts = path.stat()
+        except OSError as error:  # a link to nothing
+            facts = path.lstat()
+            if _may_be_data(Source(str(path), "", io.BytesIO)):
+                _refuse(error)
+        version = f"{os.path.realpath(path)} {facts.st_size} {facts.st_mtime_ns}"
+        yield Source(str(path), version, partial(_open, path))
+
+
+def _files_at(path: Path) -> Iterator[Path]:
+    """Hidden files and folders are a tool's own."""
+    if not path.is_dir():
+        yield path
+        return
+    for folder, folders, files in os.walk(path, onerror=_refuse, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(folder, name) for name in files if not name.startswith("."))
 
 
 def _open(path: Path) -> IO[bytes]:
     try:
         return path.open("rb")
     except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}. Check its rights.") from None
+        _refuse(error)
 
 
-def _in_s3(key: str, place: str) -> list[Source]:
-    files = import_module("regrow.training.remote").find(place, _IN_FOLDERS)
-    return [
-        Source(one.name, _kind(key, one.name), one.tag, partial(_open_remote, one)) for one in files
-    ]
+def _refuse(error: OSError) -> NoReturn:
+    problem = f"{error.filename} cannot be read: {error.strerror}"
+    raise BadInput(f"{problem}. Check its rights, and where it links to.") from None
+
+
+def _in_s3(place: str) -> Iterator[Source]:
+    start = re.split(r"[*?\[]", place)[0]
+    for one in import_module("regrow.training.remote").find(place, ("",)):
+        if "/." not in one.name.removeprefix(start):
+            yield Source(one.name, f"{one.name} {one.tag}", partial(_open_remote, one))
 
 
 def _open_remote(file: Any) -> IO[bytes]:

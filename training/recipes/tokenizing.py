@@ -162,8 +162,7 @@ def _pieces(parts: Iterable[str]) -> Iterator[str]:
 
 
 def _read_records(found: Iterable[tuple[lines.Where, str]], encoder: Encoder, out: _Writer) -> None:
-    for where, line in found:
-        record = lines.parse(where, line) if line.strip() else ""
+    for where, record in lines.records(found):
         if isinstance(record, str):
             _add_document([record], encoder, out)
         else:
