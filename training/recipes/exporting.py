@@ -1,7 +1,6 @@
 """A recipe's result, as folders that `from_pretrained` loads."""
 
 import shutil
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -48,17 +47,14 @@ def merge_saved(architecture: Architecture, weights: Weights) -> tuple[Weights, 
 
 
 def _merged(model: Any) -> Any:
-    """Tied weights come here as copies, and stay apart if an adapter has changed either."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
-        model = model.merge_and_unload()
-    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
-    if outputs is not None and not inputs.weight.equal(outputs.weight):
+    """Tied weights come here as copies, and stay apart if either has an adapter."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(hasattr(one, "base_layer") for one in ends):
         for config in (model.config, model.config.get_text_config()):
             config.tie_word_embeddings = False
     else:
         model.tie_weights()
-    return model
+    return model.merge_and_unload()
 
 
 def _save(model: Any, tokenizer: hub.Tokenizer | None, folder: Path, **options: bool) -> Path:
