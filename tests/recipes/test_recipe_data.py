@@ -10,7 +10,7 @@ import pytest
 from regrow.core.errors import BadInput
 from regrow.core.recipe_spec import RecipeSpec
 from regrow.training import remote
-from regrow.training.recipes import fitting, samples, tokenizing
+from regrow.training.recipes import fitting, tokenizing
 from tiny_recipes import TEXT, tiny, write_lines
 
 GOOD = b'{"text": "fine"}\n'
@@ -30,7 +30,7 @@ def read(data, **keys):
     prepared = prepare(data, **keys)
     decode = prepared.tokenizer.decode
     return sorted(
-        (decode(inputs), decode(targets[targets != samples.IGNORED]))
+        (decode(inputs), decode(targets[targets >= 0]))
         for inputs, targets in prepared.datasets.training
     )
 
@@ -40,7 +40,7 @@ def chat(*turns):
     return [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
 
 
-def test_documents_are_packed_and_every_token_but_the_first_is_learned_once():
+def test_documents_are_packed_and_every_token_but_their_first_is_learned_once():
     Path("data/.hidden").mkdir(parents=True)
     for name in ("README.md", ".hidden/c.txt"):
         Path("data", name).write_text("not data")
@@ -48,8 +48,8 @@ def test_documents_are_packed_and_every_token_but_the_first_is_learned_once():
     Path("data/b.jsonl.gz").write_bytes(gzip.compress(b'{"text": "efg", "id": 1}\n\n{"text": "h"}'))
     assert read("data", context=4) == [
         ("ab\nc", "b\ncd"),
-        ("d<|end|>ef", "<|end|>efg"),
-        ("g<|end|>h", "<|end|>h<|end|>"),
+        ("d<|end|>ef", "<|end|>fg"),
+        ("g<|end|>h", "<|end|><|end|>"),
     ]
 
 

@@ -1,6 +1,7 @@
 """A recipe's training loop, written against the API that any script has."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from regrow.core.errors import BadInput
 from regrow.core.export import ARCHITECTURE
 from regrow.core.recipe_spec import Layout, RecipeSpec
 from regrow.core.units import count
-from regrow.training.recipes import exporting, hub, samples, spreading
+from regrow.training.recipes import exporting, hub, packing, samples, spreading
 from regrow.training.recipes.blueprint import Blueprint
 from regrow.training.recipes.samples import IGNORED, Batch
 
@@ -28,6 +29,7 @@ class Prepared:
     blueprint: Blueprint
     tokenizer: hub.Tokenizer | None
     datasets: samples.Datasets
+    collate: Callable[[list[samples.Sample]], Batch]
 
 
 def prepare(recipe: RecipeSpec) -> Prepared:
@@ -37,7 +39,12 @@ def prepare(recipe: RecipeSpec) -> Prepared:
         tokenizer = hub.load_tokenizer(recipe)
         blueprint = Blueprint(recipe, hub.make_config(recipe, stored, tokenizer))
         _empty_model(blueprint)  # loads the architecture's code, and refuses what it must
-        return Prepared(blueprint, tokenizer, samples.load(recipe, blueprint.config, tokenizer))
+        packs = packing.isolates_documents(blueprint.config)
+        datasets = samples.load(recipe, blueprint.config, tokenizer, packs=packs)
+    if packs:
+        return Prepared(blueprint, tokenizer, datasets, samples.collate_packed)
+    datasets.remarks.append("documents are not packed, as this model might attend across them")
+    return Prepared(blueprint, tokenizer, datasets, samples.collate_apart)
 
 
 @resilient
@@ -51,7 +58,7 @@ def fit(run: Run, prepared: Prepared) -> None:
         global_batch=recipe.global_batch,
         micro_batch=recipe.micro_batch,
         seed=recipe.seed,
-        collate_fn=samples.collate,
+        collate_fn=prepared.collate,
         num_workers=recipe.num_workers,
         pin_memory=True,
     )
@@ -133,15 +140,18 @@ def _loss(model: nn.Module, blueprint: Blueprint, batch: Batch) -> tuple[torch.T
     # A mixture of experts also learns to spread the tokens evenly, which is not evaluated.
     balancing = getattr(blueprint.config.get_text_config(), "router_aux_loss_coef", 0)
     routing = {"output_router_logits": True} if balancing and torch.is_grad_enabled() else {}
+    packed = {} if batch.positions is None else {"position_ids": batch.positions}
     with torch.autocast(batch.inputs.device.type, torch.bfloat16, enabled=blueprint.bf16):
         output = model(
-            input_ids=batch.inputs, attention_mask=batch.mask, use_cache=False, **routing
+            input_ids=batch.inputs, attention_mask=batch.mask, use_cache=False, **packed, **routing
         )
     logits, targets = output.logits.flatten(0, 1).float(), batch.targets.flatten()
-    loss = functional.cross_entropy(logits, targets, ignore_index=IGNORED)
+    learned = int((targets != IGNORED).sum())
+    mean = "mean" if learned else "sum"  # a stretch of a token file may be all end tokens
+    loss = functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction=mean)
     if routing and output.get("aux_loss") is not None:
         loss = loss + balancing * output.aux_loss
-    return loss, int((targets != IGNORED).sum())
+    return loss, learned
 
 
 def _update(
@@ -167,7 +177,7 @@ def _evaluate(run: Run, prepared: Prepared, loss_of: Any) -> None:
     if not len(held_out := prepared.datasets.held_out):
         return
     size = prepared.blueprint.recipe.micro_batch
-    scores = run.evaluate(held_out, score, micro_batch=size, collate_fn=samples.collate)
+    scores = run.evaluate(held_out, score, micro_batch=size, collate_fn=prepared.collate)
     run.state.setdefault("first_val_loss", scores["val_loss"])
     run.state.update(scores)
     run.log(**scores)

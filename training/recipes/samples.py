@@ -1,8 +1,10 @@
 """A recipe's datasets, for training and for evaluation, and the batches that they make."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from regrow.core.errors import BadInput
@@ -10,10 +12,12 @@ from regrow.core.recipe_spec import RecipeSpec
 from regrow.core.sampling import Permutation
 from regrow.training.recipes import sources
 from regrow.training.recipes.hub import Config, Tokenizer
-from regrow.training.recipes.tokenizing import Tokenized, tokenize
+from regrow.training.recipes.tokenizing import OPENS_A_DOCUMENT, Tokenized, tokenize
 from regrow.training.tokens import TokenFiles
 
 IGNORED = -100
+# In a sample, the target of a document's last token: the next document does not follow from it.
+_BOUNDARY = IGNORED - 1
 _DEFAULT_CONTEXT = 1024
 
 Sample = tuple[torch.Tensor, torch.Tensor]
@@ -22,20 +26,27 @@ Sample = tuple[torch.Tensor, torch.Tensor]
 class Batch(NamedTuple):
     inputs: torch.Tensor
     targets: torch.Tensor  # the next token at each place, or IGNORED
-    mask: torch.Tensor | None  # None if nothing is padding
+    mask: torch.Tensor | None  # None if nothing is padding, or there are positions
+    positions: torch.Tensor | None = None  # if a row holds several documents
 
 
 class Samples:
     """Those of the text and JSON Lines files, and then those of the token files."""
 
     def __init__(
-        self, key: str, text: Tokenized | None, tokens: TokenFiles | None, vocabulary: int
+        self,
+        key: str,
+        text: Tokenized | None,
+        tokens: TokenFiles | None,
+        vocabulary: int,
+        ends: list[int],
     ) -> None:
         short = sources.remark(
             tokens.too_short if tokens else [], "left out, as shorter than `context`"
         )
         self.remarks = ([] if text is None else text.remarks) + short
         self._key, self._vocabulary = key, vocabulary
+        self._ends = torch.tensor(ends, dtype=torch.int64)
         self._text: Any = text or ()
         self._tokens: Any = tokens or ()
 
@@ -46,11 +57,12 @@ class Samples:
         if index >= len(self._text):
             inputs, targets = self._tokens[index - len(self._text)]
             self._check(torch.cat([inputs, targets]), "a token file", "`token_dtype`")
-            return inputs, targets
+            return inputs, targets.masked_fill(torch.isin(inputs, self._ends), _BOUNDARY)
         marked = torch.tensor(self._text[index], dtype=torch.int64)
-        ids = torch.where(marked < 0, ~marked, marked)
+        ids = torch.where(marked < 0, ~marked, marked % OPENS_A_DOCUMENT)
         self._check(ids, "the tokenized text", "`tokenizer`")
-        return ids[:-1], marked[1:].masked_fill(marked[1:] < 0, IGNORED)
+        targets = ids.masked_fill(marked < 0, IGNORED)
+        return ids[:-1], targets.masked_fill(marked >= OPENS_A_DOCUMENT, _BOUNDARY)[1:]
 
     def _check(self, ids: torch.Tensor, holder: str, setting: str) -> None:
         """On a GPU, such an id would pass for a fault of the device."""
@@ -81,42 +93,57 @@ class Datasets(NamedTuple):
     remarks: list[str]
 
 
-def load(recipe: RecipeSpec, config: Config, tokenizer: Tokenizer | None) -> Datasets:
+def load(
+    recipe: RecipeSpec, config: Config, tokenizer: Tokenizer | None, *, packs: bool
+) -> Datasets:
     files = sources.find(recipe)
-    whole = _read(recipe, "data", files.training, config, tokenizer)
+    read = partial(_read, recipe, config, tokenizer, packs)
+    whole = read("data", files.training)
     remarks = files.remarks + whole.remarks
     if files.evaluation:
-        key = "eval_data" if recipe.eval_data else "data"
-        held_out = _read(recipe, key, files.evaluation, config, tokenizer)
-        return Datasets(whole, held_out, remarks + held_out.remarks)
+        held_out = read("eval_data" if recipe.eval_data else "data", files.evaluation)
+        return Datasets(whole, held_out, list(dict.fromkeys(remarks + held_out.remarks)))
     kept = recipe.held_out_of(len(whole))
     return Datasets(Part(whole, range(kept, len(whole))), Part(whole, range(kept)), remarks)
 
 
 def _read(
     recipe: RecipeSpec,
-    key: str,
-    found: list[sources.Source],
     config: Config,
     tokenizer: Tokenizer | None,
+    packs: bool,
+    key: str,
+    found: list[sources.Source],
 ) -> Samples:
-    context = _context(recipe, config)
-    text, tokens = None, None
+    context, text, tokens = _context(recipe, config), None, None
     if readable := [source for source in found if source.kind != "tokens"]:
         if tokenizer is None:
             raise BadInput(
                 f"recipe.tokenizer: is required for {readable[0].name}, as the model comes with "
                 "none. Add `tokenizer: bytes`, or a hub name or folder."
             )
-        text = tokenize(readable, tokenizer, context)
+        text = tokenize(readable, tokenizer, context, packs=packs)
     if names := [source.name for source in found if source.kind == "tokens"]:
         tokens = TokenFiles(names, context=context, dtype=recipe.token_dtype)
-    samples = Samples(key, text, tokens, config.get_text_config().vocab_size)
+    ends = _end_tokens(recipe, config, tokenizer)
+    samples = Samples(key, text, tokens, config.get_text_config().vocab_size, ends)
     if not len(samples):
         why = f"{samples.remarks[0]}. Raise `context`" if samples.remarks else "It is empty"
-        names = found[0].name + " with the other files" * (len(found) > 1)
-        raise BadInput(f"recipe.{key}: {names} gives no sample. {why}.")
+        which = found[0].name + " with the other files" * (len(found) > 1)
+        raise BadInput(f"recipe.{key}: {which} gives no sample. {why}.")
+    if tokens and not ends:
+        samples.remarks.append("each token file is one document, as `config` has no eos_token_id")
     return samples
+
+
+def _end_tokens(recipe: RecipeSpec, config: Config, tokenizer: Tokenizer | None) -> list[int]:
+    """Of a token file's documents. An architecture's default is for some other vocabulary."""
+    is_given = "eos_token_id" in recipe.config
+    ids = [] if is_given or tokenizer is None else [tokenizer.eos_token_id]
+    if is_given or (recipe.model and not recipe.tokenizer):
+        own = getattr(config.get_text_config(), "eos_token_id", None)
+        ids += own if isinstance(own, list) else [own]
+    return [one for one in ids if one is not None]
 
 
 def _context(recipe: RecipeSpec, config: Config) -> int:
@@ -129,9 +156,30 @@ def _context(recipe: RecipeSpec, config: Config) -> int:
     return recipe.context or (longest if 0 < longest < _DEFAULT_CONTEXT else _DEFAULT_CONTEXT)
 
 
-def collate(samples: list[Sample]) -> Batch:
+def collate_packed(samples: list[Sample]) -> Batch:
+    """Positions start again with each document, from which transformers makes its own mask."""
+    batch = _padded(samples)
+    targets = pad_sequence([one[1] for one in samples], batch_first=True)
+    if not (opens := (targets == _BOUNDARY)[:, :-1]).any():
+        return batch
+    places = torch.arange(targets.shape[1]).expand_as(targets)
+    starts = (places * functional.pad(opens, (1, 0))).cummax(1).values
+    return batch._replace(mask=None, positions=places - starts)
+
+
+def collate_apart(samples: list[Sample]) -> Batch:
+    """Each document gets a row. Only a token file's samples can hold several."""
+    rows: list[Sample] = []
+    for inputs, targets in samples:
+        cuts = ((targets[:-1] == _BOUNDARY).nonzero().flatten() + 1).tolist()
+        pieces = list(zip(inputs.tensor_split(cuts), targets.tensor_split(cuts), strict=True))
+        rows += [piece for piece in pieces if (piece[1] >= 0).any()] or pieces[:1]
+    return _padded(rows)
+
+
+def _padded(rows: list[Sample]) -> Batch:
     """Padding goes on the right, where no real token attends to it, so any id will do."""
-    inputs, targets = [one[0] for one in samples], [one[1] for one in samples]
+    inputs, targets = [one[0] for one in rows], [one[1].clamp(min=IGNORED) for one in rows]
     mask = pad_sequence([torch.ones_like(one) for one in inputs], batch_first=True)
     return Batch(
         pad_sequence(inputs, batch_first=True),

@@ -21,7 +21,11 @@ from regrow.training.recipes.examples import Encoder, Marked
 from regrow.training.recipes.hub import Tokenizer
 from regrow.training.recipes.sources import Source
 
-_FORMAT = 1
+# Added to the id that opens a document. An end token would not do: a chat that has been written
+# out as text has one after each turn.
+OPENS_A_DOCUMENT = 2**30
+
+_FORMAT = 2
 # A tokenizer needs many times the memory of the text that it is given at once.
 _PIECE_CHARACTERS = 2**16
 _UP_TO_THE_LAST_GAP = re.compile(r"(?s).*\S(?= \S)")
@@ -40,9 +44,11 @@ class Tokenized:
         return self._ids[self._starts[index] : self._starts[index + 1]]
 
 
-def tokenize(sources: list[Source], tokenizer: Tokenizer, context: int) -> Tokenized:
+def tokenize(
+    sources: list[Source], tokenizer: Tokenizer, context: int, *, packs: bool
+) -> Tokenized:
     root = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache" / "regrow")
-    folder = root / f"tokenized-{_fingerprint(sources, tokenizer, context)}"
+    folder = root / f"tokenized-{_fingerprint(sources, tokenizer, context, packs)}"
     try:
         root.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
@@ -50,7 +56,7 @@ def tokenize(sources: list[Source], tokenizer: Tokenizer, context: int) -> Token
             cache.use(folder)
             if not folder.exists():
                 cache.trim(root)
-                _fill(folder, sources, Encoder(tokenizer), context)
+                _fill(folder, sources, Encoder(tokenizer), context, packs)
     except OSError as error:
         raise BadInput(
             f"recipe: the tokenized data cannot be kept in {root}: {error.strerror}. Set "
@@ -59,15 +65,15 @@ def tokenize(sources: list[Source], tokenizer: Tokenizer, context: int) -> Token
     return Tokenized(folder)
 
 
-def _fingerprint(sources: list[Source], tokenizer: Tokenizer, context: int) -> str:
+def _fingerprint(sources: list[Source], tokenizer: Tokenizer, context: int, packs: bool) -> str:
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     marks = [tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id]
     files = [(source.name, source.version) for source in sources]
-    facts = json.dumps([_FORMAT, files, context, rules, marks], sort_keys=True)
+    facts = json.dumps([_FORMAT, files, context, packs, rules, marks], sort_keys=True)
     return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
 
-def _fill(folder: Path, sources: list[Source], encoder: Encoder, context: int) -> None:
+def _fill(folder: Path, sources: list[Source], encoder: Encoder, context: int, packs: bool) -> None:
     """The folder appears whole or not at all, also if the machine loses power."""
     (draft := folder.with_suffix(".draft")).mkdir(exist_ok=True)
     try:
@@ -76,7 +82,7 @@ def _fill(folder: Path, sources: list[Source], encoder: Encoder, context: int) -
             (draft / "starts").open("wb") as starts,
             (draft / "remarks.json").open("wb") as remarks,
         ):
-            writer = _Writer(ids, starts, context)
+            writer = _Writer(ids, starts, context, packs)
             for source in sources:
                 read = _read_text if source.kind == "text" else _read_records
                 with source.open() as stream:
@@ -91,14 +97,19 @@ def _fill(folder: Path, sources: list[Source], encoder: Encoder, context: int) -
 
 
 class _Writer:
-    """Documents run on into each other. An example is a sample of its own."""
+    """If it packs, documents follow each other in a sample. An example is a sample of its own."""
 
-    def __init__(self, ids: IO[bytes], starts: IO[bytes], context: int) -> None:
+    def __init__(self, ids: IO[bytes], starts: IO[bytes], context: int, packs: bool) -> None:
         self._ids, self._starts, self._context = ids, starts, context
-        self._written = 0
+        self._packs, self._written = packs, 0
         self._pending: list[int] = []
         self._noted: dict[str, tuple[int, lines.Where]] = {}
         starts.write(np.int64(0).tobytes())
+
+    def begin_document(self, ids: list[int]) -> None:
+        if not self._packs:
+            self._flush()
+        self.add_text([ids[0] + OPENS_A_DOCUMENT, *ids[1:]])
 
     def add_text(self, ids: list[int]) -> None:
         pending, context = self._pending + ids, self._context
@@ -117,12 +128,16 @@ class _Writer:
         self._write(kept)
 
     def finish(self) -> list[str]:
-        if len(self._pending) > 1:
-            self._write(np.array(self._pending, np.int32))
+        self._flush()
         return [
             f"{count(times, 'line')} {what}. The first is {first}"
             for what, (times, first) in self._noted.items()
         ]
+
+    def _flush(self) -> None:
+        if len(self._pending) > 1:
+            self._write(np.array(self._pending, np.int32))
+        self._pending = []
 
     def _note(self, where: lines.Where, what: str) -> None:
         times, first = self._noted.get(what, (0, where))
@@ -141,8 +156,12 @@ def _read_text(found: Iterable[tuple[lines.Where, str]], encoder: Encoder, out: 
 def _add_document(parts: Iterable[str], encoder: Encoder, out: _Writer) -> None:
     is_empty = True
     for piece in _pieces(parts):
-        out.add_text((encoder.opening if is_empty else []) + encoder.plain(piece))
-        is_empty = False
+        ids = encoder.plain(piece)
+        if ids and is_empty:
+            out.begin_document(encoder.opening + ids)
+            is_empty = False
+        else:
+            out.add_text(ids)
     out.add_text([] if is_empty else encoder.closing)
 
 
