@@ -157,6 +157,26 @@ def validate(file: Path, name: NewName = None, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def verify(
+    file: JobFile,
+    steps: Annotated[int, typer.Option(help="How many to compare.")] = 12,
+    name: NewName = None,
+) -> None:
+    """Run a job's first steps twice, calmly and through a lost node and a resize, and compare.
+
+    Exit code: 0 they agree, 1 they differ or cannot be compared, 2 bad input.
+    """
+    from regrow.cli import verifying
+    from regrow.infra import specs
+
+    if _is_job_file(str(file)):
+        spec = specs.to_run(file, _given(name=name), lambda line: print(line, file=sys.stderr))
+    else:
+        spec = specs.from_command([str(file)], _given(name=name))
+    raise typer.Exit(verifying.verify(spec, steps))
+
+
+@app.command()
 def status(name: AnyName = None, as_json: AsJson = False) -> None:
     """Show one job with its nodes, or list them all."""
     from regrow.cli import reading
