@@ -15,6 +15,7 @@ from regrow.core.units import Whole, steps_in
 RECIPE_LIBRARIES = {"accelerate": "1", "peft": "0.17", "transformers": "5"}
 BYTE_TOKENIZER = "bytes"
 
+_USUAL_SHARE = "2%"
 _MOST_HELD_OUT = 1000
 _EVALUATIONS = 10
 # The rest of a device's memory is left to activations.
@@ -131,7 +132,7 @@ class RecipeSpec(Section):
 
     data: Annotated[Places, Field(min_length=1)]
     eval_data: Places = []
-    held_out: Annotated[str, PlainValidator(_parse_held_out)] = "2%"
+    held_out: Annotated[str, PlainValidator(_parse_held_out)] = _USUAL_SHARE
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
     context: Count | None = None
     num_workers: Whole = Field(default=0, ge=0)
@@ -180,7 +181,7 @@ class RecipeSpec(Section):
             yield f"min_lr {self.min_lr} above lr {self.lr}. Lower it"
         if self.shard_size and self.strategy != "hsdp":
             yield f"`shard_size`, which strategy {self.strategy} has no use for. Choose hsdp"
-        if self.eval_data and self.held_out not in ("0%", "2%"):
+        if self.eval_data and self.held_out not in ("0%", _USUAL_SHARE):
             yield "both `eval_data` and `held_out`. Keep one"
 
     def to_json(self) -> str:
@@ -199,7 +200,7 @@ class RecipeSpec(Section):
     @property
     def evaluates_on_a_split(self) -> bool:
         """If `data` has one for that. A share that the recipe names comes first."""
-        return self.held_out == RecipeSpec.model_fields["held_out"].default
+        return self.held_out == _USUAL_SHARE
 
     def held_out_of(self, samples: int) -> int:
         """At least one sample is left to train on."""

@@ -84,7 +84,7 @@ class _Recorder:
         if (step is None and self._resumed) or not (is_first or loop.mesh.sharded):
             return
         parts, tensors = loop.parts.capture()
-        summaries = {}
+        summaries: dict[str, Summary] = {}
         with long_section(), loop.host.collective(), torch.no_grad():
             for name, tensor in tensors.items():
                 whole = shards.gathered(tensor)
