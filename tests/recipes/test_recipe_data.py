@@ -154,6 +154,12 @@ def test_token_files_need_no_tokenizer_and_their_ids_are_checked():
         list(prepare("a.bin", config={"vocab_size": 40}, **keys | {"held_out": 0}).datasets[0])
 
 
+def test_an_empty_file_among_others_is_reported():
+    Path("a.jsonl").write_bytes(GOOD)
+    Path("b.json").write_text("[]")
+    assert prepare("?.json*").datasets.remarks == ["1 file with nothing to read: b.json"]
+
+
 def test_a_token_file_that_gives_no_sample_is_reported():
     for name, tokens in [("a.bin", 5), ("b.bin", 4)]:
         np.arange(tokens, dtype=np.uint16).tofile(name)

@@ -52,13 +52,13 @@ def numbered(name: str, stream: IO[bytes]) -> Iterator[tuple[Where, str]]:
 
 def records(found: Iterable[tuple[Where, str]]) -> Iterator[tuple[Where, str | Pair | Chat]]:
     """One on each line, unless the whole file is one JSON array."""
-    rest, before = iter(found), ""
+    rest, is_first = iter(found), True
     for where, line in rest:
-        if not line.strip():
-            before += "\n"
-        elif before.count("\n") == where.line - 1 and line.lstrip().startswith("["):
-            yield from _items(where.file, "".join([before, line, *(more for _, more in rest)]))
-        else:
+        if is_first and line.lstrip().startswith("["):
+            blanks = "\n" * (where.line - 1)  # so that an error names the right line
+            yield from _items(where.file, "".join([blanks, line, *(more for _, more in rest)]))
+        elif line.strip():
+            is_first = False
             yield where, parse(where, line)
 
 

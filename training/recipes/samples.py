@@ -128,7 +128,8 @@ def _read(
     ends = _end_tokens(recipe, config, tokenizer)
     samples = Samples(key, text, tokens, config.get_text_config().vocab_size, ends)
     if not len(samples):
-        why = f"{samples.remarks[0]}. Raise `context`" if samples.remarks else "It is empty"
+        cut = [remark for remark in samples.remarks if "left out" in remark]
+        why = f"{cut[0]}. Raise `context`" if cut else "It is empty"
         which = found[0].name + " with the other files" * (len(found) > 1)
         raise BadInput(f"recipe.{key}: {which} gives no sample. {why}.")
     if tokens and not ends:

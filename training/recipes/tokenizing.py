@@ -19,7 +19,7 @@ from regrow.training import cache
 from regrow.training.recipes import lines
 from regrow.training.recipes.examples import Encoder, Marked
 from regrow.training.recipes.hub import Tokenizer
-from regrow.training.recipes.sources import Source
+from regrow.training.recipes.sources import Source, remark
 
 # Added to the id that opens a document. An end token would not do: a chat that has been written
 # out as text has one after each turn.
@@ -83,11 +83,15 @@ def _fill(folder: Path, sources: list[Source], encoder: Encoder, context: int, p
             (draft / "remarks.json").open("wb") as remarks,
         ):
             writer = _Writer(ids, starts, context, packs)
+            empty = []
             for source in sources:
+                before = writer.taken
                 read = _read_text if source.kind == "text" else _read_records
                 with source.open() as stream:
                     read(lines.numbered(source.name, stream), encoder, writer)
-            remarks.write(json.dumps(writer.finish()).encode())
+                empty += [source.name] if writer.taken == before else []
+            said = writer.finish() + remark(empty, "with nothing to read")
+            remarks.write(json.dumps(said).encode())
             for file in (ids, starts, remarks):
                 file.flush()
                 os.fsync(file.fileno())
@@ -102,11 +106,13 @@ class _Writer:
     def __init__(self, ids: IO[bytes], starts: IO[bytes], context: int, packs: bool) -> None:
         self._ids, self._starts, self._context = ids, starts, context
         self._packs, self._written = packs, 0
+        self.taken = 0  # documents and examples
         self._pending: list[int] = []
         self._noted: dict[str, tuple[int, lines.Where]] = {}
         starts.write(np.int64(0).tobytes())
 
     def begin_document(self, ids: list[int]) -> None:
+        self.taken += 1
         if not self._packs:
             self._flush()
         self.add_text([ids[0] + OPENS_A_DOCUMENT, *ids[1:]])
@@ -119,6 +125,7 @@ class _Writer:
         self._pending = pending[whole:]
 
     def add_example(self, where: lines.Where, ids: Marked) -> None:
+        self.taken += 1
         kept = ids[: self._context + 1]
         if not (kept[1:] >= 0).any():
             self._note(where, f"left out, with nothing to learn in {self._context} tokens")
