@@ -128,6 +128,9 @@ def _write(checkpoint: Path, draft: Path, request: _Request) -> str:
     except Unreadable as error:
         raise _Damaged(error) from None
     where = str(request.destination.path)
+    has_place = not (request.destination.is_file or Path(where, layout.CONFIG).exists())
+    if weights.config and has_place:
+        (draft / layout.CONFIG).write_text(weights.config, encoding="utf-8")
     if len(files) > 1:
         (draft / layout.INDEX).write_text(layout.index_of(files, total))
         where = f"{len(files)} files and an index in {where}"

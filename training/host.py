@@ -80,6 +80,9 @@ class Host:
     def leave_if_interrupted(self) -> None:
         """A point at which it is safe to leave the user's function."""
 
+    def is_asked_to_pause(self) -> bool:
+        return False
+
     def check_fit(self, schedule: Mapping[str, Any]) -> None:
         """Before `start` is loaded."""
 

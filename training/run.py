@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import default_collate
 
 from regrow.core.errors import BadInput
+from regrow.training import recording
 from regrow.training.data import Data, Options, whole_number
 from regrow.training.evaluation import evaluate
 from regrow.training.group import Place
@@ -127,7 +128,7 @@ class Run:
         self._loop = Loop(
             last, epochs, data, parts, mesh, reducer, scaler, self._values, self._host
         )
-        return self._loop.restore()
+        return recording.steps_of(self._loop, self._place)
 
     def evaluate(
         self,

@@ -159,6 +159,9 @@ class SupervisedHost(Host):
         if self.interrupted:
             raise Interrupted
 
+    def is_asked_to_pause(self) -> bool:
+        return self._stop.is_set()
+
     def check_fit(self, schedule: Mapping[str, Any]) -> None:
         saved = self.start.head.schedule if self.start else schedule
         changed = [name for name, value in schedule.items() if saved.get(name) != value]

@@ -112,6 +112,11 @@ class TokenFiles:
                 "Lower `context`, or name longer files."
             )
 
+    @property
+    def too_short(self) -> list[str]:
+        """The files that give no sample."""
+        return [one.file.name for one in self._shards if one.tokens <= self._context]
+
     def __len__(self) -> int:
         return self._firsts[-1]
 

@@ -66,6 +66,12 @@ def preload(spec: JobSpec) -> Script:
     )
 
 
+def uses_the_api(spec: JobSpec) -> bool:
+    """As far as the source tells. Nothing is imported."""
+    nodes = (node for tree in _read_sources(spec)[0] for node in ast.walk(tree))
+    return spec.recipe is not None or "resilient" in map(_name_in, nodes)
+
+
 def _read_sources(spec: JobSpec) -> tuple[list[ast.Module], list[str]]:
     """The script with the modules beside it that it imports, and the heavy libraries they use."""
     command, root = parse_command(spec.command), Path(spec.workdir)
