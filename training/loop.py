@@ -20,12 +20,14 @@ from regrow.training.reducers import Reducer
 from regrow.training.referee import Referee
 from regrow.training.seeds import seed_all
 from regrow.training.snapshot import Head, Mark, Snapshot
-from regrow.training.starts import Held, Start
+from regrow.training.starts import Held, OnDisk, Start
 from regrow.training.step import Step
 from regrow.training.values import Values
 
 # Stands for the length of a loop that ends when a stream has, whenever that may be.
 UNKNOWN = sys.maxsize
+# So many steps into a run, what could not be restored is refused. Later that would cost more.
+_FIRST_STEPS = 4
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Loop:
         self._step: Step | None = None
         self._updating = False  # an optimizer has begun to, in this step
         self._rate_factor = rate.factor(self.parts.optimizers[0], self.host.overrides.lr)
+        self._may_refuse = self.host.start is None
+        self._warned = False
         self.done = 0
 
     @property
@@ -87,6 +91,8 @@ class Loop:
 
     def _begin_anew(self, step: int) -> Start:
         """Whatever is replicated comes from the first rank that has it."""
+        with self.host.collective():
+            self.parts.unlisted.start_alike()
         parts, tensors = self.parts.capture()
         own = {path: one for path, one in tensors.items() if shards.is_sharded(one)}
         whole = {path: one for path, one in tensors.items() if path not in own}
@@ -107,9 +113,57 @@ class Loop:
                 targets = {
                     p: (shards.box_of(one, p), about_to_fill(shards.local(one)))
                     for p, one in tensors.items()
+                    if not one.is_meta
                 }
                 start.fill(targets, self.host.leave_if_interrupted)
-        self.parts.load(start.head, tensors)
+        # A recovery may also come from a checkpoint, and must not follow the world size.
+        new_run = isinstance(start, OnDisk) and start.head.run != self._run
+        self._may_refuse |= new_run
+        self._tell(self.parts.load(start.head, tensors, new_run=new_run))
+
+    @property
+    def _run(self) -> str:
+        plan = getattr(self.host, "plan", None)
+        return f"{plan.run_id}/{plan.epoch}" if plan else ""
+
+    def _tell(self, changes: list[str]) -> None:
+        for change in changes:
+            self.host.notice(change)
+
+    def _begin_watching(self) -> None:
+        unlisted = self.parts.unlisted
+        self._tell(unlisted.begin())
+        if self.host.keeps_state and unlisted.exchanges is None:
+            with self.host.collective():
+                unlisted.agree()
+
+    def _compare_ranks(self, made: int) -> None:
+        """After 1, 3, 7, 15 and so on of this entry's steps."""
+        if not (self.parts.unlisted.compares and made and made & (made + 1) == 0):
+            return
+        with self.host.collective():
+            name = self.parts.unlisted.unlike()
+        self.host.lap("waiting")
+        if name is None or self._warned:
+            return
+        problem = f"`{name}` differs between the ranks, so it would be lost with one of them"
+        if self._may_refuse and made <= _FIRST_STEPS:
+            raise BadInput(f"run.steps: {problem}. Keep it, and update it, on every rank alike.")
+        self._warned = True
+        self.host.notice(problem)
+
+    def _exchange(self) -> None:
+        if self.parts.unlisted.exchanges:
+            self.host.lap("other")
+            with self.host.collective():
+                self.parts.unlisted.exchange()
+            self.host.lap("waiting")
+
+    def _tell_layout(self, optimizer: object, *_: object) -> None:
+        for partition in self.parts.partitions.values():
+            if partition.optimizer is optimizer and self.host.keeps_state:
+                with self.host.collective():
+                    partition.tell_layout()
 
     def _load_weights(self, *_: object) -> None:
         self.mesh.reshard()
@@ -117,7 +171,13 @@ class Loop:
             weights.load(self.parts, Path(folder), scoring=self.host.retraining.score_only)
 
     def _steps(self, last: int) -> Iterator[Step]:
+        self._begin_watching()
+        first = self.done + 1
         hooks = [one.register_step_pre_hook(self._on_update) for one in self.parts.optimizers]
+        hooks += [
+            one.optimizer.register_step_post_hook(self._tell_layout)
+            for one in self.parts.partitions.values()
+        ]
         hooks += rate.scale(self.parts.optimizers[0], self._rate_factor)
         # A script may evaluate in its last step or after the loop. To be scored in either place,
         # a model goes through that one step, and whatever the step changes is put back.
@@ -127,17 +187,21 @@ class Loop:
                 one.register_step_post_hook(self._load_weights) for one in self.parts.optimizers
             ]
         try:
-            for number in range(self.done + 1, last + 1):
+            for number in range(first, last + 1):
                 if self.epochs is not None and self.data.epoch(number) >= self.epochs:
                     break
                 step = self._step = self._begin(number)
+                self._compare_ranks(number - first)
                 try:
                     yield step
                 except GeneratorExit:
+                    self.parts.unlisted.leave()
                     self._leave(step)
                     raise
                 if scoring:
                     self._load_weights()
+                if step._totals:
+                    self._exchange()
                 self._end(step)
             if self.host.keeps_state and self._mark and (snapshot := self._mark.snapshot()):
                 self.host.finished(snapshot)
@@ -220,12 +284,15 @@ class Loop:
         if self.mesh.sharded:
             self.parts.require_reshardable(tensors)
             wrappers = list(filter(shards.is_sharded, tensors.values()))
-            return Snapshot(self._head(step, parts), *shards.split(tensors), wrappers)
+            held, boxes = shards.split(tensors)
+            boxes |= self.parts.mark_as_partitioned(held) if self.mesh.partitioned else {}
+            return Snapshot(self._head(step, parts), held, boxes, wrappers)
         return Snapshot(self._head(step, parts), tensors)
 
     def _head(self, step: int, parts: dict[str, Any]) -> Head:
         return Head(
             step=step,
+            run=self._run,
             schedule=self.data.layout,
             positions=self.data.positions,
             parts=parts,

@@ -22,10 +22,11 @@ class Mesh:
     units: list[Any] = field(default_factory=list)  # the modules that `fully_shard` was given
     # The ranks that work on one micro-batch with this one, along each axis that has any.
     tensor_groups: list[dist.ProcessGroup] = field(default_factory=list)
+    partitioned: bool = False  # the optimizer's state is, though every rank has the whole model
 
     @property
     def sharded(self) -> bool:
-        return bool(self.units)
+        return bool(self.units) or self.partitioned
 
     @property
     def leads(self) -> bool:

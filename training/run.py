@@ -1,6 +1,7 @@
 """The handle that a `@regrow.resilient` function is given."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -122,9 +123,10 @@ class Run:
             raise BadInput(f"run.steps: data is a {found}. Pass what run.data(...) returns.")
         check_types(model, optimizer, state or {})
         mesh = read_mesh(model, data.options.group, self._place)
-        parts = Parts(model, optimizer, scaler, state or {})
+        parts = Parts(model, optimizer, scaler, state or {}, in_loop=True)
         reducer = choose_reducer(reduce, model, parts, self._place, mesh, data.options.micro_batch)
         last = _last_step(total, epochs, data)
+        mesh = replace(mesh, partitioned=bool(parts.partitions))  # of no concern to the reducer
         self._loop = Loop(
             last, epochs, data, parts, mesh, reducer, scaler, self._values, self._host
         )

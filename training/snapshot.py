@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from regrow.core import boxes
 from regrow.core.boxes import Box
 from regrow.core.healing import HeldValues
 from regrow.core.messages import EncodedValues
@@ -19,14 +20,24 @@ from regrow.training.shards import Shard
 # The tensors that are to be filled, each with the box of the saved tensor that it stands for.
 Targets = Mapping[str, tuple[Box, torch.Tensor]]
 
+# The paths of tensors that the script has not listed. Not every rank need have the same of those.
+FOUND = "found."
+
 _SAMPLES = 8
 _SAMPLED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def dealt(tensors: Tensors, part: int, parts: int) -> list[str]:
+    """One of a replica's parts. Ranks agree on it, even if some have found more than others."""
+    sizes = {path: one.nbytes for path, one in tensors.items() if not path.startswith(FOUND)}
+    return boxes.deal(sizes, parts)[part] + [path for path in tensors if path not in sizes]
 
 
 class Head(Model):
     """Everything but the tensors' contents. A checkpoint stores it as `state.json`."""
 
     step: int
+    run: str = ""  # tells a recovery from a later `regrow run`, whose script may differ
     schedule: dict[str, Any]
     parts: dict[str, Any]
     values: HeldValues

@@ -1,0 +1,278 @@
+"""Which of a training loop's variables matter to the training, read from the function's source.
+
+The answer errs towards too many, as a variable that is restored in vain does no harm.
+"""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+Names = frozenset[str]
+
+# Calls that only report what they are given, and calls that hand out a part of it.
+_REPORTS = {"print", "log", "debug", "info", "warning", "write", "format", "append"}
+_REPORTS |= {"set_postfix", "set_description", "add_scalar", "add_scalars", "log_metrics"}
+_VIEWS = {"zip", "enumerate", "list", "tuple", "reversed", "items", "values", "state_dict"}
+_VIEWS |= {
+    f"{prefix}{noun}"
+    for prefix in ("", "named_")
+    for noun in ("parameters", "buffers", "modules", "children")
+}
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+class Role(IntEnum):
+    USED = 0  # the loop names it
+    INVOLVED = 1  # it goes into a call with the model, or decides on one or on the loop's end
+    DRIVING = 2  # it goes into the loss, the optimizer or an assignment to the model
+
+
+class _Statement(NamedTuple):
+    node: ast.AST
+    reads: Names
+    guards: Names  # what decides whether it runs
+    binds: Names
+    changes: Names  # also in place
+
+
+@dataclass(frozen=True)
+class Flow:
+    body: Sequence[_Statement]
+    after: Sequence[_Statement]
+    read_first: Names  # in a step, before anything is surely assigned to them
+
+    @property
+    def used(self) -> Names:
+        return _union(one.reads | one.binds for one in self.body)
+
+    @property
+    def assigned(self) -> Names:
+        return _union(one.binds for one in self.body)
+
+    @property
+    def changed(self) -> Names:
+        return _union(one.changes for one in self.body)
+
+    @property
+    def read_after(self) -> Names:
+        return _union(one.reads for one in self.after)
+
+    def roles(self, trained: Set[str], optimizers: Set[str]) -> dict[str, Role]:
+        """`trained` are the names that lead to a model or an optimizer, `optimizers` the latter."""
+        trained, optimizers = self._with_views(trained), self._with_views(optimizers)
+        driving = self._sources(_union(_drives(one, trained, optimizers) for one in self.body))
+        involved = self._sources(_union(_involves(s, trained) for s in (*self.body, *self.after)))
+        roles = dict.fromkeys(self.used, Role.USED)
+        roles |= dict.fromkeys(involved & self.used, Role.INVOLVED)
+        return roles | dict.fromkeys(driving, Role.DRIVING)
+
+    def iterators(self, trained: Set[str], optimizers: Set[str]) -> list[str]:
+        """What the loop calls `next` on, for a value that drives the training."""
+        trained, optimizers = self._with_views(trained), self._with_views(optimizers)
+        return [
+            ast.unparse(call.args[0])
+            for at, one in enumerate(self.body)
+            for call in _calls(one.node)
+            if _called(call) == "next" and call.args and _roots(call.args[0]) & self.read_first
+            if self._reaches_training(at, trained, optimizers)
+        ]
+
+    def callees(self, name: str) -> list[str]:
+        """What the loop calls, to assign the result to `name`."""
+        return [
+            ast.unparse(one.node.value.func)
+            for one in self.body
+            if isinstance(one.node, ast.Assign) and isinstance(one.node.value, ast.Call)
+            if one.binds == {name}
+        ]
+
+    def _reaches_training(self, at: int, trained: Names, optimizers: Names) -> bool:
+        """In the order of the statements, as validation often uses the training's names again."""
+        derived = self.body[at].changes
+        for one in (*self.body[at + 1 :], *self.body[:at]):
+            if _drives(one, trained, optimizers) & derived:
+                return True
+            derived = derived | one.changes if one.reads & derived else derived - one.binds
+        return bool(_drives(self.body[at], trained, optimizers))
+
+    def _with_views(self, names: Set[str]) -> Names:
+        """Such as `group` in `for group in optimizer.param_groups`."""
+        found = frozenset(names)
+        for one in self.body:
+            if isinstance(one.node, ast.Assign) and _viewed(one.node.value) & found:
+                found |= one.binds
+        return found
+
+    def _sources(self, names: Names) -> Names:
+        while True:
+            more = _union(one.reads | one.guards for one in self.body if one.changes & names)
+            if more <= names:
+                return names
+            names |= more
+
+
+def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
+    """Of the loop that draws its next item at `line`, or else the one that is to draw the steps."""
+    functions = [
+        one
+        for one in ast.walk(module)
+        if isinstance(one, ast.FunctionDef)
+        and (one.decorator_list[0].lineno if one.decorator_list else one.lineno) == first_line
+    ]
+    if not functions:
+        return None
+    own = list(_own_statements(functions[0].body))
+    loops = [one for one in own if isinstance(one, ast.For | ast.While)]
+    around = [one for one in loops if one.lineno <= line <= (one.end_lineno or 0)]
+    results = _union(
+        _names(one, ast.Store)
+        for one in own
+        if isinstance(one, ast.Assign) and one.lineno <= line <= (one.end_lineno or 0)
+    )
+    later = [one for one in loops if one.lineno > line]
+    named = [one for one in later if _names(one, ast.Load) & results]
+    if not (loop := next(iter(around or named or later), None)):
+        return None
+    body: list[_Statement] = []
+    after: list[_Statement] = []
+    read_first: set[str] = set()
+    drawn = _names(loop.target, ast.Store) if isinstance(loop, ast.For) else frozenset()
+    _read(loop.body, frozenset(), drawn, body, read_first)
+    rest = [one for one in own if one.lineno > (loop.end_lineno or 0) and not _blocks(one)]
+    _read(rest, frozenset(), frozenset(), after, set())
+    return Flow(body, after, frozenset(read_first))
+
+
+def _read(
+    block: Sequence[ast.stmt], guards: Names, bound: Names, into: list[_Statement], first: set[str]
+) -> Names:
+    """Returns the names that are surely bound after the block. Inner loops are taken to run."""
+    for statement in block:
+        heads = [_describe(node, guards) for node in _heads(statement)]
+        for head in heads:
+            into.append(head)
+            first |= head.reads - bound
+            bound |= head.binds
+        decides = not isinstance(statement, ast.Try)
+        inner = guards | _union(head.reads for head in heads if decides)
+        ends = [_read(one, inner, bound, into, first) for one in _blocks(statement)]
+        if isinstance(statement, ast.If | ast.Match):
+            bound = frozenset.intersection(*ends)
+        elif ends:
+            bound = ends[0]
+    return bound
+
+
+def _heads(statement: ast.stmt) -> list[ast.AST]:
+    """A statement without the blocks that it holds."""
+    match statement:
+        case ast.For(target=target, iter=source):
+            return [ast.Assign(targets=[target], value=source)]
+        case ast.If(test=test) | ast.While(test=test) | ast.Match(subject=test):
+            return [test]
+        case ast.With(items=items):
+            return list(items)
+        case ast.Try():
+            return []
+    return [statement]
+
+
+def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
+    match statement:
+        case ast.For() | ast.While() | ast.If():
+            return [statement.body, statement.orelse]
+        case ast.With():
+            return [statement.body]
+        case ast.Try():
+            handlers = [one.body for one in statement.handlers]
+            return [statement.body + statement.orelse, *handlers, statement.finalbody]
+        case ast.Match():
+            return [one.body for one in statement.cases]
+    return []
+
+
+def _own_statements(block: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in block:
+        yield statement
+        for inner in _blocks(statement):
+            yield from _own_statements(inner)
+
+
+def _describe(node: ast.AST, guards: Names) -> _Statement:
+    inner = {one.arg for one in ast.walk(node) if isinstance(one, ast.arg)}
+    for one in ast.walk(node):
+        inner |= _names(one.target, ast.Store) if isinstance(one, ast.comprehension) else set()
+    reads, binds = _names(node, ast.Load) - inner, _names(node, ast.Store) - inner
+    if isinstance(node, _SCOPES):
+        reads, binds = reads - binds, frozenset([node.name])
+    if isinstance(node, ast.AugAssign):
+        reads |= binds
+    changes = binds | _stored_into(node)
+    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+        is_method = isinstance(call.func, ast.Attribute)
+        if is_method and (_called(call) not in _REPORTS or _called(call) == "append"):
+            changes |= _roots(call.func)
+    return _Statement(node, reads, guards, binds, changes)
+
+
+def _drives(one: _Statement, trained: Names, optimizers: Names) -> Names:
+    found = _union(_names(c, ast.Load) for c in _calls(one.node) if _called(c) == "backward")
+    if _stored_into(one.node) & trained:
+        found |= one.reads
+    if isinstance(one.node, ast.Expr):
+        found |= _shared_calls(one.node, optimizers)
+    return found | one.guards if found else found
+
+
+def _involves(one: _Statement, trained: Names) -> Names:
+    found = _shared_calls(one.node, trained)
+    leaves = isinstance(one.node, ast.Break | ast.Continue | ast.Return)
+    return found | one.guards if found or leaves else found
+
+
+def _shared_calls(node: ast.AST, names: Names) -> Names:
+    """All that goes into a call with one of `names`."""
+    calls = [_names(call, ast.Load) for call in _calls(node) if _called(call) not in _REPORTS]
+    return _union(one for one in calls if one & names)
+
+
+def _viewed(node: ast.AST) -> Names:
+    if not isinstance(node, ast.Call):
+        parts = [node.value] if isinstance(node, ast.Attribute | ast.Subscript) else []
+        parts += node.elts if isinstance(node, ast.Tuple | ast.List) else []
+        return _union(map(_viewed, parts)) if parts else _roots(node)
+    return _union(map(_viewed, [node.func, *node.args] if _called(node) in _VIEWS else []))
+
+
+def _stored_into(node: ast.AST) -> Names:
+    return _union(
+        _roots(one)
+        for one in ast.walk(node)
+        if isinstance(one, ast.Attribute | ast.Subscript) and isinstance(one.ctx, ast.Store)
+    )
+
+
+def _roots(node: ast.AST) -> Names:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return frozenset([node.id] if isinstance(node, ast.Name) else [])
+
+
+def _calls(node: ast.AST) -> list[ast.Call]:
+    return [one for one in ast.walk(node) if isinstance(one, ast.Call)]
+
+
+def _called(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+
+
+def _names(node: ast.AST, use: type[ast.expr_context]) -> Names:
+    return frozenset(
+        one.id for one in ast.walk(node) if isinstance(one, ast.Name) and isinstance(one.ctx, use)
+    )
+
+
+def _union(sets: Iterable[Names]) -> Names:
+    return frozenset().union(*sets)

@@ -1,0 +1,103 @@
+"""Enters a function again with the state of its last step, with no job around it."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from regrow.core.errors import BadInput
+from regrow.training.group import Place
+from regrow.training.host import Host
+from regrow.training.run import Run
+from regrow.training.snapshot import Head, Snapshot
+from regrow.training.starts import Held, OnDisk
+
+SAMPLES = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
+CPU = torch.device("cpu")
+
+
+class Fault(BaseException):
+    pass
+
+
+class Stored(OnDisk):
+    def whole(self):
+        return self.snapshot
+
+
+class Keeping(Host):
+    keeps_state = True
+
+    def __init__(self, start=None, fail_after=None):
+        super().__init__()
+        self.start, self.fail_after, self.notices = start, fail_after, []
+
+    def stepped(self, mark, totals):
+        head = Head.model_validate_json(mark.taken.described().model_dump_json())
+        self.kept = Snapshot(head, mark.taken.on_host(copy=True).tensors)
+        if head.step == self.fail_after:
+            raise Fault
+
+    def notice(self, text):
+        self.notices.append(text)
+
+
+def enter(script, host, **options):
+    torch.manual_seed(0)
+    place = Place(dist.get_rank(), dist.get_world_size(), CPU)
+    return script(Run("id", Path(), place, host), **options)
+
+
+def state_after(script, step, **options):
+    with pytest.raises(Fault):
+        enter(script, host := Keeping(fail_after=step), **options)
+    return host.kept
+
+
+def as_new_run(snapshot):
+    start = Stored(snapshot.head.model_copy(update={"run": "earlier"}), None, None, None, 0)
+    start.snapshot = snapshot
+    return Keeping(start)
+
+
+def basics(run, model=None, lr=0.1, **settings):
+    model = model or nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr, **settings)
+    data = run.data(SAMPLES, global_batch=8, micro_batch=4)
+    return model, optimizer, {"data": data, "model": model, "optimizer": optimizer}
+
+
+def learn(step, model, optimizer, shift=0):
+    for x in step.micro_batches():
+        step.backward((model(x + shift) - x).square().mean())
+    optimizer.step()
+
+
+def draws_by_rank(run):
+    model, optimizer, given = basics(run)
+    generator = torch.Generator().manual_seed(run.rank)
+    for step in run.steps(8, **given):
+        learn(step, model, optimizer, torch.randn(4, generator=generator))
+    return model.state_dict()
+
+
+def averages_on_rank_zero(run):
+    model, optimizer, given = basics(run)
+    ema = torch.optim.swa_utils.AveragedModel(model)
+    for step in run.steps(8, **given):
+        learn(step, model, optimizer)
+        if run.rank == 0:
+            ema.update_parameters(model)
+
+
+def check_on_two_ranks():
+    dist.init_process_group("gloo")
+    heads = [state_after(draws_by_rank, 3)]
+    dist.broadcast_object_list(heads, 0)
+    healed, calm = enter(draws_by_rank, Keeping(Held(heads[0]))), enter(draws_by_rank, Host())
+    torch.testing.assert_close(healed, calm, rtol=0, atol=0)
+    with pytest.raises(BadInput, match=r"`ema\..*differs between the ranks"):
+        enter(averages_on_rank_zero, Keeping(fail_after=4))
+    dist.destroy_process_group()

@@ -1,0 +1,274 @@
+"""Places in which a script keeps values, each of which can tell what has changed in it."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, MutableMapping
+from contextlib import suppress
+from operator import is_
+from types import CellType, CodeType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from regrow.core.dataflow import Role
+from regrow.training import scopes, shards
+
+ABSENT: Any = object()
+SCALARS = (bool, int, float, str, type(None))
+# A longer container is taken for data, and only its length is looked at.
+MOST_ITEMS = 256
+_SAMPLES = 256
+_MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
+
+
+class Holder:
+    """Values by key. `first` are those that the script's set-up left there."""
+
+    def __init__(self, path: str, role: Role, always: Iterable[str] = ()) -> None:
+        self.path, self.role = path, role
+        self.first = self.read()
+        self.kept: set[Any] = set(always)  # saved even where they are as at first
+        self._looked_at = self._glance()
+        self._changed: set[Any] = set()
+
+    def read(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def write(self, key: Any, value: Any) -> None:
+        raise NotImplementedError
+
+    def name(self, key: Any) -> str:
+        return f"{self.path}.{key}" if self.path and key != "" else f"{self.path}{key}"
+
+    def changes(self) -> dict[Any, Any]:
+        glance, before = self._glance(), self._looked_at
+        if len(glance) != len(before) or not all(map(is_, glance, before)):
+            self._looked_at, self._changed = glance, self._changed_keys()
+        if not (self._changed or self.kept):
+            return {}
+        now = self.read()
+        return {key: now.get(key, ABSENT) for key in sorted(self._changed | self.kept, key=str)}
+
+    def put_back(self, values: dict[Any, Any]) -> None:
+        now = self.read()
+        for key in now.keys() | values.keys():
+            if now.get(key, ABSENT) is not values.get(key, ABSENT):
+                self.write(key, values.get(key, ABSENT))
+
+    def _glance(self) -> list[Any]:
+        """Objects that stay the same while nothing changes. It is taken in every step."""
+        return list(self.read().values())
+
+    def _changed_keys(self) -> set[Any]:
+        now, first = self.read(), self.first
+        keys = now.keys() | first.keys()
+        return {key for key in keys if not _is_same(now.get(key, ABSENT), first.get(key, ABSENT))}
+
+
+class Entries(Holder):
+    """A dict, or an object's attributes. `only` and `without` choose among the keys."""
+
+    def __init__(
+        self,
+        path: str,
+        role: Role,
+        entries: MutableMapping[Any, Any],
+        *,
+        only: Iterable[str] | None = None,
+        without: Iterable[str] = (),
+        always: Iterable[str] = (),
+    ) -> None:
+        self._entries, self._without = entries, frozenset(without)
+        self._only = None if only is None else sorted(only)
+        super().__init__(path, role, always)
+
+    def read(self) -> dict[Any, Any]:
+        if self._only is not None:
+            return {key: self._entries[key] for key in self._only if key in self._entries}
+        return {key: one for key, one in list(self._entries.items()) if key not in self._without}
+
+    def write(self, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            self._entries.pop(key, None)
+        else:
+            self._entries[key] = value
+
+
+class Attributes(Holder):
+    """A module's plain attributes and non-persistent buffers."""
+
+    def __init__(self, path: str, module: nn.Module) -> None:
+        self._module = module
+        super().__init__(path, Role.INVOLVED)
+
+    def read(self) -> dict[Any, Any]:
+        module = self._module
+        found = {
+            key: one
+            for key, one in vars(module).items()
+            if key not in _MODULE_INTERNALS and not key.startswith("__")
+        }
+        buffers = module._non_persistent_buffers_set & module._buffers.keys()
+        return found | {f"_buffers.{key}": module._buffers[key] for key in sorted(buffers)}
+
+    def write(self, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            vars(self._module).pop(key, None)
+        elif key.startswith("_buffers."):
+            self._module.register_buffer(key.removeprefix("_buffers."), value, persistent=False)
+        else:
+            vars(self._module)[key] = value
+
+    def _glance(self) -> list[Any]:
+        return [*vars(self._module).values(), *self._module._buffers.values()]
+
+
+class Trainable(Holder):
+    """`requires_grad`, of each of a module's parameters."""
+
+    def __init__(self, path: str, parameters: Mapping[str, torch.Tensor]) -> None:
+        self._parameters = {
+            f"{name}.requires_grad".lstrip("."): p for name, p in parameters.items()
+        }
+        super().__init__(path, Role.INVOLVED)
+
+    def read(self) -> dict[Any, Any]:
+        return {key: one.requires_grad for key, one in self._parameters.items()}
+
+    def write(self, key: Any, value: Any) -> None:
+        if key in self._parameters:
+            self._parameters[key].requires_grad_(value)
+
+
+class Items(Holder):
+    """A list, a deque, a set, a long dict or a small array, which is saved whole."""
+
+    def __init__(self, path: str, role: Role, items: Any) -> None:
+        self._items = items
+        super().__init__(path, role)
+
+    def read(self) -> dict[Any, Any]:
+        return {"": self._items}
+
+    def write(self, key: Any, value: Any) -> None:
+        items = self._items
+        if not isinstance(items, np.ndarray):
+            items.clear()
+            (items.extend if isinstance(items, list | deque) else items.update)(value)
+        elif items.shape == value.shape:
+            items[...] = value
+
+    def changes(self) -> dict[Any, Any]:
+        if not self.kept and not all(map(_is_same, self._glance(), self._looked_at)):
+            self.kept.add("")
+        return self.read() if self.kept else {}
+
+    def _glance(self) -> list[Any]:
+        items = self._items
+        if isinstance(items, np.ndarray):
+            return [items.tobytes().hex()]
+        values = items.values() if isinstance(items, dict) else items
+        return [len(items), *(values if len(items) <= MOST_ITEMS else ())]
+
+
+class Cells(Holder):
+    """The variables that a function shares with the one that it was defined in."""
+
+    def __init__(
+        self, path: str, role: Role, cells: Mapping[str, CellType], always: Iterable[str]
+    ) -> None:
+        self._cells = cells
+        super().__init__(path, role, always)
+
+    def read(self) -> dict[Any, Any]:
+        return filled(self._cells)
+
+    def write(self, key: Any, value: Any) -> None:
+        if key in self._cells and value is not ABSENT:
+            self._cells[key].cell_contents = value
+
+
+class Variable(Holder):
+    """One of the running function's own, which the loop carries from step to step."""
+
+    def __init__(self, code: CodeType, name: str, role: Role) -> None:
+        self._code, self._name = code, name
+        self._last: dict[str, Any] = {}
+        super().__init__("", role, [name])
+
+    def read(self) -> dict[Any, Any]:
+        if frame := scopes.running(self._code):
+            self._last = scopes.read(frame, [self._name])
+        return self._last
+
+    def write(self, key: Any, value: Any) -> None:
+        if value is not ABSENT and (frame := scopes.running(self._code)):
+            scopes.write(frame, key, value)
+
+    def changes(self) -> dict[Any, Any]:
+        return self.read()
+
+    def _glance(self) -> list[Any]:
+        return []
+
+
+class Contents:
+    """Tensors that may be written in place. Those of a group are saved once any of them is."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.groups: dict[str, list[str]] = {}
+        self.kept: set[str] = set()  # groups
+        self._first: dict[str, list[Any]] = {}
+
+    def add(self, path: str, tensor: torch.Tensor, group: str) -> None:
+        self.tensors[path] = tensor
+        self.groups.setdefault(group, []).append(path)
+
+    def drop(self, group: str) -> None:
+        for path in self.groups.pop(group, ()):
+            del self.tensors[path]
+
+    def settle(self) -> None:
+        """Once the tensors are added."""
+        for group in self.groups.keys() - self._first.keys():
+            self._first[group] = self.fingerprint(group)
+
+    def changed(self) -> list[str]:
+        for group in self.groups.keys() - self.kept:
+            now, first = self.fingerprint(group), self._first[group]
+            if (
+                len(now) != len(first)
+                or now[0] != first[0]
+                or not all(map(torch.equal, now[1:], first[1:]))
+            ):
+                self.kept.add(group)
+        return [path for group in sorted(self.kept) for path in self.groups[group]]
+
+    def fingerprint(self, group: str) -> list[Any]:
+        """Versions, then samples, because torch counts no version for a write to `.data`."""
+        versions, rows = [], dict[Any, list[torch.Tensor]]()
+        for path in self.groups[group]:
+            whole = self.tensors[path]
+            one = shards.local(whole).detach()
+            # DDP writes to every buffer in every step, so a version alone is weak evidence.
+            if (stride := one.numel() // _SAMPLES) > 1 or not one.is_contiguous():
+                versions.append(whole._version)
+            row = (
+                one.view(-1)[:: stride or 1] if one.is_contiguous() else one[(0,) * (one.dim() - 1)]
+            )
+            rows.setdefault((one.dtype, one.device), []).append(row)
+        return [versions, *(torch.cat(some).view(torch.uint8) for some in rows.values())]
+
+
+def filled(cells: Mapping[str, CellType]) -> dict[Any, Any]:
+    found = {}
+    for name, cell in cells.items():
+        with suppress(ValueError):  # it is not yet assigned
+            found[name] = cell.cell_contents
+    return found
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)

@@ -1,0 +1,97 @@
+"""The running function that holds the script's loop: its source, and its variables."""
+
+import ast
+import ctypes
+import functools
+import linecache
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from inspect import CO_GENERATOR
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from regrow.core.dataflow import Flow, read_flow
+
+_OWN = str(Path(__file__).parent)
+_STANDARD = sysconfig.get_path("stdlib")
+
+
+def is_library(filename: str) -> bool:
+    installed = "site-packages" in filename or "dist-packages" in filename
+    return installed or filename.startswith((_OWN, _STANDARD, "<frozen"))
+
+
+def loop_frames() -> Iterator[FrameType]:
+    """Regrow's caller and, if that is a generator around the steps, whoever draws from it."""
+    for frame in _stack():
+        code = frame.f_code
+        if str(Path(code.co_filename).parent) == _OWN:
+            continue
+        if not code.co_flags & CO_GENERATOR:
+            yield frame
+            return
+        if not is_library(code.co_filename):
+            yield frame
+
+
+def running(code: CodeType) -> FrameType | None:
+    """A frame that was kept would keep the steps' generator, which must close when it returns."""
+    return next((frame for frame in _stack() if frame.f_code is code), None)
+
+
+def flow_of(frame: FrameType) -> Flow | None:
+    code = frame.f_code
+    source = "".join(linecache.getlines(code.co_filename, frame.f_globals))
+    return _flow(source, code.co_firstlineno, frame.f_lineno)
+
+
+def has_source(frame: FrameType) -> bool:
+    """Not under `python -c`, nor if the file has been edited since it was loaded."""
+    code = frame.f_code
+    lines = linecache.getlines(code.co_filename, frame.f_globals)
+    is_anonymous = code.co_name.startswith("<")
+    return is_anonymous or any(
+        f"def {code.co_name}" in s for s in lines[code.co_firstlineno - 1 :][:9]
+    )
+
+
+def own_names(code: CodeType) -> set[str]:
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
+def read(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
+    own, variables = own_names(frame.f_code), frame.f_locals
+    found = {}
+    for name in names:
+        if name in (scope := variables if name in own else frame.f_globals):
+            found[name] = scope[name]
+    scope = frame.f_globals
+    # Before Python 3.13 this is a copy, which would hold on to the last step's activations.
+    if sys.version_info < (3, 13) and own and sys.getrefcount(variables) <= 3:
+        variables.clear()
+    return found
+
+
+def write(frame: FrameType, name: str, value: Any) -> None:
+    if name not in own_names(frame.f_code):
+        frame.f_globals[name] = value
+        return
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+@functools.lru_cache(maxsize=8)
+def _flow(source: str, first_line: int, line: int) -> Flow | None:
+    try:
+        return read_flow(ast.parse(source), first_line, line)
+    except SyntaxError:  # the file is no longer what runs
+        return None

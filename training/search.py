@@ -1,0 +1,442 @@
+"""Looks through the model and the loop's variables for state that `run.steps` was not given."""
+
+import argparse
+import dis
+import functools
+import random
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from types import CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from regrow.core.dataflow import Role
+from regrow.core.errors import BadInput
+from regrow.training import holders, scopes, shards, zero
+from regrow.training.holders import MOST_ITEMS, SCALARS, Holder
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+DICTS = (dict, OrderedDict, defaultdict, Counter)
+SEQUENCES = (list, tuple, deque, set)
+_DEEPEST = 6
+_STORES = ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")
+# More tensors than these in one container are taken for samples, unless they are like the model's.
+_MOST_SEARCHED = 16
+_MOST_ARRAY_BYTES = 2**16
+_OPTIMIZER_INTERNALS = ("state", "param_groups", "defaults", "step", "_opt_called")
+
+
+class Search:
+    """Each object is visited once, under the first path that leads to it."""
+
+    def __init__(self, model: nn.Module, listed: Mapping[str, Any]) -> None:
+        self.model = model
+        self.holders: list[Holder] = []
+        self.contents = holders.Contents()
+        self.generators: dict[str, Any] = {}
+        self.parts: dict[str, Any] = {}  # optimizers, schedulers and scalers
+        self._modules: dict[str, nn.Module] = {}
+        self.inner: set[str] = set()  # those of the parts that an optimizer wraps
+        self.objects: dict[str, Any] = {}  # what a variable may be set to, by path
+        self.paths: dict[int, str] = {}
+        self.weights: set[str] = set()  # tensors that every rank must have alike
+        self.takes_parts = True
+        self._visited: dict[int, tuple[Role, Any]] = {}
+        self._variables: dict[tuple[CodeType, str], Holder] = {}
+        self._listed = {id(one) for one in listed.values()}
+        trained = [one for one in model.parameters() if one.requires_grad]
+        self._shapes, self._trained = {one.shape for one in model.parameters()}, len(trained)
+        modules = {name: one for name, one in listed.items() if isinstance(one, nn.Module)}
+        self._saved = {
+            _storage(tensor)
+            for one in modules.values()
+            for tensor in one.state_dict(keep_vars=True).values()
+            if _is_plain(tensor)
+        }
+        for name, one in (modules | dict(listed)).items():
+            self._visit(one, name, Role.INVOLVED)
+        self.contents.settle()
+
+    def pass_over(self, wrappers: Iterable[nn.Module]) -> None:
+        """A script may put DDP or `torch.compile` around the model in one run, and not the next."""
+        for number, wrapper in enumerate(wrappers):
+            self._visit_module(wrapper, f"wrapper{number}", 0)
+
+    def look_at_the_loop(self) -> None:
+        """From within a call that the script has made. A second look adds what is new."""
+        for frame in scopes.loop_frames():
+            self._look_at(frame)
+        self.contents.settle()
+
+    def take_trained_modules(self, optimizers: Iterable[Optimizer]) -> dict[str, nn.Module]:
+        """Those that were found and that an optimizer updates. The caller saves them whole."""
+        updated = {id(p) for one in optimizers for g in one.param_groups for p in g["params"]}
+        trained = {
+            path: module
+            for path, module in self._modules.items()
+            if any(id(one) in updated for one in module.parameters())
+        }
+        for path in trained:
+            self.contents.drop(path)
+        return trained
+
+    def are_weights(self, values: Iterable[Any]) -> bool:
+        """They have the shapes of most of the model's, as an average of its weights has."""
+        alike = [v for v in values if isinstance(v, torch.Tensor) and v.shape in self._shapes]
+        return 2 * len(alike) > self._trained and any(one.dim() > 1 for one in alike)
+
+    def _look_at(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if flow := scopes.flow_of(frame):
+            values = scopes.read(frame, flow.used)
+            kinds = {name: _leads_to(one) for name, one in values.items()}
+            trained = {name for name, found in kinds.items() if found}
+            optimizers = {name for name, found in kinds.items() if Optimizer in found}
+            roles = flow.roles(trained, optimizers)
+            for source in flow.iterators(trained, optimizers):
+                _refuse_iterator(source, values)
+            # Other functions can read these, out of the analysis's sight.
+            shared = values.keys() - (set(code.co_varnames) - set(code.co_cellvars))
+            carried = flow.assigned & (flow.read_first | shared | (flow.read_after & values.keys()))
+            for name in sorted(carried & flow.read_first):
+                _refuse_remaking(name, flow.callees(name), values)
+            # A table that the loop only reads is not worth an exchange between the ranks.
+            roles |= {
+                name: min(roles[name], Role.INVOLVED)
+                for name in values.keys() - flow.changed
+                if type(values[name]) in (*DICTS, *SEQUENCES, np.ndarray)
+            }
+            roles |= {name: max(roles[name], Role.INVOLVED) for name in carried & shared}
+        elif not scopes.has_source(frame):
+            values = scopes.read(frame, scopes.own_names(code) | set(code.co_names))
+            roles = dict.fromkeys(values, Role.INVOLVED)
+            carried = frozenset(
+                one.argval
+                for one in dis.get_instructions(code)
+                if one.opname in _STORES and one.offset > frame.f_lasti
+                if type(values.get(one.argval)) in (bool, int, float)
+            )
+        else:
+            return
+        restored = {name for name in values if (code, name) in self._variables}
+        for name in sorted(carried):
+            # One that is not yet bound may be, between `run.steps` and the loop.
+            if roles[name] > Role.USED and (name in values or not self.takes_parts):
+                self._watch_variable(code, name, roles[name])
+        for name in sorted(values.keys() - restored, key=lambda name: (-roles[name], name)):
+            self._visit(values[name], name, roles[name])
+
+    def _watch_variable(self, code: CodeType, name: str, role: Role) -> None:
+        if (code, name) not in self._variables:
+            self._variables[code, name] = holders.Variable(code, name, role)
+            self.holders.append(self._variables[code, name])
+
+    def _visit(self, value: Any, path: str, role: Role, depth: int = 0, group: str = "") -> None:
+        if type(value) in SCALARS or depth > _DEEPEST:
+            return
+        if isinstance(value, torch.Tensor):
+            self._visit_tensor(value, path, role, group)
+        elif isinstance(value, GENERATORS):
+            if _is_own_generator(value) and self._is_new(value, path):
+                self.generators[path] = value
+        elif isinstance(value, nn.Module):
+            if role > Role.USED or next(_tensors_of(value), None) is not None:
+                self._visit_module(value, path, depth)
+        else:
+            self._visit_other(value, path, role, depth)
+
+    def _visit_other(self, value: Any, path: str, role: Role, depth: int) -> None:
+        if isinstance(value, np.ndarray):
+            small = value.nbytes <= _MOST_ARRAY_BYTES and value.dtype.kind in "biuf"
+            if role > Role.USED and small and value.flags.writeable and self._is_new(value, path):
+                self.holders.append(holders.Items(path, role, value))
+            return
+        if isinstance(value, Optimizer | LRScheduler | torch.amp.GradScaler) and (
+            self.takes_parts or id(value) in self.paths or isinstance(value, Optimizer)
+        ):
+            self._visit_part(value, path, depth)
+        elif id(value) in self._listed:
+            self._is_new(value, path)
+        elif (inside := _inside(value)) is not None:
+            self._visit_inside(value, inside, path, role, depth)
+
+    def _visit_inside(
+        self, value: Any, inside: dict[Any, Any], path: str, role: Role, depth: int
+    ) -> None:
+        weights = self.are_weights(inside.values())
+        if weights or _is_stateful(value):
+            role = max(role, Role.INVOLVED)
+        before = self._visited.get(id(value))
+        if before and (before[0] > Role.USED or role == Role.USED):
+            return
+        self._visited[id(value)] = role, value
+        is_container = type(value) in (*DICTS, *SEQUENCES)
+        if not is_container:
+            self._is_new(value, path)
+        if role > Role.USED:
+            self.holders += _holders_of(value, inside, path, role)
+        # An object's attributes are many, and the analysis cannot tell which of them drive.
+        role = role if is_container else min(role, Role.INVOLVED)
+        is_data = is_container and not weights and len(inside) > _MOST_SEARCHED
+        for key, one in inside.items():
+            if is_data and isinstance(one, (torch.Tensor, np.ndarray, *DICTS, *SEQUENCES)):
+                continue
+            self._visit(one, f"{path}.{key}", role, depth + 1, path if weights else "")
+
+    def _visit_tensor(self, tensor: torch.Tensor, path: str, role: Role, group: str) -> None:
+        if role == Role.USED and not (_is_plain(tensor) and tensor.shape in self._shapes):
+            return
+        if not self._is_new(tensor, path) or not _is_plain(tensor):
+            return
+        if _storage(tensor) in self._saved:
+            return
+        self.contents.add(path, tensor, group or path)
+        if group or role == Role.DRIVING or isinstance(tensor, nn.Parameter):
+            self.weights.add(path)
+        if isinstance(tensor, nn.Parameter) and not group:
+            self.holders.append(holders.Trainable(path, {"": tensor}))
+
+    def _visit_module(self, root: nn.Module, path: str, depth: int) -> None:
+        if id(root) in self.paths:
+            return
+        parameters = {
+            plain_name(name): one
+            for name, one in root.named_parameters()
+            if id(one) not in self.paths
+        }
+        if id(root) not in self._listed and len(parameters) == len(list(root.parameters())):
+            self._modules[path] = root
+        self.holders.append(holders.Trainable(path, parameters))
+        for name, parameter in parameters.items():
+            self._visit_tensor(parameter, f"{path}.{name}", Role.INVOLVED, path)
+        found: list[Holder] = []
+        for name, module in root.named_modules():
+            own = plain_name(f"{path}.{name}.").rstrip(".")
+            if _is_wrapper(module):
+                self._is_new(module, f"{own}.wrapper")
+                self.holders.append(
+                    holders.Entries(
+                        f"{own}.wrapper", Role.INVOLVED, vars(module), only=["training"]
+                    )
+                )
+            elif self._is_new(module, own):
+                found.append(holders.Attributes(own, module))
+                self._visit_buffers(module, own, path)
+        self.holders += found
+        for holder in found:
+            for key, one in holder.first.items():
+                self._visit(one, holder.name(key), Role.INVOLVED, depth + 1)
+
+    def _visit_buffers(self, module: nn.Module, path: str, group: str) -> None:
+        for key, buffer in module._buffers.items():
+            if buffer is not None and key not in module._non_persistent_buffers_set:
+                self._visit_tensor(buffer, f"{path}.{key}", Role.INVOLVED, group)
+                self.weights.discard(f"{path}.{key}")  # statistics may be a rank's own
+
+    def _visit_part(self, part: Any, path: str, depth: int) -> None:
+        if not self._is_new(part, path):
+            return
+        if id(part) not in self._listed:
+            if not self.takes_parts:
+                raise BadInput(
+                    f"`{path}` is an optimizer that run.steps did not see, so it could not be "
+                    "restored. Make it before run.steps, and pass it in `state`."
+                )
+            self.parts[path] = part
+        if isinstance(part, LRScheduler):  # its `state_dict` has all but what its functions use
+            for number, inner in enumerate(getattr(part, "_schedulers", ())):
+                self._listed.add(id(inner))
+                self._visit(inner, f"{path}.part{number}", Role.INVOLVED, depth + 1)
+            for number, function in enumerate(getattr(part, "lr_lambdas", ())):
+                if isinstance(function, FunctionType):
+                    self._visit(function, f"{path}.{number}", Role.INVOLVED, depth + 1)
+            self._visit(getattr(part, "optimizer", None), f"{path}.optimizer", Role.INVOLVED)
+        if isinstance(part, Optimizer):
+            self._visit_optimizer(part, path, depth)
+
+    def _visit_optimizer(self, optimizer: Optimizer, path: str, depth: int) -> None:
+        for one in (optimizer.param_groups, *optimizer.param_groups, optimizer.state):
+            self._visited[id(one)] = Role.DRIVING, one  # they are in its `state_dict`
+        if zero.is_partitioned(optimizer):
+            return
+        own = [key for key in vars(optimizer) if key.startswith("_optimizer_")]
+        holder = holders.Entries(
+            path, Role.INVOLVED, vars(optimizer), without=[*own, *_OPTIMIZER_INTERNALS]
+        )
+        self.holders.append(holder)
+        for key, one in holder.first.items():
+            if isinstance(one, Optimizer) and id(one) not in self.paths:
+                self.inner.add(holder.name(key))
+            self._visit(one, holder.name(key), Role.INVOLVED, depth + 1)
+
+    def _is_new(self, value: Any, path: str) -> bool:
+        if id(value) in self.paths:
+            return False
+        self.paths[id(value)], self.objects[path] = path, value
+        self._visited.setdefault(id(value), (Role.USED, value))  # so that its id stays its own
+        return True
+
+
+def plain_name(name: str) -> str:
+    """As `state_dict` has it, so that activation checkpointing can be turned on in mid-run."""
+    return name.replace("_checkpoint_wrapped_module.", "")
+
+
+def _inside(value: Any) -> dict[Any, Any] | None:
+    """What a container, a function or an object of the script's holds. None for anything else."""
+    if type(value) in (*DICTS, *SEQUENCES):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        most = MOST_ITEMS * (16 if isinstance(first, torch.Tensor) else 1)
+        return dict(items) if len(value) <= most and not isinstance(value, set) else {}
+    if isinstance(value, MethodType):
+        return {"self": value.__self__, "function": value.__func__}
+    if isinstance(value, functools.partial):
+        return {"function": value.func, **dict(enumerate(value.args)), **value.keywords}
+    if isinstance(value, FunctionType):
+        return _seen_by(value)
+    if isinstance(value, type | DataLoader):
+        return None
+    attributes = getattr(value, "__dict__", None) if _is_open(type(value)) else None
+    return dict(attributes) if type(attributes) is dict else None
+
+
+def _seen_by(function: FunctionType) -> dict[Any, Any] | None:
+    if scopes.is_library(function.__code__.co_filename):  # perhaps a decorator's wrapper
+        return {"function": function.__wrapped__} if hasattr(function, "__wrapped__") else None
+    names = sorted(_uses(function.__code__, "LOAD_GLOBAL") & function.__globals__.keys())
+    cells = holders.filled(_cells(function))
+    defaults = dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
+    return {name: function.__globals__[name] for name in names} | defaults | cells
+
+
+def _holders_of(value: Any, inside: dict[Any, Any], path: str, role: Role) -> list[Holder]:
+    if isinstance(value, tuple | MethodType | functools.partial):
+        return []
+    if isinstance(value, FunctionType):
+        code, found = value.__code__, list[Holder]()
+        if names := _uses(code, "STORE_GLOBAL"):
+            found.append(holders.Entries(path, role, value.__globals__, only=names, always=names))
+        if names := _uses(code, "STORE_DEREF") & set(code.co_freevars):
+            cells = {name: cell for name, cell in _cells(value).items() if name in names}
+            found.append(holders.Cells(path, role, cells, names))
+        return [] if scopes.is_library(code.co_filename) else found
+    if type(value) in DICTS and len(inside) == len(value):
+        return [holders.Entries(path, role, value)]
+    if type(value) in (*DICTS, *SEQUENCES):
+        return [holders.Items(path, role, value)]
+    return [holders.Entries(path, Role.INVOLVED, vars(value))]
+
+
+def _cells(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses(code: CodeType, operation: str) -> frozenset[str]:
+    own = {one.argval for one in dis.get_instructions(code) if one.opname == operation}
+    inner = [_uses(one, operation) for one in code.co_consts if isinstance(one, CodeType)]
+    return frozenset(own).union(*inner)
+
+
+def _is_open(kind: type) -> bool:
+    """A library's object may be a connection or a progress bar, which belongs to its process."""
+    if issubclass(kind, SimpleNamespace | argparse.Namespace) or hasattr(kind, "load_state_dict"):
+        return True
+    if kind.__name__.endswith("Config"):  # such as the one that a transformers model reads
+        return True
+    module = sys.modules.get(kind.__module__)
+    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return not scopes.is_library(getattr(module, "__file__", None) or "")
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(type(value), "load_state_dict")
+
+
+def _leads_to(value: Any, depth: int = 0) -> set[type]:
+    """Optimizer, Module, both or neither."""
+    if isinstance(value, Optimizer | LRScheduler):
+        return {Optimizer}
+    if isinstance(value, nn.Module):
+        return {nn.Module} if next(value.parameters(), None) is not None else set()
+    if isinstance(value, nn.Parameter):
+        return {nn.Module}
+    if type(value) is dict and "params" in value and "lr" in value:
+        return {Optimizer}
+    inside = _inside(value) if depth < 3 and type(value) not in SCALARS else None
+    some = islice((inside or {}).values(), 4 if type(value) in SEQUENCES else 64)
+    return set().union(*(_leads_to(one, depth + 1) for one in some))
+
+
+def _resolve(source: str, values: Mapping[str, Any]) -> Any:
+    root, *attributes = source.split(".")
+    return functools.reduce(lambda one, key: getattr(one, key, None), attributes, values.get(root))
+
+
+def _refuse_remaking(name: str, callees: list[str], values: Mapping[str, Any]) -> None:
+    """Now, and not at the step that makes it."""
+    for callee in callees:
+        kind = _resolve(callee, values)
+        kind = kind if isinstance(kind, type) else type(values.get(name))
+        if issubclass(kind, Optimizer | LRScheduler):
+            raise made_in_the_loop(name, kind)
+
+
+def made_in_the_loop(name: str, kind: type) -> BadInput:
+    return BadInput(
+        f"run.steps: `{name}` ({kind.__name__}) is made inside the loop and kept from step to "
+        "step, so it could not be restored after a fault. Make it before run.steps, and let the "
+        "loop choose when to use it."
+    )
+
+
+def _refuse_iterator(source: str, values: Mapping[str, Any]) -> None:
+    value = _resolve(source, values)
+    is_steps = getattr(getattr(value, "gi_code", None), "co_qualname", "") == "Loop._steps"
+    if isinstance(value, Iterator) and not is_steps and _inside(value) is None:
+        raise BadInput(
+            f"run.steps: the training depends on next({source}), and the position of a "
+            f"{type(value).__name__} cannot be restored after a fault. Compute the value from "
+            "step.number, or draw it from an object with state_dict and load_state_dict."
+        )
+
+
+def _is_own_generator(value: Any) -> bool:
+    """The global ones are seeded in every step."""
+    shared = (torch.default_generator, np.random.mtrand._rand, vars(random)["_inst"])
+    return not isinstance(value, random.SystemRandom) and all(value is not one for one in shared)
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    names = {"_orig_mod", "_checkpoint_wrapped_module"}
+    return isinstance(module, DistributedDataParallel) or bool(names & module._modules.keys())
+
+
+def _tensors_of(module: nn.Module) -> Iterator[torch.Tensor]:
+    yield from module.parameters()
+    yield from module.buffers()
+
+
+def _is_plain(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    held = shards.local(value)
+    if type(held) not in (torch.Tensor, nn.Parameter) or held.layout != torch.strided:
+        return False
+    unusual = held.is_meta or held.is_quantized or held.is_inference() or held.is_nested
+    return not unusual and value.grad_fn is None and value.numel() > 0
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return shards.local(tensor).untyped_storage().data_ptr() or id(tensor)

@@ -1,0 +1,443 @@
+"""Saves and restores what the loop changes outside the `state_dict`s that it has listed.
+
+Only what differs from the script's set-up is saved, so a frozen teacher costs no copy.
+"""
+
+import copy
+import hashlib
+import math
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from regrow.core.dataflow import Role
+from regrow.core.errors import BadInput
+from regrow.training import numbers, shards, transfer
+from regrow.training.encoding import Tensors, decode, describe, encode
+from regrow.training.holders import ABSENT, MOST_ITEMS, SCALARS, Attributes, Holder, Variable
+from regrow.training.search import DICTS, GENERATORS, SEQUENCES, Search, made_in_the_loop
+from regrow.training.settings import carried_over
+from regrow.training.snapshot import FOUND
+
+# By holder's path, then by key: the value, and under "first" the one that set-up gave.
+Saved = dict[str, dict[str, Any]]
+
+_EXCHANGE_TAG = 0x52640000
+_MOST_INLINE_BYTES = 2**16
+# Beyond this, a list that does not drive the training is taken for a log.
+_MOST_NUMBERS = 4096
+_STATEFUL = (nn.Module, Optimizer, LRScheduler)
+_GENERATORS: dict[str, Any] = dict(
+    zip(("torch", "numpy", "legacy", "random"), GENERATORS, strict=True)
+)
+
+
+class _Unsavable(Exception):
+    pass
+
+
+class Unlisted:
+    """Generators and driving variables may differ by rank, so the ranks tell one another theirs."""
+
+    def __init__(self, search: Search) -> None:
+        self.search = search
+        self.exchanges: bool | None = None  # on any rank. None until the ranks have agreed
+        self.compares = False
+        self._of_ranks: list[Saved] = []  # one for all, if they are the same
+        self._first: dict[str, Any] = {}  # by name, from the run's first entry
+        self._pending: tuple[Saved, Tensors, bool] | None = None
+        self._alike: dict[str, torch.Tensor] = {}
+        self._captures = 0
+        self._since: dict[tuple[int, Any], int] = {}  # the capture that first saw a change
+
+    def start_alike(self) -> None:
+        """A collective, for a new job: weights that differ by rank are taken from rank 0."""
+        contents, own = self.search.contents, {}
+        for group, paths in contents.groups.items():
+            tensors = [contents.tensors[path] for path in paths]
+            if group not in paths and not any(map(shards.is_sharded, tensors)):
+                own[group] = numbers.checksum(contents.fingerprint(group)[1:])
+        told = transfer.from_all(own)
+        contents.kept |= {
+            group
+            for group in own
+            if all(group in one for one in told) and any(one[group] != own[group] for one in told)
+        }
+
+    def agree(self) -> None:
+        """A collective. A script with no state of these kinds then needs none in its steps."""
+        search = self.search
+        private = bool(search.generators) or any(map(_is_private, search.holders))
+        weights = bool(search.weights) or any(isinstance(h, Variable) for h in search.holders)
+        told = transfer.from_all([private, weights])
+        self.exchanges, self.compares = (any(column) for column in zip(*told, strict=True))
+
+    def exchange(self) -> None:
+        """A collective, at the end of a step. The values travel only if they differ."""
+        own = self._private()
+        digest = int(_digest(own), 16)
+        row = torch.tensor([0 if dist.get_rank() else digest, digest], device="cpu")
+        of_rank_zero, total = transfer.tree_sum(row, _EXCHANGE_TAG).tolist()
+        same = total == of_rank_zero * dist.get_world_size()
+        self._of_ranks = [own] if same else transfer.from_all(own)
+
+    def leave(self) -> None:
+        """At a `break`, where no collective can be counted on."""
+        if self.exchanges and len(self._of_ranks) <= 1:
+            self._of_ranks = [self._private()]
+
+    def unlike(self) -> str | None:
+        """A collective. Names saved weights that differ by rank, and so would go with one."""
+        own = {
+            name: "" if shards.is_sharded(one) else numbers.checksum([one])
+            for name, one in self._alike.items()
+        }
+        told = transfer.from_all(own)
+        names = {name for one in told for name in one}
+        return min((n for n in names if len({one.get(n) for one in told}) > 1), default=None)
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        """Around an audit's batch, which counts for nothing. Lists stay, for a later pass."""
+        search = self.search
+        before = [(holder, dict(holder.read())) for holder in search.holders]
+        small = [t for t in search.contents.tensors.values() if t.nbytes <= _MOST_INLINE_BYTES]
+        copies = [(one, one.detach().clone()) for one in small]
+        states = [(one, _state_of(one)) for one in search.generators.values()]
+        yield
+        for holder, values in before:
+            holder.put_back(values)
+        for tensor, was in copies:
+            if not torch.equal(tensor, was):
+                tensor.data.copy_(was)
+        for generator, state in states:
+            _set_state(generator, state)
+
+    def capture(self, tensors: Tensors) -> dict[str, Any]:
+        search, self._alike = self.search, {}
+        self._captures += 1
+        saved = self._changes([one for one in search.holders if not _is_private(one)], tensors)
+        large = self._changes(filter(_has_large, filter(_is_private, search.holders)), tensors)
+        for path in search.contents.changed():
+            tensor = search.contents.tensors[path]
+            saved.setdefault("contents", {})[path] = _pack(tensor.detach(), path, tensors)
+            self._alike |= {path: tensor} if path in search.weights else {}
+        for path, entries in large.items():
+            saved.setdefault(path, {}).update(entries)
+        if self._pending:  # the loop has not begun, and some of its objects may be yet to come
+            waiting, held, _ = self._pending
+            for path in waiting.keys() - saved.keys():
+                saved[path] = waiting[path]
+                tensors |= {
+                    p: held[p] for one in waiting[path].values() for p in one.get("uses", ())
+                }
+        return {"changes": saved, "ranks": self._of_ranks, "needs": [self.exchanges, self.compares]}
+
+    def expect(self, saved: Mapping[str, Any]) -> None:
+        """So that a capture shows how the saved tensors are sharded here."""
+        contents, changes = self.search.contents, saved["changes"]
+        stored = changes.get("contents", {})
+        contents.kept |= {g for g, paths in contents.groups.items() if paths[0] in stored}
+        for holder in self.search.holders:
+            for entry in changes.get(_place(holder), {}).values():
+                holder.kept.add(decode(entry["key"], {}))
+
+    def load(self, saved: Mapping[str, Any], tensors: Tensors, *, new_run: bool) -> list[str]:
+        """Returns the settings that the script now gives differently."""
+        self.expect(saved)
+        self._of_ranks = saved["ranks"]
+        if not new_run:
+            self.exchanges, self.compares = saved["needs"]
+        own = _own_of(self._of_ranks, dist.get_rank() if dist.is_initialized() else 0)
+        changes = {
+            p: saved["changes"].get(p, {}) | own.get(p, {}) for p in {*saved["changes"], *own}
+        }
+        held = {path: one for path, one in tensors.items() if path.startswith(FOUND)}
+        known = {
+            "contents",
+            *map(_place, self.search.holders),
+            *map(_place, self.search.generators),
+        }
+        late = {path: entries for path, entries in changes.items() if path not in known}
+        if rest := {
+            path: entry
+            for path, entry in changes.get("contents", {}).items()
+            if path not in self.search.contents.tensors
+        }:
+            late["contents"] = rest
+        self._pending = late, held, new_run
+        said = self._put(changes, held, new_run=new_run)
+        if said and len(self._of_ranks) == 1:
+            self._of_ranks = [self._private()]
+        return said
+
+    def begin(self) -> list[str]:
+        """At the first step. A script may have made more since it called `run.steps`."""
+        self.search.takes_parts = False
+        self.search.look_at_the_loop()
+        (late, held, new_run), self._pending = self._pending or ({}, {}, False), None
+        self.expect({"changes": late})
+        said = self._put(late, held, new_run=new_run)
+        for path, one in self.search.objects.items():
+            # As it was made, it set the restored optimizer's rate back.
+            if isinstance(one, LRScheduler) and f"Entries {path}" in late:
+                for group, rate in zip(one.optimizer.param_groups, one.get_last_lr(), strict=False):
+                    group["lr"] = rate
+        return said
+
+    def _private(self) -> Saved:
+        small = [h for h in self.search.holders if _is_private(h) and not _has_large(h)]
+        return self._changes(small, None) | self._generator_states()
+
+    def _generator_states(self) -> Saved:
+        return {
+            _place(path): {"": {"value": encode(_state_of(one), path, None)}}
+            for path, one in self.search.generators.items()
+        }
+
+    def _changes(self, holders: Iterable[Holder], tensors: Tensors | None) -> Saved:
+        saved: Saved = {}
+        for holder in holders:
+            if not (changes := holder.changes()):
+                continue
+            if len(changes) > MOST_ITEMS + len(holder.first) and holder.role < Role.DRIVING:
+                continue
+            entries, unsaved = {}, set()
+            for key, value in changes.items():
+                since = self._since.setdefault((id(holder), key), self._captures)
+                try:
+                    entries[repr(key)] = self._entry(holder, key, value, tensors)
+                except _Unsavable:
+                    _refuse_if_stateful(holder, key, value)
+                    if not isinstance(value, (torch.Tensor, *SEQUENCES, *DICTS)):
+                        unsaved.add(since)
+            # A flag that rose in the step that made such an object may say that it is there.
+            for key, value in changes.items() if unsaved else ():
+                if value is True and key != "training" and self._since[id(holder), key] in unsaved:
+                    entries.pop(repr(key), None)
+            if entries:
+                saved.setdefault(_place(holder), {}).update(entries)
+        return saved
+
+    def _entry(self, holder: Holder, key: Any, value: Any, tensors: Tensors | None) -> Any:
+        name, search = holder.name(key), self.search
+        if type(key) not in SCALARS:
+            raise _Unsavable
+        entry: dict[str, Any] = {"key": encode(key, name, None)}
+        if type(first := holder.first.get(key, ABSENT)) in SCALARS:
+            entry["first"] = self._first.get(name, encode(first, name, None))
+        if value is ABSENT:
+            return entry
+        if type(value) in SCALARS:
+            return entry | {"value": encode(value, name, None)}
+        if key != "" and id(value) in search.paths:
+            return entry | {"object": search.paths[id(value)]}
+        return entry | self._contents(holder, key, value, tensors)
+
+    def _contents(self, holder: Holder, key: Any, value: Any, tensors: Tensors | None) -> Any:
+        name, search, first = holder.name(key), self.search, holder.first.get(key)
+        entry: dict[str, Any] = {}
+        if kind := next((n for n, one in _GENERATORS.items() if type(value) is one), None):
+            return {"generator": kind, "value": encode(_state_of(value), name, None)} | (
+                {"device": value.device.type} if isinstance(value, torch.Generator) else {}
+            )
+        if type(value) is type(search.model) and _is_copy(value, search.model):
+            trains = [one.requires_grad for one in value.parameters()]
+            entry["copy"] = [[one.training for one in value.modules()], trains]
+            value = dict(value.state_dict())
+        if not _is_worth_saving(value, holder.role, search):
+            raise _Unsavable
+        packed = _pack(value, name, tensors)
+        if tensors is not None:
+            held = [tensors[path] for path in packed.get("uses", ())]
+            if any(map(shards.is_sharded, held)) and first is None:
+                raise BadInput(
+                    f"`{name}` holds a DTensor that was not there when the loop began, so Regrow "
+                    "could not reshard it. Make it before run.steps."
+                )
+            if holder.role == Role.DRIVING or search.are_weights(held):
+                self._alike |= {f"{name}.{at}" if at else name: t for at, t in enumerate(held)}
+        return entry | packed
+
+    @torch.no_grad()
+    def _put_contents(self, saved: Saved, tensors: Tensors) -> list[str]:
+        search, said = self.search, []
+        for path, entry in saved.get("contents", {}).items():
+            if (own := search.contents.tensors.get(path)) is not None:
+                value = decode(entry["value"], tensors)
+                value = value if shards.is_sharded(value) else shards.laid_out_like(own, value)
+                if value.shape == own.shape:
+                    own.copy_(value)
+                else:
+                    said.append(f"`{path}` has another shape now, so it starts anew")
+        for path, generator in search.generators.items():
+            if entries := saved.get(_place(path)):
+                _set_state(generator, decode(entries[""]["value"], {}))
+        return said
+
+    def _put(self, saved: Saved, tensors: Tensors, *, new_run: bool) -> list[str]:
+        search, said = self.search, self._put_contents(saved, tensors)
+        for holder in search.holders:
+            for entry in saved.get(_place(holder), {}).values():
+                key = decode(entry["key"], {})
+                if "object" in entry and entry["object"] not in search.objects:
+                    continue
+                value, name = self._value(entry, tensors), holder.name(key)
+                first = holder.first.get(key, ABSENT)
+                if "first" in entry and not new_run:
+                    self._first[name] = entry["first"]
+                elif "first" in entry and type(first) in SCALARS:
+                    was = decode(entry["first"], {})
+                    if repr(was) != repr(first) and repr(value) != repr(first):
+                        value = carried_over(name, was, first, value)
+                        if holder.role == Role.DRIVING or isinstance(holder, Attributes):
+                            said.append(f"`{name}` was {was!r} and is now {first!r}")
+                holder.write(key, value)
+                holder.kept.add(key)
+        return said
+
+    def _value(self, entry: Mapping[str, Any], tensors: Tensors) -> Any:
+        if "object" in entry:
+            return self.search.objects[entry["object"]]
+        if "value" not in entry:
+            return ABSENT
+        value = decode(entry["value"], tensors)
+        if "generator" in entry:
+            return _make_generator(entry, value)
+        if "uses" in entry:
+            device = "cuda" if entry["cuda"] and torch.cuda.is_available() else "cpu"
+            value = tree_map_only(torch.Tensor, lambda one: one.to(device, copy=True), value)
+        if "copy" not in entry:
+            return value
+        module = copy.deepcopy(self.search.model)
+        module.load_state_dict(value)
+        for one, training in zip(module.modules(), entry["copy"][0], strict=True):
+            one.training = training
+        for parameter, trains in zip(module.parameters(), entry["copy"][1], strict=True):
+            parameter.requires_grad_(trains)
+        return module
+
+
+def _place(holder: Holder | str) -> str:
+    """A function's globals and its cells share a path, and variables have none."""
+    if isinstance(holder, str):
+        return f"Generator {holder}"
+    path = next(iter(holder.kept)) if isinstance(holder, Variable) else holder.path
+    return f"{type(holder).__name__} {path}"
+
+
+def _is_private(holder: Holder) -> bool:
+    return holder.role == Role.DRIVING
+
+
+def _has_large(holder: Holder) -> bool:
+    """Tensors that are too large to be sent round in every step."""
+    values = [one for one in holder.changes().values() if type(one) not in SCALARS]
+    if any(isinstance(one, nn.Module) for one in values):
+        return True
+    found = [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
+    return any(map(shards.is_sharded, found)) or sum(t.nbytes for t in found) > _MOST_INLINE_BYTES
+
+
+def _own_of(of_ranks: list[Saved], rank: int) -> Saved:
+    """A rank that a resize has added takes what all agree on, and the rest from its set-up."""
+    if rank < len(of_ranks):
+        return of_ranks[rank]
+    first = of_ranks[0] if of_ranks else {}
+    return {p: one for p, one in first.items() if all(other.get(p) == one for other in of_ranks)}
+
+
+def _is_worth_saving(value: Any, role: Role, search: Search) -> bool:
+    """Not an activation, which the next pass makes again, nor a long list that is only a log."""
+    if isinstance(value, torch.Tensor):
+        return value.grad_fn is None and value.layout == torch.strided and not value.is_meta
+    if type(value) not in (*DICTS, *SEQUENCES):
+        return isinstance(value, np.ndarray | np.generic | bytes | torch.dtype | torch.Size)
+    items = value.values() if isinstance(value, dict) else value
+    if role < Role.DRIVING and len(items) > _MOST_NUMBERS:
+        return False
+    if set(map(type, items)).issubset(SCALARS):
+        return True
+    if role < Role.DRIVING and len(items) > MOST_ITEMS // 8 and not search.are_weights(items):
+        return False
+    return all(
+        type(one) in SCALARS
+        or (not isinstance(one, nn.Parameter) and _is_worth_saving(one, role, search))
+        for one in items
+    )
+
+
+def _pack(value: Any, name: str, tensors: Tensors | None) -> dict[str, Any]:
+    """A tensor's path tells its shape, as ranks may hold different ones under one name."""
+    if type(value) is list and set(map(type, value)) == {float} and math.isfinite(sum(value)):
+        return {"value": value.copy()}  # a history of losses is long, and `encode` is slow
+    found: Tensors = {}
+    try:
+        encoded = encode(value, name, None if tensors is None else found)
+    except BadInput:
+        raise _Unsavable from None
+    if tensors is None or not found:
+        return {"value": encoded}
+    path, found = f"{FOUND}{name}.{_digest([describe(t) for t in found.values()])}", {}
+    encoded = encode(value, path, found)
+    tensors |= {path: one.clone() for path, one in found.items()}
+    return {"value": encoded, "uses": list(found), "cuda": any(t.is_cuda for t in found.values())}
+
+
+def _is_copy(module: nn.Module, model: nn.Module) -> bool:
+    shapes = [[(n, p.shape) for n, p in one.named_parameters()] for one in (module, model)]
+    return shapes[0] == shapes[1] and not any(map(shards.is_sharded, model.parameters()))
+
+
+def _refuse_if_stateful(holder: Holder, key: Any, value: Any) -> None:
+    if not isinstance(value, _STATEFUL) or value is holder.first.get(key):
+        return
+    if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
+        return
+    # A name that set-up has not bound may be a temporary that the analysis could not see through.
+    if key in holder.first or holder.role == Role.DRIVING:
+        raise made_in_the_loop(holder.name(key), type(value))
+
+
+def _make_generator(entry: Mapping[str, Any], state: Any) -> Any:
+    kind = _GENERATORS[entry["generator"]]
+    generator: Any
+    if kind is np.random.Generator:
+        generator = kind(getattr(np.random, state["bit_generator"])())
+    else:
+        generator = kind(entry["device"]) if kind is torch.Generator else kind()
+    _set_state(generator, state)
+    return generator
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        version, words, gauss = generator.getstate()
+        return version, np.array(words, dtype=np.uint32), gauss
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=5).hexdigest()
