@@ -220,13 +220,17 @@ class Contents:
         self.tensors: dict[str, torch.Tensor] = {}
         self.groups: dict[str, list[str]] = {}
         self.kept: set[str] = set()  # groups
+        self.sharded: set[str] = set()
         self._first: dict[str, list[Any]] = {}
 
     def add(self, path: str, tensor: torch.Tensor, group: str) -> None:
         self.tensors[path] = tensor
         self.groups.setdefault(group, []).append(path)
+        if shards.is_sharded(tensor):
+            self.sharded.add(group)
 
     def drop(self, group: str) -> None:
+        self.sharded.discard(group)
         for path in self.groups.pop(group, ()):
             del self.tensors[path]
 
@@ -236,15 +240,14 @@ class Contents:
             self._first[group] = self.fingerprint(group)
 
     def changed(self) -> list[str]:
-        for group in self.groups.keys() - self.kept:
-            now, first = self.fingerprint(group), self._first[group]
-            if (
-                len(now) != len(first)
-                or now[0] != first[0]
-                or not all(map(torch.equal, now[1:], first[1:]))
-            ):
-                self.kept.add(group)
+        """A sharded group is left to the ranks' vote, as a change may show in one shard alone."""
+        own = self.groups.keys() - self.kept - self.sharded
+        self.kept |= set(filter(self.has_changed, own))
         return [path for group in sorted(self.kept) for path in self.groups[group]]
+
+    def has_changed(self, group: str) -> bool:
+        (versions, *rows), (were, *first) = self.fingerprint(group), self._first[group]
+        return versions != were or len(rows) != len(first) or not all(map(torch.equal, rows, first))
 
     def fingerprint(self, group: str) -> list[Any]:
         """Versions, then samples, because torch counts no version for a write to `.data`."""

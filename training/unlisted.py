@@ -63,8 +63,7 @@ class Unlisted:
         """A collective, for a new job: weights that differ by rank are taken from rank 0."""
         contents, own = self.search.contents, {}
         for group, paths in contents.groups.items():
-            tensors = [contents.tensors[path] for path in paths]
-            if group not in paths and not any(map(shards.is_sharded, tensors)):
+            if group not in paths and group not in contents.sharded:
                 own[group] = numbers.checksum(contents.fingerprint(group)[1:])
         told = transfer.from_all(own)
         contents.kept |= {
@@ -76,7 +75,8 @@ class Unlisted:
     def agree(self) -> None:
         """A collective. A script with no state of these kinds then needs none in its steps."""
         search = self.search
-        private = bool(search.generators) or any(map(_is_private, search.holders))
+        private = bool(search.generators or search.contents.sharded)
+        private |= any(map(_is_private, search.holders))
         weights = bool(search.weights) or any(isinstance(h, Variable) for h in search.holders)
         told = transfer.from_all([private, weights])
         self.exchanges, self.compares = (any(column) for column in zip(*told, strict=True))
@@ -85,8 +85,12 @@ class Unlisted:
         """A collective, at the end of a step. The values travel only if they differ."""
         own = self._private()
         digest = int(_digest(own), 16)
-        row = torch.tensor([0 if dist.get_rank() else digest, digest], device="cpu")
-        of_rank_zero, total = transfer.tree_sum(row, _EXCHANGE_TAG).tolist()
+        contents = self.search.contents
+        groups = sorted(contents.sharded - contents.kept)
+        cells = [0 if dist.get_rank() else digest, digest, *map(contents.has_changed, groups)]
+        row = torch.tensor(cells, device="cpu")
+        of_rank_zero, total, *votes = transfer.tree_sum(row, _EXCHANGE_TAG).tolist()
+        contents.kept |= {group for group, vote in zip(groups, votes, strict=True) if vote}
         same = total == of_rank_zero * dist.get_world_size()
         self._of_ranks = [own] if same else transfer.from_all(own)
 

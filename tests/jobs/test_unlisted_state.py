@@ -2,6 +2,8 @@
 
 import functools
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -58,3 +60,42 @@ def test_zero_redundancy_comes_through_a_lost_node_a_resize_and_a_resume(bare_si
     resume(job := job_of(bare_site, {"zero": True, "steps": steps}, nodes=2), monkeypatch)
     assert job.values("state_restored", "rung")[-1] == "storage"
     assert_undisturbed_result(job, monkeypatch)
+
+
+SHARDED_AVERAGE = """
+import os, torch, regrow
+from torch.distributed.fsdp import fully_shard
+
+@regrow.resilient
+def train(run):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    fully_shard(model)
+    average = {name: one.detach().clone() for name, one in model.named_parameters()}
+    optimizer = torch.optim.SGD(model[1].parameters(), 0.1)  # all of it is on rank 0
+    data = run.data(torch.randn(16, 4), global_batch=8, micro_batch=4)
+    for step in run.steps(9, data=data, model=model, optimizer=optimizer):
+        if (run.rank, run.world_size, step.number) == (0, 2, 6) and not os.path.exists(FIRED):
+            open(FIRED, "w").close()
+            os.killpg(0, 9)
+        if step.number == 3:
+            optimizer.add_param_group({"params": [model[0].bias], "momentum": 0.5})
+        for x in step.micro_batches():
+            step.backward(model(x).square().mean())
+        optimizer.step()
+        for name, one in model.named_parameters():
+            average[name].data.lerp_(one.data, 0.1)
+    result = {name: one.full_tensor() for name, one in average.items()}
+    if run.rank == 0:
+        torch.save(result, f"{FIRED}-{run.world_size}.pt")
+
+train()
+"""
+
+
+def test_an_unlisted_average_of_sharded_weights_comes_through_a_lost_node(bare_site):
+    fired = bare_site.folder / "fired"
+    unattended.run(bare_site.script(f"FIRED = {str(fired)!r}{SHARDED_AVERAGE}", nodes=2, spares=1))
+    subprocess.run([sys.executable, "script.py"], cwd=bare_site.folder, check=True)
+    assert fired.exists()
+    assert_same(torch.load(f"{fired}-2.pt"), torch.load(f"{fired}-1.pt"), exact=False)
