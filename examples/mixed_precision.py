@@ -28,7 +28,7 @@ def keep_if_best(run: regrow.Run, model: nn.Module) -> None:
     loss = mse_loss(model(points[4096:].to(run.device)), heights[4096:].to(run.device)).item()
     model.train()
     run.log(val_loss=loss)
-    # A local variable would start over after a recovery. `run.state` is restored.
+    # `run.state` is restored after a recovery, with rank 0's values.
     if loss < run.state.get("best_loss", math.inf):
         run.state["best_loss"] = loss
         draft = run.output_dir / "best.tmp"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from regrow.core import boxes, memory
+from regrow.core import memory
 from regrow.core import vault_messages as vm
 from regrow.core.memory import Label, SetKey
 from regrow.core.messages import Plan
@@ -19,7 +19,7 @@ from regrow.training.depositor import Depositor, Room
 from regrow.training.encoding import Tensors
 from regrow.training.ledger import Flags
 from regrow.training.manifest import Manifest, lay_out, pieces_of
-from regrow.training.snapshot import Mark, Snapshot
+from regrow.training.snapshot import Mark, Snapshot, dealt
 
 _POLL_SECONDS = 0.02
 
@@ -135,8 +135,7 @@ class Keeper:
         if sharded or parts == 1:
             return tensors
         if (paths := list(tensors)) != self._dealt[0]:
-            sizes = {path: one.nbytes for path, one in tensors.items()}
-            self._dealt = paths, boxes.deal(sizes, parts)[part]
+            self._dealt = paths, dealt(tensors, part, parts)
         return {path: tensors[path] for path in self._dealt[1]}
 
     def _reserve(

@@ -63,7 +63,8 @@ def _plan(
     lines: Lines, sources: Sequence[Sequence[Copy]], targets: Targets
 ) -> Iterator[tuple[Copy, list[_Read]]]:
     coverage = boxes.Coverage({path: box for path, (box, _) in targets.items()})
-    for copies in sources:
+    # What the script has not listed may be in one rank's copy alone.
+    for copies in [*sources, *([one] for some in sources for one in some[1:])]:
         if not coverage.missing:
             return
         first, reads = manifest_of(lines, copies[0]), {}

@@ -168,7 +168,9 @@ class Referee:
         rounds: list[list[str]] = []
         most = self._rounds or _MOST_REPLAYS
         while len(rounds) < most:
-            rounds.append(self._gather((yield from replay())))
+            with self._parts.unlisted.untouched():
+                found = yield from replay()
+            rounds.append(self._gather(found))
             self._rounds = max(self._rounds, len(rounds))
             if len(rounds) < least:
                 continue

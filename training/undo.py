@@ -10,11 +10,10 @@ import psutil
 import torch
 from torch.optim import Optimizer
 
-from regrow.core import boxes
 from regrow.training import shards
 from regrow.training.encoding import Tensors
 from regrow.training.keeper import Share
-from regrow.training.snapshot import Mark, Snapshot
+from regrow.training.snapshot import Mark, Snapshot, dealt
 
 # So many times the copy's size must be free, which leaves room for the optimizer's temporaries.
 _HEADROOM = 3
@@ -82,8 +81,7 @@ class UndoCopy:
             form := (len(trained), [(p, one.nbytes) for p, one in tensors.items()])
         ) == self._chosen_for:
             return
-        sizes = {path: one.nbytes for path, one in tensors.items()}
-        own = boxes.deal(sizes, self.share.parts)[self.share.part] if self.is_partial else sizes
+        own = dealt(tensors, self.share.part, self.share.parts) if self.is_partial else tensors
         states = [one for o in optimizers for values in o.state.values() for one in values.values()]
         live = {_address(one) for one in (*trained, *states) if isinstance(one, torch.Tensor)}
         self._chosen_for, self._own, self._copies = form, list(own), {}

@@ -54,11 +54,10 @@ class Late:
         self.model, self.saved = model, {}
 
     def state_dict(self):
-        saved, self.saved = self.saved, {"weight": self.model[0].weight.detach().clone()}
-        return saved
+        return self.saved
 
     def load_state_dict(self, saved):
-        pass
+        self.saved = {"weight": self.model[0].weight.detach().clone()}
 
 
 REFUSED = {
