@@ -1,5 +1,6 @@
 """Which rank hangs, if any, and whether its node or the job is to blame."""
 
+import math
 from collections.abc import Sequence
 
 from regrow.core import events as ev
@@ -14,7 +15,7 @@ _STEPS_OF_PATIENCE = 10
 _GPU_STEPS_OF_PATIENCE = 2
 _MEMORY_SECONDS = 3600.0
 _FRESH_SECONDS = 1.0  # until then, a report may still be of the last generation
-# A rank that may be working, or that nobody waits for, gets so many timeouts.
+# So many timeouts for a rank that may be working, runs the script's own code or holds nobody up.
 LONG = 30
 _GROWTH = 6
 
@@ -22,8 +23,10 @@ _GROWTH = 6
 def _timeout(
     state: JobState, spec: JobSpec, ranks: Sequence[RankVitals], step_seconds: float, steps: int
 ) -> float:
-    """Of a script with its own loop, only the time between its collectives is known."""
-    step = step_seconds if state.resilient else max(one.gap for one in ranks)
+    """A script with its own loop is timed by its collectives, unless its steps are quicker."""
+    step = step_seconds
+    if not state.resilient:  # its pauses are among those gaps
+        step = min(max(one.gap for one in ranks), step_seconds or math.inf)
     return spec.health.hang_timeout or max(_LEAST_SECONDS, steps * step)
 
 
@@ -45,7 +48,7 @@ def judge(
         return found
     limit = _timeout(state, spec, ranks, step_seconds, _STEPS_OF_PATIENCE)
     if late := [one for one in ranks if not one.waiting]:
-        return _judge_late(state, late, len(ranks) - len(late), limit)
+        return _judge_late(state, spec, late, len(ranks) - len(late), limit)
     if (seconds := min(one.unmoved for one in ranks)) > LONG * limit:
         how = f"has waited in a collective for {format_seconds(seconds)}, like every other rank"
         return _of_all(state, ranks, how, gpu=state.gpus_per_node > 0)
@@ -77,26 +80,39 @@ def _judge_gpus(
 
 
 def _judge_late(
-    state: JobState, late: list[RankVitals], waiting: int, limit: float
+    state: JobState, spec: JobSpec, late: list[RankVitals], waiting: int, limit: float
 ) -> ev.Event | None:
     """One that sleeps may be polling for one that works, so all must be over their time."""
     first = late[0].pulse
     assert first
     idle, unmoved = min(one.idle for one in late), min(one.unmoved for one in late)
-    if not (waiting or (state.resilient and (first.looping or idle > LONG * limit))):
-        return None
+    in_training = min(one.idle_in_training for one in late) > limit
+    # The script's own code may wait for an upload, unless the job file says how long a rank may.
+    overdue = in_training or (idle > limit and bool(spec.health.hang_timeout))
     alike = [one for one in state.hangs if first.place and one.place == first.place]
-    short = waiting and (first.looping or alike)
-    if unmoved <= LONG * limit and not (short and idle > limit):
+    finished = len(state.generation.finished)
+    if all(one.pulse and one.pulse.exiting for one in late):
+        hung = idle > limit
+    elif waiting:
+        hung = unmoved > LONG * limit or (overdue and bool(first.looping or alike))
+    elif state.resilient and first.looping:
+        hung = unmoved > LONG * limit
+    elif finished and first.looping and in_training:
+        hung = True
+    else:
+        hung = bool(state.resilient or finished) and idle > LONG * limit
+    if not hung:
         return None
     how = f"has been idle for {format_seconds(idle)}"
     if idle <= limit:
         how = f"has shown no sign of work but CPU use or a little I/O for {format_seconds(unmoved)}"
     how += f", while {count(waiting, 'rank')} waited for it in a collective" if waiting else ""
+    how += f", after {count(finished, 'rank')} had finished" if finished and not waiting else ""
     found = _hang(state, late, how, first.place)
     if not alike or earlier_hang(state, found):
         return found
-    longer = LONG * limit * _GROWTH ** (len(alike) - 1)
+    had_long = idle > limit and not overdue
+    longer = LONG * limit * _GROWTH ** (len(alike) - 1 + had_long)
     if first.place not in state.lengthened:
         return ev.TimeoutLengthened(
             place=first.place,

@@ -41,6 +41,7 @@ class Source(Model):
     pid: int
     thread: int
     descriptor: int
+    flag: int | None = None  # a descriptor, whose first byte is 1 in a micro-batch's body
 
 
 class Pulse(Model):
@@ -53,8 +54,10 @@ class Pulse(Model):
     looping: bool = False  # past its first step, and not past its last
     waiting: bool = False  # for other ranks
     excused: bool = False  # in a section that the script has declared long
+    exiting: bool = False  # its last: the script and its exit handlers have ended
     stack: str = ""  # this and the rest, only while there is no progress
     place: str = ""
+    own_code: bool = False  # outside forward, backward, the optimizer and collectives
     spinning: bool = False  # in a Python loop that calls nothing, or on a stuck kernel
     device_active: bool = False
     gpu: GpuState | None = None
@@ -81,11 +84,17 @@ class RankVitals(Model):
     unmoved: float = 0.0  # with no sure sign of work,
     idle: float = 0.0  # with not even CPU use or a trickle of I/O,
     stopped: float = 0.0  # and stopped by a signal
+    since_own_code: float | None = None  # seconds since it was last seen there
     gap: float = 0.0  # lately from one progress to the next: the longest but one
 
     @property
     def waiting(self) -> bool:
         return bool(self.pulse and self.pulse.waiting and not self.stopped)
+
+    @property
+    def idle_in_training(self) -> float:
+        """The part of `idle` that it has spent outside the script's own code."""
+        return self.idle if self.since_own_code is None else min(self.idle, self.since_own_code)
 
     @property
     def gpu(self) -> GpuState | None:
@@ -100,6 +109,8 @@ class Tracker:
         self.heard = self.progressed = now
         self._moved = self._stirred = self._ran = self._measured = now
         self.dumped = self.dumped_place = ""  # the stack of a worker that sends no pulse
+        self.dumped_own_code = False
+        self._in_own_code: float | None = None
         self._places: set[str] = set()
         self._sightings: Counter[tuple[str, str]] = Counter()  # since it surely worked
         self._usage: Usage | None = None
@@ -109,7 +120,10 @@ class Tracker:
     def hear(self, pulse: Pulse, now: float) -> None:
         before, self.pulse = self.pulse, pulse
         self.heard = self._ran = now
+        if pulse.own_code or self.dumped_own_code:
+            self._in_own_code = now
         self.dumped = self.dumped_place = ""
+        self.dumped_own_code = False
         self._places.add(pulse.stack)
         if pulse.stack and not pulse.waiting:
             self._sightings[pulse.stack, pulse.place] += 1
@@ -148,7 +162,10 @@ class Tracker:
 
     def vitals(self, rank: int, now: float) -> RankVitals:
         changes: dict[str, object] = {"source": None}
-        if now > self.heard + MUTE_SECONDS:
+        in_own_code = now if self.dumped_own_code else self._in_own_code
+        if self.pulse and self.pulse.exiting:
+            changes["place"] = "the interpreter's exit"
+        elif now > self.heard + MUTE_SECONDS:
             changes |= {"stack": self.dumped, "place": self.dumped_place}
             changes |= {"waiting": False, "gpu": None}
         elif self.pulse and self.pulse.waiting:  # a thousand of these would say nothing
@@ -162,6 +179,7 @@ class Tracker:
             unmoved=now - self._moved,
             idle=now - self._stirred,
             stopped=max(self._measured - self._ran, 0),
+            since_own_code=None if in_own_code is None else now - in_own_code,
             gap=sorted([0.0, 0.0, *self._gaps])[-2],
         )
 

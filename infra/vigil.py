@@ -77,7 +77,9 @@ class Vigil:
     def _ranks(self, state: JobState, now: float) -> list[RankVitals]:
         """Empty unless every node has just reported, as the culprit may be the one missing."""
         generation, ranks = state.generation, []
-        over = generation.returned | generation.finished
+        over = generation.finished
+        if not (generation.dismissed and over):  # after that, they are past the function
+            over |= generation.returned
         for node in state.members if state.running else ():
             if over and over.issuperset(state.ranks_of(node)):
                 continue

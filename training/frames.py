@@ -3,11 +3,14 @@
 import dis
 import sysconfig
 import traceback
-from itertools import islice
+from collections.abc import Sequence
+from itertools import dropwhile, islice, zip_longest
 from pathlib import Path
 from types import FrameType
 
 import torch
+
+from regrow.core import stacks
 
 _OURS = str(Path(__file__).parents[1])
 _TORCH = str(Path(torch.__file__).parent)
@@ -25,6 +28,18 @@ def describe(frame: FrameType) -> tuple[str, str]:
     lines = [summary[at] for at in own] or summary
     place = " < ".join(f"{Path(one.filename).name}:{one.lineno}" for one in lines[:-4:-1])
     return "".join(traceback.format_list(shown))[-_LONGEST_STACK:], place
+
+
+def calls(frame: FrameType) -> list[stacks.Call]:
+    """The outermost first."""
+    codes = [one.f_code for one, _ in traceback.walk_stack(frame)]
+    return [(code.co_filename, code.co_name) for code in reversed(codes)]
+
+
+def is_in_own_code(frame: FrameType, loop: Sequence[stacks.Call]) -> bool:
+    """The `loop` that calls the optimizer is no forward pass, though it may be in a `forward`."""
+    inside = dropwhile(lambda pair: pair[0] == pair[1], zip_longest(calls(frame), loop))
+    return stacks.is_own_code(call for call, _ in inside if call)
 
 
 def is_waiting(frame: FrameType, *, pending: bool) -> bool:

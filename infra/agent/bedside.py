@@ -1,11 +1,14 @@
 """Follows the pulses of a node's ranks, and tells the controller how they are doing."""
 
 import asyncio
+import contextlib
 import itertools
 import time
+from pathlib import Path
 
 from regrow.core import messages as msg
-from regrow.core.vitals import MUTE_SECONDS, Pulse, RankVitals, Tracker
+from regrow.core import stacks
+from regrow.core.vitals import MUTE_SECONDS, Pulse, RankVitals, Source, Tracker
 from regrow.infra.agent import usage
 from regrow.infra.agent.children import Child
 from regrow.infra.agent.uplink import Uplink
@@ -81,7 +84,10 @@ class Bedside:
         if not source or used.stopped or now < tracker.heard + MUTE_SECONDS or tracker.dumped:
             return
         if patient.asked > tracker.heard:
-            lines = usage.dumped_stack(source)[-_MOST_FRAMES:]
+            lines = usage.dumped_stack(source)
+            own = bool(lines) and stacks.is_own_code(stacks.from_dump(lines))
+            tracker.dumped_own_code = own and not _is_in_micro_batch(source)
+            lines = lines[-_MOST_FRAMES:]
             tracker.dumped, tracker.dumped_place = "\n".join(lines), "".join(lines[-1:]).strip()
         elif tracker.vitals(0, now).idle > MUTE_SECONDS:
             patient.asked = now
@@ -92,3 +98,9 @@ class Bedside:
             return vitals
         pulse = vitals.pulse.model_copy(update={"stack": self._uplink.redact(vitals.pulse.stack)})
         return vitals.model_copy(update={"pulse": pulse})
+
+
+def _is_in_micro_batch(source: Source) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{source.pid}/fd/{source.flag}").read_bytes() == b"\x01"
+    return False

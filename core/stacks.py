@@ -1,0 +1,25 @@
+"""Whether a stack is in a part of training that never pauses, or in the script's own code."""
+
+import re
+from collections.abc import Iterable
+
+Call = tuple[str, str]  # a frame's file and function
+
+_FILES = re.compile(
+    r"/torch/(autograd|optim|nn/parallel|distributed/(fsdp|optim|pipelining|tensor))/"
+    r"|/torch/(nn/functional|nn/utils/clip_grad|amp/grad_scaler|distributed/distributed_c10d)\.py"
+    r"|/training/(exact|exchange|external|transfer)\.py"
+)
+# `Module.__call__`, and what the Trainer and Lightning call their forward pass.
+_FUNCTIONS = {"_call_impl", "forward", "backward", "training_step", "compute_loss"}
+_DUMPED = re.compile(r'File "(.*)", line \S+ in (.*)')
+
+
+def is_own_code(calls: Iterable[Call]) -> bool:
+    """Outside forward, backward, the optimizer and collectives."""
+    return not any(function in _FUNCTIONS or _FILES.search(file) for file, function in calls)
+
+
+def from_dump(lines: Iterable[str]) -> list[Call]:
+    """As `faulthandler` writes them."""
+    return [(found[1], found[2]) for found in map(_DUMPED.search, lines) if found]
