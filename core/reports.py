@@ -28,7 +28,14 @@ def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | 
         if leaving.explains_exit(state, report):
             return None
         return leaving.as_kill(state, report) or report
-    return None if isinstance(report, ev.StopRequested) and state.stop else report
+    return None if _is_repeated(state, report) else report
+
+
+def _is_repeated(state: JobState, report: ev.Event) -> bool:
+    if isinstance(report, ev.SizePinned):
+        # Each new rank 0 says it again. The first size stands, until the script proves elastic.
+        return state.pinned == 0 or bool(state.pinned and report.nodes)
+    return isinstance(report, ev.StopRequested) and state.stop is not None
 
 
 def consequence(state: JobState, report: ev.Event) -> ev.Event | None:

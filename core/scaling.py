@@ -53,13 +53,29 @@ def useful(state: JobState, spec: JobSpec, nodes: int) -> int:
     return size
 
 
+def pinned(state: JobState, spec: JobSpec) -> int:
+    """The only size at which the script has its batch, or 0."""
+    size = state.pinned if state.members else state.pinned_before
+    return size if size and size in sizes(spec) and not state.resilient else 0
+
+
+def why_pinned(state: JobState, spec: JobSpec) -> str | None:
+    if not (size := pinned(state, spec)):
+        return None
+    return (
+        f"the job keeps its size of {count(size, 'node')}, as any other would change the script's "
+        "batch. To resize it, use @regrow.resilient, or divide a fixed global batch by WORLD_SIZE"
+    )
+
+
 def least(state: JobState, spec: JobSpec) -> int:
-    return next(size for size in sizes(spec) if size > 1 or not state.is_tied)
+    smallest = next(size for size in sizes(spec) if size > 1 or not state.is_tied)
+    return pinned(state, spec) or smallest
 
 
 def ceiling(state: JobState, spec: JobSpec) -> int:
     """Until steps flow, it is not known how many nodes the script can use."""
-    return state.wanted or (sizes(spec)[-1] if state.size else spec.nodes)
+    return pinned(state, spec) or state.wanted or (sizes(spec)[-1] if state.size else spec.nodes)
 
 
 def target(state: JobState, spec: JobSpec) -> int:

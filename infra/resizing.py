@@ -37,6 +37,9 @@ def request(folder: JobFolder, nodes: int) -> str:
             f"{nodes} is not a size that the job {name} may have. Its `elastic` section allows "
             f"{spec.elastic.explain_sizes()}."
         )
+    if scaling.pinned(state, spec) not in (0, nodes):
+        why = scaling.why_pinned(state, spec)
+        raise BadInput(f"{name} cannot go to {count(nodes, 'node')}: {why}.")
     asked = ev.ScaleRequested(nodes=nodes, reason=f"`regrow scale` asks for {count(nodes, 'node')}")
     replace_file(folder.scale_request, asked.model_dump_json())
     deadline = time.monotonic() + _PATIENCE_SECONDS

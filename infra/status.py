@@ -62,7 +62,8 @@ def _of_pool(status: Status, pool: JobState) -> Status:
 def status_of(folder: JobFolder, job: JobState, *, controlled: bool, most_nodes: int = 0) -> Status:
     """With `most_nodes`, it lists only the first of those that are not out."""
     latest = live.read(folder)
-    step = latest.step if latest.loss is not None or latest.total is not None else job.step
+    is_live = latest.loss is not None or latest.total is not None or job.sees_steps
+    step = latest.step if is_live else job.step
     step = job.step if job.ended else step
     nodes: list[NodeStatus] = []
     for node in job.nodes.values():

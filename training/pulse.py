@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import faulthandler
+import mmap
+import multiprocessing
 import os
 import sys
 import threading
@@ -10,11 +12,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from torch.utils.hooks import RemovableHandle
+
 from regrow.core.errors import BadInput
 from regrow.core.units import parse_seconds
 from regrow.core.vitals import STACK_SIGNAL, GpuState, Pace, Pulse, Source
-from regrow.training import devices, drills, frames, nccl, recorder, sockets
+from regrow.training import devices, drills, frames, nccl, recorder, sockets, teardown
 from regrow.training.link import Link
+from regrow.training.step_hooks import StepCounter
 
 _PULSE_SECONDS = 0.25
 # A script with its own loop counts as past its set-up after so many collectives.
@@ -32,6 +37,10 @@ class Board:
     sections: list[float] = field(default_factory=list)  # when each one's excuse runs out
     old_groups: frozenset[str] = frozenset()
     beating_in: int = 0  # the process
+    # Shared with the agent, which must read it when native code holds the interpreter.
+    in_micro_batch: mmap.mmap | bytearray = field(default_factory=lambda: bytearray(1))
+    counter: StepCounter | None = None  # this and the hooks, for a script with its own loop
+    hooks: list[RemovableHandle] = field(default_factory=list)
 
 
 board = Board()
@@ -54,26 +63,49 @@ def long_section(timeout: float | str | None = None) -> Iterator[None]:
         board.sections.remove(until)
 
 
+@contextlib.contextmanager
+def micro_batch() -> Iterator[None]:
+    """All that the script does inside counts as its forward pass."""
+    board.in_micro_batch[0] = 1
+    try:
+        yield
+    finally:
+        board.in_micro_batch[0] = 0
+
+
 def start() -> None:
+    """Before the script, and again when it turns out to use the training API."""
     if board.beating_in != os.getpid() and (link := Link.inherited()):
         board.beating_in, over = os.getpid(), threading.Event()
-        thread = threading.Thread(target=_beat, args=[link, over], name="regrow-pulse", daemon=True)
+        os.ftruncate(flag := os.memfd_create("in-micro-batch"), 1)
+        board.in_micro_batch = mmap.mmap(flag, 1)
+        thread = threading.Thread(
+            target=_beat, args=[link, over, flag], name="regrow-pulse", daemon=True
+        )
         thread.start()
         # A thread that is inside torch when the interpreter ends takes the process down.
         atexit.register(thread.join, 1)
         atexit.register(over.set)  # the last to be registered runs first
+        board.counter = StepCounter(link)
+        board.hooks = [teardown.keep_groups(), *board.counter.hooks]
+    if board.looping is not None:
+        board.counter = None
+        while board.hooks:
+            board.hooks.pop().remove()
 
 
 def begin_generation() -> None:
     """A collective that a fault has cut short stays on record as pending."""
     board.done, board.looping, board.pace = 0, False, None
+    board.in_micro_batch[0] = 0
     board.old_groups = frozenset(recorder.read("gloo") | recorder.read("nccl"))
 
 
-def _beat(link: Link, over: threading.Event) -> None:
+def _beat(link: Link, over: threading.Event, flag: int) -> None:
     descriptor = os.memfd_create("stacks")
     faulthandler.register(STACK_SIGNAL, descriptor)
-    source = Source(pid=os.getpid(), thread=threading.get_native_id(), descriptor=descriptor)
+    thread = threading.get_native_id()
+    source = Source(pid=os.getpid(), thread=thread, descriptor=descriptor, flag=flag)
     before = None
     with contextlib.suppress(OSError):  # the agent is gone, or the script has closed the link
         while not over.wait(_PULSE_SECONDS):
@@ -81,6 +113,16 @@ def _beat(link: Link, over: threading.Event) -> None:
             pulse = _take(source, before)
             link.send(pulse)
             before = pulse.progress
+            _report_steps()
+        _report_steps()
+        # multiprocessing has yet to wait for these, and one may be uploading the result.
+        awaited = any(not child.daemon for child in multiprocessing.active_children())
+        link.send(Pulse(progress=-1, exiting=not awaited))
+
+
+def _report_steps() -> None:
+    if counter := board.counter:
+        counter.flush()
 
 
 def _take(source: Source, before: int | None) -> Pulse:
@@ -102,6 +144,8 @@ def _take(source: Source, before: int | None) -> Pulse:
         gpu = "finished"
     waiting = gpu != "stalled" if gpu else frames.is_waiting(frame, pending=pending)
     (stack, place), spinning = frames.describe(frame), frames.is_spinning(frame)
+    loop = counter.loop if (counter := board.counter) else []
+    own_code = not (waiting or board.in_micro_batch[0]) and frames.is_in_own_code(frame, loop)
     del frame  # or it would keep that function's tensors alive
     used = devices.Utilization() if waiting else devices.utilization()
     if used is None:  # so nothing shows that the GPU is not working
@@ -112,6 +156,7 @@ def _take(source: Source, before: int | None) -> Pulse:
         "waiting": waiting,
         "stack": stack,
         "place": place,
+        "own_code": own_code,
         # A thread that waits for CUDA uses a whole core.
         "spinning": spinning or gpu == "stalled" or bool(used.kernels and not used.touches_memory),
         "device_active": used.touches_memory,

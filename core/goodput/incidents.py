@@ -22,6 +22,7 @@ _TOLD = (
     ev.SaveRequested,
     ev.NodesPlaced,
     ev.StateRestored,
+    ev.StepsBegan,
     ev.CheckpointSkipped,
     ev.Notice,
 )
@@ -40,6 +41,7 @@ class Story(Model):
     remedy: str | None = None
     rung: ev.Rung | None = None
     steps_redone: int | None = None
+    own_loop: bool = False  # the script's steps were seen, and it resumed by its own means
     phases: dict[str, float] = {}  # in seconds; `resume` lasts until a new step has ended
     evidence: str = ""
     events: list[tuple[float, str]] = []
@@ -84,6 +86,10 @@ class Chronicle:
                 self._change(remedy=event.reason)
             case ev.StateRestored():
                 self._change(rung=event.rung)
+            case ev.StepsBegan():
+                self._change(own_loop=True, steps_redone=max(event.reached + 1 - event.step, 0))
+                rung = "storage" if event.step else "new"
+                self._change(rung=story.rung if state.generation.read_back else rung)
             case ev.Recovered():
                 phases = {
                     "detect": event.detect_seconds,

@@ -47,6 +47,7 @@ class Clock:
         self.overdue = 0.0  # since the last step ended, if the next is long overdue
         self._reached = 0  # the highest step, likewise
         self._stored = 0
+        self._own_loop = False  # so what it has stored shows only when it resumes
         self._part: Part | None = None  # None between runs
         self._since = 0.0
         self._tallies: list[ev.Tally] = []  # of the running generation, from its restored state on
@@ -61,13 +62,14 @@ class Clock:
                 self._wind_down(last_heard, None)
                 self._switch(last_heard, "waiting")
             case ev.JobEnded():
-                self._wind_down(event.time, after.checkpoint)
-                if event.outcome != "succeeded":
-                    self.step = min(self.step, self._stored)
-                # Until somebody runs it again, a job that has failed is down.
-                self._switch(event.time, "waiting" if event.outcome == "failed" else None)
+                self._end_run(event, after.checkpoint)
             case ev.StateRestored() if not event.own_loop:
                 self._begin_steps(event, event.step)
+            case ev.StepsBegan() if after.running:
+                # Until now it was taken to be training since its workers started.
+                self._part = "start_up" if self._part == "kept" else self._part
+                self._begin_steps(event, event.step)
+                self._reached = max(self._reached, event.reached)
             case ev.StepsFlowing(step=int(step)) if not self._tallies:
                 self._begin_steps(event, step)
             case ev.GenerationEnded():
@@ -113,6 +115,7 @@ class Clock:
             span = self.spans[self._cut_short]
             self.spans[self._cut_short] = span._replace(part="kept", steps=(self._reached, step))
         self._cut_short, self.knows_steps = None, True
+        self._own_loop = isinstance(event, ev.StepsBegan)
         self.step, self._reached = step, max(self._reached, step)
         self._tallies = [ev.Tally(generation=event.generation, step=step, time=event.time)]
 
@@ -133,6 +136,13 @@ class Clock:
             self._switch(last.time, "kept", stalled, (max(first.step, self._reached), last.step))
         self.step, self._reached = tallies[-1].step, max(self._reached, tallies[-1].step)
         return self._since
+
+    def _end_run(self, event: ev.JobEnded, saved: ev.CheckpointSaved | None) -> None:
+        self._wind_down(event.time, saved)
+        if event.outcome != "succeeded" and not self._own_loop:
+            self.step = min(self.step, self._stored)
+        # Until somebody runs it again, a job that has failed is down.
+        self._switch(event.time, "waiting" if event.outcome == "failed" else None)
 
     def _end_in_fault(self, state: JobState) -> None:
         sign, spans = state.generation.signs[0], None

@@ -31,7 +31,7 @@ RUNGS = {
     "in-process": "in-process, from a live peer",
     "memory": "memory, from a snapshot",
     "storage": "storage, from a checkpoint",
-    "new": "none, as no step had been made",
+    "new": "none, so from step 0",
 }
 _CAUSES = {"nonfinite": "NaN or Inf", "node_silent": "node fell silent"}
 _OWN_CAUSES = ("script_error", "out_of_memory", "log_rule", "bad_input")
@@ -86,6 +86,8 @@ def _breakage(ledger: Ledger) -> Iterator[str]:
     down = f"{count(len(stories), 'incident')} ({', '.join(causes)})"
     least = "" if ledger.knows_steps else "at least "
     yield f"It was down for {least}{format_seconds(ledger.down_seconds)} in {down}."
+    if lost := [one.steps_redone for one in stories if one.own_loop and one.steps_redone]:
+        yield f"Its restarts went back by {count(sum(lost), 'step')} in all."
     worst = max(stories, key=lambda one: (one.ended or ledger.ended) - one.began)
     lasted = format_seconds(max((worst.ended or ledger.ended) - worst.began, 0))
     which = f"The longest, number {worst.number}," if stories[1:] else "That"
@@ -133,7 +135,8 @@ def _about_time(ledger: Ledger, spares: int) -> Iterator[tuple[float, str]]:
     idle = f"The job stood for {format_seconds(ledger.unattended_seconds)} until it was run again."
     yield ledger.unattended_seconds, f"{idle} Alert on `regrow_state`, or on its Prefect run."
     for rung, key in [("storage", "every"), ("memory", "snapshot_every")]:
-        redoing = [one for one in stories if one.rung == rung and one.steps_redone]
+        redoing = [one for one in stories if one.rung == rung and not one.own_loop]
+        redoing = [one for one in redoing if one.steps_redone]
         if steps := sum(one.steps_redone or 0 for one in redoing):
             share = steps / sum(one.steps_redone or 0 for one in stories)
             fell = f"{count(len(redoing), 'incident')} fell to {rung} and redid {steps:,} steps."
@@ -149,7 +152,7 @@ def _about_time(ledger: Ledger, spares: int) -> Iterator[tuple[float, str]]:
         fix = f"If no healthy pause is that long, shorten {key}."
         yield slow, f"Silent faults took {format_seconds(slow)} to detect. {fix}"
     fix = "Load data at module level, and skip initialisation if `run.resuming`."
-    if ledger.knows_steps:
+    if ledger.knows_steps and not any(one.own_loop for one in stories):
         yield seconds["resume"], f"Resuming took {said['resume']}. {fix}"
     fix = "Ask for fewer sizes, or raise `elastic.scale_up_after` if the job grows by itself."
     yield seconds["resize"], f"Resizing took {said['resize']}. {fix}"
@@ -162,7 +165,10 @@ def _about_faults(ledger: Ledger, spares: int) -> Iterator[tuple[float, str]]:
         yield ledger.wall_seconds, f"{blame} Start with the evidence of number {own[-1].number}."
     if repeaters := [node for node, times in ledger.failures_by_node.items() if times > 2]:
         yield 0.0, f"Each of these failed three times or more: {', '.join(repeaters[:8])}."
-    if stories and not ledger.knows_steps:
+    if anew := [one for one in stories if one.own_loop and one.rung == "new"]:
+        again = f"The script started again from step 0 in {count(len(anew), 'incident')}."
+        yield ledger.seconds["redone"], f"{again} Have it save checkpoints, and resume from them."
+    if any(one.own_loop or not ledger.knows_steps for one in stories):
         yield 0.0, "With `@regrow.resilient`, a fault costs one step, not all since a checkpoint."
     unused = not any(one.action in ("replace", "reboot") for one in stories)
     if spares and unused and ledger.wall_seconds > _LONG_ENOUGH_SECONDS:

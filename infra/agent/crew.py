@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from regrow.core import batches, failure, launch
 from regrow.core import events as ev
-from regrow.core import failure, launch
 from regrow.core import messages as msg
 from regrow.core.units import format_seconds
 from regrow.core.vitals import Pulse
@@ -39,6 +39,7 @@ class _Worker:
     orders_before_join: int = 0
     held_step: int | None = None
     last_words: ev.WorkerFailed | None = None
+    generation: int = 0
 
     def order(self, order: msg.WorkerOrder) -> None:
         self.orders_sent += 1
@@ -77,6 +78,7 @@ class Crew:
         self._workers: dict[int, _Worker] = {}
         self._leaving: list[_Worker] = []
         self._oom = OomWatch()
+        self._pinned: int | None = None  # as last reported
         self._changed = asyncio.Event()
 
     def warm(self, order: msg.Warm) -> None:
@@ -103,7 +105,23 @@ class Crew:
             if worker and (misled or not (worker.takes_orders or worker.on_standby)):
                 self._end(worker, signal.SIGKILL)  # its variables are another generation's
             self._place(order, local)
+        if self._script.batch == "by rank" and not self._script.looks_resilient:
+            self._report_pin()  # or the job might grow before the script's first step
         await self.report_started(reports_steps=self._script.looks_resilient)
+
+    def _report_pin(self) -> None:
+        order = self.assignment
+        if not order or order.node_rank or order.plan.first_batch is None or self._pinned == 0:
+            return
+        if self._has("listening"):
+            nodes = 0
+        elif self._script.batch in ("by rank", "unknown"):
+            nodes = order.plan.nodes
+        else:
+            return
+        if nodes != self._pinned:
+            self._pinned = nodes
+            self._send(batches.pin(nodes))
 
     async def report_started(self, *, reports_steps: bool) -> None:
         generation = self._generation
@@ -203,7 +221,10 @@ class Crew:
     def _place(self, order: msg.Assign, local: int) -> None:
         environment = launch.environment(order.plan, order.node_rank, local)
         environment |= self._launchers_variables(local)
+        if order.plan.first_batch and self._script.batch == "divided":
+            environment[msg.FIRST_BATCH_VARIABLE] = "{}:{}".format(*order.plan.first_batch)
         worker = self._workers.get(local) or self._fork(local, environment, standby=False)
+        worker.generation = order.plan.generation
         worker.rank = int(environment["RANK"])
         worker.orders_before_join = worker.orders_sent
         self._bedside.attend(order.plan.generation, worker.rank, worker.child)
@@ -253,6 +274,8 @@ class Crew:
         if isinstance(message, Pulse):
             joined = not worker.serving or worker.orders_done >= worker.orders_before_join
             self._bedside.hear(worker.rank, worker.child, message, joined=joined)
+        elif isinstance(message, msg.StepsSeen):
+            self._on_steps(worker, message)
         elif isinstance(message, msg.Idle):
             worker.orders_done, worker.held_step = message.orders_done, message.held_step
             if not worker.serving and not worker.ending:
@@ -268,6 +291,11 @@ class Crew:
             pass  # the SIGTERM was this agent's
         elif not isinstance(message, msg.Findings | msg.Dictation):
             self._send(message)
+
+    def _on_steps(self, worker: _Worker, seen: msg.StepsSeen) -> None:
+        if not (worker.ending or worker.serving):
+            self._report_pin()
+        self._send(seen.model_copy(update={"generation": worker.generation}))
 
     def _on_failure(self, worker: _Worker, report: ev.WorkerFailed) -> None:
         if not report.generation:  # from outside the function, so the process is ending

@@ -1,0 +1,51 @@
+"""Numbers the steps of a script with its own loop, and remembers its weights' fingerprints."""
+
+import contextlib
+from collections import OrderedDict
+
+from regrow.core import events as ev
+from regrow.core import messages as msg
+from regrow.core import resuming
+from regrow.core.model import Model
+from regrow.core.state import JobState
+from regrow.infra.home import JobFolder, replace_file
+
+_FORMAT = 1
+_MOST_STEPS = 50_000
+
+
+class Fingerprints(Model):
+    format: int = _FORMAT
+    by_step: dict[int, int] = {}
+
+
+class StepHistory:
+    def __init__(self, folder: JobFolder) -> None:
+        self._path = folder.progress.with_name("fingerprints.json")
+        self._by_step: OrderedDict[int, int] = OrderedDict()
+        self._latest = 0
+        # Without the file, the optimizer's own count stands in.
+        with contextlib.suppress(OSError, ValueError):
+            kept = Fingerprints.model_validate_json(self._path.read_bytes())
+            self._by_step.update(kept.by_step if kept.format == _FORMAT else {})
+
+    def beginning(self, state: JobState, seen: msg.StepsSeen) -> ev.StepsBegan | None:
+        return resuming.beginning(state, seen, self._by_step, self._latest)
+
+    def progress(self, state: JobState, seen: msg.StepsSeen) -> msg.Progress | None:
+        began = state.generation.steps_began
+        if not began or began.generation != seen.generation:
+            return None
+        self._latest = step = began.step + seen.made
+        first = step + 1 - seen.pending - len(seen.fingerprints)
+        self._by_step.update(enumerate(seen.fingerprints, first))
+        self._by_step[began.step] = seen.first_fingerprint
+        while len(self._by_step) > _MOST_STEPS:
+            self._by_step.popitem(last=False)
+        return msg.Progress(generation=seen.generation, step=step, stall_seconds=0.0)
+
+    def save(self) -> None:
+        """For the job's next run."""
+        if self._latest:
+            with contextlib.suppress(OSError):
+                replace_file(self._path, Fingerprints(by_step=self._by_step).model_dump_json())
