@@ -80,7 +80,7 @@ def _drill(folder: Path, case: Case, node_id: str) -> None:
     elif case.over_fake_nccl == "dead link":
         fake_nccl.cut_link(folder / "nccl", node.pid)
     else:
-        # The drill needs `step.backward`, so an unmodified script hangs in a handler of its own.
+        # The drill needs `step.backward`, so an unmodified script hangs in a hook of its own.
         hang = fake_nccl.HANG_GPU if case.over_fake_nccl else signal.SIGUSR2
         os.kill(node.worker_pids[0], hang)
 

@@ -15,7 +15,6 @@ BATCH_PER_WORKER = int(os.environ.get("BENCH_BATCH", "256"))
 CHECKPOINT_EVERY = 10
 STEPS = int(os.environ.get("BENCH_STEPS", "1000000"))
 _CHECKPOINT = Path("checkpoint.pt")
-_told_to_hang: list[bool] = []
 
 
 def make_model() -> nn.Module:
@@ -54,12 +53,17 @@ def load_if_saved(model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
 
 
 def hang_on_sigusr2() -> None:
-    signal.signal(signal.SIGUSR2, lambda *_: _told_to_hang.append(True))
+    """In the next forward pass."""
+
+    def hang(*_: object) -> None:
+        # At a place of its own, or a second hang would pass for the job's pause.
+        exec(compile("time.sleep(10**6)", f"<hang at {time.monotonic()}>", "exec"))
+
+    hook_all = torch.nn.modules.module.register_module_forward_pre_hook
+    signal.signal(signal.SIGUSR2, lambda *_: hook_all(hang))
 
 
 def note_step(rank: int, step: int, ranks: int | None = None) -> None:
-    if _told_to_hang:  # at a place of its own, or a second hang would pass for the job's pause
-        exec(compile("time.sleep(10**6)", f"<hang in step {step}>", "exec"))
     ranks = ranks or dist.get_world_size()
     with open(os.environ["BENCH_STEPS_FILE"], "a") as file:  # noqa: PTH123
         file.write(f"{time.monotonic()} {os.getpid()} {rank} {step} {ranks}\n")

@@ -29,6 +29,7 @@ _STYLES: dict[type[ev.Event], str] = {
     ev.NodeRebooted: "",
     ev.NodesPlaced: "",
     ev.StateRestored: "",
+    **dict.fromkeys([ev.StepsBegan, ev.SizePinned], ""),
     ev.Recovered: "green",
     ev.Resized: "green",
     **dict.fromkeys([ev.ScaleRequested, ev.GrowthHeld, ev.SaveRequested], ""),

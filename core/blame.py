@@ -52,8 +52,8 @@ def _times_on_its_gpu(state: JobState, seen: ev.SignalSeen) -> int:
 
 
 def _evicted(state: JobState, seen: ev.SignalSeen) -> list[ev.NodeLost]:
-    if seen.cause in ONLY_HARDWARE and not state.resilient:
-        return []  # a script with its own loop reports no steps, and may have made many
+    if seen.cause in ONLY_HARDWARE and not (state.resilient or state.sees_steps):
+        return []  # it shows no steps, and may have made many
     return [one for one in state.evicted if one.cause == seen.cause]
 
 

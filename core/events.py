@@ -352,6 +352,22 @@ class StateRestored(GenerationEvent, Decision, Reported):
     ranks_per_batch: int = 1  # under tensor parallelism, several work on each micro-batch
 
 
+class StepsBegan(GenerationEvent, Decision):
+    """A script with its own loop has made this generation's first step, as its optimizer shows."""
+
+    kind: Literal["steps_began"] = "steps_began"
+    step: int  # from which it went on
+    reached: int  # the highest before that, in this run
+    samples: int = 0  # of rank 0 in that first step, if they were counted
+
+
+class SizePinned(Decision, Reported):
+    """At any other size, a script with its own loop would have another batch."""
+
+    kind: Literal["size_pinned"] = "size_pinned"
+    nodes: int  # 0, if it has turned out to keep its batch
+
+
 class StepsFlowing(GenerationEvent, Tallied):
     """The generation is doing new work. This ends start-up, or an incident."""
 
@@ -490,6 +506,7 @@ Report = (
     | WarmingFailed
     | WorkersStarted
     | StateRestored
+    | SizePinned
     | SignalSeen
     | WorkerFailed
     | WorkerReturned

@@ -90,11 +90,19 @@ def _job_started(state: JobState, event: ev.JobStarted) -> JobState:
         first_generation=state.generation.number + 1,
         platform=state.platform,
         step=max(state.step, event.step),
+        own_steps=state.own_steps,
+        pinned_before=_pin_to_keep(state, event),
         checkpoint=state.checkpoint,
         incidents=state.incidents,
         incidents_before=state.incidents,
         resize_count=state.resize_count,
     )
+
+
+def _pin_to_keep(state: JobState, event: ev.JobStarted) -> int:
+    if not (state.own_steps and state.started and state.started.nodes == event.nodes):
+        return 0
+    return (state.pinned or 0) if state.members else state.pinned_before
 
 
 def _abandoned(state: JobState) -> str | None:
@@ -333,7 +341,7 @@ def _workers_started(state: JobState, event: ev.WorkersStarted) -> JobState:
 @_on(ev.StateRestored)
 def _state_restored(state: JobState, event: ev.StateRestored) -> JobState:
     if event.own_loop:  # its workers keep nothing, and what it saves is its own affair
-        return _with_generation(state, read_back=True)
+        return _with_generation(state, read_back=True, read_step=event.step)
     # A checkpoint that storage did not give back is damaged or gone.
     anew = event.rung in ("new", "storage")
     lost = anew and state.checkpoint and state.checkpoint.step > event.step
@@ -343,11 +351,31 @@ def _state_restored(state: JobState, event: ev.StateRestored) -> JobState:
     step = max(state.step, event.step) if state.has_state else event.step
     state = replace(state, step=step, has_state=True, start_from=None, redo_step=None)
     state = replace(state, batch=event.batch, ranks_per_batch=event.ranks_per_batch)
+    state = replace(state, own_steps=False)
     trusted_from = event.generation if anew else state.trusted_from
     state = replace(state, sharded=event.sharded, trusted_from=trusted_from)
     if event.rung != "in-process":  # rank 0 has it by now
         state = replace(state, holders=frozenset(state.members[:1]))
     return _with_incident(_with_generation(state, restored=event), restored=event)
+
+
+@_on(ev.StepsBegan)
+def _steps_began(state: JobState, event: ev.StepsBegan) -> JobState:
+    if not state.sees_steps:
+        state = replace(state, restarts=0, quick_kills=0, crash=None, evicted=())
+        state = replace(state, sees_steps=True, first_batch=(len(state.members), event.samples))
+    rung: ev.Rung = "storage" if event.step else "new"
+    restored = ev.StateRestored(
+        generation=event.generation, step=event.step, rung=rung, reason=event.reason, own_loop=True
+    )
+    state = replace(state, step=max(event.reached, event.step), own_steps=True)
+    state = _with_generation(state, steps_began=event, restored=restored)
+    return _with_incident(state, restored=restored, step=event.reached)
+
+
+@_on(ev.SizePinned)
+def _size_pinned(state: JobState, event: ev.SizePinned) -> JobState:
+    return replace(state, pinned=event.nodes)
 
 
 @_on(ev.StepsFlowing)
@@ -442,7 +470,9 @@ def _checkpoint_saved(state: JobState, event: ev.CheckpointSaved) -> JobState:
     unsaved = state.unsaved
     if not (unsaved and unsaved.step > event.step and unsaved.time >= state.generation.began):
         unsaved = None
-    return replace(state, checkpoint=event, unsaved=unsaved, step=max(state.step, event.step))
+    # A script with its own loop numbers its saves as it likes.
+    step = state.step if state.sees_steps else max(state.step, event.step)
+    return replace(state, checkpoint=event, unsaved=unsaved, step=step)
 
 
 @_on(ev.CheckpointFailed)

@@ -17,6 +17,7 @@ def plan_for(
     vaults: Mapping[str, Vault],
 ) -> Plan:
     assert state.started
+    saved = state.checkpoint.step if state.checkpoint else 0
     return Plan(
         job=spec.name,
         run_id=state.started.run_id,
@@ -30,7 +31,7 @@ def plan_for(
         output_dir=output_dir,
         checkpoints=spec.checkpoints,
         start_from=state.start_from,
-        recorded_step=state.step,
+        recorded_step=saved if state.own_steps else state.step,
         checkpoint_time=state.checkpoint.time if state.checkpoint else None,
         redo_step=state.redo_step,
         retraining=retraining,
@@ -40,6 +41,7 @@ def plan_for(
         audit_budget=spec.health.audit_budget if state.comparable else 0.0,
         shared_machine=not spec.own_machines,
         overrides=scaling.overrides(spec, len(state.members)),
+        first_batch=state.first_batch if spec.elastic and not state.resilient else None,
         began_fresh=state.began_fresh,
         save_seconds=recovery.save_seconds(state, spec),
         disks_last=spec.provider.kind in ("local", "slurm", "launch"),

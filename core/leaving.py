@@ -39,8 +39,8 @@ def explains_exit(state: JobState, finished: ev.WorkerFinished) -> bool:
     """A script that saves on SIGTERM exits with code 0, and so do its ranks on other nodes."""
     if state.resilient or state.closing or finished.guarded or state.is_finishing:
         return False
-    if state.phase != "training" and not state.pausing:  # no resize would follow
-        return False
+    if state.phase != "training" and not (state.pausing or state.generation.restored):
+        return False  # no resize would follow
     return any(warning.signalled for one in state.members if (warning := state.nodes[one].warning))
 
 

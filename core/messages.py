@@ -21,6 +21,8 @@ Flag = Literal["listening", "guarded", "raised", "seen", "signals"]
 CACHE_VARIABLE = "REGROW_CACHE"
 # Every worker that uses the training API adds to this key of its generation's store.
 ARRIVED_KEY = "regrow/arrived"
+# `Plan.first_batch` as "nodes:samples", for a script whose batch may or may not follow its size.
+FIRST_BATCH_VARIABLE = "REGROW_FIRST_BATCH"
 # A file by which `regrow fault` has a node's first worker misbehave.
 DRILL_VARIABLE = "REGROW_DRILL"
 DRILL_FILE = "drill"
@@ -82,6 +84,8 @@ class Plan(Model):
     retraining: Retraining = Retraining()
     planned: bool = False  # the last generation paused, so none of its workers is astray
     overrides: Overrides = Overrides()
+    # In an elastic job: its first size, and rank 0's samples in a step there. Zeros until known.
+    first_batch: tuple[int, int] | None = None
     dispute: ev.Dispute | None = None
     skipped_steps: list[int] = []
     audit_budget: float = 0.0
@@ -388,6 +392,20 @@ class Progress(Model):
     stall_seconds: float | None = None  # in this generation; only as a step ends
 
 
+class StepsSeen(Model):
+    """From rank 0 of a script with its own loop. A fingerprint is a hash of a few weights."""
+
+    kind: Literal["steps_seen"] = "steps_seen"
+    generation: int = 0  # added by the agent
+    made: int  # by this worker
+    fingerprints: list[int] = []  # after the last few of those,
+    pending: int = 0  # but for so many, whose weights have yet to come from the GPU
+    first_fingerprint: int = 0  # this and the rest, before its first step
+    optimizer_step: int | None = None
+    has_optimizer_state: bool = False
+    samples: int = 0
+
+
 class Recap(Model):
     """To a successor, from a node that has had rank 0: how far the steps have come."""
 
@@ -416,10 +434,11 @@ class StoreRequest(Model):
 
 _LAZY = ConfigDict(defer_build=True)
 _BY_KIND = Field(discriminator="kind")
+_Steps = Progress | StepsSeen
 NodeMessage = (
-    Heartbeat | Vitals | Leaving | NoFirstLine | Reply | Output | Progress | Recap | ev.Report
+    Heartbeat | Vitals | Leaving | NoFirstLine | Reply | Output | _Steps | Recap | ev.Report
 ) | InputsUsed
-WorkerMessage = Idle | Pulse | Findings | Progress | StoreRequest | Dictation | ev.Report
+WorkerMessage = Idle | Pulse | Findings | _Steps | StoreRequest | Dictation | ev.Report
 
 FROM_NODE: TypeAdapter[NodeMessage] = TypeAdapter(Annotated[NodeMessage, _BY_KIND], config=_LAZY)
 FROM_WORKER: TypeAdapter[WorkerMessage] = TypeAdapter(

@@ -44,12 +44,13 @@ def _place_first(state: JobState, spec: JobSpec) -> ev.Event | None:
     order = {node: at for at, node in enumerate(state.nodes)}
     free = sorted((node.id for node in state.usable_nodes()), key=order.__getitem__)
     needed = scaling.needed(state, spec)
-    size = scaling.fit(spec, min(needed, len(free)))
+    least = scaling.least(state, spec)
+    size = scaling.fit(spec, min(needed, len(free))) if len(free) >= least else 0
     refused = sum(node.delay is not None for node in state.having("requested"))
     if size == needed or (size and (len(free) + refused >= needed or state.join_failures)):
         members = free[:size]
         return ev.NodesPlaced(members=members, reason=f"training on {', '.join(members)}")
-    short = (needed if size else scaling.sizes(spec)[0]) - len(free)
+    short = (needed if size else least) - len(free)
     return _give_up(state, spec) or _wait(state, _too_few(state, spec, short, below=not size))
 
 
@@ -190,6 +191,8 @@ def _too_few(state: JobState, spec: JobSpec, short: int, *, below: bool = True) 
     reason = f"short of {count(short, 'node')}, with no spare ready"
     if state.is_tied and state.dispute:
         reason = f"another node must tell which of {', '.join(state.dispute.suspects)} is wrong"
+    elif pin := scaling.why_pinned(state, spec):
+        reason += f"; {pin}"
     elif spec.elastic and below:
         least = scaling.sizes(spec)[0]
         reason = f"it has {least - short} of the minimum of {count(least, 'node')}"

@@ -54,7 +54,7 @@ def _while_running(state: JobState) -> ev.Event | None:
         return ev.ResizeCancelled(reason="the resize is called off, as the script is ending")
     done = len(generation.returned | generation.finished) == state.world_size
     if state.phase == "resuming":
-        blind = not (state.resilient or generation.reports_steps)
+        blind = not (state.resilient or generation.reports_steps or state.sees_steps)
         if done or (blind and len(generation.started_nodes) == len(state.members)):
             return ev.StepsFlowing(generation=generation.number, step=None)
     elif len(generation.finished) == state.world_size:
@@ -133,6 +133,8 @@ def _resized(state: JobState) -> ev.Resized:
         return event.model_copy(update={"asked": asked, "reason": reason})
     paused = resize.paused.step
     redone = None if paused is None or not restored else max(paused - restored.step, 0)
+    if seen := state.generation.steps_began:
+        redone = max(seen.reached - seen.step, 0)
     # A script with its own loop stands still from the moment that it is told to save.
     began = resize.plan.time if paused is None else resize.paused.time
     reason = resize.plan.reason + (", and the state was lost on the way" if redone else "")

@@ -82,6 +82,8 @@ class Generation:
     reports_steps: bool = False
     restored: ev.StateRestored | None = None
     read_back: bool = False  # a script with its own loop has found its state in the tiers
+    read_step: int | None = None  # of that state
+    steps_began: ev.StepsBegan | None = None
     returned: frozenset[int] = frozenset()
     dismissed: bool = False
     finished: frozenset[int] = frozenset()
@@ -115,6 +117,11 @@ class JobState:
     gpus_per_node: int = 0
     join_failures: tuple[ev.NodeLost, ...] = ()  # since a node was last admitted
     resilient: bool = False  # the script uses the training API
+    sees_steps: bool = False  # it keeps its own loop, and has made a step in this run
+    own_steps: bool = False  # `step` is of such a script, so Regrow holds no state for it
+    pinned: int | None = None  # the only size that keeps its batch, or 0 if it sees to that itself
+    pinned_before: int = 0  # in the run that this one resumes, which had the same `nodes`
+    first_batch: tuple[int, int] = (0, 0)  # a size, and rank 0's samples in a step there
     load_seconds: float = 0.0
     can_warm: bool = True
 
@@ -210,6 +217,7 @@ class JobState:
         """No recovery or resize is in a hurry. Redoing steps since a checkpoint takes a while."""
         restored = self.generation.restored
         redoing = self.running and restored is not None and restored.rung == "storage"
+        redoing |= self.running and self.generation.steps_began is not None
         steady = self.incident is None and (self.resize is None or self.pausing)
         return steady or self.waiting is not None or redoing
 

@@ -41,6 +41,7 @@ from regrow.infra.metrics.sender import Sender
 from regrow.infra.providers import lookup
 from regrow.infra.providers.base import Grievances, Heir, Provider, ProviderError
 from regrow.infra.shelf import open_shelf
+from regrow.infra.step_history import StepHistory
 from regrow.infra.vigil import Vigil
 
 # By default, one then falls between two reports of vitals, which count as heartbeats too.
@@ -75,6 +76,7 @@ class Controller:
         self._blackout, self._holding = -math.inf, False
         self._highest = (0, 0)  # the generation and step that any rank is known to have completed
         self._unheard: Mapping[str, float] = {}
+        self._steps = StepHistory(self.folder)
         self._vigil = Vigil(self.spec, self.call)
         self._barred = succession.barred_lives(self.state)
         self._unstarted: dict[tuple[str, str], int] = {}
@@ -240,6 +242,8 @@ class Controller:
             self._links.close()
             self._files.join()
             self._log.flush()
+            if not self._deposed:
+                self._steps.save()
             self._claim.writer.close()
             self._claim.lock.close()
             self.closed.set()
@@ -323,6 +327,8 @@ class Controller:
             self._write_output(node, message)
         elif isinstance(message, msg.Progress):
             self._note_progress(message)
+        elif isinstance(message, msg.StepsSeen):
+            self._note_steps_seen(message)
         elif isinstance(message, msg.Recap):
             self._note_recap(message)
         elif isinstance(message, msg.Vitals):
@@ -421,6 +427,12 @@ class Controller:
                 self._curve.note(progress, time.time(), self.meter.latest.samples_per_second)
             elif progress.generation == 0:  # an earlier step, whose first report may have been lost
                 self._curve.note(progress, time.time(), None)
+
+    def _note_steps_seen(self, seen: msg.StepsSeen) -> None:
+        with self._changed:
+            self.decide(lambda state: self._steps.beginning(state, seen))
+            if progress := self._steps.progress(self.state, seen):
+                self._note_step(progress)
 
     def _note_recap(self, recap: msg.Recap) -> None:
         with self._changed:

@@ -41,6 +41,8 @@ _NEWS = (
     ev.NodeLaunched,
     ev.NodeRebooted,
     ev.StateRestored,
+    ev.StepsBegan,
+    ev.SizePinned,
     ev.JobEnded,
     ev.Recovered,
     ev.Resized,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from regrow.training import drills, numbers, shards
+from regrow.training import drills, numbers, pulse, shards
 from regrow.training.data import Data, Drawn
 from regrow.training.external import ExternalReducer
 from regrow.training.host import Host
@@ -167,8 +167,8 @@ class Step:
     ) -> Generator[Any, None, Entry]:
         self._seed(entry.index or 0)
         self._awaited, self._entry = (entry, None) if self._has_gradients else (None, entry)
-        collectives = self._reducer.collectives
-        with self._reducer.around(last=last), collectives.watching(self._data, turn, entry.samples):
+        watching = self._reducer.collectives.watching(self._data, turn, entry.samples)
+        with self._reducer.around(last=last), watching, pulse.micro_batch():
             yield batch
         if self._entry is None:
             raise RuntimeError(f"A batch had no backward pass. {_ONE_BACKWARD}")

@@ -56,11 +56,14 @@ def trace_of(account: Account) -> Trace:
             elapsed += spans[-1].end - spans.pop().start
         time = elapsed + (max(story.began - spans[-1].start, 0) if spans else 0)
         of_node = story.action in ("replace", "reboot")
+        fell = story.rung == "storage" and not story.own_loop
         faults += [
-            Fault(time, next(seats) % servers, 0.0, of_node, story.rung == "storage")
+            Fault(time, next(seats) % servers, 0.0, of_node, fell)
             for _ in range(max(len(story.culprits) * of_node, 1))
         ]
-    return Trace(faults, servers, max(ledger.wall_seconds, 1e-3), knows_falls=ledger.knows_steps)
+    # A script with its own loop loses its state in every fault.
+    knows_falls = ledger.knows_steps and not account.state.own_steps
+    return Trace(faults, servers, max(ledger.wall_seconds, 1e-3), knows_falls=knows_falls)
 
 
 def measured(account: Account, events: Iterable[ev.Event]) -> dict[str, float]:

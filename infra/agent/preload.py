@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from regrow.core import messages
+from regrow.core import batches, messages
 from regrow.core.command import parse_command
 from regrow.core.spec import JobSpec
 from regrow.infra import imports, sources
@@ -43,6 +43,7 @@ class Script:
     looks_resilient: bool = False
     reads_rank_on_import: bool = False
     listens: bool = False  # to `elastic_event_detected`
+    batch: batches.Sizing = "unknown"
     is_program: bool = False  # so there is no source, and its signals go unseen
     code: str | None = None  # packed, for a run whose controller cannot do that
 
@@ -61,6 +62,7 @@ def preload(spec: JobSpec) -> Script:
         code=code,
         looks_resilient="resilient" in names or spec.recipe is not None,
         is_program=parse_command(spec.command).kind == "program",
+        batch=batches.sizing(trees),
         listens="elastic_event_detected" in names,
         reads_rank_on_import=any(_reads_rank(node) for tree in trees for node in _top_level(tree)),
     )

@@ -43,7 +43,7 @@ def dial(to: Dial) -> connect:
 
 
 def _is_soon_outdated(message: msg.NodeMessage) -> bool:
-    return isinstance(message, msg.Progress | msg.Vitals)
+    return isinstance(message, msg.Progress | msg.Vitals | msg.StepsSeen)
 
 
 class Uplink:

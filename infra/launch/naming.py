@@ -47,4 +47,5 @@ def _claim(spec: JobSpec, flags: Mapping[str, str]) -> Claim:
 def _has_state(folder: JobFolder) -> bool:
     """A script that keeps its own checkpoints can change its arguments with no question asked."""
     state = fold(journal.Reader(folder.journal).read())
-    return bool(state.step or state.checkpoint or live.read(folder).step or not state.started)
+    stepped = not state.own_steps and (state.step or live.read(folder).step)
+    return bool(stepped or state.checkpoint or not state.started)
