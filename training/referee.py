@@ -148,7 +148,8 @@ class Referee:
         """
         if not self._replays:
             for _ in range(self._rounds):
-                yield from replay()
+                with self._parts.unlisted.untouched():
+                    yield from replay()
         elif self._rounds and not (yield from self._compare_gradients(step, replay, self._rounds)):
             self._stop_replays()
 

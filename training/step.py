@@ -167,7 +167,8 @@ class Step:
     ) -> Generator[Any, None, Entry]:
         self._seed(entry.index or 0)
         self._awaited, self._entry = (entry, None) if self._has_gradients else (None, entry)
-        watching = self._reducer.collectives.watching(self._data, turn, entry.samples)
+        collectives = self._reducer.collectives
+        watching = collectives.watching(self._data, turn, entry.samples)
         with self._reducer.around(last=last), watching, pulse.micro_batch():
             yield batch
         if self._entry is None:
