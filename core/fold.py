@@ -383,6 +383,8 @@ def _steps_flowing(state: JobState, event: ev.StepsFlowing) -> JobState:
     if event.step is not None:
         state = replace(state, step=event.step, restarts=0, quick_kills=0, crash=None, evicted=())
     state = _with_incident(state, healed=event.time)
+    if state.resize and state.resize.plan.pause and state.resize.paused:
+        state = replace(state, resize=None)
     if not state.size:
         state = replace(state, size=len(state.members), size_since=event.time)
     state = replace(state, holders=frozenset(state.members), donors=frozenset())
@@ -481,6 +483,16 @@ def _checkpoint_failed(state: JobState, event: ev.CheckpointFailed) -> JobState:
     if earlier and earlier.kept_in and earlier.step >= event.step and not event.kept_in:
         event = event.model_copy(update={"step": earlier.step, "kept_in": earlier.kept_in})
     return replace(state, unsaved=event)
+
+
+@_on(ev.PauseRequested)
+def _pause_requested(state: JobState, event: ev.PauseRequested) -> JobState:
+    return replace(state, pause=event)
+
+
+@_on(ev.PauseEnded)
+def _pause_ended(state: JobState, event: ev.PauseEnded) -> JobState:
+    return replace(state, pause=None)
 
 
 @_on(ev.StopRequested)

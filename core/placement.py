@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from regrow.core import admission, diagnosis, disputes, leaving, scaling
+from regrow.core import admission, diagnosis, disputes, leaving, pausing, scaling
 from regrow.core import events as ev
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
@@ -30,6 +30,8 @@ def place(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
         assert node.warning
         if not state.is_needed_as_donor(node.id):
             return ev.NodeRetired(node=node.id, reason=node.warning.reason)
+    if paused := pausing.why_waiting(state):
+        return _wait(state, paused)
     if not size:
         short = least - len(candidates)
         ending = disputes.make_room(state) or _stop_paying(state, spec, short)
@@ -119,6 +121,8 @@ def _save_first(
     holders = state.holders.intersection(state.live_members()) or _unseen_holders(state)
     if not (holders and (state.has_state or state.resilient)) or state.generation.saved:
         return None
+    if state.pause and (state.resize or not size):
+        return ev.SaveRequested(reason=state.pause.reason)
     if holders.isdisjoint(candidates[:size] if size else candidates):
         return ev.SaveRequested(reason="every node that holds the state is going")
     if not size and state.has_state and (spec.elastic or spec.own_machines or state.resize):

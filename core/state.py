@@ -170,6 +170,7 @@ class JobState:
     recovered: ev.Recovered | None = None  # the last incident that was healed
     flowing_since: float | None = None
     waiting: str | None = None
+    pause: ev.PauseRequested | None = None
     stop: ev.StopRequested | None = None
     ended: ev.JobEnded | None = None
 

@@ -14,7 +14,7 @@ from prefect.states import Running, State
 
 from regrow.core import events as ev
 from regrow.core.state import JobState
-from regrow.flows import dead_runs, leases
+from regrow.flows import dead_runs, leases, pauses
 from regrow.flows.pool import in_background, pool_kept, provision_or_give_up
 from regrow.flows.restarts import CANCELLED
 from regrow.infra import generations, prefect_server
@@ -28,6 +28,7 @@ _WATCH_SECONDS = 3.0
 _LAST_ARTIFACTS_SECONDS = 10.0
 
 leases.tolerate_lost_leases()  # every flow is loaded with this module
+pauses.ignore_suspension()
 
 
 def control(job: Controller, stops: Sequence[ev.StopRequested]) -> ev.JobEnded:
@@ -59,6 +60,8 @@ def _next_stage(state: JobState) -> Callable[[Controller], object]:
     """A fault, a notice or a stop can cut any stage short."""
     if state.phase == "detecting":
         return training.detect_failure
+    if state.resize and state.resize.plan.pause:
+        return training.pause
     if state.resize or (state.phase == "ready" and state.is_resizing):
         return training.resize
     if not state.incident:
@@ -84,6 +87,7 @@ def attended(
     *,
     on_cancel: Callable[[ev.StopRequested], None],
     artifacts_too: bool,
+    trains: bool = True,
 ) -> Iterator[None]:
     def pass_on_stops() -> None:
         passed = 0
@@ -104,7 +108,7 @@ def attended(
     if any(isinstance(one, PrefectConsoleHandler) for one in logging.root.handlers):
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
     in_background(pass_on_stops)
-    in_background(_watch_the_run, job, on_cancel)
+    in_background(_watch_the_run, job, on_cancel, trains)
     in_background(_close_predecessor, job)
     announcing = in_background(announce)
     showing = in_background(artifacts.keep_current, job) if artifacts_too else None
@@ -116,19 +120,22 @@ def attended(
             showing.join(_LAST_ARTIFACTS_SECONDS)
 
 
-def _watch_the_run(job: Controller, on_cancel: Callable[[ev.StopRequested], None]) -> None:
-    """With no worker, a cancellation changes the run's state and nothing else.
+def _watch_the_run(
+    job: Controller, on_cancel: Callable[[ev.StopRequested], None], trains: bool
+) -> None:
+    """With no worker, a cancellation or a pause changes the run's state and nothing else.
 
     A run that is taken for dead, as when its heartbeats are late, is put right.
     """
     with get_client(sync_client=True) as client:
+        follower = pauses.Follower(job, client, trains=trains)
         while not job.closed.wait(_WATCH_SECONDS) and not job.state.closing:
             with contextlib.suppress(Exception):  # the job does not need the server
                 if not (state := client.read_flow_run(flow_run.id).state):
                     continue
                 if state.is_cancelling() or state.is_cancelled():
                     on_cancel(ev.StopRequested(reason=CANCELLED))
-                elif _says_dead(state) and not job.state.closing:
+                elif not follower.follow(state) and _says_dead(state) and not job.state.closing:
                     client.set_flow_run_state(flow_run.id, Running(message="its controller lives"))
 
 

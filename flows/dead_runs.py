@@ -28,7 +28,7 @@ def close_run(client: SyncPrefectClient, run_id: UUID, message: str = DIED) -> N
         state = client.read_flow_run(run_id).state
         if state and state.is_cancelling():
             client.set_flow_run_state(run_id, Cancelled(message=message))
-        elif state and (state.is_running() or state.is_pending() or state.is_scheduled()):
+        elif state and not state.is_final():
             client.set_flow_run_state(run_id, Crashed(message=message))
         close_tasks(client, run_id)
 

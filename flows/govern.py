@@ -53,7 +53,7 @@ def _open_and_govern(turn: Turn, cluster_file: str) -> State[Any]:
     in_background(_close_dead_jobs_runs, pool)
     with (
         signals.stop_requests() as stops,
-        attended(pool, [], on_cancel=stops.append, artifacts_too=False),
+        attended(pool, [], on_cancel=stops.append, artifacts_too=False, trains=False),
         pool_kept(pool),
     ):
         try:

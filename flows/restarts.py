@@ -226,9 +226,9 @@ def _settle(client: SyncPrefectClient, errand_id: str) -> None:
 
 
 def _may_be_starting(state: State[Any]) -> bool:
-    if not (state.is_running() or state.is_pending()):
-        return state.is_scheduled() or state.is_paused()
-    grace = _RUNNING_GRACE if state.is_running() else _PENDING_GRACE
+    if not (state.is_running() or state.is_paused() or state.is_pending()):
+        return state.is_scheduled()
+    grace = _PENDING_GRACE if state.is_pending() else _RUNNING_GRACE
     return datetime.now(UTC) < state.timestamp + grace
 
 

@@ -50,6 +50,8 @@ _NEWS = (
     ev.GrowthHeld,
     ev.Cleared,
     ev.SaveRequested,
+    ev.PauseRequested,
+    ev.PauseEnded,
 )
 
 

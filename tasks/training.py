@@ -39,6 +39,23 @@ def resize(job: Controller) -> State[Any] | None:
     if planned:
         title(planned.plan.reason)
         hold_reports(job)
+    _leave_off_and_go_on(job)
+    state = job.state
+    if state.placement and (not planned or state.placement.time > planned.plan.time):
+        why = planned.plan.reason if planned else state.placement.reason
+        title(f"{size_change(before, len(state.members))}, {why}")
+    return _fault(job)
+
+
+@stage
+def pause(job: Controller) -> State[Any] | None:
+    """Save at the end of a step, and wait with the nodes until the run is resumed."""
+    title(f"generation {job.state.generation.number}")
+    _leave_off_and_go_on(job)
+    return _fault(job)
+
+
+def _leave_off_and_go_on(job: Controller) -> None:
     generations.assign(job)
     generations.pause(job)
     generations.advance(
@@ -47,11 +64,6 @@ def resize(job: Controller) -> State[Any] | None:
             _is_cut_short(state) or state.pausing or not (state.resize or state.phase == "ready")
         ),
     )
-    state = job.state
-    if state.placement and (not planned or state.placement.time > planned.plan.time):
-        why = planned.plan.reason if planned else state.placement.reason
-        title(f"{size_change(before, len(state.members))}, {why}")
-    return _fault(job)
 
 
 @stage

@@ -1,0 +1,22 @@
+"""A pause: the ranks leave off as for a resize, save, and get no new generation until it ends."""
+
+from regrow.core import events as ev
+from regrow.core.state import JobState
+
+
+def plan(state: JobState) -> ev.ResizePlanned | None:
+    """For a generation that is running. A recovery is finished first, unless it redoes steps."""
+    if not state.pause or state.closing or state.pausing or state.is_finishing:
+        return None
+    restored = state.generation.restored
+    if state.phase != "training" and not (restored and restored.rung == "storage"):
+        return None
+    return ev.ResizePlanned(nodes=len(state.members), pause=True, reason=state.pause.reason)
+
+
+def why_waiting(state: JobState) -> str | None:
+    """Between two generations."""
+    if not (state.pause and state.resize):
+        return None
+    saved = state.checkpoint and f"; the newest checkpoint is at step {state.checkpoint.step}"
+    return f"{state.pause.reason}{saved or ''}"
