@@ -15,6 +15,7 @@ _RESIZES_REMEMBERED = 64
 _QUICK_SECONDS = 10.0
 _SIGNALS_REMEMBERED = 256
 _VERDICTS_REMEMBERED = 64
+_STALLS_REMEMBERED = 8
 _RULES: dict[type[ev.Event], Rule[Any]] = {}
 
 
@@ -145,7 +146,7 @@ def _node_recalled(state: JobState, event: ev.NodeRecalled) -> JobState:
 @_on(ev.NodeJoined)
 def _node_joined(state: JobState, event: ev.NodeJoined) -> JobState:
     anew = {"worker_pids": (), "checks": (), "warmth": "cold", "loss": None, "delay": None}
-    place = {"host": event.host, "pid": event.pid, "life": event.life}
+    place = {"host": event.host, "pid": event.pid, "life": event.life, "kept": False}
     return _with_node(state, event.node, status="joined", since=event.time, **place, **anew)
 
 
@@ -242,7 +243,14 @@ def _node_lost(state: JobState, event: ev.NodeLost) -> JobState:
     if state.dispute and state.dispute.cause == event.cause:
         state = replace(state, dispute=None)
     state = _unsuspected(state, event.node)
+    stalls = (*state.nodes[event.node].stalls, *[event.time] * event.kept)[-_STALLS_REMEMBERED:]
+    state = _with_node(state, event.node, kept=event.kept, stalls=stalls)
     return _with_node(state, event.node, status="lost", loss=event, worker_pids=())
+
+
+@_on(ev.NodeGivenUp)
+def _node_given_up(state: JobState, event: ev.NodeGivenUp) -> JobState:
+    return _with_node(state, event.node, kept=False)
 
 
 @_on(ev.NodeRebooted)
@@ -253,7 +261,7 @@ def _node_rebooted(state: JobState, event: ev.NodeRebooted) -> JobState:
 
 @_on(ev.NodeReleased)
 def _node_released(state: JobState, event: ev.NodeReleased) -> JobState:
-    return _with_node(state, event.node, status="released", worker_pids=())
+    return _with_node(state, event.node, status="released", kept=False, worker_pids=())
 
 
 @_on(ev.NodesPlaced)

@@ -201,7 +201,9 @@ def _too_few(state: JobState, spec: JobSpec, short: int, *, below: bool = True) 
         least = scaling.sizes(spec)[0]
         reason = f"it has {least - short} of the minimum of {count(least, 'node')}"
         reason += " (elastic.min_nodes)"
-    if state.delay:
+    if kept := [node.id for node in state.having("lost") if node.kept]:
+        reason += f"; {kept[0]} may only have stalled, and is waited for"
+    elif state.delay:
         reason += f"; {state.delay}"
     elif state.join_failures:
         reason += f"; {diagnosis.describe(state.join_failures[-1])}"

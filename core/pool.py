@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from regrow.core import admission, scaling
+from regrow.core import admission, pausing, scaling
 from regrow.core import events as ev
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState, Node
@@ -12,6 +12,11 @@ from regrow.core.units import format_seconds
 
 MAX_BACKOFF_SECONDS = 60.0
 BLACKOUT_TIMEOUTS = 20
+# A silent node is kept until its silence has lasted this long,
+KEEP_SECONDS = 30.0
+# or for this long after its loss, if the job cannot train without another.
+WAIT_SECONDS = 10.0
+_MOST_STALLS, _STALLS_SECONDS = 3, 3600.0
 _MANY_NODES = 3
 _FEWEST_REPAIRS, _NODES_PER_REPAIR = 2, 8
 
@@ -88,6 +93,8 @@ def can_start_without_the_rest(state: JobState, spec: JobSpec) -> bool:
 
 def _will_serve(spec: JobSpec, node: Node) -> bool:
     """A node that is to be replaced does not count, so its successor starts while it works on."""
+    if node.kept:
+        return True
     if node.status in ("lost", "retired") or (node.warning and node.status != "released"):
         return repair_for(spec, node) == "reboot"
     return node.status != "released"
@@ -172,14 +179,14 @@ def overdue(
     now: float,
     silences: Mapping[str, float],
     last_blackout: float = -math.inf,
-) -> list[ev.NodeLost]:
+) -> list[ev.NodeLost | ev.NodeGivenUp]:
     """`silences` holds the seconds since each linked node last showed a sign of life."""
     limits = spec.recovery
     # The links come back one by one, as each one's TCP timer runs out.
     since_blackout = now - last_blackout
     holding = since_blackout < BLACKOUT_TIMEOUTS * limits.heartbeat_timeout
     late = f"did not join within {format_seconds(limits.join_timeout)} (recovery.join_timeout)"
-    lost = [
+    lost: list[ev.NodeLost | ev.NodeGivenUp] = [
         ev.NodeLost(node=node.id, how="never_joined", reason=late)
         for node in state.having("requested")
         if not node.delay and now > node.since + limits.join_timeout
@@ -187,11 +194,30 @@ def overdue(
     for node in state.having("joined", "admitted"):
         silence = silences.get(node.id, 0.0)
         if silence > limits.heartbeat_timeout and not (holding and silence >= since_blackout):
-            reason = f"sent no heartbeat for {format_seconds(silence)}"
-            lost.append(
-                ev.NodeLost(node=node.id, how="silent", reason=reason, silent_seconds=silence)
-            )
-    return lost
+            lost.append(_silent(node, silence, now))
+    return lost + _not_back(state, now)
+
+
+def _silent(node: Node, silence: float, now: float) -> ev.NodeLost:
+    """Each stall holds up the whole job, so a node that keeps stalling is not worth keeping."""
+    stalls = sum(now < time + _STALLS_SECONDS for time in node.stalls)
+    kept = silence < KEEP_SECONDS and stalls < _MOST_STALLS and not node.warning
+    reason = f"sent no heartbeat for {format_seconds(silence)}"
+    if stalls >= _MOST_STALLS:
+        reason += f", after {stalls} stalls within {format_seconds(_STALLS_SECONDS)}"
+    return ev.NodeLost(node=node.id, how="silent", reason=reason, silent_seconds=silence, kept=kept)
+
+
+def _not_back(state: JobState, now: float) -> list[ev.NodeGivenUp]:
+    is_short, found = state.waiting and not pausing.why_waiting(state), []
+    for node in state.having("lost"):
+        if not (node.kept and (loss := node.loss)):
+            continue
+        silence = loss.silent_seconds + now - loss.time
+        if silence > KEEP_SECONDS or (is_short and now > loss.time + WAIT_SECONDS):
+            reason = f"{node.id} is given up: it has been silent for {format_seconds(silence)}"
+            found.append(ev.NodeGivenUp(node=node.id, reason=reason))
+    return found
 
 
 def spares_to_warm(state: JobState) -> list[ev.SpareWarming]:
@@ -203,9 +229,10 @@ def spares_to_warm(state: JobState) -> list[ev.SpareWarming]:
 
 
 def to_release(state: JobState) -> list[str]:
-    """A silent or faulty node may still be writing, so it goes at once. The rest can wait."""
+    """A silent or faulty node may still be writing, so it goes at once, unless it is kept."""
     return [
         node.id
         for node in state.having("lost", "retired")
+        if not node.kept
         if state.is_calm or (node.loss and node.loss.how in ("silent", "faulty", "isolated"))
     ]

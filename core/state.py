@@ -45,6 +45,8 @@ class Node:
     rebooted: float | None = None
     past: ev.NodeRecalled | None = None
     admitted: ev.NodeChecked | None = None  # the check that last let it in, since it booted
+    kept: bool = False  # it is lost, and may yet come back
+    stalls: tuple[float, ...] = ()  # the latest times at which it was kept
 
     @property
     def standing(self) -> ev.NodeChecked:

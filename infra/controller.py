@@ -39,7 +39,7 @@ from regrow.infra.inputs import RunInputs
 from regrow.infra.live import Meter
 from regrow.infra.metrics.sender import Sender
 from regrow.infra.providers import lookup
-from regrow.infra.providers.base import Grievances, Heir, Provider, ProviderError
+from regrow.infra.providers.base import Fencer, Grievances, Heir, Provider, ProviderError
 from regrow.infra.shelf import open_shelf
 from regrow.infra.step_history import StepHistory
 from regrow.infra.vigil import Vigil
@@ -159,6 +159,8 @@ class Controller:
         if isinstance(event, ev.NodeReleased):
             self._told.pop(event.node, None)
             self._vigil.forget(event.node)
+        if isinstance(event, ev.NodeLost) and event.kept:
+            self._fence(event.node)
         if isinstance(event, ev.NodeLost) and event.node in self._awaited:
             self._awaited.remove(event.node)
             self._links.drop(event.node)
@@ -167,6 +169,13 @@ class Controller:
             self._links.drop(event.node)
         elif isinstance(event, ev.NodeLaunched) and event.machine:
             self.decide(lambda _: history.recall(event, event.time))
+
+    def _fence(self, node: str) -> None:
+        """Its workers would wake in an old generation, and could write over the new one's files."""
+        number, ranks = self.state.generation.number, list(range(self.state.world_size))
+        self._links.drop(node, msg.Interrupt(generation=number, kill=ranks))  # SIGTERM may save
+        if isinstance(self.provider, Fencer):
+            self.provider.end_workers(node)
 
     def decide(self, rule: Callable[[JobState], ev.Event | None]) -> ev.Event | None:
         """Record what `rule` makes of the state, before anything else can change it."""

@@ -20,7 +20,7 @@ from typing import Protocol
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
-from websockets.asyncio.server import Server, ServerConnection, serve
+from websockets.asyncio.server import Server, ServerConnection, broadcast, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
@@ -134,12 +134,14 @@ class Coordinator:
             while True:
                 self._post(*self._calls.popleft())
 
-    def drop(self, node: str) -> None:
-        """The listener is not told."""
+    def drop(self, node: str, last_order: msg.Order | None = None) -> None:
+        """The listener is not told. A node that has stalled reads `last_order` as it wakes."""
         if threading.current_thread() is not self._thread:
             with contextlib.suppress(RuntimeError):  # closed
-                self._loop.call_soon_threadsafe(self.drop, node)
+                self._loop.call_soon_threadsafe(self.drop, node, last_order)
         elif link := self._links.pop(node, None):
+            if link.connection and last_order:
+                broadcast([link.connection], self._numbered(last_order).model_dump_json())
             if link.connection:
                 link.connection.transport.abort()
             for reply in link.waiting.values():
@@ -228,7 +230,7 @@ class Coordinator:
         if not (link := self._links.get(node)):
             reply.set_exception(NodeGone(node))
             return
-        call = msg.Call(id=next(self._ids), epoch=self._epoch, term=self._term, order=order)
+        call = self._numbered(order)
         if msg.wants_reply(order):
             link.waiting[call.id] = reply
         else:
@@ -236,6 +238,9 @@ class Coordinator:
         link.outbox.append(call.model_dump_json())
         if link.connection and (not link.sender or link.sender.done()):
             link.sender = asyncio.create_task(self._send(link.connection, link.outbox))
+
+    def _numbered(self, order: msg.Order) -> msg.Call:
+        return msg.Call(id=next(self._ids), epoch=self._epoch, term=self._term, order=order)
 
     async def _send(self, connection: ServerConnection, outbox: deque[str]) -> None:
         with contextlib.suppress(ConnectionClosed):

@@ -31,6 +31,7 @@ _WARNINGS = (
     ev.CheckpointSkipped,
     ev.StopRequested,
     ev.NodeLost,
+    ev.NodeGivenUp,
     ev.NodeRecalled,
     ev.TimeoutLengthened,
     ev.WitnessWanted,

@@ -286,6 +286,10 @@ class World:
             machine.boots_at = self.now + self.random.choice(self.away)
             self.post(node, ev.NodeLost(node=node, how="link_dropped", reason="dropped its link"))
 
+    def thaw(self, node):
+        """For a node that has been lost meanwhile, which dials in again."""
+        self.machines[node].linked = False
+
     def upset_peers(self, culprit, number):
         """Some survivors finish the step and some do not, and their errors race the news."""
         for rank, node in enumerate(self.state.members):

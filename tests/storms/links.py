@@ -80,10 +80,13 @@ class Links:
         self._soon(self._post, node, order, reply := Future())
         return reply
 
-    def drop(self, node):
+    def drop(self, node, last_order=None):
         if getcurrent() is not self._thread:
-            self._soon(self.drop, node)
+            self._soon(self.drop, node, last_order)
         elif link := self._links.pop(node, None):
+            if link.connection and last_order:
+                call = msg.Call(id=0, epoch=self._epoch, term=self._term, order=last_order)
+                link.connection.send(link.connection.agent, call)
             if link.connection:
                 link.connection.close()
             for reply in link.waiting.values():

@@ -1,0 +1,61 @@
+"""What becomes of a silent node, in the simulator's time."""
+
+import pytest
+
+from regrow.core import events as ev
+from regrow.core import pool
+from simulator import World
+
+
+def training(spares, **more):
+    world = World(0, 2, spares, **more)
+    world.total = 10**6
+    return world.calm_for(10)
+
+
+def stall(world, node, seconds):
+    world.strike(node, "freeze node")
+    world.calm_for(seconds).thaw(node)
+    world.calm_for(3)
+
+
+@pytest.mark.parametrize(("spares", "seconds"), [(0, 5), (0, 12), (1, 5), (1, 25)])
+def test_a_node_that_comes_back_is_checked_and_used_again(spares, seconds):
+    world = training(spares)
+    stall(world, node := world.state.members[0], seconds)
+    assert [one.node for one in world.events(ev.NodeLost)] == [node]
+    assert [one.node for one in world.events(ev.NodeChecked)].count(node) == 2
+    assert (world.state.phase, world.state.nodes[node].status) == ("training", "admitted")
+    assert (node in world.state.members) == (not spares)
+    assert len(world.events(ev.NodeRequested)) == 2 + spares
+    assert not world.events(ev.NodeReleased)
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_a_node_that_stays_silent_is_given_up_and_sooner_if_the_job_waits(spares):
+    world = training(spares)
+    node, frozen_at = world.state.members[0], world.now
+    world.strike(node, "freeze node")
+    [released] = world.calm_for(40).events(ev.NodeReleased)
+    kept = pool.KEEP_SECONDS if spares else pool.WAIT_SECONDS + 3
+    assert (released.node, released.time - frozen_at) == (node, pytest.approx(kept, abs=0.5))
+    assert (world.state.phase, len(world.state.having("admitted"))) == ("training", 2 + spares)
+
+
+def test_a_second_fault_does_not_wait_for_the_node_that_is_kept():
+    world = training(1)
+    first, second = world.state.members
+    world.strike(first, "freeze node")
+    world.calm_for(15).strike(second, "kill node")
+    assert world.calm_for(6).state.phase == "training"
+    assert [one.node for one in world.events(ev.NodeGivenUp)] == [first]
+
+
+def test_a_node_that_keeps_stalling_is_replaced():
+    world = training(0)
+    node = world.state.members[0]
+    for _ in range(3):
+        stall(world, node, 5)
+    world.strike(node, "freeze node")
+    assert [one.kept for one in world.calm_for(8).events(ev.NodeLost)] == [True] * 3 + [False]
+    assert (world.state.phase, world.state.nodes[node].status) == ("training", "released")
