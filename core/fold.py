@@ -16,6 +16,8 @@ _QUICK_SECONDS = 10.0
 _SIGNALS_REMEMBERED = 256
 _VERDICTS_REMEMBERED = 64
 _STALLS_REMEMBERED = 8
+# Released nodes are remembered for a while, as work on them may still be under way.
+_RELEASED_REMEMBERED, _RELEASED_SECONDS = 16, 60.0
 _RULES: dict[type[ev.Event], Rule[Any]] = {}
 
 
@@ -145,6 +147,9 @@ def _node_recalled(state: JobState, event: ev.NodeRecalled) -> JobState:
 
 @_on(ev.NodeJoined)
 def _node_joined(state: JobState, event: ev.NodeJoined) -> JobState:
+    # Earlier releases let a node in however long it had been out, so it may have been forgotten.
+    if event.node not in state.nodes and state.having("released"):
+        state = replace(state, nodes={**state.nodes, event.node: Node(event.node, "joined", 0.0)})
     anew = {"worker_pids": (), "checks": (), "warmth": "cold", "loss": None, "delay": None}
     place = {"host": event.host, "pid": event.pid, "life": event.life, "kept": False}
     return _with_node(state, event.node, status="joined", since=event.time, **place, **anew)
@@ -261,7 +266,20 @@ def _node_rebooted(state: JobState, event: ev.NodeRebooted) -> JobState:
 
 @_on(ev.NodeReleased)
 def _node_released(state: JobState, event: ev.NodeReleased) -> JobState:
-    return _with_node(state, event.node, status="released", kept=False, worker_pids=())
+    gone = {"released": event.time, "kept": False, "worker_pids": ()}
+    return _without_old_nodes(_with_node(state, event.node, status="released", **gone), event.time)
+
+
+def _without_old_nodes(state: JobState, now: float) -> JobState:
+    """A long job goes through thousands. The journal keeps them all."""
+    times = sorted((node.released, node.id) for node in state.having("released"))
+    old = {name for time, name in times[:-_RELEASED_REMEMBERED] if now > time + _RELEASED_SECONDS}
+    old -= {*state.members, *(one.node for one in state.hangs)}
+    if not (old := old.difference(state.dispute.suspects if state.dispute else ())):
+        return state
+    nodes = {name: node for name, node in state.nodes.items() if name not in old}
+    heard = {name: number for name, number in state.heard.items() if name not in old}
+    return replace(state, nodes=nodes, heard=heard)
 
 
 @_on(ev.NodesPlaced)

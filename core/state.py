@@ -45,6 +45,7 @@ class Node:
     rebooted: float | None = None
     past: ev.NodeRecalled | None = None
     admitted: ev.NodeChecked | None = None  # the check that last let it in, since it booted
+    released: float = 0.0
     kept: bool = False  # it is lost, and may yet come back
     stalls: tuple[float, ...] = ()  # the latest times at which it was kept
 

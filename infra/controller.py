@@ -159,6 +159,7 @@ class Controller:
         if isinstance(event, ev.NodeReleased):
             self._told.pop(event.node, None)
             self._vigil.forget(event.node)
+            self._forget_old_nodes()
         if isinstance(event, ev.NodeLost) and event.kept:
             self._fence(event.node)
         if isinstance(event, ev.NodeLost) and event.node in self._awaited:
@@ -169,6 +170,23 @@ class Controller:
             self._links.drop(event.node)
         elif isinstance(event, ev.NodeLaunched) and event.machine:
             self.decide(lambda _: history.recall(event, event.time))
+
+    def _forget_old_nodes(self) -> None:
+        """Those that the state no longer has. None of them can dial in again."""
+        known = self.state.nodes
+        if not (old := (self.vaults.keys() | self._vigil.beacons.keys()) - known.keys()):
+            return
+        for node in old:
+            self._links.drop(node)
+            self.vaults.pop(node, None)
+            self._vigil.beacons.pop(node, None)
+            self._vigil.forget(node)
+        self._barred &= {node.life for node in known.values()}
+        self._unstarted = {key: one for key, one in self._unstarted.items() if key[0] in known}
+
+    def _is_present(self, node: str) -> bool:
+        known = self.state.nodes.get(node)
+        return known is not None and known.status in ("joined", "admitted")
 
     def _fence(self, node: str) -> None:
         """Its workers would wake in an old generation, and could write over the new one's files."""
@@ -328,7 +346,7 @@ class Controller:
 
     def on_dropped(self, node: str, why: str) -> None:
         with self._changed:
-            if self.state.nodes[node].status in ("joined", "admitted") and not self.state.ended:
+            if self._is_present(node) and not self.state.ended:
                 self.record(ev.NodeLost(node=node, how="link_dropped", reason=why))
 
     def on_message(self, node: str, message: msg.NodeMessage) -> None:
@@ -411,6 +429,8 @@ class Controller:
 
     def _note_report(self, node: str, report: ev.Event) -> None:
         with self._changed:
+            if node not in self.state.nodes:
+                return
             if recorded := self.decide(lambda state: reports.worth_recording(state, node, report)):
                 self.decide(lambda state: reports.consequence(state, recorded))
 
@@ -425,7 +445,7 @@ class Controller:
     def _note_leaving(self, node: str, notice: msg.Leaving) -> None:
         finding = survey.Finding(node, "release", notice.detail, notice.deadline, notice.signalled)
         self.decide(lambda state: survey.judge(state, finding, time.time()))
-        if self.state.nodes[node].status not in ("joined", "admitted"):
+        if not self._is_present(node):
             self.call(node, msg.Retire())  # it need not wait for anything
 
     def _note_progress(self, progress: msg.Progress) -> None:

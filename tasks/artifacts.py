@@ -1,27 +1,18 @@
 """Keeps a run's artifacts current: its progress, its incidents, and its timeline with a summary."""
 
-import base64
 import contextlib
-import json
-import math
 import time
-from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.actions import ArtifactCreate
 from prefect.runtime import flow_run
 
-from regrow.core.goodput import words
-from regrow.core.goodput.incidents import Story
-from regrow.core.goodput.ledger import PARTS, Account, Ledger
 from regrow.core.state import JobState
-from regrow.core.text import markdown_text, one_line
-from regrow.core.units import format_seconds
-from regrow.infra import picture
-from regrow.infra.accounts import Accountant
+from regrow.core.text import markdown_text
+from regrow.infra import overview
 from regrow.infra.controller import Controller
 
 _POLL_SECONDS = 1.0
@@ -29,7 +20,6 @@ _ROUND_SECONDS = 15.0
 # Of a large job's time, a round may take this share.
 _BUDGET = 0.01
 _TIMEOUT_SECONDS = 10.0
-_MOST_ROWS = 200
 
 
 def keep_current(job: Controller) -> None:
@@ -43,7 +33,8 @@ def keep_current(job: Controller) -> None:
                 began, shown = time.thread_time(), news
                 with contextlib.suppress(Exception):  # the job does not need the server
                     board.update(client)
-                due = time.monotonic() + max(_ROUND_SECONDS, (time.thread_time() - began) / _BUDGET)
+                cost = time.thread_time() - began + board.seconds_elsewhere
+                due = time.monotonic() + max(_ROUND_SECONDS, cost / _BUDGET)
             if over:
                 return
 
@@ -55,17 +46,16 @@ def _news(state: JobState) -> object:
 class _Board:
     def __init__(self, job: Controller) -> None:
         self._job = job
-        self._accountant = Accountant(job.folder)
+        self._source = overview.Source(job.folder)
+        self.seconds_elsewhere = 0.0  # of a core, for the last update
         self._posted: dict[str, tuple[UUID, object]] = {}
 
     def update(self, client: SyncPrefectClient) -> None:
-        account, name = self._accountant.draw_up(), markdown_text(self._job.spec.name)
-        ledger, total = account.ledger, self._job.meter.latest.total
-        done = 100.0 if ledger.state == "succeeded" else 100 * ledger.step / (total or math.inf)
-        step = f", step {ledger.step}{f' of {total}' if total else ''}" if ledger.step else ""
-        self._post(client, "progress", f"{name}: {ledger.state}{step}", min(done, 100.0))
-        self._post(client, "table", f"{name}: incidents", json.dumps(_rows(ledger)))
-        self._post(client, "markdown", f"{name}: timeline and goodput", _page(account))
+        now, name = self._source.read(), markdown_text(self._job.spec.name)
+        self.seconds_elsewhere = now.cpu_seconds
+        self._post(client, "progress", f"{name}: {now.standing}", now.percent)
+        self._post(client, "table", f"{name}: incidents", now.incidents)
+        self._post(client, "markdown", f"{name}: timeline and goodput", now.page)
 
     def _post(self, client: SyncPrefectClient, kind: str, description: str, data: Any) -> None:
         known, before = self._posted.get(kind, (None, None))
@@ -74,46 +64,7 @@ class _Board:
             new = ArtifactCreate(type=kind, description=description, data=data, flow_run_id=run)
             known = client.create_artifact(new).id
         elif before != (description, data):
-            client.update_artifact(known, ArtifactUpdate(description=description, data=data))
+            # `update_artifact` would also queue an event with all the data, and hold it for a time.
+            changes = {"description": description, "data": data}
+            client.request("PATCH", "/artifacts/{id}", path_params={"id": known}, json=changes)
         self._posted[kind] = known, (description, data)
-
-
-def _rows(ledger: Ledger) -> list[dict[str, object]]:
-    """The newest first."""
-    return [_row(story, ledger.ended) for story in reversed(ledger.incidents[-_MOST_ROWS:])]
-
-
-def _row(story: Story, now: float) -> dict[str, object]:
-    phases = ", ".join(f"{name} {format_seconds(one)}" for name, one in story.phases.items())
-    return {  # Prefect wraps no cell, so the short ones come first
-        "Incident": story.number,
-        "Time (UTC)": f"{datetime.fromtimestamp(story.began, UTC):%Y-%m-%d %H:%M:%S}",
-        "Cause": words.cause_in_words(story.cause),
-        "Culprit": words.culprit_of(story),
-        "Down for": format_seconds(max((story.ended or now) - story.began, 0)),
-        "What happened": one_line(story.reason, 300),
-        "Action": one_line(": ".join(filter(None, [story.action, story.remedy])), 160),
-        "Rung": story.rung or "",
-        "Phases": phases or story.outcome,
-        "Evidence": one_line(story.evidence.rstrip().rpartition("\n")[2], 200),
-    }
-
-
-def _page(account: Account) -> str:
-    ledger = account.ledger
-    drawn = base64.b64encode(picture.draw(account)).decode()
-    rows = [
-        f"| {words.LOOKS[part].label} | {format_seconds(ledger.seconds[part])} "
-        f"| {ledger.seconds[part] / (ledger.wall_seconds or 1):.1%} "
-        f"| {words.format_node_hours(ledger.node_hours[part])} |"
-        for part in PARTS
-        if ledger.seconds[part] or ledger.node_hours[part]
-    ]
-    return "\n\n".join(
-        [
-            markdown_text(" ".join(words.summary(ledger))),
-            f"![The timeline](data:image/png;base64,{drawn})",
-            "\n".join(["| Part | Time | Share | Node-hours |", "| --- " * 4 + "|", *rows]),
-            f"`regrow report {ledger.name}` writes the whole report, with all the evidence.",
-        ]
-    )

@@ -28,7 +28,8 @@ def health_check(job: Controller) -> State[Any] | None:
     title(", ".join(new))
     new = list(dict.fromkeys([*new, *nodes.check(job)]))
     title(", ".join(new))
-    if admitted := [node for node in new if job.state.nodes[node].status == "admitted"]:
+    passed = {node.id for node in job.state.having("admitted")}
+    if admitted := [node for node in new if node in passed]:
         log(f"{', '.join(admitted)} passed, running {job.state.platform}")
     return _losses(job, new)
 

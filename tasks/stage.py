@@ -1,11 +1,12 @@
 """What every stage's task has in common."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
-from prefect.context import TaskRunContext
+from prefect.context import FlowRunContext, TaskRunContext
 from prefect.states import Failed, State
 
 from regrow.core.errors import BadInput
@@ -19,8 +20,14 @@ _LONGEST_NAME = 140
 
 def stage(work: Callable[P, R]) -> Task[P, R]:
     """A task that is retried when it raises. It reads its position from the job's state."""
+
+    @wraps(work)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        _forget_earlier_tasks()
+        return work(*args, **kwargs)
+
     made: Task[P, R] = task(
-        work,  # type: ignore[call-overload]
+        run,  # type: ignore[call-overload]
         name=work.__name__,
         retries=3,
         retry_delay_seconds=[0.1, 1, 5],
@@ -29,6 +36,12 @@ def stage(work: Callable[P, R]) -> Task[P, R]:
         persist_result=False,
     )
     return made
+
+
+def _forget_earlier_tasks() -> None:
+    """Prefect keeps a record of each for the run's life, to draw arrows that no stage has."""
+    for name in ("run_results", "task_run_assets"):
+        getattr(FlowRunContext.get(), name, {}).clear()
 
 
 def _may_pass(result: object) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from regrow.core.checkpoint import SET_ASIDE
+from regrow.infra import overview
 
 _LOOKS = 5
 _LOOK_SECONDS = 0.1
@@ -81,7 +82,7 @@ class Census:
         # A dead controller's nursery stays for as long as one of its nodes does.
         nurseries = {one.pid for one, role in owners.items() if role == "nursery"}
         everyone -= {pid for pid in nurseries if parents.get(pid) != self._job.process.pid}
-        found = Counter(processes=len(everyone))
+        found = Counter(processes=sum(not _draws_artifacts(pid) for pid in everyone))
         found["files in /dev/shm"] = len(self.left_in_shared_memory())
         for top in (self._job.site.home, self._temporary):
             for folder, folders, files in os.walk(top):
@@ -92,6 +93,13 @@ class Census:
                     with contextlib.suppress(FileNotFoundError):
                         found[f"{kind or 'other'} kB"] += Path(folder, name).lstat().st_size / 1e3
         return found
+
+
+def _draws_artifacts(pid):
+    """One such process comes and goes, once the journal is long."""
+    with contextlib.suppress(psutil.Error):
+        return overview.__name__ in psutil.Process(pid).cmdline()
+    return False
 
 
 def _held(process):

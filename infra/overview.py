@@ -1,0 +1,120 @@
+"""A job's progress, incidents and timeline, as Prefect's artifacts show them.
+
+Run as a module with a job's name, it prints them as JSON.
+"""
+
+import base64
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime
+
+from regrow.core.goodput import words
+from regrow.core.goodput.incidents import Story
+from regrow.core.goodput.ledger import PARTS, Account, Ledger
+from regrow.core.model import Model
+from regrow.core.text import markdown_text, one_line
+from regrow.core.units import format_seconds
+from regrow.infra import live, picture
+from regrow.infra.accounts import Accountant
+from regrow.infra.home import JobFolder
+
+# The ledger holds every incident. That of a longer journal is drawn up in a process of its own,
+# which takes the memory with it.
+LONG_JOURNAL_BYTES = 2**20
+_MOST_ROWS = 200
+_PATIENCE_SECONDS = 600.0
+
+
+class Overview(Model):
+    standing: str
+    percent: float
+    incidents: str  # rows, as JSON
+    page: str
+    cpu_seconds: float = 0.0  # of that process
+
+
+class Source:
+    """Its memory is bounded, however long the job."""
+
+    def __init__(self, folder: JobFolder) -> None:
+        self._folder = folder
+        self._accountant: Accountant | None = Accountant(folder)
+
+    def read(self) -> Overview:
+        if self._accountant and self._folder.journal.stat().st_size < LONG_JOURNAL_BYTES:
+            return _overview(self._accountant.draw_up(), self._folder)
+        self._accountant = None
+        printed = subprocess.check_output(
+            [sys.executable, "-P", "-m", __name__, self._folder.name],
+            stdin=subprocess.DEVNULL,
+            timeout=_PATIENCE_SECONDS,
+        )
+        return Overview.model_validate_json(printed)
+
+
+def _overview(account: Account, folder: JobFolder) -> Overview:
+    ledger, total = account.ledger, live.read(folder).total
+    done = 100.0 if ledger.state == "succeeded" else 100 * ledger.step / (total or math.inf)
+    step = f", step {ledger.step}{f' of {total}' if total else ''}" if ledger.step else ""
+    return Overview(
+        standing=f"{ledger.state}{step}",
+        percent=min(done, 100.0),
+        incidents=json.dumps(_rows(ledger)),
+        page=_page(account),
+    )
+
+
+def _rows(ledger: Ledger) -> list[dict[str, object]]:
+    """The newest first."""
+    return [_row(story, ledger.ended) for story in reversed(ledger.incidents[-_MOST_ROWS:])]
+
+
+def _row(story: Story, now: float) -> dict[str, object]:
+    phases = ", ".join(f"{name} {format_seconds(one)}" for name, one in story.phases.items())
+    return {  # Prefect wraps no cell, so the short ones come first
+        "Incident": story.number,
+        "Time (UTC)": f"{datetime.fromtimestamp(story.began, UTC):%Y-%m-%d %H:%M:%S}",
+        "Cause": words.cause_in_words(story.cause),
+        "Culprit": words.culprit_of(story),
+        "Down for": format_seconds(max((story.ended or now) - story.began, 0)),
+        "What happened": one_line(story.reason, 300),
+        "Action": one_line(": ".join(filter(None, [story.action, story.remedy])), 160),
+        "Rung": story.rung or "",
+        "Phases": phases or story.outcome,
+        "Evidence": one_line(story.evidence.rstrip().rpartition("\n")[2], 200),
+    }
+
+
+def _page(account: Account) -> str:
+    ledger = account.ledger
+    drawn = base64.b64encode(picture.draw(account)).decode()
+    rows = [
+        f"| {words.LOOKS[part].label} | {format_seconds(ledger.seconds[part])} "
+        f"| {ledger.seconds[part] / (ledger.wall_seconds or 1):.1%} "
+        f"| {words.format_node_hours(ledger.node_hours[part])} |"
+        for part in PARTS
+        if ledger.seconds[part] or ledger.node_hours[part]
+    ]
+    return "\n\n".join(
+        [
+            markdown_text(" ".join(words.summary(ledger))),
+            f"![The timeline](data:image/png;base64,{drawn})",
+            "\n".join(["| Part | Time | Share | Node-hours |", "| --- " * 4 + "|", *rows]),
+            f"`regrow report {ledger.name}` writes the whole report, with all the evidence.",
+        ]
+    )
+
+
+def _print(folder: JobFolder) -> None:
+    os.nice(10)  # the next recovery may have begun
+    found = _overview(Accountant(folder).draw_up(), folder)
+    found = found.model_copy(update={"cpu_seconds": time.process_time()})
+    sys.stdout.buffer.write(found.model_dump_json().encode())
+
+
+if __name__ == "__main__":
+    _print(JobFolder(sys.argv[1]))
