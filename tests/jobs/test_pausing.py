@@ -6,8 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+import unattended
 from harness import ENDLESS, nodes_with, wait_for
-from jobs.test_deployments import Server
+from jobs.test_deployments import Server, serve
+from regrow.core import events as ev
 
 
 def run_of(job):
@@ -82,3 +84,48 @@ def test_a_pause_saves_and_waits_and_faults_are_healed_during_it_and_after(site,
     (job.out / "finish").touch()
     job.run()
     job.assert_undisturbed_result()
+
+
+@pytest.mark.extended
+def test_a_deployment_s_run_is_resumed_in_its_own_process(bare_site):
+    _, server = serve(bare_site)
+    job = bare_site.trainer(ENDLESS | {"batch_seconds": 0.02})
+    run = server.start("train/train", job_file=str(bare_site.folder / "job.yaml"))
+    wait_for(lambda: job.events("steps_flowing"))
+    suspend(server, job, 3600)
+    until_paused(job)
+    server(f"flow_runs/{run}/resume", {})
+    kill_a_node(job.until_training(generation=2))
+    job.until_training(generation=3)
+    (job.out / "finish").touch()
+    assert server.end_of(run)["type"] == "COMPLETED"
+    assert len(job.events("flow_linked")) == 1
+    job.assert_undisturbed_result()
+
+
+OWN_LOOP = """
+import pathlib, time, regrow
+saved = pathlib.Path("saved")
+step = int(saved.read_text()) if saved.exists() else 0
+with open("starts", "a") as starts:
+    print(step, file=starts)
+while not (regrow.elastic_event_detected() or pathlib.Path("finish").exists()):
+    step += 1
+    pathlib.Path("stepped").touch()
+    time.sleep(0.01)
+saved.write_text(str(step))
+"""
+
+
+@pytest.mark.extended
+def test_a_script_with_its_own_loop_saves_and_is_started_again(site):
+    job = site.script(OWN_LOOP)
+    with unattended.controlled(job) as controller:
+        wait_for((site.folder / "stepped").exists)
+        controller.record(ev.PauseRequested(reason="paused"))
+        unattended.until(controller, lambda state: state.waiting == "paused", "the pause")
+        saved = (site.folder / "saved").read_text()
+        (site.folder / "finish").touch()
+        controller.record(ev.PauseEnded(reason="resumed"))
+    assert (site.folder / "starts").read_text().split() == ["0", saved]
+    assert not job.events("resized") + job.events("diagnosed")
