@@ -32,9 +32,7 @@ def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequeste
     nearly_done = state.running and state.generation.dismissed
     if state.closing or nearly_done or _backing_off(state, now):
         return []
-    have = sum(
-        _will_serve(spec, node) and node.id != state.benched for node in state.nodes.values()
-    )
+    have = _serving(state, spec)
     # A refill competes with the recovery for the controller, so it waits until steps flow.
     needed, goal = scaling.needed(state, spec), scaling.target(state, spec)
     reasons = ["the job needs a node"] * needed
@@ -51,9 +49,7 @@ def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequeste
 def to_withdraw(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
     """A request that the provider has not met, and that an elastic job no longer has a use for."""
     delayed = [node for node in state.having("requested") if node.delay]
-    have = sum(
-        _will_serve(spec, node) and node.id != state.benched for node in state.nodes.values()
-    )
+    have = _serving(state, spec)
     if spec.elastic and delayed and have > _room(state, spec) + state.generation.witness:
         return ev.NodeRetired(node=delayed[-1].id, reason="is no longer needed")
     return None
@@ -75,7 +71,8 @@ def to_retire(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
     needed = _room(state, spec) + (state.benched is not None) + state.generation.witness
     idle = [node for node in idle if node.id != state.benched]
     if thrifty and idle and sum(not one.warning for one in present) > needed:
-        coldest = min(reversed(idle), key=lambda node: node.warmth == "loaded")
+        # One that has come back from a stall stays, and its stand-in goes.
+        coldest = min(reversed(idle), key=lambda node: (bool(node.stalls), node.warmth == "loaded"))
         return ev.NodeRetired(node=coldest.id, reason="is no longer needed")
     return None
 
@@ -91,10 +88,19 @@ def can_start_without_the_rest(state: JobState, spec: JobSpec) -> bool:
     return bool(enough) and all(node.delay for node in state.having("requested"))
 
 
+def _serving(state: JobState, spec: JobSpec) -> int:
+    """A node that is kept counts, unless another spare costs nothing and takes no GPU from it."""
+    is_free = spec.provider.kind == "local" and not (spec.pooled or state.gpus_per_node)
+    refills = is_free and spec.spares > 0
+    return sum(
+        (node.id in state.members or not refills) if node.kept else _will_serve(spec, node)
+        for node in state.nodes.values()
+        if node.id != state.benched
+    )
+
+
 def _will_serve(spec: JobSpec, node: Node) -> bool:
     """A node that is to be replaced does not count, so its successor starts while it works on."""
-    if node.kept:
-        return True
     if node.status in ("lost", "retired") or (node.warning and node.status != "released"):
         return repair_for(spec, node) == "reboot"
     return node.status != "released"

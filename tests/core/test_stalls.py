@@ -4,11 +4,13 @@ import pytest
 
 from regrow.core import events as ev
 from regrow.core import pool
+from regrow.core.spec import JobSpec
 from simulator import World
 
 
-def training(spares, **more):
+def training(spares, provider="local", **more):
     world = World(0, 2, spares, **more)
+    world.spec = JobSpec(**world.spec.model_dump() | {"provider": {"kind": provider}})
     world.total = 10**6
     return world.calm_for(10)
 
@@ -27,7 +29,7 @@ def test_a_node_that_comes_back_is_checked_and_used_again(spares, seconds):
     assert [one.node for one in world.events(ev.NodeChecked)].count(node) == 2
     assert (world.state.phase, world.state.nodes[node].status) == ("training", "admitted")
     assert (node in world.state.members) == (not spares)
-    assert len(world.events(ev.NodeRequested)) == 2 + spares
+    assert len(world.events(ev.NodeRequested)) == 2 + 2 * spares
     assert not world.events(ev.NodeReleased)
 
 
@@ -42,8 +44,23 @@ def test_a_node_that_stays_silent_is_given_up_and_sooner_if_the_job_waits(spares
     assert (world.state.phase, len(world.state.having("admitted"))) == ("training", 2 + spares)
 
 
+def test_no_machine_is_asked_for_in_place_of_a_node_that_comes_back():
+    world = training(1, "slurm")
+    stall(world, node := world.state.members[0], 20)
+    assert [one.id for one in world.state.free_nodes()] == [node]
+    assert len(world.events(ev.NodeRequested)) == 3
+
+
+def test_a_local_job_has_a_spare_again_while_the_node_is_kept_and_an_elastic_one_prefers_that():
+    world = training(1, elastic={"min_nodes": 1, "max_nodes": 2})
+    world.strike(node := world.state.members[0], "freeze node")
+    assert [one.id for one in world.calm_for(10).state.free_nodes()] == ["node-4"]
+    world.thaw(node)
+    assert [one.id for one in world.calm_for(3).state.free_nodes()] == [node]
+
+
 def test_a_second_fault_does_not_wait_for_the_node_that_is_kept():
-    world = training(1)
+    world = training(1, "slurm")
     first, second = world.state.members
     world.strike(first, "freeze node")
     world.calm_for(15).strike(second, "kill node")

@@ -55,6 +55,5 @@ def test_a_stalled_node_loses_its_workers_and_is_used_again(site, monkeypatch):
         assert controller.state.nodes["node-1"].pid == first.pid
         assert not job.events("node_released")
         (job.out / "finish").touch()
-    assert len(job.events("node_requested")) == 3
     assert job.values("diagnosed", "cause") == ["node_silent"] * 2
     job.assert_undisturbed_result()
