@@ -262,6 +262,14 @@ class NodeLost(Decision):
     silent_seconds: float = 0.0
     cause: str | None = None  # the signal or the fault that has shown it to be faulty
     repair: Repair | None = None
+    kept: bool = False  # it may only have stalled, so its machine stays for a while
+
+
+class NodeGivenUp(Decision):
+    """It was kept, and has not come back in time."""
+
+    kind: Literal["node_given_up"] = "node_given_up"
+    node: str
 
 
 class NodeRebooted(Event):
@@ -302,6 +310,7 @@ class ResizePlanned(Decision):
     kind: Literal["resize_planned"] = "resize_planned"
     nodes: int  # at most
     asked: bool = False  # by `regrow scale`
+    pause: bool = False  # the job is only being paused, so it counts as no resize
 
 
 class ResizeCancelled(Decision):
@@ -487,6 +496,15 @@ class Notice(Decision, Reported):
     """Something the user should know, which changes nothing."""
 
     kind: Literal["notice"] = "notice"
+
+
+class PauseRequested(Decision):
+    kind: Literal["pause_requested"] = "pause_requested"
+    until: float | None = None
+
+
+class PauseEnded(Decision):
+    kind: Literal["pause_ended"] = "pause_ended"
 
 
 class StopRequested(Decision, Reported):

@@ -81,7 +81,9 @@ _SENTENCES: dict[type[ev.Event], Callable[[Any], str]] = {
     ev.NodeLost: diagnosis.describe,
     ev.NodeReleased: lambda e: f"{e.node} released",
     ev.Waiting: lambda e: f"waiting: {e.reason}",
-    ev.ResizePlanned: lambda e: f"resizing at the end of a step: {e.reason}",
+    ev.ResizePlanned: lambda e: (
+        f"{'pausing' if e.pause else 'resizing'} at the end of a step: {e.reason}"
+    ),
     ev.RanksPaused: lambda e: (
         "the workers have exited" if e.step is None else f"all ranks paused after step {e.step}"
     ),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from regrow.core import diagnosis, disputes, healing, leaving, placement, pool, scaling
+from regrow.core import diagnosis, disputes, healing, leaving, pausing, placement, pool, scaling
 from regrow.core import events as ev
 from regrow.core.sharing.records import SUSPENDED
 from regrow.core.spec import JobSpec
@@ -21,6 +21,7 @@ def decide(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
         return (
             _while_running(state)
             or _verdict(state, now)
+            or pausing.plan(state)
             or scaling.next_change(state, spec, now)
             or pool.to_retire(state, spec)
         )

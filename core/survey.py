@@ -39,8 +39,8 @@ class Survey(NamedTuple):
 
 
 def judge(state: JobState, finding: Finding, now: float) -> ev.Event | None:
-    node = state.nodes[finding.node]
-    if state.ended or node.status in ("lost", "retired", "released"):
+    node = state.nodes.get(finding.node)
+    if not node or state.ended or node.status in ("lost", "retired", "released"):
         return None
     if node.status == "requested" and not node.rebooted:
         return None  # whoever waits for it finds out, and reads its boot log

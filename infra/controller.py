@@ -365,8 +365,7 @@ class Controller:
         elif isinstance(message, msg.NoFirstLine):
             self._note_no_first_line(node, message)
         elif isinstance(message, msg.InputsUsed):
-            for reason in self._inputs.hear(node, message, self.state):
-                self.record(ev.Notice(reason=reason))
+            self._note_inputs(node, message)
         elif isinstance(message, ev.Event):
             self._note_report(node, message)
 
@@ -407,6 +406,10 @@ class Controller:
             self.record(
                 ev.Notice(reason=f"{reason} is the likelier cause, and none is replaced yet")
             )
+
+    def _note_inputs(self, node: str, used: msg.InputsUsed) -> None:
+        for reason in self._inputs.hear(node, used, self.state):
+            self.record(ev.Notice(reason=reason))
 
     def _note_vitals(self, node: str, vitals: msg.Vitals) -> None:
         with self._changed:

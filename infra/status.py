@@ -113,4 +113,6 @@ def _reason(job: JobState, *, controlled: bool) -> str | None:
     if job.stop:
         return f"stopping: {job.stop.reason}"
     resizing = job.resize and f"resizing: {job.resize.plan.reason}"
+    if job.resize and job.resize.plan.pause:
+        resizing = f"pausing: {job.pause.reason}" if job.pause else "going on after a pause"
     return job.waiting or resizing or job.delay

@@ -69,6 +69,14 @@ class Heir(Protocol):
         """
 
 
+@runtime_checkable
+class Fencer(Protocol):
+    """A provider that can reach a node's processes while its agent does not answer."""
+
+    def end_workers(self, node: str) -> None:
+        """Kill them, and leave the agent. It returns at once, as a recovery is under way."""
+
+
 class RemoteProvider(Provider, Heir, Protocol):
     """Its machines outlive a controller. Making one starts nothing and calls nothing."""
 

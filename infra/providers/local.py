@@ -93,6 +93,14 @@ def _end(folder: JobFolder, node: str) -> None:
         log.unlink(missing_ok=True)
 
 
+def _end_workers(folder: JobFolder, node: str) -> None:
+    """They are the children of the agent's template."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for template in agent.children() if (agent := agent_of(folder, node)) else ():
+            for worker in template.children():
+                threading.Thread(target=processes.kill_family, args=[worker], daemon=True).start()
+
+
 def _is_empty(log: Path) -> bool:
     with contextlib.suppress(OSError):
         return not log.stat().st_size
@@ -178,6 +186,9 @@ class LocalProvider:
 
     def reboot(self, node: str) -> bool:
         return False
+
+    def end_workers(self, node: str) -> None:
+        threading.Thread(target=_end_workers, args=[self._folder, node], daemon=True).start()
 
     def replace(self, nodes: Sequence[str]) -> None:
         self.release(nodes)

@@ -40,13 +40,10 @@ ALLOWED = {
     "logs kB": (50, 5),
     "curve kB": (float("inf"), 0),  # it grows with the steps, and not with the faults
 }
-# The controller keeps each incident and each node that it has had: about 50 kB for a fault.
-ALLOWED_THE_CONTROLLER = ALLOWED | {"memory kB": (2000, 60)}
 
 
 def is_too_much(change):
-    allowed = ALLOWED_THE_CONTROLLER if change.role == "controller" else ALLOWED
-    slack, each = allowed[change.measure]
+    slack, each = ALLOWED[change.measure]
     return change.late > change.early + slack + each * change.apart
 
 

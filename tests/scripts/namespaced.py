@@ -22,6 +22,10 @@ PLAN = json.loads(sys.argv.pop(1))
 class NamespacedProvider(local.LocalProvider):
     controller_host = PLAN["addresses"][CONTROLLER]
 
+    def end_workers(self, node):
+        if PLAN["release_kills"]:
+            super().end_workers(node)
+
     def release(self, nodes):
         if PLAN["release_kills"]:
             super().release(nodes)
