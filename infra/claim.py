@@ -90,6 +90,7 @@ def claim(
         anew = fresh or start_from
         if not anew and (legacy := takeover.legacy(folder, before, spec, succession)):
             spec, post = legacy[0].with_env_secrets(spec.env_secrets), legacy[1]
+            specs.check_secrets(spec)  # the file may since have lost one that the nodes need
             asked = post.asked  # the run goes on as it was, whatever its file says by now
             journal.seize(folder.journal)
             before = reduce(apply, reader.read(), before)
@@ -251,7 +252,8 @@ def _changed_files(spec: JobSpec, folder: JobFolder, before: JobState) -> list[s
     ended = before.ended.time if before.ended else time.time()
     if before.ended and before.ended.outcome == "refused" and not _has_finished(folder, before):
         ended = before.started.time  # perhaps for this very change
-    return inputs.changed_code(spec, folder) + inputs.changed_data(spec, folder, ended)
+    files = inputs.changed_code(spec, folder) + inputs.changed_data(spec, folder, ended)
+    return files + inputs.changed_env(spec, folder)
 
 
 def _has_finished(folder: JobFolder, before: JobState) -> bool:

@@ -31,7 +31,8 @@ def begin(spec: JobSpec, folder: JobFolder, *, finished: bool) -> None:
     code = {name_of(path, spec.workdir): stamps.of_bytes(one) for path, one in sources.used.items()}
     named = sources.named_files(spec.command, _READ_UNSEEN)[: stamps.MOST_FILES]
     data = {name_of(path, spec.workdir): stamp for path in named if (stamp := _stamp(path))}
-    record = inputs.Inputs(began=began, code=code, data=data)
+    varying = sorted(name_of(path, spec.workdir) for path in sources.written)
+    record = inputs.Inputs(began=began, code=code, data=data, varying=varying)
     if finished and (earlier := read(folder)).began:
         record = earlier.model_copy(update={"finished": True})
     replace_file(folder.inputs, record.model_dump_json())
@@ -47,7 +48,17 @@ def read(folder: JobFolder) -> inputs.Inputs:
 def changed_code(spec: JobSpec, folder: JobFolder) -> list[str]:
     """Since the job's last run began."""
     record = read(folder)
-    return [name for name, _, same in _compare(spec, record.code, record.began) if not same]
+    code = {name: stamp for name, stamp in record.code.items() if name not in record.varying}
+    return [name for name, _, same in _compare(spec, code, record.began) if not same]
+
+
+def changed_env(spec: JobSpec, folder: JobFolder) -> list[str]:
+    """Since the job's last run. A secret decides no result, and earlier releases stored some."""
+    with contextlib.suppress(OSError, ValidationError):
+        last = JobSpec.model_validate_json(folder.spec.read_bytes())
+        names = {*last.env, *spec.env} - {*last.secrets, *spec.secrets}
+        return [f"env.{one}" for one in sorted(names) if last.env.get(one) != spec.env.get(one)]
+    return []
 
 
 def changed_data(spec: JobSpec, folder: JobFolder, ended: float) -> list[str]:

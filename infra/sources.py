@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from regrow.core import generated
 from regrow.core.command import parse_command
 from regrow.core.spec import JobSpec
 from regrow.infra.home import home
@@ -55,7 +56,11 @@ class Sources:
         self._pending: list[Path] = []
         self._room = _MOST_BYTES
         self.used: dict[Path, bytes] = {}
+        self.written: set[Path] = set()  # by the job itself, as its code says
+        self._patched: set[Path] = set()
         if not spec.recipe:
+            for word in spec.command:  # as after `bash -c`
+                self._note_writes(word, shell=True)
             self._follow_command(" ".join(spec.command), self._workdir)
             if (script := self._at(parse_command(spec.command).target)).suffix in _ENDINGS:
                 self._add_script(script)  # its name may have any character
@@ -65,7 +70,8 @@ class Sources:
             if path not in self.used and (content := self._read(path)) is not None:
                 self.used[path] = content
                 follow = self._follow_imports if path.suffix == ".py" else self._follow_script
-                follow(content.decode(errors="replace"), path.parent)
+                follow(text := content.decode(errors="replace"), path.parent)
+                self._note_writes(text, shell=path.suffix != ".py")
 
     def pack(self) -> str:
         """As a zip archive in base64, with the files nearby, which may be imported by any means."""
@@ -74,6 +80,8 @@ class Sources:
         for path in islice(self._nearby(), _NEARBY_FILES if self.used else 0):
             if path not in files and (content := self._read(path)) is not None:
                 files[path] = content
+        for path in self.written | self._patched:  # the workers must get what the job makes
+            files.pop(path, None)
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for path, content in files.items():
@@ -88,6 +96,10 @@ class Sources:
         names += [word.rpartition("=")[2] for word in words]
         paths = {self._at(name) for name in names if name.endswith(endings)}
         return sorted(filter(os.path.isfile, paths))
+
+    def _note_writes(self, text: str, *, shell: bool) -> None:
+        self.written.update(map(self._at, generated.written(text, shell=shell)))
+        self._patched.update(map(self._at, generated.patched(text) if shell else []))
 
     def _at(self, name: str, folder: Path | None = None) -> Path:
         return Path(os.path.normpath((folder or self._workdir) / name))
