@@ -19,4 +19,7 @@ def why_waiting(state: JobState) -> str | None:
     if not (state.pause and state.resize):
         return None
     saved = state.checkpoint and f"; the newest checkpoint is at step {state.checkpoint.step}"
+    failed, newest = state.unsaved, state.checkpoint.step if state.checkpoint else 0
+    if failed and failed.step > newest:
+        saved = f"; step {failed.step} could not be saved ({failed.error.rstrip('.')}){saved or ''}"
     return f"{state.pause.reason}{saved or ''}"
