@@ -74,6 +74,8 @@ class Claim(Model):
     epoch: int
     renewed: float
     released: bool = False
+    code: str = ""  # a checksum of the run's code, for a home that has no record of the run
+    finished: bool = False
 
 
 def read_marker(text: bytes, source: str) -> Marker:

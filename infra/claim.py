@@ -172,6 +172,7 @@ def _open(
         _refuse_changed_command(spec, before.started or owner)
         _refuse_changed_result(folder, before, changed)
         ownership.require_same_run(spec, stored, before.started)
+        ownership.require_same_code(spec, owner, before.started)
     catalog.prepare()
     epoch = ownership.acquire(spec, stored, max(before.epoch, stored.epoch) + 1)
     if folder.post.exists() and folder.journal.exists():

@@ -257,7 +257,8 @@ class Controller:
                 self.folder.post.unlink(missing_ok=True)
                 self._release_all()
                 self._fetch_output()
-            self._renewal.end(release=release and not self._deposed)
+            finished = bool(self.state.ended and self.state.ended.outcome == "succeeded")
+            self._renewal.end(release=release and not self._deposed, finished=finished)
             if self._sender:
                 self._write_files()
                 self._sender.finish()

@@ -25,6 +25,7 @@ from regrow.core.spec import JobSpec
 from regrow.infra.catalog import Contents, open_catalog
 from regrow.infra.home import JobFolder, home, is_locked, replace_file
 from regrow.infra.shelf import Shelf, open_shelf
+from regrow.infra.sources import Sources
 
 RENEW_SECONDS = 10.0
 WATCH_SECONDS = 30.0
@@ -44,6 +45,7 @@ def acquire(spec: JobSpec, stored: Contents, epoch: int) -> int:
     if not _is_claimed_here(spec):
         return epoch
     shelf, folder = open_shelf(str(spec.checkpoints.path), spec), JobFolder(spec.name)
+    code = Sources(spec).checksum()
     with shelf.as_bad_input("checkpoints.path"):
         while True:
             found, tag = _read(shelf)
@@ -60,7 +62,7 @@ def acquire(spec: JobSpec, stored: Contents, epoch: int) -> int:
                     "Name another place, or try again."
                 )
             own = _new_claim(spec, max(epoch, found.epoch + 1 if found else 0), str(folder.lock))
-            if _swap(shelf, own, tag):
+            if _swap(shelf, own.model_copy(update={"code": code}), tag):
                 replace_file(_token_file(folder), own.token)
                 return own.epoch
 
@@ -95,6 +97,22 @@ def require_same_run(spec: JobSpec, stored: Contents, last: ev.JobStarted | None
         )
 
 
+def require_same_code(
+    spec: JobSpec, owner: layout.Owner | None, last: ev.JobStarted | None
+) -> None:
+    """For a home that knows no run of the job. If one has finished, no step is left to make."""
+    if last or not owner or not _is_claimed_here(spec):
+        return
+    shelf = open_shelf(str(spec.checkpoints.path), spec)
+    with shelf.as_bad_input("checkpoints.path"):
+        found = _read(shelf)[0]
+    if found and found.finished and found.code != Sources(spec).checksum():
+        raise BadInput(
+            f"The job {spec.name} has finished in {spec.checkpoints.path}, with other code.\n"
+            "Add --fresh to train anew and set that run aside, or --resume to go on from its state."
+        )
+
+
 class Renewal:
     """Keeps the claim for as long as the controller lives. A store that is away harms no job."""
 
@@ -102,17 +120,17 @@ class Renewal:
         self._spec = spec
         self._record = record
         self._over = threading.Event()
-        self._releases = False
+        self._releases = self._finished = False
         self._token = _token_of(JobFolder(spec.name)) if _is_claimed_here(spec) else None
         self._thread = threading.Thread(target=self._work, name="regrow-claim", daemon=True)
         if self._token:
             self._shelf = open_shelf(str(spec.checkpoints.path), spec)
             self._thread.start()
 
-    def end(self, *, release: bool) -> None:
+    def end(self, *, release: bool, finished: bool = False) -> None:
         """Without `release`, the claim is left for a successor."""
         if self._token:
-            self._releases = release
+            self._releases, self._finished = release, finished
             self._over.set()
             self._thread.join(_RELEASE_SECONDS)
 
@@ -134,6 +152,7 @@ class Renewal:
                 return False
             if found:  # after a takeover, the lock may be held on another machine
                 now = {"renewed": time.time(), "released": released, "machine": _machine()}
+                now["finished"] = self._finished
                 _swap(self._shelf, found.model_copy(update=now), tag)
         return True
 

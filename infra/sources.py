@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import hashlib
 import importlib.util
 import io
 import os
@@ -88,6 +89,12 @@ class Sources:
                 with contextlib.suppress(UnicodeError):  # no module has such a name
                     archive.writestr(name_of(path, str(self._workdir)), content)
         return base64.b64encode(packed.getvalue()).decode()
+
+    def checksum(self) -> str:
+        """It leaves out the names, as another machine may have the files elsewhere."""
+        own = (one for path, one in self.used.items() if path not in self.written)
+        digests = sorted(hashlib.sha256(content).digest() for content in own)
+        return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def named_files(self, words: list[str], endings: tuple[str, ...]) -> list[Path]:
         """Files that the code or these words name outright."""
