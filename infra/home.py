@@ -144,6 +144,7 @@ class JobFolder:
         self.code = self.path / "code.b64"  # as it was when the last run began
         self.inputs = self.path / "inputs.json"
         self.progress = self.path / "progress.json"
+        self.fingerprints = self.path / "fingerprints.json"
         self.curve = self.path / "curve.jsonl"
         self.log = self.path / "workers.log"
         self.controller_log = self.path / "controller.log"

@@ -21,7 +21,7 @@ class Fingerprints(Model):
 
 class StepHistory:
     def __init__(self, folder: JobFolder) -> None:
-        self._path = folder.progress.with_name("fingerprints.json")
+        self._path = folder.fingerprints
         self._by_step: OrderedDict[int, int] = OrderedDict()
         self._latest = 0
         # Without the file, the optimizer's own count stands in.

@@ -32,6 +32,8 @@ _PRIVATE = {
         "torch.nn.modules.batchnorm:_NormBase",
         "torch.nn.parallel:DistributedDataParallel._get_ddp_logging_data",
         "torch.serialization:_get_layout",
+        "torch.utils._pytree:tree_leaves",
+        "torch.utils._pytree:tree_map_only",
     ),
     "dtensor": (
         "torch.distributed.tensor:DTensor._local_tensor",

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from regrow.core.errors import BadInput
-from regrow.training import transfer
+from regrow.training import torch_compat, transfer
 from regrow.training.encoding import Tensors, decode, describe, dtype_named, encode
 
 _LAYOUT_TAG = 0x52630000
@@ -24,7 +24,9 @@ def is_partitioned(optimizer: object) -> bool:
 
 class Partition:
     def __init__(self, optimizer: Any) -> None:
-        if optimizer._overlap_with_ddp:
+        with torch_compat.required("ZeroRedundancyOptimizer._overlap_with_ddp"):
+            overlaps = optimizer._overlap_with_ddp
+        if overlaps:
             raise BadInput(
                 "run.steps: the ZeroRedundancyOptimizer has overlap_with_ddp=True, so it would "
                 "update the weights before a step's gradients are weighted and checked. Leave it "

@@ -12,8 +12,8 @@ from sharding import sharded_job
 # Those of other libraries, and those that the code does without if they are missing.
 NOT_REQUIRED = {
     *("_current_frames", "_exit", "_asdict", "_fields", "_replace", "_no_split_modules"),
-    *("_metadata", "_distributed_c10d"),
-    "_fsdp_param_group",  # looked up inside `torch_compat.required`
+    *("_getframe", "_rand", "_attn_implementation", "_metadata", "_distributed_c10d"),
+    *("_fsdp_param_group", "_overlap_with_ddp"),  # looked up inside `torch_compat.required`
 }
 
 
