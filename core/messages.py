@@ -121,6 +121,7 @@ class Welcome(Model):
     output_store: str | None = None  # where a remote node's output folder is mirrored
     heard: int | None = None  # from a successor: the number of the last report in the journal
     code: str | None = Field(default=None, repr=False)  # the run's, unless this node is to pack it
+    run: str = ""  # tells this run from every other, of any job
 
 
 class InputsUsed(Model):

@@ -19,7 +19,6 @@ from typing import Any
 from regrow.core import stamps
 from regrow.core.errors import BadInput
 
-_WRITING = os.O_WRONLY | os.O_RDWR
 _CODE = (".py", ".pyc", ".so", ".sh")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/run/", "/var/run/")
 # Hidden files, libraries, and Regrow's checkpoints.
@@ -75,8 +74,8 @@ class Reads:
     def imported(self, path: str, content: bytes) -> None:
         self._note(self._name(path), "imported", stamps.of_bytes(content))
 
-    def has_written(self, path: str) -> bool:
-        return self._name(path) in self._written
+    def rewritten(self, path: str) -> None:
+        self._exempt(self._name(path))
 
     def declare(self, path: str, stamp: str) -> None:
         """For what is known to be training data, wherever it is."""
@@ -185,15 +184,7 @@ watched: Reads | None = None  # only under `regrow run`
 
 
 def start(workdir: str) -> Reads:
+    """The caller tells it of each file that is opened, through `hear`."""
     global watched
-    watched = reads = Reads(os.environ[stamps.FOLDER_VARIABLE], workdir)
-    handlers = {
-        "open": lambda _, args: reads.hear(args[0], writes=args[2] & _WRITING),
-        "os.rename": lambda _, args: reads.hear(args[1], writes=True),
-    }
-    # Even `id` is an audit event, and a Python function would be called for each. So an event is
-    # set as an attribute, which runs Python only for these two, and any other is dropped at once.
-    events = type("Events", (), {name: property(fset=one) for name, one in handlers.items()})()
-    sys.addaudithook(functools.partial(setattr, events))
-    sys.addaudithook(vars(events).pop)
-    return reads
+    watched = Reads(os.environ[stamps.FOLDER_VARIABLE], workdir)
+    return watched

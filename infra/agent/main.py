@@ -326,6 +326,7 @@ class Agent:
         self._grace_seconds, self._retired = welcome.grace_seconds, False
         for notice in self._notices:  # what is sent with no link is lost
             self._uplink.send(notice)
+        self._premises.run = welcome.run
         if own := self._premises.keep_code(welcome.code, self._script.code, self._spec.workdir):
             self._uplink.send(own)
         if welcome.heard is None:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import importlib.util
 import io
 import linecache
 import os
 import sys
+import time
 import types
 import zipfile
 from collections.abc import Callable, Sequence
@@ -23,13 +25,18 @@ from typing import Any
 ARCHIVE_VARIABLE = "REGROW_CODE"
 WORKDIR_VARIABLE = "REGROW_WORKDIR"
 WATCH_VARIABLE = "REGROW_WATCH"  # set for a command that is no Python script
+RUN_VARIABLE = "REGROW_RUN"
+_MARK_SECONDS = 90 * 86400  # another run may still need its own
 _open = io.open
 
 
 class Code:
     def __init__(self) -> None:
         self.on_use: Callable[[str, bytes], None] = lambda *_: None
-        self.is_rewritten: Callable[[str], bool] = lambda _: False  # by the script itself
+        self.on_rewrite: Callable[[str], None] = lambda _: None
+        self.refusal: Callable[[str], Exception] = RuntimeError
+        self._run = os.environ.get(RUN_VARIABLE, "")
+        self._rewritten: set[str] = set()  # by the job itself
         self._names: dict[str, str] = {}
         with contextlib.suppress(KeyError, OSError, zipfile.BadZipFile):
             packed = Path(os.environ[ARCHIVE_VARIABLE]).read_bytes()
@@ -40,14 +47,12 @@ class Code:
 
     def source(self, path: object) -> bytes | None:
         """None for a file that is not the run's."""
-        text = os.fspath(path) if isinstance(path, (str, os.PathLike)) else None
-        if not isinstance(text, str) or text.rpartition("/")[2] not in self._files:
+        if not (full := self._pinned(path)) or full in self._rewritten:
             return None
-        full = os.path.abspath(text)  # noqa: PTH100 - it also takes `..` out
-        full = full if full in self._names else os.path.realpath(text)
-        if full not in self._names or self.is_rewritten(full):
+        text, content = _text(path), self._archive.read(self._names[full])
+        # The mark is sought only now, as NFS would remember that there was none.
+        if _on_disk(full) != content and os.path.exists(self._mark(full)):  # noqa: PTH110
             return None
-        content = self._archive.read(self._names[full])
         self.on_use(full, content)
         with contextlib.suppress(SyntaxError, UnicodeError):
             lines = io.StringIO(importlib.util.decode_source(content)).readlines()
@@ -59,10 +64,47 @@ class Code:
         return content
 
     def if_changed(self, path: object) -> bytes | None:
-        if (content := self.source(path)) is not None:
-            with contextlib.suppress(OSError), _open(str(path), "rb") as file:
-                return None if file.read() == content else content
-        return content
+        content = self.source(path)
+        return None if content is None or _on_disk(str(path)) == content else content
+
+    def before_write(self, path: object, moved_from: object = None) -> None:
+        """Leaves a mark beside a file of the run's, which any worker that sees the file sees."""
+        if full := self._pinned(path):
+            self._unpin(full, full)
+        elif (draft := _text(moved_from)) and _text(path).rpartition("/")[2] in self._folders:
+            folder = f"{os.path.realpath(_text(path))}/"
+            for full in (name for name in self._names if name.startswith(folder)):
+                self._unpin(full, str(Path(draft, full[len(folder) :])))
+
+    def _unpin(self, full: str, now_at: str) -> None:
+        mark = self._mark(now_at)
+        try:
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+        except OSError as error:
+            if not os.access(now_at, os.W_OK):  # the call itself is about to say what is wrong
+                return
+            raise self.refusal(
+                f"The job writes {full}, which is part of the run's code, and its other workers "
+                f"cannot be told to use the new one: {mark.parent}: {error.strerror}. Make that "
+                "folder writable, or delete the file before the run."
+            ) from None
+        self._rewritten.add(full)
+        self.on_rewrite(full)
+        with contextlib.suppress(OSError):
+            for old in mark.parent.glob("*.regrow-*"):
+                if old.stat().st_mtime < time.time() - _MARK_SECONDS:
+                    old.unlink()
+
+    def _mark(self, full: str) -> Path:
+        return Path(full).parent / "__pycache__" / f"{Path(full).name}.regrow-{self._run}"
+
+    def _pinned(self, path: object) -> str | None:
+        if (text := _text(path)).rpartition("/")[2] not in self._files:
+            return None
+        full = os.path.abspath(text)  # noqa: PTH100 - it also takes `..` out
+        full = full if full in self._names else os.path.realpath(text)
+        return full if full in self._names else None
 
     def install(self) -> None:
         if not self._names:
@@ -127,15 +169,48 @@ class Code:
         return io.StringIO(importlib.util.decode_source(content))
 
 
+def _text(path: object) -> str:
+    return os.fsdecode(path) if isinstance(path, (str, bytes, os.PathLike)) else ""
+
+
+def _on_disk(path: str) -> bytes | None:
+    with contextlib.suppress(OSError), _open(path, "rb") as file:
+        return file.read()
+    return None
+
+
+def _watch_files(code: Code, hear: Callable[..., None]) -> None:
+    def opened(_: object, args: Any) -> None:
+        if writes := args[2] & (os.O_WRONLY | os.O_RDWR):
+            code.before_write(args[0])
+        hear(args[0], writes=writes)
+
+    def moved(_: object, args: Any) -> None:
+        code.before_write(args[1], args[0])
+        hear(args[1], writes=True)
+
+    def linked(_: object, args: Any) -> None:
+        code.before_write(args[1])
+
+    handlers = {"open": opened, "os.rename": moved, "os.link": linked, "os.symlink": linked}
+    # Even `id` is an audit event, and a Python function would be called for each. So an event is
+    # set as an attribute, which runs Python only for these, and any other is dropped at once.
+    events = type("Events", (), {name: property(fset=one) for name, one in handlers.items()})()
+    sys.addaudithook(functools.partial(setattr, events))
+    sys.addaudithook(vars(events).pop)
+
+
 def start(*, watch: bool) -> Code:
-    code = Code()
+    code, reads = Code(), None
     code.install()
     if watch:
         with contextlib.suppress(ImportError, KeyError):
             # By name, as the agent and the code that runs in a worker share nothing but `core`.
             module = importlib.import_module("regrow.training.reads")
             reads = module.start(os.environ[WORKDIR_VARIABLE])
-            code.on_use, code.is_rewritten = reads.imported, reads.has_written
+            code.on_use, code.on_rewrite = reads.imported, reads.rewritten
+            code.refusal = module.BadInput
+    _watch_files(code, reads.hear if reads else lambda *_, **__: None)
     return code
 
 

@@ -25,6 +25,7 @@ _STAND_IN = {
 
 class Premises:
     def __init__(self, scratch: Path, *, drills: bool = False) -> None:
+        self.run = ""
         self._drills = drills
         self._scratch = scratch
         self._mailbox = scratch / "mailbox"
@@ -94,6 +95,7 @@ class Premises:
             msg.MAILBOX_VARIABLE: str(self._mailbox / str(generation)),
             pinning.ARCHIVE_VARIABLE: str(self._inputs / "code.zip"),
             pinning.WORKDIR_VARIABLE: self._workdir,
+            pinning.RUN_VARIABLE: self.run,
             stamps.FOLDER_VARIABLE: str(self._inputs),
         }
 
