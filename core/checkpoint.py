@@ -27,7 +27,9 @@ _FAILURES_PER_NODE_SECOND = 0.0005 / 3600
 # So that one early fault does not pass for a rate.
 _LEAST_OBSERVED_SECONDS = 3600.0
 KEPT_ASIDE = 3
-_RUN_STAMP = r"\d{8}-\d{6}-[0-9a-f]{4}"
+# Only what has this ending is ever deleted there. The first release promised to keep all of it.
+EXPIRES = ".expires"
+_RUN_STAMP = r"\d{8}-\d{6}-[0-9a-f]{4}" + re.escape(EXPIRES)
 # A rollback sets its checkpoints aside one after another, and they are kept or deleted together.
 _SAME_OCCASION_SECONDS = 5.0
 
@@ -195,7 +197,8 @@ def expired(policy: CheckpointSpec, times: Mapping[int, float]) -> list[int]:
 def expired_aside(times: Mapping[str, float]) -> list[str]:
     """Of checkpoints, given when each was set aside: all but those of the latest occasions."""
     occasions, later, found = 0, math.inf, []
-    for name in sorted(times, key=times.__getitem__, reverse=True):
+    expiring = (name for name in times if name.endswith(EXPIRES))
+    for name in sorted(expiring, key=times.__getitem__, reverse=True):
         occasions, later = occasions + (later - times[name] > _SAME_OCCASION_SECONDS), times[name]
         if occasions > KEPT_ASIDE:
             found.append(name)

@@ -315,6 +315,8 @@ def _set_aside(folder: JobFolder, spec: JobSpec, catalog: Catalog) -> str:
     begun = folder.journal.exists() and folder.journal.stat().st_size  # a queued job's is empty
     if begun or (inside and catalog.read().places):
         shelf = make_folder(home() / "set-aside", "REGROW_HOME")
-        places.append(str(folder.path.rename(shelf / f"{folder.name}-{stamp}")))
+        kept = folder.path.glob(f"*/{layout.SET_ASIDE}/*")  # it would be deleted with the folder
+        ending = layout.EXPIRES if all(one.suffix == layout.EXPIRES for one in kept) else ""
+        places.append(str(folder.path.rename(shelf / f"{folder.name}-{stamp}{ending}")))
         prune_runs(shelf, folder.name)
-    return " and ".join(filter(None, [*places, catalog.set_aside(stamp)]))
+    return " and ".join(filter(None, [*places, catalog.set_aside(stamp + layout.EXPIRES)]))

@@ -19,7 +19,7 @@ from regrow.infra.aws.account import Account
 from regrow.infra.aws.s3 import Prefix
 from regrow.infra.shelf import Entry
 
-_SHELVED = re.compile(rf"{layout.SET_ASIDE}/(step-\d+)-(\w+)\.json")
+_SHELVED = re.compile(rf"{layout.SET_ASIDE}/(step-\d+)-(\w+)\.json{re.escape(layout.EXPIRES)}")
 
 
 class S3Checkpoints:
@@ -93,7 +93,7 @@ class S3Checkpoints:
             commit, _ = _commit_of(self.root / step)
             if not (commit and commit.upload == upload):  # setting it aside was cut short
                 self.root.delete(one for one in entries if one.startswith(f"{step}/{upload}/"))
-            self.root.delete([name])
+            self.root.delete([_shelved(step, upload), name])
 
     def set_aside(self, step: int) -> str:
         """Only the commit moves. The upload stays, and is a checkpoint that `--from` takes."""
@@ -101,6 +101,7 @@ class S3Checkpoints:
         commit, _ = _commit_of(self.root / name)
         if commit:
             self.root.write(_shelved(name, commit.upload), commit.model_dump_json().encode())
+            self.root.write(_shelved(name, commit.upload) + layout.EXPIRES, b"")
         self.root.delete([f"{name}/{layout.COMMIT}"])
         return f"{self.place_of(step)}/{commit.upload}" if commit else "forgotten"
 

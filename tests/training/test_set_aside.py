@@ -11,27 +11,23 @@ from regrow.infra.aws.account import Account
 from regrow.infra.aws.checkpoints import S3Checkpoints
 from regrow.infra.claim import claim
 from regrow.infra.home import home
-from regrow.training import store
 from saving import FENCE, snapshot_at, store_in
 
 
 def test_a_rollback_of_many_checkpoints_counts_once():
     times = {"oldest": 0, "a": 100, "b": 200} | {f"step {n}": 300 + n for n in range(50)}
-    assert layout.expired_aside(times) == ["oldest"]
+    expiring = {f"{name}.expires": time for name, time in times.items()}
+    assert layout.expired_aside(expiring) == ["oldest.expires"]
 
 
-def test_a_save_deletes_the_oldest_rollbacks_and_runs_and_nothing_of_the_user_s(tmp_path):
+def test_a_save_deletes_the_oldest_runs_and_nothing_of_the_user_s(tmp_path):
     checkpoints, shelf = store_in(tmp_path / "store"), tmp_path / "store/set-aside"
     (shelf / "mine").mkdir(parents=True)
     os.utime(shelf / "mine", (0, 0))
     for number in range(1, 6):
-        folder = checkpoints.save(snapshot_at(number), lambda: FENCE)
-        name, _, now = checkpoints.set_aside(folder).name.rpartition("-")
-        (shelf / f"{name}-{now}").rename(shelf / f"{name}-{int(now) + number * 10**11}")
-        (run := shelf / f"20250101-00000{number}-abcd").mkdir()
+        (run := shelf / f"20250101-00000{number}-abcd.expires").mkdir()
         os.utime(run, (number, number))
     checkpoints.save(snapshot_at(6), lambda: FENCE)
-    assert [store.load(one).step for one in sorted(shelf.glob("step-*"))] == [3, 4, 5]
     assert [one.name[14] for one in sorted(shelf.glob("2025*"))] == ["3", "4", "5"]
     assert (shelf / "mine").is_dir()
 
@@ -39,7 +35,7 @@ def test_a_save_deletes_the_oldest_rollbacks_and_runs_and_nothing_of_the_user_s(
 def test_fresh_keeps_the_last_three_runs_of_its_own_job():
     Path("train.py").touch()
     Path("job.yaml").write_text(json.dumps({"command": ["train.py"]}))
-    (other := home() / "set-aside/job-b-20200101-000000-abcd").mkdir(parents=True)
+    (other := home() / "set-aside/job-b-20200101-000000-abcd.expires").mkdir(parents=True)
     for number in range(6):
         claimed = claim(specs.from_file(Path("job.yaml")), fresh=True)
         (claimed.folder.path / "number").write_text(str(number))
