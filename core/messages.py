@@ -211,6 +211,12 @@ class Pause(Model):
     flush: bool = True  # also finish the checkpoint that is being written
 
 
+class AskIfListening(Model):
+    """Whether a script with its own loop would save on a `Recall`."""
+
+    kind: Literal["ask_if_listening"] = "ask_if_listening"
+
+
 class Recall(Model):
     """Have a script with its own loop save and exit."""
 
@@ -293,6 +299,7 @@ Order = (
     | Reach
     | ProbeLinks
     | Pause
+    | AskIfListening
     | Recall
     | Save
     | Dismiss
@@ -374,6 +381,7 @@ class Reply(Model):
     findings: Findings | None = None
     held: dict[int, int] = {}  # rank -> the step whose state it holds
     reached: list[str] = []
+    listening: bool = False
 
 
 class Output(Model):

@@ -3,6 +3,11 @@
 from regrow.core import events as ev
 from regrow.core.state import JobState
 
+REFUSED = (
+    "the pause is refused, as it would lose the steps since the script's last checkpoint: the "
+    "script has not called regrow.elastic_event_detected(), so it cannot be told to save"
+)
+
 
 def plan(state: JobState) -> ev.ResizePlanned | None:
     """For a generation that is running. A recovery is finished first, unless it redoes steps."""

@@ -9,6 +9,7 @@ from prefect.runtime import flow_run
 from prefect.states import Paused, Running, State
 
 from regrow.core import events as ev
+from regrow.core.pausing import REFUSED
 from regrow.infra.controller import Controller
 
 PAUSED = "the run is paused in Prefect"
@@ -40,6 +41,9 @@ class Follower:
         pause = self._job.state.pause
         if state.is_paused() and not self._trains:
             self._client.set_flow_run_state(flow_run.id, Running(message=_NO_TRAINING), force=True)
+        elif state.is_paused() and self._is_shown and not pause:  # the job has ended it
+            self._client.set_flow_run_state(flow_run.id, Running(message=REFUSED), force=True)
+            self._is_shown = False
         elif state.is_paused():
             timeout = state.state_details.pause_timeout
             until = timeout.timestamp() if timeout else None
@@ -55,6 +59,7 @@ class Follower:
         else:
             if pause:
                 self._job.record(ev.PauseEnded(reason=TIMED_OUT if state.is_failed() else RESUMED))
+            self._is_shown = False
             return False
         return True
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from regrow.core import events as ev
-from regrow.core import hangs, launch, leaving, recovery, succession
+from regrow.core import hangs, launch, leaving, pausing, recovery, succession
 from regrow.core import messages as msg
 from regrow.core.state import JobState
 from regrow.core.units import format_seconds
@@ -118,6 +118,7 @@ def clear_for_restart(job: Controller) -> None:
 
 def pause(job: Controller) -> None:
     """Have the ranks leave off together for a planned resize. Safe to repeat."""
+    _refuse_lossy_pause(job)
     state = job.state
     if not state.pausing:
         return
@@ -154,6 +155,24 @@ def pause(job: Controller) -> None:
 
     if not job.decide(if_clean):
         advance(job, until=is_off)
+
+
+def _refuse_lossy_pause(job: Controller) -> None:
+    def is_due(state: JobState) -> bool:
+        is_pause = state.pausing and state.resize and state.resize.plan.pause
+        return bool(is_pause) and not state.resilient
+
+    if not is_due(job.state):
+        return
+    replies = call_members(job, msg.AskIfListening())
+    advance(job, until=lambda now: now.closing or not is_due(now) or all(map(Future.done, replies)))
+    answers = _answered(replies)
+    if is_due(job.state) and not (answers and all(one.listening for one in answers)):
+        job.record(ev.Notice(reason=pausing.REFUSED))
+        job.record(ev.PauseEnded(reason="the pause is refused"))
+        job.decide(
+            lambda now: ev.ResizeCancelled(reason="training goes on") if is_due(now) else None
+        )
 
 
 def _save_between_generations(job: Controller) -> None:

@@ -192,6 +192,11 @@ class Crew:
         return _exits(self._leaving)
 
     @property
+    def has_listened(self) -> bool:
+        """A handler of SIGTERM proves nothing: Lightning has one, and saves nothing."""
+        return self._has("listening")
+
+    @property
     def _listens(self) -> bool:
         """A script may name the function and never call it, and count on SIGTERM instead."""
         pids = [one.child.pid.result() for one in self._workers.values() if one.child.pid.done()]

@@ -300,6 +300,8 @@ class Agent:
                 self._crew.interrupt(order)
             case msg.Pause():
                 return msg.Reply(held=await self._pause(order))
+            case msg.AskIfListening():
+                return msg.Reply(listening=self._crew.has_listened)
             case msg.Recall():
                 await self._crew.recall()
             case msg.Retire():
