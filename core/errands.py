@@ -4,6 +4,8 @@ An *errand* is what somebody has asked of a deployment. It lasts through the flo
 it, until one of them reports an end.
 """
 
+from pydantic import Field
+
 from regrow.core import events as ev
 from regrow.core import recovery
 from regrow.core.model import Model
@@ -22,6 +24,8 @@ class Errand(Model):
     jobs: tuple[str, ...] = ()  # that it has begun
     crashes: int = 0  # with no new step in between
     step: int = 0
+    # The stored job has only their names, and its file may be broken by the time of a restart.
+    env_secrets: dict[str, str] = Field(default={}, repr=False)
 
     def given_to(self, run: str, *, taken_up: bool) -> "Errand":
         runs = (*(one for one in self.runs if one != run), run)

@@ -56,6 +56,7 @@ def train_job(
                     spec, before, turn, resume=resume or bool(fresh or start_from)
                 )
             stop = before.stop if before and turn.jobs else None
+            turn.note(env_secrets=claimed.spec.env_secrets)
             turn.begin(spec.name)
             job = Controller(claimed)
         except BadInput as error:
@@ -76,12 +77,15 @@ def _load(turn: Turn, job_file: str, given: dict[str, Any]) -> JobSpec:
     """A job that is under way does not depend on what has become of its file."""
     if not turn.jobs:
         return load_job(job_file, given)
+    secrets = turn.errand.env_secrets if turn.errand else {}
     try:
-        return load_job(job_file, {**given, "name": turn.jobs[0]})
+        spec = load_job(job_file, {**given, "name": turn.jobs[0]})
     except BadInput:
         if not (kept := JobFolder(turn.jobs[0]).spec).exists():
             raise
-        return JobSpec.model_validate_json(kept.read_bytes())
+        return JobSpec.model_validate_json(kept.read_bytes()).with_env_secrets(secrets)
+    lost = {name: one for name, one in secrets.items() if name not in {*spec.env, *spec.secrets}}
+    return spec.with_env_secrets(lost | spec.env_secrets)
 
 
 def _claim_again(spec: JobSpec, state: JobState, turn: Turn, *, resume: bool) -> Claim:

@@ -1,0 +1,47 @@
+"""A deployment's restart has the secrets under `env`, whatever has become of the job file."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from regrow.core.errands import Errand
+from regrow.flows import train
+from regrow.flows.restarts import Turn
+from regrow.infra import errands
+from regrow.infra.home import home
+
+KEY = "0f3a9c1d7b5e42688a1c"
+
+
+def holders():
+    return [one for one in home().rglob("*") if one.is_file() and KEY.encode() in one.read_bytes()]
+
+
+@pytest.mark.parametrize("edited", ["command: [half typed", '{"command": ["train.py"]}'])
+def test_a_restart_gets_the_value_and_nothing_keeps_it_after_the_run(monkeypatch, edited):
+    Path("train.py").touch()
+    file = Path("job.yaml").absolute()
+    file.write_text(json.dumps({"command": ["train.py"], "env": {"WANDB_API_KEY": KEY}}))
+
+    class Died(Exception):
+        pass
+
+    def controller(claimed):
+        claimed.writer.close()
+        claimed.lock.close()
+        raise Died(claimed.environment.get("WANDB_API_KEY") == KEY)
+
+    def run(turn):
+        monkeypatch.setattr(train, "as_errand", lambda work: work(turn))
+        with pytest.raises(Died, match="True"):
+            train.train_job.fn(str(file))
+
+    monkeypatch.setattr(train, "Controller", controller)
+    with errands.turn():
+        run(Turn(Errand(id="a")))
+    file.write_text(edited)
+    run(restart := Turn(errands.read("a"), begun=True))
+    assert [one.stat().st_mode & 0o777 for one in holders()] == [0o600]
+    restart.end()
+    assert not holders()
