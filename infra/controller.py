@@ -102,7 +102,7 @@ class Controller:
         self._files = threading.Thread(target=self._tend_files, daemon=True)
         self._files.start()
         self._sender = Sender(claim, self.record) if self.spec.metrics.sinks else None
-        self._renewal = ownership.Renewal(self.spec, self.record)
+        self._renewal = ownership.Renewal(self.spec, self.record, self.state.epoch)
         if not claim.post:
             self._caution()
 

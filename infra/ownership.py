@@ -24,7 +24,7 @@ from regrow.core.model import read_versioned
 from regrow.core.spec import JobSpec
 from regrow.infra.catalog import Contents, open_catalog
 from regrow.infra.home import JobFolder, home, is_locked, replace_file
-from regrow.infra.shelf import Shelf, open_shelf
+from regrow.infra.shelf import FolderShelf, Shelf, open_shelf
 from regrow.infra.sources import Sources
 
 RENEW_SECONDS = 10.0
@@ -34,6 +34,8 @@ _STALE_SECONDS = 3600.0
 _POLL_SECONDS = 0.5
 _SETTLE_SECONDS = 2.0
 _RELEASE_SECONDS = 3.0
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_FAILURES_TOLD = 2  # in a row, which is before another machine may take the place
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -116,8 +118,10 @@ def require_same_code(
 class Renewal:
     """Keeps the claim for as long as the controller lives. A store that is away harms no job."""
 
-    def __init__(self, spec: JobSpec, record: Callable[[ev.Event], None]) -> None:
-        self._spec = spec
+    def __init__(self, spec: JobSpec, record: Callable[[ev.Event], None], epoch: int = 0) -> None:
+        self._spec, self._epoch = spec, epoch
+        self._own: layout.Claim | None = None  # as it was last seen
+        self._failures = 0
         self._record = record
         self._over = threading.Event()
         self._releases = self._finished = False
@@ -135,6 +139,9 @@ class Renewal:
             self._thread.join(_RELEASE_SECONDS)
 
     def _work(self) -> None:
+        with contextlib.suppress(BadInput, OSError), self._shelf.as_bad_input("checkpoints.path"):
+            if (found := _read(self._shelf)[0]) and found.token == self._token:
+                self._own = found
         while not self._over.wait(RENEW_SECONDS):
             if not self._renew(released=False):
                 return
@@ -143,18 +150,38 @@ class Renewal:
 
     def _renew(self, *, released: bool) -> bool:
         """False once the place is another's."""
-        with contextlib.suppress(BadInput, OSError), self._shelf.as_bad_input("checkpoints.path"):
-            found, tag = _read(self._shelf)
-            if found and found.token != self._token:
-                if not released:
-                    reason = f"{_holder(found)} has claimed {self._spec.checkpoints.path}"
-                    self._record(ev.StopRequested(reason=reason))
-                return False
-            if found:  # after a takeover, the lock may be held on another machine
-                now = {"renewed": time.time(), "released": released, "machine": _machine()}
-                now["finished"] = self._finished
-                _swap(self._shelf, found.model_copy(update=now), tag)
+        try:
+            with self._shelf.as_bad_input("checkpoints.path"):
+                found, tag = _read(self._shelf)
+                if found and found.token != self._token:
+                    if not released:
+                        reason = f"{_holder(found)} has claimed {self._spec.checkpoints.path}"
+                        self._record(ev.StopRequested(reason=reason))
+                    return False
+                self._write(found, tag, released=released)
+            self._failures = 0
+        except (BadInput, OSError) as error:
+            self._failures += 1
+            if self._failures == _FAILURES_TOLD and not released:
+                risk = "so a job on another machine could take its checkpoint place"
+                self._record(ev.Notice(reason=f"the job cannot renew its claim, {risk}: {error}"))
         return True
+
+    def _write(self, found: layout.Claim | None, tag: str | None, *, released: bool) -> None:
+        """Also if the claim has been deleted or damaged."""
+        lock = str(JobFolder(self._spec.name).lock)
+        self._own = found or self._own or _new_claim(self._spec, self._epoch, lock)
+        # After a takeover, the lock may be held on another machine.
+        now = {"renewed": time.time(), "released": released, "machine": _machine()}
+        claim = self._own.model_copy(
+            update=now | {"token": self._token, "finished": self._finished}
+        )
+        try:
+            _swap(self._shelf, claim, tag)
+        except OSError as error:
+            if not (error.errno in _FULL and tag and isinstance(self._shelf, FolderShelf)):
+                raise
+            self._shelf.swap_in_place(layout.CLAIM, claim.model_dump_json().encode(), tag)
 
 
 def _is_claimed_here(spec: JobSpec) -> bool:

@@ -7,7 +7,7 @@ import shutil
 import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -92,6 +92,18 @@ class FolderShelf:
             if unchanged := (found and found[1]) == tag:
                 self.write(name, data)
             return unchanged
+
+    def swap_in_place(self, name: str, data: bytes, tag: str) -> bool:
+        """For JSON on a full disk, as it needs no new block. A reader may see half of it."""
+        with (self._root / ".lock").open("ab") as lock:
+            with suppress(OSError):  # some filesystems have no locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            found = self.read(name)
+            if not found or found[1] != tag:
+                return False
+            with (self._root / name).open("r+b") as file:
+                file.write(data.ljust(len(found[0])))
+            return True
 
     def upload(self, name: str, source: Path) -> None:
         with self._replacing(name) as draft:
