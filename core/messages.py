@@ -122,6 +122,7 @@ class Welcome(Model):
     heard: int | None = None  # from a successor: the number of the last report in the journal
     code: str | None = Field(default=None, repr=False)  # the run's, unless this node is to pack it
     run: str = ""  # tells this run from every other, of any job
+    inputs: str = ""  # as in `Assign`, for a spare that loads the script before it has a rank
 
 
 class InputsUsed(Model):

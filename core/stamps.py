@@ -7,6 +7,7 @@ FOLDER_VARIABLE = "REGROW_INPUTS"  # where a node keeps its workers' notes and t
 MOST_FILES = 128
 WHOLE_BYTES = 4 * 2**20
 DATASET = "<dataset>"  # stands among the files for what `run.data` was given
+SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".json")
 _BLOCKS, _BLOCK_BYTES = 16, 4096
 # torch.save, safetensors, Arrow and the like write these natively, where Python cannot see it.
 _WRITTEN_UNSEEN = (

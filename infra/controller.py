@@ -334,6 +334,7 @@ class Controller:
             output_store=self.output_store,
             heard=heard,
             code=self._inputs.code,
+            inputs=self._inputs.for_workers(),
             run=f"{self.state.started and self.state.started.run_id}-{self.state.epoch}",
         )
 

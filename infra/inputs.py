@@ -105,7 +105,8 @@ class RunInputs:
 
     def for_workers(self) -> str:
         known = self._known
-        own = {"code": {}, "data": known.fixed, "varying": [], "changed": []}
+        varying = [name for name in known.varying if name.endswith(stamps.SETTINGS)]
+        own = {"code": {}, "data": known.fixed, "varying": varying, "changed": []}
         return known.model_copy(update=own).model_dump_json()
 
     def hear(self, node: str, news: msg.InputsUsed, state: JobState) -> list[str]:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from regrow.core import generated
+from regrow.core import generated, stamps
 from regrow.core.command import parse_command
 from regrow.core.spec import JobSpec
 from regrow.infra.home import home
@@ -28,6 +28,11 @@ _NOT_SOURCES = {"__pycache__", "site-packages", "dist-packages", "node_modules"}
 _IMPORT = re.compile(
     r"(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|(?:\\\n|[\w., \t])*)",
     re.MULTILINE,
+)
+# Other JSON is data, or a record that some tool keeps up to date.
+_SETTINGS = re.compile(r".*\.(ya?ml|toml|ini|cfg|gin)|.*(conf|cfg|setting|param|args).*\.json")
+_SECRET = re.compile(
+    rb"(?i)passw|secret|credential|(api|access|private)[_-]?key|token[\"']?[ \t]*[:=]|://\S+:\S+@"
 )
 _WORD = re.compile(r"[\w./-]+")
 _QUOTED = re.compile(r"""["']([\w./ -]{1,200})["']""")
@@ -48,7 +53,7 @@ class Sources:
     """`used` has the command's files, and all that their import statements lead to."""
 
     def __init__(self, spec: JobSpec) -> None:
-        self._workdir = Path(spec.workdir)
+        self._workdir, self._spec = Path(spec.workdir), spec
         given = spec.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
         self._roots = [self._at(one) for one in [".", *given.split(os.pathsep)]]
         self._packages: list[Path] = []
@@ -81,6 +86,7 @@ class Sources:
         for path in islice(self._nearby(), _NEARBY_FILES if self.used else 0):
             if path not in files and (content := self._read(path)) is not None:
                 files[path] = content
+        files |= self._settings()
         for path in self.written | self._patched:  # the workers must get what the job makes
             files.pop(path, None)
         packed = io.BytesIO()
@@ -103,6 +109,20 @@ class Sources:
         names += [word.rpartition("=")[2] for word in words]
         paths = {self._at(name) for name in names if name.endswith(endings)}
         return sorted(filter(os.path.isfile, paths))
+
+    def _settings(self) -> dict[Path, bytes]:
+        """Only for the training API: a loop of the script's own may read them again on purpose."""
+        if not any(b"resilient" in content for content in self.used.values()):
+            return {}
+        named = self.named_files(self._spec.command, stamps.SETTINGS)
+        found = {path: self._read(path) for path in named if _SETTINGS.fullmatch(path.name)}
+        secrets = [name.encode() for name in self._spec.secrets]  # as in the job file itself
+        return {
+            path: content
+            for path, content in found.items()
+            if content and not _SECRET.search(path.name.encode() + b" " + content)
+            if not any(name in content for name in secrets)
+        }
 
     def _note_writes(self, text: str, *, shell: bool) -> None:
         self.written.update(map(self._at, generated.written(text, shell=shell)))

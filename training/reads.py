@@ -137,7 +137,7 @@ class Reads:
         elif _is_called_from(_LOADING):
             if self._known.get(name, stamp) != stamp:
                 raise self._refusal(name)
-        elif name in self._read and _is_looping():
+        elif name in self._read and is_looping():
             self._exempt(name)  # the loop's body reads it again, so it is meant to change
             return
         self._read[name] = stamp
@@ -168,7 +168,7 @@ class Reads:
                 file.write(b"\n")
 
 
-def _is_looping() -> bool:
+def is_looping() -> bool:
     pulse = sys.modules.get("regrow.training.pulse")
     return bool(pulse and pulse.board.looping)
 

@@ -329,6 +329,7 @@ class Agent:
         for notice in self._notices:  # what is sent with no link is lost
             self._uplink.send(notice)
         self._premises.run = welcome.run
+        self._premises.keep_record(welcome.inputs)
         if own := self._premises.keep_code(welcome.code, self._script.code, self._spec.workdir):
             self._uplink.send(own)
         if welcome.heard is None:

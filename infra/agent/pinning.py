@@ -11,12 +11,14 @@ import contextlib
 import functools
 import importlib.util
 import io
+import json
 import linecache
 import os
 import sys
 import time
 import types
 import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -27,6 +29,8 @@ WORKDIR_VARIABLE = "REGROW_WORKDIR"
 WATCH_VARIABLE = "REGROW_WATCH"  # set for a command that is no Python script
 RUN_VARIABLE = "REGROW_RUN"
 _MARK_SECONDS = 90 * 86400  # another run may still need its own
+_SOURCES = (".py", ".sh")  # any other file of the archive holds settings
+_OWN_READ = os.O_NOCTTY  # it does nothing to a file, and tells our reads from the script's
 _open = io.open
 
 
@@ -35,6 +39,8 @@ class Code:
         self.on_use: Callable[[str, bytes], None] = lambda *_: None
         self.on_rewrite: Callable[[str], None] = lambda _: None
         self.refusal: Callable[[str], Exception] = RuntimeError
+        self.is_looping: Callable[[], bool] = lambda: False  # what the loop reads may change
+        self._has_exec = False
         self._run = os.environ.get(RUN_VARIABLE, "")
         self._rewritten: set[str] = set()  # by the job itself
         self._names: dict[str, str] = {}
@@ -47,7 +53,11 @@ class Code:
 
     def source(self, path: object) -> bytes | None:
         """None for a file that is not the run's."""
-        if not (full := self._pinned(path)) or full in self._rewritten:
+        if (
+            not (full := self._pinned(path))
+            or full in self._rewritten
+            or not full.endswith(_SOURCES)
+        ):
             return None
         text, content = _text(path), self._archive.read(self._names[full])
         # The mark is sought only now, as NFS would remember that there was none.
@@ -60,12 +70,33 @@ class Code:
             for name in (text, str(Path(text).absolute())):
                 linecache.cache[name] = (len(content), None, lines, name)
         if b"exec(" in content:
+            self._has_exec = True
             builtins.open = io.open = self._open
         return content
 
     def if_changed(self, path: object) -> bytes | None:
         content = self.source(path)
         return None if content is None or _on_disk(str(path)) == content else content
+
+    def _settings(self, path: object) -> Path | None:
+        """A copy of the file as the run first read it, if somebody has edited it since."""
+        full = self._pinned(path)
+        if not full or full.endswith(_SOURCES) or self.is_looping():
+            return None
+        content = self._archive.read(self._names[full])
+        if _on_disk(full) == content or os.path.exists(self._mark(full)):  # noqa: PTH110
+            return None
+        folder, stamp = Path(os.environ[ARCHIVE_VARIABLE]).parent, f"{zlib.crc32(content):08x}"
+        # Or it was made or edited between the packing and the first read.
+        if _first_read(folder, self._names[full]) != f"{len(content)}-{stamp}":
+            return None
+        copy = folder / f"{stamp}-{Path(full).name}"
+        with contextlib.suppress(OSError):  # the change is then noticed, and ends the run
+            if not copy.exists():
+                (draft := folder / f".{os.urandom(8).hex()}").write_bytes(content)
+                draft.replace(copy)
+            return copy
+        return None
 
     def before_write(self, path: object, moved_from: object = None) -> None:
         """Leaves a mark beside a file of the run's, which any worker that sees the file sees."""
@@ -109,6 +140,8 @@ class Code:
     def install(self) -> None:
         if not self._names:
             return
+        if not all(name.endswith(_SOURCES) for name in self._files):
+            builtins.open = io.open = self._open
         get_code, open_code = SourceFileLoader.get_code, io.open_code
 
         def pinned_code(loader: SourceFileLoader, name: str) -> Any:
@@ -161,9 +194,11 @@ class Code:
         exec(compile(content, path, "exec", dont_inherit=True), vars(main))
 
     def _open(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        """For `exec(open("config.py").read())`."""
-        if mode not in ("r", "rt", "rb") or (content := self.if_changed(file)) is None:
+        """For settings, and for `exec(open("config.py").read())`."""
+        if mode not in ("r", "rt", "rb"):
             return _open(file, mode, *args, **options)
+        if not self._has_exec or (content := self.if_changed(file)) is None:
+            return _open(self._settings(file) or file, mode, *args, **options)
         if mode == "rb":
             return io.BytesIO(content)
         return io.StringIO(importlib.util.decode_source(content))
@@ -174,16 +209,29 @@ def _text(path: object) -> str:
 
 
 def _on_disk(path: str) -> bytes | None:
-    with contextlib.suppress(OSError), _open(path, "rb") as file:
+    with contextlib.suppress(OSError), _open(os.open(path, os.O_RDONLY | _OWN_READ), "rb") as file:
         return file.read()
     return None
+
+
+def _first_read(folder: Path, name: str) -> str | None:
+    """Its stamp, by the run's record or this node's notes. None if it is meant to change."""
+    record = json.loads(_on_disk(f"{folder}/record.json") or "{}")
+    lines = (_on_disk(f"{folder}/uses.jsonl") or b"").split(b"\n")[:-1]
+    stamps = [record["data"][name]] if name in record.get("data", ()) else []
+    for line in lines:
+        with contextlib.suppress(ValueError):  # cut short by a full disk
+            stamps += [use["stamp"]] if (use := json.loads(line))["name"] == name else []
+    is_fixed = stamps and all(stamps) and name not in record.get("varying", ())
+    return stamps[0] if is_fixed else None
 
 
 def _watch_files(code: Code, hear: Callable[..., None]) -> None:
     def opened(_: object, args: Any) -> None:
         if writes := args[2] & (os.O_WRONLY | os.O_RDWR):
             code.before_write(args[0])
-        hear(args[0], writes=writes)
+        if writes or not args[2] & _OWN_READ:
+            hear(args[0], writes=writes)
 
     def moved(_: object, args: Any) -> None:
         code.before_write(args[1], args[0])
@@ -209,7 +257,7 @@ def start(*, watch: bool) -> Code:
             module = importlib.import_module("regrow.training.reads")
             reads = module.start(os.environ[WORKDIR_VARIABLE])
             code.on_use, code.on_rewrite = reads.imported, reads.rewritten
-            code.refusal = module.BadInput
+            code.refusal, code.is_looping = module.BadInput, module.is_looping
     _watch_files(code, reads.hear if reads else lambda *_, **__: None)
     return code
 
