@@ -94,7 +94,7 @@ class Store:
 
     def set_aside(self, folder: Path) -> Path:
         """Out of the way of resuming and retention, but not lost."""
-        place = self.root / layout.SET_ASIDE / f"{folder.name}-{time.time_ns()}"
+        place = self.root / layout.SET_ASIDE / f"{folder.name}-{time.time_ns()}{layout.EXPIRES}"
         place.parent.mkdir(exist_ok=True)
         return folder.rename(place)
 
@@ -159,7 +159,7 @@ class Store:
         """Only after a save, as the job may have started from one of them."""
         shelf = self.root / layout.SET_ASIDE
         changed = {path.name: path.stat().st_mtime for path in shelf.iterdir()}
-        names = (re.fullmatch(r"step-\d+-(\d{19})", name) for name in changed)
+        names = (re.fullmatch(r"step-\d+-(\d{19})\.\w+", name) for name in changed)
         moved = {name[0]: int(name[1]) / 1e9 for name in names if name}
         for name in layout.expired_aside(moved) + layout.expired_runs(changed):
             _remove((shelf / name).rename(self._partial()))

@@ -11,6 +11,7 @@ from regrow.infra.aws.account import Account
 from regrow.infra.aws.checkpoints import S3Checkpoints
 from regrow.infra.claim import claim
 from regrow.infra.home import home
+from regrow.training import store
 from saving import FENCE, snapshot_at, store_in
 
 
@@ -20,14 +21,18 @@ def test_a_rollback_of_many_checkpoints_counts_once():
     assert layout.expired_aside(expiring) == ["oldest.expires"]
 
 
-def test_a_save_deletes_the_oldest_runs_and_nothing_of_the_user_s(tmp_path):
+def test_a_save_deletes_the_oldest_rollbacks_and_runs_and_nothing_of_the_user_s(tmp_path):
     checkpoints, shelf = store_in(tmp_path / "store"), tmp_path / "store/set-aside"
     (shelf / "mine").mkdir(parents=True)
     os.utime(shelf / "mine", (0, 0))
     for number in range(1, 6):
+        aside = checkpoints.set_aside(checkpoints.save(snapshot_at(number), lambda: FENCE))
+        name, _, now = aside.stem.rpartition("-")
+        aside.rename(aside.with_stem(f"{name}-{int(now) + number * 10**11}"))
         (run := shelf / f"20250101-00000{number}-abcd.expires").mkdir()
         os.utime(run, (number, number))
     checkpoints.save(snapshot_at(6), lambda: FENCE)
+    assert [store.load(one).step for one in sorted(shelf.glob("step-*"))] == [3, 4, 5]
     assert [one.name[14] for one in sorted(shelf.glob("2025*"))] == ["3", "4", "5"]
     assert (shelf / "mine").is_dir()
 
