@@ -90,6 +90,8 @@ class World:
 
     def deliver(self):
         for name, machine in self.machines.items():
+            if name not in self.state.nodes:  # released long ago, so the controller refuses it
+                continue
             if machine.linked and self.now >= machine.taken_at:
                 self.strike(name, "kill node")
             if machine.up and not machine.linked and self.now >= machine.boots_at:
