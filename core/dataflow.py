@@ -20,6 +20,7 @@ _VIEWS |= {
     for prefix in ("", "named_")
     for noun in ("parameters", "buffers", "modules", "children")
 }
+_COPIES = {"state_dict", "deepcopy"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -42,6 +43,9 @@ class Flow:
     body: Sequence[_Statement]
     after: Sequence[_Statement]
     read_first: Names  # in a step, before anything is surely assigned to them
+    counter: str | None = (
+        None  # of an `enumerate` around the steps, which starts anew at each entry
+    )
 
     @property
     def used(self) -> Names:
@@ -64,6 +68,7 @@ class Flow:
         trained, optimizers = self._with_views(trained), self._with_views(optimizers)
         driving = self._sources(_union(_drives(one, trained, optimizers) for one in self.body))
         involved = self._sources(_union(_involves(s, trained) for s in (*self.body, *self.after)))
+        involved |= _union(one.changes for one in self.body if _copies(one, trained))
         roles = dict.fromkeys(self.used, Role.USED)
         roles |= dict.fromkeys(involved & self.used, Role.INVOLVED)
         return roles | dict.fromkeys(driving, Role.DRIVING)
@@ -78,6 +83,20 @@ class Flow:
             if _called(call) == "next" and call.args and _roots(call.args[0]) & self.read_first
             if self._reaches_training(at, trained, optimizers)
         ]
+
+    def counter_drives(self, trained: Set[str], optimizers: Set[str]) -> bool:
+        """Strictly, as a script is refused for it: not if it only decides when to log or save."""
+        if self.counter is None or self.counter in self.assigned:
+            return False
+        trained, optimizers = self._with_views(trained), self._with_views(optimizers)
+        derived = frozenset([self.counter])
+        for one in self.body:
+            calls = {_called(c) for c in _calls(one.node) if _roots(c.func) & optimizers}
+            trains = "step" in calls or "backward" in map(_called, _calls(one.node))
+            if (trains or _stored_into(one.node) & trained) and (one.reads | one.guards) & derived:
+                return True
+            derived = derived | one.binds if one.reads & derived else derived - one.binds
+        return False
 
     def callees(self, name: str) -> list[str]:
         """What the loop calls, to assign the result to `name`."""
@@ -142,27 +161,53 @@ def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
     _read(loop.body, frozenset(), drawn, body, read_first)
     rest = [one for one in own if one.lineno > (loop.end_lineno or 0) and not _blocks(one)]
     _read(rest, frozenset(), frozenset(), after, set())
-    return Flow(body, after, frozenset(read_first))
+    return Flow(body, after, frozenset(read_first), _counter(loop))
+
+
+def _counter(loop: ast.For | ast.While) -> str | None:
+    match loop:
+        case ast.For(
+            target=ast.Tuple(elts=[ast.Name(id=name), _]),
+            iter=ast.Call(func=ast.Name(id="enumerate"), args=[_, *start], keywords=keywords),
+        ) if all(isinstance(one, ast.Constant) for one in (*start, *(k.value for k in keywords))):
+            return name
+    return None
 
 
 def _read(
     block: Sequence[ast.stmt], guards: Names, bound: Names, into: list[_Statement], first: set[str]
 ) -> Names:
     """Returns the names that are surely bound after the block. Inner loops are taken to run."""
+    # By a test that comes twice, as `if mixup:` may: what it reads, and what each branch has bound.
+    tested: dict[str, tuple[Names, list[Names]]] = {}
     for statement in block:
-        heads = [_describe(node, guards) for node in _heads(statement)]
+        begin, heads = len(into), [_describe(node, guards) for node in _heads(statement)]
         for head in heads:
             into.append(head)
             first |= head.reads - bound
             bound |= head.binds
         decides = not isinstance(statement, ast.Try)
         inner = guards | _union(head.reads for head in heads if decides)
-        ends = [_read(one, inner, bound, into, first) for one in _blocks(statement)]
+        blocks, test = _blocks(statement), _plain_test(statement)
+        before = tested[test][1] if test in tested else [bound] * len(blocks)
+        ends = [
+            _read(one, inner, bound | known, into, first)
+            for one, known in zip(blocks, before, strict=True)
+        ]
+        tested |= {test: (heads[0].reads, ends)} if test else {}
+        changed = _union(one.changes for one in into[begin:])
+        tested = {text: one for text, one in tested.items() if not one[0] & changed}
         if isinstance(statement, ast.If | ast.Match):
             bound = frozenset.intersection(*ends)
         elif ends:
             bound = ends[0]
     return bound
+
+
+def _plain_test(statement: ast.stmt) -> str:
+    """The condition of an `if`, unless a call in it could give another answer next time."""
+    is_plain = isinstance(statement, ast.If) and not _calls(statement.test)
+    return ast.dump(_heads(statement)[0]) if is_plain else ""
 
 
 def _heads(statement: ast.stmt) -> list[ast.AST]:
@@ -230,6 +275,11 @@ def _involves(one: _Statement, trained: Names) -> Names:
     found = _shared_calls(one.node, trained)
     leaves = isinstance(one.node, ast.Break | ast.Continue | ast.Return)
     return found | one.guards if found or leaves else found
+
+
+def _copies(one: _Statement, trained: Names) -> bool:
+    """Such as the best weights so far, which the script may only save, after the loop."""
+    return any(_called(c) in _COPIES and _names(c, ast.Load) & trained for c in _calls(one.node))
 
 
 def _shared_calls(node: ast.AST, names: Names) -> Names:

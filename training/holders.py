@@ -1,7 +1,7 @@
 """Places in which a script keeps values, each of which can tell what has changed in it."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from operator import is_
 from types import CellType, CodeType
@@ -24,6 +24,8 @@ _MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 
 class Holder:
     """Values by key. `first` are those that the script's set-up left there."""
+
+    by_rank = False  # the script may change it on some ranks only, as with the best score so far
 
     def __init__(self, path: str, role: Role, always: Iterable[str] = ()) -> None:
         self.path, self.role = path, role
@@ -55,6 +57,12 @@ class Holder:
         for key in now.keys() | values.keys():
             if now.get(key, ABSENT) is not values.get(key, ABSENT):
                 self.write(key, values.get(key, ABSENT))
+
+    def rewind(self) -> None:
+        """Numbers, flags and text become what set-up left."""
+        for key in self.changes():
+            if type(first := self.first.get(key, ABSENT)) in SCALARS:
+                self.write(key, first)
 
     def _glance(self) -> list[Any]:
         """Objects that stay the same while nothing changes. It is taken in every step."""
@@ -93,6 +101,28 @@ class Entries(Holder):
             self._entries.pop(key, None)
         else:
             self._entries[key] = value
+
+
+class Fields(MutableMapping[str, Any]):
+    """These attributes of something whose `vars` cannot be written: a class, or one with slots."""
+
+    def __init__(self, owner: Any, names: Iterable[str]) -> None:
+        self._owner, self._names = owner, list(names)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if hasattr(self._owner, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class Attributes(Holder):
@@ -191,6 +221,8 @@ class Cells(Holder):
 
 class Variable(Holder):
     """One of the running function's own, which the loop carries from step to step."""
+
+    by_rank = True
 
     def __init__(self, code: CodeType, name: str, role: Role) -> None:
         self._code, self._name = code, name

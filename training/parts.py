@@ -100,6 +100,9 @@ class Parts:
         for owner, one in self._others.items():
             for name, parameter in one.named_parameters() if isinstance(one, nn.Module) else ():
                 self._names.setdefault(id(parameter), f"{owner}.{name}")
+        for parameter in self._parameters():  # one in no module, such as a learned temperature
+            if (path := search.paths.get(id(parameter), "")) in search.contents.tensors:
+                self._names.setdefault(id(parameter), f"{FOUND}{path}")
         self._sharded_state: set[str] | None = None
         self._parameter_names()  # refuses one that has none
         self._all_names = search.paths | self._names
@@ -323,8 +326,8 @@ class Parts:
             return [self._names[id(parameter)] for parameter in self._parameters()]
         except KeyError:
             raise BadInput(
-                "run.steps: the optimizer has a parameter that is not in `model`, so it would be "
-                "neither reduced nor saved. Put it in the model, and build the optimizer last."
+                "run.steps: the optimizer has a parameter that is not in `model` and that the loop "
+                "does not use. Put it in the model, and build the optimizer last."
             ) from None
 
     def _optimizer_state(self) -> dict[str, Any]:

@@ -132,6 +132,10 @@ class Run:
         )
         return recording.steps_of(self._loop, self._place)
 
+    def _rewind(self) -> None:
+        if self._loop:
+            self._loop.parts.unlisted.rewind()
+
     def evaluate(
         self,
         dataset: Any,

@@ -8,7 +8,15 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from types import CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -17,6 +25,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
 from regrow.core.dataflow import Role
@@ -50,6 +59,7 @@ class Search:
         self.paths: dict[int, str] = {}
         self.weights: set[str] = set()  # tensors that every rank must have alike
         self.takes_parts = True
+        self._in_the_loop = False  # what is found now is not part of a listed object
         self._visited: dict[int, tuple[Role, Any]] = {}
         self._variables: dict[tuple[CodeType, str], Holder] = {}
         self._listed = {id(one) for one in listed.values()}
@@ -73,6 +83,7 @@ class Search:
 
     def look_at_the_loop(self) -> None:
         """From within a call that the script has made. A second look adds what is new."""
+        self._in_the_loop = True
         for frame in scopes.loop_frames():
             self._look_at(frame)
         self.contents.settle()
@@ -104,6 +115,11 @@ class Search:
             roles = flow.roles(trained, optimizers)
             for source in flow.iterators(trained, optimizers):
                 _refuse_iterator(source, values)
+            if flow.counter_drives(trained, optimizers):
+                raise BadInput(
+                    f"run.steps: the training depends on `{flow.counter}`, which enumerate counts "
+                    "from the start again after a fault. Use step.number, which counts from 1."
+                )
             # Other functions can read these, out of the analysis's sight.
             shared = values.keys() - (set(code.co_varnames) - set(code.co_cellvars))
             carried = flow.assigned & (flow.read_first | shared | (flow.read_after & values.keys()))
@@ -183,7 +199,9 @@ class Search:
         if not is_container:
             self._is_new(value, path)
         if role > Role.USED:
-            self.holders += _holders_of(value, inside, path, role)
+            for holder in _holders_of(value, inside, path, role):
+                holder.by_rank = self._in_the_loop and not _is_settings(value)
+                self.holders.append(holder)
         # An object's attributes are many, and the analysis cannot tell which of them drive.
         role = role if is_container else min(role, Role.INVOLVED)
         is_data = is_container and not weights and len(inside) > _MOST_SEARCHED
@@ -304,10 +322,36 @@ def _inside(value: Any) -> dict[Any, Any] | None:
         return {"function": value.func, **dict(enumerate(value.args)), **value.keywords}
     if isinstance(value, FunctionType):
         return _seen_by(value)
-    if isinstance(value, type | DataLoader):
+    if isinstance(value, type | ModuleType):
+        return _constants(value)
+    if isinstance(value, DataLoader) or not _is_open(type(value)):
         return None
-    attributes = getattr(value, "__dict__", None) if _is_open(type(value)) else None
-    return dict(attributes) if type(attributes) is dict else None
+    if type(attributes := getattr(value, "__dict__", None)) is dict:
+        return dict(attributes)
+    slots = [
+        name
+        for kind in type(value).__mro__
+        for name, one in vars(kind).items()
+        if isinstance(one, MemberDescriptorType)
+    ]
+    return dict(holders.Fields(value, slots)) or None
+
+
+def _constants(owner: type | ModuleType) -> dict[Any, Any] | None:
+    """Of the script's `class CFG` or `import config`."""
+    module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
+    file = vars(module).get("__file__") if module else None
+    if not file or scopes.is_library(file):
+        return None
+    found = vars(owner).items()
+    return {key: one for key, one in found if type(one) in SCALARS and key[:1] != "_"} or None
+
+
+def _is_settings(value: Any) -> bool:
+    """Nearly every loop names such an object, and few change it. It is not worth an exchange."""
+    kind = type(value)
+    is_shared = issubclass(kind, type | ModuleType | argparse.Namespace)
+    return is_shared or kind.__name__.endswith(("Config", "Options", "Args", "Arguments"))
 
 
 def _seen_by(function: FunctionType) -> dict[Any, Any] | None:
@@ -334,7 +378,9 @@ def _holders_of(value: Any, inside: dict[Any, Any], path: str, role: Role) -> li
         return [holders.Entries(path, role, value)]
     if type(value) in (*DICTS, *SEQUENCES):
         return [holders.Items(path, role, value)]
-    return [holders.Entries(path, Role.INVOLVED, vars(value))]
+    is_plain = type(getattr(value, "__dict__", None)) is dict and not isinstance(value, ModuleType)
+    entries = vars(value) if is_plain else holders.Fields(value, inside)
+    return [holders.Entries(path, Role.INVOLVED, entries)]
 
 
 def _cells(function: FunctionType) -> dict[str, Any]:
@@ -389,7 +435,7 @@ def _refuse_remaking(name: str, callees: list[str], values: Mapping[str, Any]) -
     for callee in callees:
         kind = _resolve(callee, values)
         kind = kind if isinstance(kind, type) else type(values.get(name))
-        if issubclass(kind, Optimizer | LRScheduler):
+        if issubclass(kind, Optimizer | LRScheduler | AveragedModel):
             raise made_in_the_loop(name, kind)
 
 

@@ -23,7 +23,16 @@ from regrow.core.dataflow import Role
 from regrow.core.errors import BadInput
 from regrow.training import numbers, shards, transfer
 from regrow.training.encoding import Tensors, decode, describe, encode
-from regrow.training.holders import ABSENT, MOST_ITEMS, SCALARS, Attributes, Holder, Variable
+from regrow.training.holders import (
+    ABSENT,
+    MOST_ITEMS,
+    SCALARS,
+    Attributes,
+    Cells,
+    Entries,
+    Holder,
+    Variable,
+)
 from regrow.training.search import DICTS, GENERATORS, SEQUENCES, Search, made_in_the_loop
 from regrow.training.settings import carried_over
 from regrow.training.snapshot import FOUND
@@ -33,6 +42,8 @@ Saved = dict[str, dict[str, Any]]
 
 _EXCHANGE_TAG = 0x52640000
 _MOST_INLINE_BYTES = 2**16
+# Of a value that does not drive the training: room for a score, and not for weights or a history.
+_MOST_SCORE_BYTES = 2**6
 # Beyond this, a list that does not drive the training is taken for a log.
 _MOST_NUMBERS = 4096
 _STATEFUL = (nn.Module, Optimizer, LRScheduler)
@@ -46,13 +57,14 @@ class _Unsavable(Exception):
 
 
 class Unlisted:
-    """Generators and driving variables may differ by rank, so the ranks tell one another theirs."""
+    """Generators and the loop's variables may differ by rank, so the ranks tell one another."""
 
     def __init__(self, search: Search) -> None:
         self.search = search
         self.exchanges: bool | None = None  # on any rank. None until the ranks have agreed
         self.compares = False
         self._of_ranks: list[Saved] = []  # one for all, if they are the same
+        self._digest: int | None = None  # of this rank's, at the last exchange
         self._first: dict[str, Any] = {}  # by name, from the run's first entry
         self._pending: tuple[Saved, Tensors, bool] | None = None
         self._alike: dict[str, torch.Tensor] = {}
@@ -82,22 +94,34 @@ class Unlisted:
         self.exchanges, self.compares = (any(column) for column in zip(*told, strict=True))
 
     def exchange(self) -> None:
-        """A collective, at the end of a step. The values travel only if they differ."""
+        """A collective, at the end of a step. The values travel only if they differ and are new."""
         own = self._private()
         digest = int(_digest(own), 16)
         contents = self.search.contents
         groups = sorted(contents.sharded - contents.kept)
-        cells = [0 if dist.get_rank() else digest, digest, *map(contents.has_changed, groups)]
-        row = torch.tensor(cells, device="cpu")
-        of_rank_zero, total, *votes = transfer.tree_sum(row, _EXCHANGE_TAG).tolist()
+        is_new, self._digest = digest != self._digest, digest
+        cells = [0 if dist.get_rank() else digest, digest, is_new]
+        row = torch.tensor([*cells, *map(contents.has_changed, groups)], device="cpu")
+        of_rank_zero, total, news, *votes = transfer.tree_sum(row, _EXCHANGE_TAG).tolist()
         contents.kept |= {group for group, vote in zip(groups, votes, strict=True) if vote}
         same = total == of_rank_zero * dist.get_world_size()
-        self._of_ranks = [own] if same else transfer.from_all(own)
+        if news:
+            self._of_ranks = [own] if same else transfer.from_all(own)
 
     def leave(self) -> None:
-        """At a `break`, where no collective can be counted on."""
-        if self.exchanges and len(self._of_ranks) <= 1:
-            self._of_ranks = [self._private()]
+        """At a `break`, where no collective can be counted on. What was alike is taken to be."""
+        if not self.exchanges:
+            return
+        own, ranks = self._private(), self._of_ranks or [{}]
+        apart = {p for one in ranks for p in one if any(o.get(p) != one[p] for o in ranks)}
+        alike = {path: one for path, one in own.items() if path not in apart}
+        self._of_ranks = [alike | {p: one[p] for p in apart & one.keys()} for one in ranks]
+
+    def rewind(self) -> None:
+        """Module-level objects outlive an entry, and must not keep what a lost step did to them."""
+        for holder in self.search.holders:
+            if isinstance(holder, Entries | Cells):
+                holder.rewind()
 
     def unlike(self) -> str | None:
         """A collective. Names saved weights that differ by rank, and so would go with one."""
@@ -199,8 +223,15 @@ class Unlisted:
         return said
 
     def _private(self) -> Saved:
-        small = [h for h in self.search.holders if _is_private(h) and not _has_large(h)]
-        return self._changes(small, None) | self._generator_states()
+        private = list(filter(_is_private, self.search.holders))
+        large = list(filter(_has_large, private))
+        saved = self._changes([one for one in private if one not in large], None)
+        for holder in large:  # such as the best score, beside a history
+            for key, value in holder.changes().items():
+                if type(value) in (int, float) and type(key) in SCALARS:
+                    entry = self._entry(holder, key, value, None)
+                    saved.setdefault(_place(holder), {})[repr(key)] = entry
+        return saved | self._generator_states()
 
     def _generator_states(self) -> Saved:
         return {
@@ -340,7 +371,7 @@ def _place(holder: Holder | str) -> str:
 
 
 def _is_private(holder: Holder) -> bool:
-    return holder.role == Role.DRIVING
+    return holder.role == Role.DRIVING or holder.by_rank
 
 
 def _has_large(holder: Holder) -> bool:
@@ -348,8 +379,12 @@ def _has_large(holder: Holder) -> bool:
     values = [one for one in holder.changes().values() if type(one) not in SCALARS]
     if any(isinstance(one, nn.Module) for one in values):
         return True
+    most = _MOST_INLINE_BYTES if holder.role == Role.DRIVING else _MOST_SCORE_BYTES
+    containers = [one for one in values if type(one) in (*DICTS, *SEQUENCES)]
+    if holder.role < Role.DRIVING and sum(map(len, containers)) > MOST_ITEMS // 8:
+        return True
     found = [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
-    return any(map(shards.is_sharded, found)) or sum(t.nbytes for t in found) > _MOST_INLINE_BYTES
+    return any(map(shards.is_sharded, found)) or sum(t.nbytes for t in found) > most
 
 
 def _own_of(of_ranks: list[Saved], rank: int) -> Saved:

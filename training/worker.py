@@ -202,6 +202,9 @@ class Worker:
             if request.code:
                 raise
             self._result = request  # carried out once every rank has returned
+        except BaseException:
+            run._rewind()
+            raise
 
     def _report(self, error: BaseException, host: SupervisedHost) -> None:
         if host.group.aborted:

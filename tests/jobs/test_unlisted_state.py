@@ -99,3 +99,39 @@ def test_an_unlisted_average_of_sharded_weights_comes_through_a_lost_node(bare_s
     subprocess.run([sys.executable, "script.py"], cwd=bare_site.folder, check=True)
     assert fired.exists()
     assert_same(torch.load(f"{fired}-2.pt"), torch.load(f"{fired}-1.pt"), exact=False)
+
+
+CUTS_ITS_RATE = """
+import argparse, os, torch, regrow
+
+args = argparse.Namespace(lr=0.1)
+
+@regrow.resilient
+def train(run):
+    torch.manual_seed(0)
+    model, scale = torch.nn.Linear(4, 1), torch.nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([*model.parameters(), scale])
+    data = run.data(torch.randn(16, 4), global_batch=8, micro_batch=4)
+    for step in run.steps(9, data=data, model=model, optimizer=optimizer):
+        if step.number == 5:
+            args.lr /= 10
+        optimizer.param_groups[0]["lr"] = args.lr
+        for x in step.micro_batches():
+            step.backward((scale * model(x) - 1).square().mean())
+        if (run.rank, step.number) == (1, 5) and not os.path.exists(FIRED):
+            open(FIRED, "w").close()
+            os.killpg(0, 9)
+        optimizer.step()
+    if run.rank == 0:
+        torch.save([model.state_dict(), scale, args.lr], f"{FIRED}-{run.world_size}.pt")
+
+train()
+"""
+
+
+def test_a_step_that_is_made_again_changes_a_module_level_object_once(bare_site):
+    fired = bare_site.folder / "fired"
+    unattended.run(bare_site.script(f"FIRED = {str(fired)!r}{CUTS_ITS_RATE}", nodes=2, spares=1))
+    subprocess.run([sys.executable, "script.py"], cwd=bare_site.folder, check=True)
+    assert fired.exists()
+    assert_same(torch.load(f"{fired}-2.pt"), torch.load(f"{fired}-1.pt"))

@@ -92,12 +92,38 @@ def averages_on_rank_zero(run):
             ema.update_parameters(model)
 
 
+class Best:
+    def __init__(self):
+        self.score, self.history = 9, [0] * 50
+
+    def offer(self, score, model):
+        self.history.append(score)
+        if score < self.score:
+            self.score, self.bias = score, model[0].bias[0].item()
+
+
+def keeps_the_best_on_rank_zero(run):
+    model, optimizer, given = basics(run)
+    lowest, saved, best = 9, [], Best()
+    for step in run.steps(8, **given):
+        learn(step, model, optimizer)
+        if run.rank == 0:
+            best.offer(score := abs(step.number - 2), model)
+            if score < lowest:
+                lowest, saved = score, model.state_dict()["0.bias"].tolist()
+    return lowest, saved, best.score, getattr(best, "bias", 0)
+
+
 def check_on_two_ranks():
     dist.init_process_group("gloo")
     heads = [state_after(draws_by_rank, 3)]
     dist.broadcast_object_list(heads, 0)
     healed, calm = enter(draws_by_rank, Keeping(Held(heads[0]))), enter(draws_by_rank, Host())
     torch.testing.assert_close(healed, calm, rtol=0, atol=0)
+    heads = [state_after(keeps_the_best_on_rank_zero, 3)]
+    dist.broadcast_object_list(heads, 1)
+    healed = enter(keeps_the_best_on_rank_zero, Keeping(Held(heads[0])))
+    assert healed == enter(keeps_the_best_on_rank_zero, Host())
     with pytest.raises(BadInput, match=r"`ema\..*differs between the ranks"):
         enter(averages_on_rank_zero, Keeping(fail_after=4))
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """A function is entered again with the state of its last step, as after a fault or in a new run."""
 
 import copy
+import dataclasses
 import itertools
 import json
 import random
@@ -156,7 +157,48 @@ def keeps_attributes(run):
     return Trainer(run).fit(run)
 
 
+def learns_a_temperature(run):
+    model, _, given = basics(run)
+    scale = nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([*model.parameters(), scale], 0.1)
+    for step in run.steps(8, **given | {"optimizer": optimizer}):
+        learn(step, lambda x: model(x) * scale, optimizer)
+    return model.state_dict(), scale
+
+
+def returns_its_best_weights(run):
+    model, optimizer, given = basics(run)
+    best = None
+    for step in run.steps(8, **given):
+        learn(step, model, optimizer)
+        if step.number == 2:
+            best = {name: one.clone() for name, one in model.state_dict().items()}
+    return best
+
+
+@dataclasses.dataclass(slots=True)
+class Seen:
+    samples: int = 0
+
+
+def changes_a_class_and_slots(run):
+    class Settings:
+        lr = 0.1
+
+    model, optimizer, given = basics(run)
+    seen = Seen()
+    for step in run.steps(8, **given):
+        Settings.lr *= 0.9
+        seen.samples += 8
+        optimizer.param_groups[0]["lr"] = Settings.lr / seen.samples
+        learn(step, model, optimizer)
+    return model.state_dict()
+
+
 SCRIPTS = [
+    learns_a_temperature,
+    returns_its_best_weights,
+    changes_a_class_and_slots,
     changes_the_model,
     adds_groups,
     trains_a_head,
@@ -200,6 +242,47 @@ def test_what_is_harmless_or_unchanged_is_neither_refused_nor_saved():
     assert (saved["changes"], saved["ranks"]) == ({}, [])
 
 
+@pytest.mark.usefixtures("_group")
+def test_a_batch_under_one_condition_twice_and_a_count_for_the_log_are_no_state():
+    def script(run, mixup):
+        model, optimizer, given = basics(run)
+        for at, step in enumerate(run.steps(8, **given)):
+            for x in step.micro_batches():
+                if mixup:
+                    other = x.flip(0)
+                loss = model(x).square().mean()
+                if mixup:
+                    loss = loss + model(other).mean()
+                step.backward(loss)
+            optimizer.step()
+            if at % 2:
+                loss = model(SAMPLES).mean()
+                print(loss, len(optimizer.state_dict()))
+
+    saved = state_after(script, 3, mixup=True).head.parts["script"]
+    assert (saved["changes"], saved["ranks"]) == ({}, [])
+
+
+def warms_up_by_enumerate(run):
+    model, optimizer, given = basics(run)
+    for at, step in enumerate(run.steps(8, **given)):
+        lr = 0.01 * (at + 1)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        learn(step, model, optimizer)
+
+
+def begins_to_average(run):
+    model, optimizer, given = basics(run)
+    average = None
+    for step in run.steps(8, **given):
+        learn(step, model, optimizer)
+        if step.number == 7:
+            average = torch.optim.swa_utils.AveragedModel(model)
+        if average:
+            average.update_parameters(model)
+
+
 def draws_rates(run):
     model, optimizer, given = basics(run)
     rates = (0.1 / number for number in itertools.count(1))
@@ -222,7 +305,13 @@ def remakes_its_schedule(run):
 
 @pytest.mark.usefixtures("_group")
 @pytest.mark.parametrize(
-    ("script", "said"), [(draws_rates, r"next\(rates\)"), (remakes_its_schedule, "`schedule`")]
+    ("script", "said"),
+    [
+        (draws_rates, r"next\(rates\)"),
+        (remakes_its_schedule, "`schedule`"),
+        (warms_up_by_enumerate, "`at`"),
+        (begins_to_average, "`average`"),
+    ],
 )
 def test_what_cannot_be_restored_is_refused_by_name_before_a_step(script, said):
     with pytest.raises(BadInput, match=said):
