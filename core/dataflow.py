@@ -68,7 +68,8 @@ class Flow:
         trained, optimizers = self._with_views(trained), self._with_views(optimizers)
         driving = self._sources(_union(_drives(one, trained, optimizers) for one in self.body))
         involved = self._sources(_union(_involves(s, trained) for s in (*self.body, *self.after)))
-        involved |= _union(one.changes for one in self.body if _copies(one, trained))
+        copies = _union(one.changes for one in self.body if _copies(one, trained))
+        involved |= copies & self.read_after
         roles = dict.fromkeys(self.used, Role.USED)
         roles |= dict.fromkeys(involved & self.used, Role.INVOLVED)
         return roles | dict.fromkeys(driving, Role.DRIVING)

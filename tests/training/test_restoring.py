@@ -224,6 +224,7 @@ def test_what_is_harmless_or_unchanged_is_neither_refused_nor_saved():
     def script(run):
         model, optimizer, given = basics(run)
         teacher, held_out = nn.Linear(4, 4).eval(), itertools.cycle(SAMPLES.split(4))
+        last = {}
         losses, running, began, bar = [], 0.0, time.monotonic(), tqdm(disable=True)
         for step in run.steps(8, **given):
             for x in step.micro_batches():
@@ -235,6 +236,7 @@ def test_what_is_harmless_or_unchanged_is_neither_refused_nor_saved():
             loss = model(x).mean()
             losses.append(loss.item())
             bar.update()
+            last["model"] = model.state_dict()
             print(running, time.monotonic() - began, optimizer.param_groups[0]["lr"])
             began = time.monotonic()
 
