@@ -100,9 +100,9 @@ class Parts:
         for owner, one in self._others.items():
             for name, parameter in one.named_parameters() if isinstance(one, nn.Module) else ():
                 self._names.setdefault(id(parameter), f"{owner}.{name}")
-        for parameter in self._parameters():  # one in no module, such as a learned temperature
-            if (path := search.paths.get(id(parameter), "")) in search.contents.tensors:
-                self._names.setdefault(id(parameter), f"{FOUND}{path}")
+        for bare in self._parameters():  # one in no module, such as a learned temperature
+            if (path := search.paths.get(id(bare), "")) in search.contents.tensors:
+                self._names.setdefault(id(bare), f"{FOUND}{path}")
         self._sharded_state: set[str] | None = None
         self._parameter_names()  # refuses one that has none
         self._all_names = search.paths | self._names
