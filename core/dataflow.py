@@ -4,6 +4,7 @@ The answer errs towards too many, as a variable that is restored in vain does no
 """
 
 import ast
+import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import IntEnum
@@ -21,6 +22,7 @@ _VIEWS |= {
     for noun in ("parameters", "buffers", "modules", "children")
 }
 _COPIES = {"state_dict", "deepcopy"}
+_HOOKS = re.compile(r"register_(forward_|full_backward_|backward_)?(pre_)?hook")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -106,6 +108,31 @@ class Flow:
             for one in self.body
             if isinstance(one.node, ast.Assign) and isinstance(one.node.value, ast.Call)
             if one.binds == {name}
+        ]
+
+    def hooked(self, trained: Set[str]) -> list[str]:
+        """What gets a hook that the loop never removes."""
+        calls = [
+            c for one in self.body if not isinstance(one.node, _SCOPES) for c in _calls(one.node)
+        ]
+        if any("remove" in _called(call) for call in calls):
+            return []
+        return [
+            ast.unparse(call.func.value)
+            for one in self.body
+            if isinstance(one.node, ast.Expr) and isinstance(call := one.node.value, ast.Call)
+            if isinstance(call.func, ast.Attribute) and _HOOKS.fullmatch(call.func.attr)
+            if _roots(call.func) & self._with_views(trained)
+        ]
+
+    def installed(self) -> list[tuple[str, str]]:
+        """Each attribute or item that gets the result of a call, and what is called."""
+        return [
+            (ast.unparse(target), ast.unparse(one.node.value.func))
+            for one in self.body
+            if isinstance(one.node, ast.Assign) and isinstance(one.node.value, ast.Call)
+            for target in one.node.targets
+            if isinstance(target, ast.Attribute | ast.Subscript)
         ]
 
     def _reaches_training(self, at: int, trained: Names, optimizers: Names) -> bool:

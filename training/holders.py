@@ -18,8 +18,9 @@ ABSENT: Any = object()
 SCALARS = (bool, int, float, str, type(None))
 # A longer container is taken for data, and only its length is looked at.
 MOST_ITEMS = 256
+LAYER = "_modules."
 _SAMPLES = 256
-_MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
+MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 
 
 class Holder:
@@ -126,7 +127,7 @@ class Fields(MutableMapping[str, Any]):
 
 
 class Attributes(Holder):
-    """A module's plain attributes and non-persistent buffers."""
+    """A module's plain attributes, non-persistent buffers and submodules."""
 
     def __init__(self, path: str, module: nn.Module) -> None:
         self._module = module
@@ -137,13 +138,18 @@ class Attributes(Holder):
         found = {
             key: one
             for key, one in vars(module).items()
-            if key not in _MODULE_INTERNALS and not key.startswith("__")
+            if key not in MODULE_INTERNALS and not key.startswith("__")
         }
+        found |= {f"{LAYER}{key}": one for key, one in module._modules.items()}
         buffers = module._non_persistent_buffers_set & module._buffers.keys()
         return found | {f"_buffers.{key}": module._buffers[key] for key in sorted(buffers)}
 
     def write(self, key: Any, value: Any) -> None:
-        if value is ABSENT:
+        if key.startswith(LAYER) and value is ABSENT:
+            self._module._modules.pop(key.removeprefix(LAYER), None)
+        elif key.startswith(LAYER):
+            self._module._modules[key.removeprefix(LAYER)] = value
+        elif value is ABSENT:
             vars(self._module).pop(key, None)
         elif key.startswith("_buffers."):
             self._module.register_buffer(key.removeprefix("_buffers."), value, persistent=False)
@@ -151,7 +157,11 @@ class Attributes(Holder):
             vars(self._module)[key] = value
 
     def _glance(self) -> list[Any]:
-        return [*vars(self._module).values(), *self._module._buffers.values()]
+        module = self._module
+        return [*vars(module).values(), *module._buffers.values(), *module._modules.values()]
+
+    def name(self, key: Any) -> str:
+        return super().name(key.removeprefix(LAYER))
 
 
 class Trainable(Holder):

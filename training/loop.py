@@ -236,6 +236,7 @@ class Loop:
                 "all of its batches in every step."
             )
         if self.host.keeps_state:
+            self.parts.unlisted.hooks.require_unchanged()
             self._confirm_gradients()
             # Captured first, so that state which cannot be saved keeps the step from counting.
             snapshot = self._capture(step.number)

@@ -4,6 +4,7 @@ import argparse
 import dis
 import functools
 import random
+import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,14 +29,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
-from regrow.core.dataflow import Role
+from regrow.core.dataflow import Flow, Role
 from regrow.core.errors import BadInput
-from regrow.training import holders, scopes, shards, zero
+from regrow.training import holders, hooks, scopes, shards, zero
 from regrow.training.holders import MOST_ITEMS, SCALARS, Holder
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 DICTS = (dict, OrderedDict, defaultdict, Counter)
 SEQUENCES = (list, tuple, deque, set)
+_WITH_WEIGHTS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _DEEPEST = 6
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")
 # More tensors than these in one container are taken for samples, unless they are like the model's.
@@ -115,6 +117,7 @@ class Search:
             roles = flow.roles(trained, optimizers)
             for source in flow.iterators(trained, optimizers):
                 _refuse_iterator(source, values)
+            _refuse_additions(flow, trained, values)
             if flow.counter_drives(trained, optimizers):
                 raise BadInput(
                     f"run.steps: the training depends on `{flow.counter}`, which enumerate counts "
@@ -437,6 +440,17 @@ def _refuse_remaking(name: str, callees: list[str], values: Mapping[str, Any]) -
         kind = kind if isinstance(kind, type) else type(values.get(name))
         if issubclass(kind, Optimizer | LRScheduler | AveragedModel):
             raise made_in_the_loop(name, kind)
+
+
+def _refuse_additions(flow: Flow, trained: set[str], values: Mapping[str, Any]) -> None:
+    """Now, and not at the step that adds a hook or a layer with weights."""
+    for name in flow.hooked(trained):
+        raise hooks.changed_in_the_loop(name)
+    for target, callee in flow.installed():
+        kind = _resolve(callee, values)
+        has_weights = isinstance(kind, type) and issubclass(kind, _WITH_WEIGHTS)
+        if has_weights and isinstance(values.get(re.split(r"\W", target)[0]), nn.Module):
+            raise made_in_the_loop(target, kind)
 
 
 def made_in_the_loop(name: str, kind: type) -> BadInput:

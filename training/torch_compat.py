@@ -20,6 +20,7 @@ _PRIVATE = {
         "torch:_lazy_clone",
         "torch:_C._is_cow_tensor",
         "torch:_C._current_graph_task_id",
+        "torch:Tensor._backward_hooks",
         "torch:Tensor._version",
         "torch.autograd:Variable._execution_engine.queue_callback",
         "torch.distributed:ProcessGroup._get_backend",
@@ -47,7 +48,10 @@ _PRIVATE = {
         "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
     ),
 }
-_OF_A_MODULE = ("_buffers", "_modules", "_non_persistent_buffers_set")
+_OF_A_MODULE = (
+    *("_buffers", "_modules", "_parameters", "_non_persistent_buffers_set"),
+    *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
+)
 
 
 @functools.cache

@@ -21,10 +21,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regrow.core.dataflow import Role
 from regrow.core.errors import BadInput
-from regrow.training import numbers, shards, transfer
+from regrow.training import numbers, remaking, shards, transfer
 from regrow.training.encoding import Tensors, decode, describe, encode
 from regrow.training.holders import (
     ABSENT,
+    LAYER,
     MOST_ITEMS,
     SCALARS,
     Attributes,
@@ -33,6 +34,7 @@ from regrow.training.holders import (
     Holder,
     Variable,
 )
+from regrow.training.hooks import Hooks
 from regrow.training.search import DICTS, GENERATORS, SEQUENCES, Search, made_in_the_loop
 from regrow.training.settings import carried_over
 from regrow.training.snapshot import FOUND
@@ -69,6 +71,7 @@ class Unlisted:
         self._pending: tuple[Saved, Tensors, bool] | None = None
         self._alike: dict[str, torch.Tensor] = {}
         self._captures = 0
+        self.hooks = Hooks({})
         self._since: dict[tuple[int, Any], int] = {}  # the capture that first saw a change
 
     def start_alike(self) -> None:
@@ -215,6 +218,7 @@ class Unlisted:
         (late, held, new_run), self._pending = self._pending or ({}, {}, False), None
         self.expect({"changes": late})
         said = self._put(late, held, new_run=new_run)
+        self.hooks = Hooks(self.search.objects)
         for path, one in self.search.objects.items():
             # As it was made, it set the restored optimizer's rate back.
             if isinstance(one, LRScheduler) and f"Entries {path}" in late:
@@ -270,6 +274,8 @@ class Unlisted:
         entry: dict[str, Any] = {"key": encode(key, name, None)}
         if type(first := holder.first.get(key, ABSENT)) in SCALARS:
             entry["first"] = self._first.get(name, encode(first, name, None))
+        if isinstance(holder, Attributes) and key.startswith(LAYER) and value is not first:
+            _refuse_other_weights(name, first, value, known=id(value) in search.paths)
         if value is ABSENT:
             return entry
         if type(value) in SCALARS:
@@ -289,6 +295,10 @@ class Unlisted:
             trains = [one.requires_grad for one in value.parameters()]
             entry["copy"] = [[one.training for one in value.modules()], trains]
             value = dict(value.state_dict())
+        elif value is not first and (parts := remaking.take_apart(value)):
+            entry["made"], value = parts
+            if _holds_much(value) and (tensors is None or holder.role < Role.DRIVING):
+                raise _Unsavable
         if not _is_worth_saving(value, holder.role, search):
             raise _Unsavable
         packed = _pack(value, name, tensors)
@@ -351,6 +361,8 @@ class Unlisted:
         if "uses" in entry:
             device = "cuda" if entry["cuda"] and torch.cuda.is_available() else "cpu"
             value = tree_map_only(torch.Tensor, lambda one: one.to(device, copy=True), value)
+        if "made" in entry:
+            return remaking.make(entry["made"], value)
         if "copy" not in entry:
             return value
         module = copy.deepcopy(self.search.model)
@@ -437,8 +449,26 @@ def _is_copy(module: nn.Module, model: nn.Module) -> bool:
     return shapes[0] == shapes[1] and not any(map(shards.is_sharded, model.parameters()))
 
 
+def _holds_much(attributes: dict[str, Any]) -> bool:
+    found = [one for one in tree_leaves(attributes) if isinstance(one, torch.Tensor)]
+    return sum(one.nbytes for one in found) > _MOST_INLINE_BYTES
+
+
+def _refuse_other_weights(name: str, first: Any, value: Any, *, known: bool) -> None:
+    """The saved model would not fit the one that set-up makes, or its optimizer would not."""
+    was, now = (list(m.state_dict()) if isinstance(m, nn.Module) else [] for m in (first, value))
+    if was != now or (now and not known):
+        raise made_in_the_loop(name, type(first if value is ABSENT else value))
+
+
 def _refuse_if_stateful(holder: Holder, key: Any, value: Any) -> None:
-    if not isinstance(value, _STATEFUL) or value is holder.first.get(key):
+    if value is (first := holder.first.get(key)):
+        return
+    is_layer = isinstance(holder, Attributes) and key.startswith(LAYER)
+    replaces = callable(first) and callable(value) and holder.role == Role.DRIVING
+    if is_layer or replaces:
+        raise made_in_the_loop(holder.name(key), type(value))
+    if not isinstance(value, _STATEFUL):
         return
     if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
         return

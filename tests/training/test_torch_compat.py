@@ -14,6 +14,7 @@ NOT_REQUIRED = {
     *("_current_frames", "_exit", "_asdict", "_fields", "_replace", "_no_split_modules"),
     *("_getframe", "_rand", "_attn_implementation", "_metadata", "_distributed_c10d"),
     *("_fsdp_param_group", "_overlap_with_ddp"),  # looked up inside `torch_compat.required`
+    "_rewind",  # Regrow's own
 }
 
 

@@ -1,0 +1,88 @@
+"""What a loop replaces, draws or keeps by rank is restored, or refused by name."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from harness import assert_same
+from reentry import CPU, Fault, Keeping, basics, enter, learn, state_after
+from regrow.core.errors import BadInput
+from regrow.training.group import start_unsupervised
+from regrow.training.host import Host
+from regrow.training.starts import Held
+
+
+@pytest.fixture
+def _group():
+    start_unsupervised(CPU)
+    yield
+    dist.destroy_process_group()
+
+
+def replaces(run, make):
+    model, optimizer, given = basics(run)
+    criterion = nn.MSELoss()
+    for step in run.steps(8, **given):
+        if step.number == 2:
+            criterion = make()
+            model[2] = nn.LeakyReLU(0.3)
+        for x in step.micro_batches():
+            step.backward(criterion(model(x), x))
+        optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.usefixtures("_group")
+@pytest.mark.parametrize("make", [lambda: nn.HuberLoss(delta=0.1), lambda: nn.functional.l1_loss])
+def test_a_replaced_loss_and_layer_come_through_two_recoveries(make):
+    second = Keeping(Held(state_after(replaces, 3, make=make)), fail_after=5)
+    with pytest.raises(Fault):
+        enter(replaces, second, make=make)
+    healed = enter(replaces, Keeping(Held(copy.deepcopy(second.kept))), make=make)
+    assert_same(healed, enter(replaces, Host(), make=make))
+
+
+def adds_a_hook(run):
+    model, optimizer, given = basics(run)
+    for step in run.steps(8, **given):
+        if step.number == 7:
+            model[0].register_forward_hook(lambda *call: call[2] * 2)
+        learn(step, model, optimizer)
+
+
+def adds_a_layer(run):
+    model, optimizer, given = basics(run)
+    for step in run.steps(8, **given):
+        if step.number == 7:
+            model[2] = nn.Linear(4, 4)
+        learn(step, model, optimizer)
+
+
+def changes_in_a_helper(run, change):
+    model, optimizer, given = basics(run)
+    for step in run.steps(8, **given):
+        learn(step, model, optimizer)
+        change(model)
+
+
+@pytest.mark.usefixtures("_group")
+@pytest.mark.parametrize(
+    ("script", "options", "said"),
+    [
+        (adds_a_hook, {}, r"hook of `model\[0\]`"),
+        (adds_a_layer, {}, r"`model\[2\]` \(Linear\)"),
+        (changes_in_a_helper, {"change": lambda m: m.append(nn.Linear(4, 4))}, "`model.3`"),
+        (
+            changes_in_a_helper,
+            {"change": lambda m: m[0].bias.register_hook(lambda g: -g)},
+            "0.bias",
+        ),
+        (replaces, {"make": lambda: lambda a, b: torch.dist(a, b)}, "`criterion`"),
+    ],
+)
+def test_what_cannot_be_made_again_is_refused_by_name(script, options, said):
+    with pytest.raises(BadInput, match=said):
+        enter(script, Keeping(fail_after=2), **options)

@@ -1,0 +1,64 @@
+"""Describes a function or a simple object that the loop has put in place, to make it again.
+
+Only torch's layers and losses and the script's own definitions can be named, and no constructor
+runs, so a checkpoint cannot have other code called.
+"""
+
+import sys
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from regrow.core.errors import BadInput
+from regrow.training import scopes
+from regrow.training.holders import MODULE_INTERNALS
+
+_FUNCTIONS = (FunctionType, BuiltinFunctionType)
+
+
+def take_apart(value: Any) -> tuple[list[str], dict[str, Any]] | None:
+    """Where its definition is, and what it holds. None if that would not give it back."""
+    made_by: Any = value if isinstance(value, _FUNCTIONS) else type(value)
+    name = getattr(made_by, "__name__", "")
+    modules = (made_by.__module__, "torch.nn.functional")
+    if not (found := [one for one in modules if _definition(one, name) is made_by]):
+        return None
+    if made_by is value:
+        return [found[0], name], {}
+    if not isinstance(value, nn.Module):
+        is_plain = made_by.__mro__[-2].__module__ == found[0] and made_by.__new__ is object.__new__
+        return ([found[0], name], vars(value)) if is_plain and hasattr(value, "__dict__") else None
+    if value._parameters or value._modules or value._forward_hooks or value._forward_pre_hooks:
+        return None
+    own = {key: one for key, one in vars(value).items() if key not in MODULE_INTERNALS}
+    return [found[0], name], own | {"_buffers": dict(value._buffers)}
+
+
+def make(place: list[str], attributes: dict[str, Any]) -> Any:
+    if (made_by := _definition(*place)) is None:
+        raise BadInput(
+            f"The saved loop had begun to use `{place[1]}`, which {place[0]} no longer defines. "
+            "Put it back, or start anew with --fresh."
+        )
+    if isinstance(made_by, _FUNCTIONS):
+        return made_by
+    value = object.__new__(made_by)
+    if isinstance(value, torch.nn.Module):
+        nn.Module.__init__(value)
+    vars(value).update(attributes)
+    return value
+
+
+def _definition(module_name: str, name: str) -> Any:
+    if (module := sys.modules.get(module_name)) is None:
+        return None
+    found, file = vars(module).get(name), vars(module).get("__file__")
+    if module_name == "torch.nn.functional":
+        return found if isinstance(found, _FUNCTIONS) else None
+    is_own = file and not scopes.is_library(file)
+    if not (is_own or module_name.startswith("torch.nn.modules.")):
+        return None
+    is_defined = isinstance(found, type | FunctionType) and found.__module__ == module_name
+    return found if is_defined else None
