@@ -87,6 +87,27 @@ class Flow:
             if self._reaches_training(at, trained, optimizers)
         ]
 
+    def feeding_calls(self, trained: Set[str], optimizers: Set[str]) -> list[ast.Call]:
+        """Those whose result drives the training, or is returned. Saving a model drives nothing."""
+        body = [s for s in self.body if not any("save" in _called(c) for c in _calls(s.node))]
+        flow = Flow(body, [], self.read_first)
+        trained, optimizers = self._with_views(trained), self._with_views(optimizers)
+        return [
+            call
+            for at, one in enumerate(body)
+            if not isinstance(one.node, _SCOPES) and (calls := _calls(one.node))
+            if flow._reaches_training(at, trained, optimizers) or flow._is_returned(at)
+            for call in calls
+        ]
+
+    def _is_returned(self, at: int) -> bool:
+        derived = self.body[at].changes
+        for one in self.body[at + 1 :]:
+            if isinstance(one.node, ast.Return) and one.reads & derived:
+                return True
+            derived = derived | one.changes if one.reads & derived else derived
+        return isinstance(self.body[at].node, ast.Return)
+
     def counter_drives(self, trained: Set[str], optimizers: Set[str]) -> bool:
         """Strictly, as a script is refused for it: not if it only decides when to log or save."""
         if self.counter is None or self.counter in self.assigned:
@@ -165,8 +186,7 @@ def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
     functions = [
         one
         for one in ast.walk(module)
-        if isinstance(one, ast.FunctionDef)
-        and (one.decorator_list[0].lineno if one.decorator_list else one.lineno) == first_line
+        if isinstance(one, ast.FunctionDef) and _first_line(one) == first_line
     ]
     if not functions:
         return None
@@ -190,6 +210,26 @@ def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
     rest = [one for one in own if one.lineno > (loop.end_lineno or 0) and not _blocks(one)]
     _read(rest, frozenset(), frozenset(), after, set())
     return Flow(body, after, frozenset(read_first), _counter(loop))
+
+
+def read_function(module: ast.Module, first_line: int) -> Flow | None:
+    """Of the whole body of a function that the loop calls."""
+    for one in ast.walk(module):
+        if isinstance(one, ast.Lambda) and one.lineno == first_line:
+            block: list[ast.stmt] = [ast.Return(one.body)]
+        elif isinstance(one, ast.FunctionDef) and _first_line(one) == first_line:
+            block = one.body
+        else:
+            continue
+        body: list[_Statement] = []
+        read_first: set[str] = set()
+        _read(block, frozenset(), frozenset(), body, read_first)
+        return Flow(body, [], frozenset(read_first))
+    return None
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return function.decorator_list[0].lineno if function.decorator_list else function.lineno
 
 
 def _counter(loop: ast.For | ast.While) -> str | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from regrow.core.dataflow import Flow, read_flow
+from regrow.core.dataflow import Flow, read_flow, read_function
 
 _OWN = str(Path(__file__).parent)
 _STANDARD = sysconfig.get_path("stdlib")
@@ -45,6 +45,21 @@ def flow_of(frame: FrameType) -> Flow | None:
     code = frame.f_code
     source = "".join(linecache.getlines(code.co_filename, frame.f_globals))
     return _flow(source, code.co_firstlineno, frame.f_lineno)
+
+
+@functools.lru_cache(maxsize=1024)
+def flow_in(code: CodeType) -> Flow | None:
+    """Of one of the script's own functions."""
+    module = None if is_library(code.co_filename) else _parsed(code.co_filename)
+    return read_function(module, code.co_firstlineno) if module else None
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(filename: str) -> ast.Module | None:
+    try:
+        return ast.parse("".join(linecache.getlines(filename)))
+    except SyntaxError:  # the file is no longer what runs
+        return None
 
 
 def has_source(frame: FrameType) -> bool:

@@ -1,8 +1,10 @@
 """Looks through the model and the loop's variables for state that `run.steps` was not given."""
 
 import argparse
+import ast
 import dis
 import functools
+import inspect
 import random
 import re
 import sys
@@ -38,7 +40,7 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 DICTS = (dict, OrderedDict, defaultdict, Counter)
 SEQUENCES = (list, tuple, deque, set)
 _WITH_WEIGHTS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_DEEPEST = 6
+_DEEPEST, _DEEPEST_CALL = 6, 3
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")
 # More tensors than these in one container are taken for samples, unless they are like the model's.
 _MOST_SEARCHED = 16
@@ -117,6 +119,7 @@ class Search:
             roles = flow.roles(trained, optimizers)
             for source in flow.iterators(trained, optimizers):
                 _refuse_iterator(source, values)
+            _refuse_iterators_in_helpers(flow, values)
             _refuse_additions(flow, trained, values)
             if flow.counter_drives(trained, optimizers):
                 raise BadInput(
@@ -430,7 +433,17 @@ def _leads_to(value: Any, depth: int = 0) -> set[type]:
 
 def _resolve(source: str, values: Mapping[str, Any]) -> Any:
     root, *attributes = source.split(".")
-    return functools.reduce(lambda one, key: getattr(one, key, None), attributes, values.get(root))
+    return functools.reduce(_attribute, attributes, values.get(root))
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """A property is not run: a meter's mean, say, divides by zero before the first step."""
+    is_computed = isinstance(getattr(type(owner), name, None), property | functools.cached_property)
+    return (
+        None
+        if is_computed and name not in getattr(owner, "__dict__", ())
+        else getattr(owner, name, None)
+    )
 
 
 def _refuse_remaking(name: str, callees: list[str], values: Mapping[str, Any]) -> None:
@@ -459,6 +472,28 @@ def made_in_the_loop(name: str, kind: type) -> BadInput:
         "step, so it could not be restored after a fault. Make it before run.steps, and let the "
         "loop choose when to use it."
     )
+
+
+def _refuse_iterators_in_helpers(flow: Flow, values: Mapping[str, Any], depth: int = 0) -> None:
+    kinds = {name: _leads_to(one) for name, one in values.items()}
+    trained = {name for name, found in kinds.items() if found}
+    for call in flow.feeding_calls(trained, {n for n in trained if Optimizer in kinds[n]}):
+        callee, given = ast.unparse(call.func), [ast.unparse(one) for one in call.args]
+        if callee == "next" and given and depth:
+            _refuse_iterator(given[0], values)
+        function, arguments = _resolve(callee, values), [_resolve(one, values) for one in given]
+        if isinstance(function, MethodType):
+            arguments.insert(0, function.__self__)
+            function = function.__func__
+        if not isinstance(function, FunctionType) or depth >= _DEEPEST_CALL:
+            continue
+        function = inspect.unwrap(function)
+        if isinstance(function, FunctionType) and (inner := scopes.flow_in(function.__code__)):
+            seen = (_seen_by(function) or {}) | dict(
+                zip(function.__code__.co_varnames, arguments, strict=False)
+            )
+            seen |= {one.arg: _resolve(ast.unparse(one.value), values) for one in call.keywords}
+            _refuse_iterators_in_helpers(inner, seen, depth + 1)
 
 
 def _refuse_iterator(source: str, values: Mapping[str, Any]) -> None:

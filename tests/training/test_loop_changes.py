@@ -1,6 +1,7 @@
 """What a loop replaces, draws or keeps by rank is restored, or refused by name."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from harness import assert_same
-from reentry import CPU, Fault, Keeping, basics, enter, learn, state_after
+from reentry import CPU, SAMPLES, Fault, Keeping, basics, enter, learn, state_after
 from regrow.core.errors import BadInput
 from regrow.training.group import start_unsupervised
 from regrow.training.host import Host
@@ -86,3 +87,36 @@ def changes_in_a_helper(run, change):
 def test_what_cannot_be_made_again_is_refused_by_name(script, options, said):
     with pytest.raises(BadInput, match=said):
         enter(script, Keeping(fail_after=2), **options)
+
+
+def draws_in_a_helper(run):
+    model, optimizer, given = basics(run)
+    extra = itertools.cycle(SAMPLES.split(4))
+
+    def draw():
+        batch = next(extra)
+        return batch * 2
+
+    for step in run.steps(2, **given):
+        learn(step, model, optimizer, draw())
+
+
+def validates_in_a_helper(run, path):
+    model, optimizer, given = basics(run)
+    held_out = itertools.cycle(SAMPLES.split(4))
+
+    def validate():
+        return model(next(held_out)).mean().item()
+
+    for step in run.steps(2, **given):
+        learn(step, model, optimizer)
+        if (score := validate()) < 99:
+            torch.save([score, optimizer.state_dict()], path)
+
+
+@pytest.mark.usefixtures("_group")
+def test_an_iterator_in_a_helper_is_refused_only_if_it_feeds_the_training(tmp_path):
+    with pytest.raises(BadInput, match=r"next\(extra\)"):
+        enter(draws_in_a_helper, Keeping(fail_after=1))
+    enter(validates_in_a_helper, Keeping(), path=tmp_path / "best.pt")
+    assert (tmp_path / "best.pt").exists()
