@@ -100,6 +100,23 @@ class Flow:
             for call in calls
         ]
 
+    def attributes(self, owner: str) -> tuple[Names, Names]:
+        """Of a method's `self`: those whose earlier value it returns, and those that it changes."""
+        returned: set[str] = set()
+        changed: set[str] = set()
+        assigned: set[str] = set()
+        for at, one in enumerate(self.body):
+            own = [n for n in ast.walk(one.node) if _attribute(n, owner)]
+            stored = {
+                _attribute(n, owner) for n in own if isinstance(getattr(n, "ctx", 0), ast.Store)
+            }
+            read = {_attribute(n, owner) for n in own if isinstance(getattr(n, "ctx", 0), ast.Load)}
+            read |= stored if isinstance(one.node, ast.AugAssign) else set()
+            returned |= read - assigned if self._is_returned(at) else set()
+            changed |= stored | _filled(one.node, owner)
+            assigned |= set() if one.guards else stored
+        return frozenset(returned), frozenset(changed)
+
     def _is_returned(self, at: int) -> bool:
         derived = self.body[at].changes
         for one in self.body[at + 1 :]:
@@ -370,6 +387,24 @@ def _stored_into(node: ast.AST) -> Names:
         for one in ast.walk(node)
         if isinstance(one, ast.Attribute | ast.Subscript) and isinstance(one.ctx, ast.Store)
     )
+
+
+def _attribute(node: ast.AST, owner: str) -> str:
+    match node:
+        case ast.Attribute(value=ast.Name(id=name), attr=attribute) if name == owner:
+            return attribute
+    return ""
+
+
+def _filled(node: ast.AST, owner: str) -> set[str]:
+    found = set()
+    for one in ast.walk(node):
+        match one:
+            case ast.Subscript(value=held, ctx=ast.Store()):
+                found.add(_attribute(held, owner))
+            case ast.Attribute(value=held, attr="append" | "appendleft" | "extend" | "insert"):
+                found.add(_attribute(held, owner))
+    return found - {""}
 
 
 def _roots(node: ast.AST) -> Names:

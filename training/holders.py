@@ -104,6 +104,10 @@ class Entries(Holder):
             self._entries[key] = value
 
 
+class Carried(Entries):
+    """The attributes that an object's methods change, and compute their results from."""
+
+
 class Fields(MutableMapping[str, Any]):
     """These attributes of something whose `vars` cannot be written: a class, or one with slots."""
 

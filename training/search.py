@@ -208,6 +208,8 @@ class Search:
             for holder in _holders_of(value, inside, path, role):
                 holder.by_rank = self._in_the_loop and not _is_settings(value)
                 self.holders.append(holder)
+        if role == Role.DRIVING and not is_container:
+            self._visit_carried(value, path, depth)
         # An object's attributes are many, and the analysis cannot tell which of them drive.
         role = role if is_container else min(role, Role.INVOLVED)
         is_data = is_container and not weights and len(inside) > _MOST_SEARCHED
@@ -243,6 +245,7 @@ class Search:
         for name, parameter in parameters.items():
             self._visit_tensor(parameter, f"{path}.{name}", Role.INVOLVED, path)
         found: list[Holder] = []
+        owners: list[tuple[nn.Module, str]] = []
         for name, module in root.named_modules():
             own = plain_name(f"{path}.{name}.").rstrip(".")
             if _is_wrapper(module):
@@ -255,10 +258,29 @@ class Search:
             elif self._is_new(module, own):
                 found.append(holders.Attributes(own, module))
                 self._visit_buffers(module, own, path)
+                found[-1].by_rank = bool(_carried_by(module))
+                owners.append((module, own))
         self.holders += found
+        for module, own in owners:
+            self._visit_carried(module, own, depth)
         for holder in found:
             for key, one in holder.first.items():
                 self._visit(one, holder.name(key), Role.INVOLVED, depth + 1)
+
+    def _visit_carried(self, owner: Any, path: str, depth: int) -> None:
+        """A running mean or a pool of samples. A cache is mostly a dict, a buffer or None."""
+        own = getattr(owner, "__dict__", {})
+        names = [
+            name
+            for name in sorted(_carried_by(owner))
+            if type(one := own.get(name)) in (float, list, deque, torch.Tensor)
+            if not isinstance(one, torch.Tensor) or one.dim() < 2
+        ]
+        if names:
+            self.holders.append(holders.Carried(path, Role.DRIVING, own, only=names))
+        for name in names:
+            if type(own[name]) in (list, deque):
+                self._visit(own[name], f"{path}.{name}", Role.DRIVING, depth + 1)
 
     def _visit_buffers(self, module: nn.Module, path: str, group: str) -> None:
         for key, buffer in module._buffers.items():
@@ -387,6 +409,26 @@ def _holders_of(value: Any, inside: dict[Any, Any], path: str, role: Role) -> li
     is_plain = type(getattr(value, "__dict__", None)) is dict and not isinstance(value, ModuleType)
     entries = vars(value) if is_plain else holders.Fields(value, inside)
     return [holders.Entries(path, Role.INVOLVED, entries)]
+
+
+def _carried_by(owner: Any) -> frozenset[str]:
+    kind: Any = type(owner)
+    return _carried_in(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _carried_in(kind: Any) -> frozenset[str]:
+    """The attributes that the script's methods change after `__init__`, and that reach a result."""
+    returned, changed = set[str](), set[str]()
+    for name, method in (pair for base in kind.__mro__ for pair in vars(base).items()):
+        if name == "__init__" or not isinstance(method, FunctionType):
+            continue
+        code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+        trains = {"steps", "micro_batches"} & set(code.co_names)  # what it returns is a log
+        if code.co_argcount and not trains and (flow := scopes.flow_in(code)):
+            results, changes = flow.attributes(code.co_varnames[0])
+            returned, changed = returned | results, changed | changes
+    return frozenset(returned & changed)
 
 
 def _cells(function: FunctionType) -> dict[str, Any]:

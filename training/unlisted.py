@@ -29,6 +29,7 @@ from regrow.training.holders import (
     MOST_ITEMS,
     SCALARS,
     Attributes,
+    Carried,
     Cells,
     Entries,
     Holder,
@@ -92,7 +93,9 @@ class Unlisted:
         search = self.search
         private = bool(search.generators or search.contents.sharded)
         private |= any(map(_is_private, search.holders))
-        weights = bool(search.weights) or any(isinstance(h, Variable) for h in search.holders)
+        weights = bool(search.weights) or any(
+            isinstance(one, Variable | Carried) for one in search.holders
+        )
         told = transfer.from_all([private, weights])
         self.exchanges, self.compares = (any(column) for column in zip(*told, strict=True))
 

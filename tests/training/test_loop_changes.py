@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from harness import assert_same
+import by_rank
+from harness import assert_same, on_ranks
 from reentry import CPU, SAMPLES, Fault, Keeping, basics, enter, learn, state_after
 from regrow.core.errors import BadInput
 from regrow.training.group import start_unsupervised
@@ -120,3 +121,7 @@ def test_an_iterator_in_a_helper_is_refused_only_if_it_feeds_the_training(tmp_pa
         enter(draws_in_a_helper, Keeping(fail_after=1))
     enter(validates_in_a_helper, Keeping(), path=tmp_path / "best.pt")
     assert (tmp_path / "best.pt").exists()
+
+
+def test_what_differs_by_rank_comes_back_to_its_rank_or_is_refused():
+    on_ranks(2, by_rank.check)
