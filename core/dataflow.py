@@ -48,6 +48,7 @@ class Flow:
     counter: str | None = (
         None  # of an `enumerate` around the steps, which starts anew at each entry
     )
+    on_some_ranks: Set[ast.AST] = frozenset()
 
     @property
     def used(self) -> Names:
@@ -163,6 +164,17 @@ class Flow:
             if _roots(call.func) & self._with_views(trained)
         ]
 
+    def copied_on_some_ranks(self, trained: Set[str]) -> list[str]:
+        """Names that keep a copy of the weights, and that only a test of the rank lets it bind."""
+        trained = self._with_views(trained)
+        copies = _union(
+            one.binds
+            for one in self.body
+            if _copies(one, trained) and {"deepcopy", "clone"} & set(map(_called, _calls(one.node)))
+        )
+        everywhere = _union(one.binds for one in self.body if one.node not in self.on_some_ranks)
+        return sorted((copies & self.read_after) - everywhere)
+
     def installed(self) -> list[tuple[str, str]]:
         """Each attribute or item that gets the result of a call, and what is called."""
         return [
@@ -226,7 +238,28 @@ def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
     _read(loop.body, frozenset(), drawn, body, read_first)
     rest = [one for one in own if one.lineno > (loop.end_lineno or 0) and not _blocks(one)]
     _read(rest, frozenset(), frozenset(), after, set())
-    return Flow(body, after, frozenset(read_first), _counter(loop))
+    return Flow(body, after, frozenset(read_first), _counter(loop), _on_some_ranks(own))
+
+
+def _on_some_ranks(statements: Sequence[ast.stmt]) -> set[ast.AST]:
+    """Those under `if run.rank == 0`, or under a flag that was set to that."""
+    flags: set[str] = set()
+    found: set[ast.AST] = set()
+    for one in statements:
+        if isinstance(one, ast.Assign) and _picks_a_rank(one.value, flags):
+            flags |= _names(one, ast.Store)
+        if isinstance(one, ast.If) and _picks_a_rank(one.test, flags):
+            found.update(_own_statements(one.body))
+    return found
+
+
+def _picks_a_rank(test: ast.expr, flags: Set[str]) -> bool:
+    match test:
+        case ast.BoolOp(op=ast.And(), values=values):
+            return any(_picks_a_rank(one, flags) for one in values)
+        case ast.Compare(left=left, ops=[ast.Eq()], comparators=[ast.Constant()]):
+            return ast.unparse(left).rpartition(".")[2] in ("rank", "get_rank()")
+    return isinstance(test, ast.Name) and test.id in flags
 
 
 def read_function(module: ast.Module, first_line: int) -> Flow | None:

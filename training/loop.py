@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from regrow.core.errors import BadInput
 from regrow.core.messages import Progress
@@ -133,6 +134,12 @@ class Loop:
     def _begin_watching(self) -> None:
         unlisted = self.parts.unlisted
         self._tell(unlisted.begin())
+        can_be_lost = self.host.keeps_state and dist.get_world_size() > 1
+        for name in unlisted.search.on_some_ranks if can_be_lost and self._may_refuse else ():
+            raise BadInput(
+                f"run.steps: `{name}` is a copy of the weights that only one rank keeps, so it "
+                "would be lost with that rank. Keep it on every rank, or save it to a file."
+            )
         if self.host.keeps_state and unlisted.exchanges is None:
             with self.host.collective():
                 unlisted.agree()
@@ -142,12 +149,12 @@ class Loop:
         if not (self.parts.unlisted.compares and made and made & (made + 1) == 0):
             return
         with self.host.collective():
-            name = self.parts.unlisted.unlike()
+            name, is_meant = self.parts.unlisted.unlike()
         self.host.lap("waiting")
         if name is None or self._warned:
             return
         problem = f"`{name}` differs between the ranks, so it would be lost with one of them"
-        if self._may_refuse and made <= _FIRST_STEPS:
+        if self._may_refuse and (made <= _FIRST_STEPS or is_meant):
             raise BadInput(f"run.steps: {problem}. Keep it, and update it, on every rank alike.")
         self._warned = True
         self.host.notice(problem)

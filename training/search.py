@@ -62,6 +62,7 @@ class Search:
         self.objects: dict[str, Any] = {}  # what a variable may be set to, by path
         self.paths: dict[int, str] = {}
         self.weights: set[str] = set()  # tensors that every rank must have alike
+        self.on_some_ranks: list[str] = []  # copies of the weights, as the source shows
         self.takes_parts = True
         self._in_the_loop = False  # what is found now is not part of a listed object
         self._visited: dict[int, tuple[Role, Any]] = {}
@@ -120,6 +121,7 @@ class Search:
             for source in flow.iterators(trained, optimizers):
                 _refuse_iterator(source, values)
             _refuse_iterators_in_helpers(flow, values)
+            self.on_some_ranks += flow.copied_on_some_ranks(trained)
             _refuse_additions(flow, trained, values)
             if flow.counter_drives(trained, optimizers):
                 raise BadInput(

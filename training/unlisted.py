@@ -129,15 +129,22 @@ class Unlisted:
             if isinstance(holder, Entries | Cells):
                 holder.rewind()
 
-    def unlike(self) -> str | None:
-        """A collective. Names saved weights that differ by rank, and so would go with one."""
+    def unlike(self) -> tuple[str | None, bool]:
+        """A collective. Names saved weights that differ by rank, and so would go with one.
+
+        It also says whether the script means them to: a rank has none, or they are a pool's.
+        """
         own = {
             name: "" if shards.is_sharded(one) else numbers.checksum([one])
             for name, one in self._alike.items()
         }
         told = transfer.from_all(own)
         names = {name for one in told for name in one}
-        return min((n for n in names if len({one.get(n) for one in told}) > 1), default=None)
+        if lacking := [name for name in names if any(name not in one for one in told)]:
+            return min(lacking), True
+        name = min((n for n in names if len({one[n] for one in told}) > 1), default=None)
+        pools = [h.name(k) for h in self.search.holders if isinstance(h, Carried) for k in h.first]
+        return name, any(f"{name}.".startswith(f"{pool}.") for pool in pools)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Loops that keep something different on each rank."""
 
+import copy
 import random
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from reentry import Keeping, basics, enter, state_after
+from reentry import Keeping, basics, enter, learn, state_after
 from regrow.core.errors import BadInput
 from regrow.training.host import Host
 from regrow.training.starts import Held
@@ -43,6 +44,26 @@ def keeps_its_own(run, copies=1):
     return model.state_dict()
 
 
+def keeps_the_best_on_rank_zero(run):
+    model, optimizer, given = basics(run)
+    best = None
+    for step in run.steps(8, **given):
+        learn(step, model, optimizer)
+        if run.rank == 0 and step.number == 6:
+            best = copy.deepcopy(model.state_dict())
+    return best
+
+
+def keeps_the_best_where_told(run, keeps):
+    model, optimizer, given = basics(run)
+    best = None
+    for step in run.steps(8, **given):
+        learn(step, model, optimizer)
+        if keeps and step.number == 6:
+            best = copy.deepcopy(model.state_dict())
+    return best
+
+
 def check():
     dist.init_process_group("gloo")
     heads = [state_after(keeps_its_own, 3)]
@@ -51,4 +72,11 @@ def check():
     torch.testing.assert_close(healed, calm, rtol=0, atol=0)
     with pytest.raises(BadInput, match=r"`pool\.images.*differs between the ranks"):
         enter(keeps_its_own, Keeping(fail_after=2), copies=2000)
+    with pytest.raises(BadInput, match=r"`pool\.images.*differs between the ranks"):
+        enter(keeps_its_own, Keeping(), copies=200)  # too large from step 6 on
+    with pytest.raises(BadInput, match="`best` is a copy of the weights that only one rank"):
+        enter(keeps_the_best_on_rank_zero, Keeping(fail_after=1))
+    with pytest.raises(BadInput, match="`best` differs between the ranks"):
+        enter(keeps_the_best_where_told, Keeping(), keeps=dist.get_rank() == 0)
+    assert enter(keeps_the_best_where_told, Keeping(), keeps=True)
     dist.destroy_process_group()
