@@ -237,6 +237,12 @@ class Loop:
         )
 
     def _end(self, step: Step) -> None:
+        if step._stage == "drawing":
+            raise RuntimeError(
+                f"Step {step.number} ended before step.micro_batches() did. That loop must run "
+                "until it stops by itself, as it reduces the gradients after its last batch. Do "
+                "not break out of it, and put it first in a zip: zip(step.micro_batches(), other)."
+            )
         if step._totals is None:
             raise RuntimeError(
                 f"Step {step.number} ended before step.micro_batches() did. Every rank must draw "
@@ -265,8 +271,10 @@ class Loop:
     def _on_update(self, optimizer: torch.optim.Optimizer, *call: Any) -> closures.Call | None:
         if self._step and self._step._stage == "drawing":
             raise RuntimeError(
-                "optimizer.step() was called inside step.micro_batches(). Call it after that loop, "
-                "when the gradients are those of the whole batch."
+                "optimizer.step() was called inside step.micro_batches(), or after a loop that did "
+                "not run it to its end. Call it after that loop, when the gradients are those of "
+                "the whole batch. A zip stops at its first argument, so write "
+                "zip(step.micro_batches(), other)."
             )
         if (followed := closures.follow(call, self.host, self._before_update)) is None:
             self._before_update(optimizer)

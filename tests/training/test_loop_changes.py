@@ -125,3 +125,18 @@ def test_an_iterator_in_a_helper_is_refused_only_if_it_feeds_the_training(tmp_pa
 
 def test_what_differs_by_rank_comes_back_to_its_rank_or_is_refused():
     on_ranks(2, by_rank.check)
+
+
+@pytest.mark.usefixtures("_group")
+@pytest.mark.parametrize("updates", [True, False])
+def test_a_zip_that_leaves_a_pass_unfinished_is_told_its_fix(updates):
+    def script(run):
+        model, optimizer, given = basics(run)
+        for step in run.steps(2, **given):
+            for old, x in zip([1, 2], step.micro_batches(), strict=False):
+                step.backward(model(x).mean() * old)
+            if updates:
+                optimizer.step()
+
+    with pytest.raises(RuntimeError, match=r"zip\(step.micro_batches\(\), other\)"):
+        enter(script, Host())
