@@ -72,9 +72,11 @@ def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
         raise _Unverified(f"Regrow saw {count(steps, 'step')} of run.steps, and needs {fewest}.")
 
     trial = Trial.disturbed(str(scratch / "disturbed"), steps, resizes=bool(sizes.resized))
-    upsets = f"a lost node in step {trial.lose_in}"
+    upsets = f"a lost node before and after the update of step {trial.lose_in}"
     if sizes.resized:
-        upsets += f" and a resize to {count(sizes.resized, 'node')} after step {trial.resize_after}"
+        upsets += (
+            f", and a resize to {count(sizes.resized, 'node')} after step {trial.resize_after}"
+        )
     _say(f"Running {steps} steps again, through {upsets}.")
     disturbed, state = _run(spec, trial, "disturbed")
 
@@ -118,10 +120,11 @@ def _run(spec: JobSpec, trial: Trial, label: str) -> tuple[list[Record], JobStat
 
 
 def _disturb(folder: JobFolder, place: Path, resized: int | None) -> None:
-    if (place / verification.AWAITS_LOSS).exists() and not (place / verification.LOST).exists():
+    losses = (verification.FIRST_LOSS, verification.SECOND_LOSS)
+    if due := [o for o in losses if (place / o.awaited).exists() and not (place / o.done).exists()]:
         # A job of one node has nowhere else to recover from.
         if (state := _state_of(folder)).checkpoint or state.unsaved:
-            (place / verification.LOST).touch()
+            (place / due[0].done).touch()
             drills.inject(folder, "kill-node", state.members[0])
     elif resized and (place / verification.AWAITS_RESIZE).exists():
         state = _state_of(folder)

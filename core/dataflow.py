@@ -49,6 +49,7 @@ class Flow:
         None  # of an `enumerate` around the steps, which starts anew at each entry
     )
     on_some_ranks: Set[ast.AST] = frozenset()
+    last_line: int | None = None
 
     @property
     def used(self) -> Names:
@@ -238,7 +239,9 @@ def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
     _read(loop.body, frozenset(), drawn, body, read_first)
     rest = [one for one in own if one.lineno > (loop.end_lineno or 0) and not _blocks(one)]
     _read(rest, frozenset(), frozenset(), after, set())
-    return Flow(body, after, frozenset(read_first), _counter(loop), _on_some_ranks(own))
+    return Flow(
+        body, after, frozenset(read_first), _counter(loop), _on_some_ranks(own), loop.end_lineno
+    )
 
 
 def _on_some_ranks(statements: Sequence[ast.stmt]) -> set[ast.AST]:

@@ -14,9 +14,10 @@ from regrow.core.spec import CheckpointSpec, JobSpec
 VARIABLE = "REGROW_VERIFY"  # holds a `Trial`
 FEWEST_STEPS = 4
 STATE = "run.state."
+FOUND = "script."  # before the name of a number that the loop keeps outside `state`
 
-# In a trial's folder. Rank 0 writes all but the last.
-RECORDS, ENDED, AWAITS_LOSS, AWAITS_RESIZE, LOST = "records", "ended", "loss", "resize", "lost"
+# In a trial's folder. Rank 0 writes them.
+RECORDS, ENDED, AWAITS_RESIZE = "records", "ended", "resize"
 
 _MOST_STAND_INS = 2
 _ROUNDING, _COARSE_ROUNDING, _NEAR_ZERO = 1e-3, 5e-2, 1e-6
@@ -25,19 +26,32 @@ _ROUNDING, _COARSE_ROUNDING, _NEAR_ZERO = 1e-3, 5e-2, 1e-6
 _SHARE_OFF = 0.25
 
 
+class Loss(NamedTuple):
+    """Files in a trial's folder: rank 0 waits to be killed, and it has been."""
+
+    awaited: str
+    done: str
+
+
+FIRST_LOSS, SECOND_LOSS = Loss("loss", "lost"), Loss("second-loss", "lost-again")
+
+
 class Trial(Model):
     """One of the two runs. Rank 0 waits before a step that is to be disturbed, however short."""
 
     folder: str
     steps: int
     lose_in: int | None = None
+    lose_after: int | None = None  # that step's update, before the step counts
     resize_after: int | None = None
 
     @classmethod
     def disturbed(cls, folder: str, steps: int, *, resizes: bool) -> "Trial":
         lose_in = steps // 3 + 1
         after = max(lose_in + 1, 2 * steps // 3) if resizes else None
-        return cls(folder=folder, steps=steps, lose_in=lose_in, resize_after=after)
+        return cls(
+            folder=folder, steps=steps, lose_in=lose_in, lose_after=lose_in, resize_after=after
+        )
 
 
 class Summary(Model):
@@ -104,7 +118,7 @@ def job_for(spec: JobSpec, name: str, trial: Trial) -> JobSpec:
         "name": name,
         "env": spec.env | {VARIABLE: trial.model_dump_json()},
         "nodes": sizes.first,
-        "spares": 1 if trial.lose_in else 0,
+        "spares": bool(trial.lose_in) + bool(trial.lose_after),
         "elastic": elastic,
         "provider": LocalSpec(),
         "checkpoints": CheckpointSpec().model_copy(update=snapshots),
@@ -126,7 +140,7 @@ def first_difference(
             continue
         found = dict(_differences(other, record))
         if not record.resumed:  # such as the time at which a step ended
-            varying |= {name for name in found if name.startswith(STATE)}
+            varying |= {name for name in found if name.startswith((STATE, FOUND))}
         if names := [name for name in found if name not in varying]:
             cause = _cause(other, record, names[0], has_scale_config)
             return Difference(record.step, [found[name] for name in names], cause)
@@ -142,6 +156,9 @@ def _differences(calm: Record, other: Record) -> Iterator[tuple[str, str]]:
     limit = max(calm.tolerance, other.tolerance)
     for name in calm.numbers | other.numbers:
         was, now = calm.numbers.get(name), other.numbers.get(name)
+        # Rank 0's own sums follow the size, and a value that is as set-up left it may be absent.
+        if name.startswith(FOUND) and (calm.ranks != other.ranks or was is None or now is None):
+            continue
         if not _is_close(was, now, 0.0 if name.endswith(".lr") else limit):
             shown = [
                 "missing" if one is None else repr(one).removesuffix(".0") for one in (was, now)

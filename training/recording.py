@@ -11,7 +11,7 @@ import torch
 
 from regrow.core import verification
 from regrow.core.verification import Record, Summary, Trial
-from regrow.training import shards
+from regrow.training import scopes, shards
 from regrow.training.encoding import as_bytes, decode
 from regrow.training.exact import ExactReducer
 from regrow.training.group import Place
@@ -39,20 +39,28 @@ class _Recorder:
     def __init__(self, trial: Trial, loop: Loop, place: Place, resumed: bool) -> None:
         self._trial, self._loop, self._place, self._resumed = trial, loop, place, resumed
         self._folder = Path(trial.folder)
+        self._last: Step | None = None
         self._exact = isinstance(loop.reducer, ExactReducer)
         if not self._exact:
             loop.parts.module.register_forward_pre_hook(_note_autocast)
 
     def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
         """A step is over only once the next has been asked for."""
-        last: Step | None = None
+        scopes.before_code_after_the_loop(self._end_at_a_break)
         for step in steps:
-            self._record(last)
+            self._record(self._last)
             if step.number > self._trial.steps:
                 self._end()
             self._await_disturbance(step.number)
-            yield (last := step)
-        self._record(last)
+            self._last = step
+            yield step
+            self._await_loss(step.number, self._trial.lose_after, verification.SECOND_LOSS)
+        self._record(self._last)
+        self._end()
+
+    def _end_at_a_break(self) -> None:
+        if self._last and self._last._stage == "reduced":
+            self._record(self._last)
         self._end()
 
     def _end(self) -> None:
@@ -63,13 +71,16 @@ class _Recorder:
         """The other ranks go on into the step, so a lost node finds them in the middle of it."""
         if self._place.rank != 0:
             return
-        if number == self._trial.lose_in and not (self._folder / verification.LOST).exists():
-            self._wait(verification.AWAITS_LOSS, lambda: False)
+        self._await_loss(number, self._trial.lose_in, verification.FIRST_LOSS)
         if (
             number == self._trial.resize_after
             and not (self._folder / verification.AWAITS_RESIZE).exists()
         ):
             self._wait(verification.AWAITS_RESIZE, self._loop.host.is_asked_to_pause)
+
+    def _await_loss(self, number: int, planned: int | None, loss: verification.Loss) -> None:
+        if self._place.rank == 0 and number == planned and not (self._folder / loss.done).exists():
+            self._wait(loss.awaited, lambda: False)
 
     def _wait(self, sign: str, is_over: Callable[[], bool]) -> None:
         if self._place.rank == 0:
@@ -98,6 +109,7 @@ class _Recorder:
         values |= {n: decode(one, tensors) for n, one in parts.items() if n.startswith("state.")}
         values |= {"loss": step and step.loss}
         values |= {verification.STATE + key: one for key, one in loop.values.live.items()}
+        values |= {verification.FOUND + n: one for n, one in loop.parts.unlisted.numbers().items()}
         coarse = self._place.device.type != "cpu" or any(t.dtype in _HALF for t in tensors.values())
         record = Record(
             step=step.number if step else 0,

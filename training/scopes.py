@@ -2,11 +2,12 @@
 
 import ast
 import ctypes
+import dis
 import functools
 import linecache
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from inspect import CO_GENERATOR
 from pathlib import Path
 from types import CodeType, FrameType
@@ -39,6 +40,24 @@ def loop_frames() -> Iterator[FrameType]:
 def running(code: CodeType) -> FrameType | None:
     """A frame that was kept would keep the steps' generator, which must close when it returns."""
     return next((frame for frame in _stack() if frame.f_code is code), None)
+
+
+def before_code_after_the_loop(action: Callable[[], None]) -> None:
+    """A `break` or a `return` tells the steps' generator nothing, or no more than an error does."""
+    frame = [*loop_frames()][-1]
+    flow = flow_of(frame)
+    last = (flow and flow.last_line) or sys.maxsize
+
+    def follow(frame: FrameType, event: str, _: object) -> Any:
+        operation = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        returns = event == "return" and operation in ("RETURN_VALUE", "RETURN_CONST")
+        is_past = event == "line" and frame.f_lineno > last
+        if (returns or is_past) and sys.exc_info()[1] is handled:
+            action()
+        return follow
+
+    handled, frame.f_trace = sys.exc_info()[1], follow
+    sys.settrace(sys.gettrace() or (lambda *_: None))
 
 
 def flow_of(frame: FrameType) -> Flow | None:

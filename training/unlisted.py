@@ -183,6 +183,15 @@ class Unlisted:
                 }
         return {"changes": saved, "ranks": self._of_ranks, "needs": [self.exchanges, self.compares]}
 
+    def numbers(self) -> dict[str, float]:
+        """This rank's, by name, of those that are saved."""
+        return {
+            holder.name(key): value
+            for holder in self.search.holders
+            for key, value in holder.changes().items()
+            if type(value) in (bool, int, float)
+        }
+
     def expect(self, saved: Mapping[str, Any]) -> None:
         """So that a capture shows how the saved tensors are sharded here."""
         contents, changes = self.search.contents, saved["changes"]

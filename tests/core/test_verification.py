@@ -100,3 +100,14 @@ def test_a_trial_is_local_and_shares_no_place_with_its_job(fields, sizes):
     assert verification.sizes_for(spec) == sizes
     assert (job.provider.kind, job.checkpoints.path, job.metrics.sinks) == ("local", None, [])
     assert JobSpec.model_validate_json(job.model_dump_json()).nodes == sizes[0]
+
+
+@pytest.mark.parametrize(("at", "first"), [(1, None), (3, 3), (5, None)])
+def test_a_found_number_counts_between_the_fault_and_the_resize(at, first):
+    calm = [one.model_copy(update={"numbers": one.numbers | {"script.best": 1}}) for one in run()]
+    disturbed = [
+        one.model_copy(update={"numbers": one.numbers | {"script.best": 1 + (one.step >= at)}})
+        for one in run(at)
+    ]
+    found = first_difference(calm, disturbed)
+    assert (found and found.step) == first

@@ -28,6 +28,8 @@ def train(run, kind):
         for inputs, targets in step.micro_batches():
             step.backward(torch.nn.functional.mse_loss(model(inputs), targets))
         optimizer.step()
+        if kind == "breaks" and step.number == 5:
+            break
     open("published", "w").close()
 
 train(sys.argv[1])
@@ -52,10 +54,10 @@ def test_a_sound_script_agrees_and_its_job_is_left_alone(site):
     for path in own:
         path.parent.mkdir(parents=True)
         path.write_text("the job's own")
-    said, entries = verify(site, "plain", 0, checkpoints={"path": "saved"}, **ELASTIC)
-    assert "The runs agree bit for bit in all 6 steps" in said
-    assert [entry[:2] for entry in entries] == [[2, 0], [2, 0], [2, 2], [1, 4]]
-    assert entries[1][2] != entries[2][2], "rank 0 was not lost"
+    said, entries = verify(site, "breaks", 0, 8, checkpoints={"path": "saved"}, **ELASTIC)
+    assert "The runs agree bit for bit in all 5 steps" in said
+    assert [entry[:2] for entry in entries] == [[2, 0], [2, 0], [2, 1], [2, 1], [1, 3]]
+    assert len({entry[2] for entry in entries[1:4]}) == 3, "rank 0 was not lost twice"
     left = [*(site.home / "jobs").rglob("*"), *Path("saved").absolute().rglob("*")]
     assert {path: path.read_text() for path in left if path.is_file()} == dict.fromkeys(
         own, "the job's own"
@@ -73,7 +75,7 @@ def test_a_rate_that_does_not_survive_a_recovery_is_found(site):
 def test_a_sharded_model_agrees_within_rounding_as_far_as_its_loop_goes(site):
     said, entries = verify(site, "sharded", 0, steps=50, **ELASTIC)
     assert "The runs agree within rounding (0.1%) in all 6 steps" in said
-    assert [entry[0] for entry in entries] == [2, 2, 2, 1]
+    assert [entry[0] for entry in entries] == [2, 2, 2, 2, 1]
 
 
 def test_a_script_with_its_own_loop_is_neither_run_nor_vouched_for(bare_site):
