@@ -4,6 +4,7 @@ The answer errs towards too many, as a variable that is restored in vain does no
 """
 
 import ast
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ _VIEWS |= {
 _COPIES = {"state_dict", "deepcopy"}
 _HOOKS = re.compile(r"register_(forward_|full_backward_|backward_)?(pre_)?hook")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+# Every recovery asks the same questions of the same statements, while the job waits.
+_cached = functools.lru_cache(maxsize=16384)
 
 
 class Role(IntEnum):
@@ -383,6 +387,7 @@ def _describe(node: ast.AST, guards: Names) -> _Statement:
     return _Statement(node, reads, guards, binds, changes)
 
 
+@_cached
 def _drives(one: _Statement, trained: Names, optimizers: Names) -> Names:
     found = _union(_names(c, ast.Load) for c in _calls(one.node) if _called(c) == "backward")
     if _stored_into(one.node) & trained:
@@ -392,12 +397,14 @@ def _drives(one: _Statement, trained: Names, optimizers: Names) -> Names:
     return found | one.guards if found else found
 
 
+@_cached
 def _involves(one: _Statement, trained: Names) -> Names:
     found = _shared_calls(one.node, trained)
     leaves = isinstance(one.node, ast.Break | ast.Continue | ast.Return)
     return found | one.guards if found or leaves else found
 
 
+@_cached
 def _copies(one: _Statement, trained: Names) -> bool:
     """Such as the best weights so far, which the script may only save, after the loop."""
     return any(_called(c) in _COPIES and _names(c, ast.Load) & trained for c in _calls(one.node))
@@ -417,6 +424,7 @@ def _viewed(node: ast.AST) -> Names:
     return _union(map(_viewed, [node.func, *node.args] if _called(node) in _VIEWS else []))
 
 
+@_cached
 def _stored_into(node: ast.AST) -> Names:
     return _union(
         _roots(one)
@@ -449,14 +457,16 @@ def _roots(node: ast.AST) -> Names:
     return frozenset([node.id] if isinstance(node, ast.Name) else [])
 
 
-def _calls(node: ast.AST) -> list[ast.Call]:
-    return [one for one in ast.walk(node) if isinstance(one, ast.Call)]
+@_cached
+def _calls(node: ast.AST) -> tuple[ast.Call, ...]:
+    return tuple(one for one in ast.walk(node) if isinstance(one, ast.Call))
 
 
 def _called(call: ast.Call) -> str:
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
+@_cached
 def _names(node: ast.AST, use: type[ast.expr_context]) -> Names:
     return frozenset(
         one.id for one in ast.walk(node) if isinstance(one, ast.Name) and isinstance(one.ctx, use)
