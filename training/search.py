@@ -526,6 +526,10 @@ def _refuse_iterators_in_helpers(flow: Flow, values: Mapping[str, Any], depth: i
         if callee == "next" and given and depth:
             _refuse_iterator(given[0], values)
         function, arguments = _resolve(callee, values), [_resolve(one, values) for one in given]
+        if callable(function) and not inspect.isroutine(function):
+            function = _attribute(
+                function, "forward" if isinstance(function, nn.Module) else "__call__"
+            )
         if isinstance(function, MethodType):
             arguments.insert(0, function.__self__)
             function = function.__func__

@@ -414,6 +414,8 @@ def _has_large(holder: Holder) -> bool:
     containers = [one for one in values if type(one) in (*DICTS, *SEQUENCES)]
     if holder.role < Role.DRIVING and sum(map(len, containers)) > MOST_ITEMS // 8:
         return True
+    if holder.role == Role.DRIVING:
+        values += [parts[1] for parts in map(remaking.take_apart, values) if parts]
     found = [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
     return any(map(shards.is_sharded, found)) or sum(t.nbytes for t in found) > most
 
@@ -488,6 +490,9 @@ def _refuse_if_stateful(holder: Holder, key: Any, value: Any) -> None:
     if is_layer or replaces:
         raise made_in_the_loop(holder.name(key), type(value))
     if not isinstance(value, _STATEFUL):
+        parts = remaking.take_apart(value) if holder.role == Role.DRIVING else None
+        if parts and any(isinstance(one, _STATEFUL) for one in tree_leaves(parts[1])):
+            raise made_in_the_loop(holder.name(key), type(value))
         return
     if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
         return

@@ -123,6 +123,63 @@ def test_an_iterator_in_a_helper_is_refused_only_if_it_feeds_the_training(tmp_pa
     assert (tmp_path / "best.pt").exists()
 
 
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.noise = itertools.cycle(SAMPLES)
+
+    def forward(self):
+        return next(self.noise)
+
+
+class Shifting:
+    def __init__(self):
+        self.inner = Noisy()
+
+    def __call__(self):
+        return self.inner() * 2
+
+
+@pytest.mark.usefixtures("_group")
+@pytest.mark.parametrize("kind", [Noisy, Shifting])
+def test_an_iterator_in_a_called_object_is_refused(kind):
+    def script(run):
+        model, optimizer, given = basics(run)
+        draw = kind()
+        for step in run.steps(2, **given):
+            learn(step, model, optimizer, draw())
+
+    with pytest.raises(BadInput, match=r"next\(self.noise\)"):
+        enter(script, Keeping(fail_after=1))
+
+
+class Teacher:
+    def __init__(self, held):
+        self.held = held
+
+    def shift(self):
+        return self.held.bias.detach() if isinstance(self.held, nn.Module) else self.held[:4]
+
+
+@pytest.mark.usefixtures("_group")
+@pytest.mark.parametrize("make", [lambda: nn.Linear(4, 4), lambda: torch.rand(2**15)])
+def test_a_replaced_object_with_weights_is_restored_or_refused(make):
+    def script(run):
+        model, optimizer, given = basics(run)
+        teacher = Teacher(make())
+        for step in run.steps(6, **given):
+            if step.number == 2:
+                teacher = Teacher(make())
+            learn(step, model, optimizer, teacher.shift())
+        return model.state_dict()
+
+    if isinstance(make(), nn.Module):
+        with pytest.raises(BadInput, match="`teacher`"):
+            state_after(script, 3)
+    else:
+        assert_same(enter(script, Keeping(Held(state_after(script, 3)))), enter(script, Host()))
+
+
 def test_what_differs_by_rank_comes_back_to_its_rank_or_is_refused():
     on_ranks(2, by_rank.check)
 
