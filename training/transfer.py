@@ -17,6 +17,7 @@ from regrow.training.snapshot import Head, Snapshot
 _SMALL_BYTES = 64 * 2**10
 _BOARD_BYTES = 4 * 2**20
 _FAN_OUT = 8
+_VALUES_TAG = 0x52620000  # far from a script's, and below Regrow's others
 _POLL_SECONDS = 0.05
 _ALIKE = ("model.", "optimizer.")
 
@@ -61,25 +62,23 @@ class Board:
 
 
 def from_rank_zero(value: Any) -> Any:
-    payload = _tensor_of(json.dumps(value))
-    size = torch.tensor([len(payload)])
-    dist.broadcast(size, 0)
-    if dist.get_rank() != 0:
-        payload = torch.empty(int(size), dtype=torch.uint8)
-    dist.broadcast(payload, 0)
-    return json.loads(payload.numpy().tobytes())
+    return from_all(None if dist.get_rank() else value)[0]
 
 
 def from_all(value: Any) -> list[Any]:
-    """Each rank's value, in the order of the ranks."""
-    payload = _tensor_of(json.dumps(value))
-    longest = torch.tensor([len(payload)])
-    dist.all_reduce(longest, dist.ReduceOp.MAX)
-    padded = torch.full([int(longest)], ord(" "), dtype=torch.uint8)
-    padded[: len(payload)] = payload
-    gathered = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
-    dist.all_gather(gathered, padded)
-    return [json.loads(one.numpy().tobytes()) for one in gathered]
+    """Each rank's value, in the order of the ranks.
+
+    Not an all-gather, which would mix with the collectives of a script's thread, as in async_save.
+    """
+    rank, payload = dist.get_rank(), _tensor_of(json.dumps(value))
+    own = torch.zeros(dist.get_world_size(), dtype=torch.int64, device="cpu")
+    own[rank] = len(payload)
+    sizes = tree_sum(own, _VALUES_TAG).tolist()
+    row = torch.zeros(sum(sizes), dtype=torch.uint8, device="cpu")
+    row.narrow(0, sum(sizes[:rank]), len(payload)).copy_(payload)
+    texts = tree_sum(row, _VALUES_TAG).numpy().tobytes()
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [json.loads(texts[start:end]) for start, end in bounds]
 
 
 def tree_sum(row: torch.Tensor, tag: int, group: dist.ProcessGroup | None = None) -> torch.Tensor:

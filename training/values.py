@@ -17,7 +17,7 @@ from regrow.training import transfer
 from regrow.training.encoding import decode, describe, encode
 
 _MAX_CHARACTERS = 2**20
-_STEP_END_TAG = 0x52650000  # far from a script's, and below Regrow's others
+_STEP_END_TAG = 0x52650000  # far from a script's
 
 
 def _update(live: dict[Any, Any], saved: dict[Any, Any], filled: set[int]) -> None:
