@@ -1,4 +1,4 @@
-# Deployments for a Prefect server of your own. See docs/prefect.md.
+# Deployments for a Prefect server of your own. See docs/reference/prefect.md.
 name: regrow
 prefect-version: 3.9.0
 

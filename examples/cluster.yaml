@@ -1,4 +1,4 @@
-# Four nodes on this machine, shared by two teams. docs/scheduling.md lists the keys.
+# Four nodes on this machine, shared by two teams. docs/reference/scheduling.md lists the keys.
 name: shared
 nodes: 4
 provider: local

@@ -1,4 +1,4 @@
-# A HyperPodPyTorchJob, which Regrow runs as it stands. See docs/hyperpod-manifests.md.
+# A HyperPodPyTorchJob, which Regrow runs as it stands. See docs/how-to/hyperpod-manifests.md.
 #   NUM_NODES=2 IMAGE=my-registry/trainer:1 regrow validate examples/hyperpod_job.yaml
 apiVersion: sagemaker.amazonaws.com/v1
 kind: HyperPodPyTorchJob

@@ -14,7 +14,7 @@ recipe:
     sliding_window: 32
     router_aux_loss_coef: 0.01
   tokenizer: bytes
-  data: ../../docs/*.md
+  data: ../../docs/*/*.md
   context: 128
   steps: 300
   global_batch: 16

@@ -10,7 +10,7 @@ recipe:
     num_key_value_heads: 2
     tie_word_embeddings: true
   tokenizer: bytes
-  data: ../../docs/*.md
+  data: ../../docs/*/*.md
   context: 128
   steps: 300
   global_batch: 16

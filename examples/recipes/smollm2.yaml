@@ -1,7 +1,7 @@
 # Fine-tunes a real pretrained model on this project's manual. Two CPU cores are enough.
 recipe:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  data: ../../docs/*.md
+  data: ../../docs/*/*.md
   held_out: 2%
   context: 64
   steps: 40

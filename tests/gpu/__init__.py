@@ -1,1 +1,1 @@
-"""The GPU check. docs/gpu-check.md is its manual."""
+"""The GPU check. docs/how-to/gpu-check.md is its manual."""

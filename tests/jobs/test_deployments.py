@@ -64,7 +64,7 @@ def serve(site):
 
 def in_the_documents(title):
     return re.search(
-        rf"{title}.*?```json\n(.*?)```", (ROOT / "docs/prefect.md").read_text(), re.DOTALL
+        rf"{title}.*?```json\n(.*?)```", (ROOT / "docs/reference/prefect.md").read_text(), re.DOTALL
     )[1]
 
 

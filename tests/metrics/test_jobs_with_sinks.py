@@ -68,7 +68,7 @@ def assert_dashboard_fits(samples):
     (jobs,) = [one["query"] for one in dashboard["templating"]["list"] if one["name"] == "job"]
     name, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", jobs).groups()
     assert [one.labels[label] for one in samples if one.name == name] == ["job"]
-    manual = (ROOT / "docs" / "metrics.md").read_text()
+    manual = (ROOT / "docs/how-to/metrics.md").read_text()
     assert [name for name in shown if f"`{name}`" not in manual] == []
 
 

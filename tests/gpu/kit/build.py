@@ -17,7 +17,7 @@ UNUSED = {"boto3", "matplotlib"}
 # The manual is the text that the recipe trains on.
 SOURCES = [
     *("tests/*.py", "tests/scripts/**/*", "tests/gpu/**/*.py", "benchmarks/*.py"),
-    *("examples/recipes/*", "docs/*.md", "LICENSE"),
+    *("examples/recipes/*", "docs/*/*.md", "LICENSE"),
 ]
 # Left to itself, pip would take wheels that need as new a glibc as this machine's.
 _GLIBC = ["1", "2010", "2014", *(f"_2_{minor}" for minor in range(5, 29))]

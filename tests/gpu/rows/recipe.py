@@ -31,7 +31,7 @@ def heals_and_resizes(bench):
     site, recipe = bench.site, shipped("smollm2") | _ENDLESS
     del recipe["model"]
     recipe["config"] = SMOLLM2 if bench.gpus else SMOLLM2 | _REHEARSED
-    recipe |= {"tokenizer": "bytes", "data": str(ROOT / "docs" / "*.md"), "strategy": "plain"}
+    recipe |= {"tokenizer": "bytes", "data": str(ROOT / "docs/*/*.md"), "strategy": "plain"}
     job = _job(bench, recipe, nodes=2, spares=1, elastic={"min_nodes": 1, **NEVER}).start()
     job.until_training(spares=1)
     site.regrow("fault", "job", "kill-node")
