@@ -90,7 +90,7 @@ def until(job: Controller, condition: Callable[[JobState], object]) -> None:
 
 def is_whole(state: JobState) -> bool:
     spares = sum(map(state.is_warm, state.free_nodes()))
-    settled = not (state.incident or state.having("requested", "joined", "lost"))
+    settled = not (state.incidents.current or state.having("requested", "joined", "lost"))
     return state.phase == "training" and settled and spares == _SPARES
 
 
@@ -118,9 +118,9 @@ def measure(job: Controller, swarm: Swarm, options: argparse.Namespace) -> dict[
         seconds.append(swarm.hear("generation")["time"] - killed)
         until(job, is_whole)
     journal_bytes = (job.folder.journal.stat().st_size - size) // options.faults
-    incidents = job.state.incidents
+    incidents = job.state.incidents.count
     swarm.tell(kill=job.state.members[::4], seconds_apart=_SECONDS_APART)
-    until(job, lambda state: state.incidents > incidents and is_whole(state))
+    until(job, lambda state: state.incidents.count > incidents and is_whole(state))
     status = Path("/proc/self/status").read_text()
     return {
         "cores": cores,

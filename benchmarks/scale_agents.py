@@ -32,11 +32,11 @@ class Swarm:
         self.assigned: set[str] = set()
         self.stepping = False
 
-    def note_assigned(self, node: str, plan: msg.Plan) -> None:
+    def note_assigned(self, node: str, plan: msg.GenerationPlan) -> None:
         if plan.generation > self.generation:
             self.generation, self.assigned = plan.generation, set()
         self.assigned.add(node)
-        if len(self.assigned) == plan.nodes:
+        if len(self.assigned) == plan.rendezvous.nodes:
             print(json.dumps({"generation": plan.generation, "time": time.time()}), flush=True)
             self.stepping = True
 

@@ -44,8 +44,10 @@ class _Drill:
         if live.loss is not None and (not self.losses or live.step >= self.losses[-1][0] + every):
             self.losses.append((live.step, live.loss))
         has_spare = any(role_of(state, node) == "spare" for node in state.nodes.values())
-        calm = state.phase == "training" and not (state.incident or state.is_resizing or state.stop)
-        settled = state.wanted in (None, state.size)
+        calm = state.phase == "training" and not (
+            state.incidents.current or state.is_resizing or state.stop
+        )
+        settled = state.elasticity.requested_size in (None, state.elasticity.size)
         if self._acts and has_spare and calm and settled and live.step >= self._acts[0][0]:
             with contextlib.suppress(BadInput):  # another fault came first, so try again
                 done = self._acts[0][1](job)
@@ -84,7 +86,7 @@ def run_demo(data: Path | None, steps: int) -> NoReturn:
         redone = count(healed.steps_redone or 0, "step")
         view.say(f"Incident {healed.incident}: {cause}.")
         view.say(f"  Healed in {times_of(healed)}; {redone} redone; {healed.reason}.")
-    for number, resized in enumerate(state.resizes, start=1):
+    for number, resized in enumerate(state.elasticity.resizes, start=1):
         view.say(f"Resize {number}: {narrate(resized)}.")
     view.say("", "Training again in one undisturbed process, to compare...")
     try:
@@ -92,7 +94,8 @@ def run_demo(data: Path | None, steps: int) -> NoReturn:
     except KeyboardInterrupt:
         running.leave(running.EXIT_CODES["stopped"])
     healed_digest = (claimed.folder.output / _DIGEST).read_text()
-    upsets = f"{count(len(view.incidents), 'incident')}, {count(len(state.resizes), 'resize')}"
+    resizes = count(len(state.elasticity.resizes), "resize")
+    upsets = f"{count(len(view.incidents), 'incident')}, {resizes}"
     view.say(f"  sha256 {healed_digest}  with {upsets}", f"  sha256 {undisturbed}  undisturbed")
     if healed_digest != undisturbed:
         running.complain("The final weights DIFFER from those of the undisturbed run.")

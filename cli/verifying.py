@@ -87,7 +87,7 @@ def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
         _say(f"The runs DIFFER, first at step {found.step}:", *(f"  {one}" for one in values))
         _say(f"Likely cause: {found.cause}")
         return 1
-    if not (state.incidents and disturbed[-1].resumed):
+    if not (state.incidents.count and disturbed[-1].resumed):
         raise _Unverified("No step followed the loss of the node.")
     if sizes.resized and disturbed[-1].ranks == calm[-1].ranks:
         raise _Unverified("No step followed the resize.")
@@ -123,12 +123,12 @@ def _disturb(folder: JobFolder, place: Path, resized: int | None) -> None:
     losses = (verification.FIRST_LOSS, verification.SECOND_LOSS)
     if due := [o for o in losses if (place / o.awaited).exists() and not (place / o.done).exists()]:
         # A job of one node has nowhere else to recover from.
-        if (state := _state_of(folder)).checkpoint or state.unsaved:
+        if (state := _state_of(folder)).progress.checkpoint or state.progress.failed_save:
             (place / due[0].done).touch()
             drills.inject(folder, "kill-node", state.members[0])
     elif resized and (place / verification.AWAITS_RESIZE).exists():
         state = _state_of(folder)
-        if not (state.wanted or state.closing):
+        if not (state.elasticity.requested_size or state.closing):
             resizing.request(folder, resized)
 
 

@@ -54,7 +54,7 @@ def _due_at(node: Node) -> float:
 
 def _pairs_among(state: JobState, due: list[Node], engaged: Collection[str]) -> list[Pair]:
     """No node is in two pairs, which would halve the bandwidth of both."""
-    if state.resize and state.phase in ("ready", "resuming") and not state.is_calm:
+    if state.elasticity.resize and state.phase in ("ready", "resuming") and not state.is_calm:
         return []  # those that have just given up their ranks can wait
     new = [node.id for node in due if not node.checks and node.id not in engaged]
     pairs = [Pair(*both) for both in zip(new[::2], new[1::2], strict=False)]
@@ -137,8 +137,8 @@ def _admit(state: JobState, node: Node, check: ev.NodeChecked) -> ev.Event:
     gpus, platform = node.standing.gpus, node.standing.platform
     if gpus != (usual := _usual_gpus(state, gpus)):
         return _refused(node, f"has {count(gpus, 'GPU')} where the others have {usual}")
-    if state.platform not in ("", platform):
-        differs = f"runs {platform} where the job has run {state.platform}"
+    if state.membership.platform not in ("", platform):
+        differs = f"runs {platform} where the job has run {state.membership.platform}"
         if state.having("admitted"):  # replicas that round differently would drift apart
             return _refused(node, differs)
         found.append(f"it {differs}, so results may differ in their last bits")
@@ -156,7 +156,7 @@ def _listed(probes: Iterable[ev.Probe]) -> str:
 def _usual_gpus(state: JobState, otherwise: int) -> int:
     """Among a job's first nodes the majority decides, or one that lacks a GPU would."""
     if state.having("admitted"):
-        return state.gpus_per_node
+        return state.membership.gpus_per_node
     seen = Counter(node.checks[-1].gpus for node in state.having("joined") if node.checks)
     return max(seen.keys() - {0}, key=lambda gpus: (seen[gpus], gpus), default=otherwise)
 
@@ -167,7 +167,7 @@ def graded(state: JobState, spec: JobSpec, check: ev.NodeChecked) -> ev.NodeChec
     probes = with_floor(check.probes, spec.health.checks, over_nccl=remote and check.gpus > 0)
     if remote and check.node != check.peer:  # local nodes would only measure who got the CPU
         probes = [_against_others(state, check, probe) for probe in probes]
-    usual = _usual_gpus(state, state.gpus_per_node)
+    usual = _usual_gpus(state, state.membership.gpus_per_node)
     if usual and not check.gpus and not any(one.name == "gpus" for one in _unanswered(check)):
         none = grading.doubtful("gpus", f"sees no GPU, where the job's nodes have {usual}")
         probes = [none, *(probe for probe in probes if probe.name != "gpus")]

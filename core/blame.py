@@ -31,7 +31,7 @@ def after_crash(state: JobState, node: str) -> ev.Event | None:
     """A node that was only waiting to be relieved has now cost a step."""
     if not (_is_present(state, node) and state.nodes[node].warning):
         return None
-    grave = (one for one in reversed(state.signals) if one.action in ("reboot", "replace"))
+    grave = (one for one in reversed(state.health.signals) if one.action in ("reboot", "replace"))
     since = state.nodes[node].rebooted or 0
     seen = next((one for one in grave if one.node == node and one.time > since), None)
     return seen and _evict(state, seen, ", and its worker has failed")
@@ -43,7 +43,7 @@ def _is_present(state: JobState, node: str) -> bool:
 
 def _times_on_its_gpu(state: JobState, seen: ev.SignalSeen) -> int:
     """0 if that is too seldom, or if other GPUs have had the same error meanwhile."""
-    alike = [one for one in state.signals if one.cause == seen.cause]
+    alike = [one for one in state.health.signals if one.cause == seen.cause]
     latest = sorted({one.generation for one in alike})[-REPEATS:]
     places = {(one.node, one.device) for one in alike if one.generation in latest}
     gone = {one.node for one in _evicted(state, seen)}
@@ -52,14 +52,14 @@ def _times_on_its_gpu(state: JobState, seen: ev.SignalSeen) -> int:
 
 
 def _evicted(state: JobState, seen: ev.SignalSeen) -> list[ev.NodeLost]:
-    if seen.cause in ONLY_HARDWARE and not (state.resilient or state.sees_steps):
+    if seen.cause in ONLY_HARDWARE and not (state.resilient or state.progress.sees_steps):
         return []  # it shows no steps, and may have made many
-    return [one for one in state.evicted if one.cause == seen.cause]
+    return [one for one in state.health.evicted if one.cause == seen.cause]
 
 
 def _is_spreading(state: JobState, seen: ev.SignalSeen) -> bool:
     """As when a driver or a threshold is wrong, which new nodes would share."""
-    recent = (one for one in state.signals if one.time > seen.time - _MEMORY_SECONDS)
+    recent = (one for one in state.health.signals if one.time > seen.time - _MEMORY_SECONDS)
     return len({one.node for one in recent if one.cause == seen.cause}) > MOST_EVICTED
 
 

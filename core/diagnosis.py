@@ -86,7 +86,7 @@ def awaits_link_probes(state: JobState) -> bool:
     if isinstance(sign, ev.NodeLost) or generation.links_probed or generation.returned:
         return False
     # The first victim to report may be one that waited for gloo.
-    over_nccl = state.gpus_per_node > 0 or "NCCL" in sign.error
+    over_nccl = state.membership.gpus_per_node > 0 or "NCCL" in sign.error
     return hangs.is_in_nccl(sign) or (is_victim(sign) and over_nccl)
 
 
@@ -127,8 +127,9 @@ def diagnose(state: JobState, spec: JobSpec, now: float) -> ev.Diagnosed | ev.No
 
 def _diagnose_kill(state: JobState, sign: ev.WorkerFailed) -> ev.Diagnosed:
     """A kill counts as no restart, so a script that kills itself would start again for ever."""
-    endless = state.quick_kills >= _MOST_QUICK_KILLS
-    again = f"; giving up, as that has followed each of the last {state.quick_kills} starts at once"
+    kills = state.incidents.quick_kills
+    endless = kills >= _MOST_QUICK_KILLS
+    again = f"; giving up, as that has followed each of the last {kills} starts at once"
     return ev.Diagnosed(
         cause="worker_killed",
         action="fail" if endless else "restart",
@@ -178,7 +179,7 @@ def _blame_the_job(state: JobState, spec: JobSpec, sign: ev.WorkerFailed) -> ev.
         evidence = ""  # the waiting rank's traceback points nowhere
     elif is_victim(sign):
         cause, what = "connection_error", f"{what}, and no node or worker failed"
-    if not hopeless and state.restarts >= limit:
+    if not hopeless and state.incidents.restarts >= limit:
         hopeless = f"giving up after {count(limit, 'restart')} (recovery.max_restarts)"
     return ev.Diagnosed(
         cause=cause,
@@ -186,7 +187,7 @@ def _blame_the_job(state: JobState, spec: JobSpec, sign: ev.WorkerFailed) -> ev.
         rank=sign.rank,
         counted=True,
         crash_step=None if is_victim(sign) else sign.step,
-        reason=f"{what}; {hopeless or f'restart {state.restarts + 1} of {limit}'}",
+        reason=f"{what}; {hopeless or f'restart {state.incidents.restarts + 1} of {limit}'}",
         evidence="\n".join(filter(None, [_signals(state), evidence])),
     )
 

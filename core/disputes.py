@@ -61,7 +61,7 @@ def diagnose(state: JobState, spec: JobSpec, sign: ev.WorkerFailed) -> ev.Diagno
         ranks=sign.ranks,
         steady=sign.steady,
     )
-    old = state.dispute
+    old = state.health.dispute
     if not old or old.cause != new.cause or (old.cause == "nonfinite" and old.step != new.step):
         return _again(state, sign, new)
     common = [node for node in nodes if node in old.suspects or not old.suspects]
@@ -119,7 +119,7 @@ def conclude(state: JobState, dispute: ev.Dispute, now: float) -> ev.Event:
         suspects = suspects[-1:]
     recent = [
         time
-        for time, cause in state.convictions
+        for time, cause in state.health.eviction_history
         if cause == dispute.cause and now < time + _MEMORY_SECONDS
     ]
     if len(suspects) != 1:
@@ -140,11 +140,13 @@ def conclude(state: JobState, dispute: ev.Dispute, now: float) -> ev.Event:
 
 def make_room(state: JobState) -> ev.NodeLost | None:
     """With no machine to be had beside the suspect, the majority's word has to do."""
-    if not (state.dispute and state.benched and state.delay) or state.is_tied:
+    if not (state.health.dispute and state.benched and state.delay) or state.is_tied:
         return None
     if state.nodes[state.benched].status not in ("joined", "admitted"):
         return None
-    return _convict(state.benched, state.dispute, "and no machine is free to make that step again")
+    return _convict(
+        state.benched, state.health.dispute, "and no machine is free to make that step again"
+    )
 
 
 def _has_served_on(state: JobState, node: str, dispute: ev.Dispute) -> bool:

@@ -7,7 +7,19 @@ from typing import Any, TypeVar
 
 from regrow.core import events as ev
 from regrow.core.errors import BadInput
-from regrow.core.state import Generation, Incident, JobState, Node, Resize, Sign, replace
+from regrow.core.state import (
+    ElasticityState,
+    Generation,
+    Incident,
+    IncidentState,
+    JobState,
+    MembershipState,
+    Node,
+    ProgressState,
+    Resize,
+    Sign,
+    replace,
+)
 
 E = TypeVar("E", bound=ev.Event)
 Rule = Callable[[JobState, E], JobState]
@@ -40,7 +52,13 @@ def from_a_journal() -> Iterator[None]:
 
 def apply(state: JobState, event: ev.Event) -> JobState:
     if isinstance(event, ev.Reported) and event.origin:
-        state = replace(state, heard={**state.heard, event.origin[0]: event.origin[1]})
+        state = replace(
+            state,
+            membership=replace(
+                state.membership,
+                last_report={**state.membership.last_report, event.origin[0]: event.origin[1]},
+            ),
+        )
     rule = _RULES.get(type(event))
     return rule(state, event) if rule and not is_stale(state, event) else state
 
@@ -59,7 +77,12 @@ def _on(kind: type[E]) -> Callable[[Rule[E]], Rule[E]]:
 
 
 def _with_node(state: JobState, node: str, **changes: Any) -> JobState:
-    return replace(state, nodes={**state.nodes, node: replace(state.nodes[node], **changes)})
+    return replace(
+        state,
+        membership=replace(
+            state.membership, nodes={**state.nodes, node: replace(state.nodes[node], **changes)}
+        ),
+    )
 
 
 def _with_generation(state: JobState, **changes: Any) -> JobState:
@@ -67,12 +90,18 @@ def _with_generation(state: JobState, **changes: Any) -> JobState:
 
 
 def _with_incident(state: JobState, **changes: Any) -> JobState:
-    return replace(state, incident=state.incident and replace(state.incident, **changes))
+    return replace(
+        state,
+        incidents=replace(
+            state.incidents,
+            current=state.incidents.current and replace(state.incidents.current, **changes),
+        ),
+    )
 
 
 def _unsuspected(state: JobState, node: str) -> JobState:
-    is_suspect = state.straggler and state.straggler.node == node
-    return replace(state, straggler=None) if is_suspect else state
+    is_suspect = state.health.straggler and state.health.straggler.node == node
+    return replace(state, health=replace(state.health, straggler=None)) if is_suspect else state
 
 
 def _with_sign(state: JobState, sign: Sign) -> JobState:
@@ -87,25 +116,35 @@ def _job_started(state: JobState, event: ev.JobStarted) -> JobState:
         started=event,
         abandoned_url=_abandoned(state),
         began_fresh=event.fresh or (state.began_fresh and not event.start_from),
-        start_from=event.start_from,
-        nodes_requested=state.nodes_requested,
         generation=Generation(number=state.generation.number),
         first_generation=state.generation.number + 1,
-        platform=state.platform,
-        step=max(state.step, event.step),
-        own_steps=state.own_steps,
-        pinned_before=_pin_to_keep(state, event),
-        checkpoint=state.checkpoint,
-        incidents=state.incidents,
-        incidents_before=state.incidents,
-        resize_count=state.resize_count,
+        membership=MembershipState(
+            nodes_requested=state.membership.nodes_requested, platform=state.membership.platform
+        ),
+        progress=ProgressState(
+            step=max(state.progress.step, event.step),
+            own_steps=state.progress.own_steps,
+            start_from=event.start_from,
+            checkpoint=state.progress.checkpoint,
+        ),
+        elasticity=ElasticityState(
+            previous_pinned_size=_pin_to_keep(state, event),
+            resize_count=state.elasticity.resize_count,
+        ),
+        incidents=IncidentState(
+            count=state.incidents.count, count_before_run=state.incidents.count
+        ),
     )
 
 
 def _pin_to_keep(state: JobState, event: ev.JobStarted) -> int:
-    if not (state.own_steps and state.started and state.started.nodes == event.nodes):
+    if not (state.progress.own_steps and state.started and state.started.nodes == event.nodes):
         return 0
-    return (state.pinned or 0) if state.members else state.pinned_before
+    return (
+        (state.elasticity.pinned_size or 0)
+        if state.members
+        else state.elasticity.previous_pinned_size
+    )
 
 
 def _abandoned(state: JobState) -> str | None:
@@ -125,7 +164,12 @@ def _flow_linked(state: JobState, event: ev.FlowLinked) -> JobState:
 @_on(ev.NodeRequested)
 def _node_requested(state: JobState, event: ev.NodeRequested) -> JobState:
     nodes = {**state.nodes, event.node: Node(event.node, "requested", event.time)}
-    return replace(state, nodes=nodes, nodes_requested=state.nodes_requested + 1)
+    return replace(
+        state,
+        membership=replace(
+            state.membership, nodes=nodes, nodes_requested=state.membership.nodes_requested + 1
+        ),
+    )
 
 
 @_on(ev.NodeDelayed)
@@ -149,7 +193,12 @@ def _node_recalled(state: JobState, event: ev.NodeRecalled) -> JobState:
 def _node_joined(state: JobState, event: ev.NodeJoined) -> JobState:
     # Earlier releases let a node in however long it had been out, so it may have been forgotten.
     if event.node not in state.nodes and state.having("released"):
-        state = replace(state, nodes={**state.nodes, event.node: Node(event.node, "joined", 0.0)})
+        state = replace(
+            state,
+            membership=replace(
+                state.membership, nodes={**state.nodes, event.node: Node(event.node, "joined", 0.0)}
+            ),
+        )
     anew = {"worker_pids": (), "checks": (), "warmth": "cold", "loss": None, "delay": None}
     place = {"host": event.host, "pid": event.pid, "life": event.life, "kept": False}
     return _with_node(state, event.node, status="joined", since=event.time, **place, **anew)
@@ -163,7 +212,12 @@ def _node_checked(state: JobState, event: ev.NodeChecked) -> JobState:
 @_on(ev.NodeAdmitted)
 def _node_admitted(state: JobState, event: ev.NodeAdmitted) -> JobState:
     check = state.nodes[event.node].standing
-    state = replace(state, platform=check.platform, gpus_per_node=check.gpus, join_failures=())
+    state = replace(
+        state,
+        membership=replace(
+            state.membership, platform=check.platform, gpus_per_node=check.gpus, join_failures=()
+        ),
+    )
     passed = {"checks": (), "admitted": check}
     return _with_node(state, event.node, status="admitted", since=event.time, **passed)
 
@@ -175,13 +229,20 @@ def _spare_warming(state: JobState, event: ev.SpareWarming) -> JobState:
 
 @_on(ev.ScriptLoaded)
 def _script_loaded(state: JobState, event: ev.ScriptLoaded) -> JobState:
-    state = replace(state, resilient=True, load_seconds=event.seconds)
+    state = replace(
+        state, resilient=True, membership=replace(state.membership, load_seconds=event.seconds)
+    )
     return _with_node(state, event.node, warmth="loaded", worker_pids=tuple(event.pids))
 
 
 @_on(ev.WarmingFailed)
 def _warming_failed(state: JobState, event: ev.WarmingFailed) -> JobState:
-    state = replace(state, can_warm=state.can_warm and event.try_again)
+    state = replace(
+        state,
+        membership=replace(
+            state.membership, can_warm=state.membership.can_warm and event.try_again
+        ),
+    )
     return _with_node(state, event.node, warmth="cold", worker_pids=())
 
 
@@ -194,30 +255,46 @@ def _node_warned(state: JobState, event: ev.NodeWarned) -> JobState:
 def _signal_seen(state: JobState, event: ev.SignalSeen) -> JobState:
     if event.node in state.members and event.generation == state.generation.number:
         state = _with_generation(state, signals=(*state.generation.signals, event))
-    return replace(state, signals=(*state.signals, event)[-_SIGNALS_REMEMBERED:])
+    return replace(
+        state,
+        health=replace(state.health, signals=(*state.health.signals, event)[-_SIGNALS_REMEMBERED:]),
+    )
 
 
 @_on(ev.Suspected)
 def _suspected(state: JobState, event: ev.Suspected) -> JobState:
-    return replace(state, straggler=event)
+    return replace(state, health=replace(state.health, straggler=event))
 
 
 @_on(ev.Cleared)
 def _cleared(state: JobState, event: ev.Cleared) -> JobState:
     if event.cause != "straggler":
-        return replace(state, dispute=None)
-    known = {state.straggler.rank: event.slowness} if state.straggler and event.slowness else {}
-    return replace(state, straggler=None, slow_ranks={**state.slow_ranks, **known})
+        return replace(state, health=replace(state.health, dispute=None))
+    known = (
+        {state.health.straggler.rank: event.slowness}
+        if state.health.straggler and event.slowness
+        else {}
+    )
+    return replace(
+        state,
+        health=replace(
+            state.health, straggler=None, slow_ranks={**state.health.slow_ranks, **known}
+        ),
+    )
 
 
 @_on(ev.TimeoutLengthened)
 def _timeout_lengthened(state: JobState, event: ev.TimeoutLengthened) -> JobState:
-    return replace(state, lengthened=state.lengthened | {event.place})
+    return replace(
+        state, health=replace(state.health, known_pauses=state.health.known_pauses | {event.place})
+    )
 
 
 @_on(ev.WitnessWanted)
 def _witness_wanted(state: JobState, event: ev.WitnessWanted) -> JobState:
-    return _with_generation(replace(state, stood_in=True), witness=True)
+    return _with_generation(
+        replace(state, health=replace(state.health, tiebreaker_requested=True)), witness=True
+    )
 
 
 @_on(ev.LinksProbed)
@@ -234,19 +311,33 @@ def _node_retired(state: JobState, event: ev.NodeRetired) -> JobState:
 @_on(ev.NodeLost)
 def _node_lost(state: JobState, event: ev.NodeLost) -> JobState:
     if state.nodes[event.node].status in ("requested", "joined"):
-        state = replace(state, join_failures=(*state.join_failures, event))
+        state = replace(
+            state,
+            membership=replace(
+                state.membership, join_failures=(*state.membership.join_failures, event)
+            ),
+        )
     elif event.node in state.members:
-        state = replace(state, holders=state.holders - {event.node})  # it may come back, empty
+        state = replace(
+            state, progress=replace(state.progress, holders=state.progress.holders - {event.node})
+        )  # it may come back, empty
         if state.phase == "ready":
             state = replace(state, phase="placing")
         # A node whose workers have all exited cleanly has nothing left to lose.
         elif not state.generation.finished.issuperset(state.ranks_of(event.node)):
             state = _with_sign(state, event)
     if event.cause:
-        convictions = (*state.convictions, (event.time, event.cause))[-_VERDICTS_REMEMBERED:]
-        state = replace(state, evicted=(*state.evicted, event), convictions=convictions)
-    if state.dispute and state.dispute.cause == event.cause:
-        state = replace(state, dispute=None)
+        convictions = (*state.health.eviction_history, (event.time, event.cause))[
+            -_VERDICTS_REMEMBERED:
+        ]
+        state = replace(
+            state,
+            health=replace(
+                state.health, evicted=(*state.health.evicted, event), eviction_history=convictions
+            ),
+        )
+    if state.health.dispute and state.health.dispute.cause == event.cause:
+        state = replace(state, health=replace(state.health, dispute=None))
     state = _unsuspected(state, event.node)
     stalls = (*state.nodes[event.node].stalls, *[event.time] * event.kept)[-_STALLS_REMEMBERED:]
     state = _with_node(state, event.node, kept=event.kept, stalls=stalls)
@@ -274,25 +365,37 @@ def _without_old_nodes(state: JobState, now: float) -> JobState:
     """A long job goes through thousands. The journal keeps them all."""
     times = sorted((node.released, node.id) for node in state.having("released"))
     old = {name for time, name in times[:-_RELEASED_REMEMBERED] if now > time + _RELEASED_SECONDS}
-    old -= {*state.members, *(one.node for one in state.hangs)}
-    if not (old := old.difference(state.dispute.suspects if state.dispute else ())):
+    old -= {*state.members, *(one.node for one in state.health.hangs)}
+    if not (old := old.difference(state.health.dispute.suspects if state.health.dispute else ())):
         return state
     nodes = {name: node for name, node in state.nodes.items() if name not in old}
-    heard = {name: number for name, number in state.heard.items() if name not in old}
-    return replace(state, nodes=nodes, heard=heard)
+    heard = {
+        name: number for name, number in state.membership.last_report.items() if name not in old
+    }
+    return replace(state, membership=replace(state.membership, nodes=nodes, last_report=heard))
 
 
 @_on(ev.NodesPlaced)
 def _nodes_placed(state: JobState, event: ev.NodesPlaced) -> JobState:
     unseated = set(state.live_members()) - set(event.members)
-    state = replace(state, donors=state.donors | unseated)
+    state = replace(
+        state, progress=replace(state.progress, donors=state.progress.donors | unseated)
+    )
     for node in unseated:
         # It has given up its rank, and is checked again before it becomes a spare.
         state = _with_node(state, node, status="joined", warmth="cold", worker_pids=())
     state = _with_incident(state, placed=event.time)
-    state = replace(state, holders=state.holders.intersection(event.members))
+    state = replace(
+        state,
+        progress=replace(
+            state.progress, holders=state.progress.holders.intersection(event.members)
+        ),
+    )
     return replace(
-        state, phase="ready", placement=event, members=tuple(event.members), waiting=None
+        state,
+        phase="ready",
+        waiting=None,
+        membership=replace(state.membership, placement=event, members=tuple(event.members)),
     )
 
 
@@ -303,31 +406,47 @@ def _waiting(state: JobState, event: ev.Waiting) -> JobState:
 
 @_on(ev.ScaleRequested)
 def _scale_requested(state: JobState, event: ev.ScaleRequested) -> JobState:
-    size = state.resize.plan.nodes if state.resize else len(state.members)
+    size = state.elasticity.resize.plan.nodes if state.elasticity.resize else len(state.members)
     urgent = 0 < size < event.nodes
-    return replace(state, wanted=event.nodes, urgent=urgent, held=None, join_failures=())
+    return replace(
+        state,
+        elasticity=replace(
+            state.elasticity, requested_size=event.nodes, urgent=urgent, hold_reason=None
+        ),
+        membership=replace(state.membership, join_failures=()),
+    )
 
 
 @_on(ev.GrowthHeld)
 def _growth_held(state: JobState, event: ev.GrowthHeld) -> JobState:
-    return replace(state, held=event.reason, urgent=False)
+    return replace(
+        state, elasticity=replace(state.elasticity, hold_reason=event.reason, urgent=False)
+    )
 
 
 @_on(ev.ResizePlanned)
 def _resize_planned(state: JobState, event: ev.ResizePlanned) -> JobState:
-    return replace(state, resize=Resize(event))
+    return replace(state, elasticity=replace(state.elasticity, resize=Resize(event)))
 
 
 @_on(ev.ResizeCancelled)
 def _resize_cancelled(state: JobState, event: ev.ResizeCancelled) -> JobState:
-    return replace(state, resize=None)
+    return replace(state, elasticity=replace(state.elasticity, resize=None))
 
 
 @_on(ev.RanksPaused)
 def _ranks_paused(state: JobState, event: ev.RanksPaused) -> JobState:
-    assert state.resize
-    resize, step = replace(state.resize, paused=event), max(state.step, event.step or 0)
-    state = replace(state, phase="placing", resize=resize, step=step)
+    assert state.elasticity.resize
+    resize, step = (
+        replace(state.elasticity.resize, paused=event),
+        max(state.progress.step, event.step or 0),
+    )
+    state = replace(
+        state,
+        phase="placing",
+        elasticity=replace(state.elasticity, resize=resize),
+        progress=replace(state.progress, step=step),
+    )
     return _with_generation(state, ended=event.time)
 
 
@@ -341,20 +460,32 @@ def _resized(state: JobState, event: ev.Resized) -> JobState:
     setback = event.nodes < event.before and not event.asked
     return replace(
         state,
-        resize=None,
-        resizes=(*state.resizes, event)[-_RESIZES_REMEMBERED:],
-        resize_count=state.resize_count + 1,
-        size=event.nodes,
-        size_since=event.time if event.nodes != event.before else state.size_since,
-        urgent=state.urgent and not setback and event.nodes != state.wanted,
+        elasticity=replace(
+            state.elasticity,
+            resize=None,
+            resizes=(*state.elasticity.resizes, event)[-_RESIZES_REMEMBERED:],
+            resize_count=state.elasticity.resize_count + 1,
+            size=event.nodes,
+            size_since=event.time if event.nodes != event.before else state.elasticity.size_since,
+            urgent=state.elasticity.urgent
+            and not setback
+            and event.nodes != state.elasticity.requested_size,
+        ),
     )
 
 
 @_on(ev.GenerationStarted)
 def _generation_started(state: JobState, event: ev.GenerationStarted) -> JobState:
     generation = Generation(event.generation, event.procs_per_node, event.time)
-    unsaved = state.unsaved and state.unsaved.model_copy(update={"stage": None})
-    return replace(state, phase="resuming", generation=generation, unsaved=unsaved)
+    unsaved = state.progress.failed_save and state.progress.failed_save.model_copy(
+        update={"stage": None}
+    )
+    return replace(
+        state,
+        phase="resuming",
+        generation=generation,
+        progress=replace(state.progress, failed_save=unsaved),
+    )
 
 
 @_on(ev.WorkersStarted)
@@ -370,66 +501,123 @@ def _state_restored(state: JobState, event: ev.StateRestored) -> JobState:
         return _with_generation(state, read_back=True, read_step=event.step)
     # A checkpoint that storage did not give back is damaged or gone.
     anew = event.rung in ("new", "storage")
-    lost = anew and state.checkpoint and state.checkpoint.step > event.step
-    if lost or (state.start_from and state.checkpoint and state.checkpoint.step != event.step):
-        state = replace(state, checkpoint=None)
+    lost = anew and state.progress.checkpoint and state.progress.checkpoint.step > event.step
+    if lost or (
+        state.progress.start_from
+        and state.progress.checkpoint
+        and state.progress.checkpoint.step != event.step
+    ):
+        state = replace(state, progress=replace(state.progress, checkpoint=None))
     # A run counts from where it resumes. Within a run, a step that is redone is not new.
-    step = max(state.step, event.step) if state.has_state else event.step
-    state = replace(state, step=step, has_state=True, start_from=None, redo_step=None)
-    state = replace(state, batch=event.batch, ranks_per_batch=event.ranks_per_batch)
-    state = replace(state, own_steps=False)
-    trusted_from = event.generation if anew else state.trusted_from
-    state = replace(state, sharded=event.sharded, trusted_from=trusted_from)
+    step = max(state.progress.step, event.step) if state.progress.has_state else event.step
+    state = replace(
+        state,
+        progress=replace(
+            state.progress, step=step, has_state=True, start_from=None, redo_step=None
+        ),
+    )
+    state = replace(
+        state,
+        ranks_per_batch=event.ranks_per_batch,
+        elasticity=replace(state.elasticity, batch=event.batch),
+    )
+    state = replace(state, progress=replace(state.progress, own_steps=False))
+    trusted_from = event.generation if anew else state.progress.trusted_from
+    state = replace(
+        state, sharded=event.sharded, progress=replace(state.progress, trusted_from=trusted_from)
+    )
     if event.rung != "in-process":  # rank 0 has it by now
-        state = replace(state, holders=frozenset(state.members[:1]))
+        state = replace(
+            state, progress=replace(state.progress, holders=frozenset(state.members[:1]))
+        )
     return _with_incident(_with_generation(state, restored=event), restored=event)
 
 
 @_on(ev.StepsBegan)
 def _steps_began(state: JobState, event: ev.StepsBegan) -> JobState:
-    if not state.sees_steps:
-        state = replace(state, restarts=0, quick_kills=0, crash=None, evicted=())
-        state = replace(state, sees_steps=True, first_batch=(len(state.members), event.samples))
+    if not state.progress.sees_steps:
+        state = replace(
+            state,
+            incidents=replace(state.incidents, restarts=0, quick_kills=0, crash=None),
+            health=replace(state.health, evicted=()),
+        )
+        state = replace(
+            state,
+            progress=replace(state.progress, sees_steps=True),
+            elasticity=replace(state.elasticity, first_batch=(len(state.members), event.samples)),
+        )
     rung: ev.Rung = "storage" if event.step else "new"
     restored = ev.StateRestored(
         generation=event.generation, step=event.step, rung=rung, reason=event.reason, own_loop=True
     )
-    state = replace(state, step=max(event.reached, event.step), own_steps=True)
+    state = replace(
+        state, progress=replace(state.progress, step=max(event.reached, event.step), own_steps=True)
+    )
     state = _with_generation(state, steps_began=event, restored=restored)
     return _with_incident(state, restored=restored, step=event.reached)
 
 
 @_on(ev.SizePinned)
 def _size_pinned(state: JobState, event: ev.SizePinned) -> JobState:
-    return replace(state, pinned=event.nodes)
+    return replace(state, elasticity=replace(state.elasticity, pinned_size=event.nodes))
 
 
 @_on(ev.StepsFlowing)
 def _steps_flowing(state: JobState, event: ev.StepsFlowing) -> JobState:
     if event.step is not None:
-        state = replace(state, step=event.step, restarts=0, quick_kills=0, crash=None, evicted=())
+        state = replace(
+            state,
+            progress=replace(state.progress, step=event.step),
+            incidents=replace(state.incidents, restarts=0, quick_kills=0, crash=None),
+            health=replace(state.health, evicted=()),
+        )
     state = _with_incident(state, healed=event.time)
-    if state.resize and state.resize.plan.pause and state.resize.paused:
-        state = replace(state, resize=None)
-    if not state.size:
-        state = replace(state, size=len(state.members), size_since=event.time)
-    state = replace(state, holders=frozenset(state.members), donors=frozenset())
-    return replace(state, phase="training", flowing_since=event.time)
+    if (
+        state.elasticity.resize
+        and state.elasticity.resize.plan.pause
+        and state.elasticity.resize.paused
+    ):
+        state = replace(state, elasticity=replace(state.elasticity, resize=None))
+    if not state.elasticity.size:
+        state = replace(
+            state,
+            elasticity=replace(state.elasticity, size=len(state.members), size_since=event.time),
+        )
+    state = replace(
+        state,
+        progress=replace(state.progress, holders=frozenset(state.members), donors=frozenset()),
+    )
+    return replace(
+        state, phase="training", progress=replace(state.progress, flowing_since=event.time)
+    )
 
 
 @_on(ev.Recovered)
 def _recovered(state: JobState, event: ev.Recovered) -> JobState:
-    return replace(state, incident=None, recovered=event)
+    return replace(state, incidents=replace(state.incidents, current=None, last_recovered=event))
 
 
 @_on(ev.WorkerFailed)
 def _worker_failed(state: JobState, event: ev.WorkerFailed) -> JobState:
     if event.how in ("signal", "exit", "oom") and state.generation.procs_per_node == 1:
-        state = replace(state, holders=state.holders - {event.node})
+        state = replace(
+            state, progress=replace(state.progress, holders=state.progress.holders - {event.node})
+        )
     elif event.how == "hang" and state.generation.procs_per_node == 1:
-        state = replace(state, holders=state.holders - set(map(state.node_of, event.ranks)))
+        state = replace(
+            state,
+            progress=replace(
+                state.progress,
+                holders=state.progress.holders - set(map(state.node_of, event.ranks)),
+            ),
+        )
     elif event.how == "corruption":
-        state = replace(state, holders=frozenset(), trusted_from=event.generation + 1)
+        state = replace(
+            state,
+            progress=replace(
+                state.progress, holders=frozenset(), trusted_from=event.generation + 1
+            ),
+        )
     return _with_sign(state, event)
 
 
@@ -453,62 +641,112 @@ def _worker_finished(state: JobState, event: ev.WorkerFinished) -> JobState:
 
 @_on(ev.GenerationEnded)
 def _generation_ended(state: JobState, event: ev.GenerationEnded) -> JobState:
-    state = replace(state, phase="detecting", step=max(state.step, event.step), resize=None)
-    if state.unsaved and state.unsaved.stage == "retrying":  # its writer may be the one lost
-        state = replace(state, unsaved=state.unsaved.model_copy(update={"stage": None}))
-    if state.incident is None:
+    state = replace(
+        state,
+        phase="detecting",
+        progress=replace(state.progress, step=max(state.progress.step, event.step)),
+        elasticity=replace(state.elasticity, resize=None),
+    )
+    if (
+        state.progress.failed_save and state.progress.failed_save.stage == "retrying"
+    ):  # its writer may be the one lost
+        state = replace(
+            state,
+            progress=replace(
+                state.progress,
+                failed_save=state.progress.failed_save.model_copy(update={"stage": None}),
+            ),
+        )
+    if state.incidents.current is None:
         sign = state.generation.signs[0]
         began = sign.time - sign.silent_seconds
-        state = replace(state, incident=Incident(began, state.step), incidents=state.incidents + 1)
+        state = replace(
+            state,
+            incidents=replace(
+                state.incidents,
+                current=Incident(began, state.progress.step),
+                count=state.incidents.count + 1,
+            ),
+        )
     return _with_generation(state, ended=event.time)
 
 
 @_on(ev.Diagnosed)
 def _diagnosed(state: JobState, event: ev.Diagnosed) -> JobState:
     if event.counted:
-        state = replace(state, restarts=state.restarts + 1, crash=event, redo_step=event.crash_step)
+        state = replace(
+            state,
+            incidents=replace(state.incidents, restarts=state.incidents.restarts + 1, crash=event),
+            progress=replace(state.progress, redo_step=event.crash_step),
+        )
     quick = event.cause == "worker_killed" and event.time < state.generation.began + _QUICK_SECONDS
-    state = replace(state, quick_kills=state.quick_kills + 1 if quick else 0)
+    state = replace(
+        state,
+        incidents=replace(
+            state.incidents, quick_kills=state.incidents.quick_kills + 1 if quick else 0
+        ),
+    )
     hangs = [
         one
         for one in state.generation.signs
         if isinstance(one, ev.WorkerFailed) and one.how == "hang"
     ]
     if event.cause == "hang":
-        state = replace(state, hangs=(*state.hangs, *hangs[:1])[-_VERDICTS_REMEMBERED:])
+        state = replace(
+            state,
+            health=replace(
+                state.health, hangs=(*state.health.hangs, *hangs[:1])[-_VERDICTS_REMEMBERED:]
+            ),
+        )
     elif event.waived_step is not None and event.cause == "nonfinite":
-        skipped = (*state.skipped_steps, event.waived_step)[-_VERDICTS_REMEMBERED:]
-        state = replace(state, dispute=None, skipped_steps=skipped)
+        skipped = (*state.health.skipped_steps, event.waived_step)[-_VERDICTS_REMEMBERED:]
+        state = replace(state, health=replace(state.health, dispute=None, skipped_steps=skipped))
     elif event.waived_step is not None:
-        state = replace(state, dispute=None, comparable=False)
-    state = replace(state, dispute=event.dispute or state.dispute)
-    state = replace(state, stood_in=state.stood_in or state.benched is not None)
-    if state.incident and state.incident.diagnosed is None:
+        state = replace(state, health=replace(state.health, dispute=None, deterministic=False))
+    state = replace(
+        state, health=replace(state.health, dispute=event.dispute or state.health.dispute)
+    )
+    state = replace(
+        state,
+        health=replace(
+            state.health,
+            tiebreaker_requested=state.health.tiebreaker_requested or state.benched is not None,
+        ),
+    )
+    if state.incidents.current and state.incidents.current.diagnosed is None:
         state = _with_incident(state, diagnosed=event.time)
     return _with_generation(replace(state, phase="placing"), diagnosis=event)
 
 
 @_on(ev.CheckpointSaved)
 def _checkpoint_saved(state: JobState, event: ev.CheckpointSaved) -> JobState:
-    newest, restored = state.checkpoint, state.generation.restored
+    newest, restored = state.progress.checkpoint, state.generation.restored
     is_from_here = state.resilient and newest and newest.time > state.generation.began
     if is_from_here and newest and restored and event.step <= restored.step < newest.step:
         return state  # late word of a save from before this generation
-    state = replace(state, start_from=None) if state.generation.read_back else state
-    unsaved = state.unsaved
+    state = (
+        replace(state, progress=replace(state.progress, start_from=None))
+        if state.generation.read_back
+        else state
+    )
+    unsaved = state.progress.failed_save
     if not (unsaved and unsaved.step > event.step and unsaved.time >= state.generation.began):
         unsaved = None
     # A script with its own loop numbers its saves as it likes.
-    step = state.step if state.sees_steps else max(state.step, event.step)
-    return replace(state, checkpoint=event, unsaved=unsaved, step=step)
+    step = (
+        state.progress.step if state.progress.sees_steps else max(state.progress.step, event.step)
+    )
+    return replace(
+        state, progress=replace(state.progress, checkpoint=event, failed_save=unsaved, step=step)
+    )
 
 
 @_on(ev.CheckpointFailed)
 def _checkpoint_failed(state: JobState, event: ev.CheckpointFailed) -> JobState:
-    earlier = state.unsaved
+    earlier = state.progress.failed_save
     if earlier and earlier.kept_in and earlier.step >= event.step and not event.kept_in:
         event = event.model_copy(update={"step": earlier.step, "kept_in": earlier.kept_in})
-    return replace(state, unsaved=event)
+    return replace(state, progress=replace(state.progress, failed_save=event))
 
 
 @_on(ev.PauseRequested)
@@ -528,4 +766,10 @@ def _stop_requested(state: JobState, event: ev.StopRequested) -> JobState:
 
 @_on(ev.JobEnded)
 def _job_ended(state: JobState, event: ev.JobEnded) -> JobState:
-    return replace(state, phase="ended", ended=event, step=event.step, waiting=None)
+    return replace(
+        state,
+        phase="ended",
+        ended=event,
+        waiting=None,
+        progress=replace(state.progress, step=event.step),
+    )

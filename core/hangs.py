@@ -51,7 +51,7 @@ def judge(
         return _judge_late(state, spec, late, len(ranks) - len(late), limit)
     if (seconds := min(one.unmoved for one in ranks)) > LONG * limit:
         how = f"has waited in a collective for {format_seconds(seconds)}, like every other rank"
-        return _of_all(state, ranks, how, gpu=state.gpus_per_node > 0)
+        return _of_all(state, ranks, how, gpu=state.membership.gpus_per_node > 0)
     return None
 
 
@@ -89,7 +89,7 @@ def _judge_late(
     in_training = min(one.idle_in_training for one in late) > limit
     # The script's own code may wait for an upload, unless the job file says how long a rank may.
     overdue = in_training or (idle > limit and bool(spec.health.hang_timeout))
-    alike = [one for one in state.hangs if first.place and one.place == first.place]
+    alike = [one for one in state.health.hangs if first.place and one.place == first.place]
     finished = len(state.generation.finished)
     if all(one.pulse and one.pulse.exiting for one in late):
         hung = idle > limit
@@ -113,7 +113,7 @@ def _judge_late(
         return found
     had_long = idle > limit and not overdue
     longer = LONG * limit * _GROWTH ** (len(alike) - 1 + had_long)
-    if first.place not in state.lengthened:
+    if first.place not in state.health.known_pauses:
         return ev.TimeoutLengthened(
             place=first.place,
             seconds=longer,
@@ -158,26 +158,26 @@ def is_on_one_node(state: JobState, hang: ev.WorkerFailed) -> bool:
 
 def is_the_jobs(state: JobState, hang: ev.WorkerFailed) -> bool:
     """Its ranks wait for each other, or it has paused there before."""
-    again = hang.place and any(one.place == hang.place for one in state.hangs)
+    again = hang.place and any(one.place == hang.place for one in state.health.hangs)
     return bool(again or not hang.ranks) or _hangs_any_gpu(state, hang)
 
 
 def _hangs_any_gpu(state: JobState, hang: ev.WorkerFailed) -> bool:
     """Another node's GPU has hung since the last new step or, where none is reported, lately."""
-    seen = state.resilient and state.incident
+    seen = state.resilient and state.incidents.current
     since = seen.began if seen else hang.time - _MEMORY_SECONDS
-    earlier = (one for one in state.hangs if one.gpu and one.ranks and one.time >= since)
+    earlier = (one for one in state.health.hangs if one.gpu and one.ranks and one.time >= since)
     return hang.gpu and any(one.node != hang.node for one in earlier)
 
 
 def earlier_hang(state: JobState, hang: ev.WorkerFailed) -> str | None:
     """When its node has hung before, in a way that the script cannot explain."""
-    elsewhere = {one.place for one in state.hangs if one.node != hang.node} - {""}
-    elsewhere |= state.lengthened
+    elsewhere = {one.place for one in state.health.hangs if one.node != hang.node} - {""}
+    elsewhere |= state.health.known_pauses
     if not is_on_one_node(state, hang) or hang.place in elsewhere or _hangs_any_gpu(state, hang):
         return None
     node = state.nodes[hang.node]
-    for one in state.hangs:
+    for one in state.health.hangs:
         # A script may pause on one rank, or on any rank of its only node.
         moved = one.rank != hang.rank and len(state.members) > 1
         telling = one.place not in elsewhere and (moved or not (one.place and hang.place))

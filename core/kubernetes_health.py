@@ -130,7 +130,7 @@ def give_way(state: JobState, spec: JobSpec, low: Collection[str], now: float) -
 
     The node that is named keeps its ranks until its successor is ready.
     """
-    if state.phase != "training" or state.resize or state.closing:
+    if state.phase != "training" or state.elasticity.resize or state.closing:
         return None
     if state.having("requested") or pool.requests(state, spec, now):  # the next pod makes up for it
         return None

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from regrow.core import messages as msg
 from regrow.core import recovery, scaling
-from regrow.core.messages import Address, Assign, Plan, Retraining, Vault
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 
@@ -11,50 +11,60 @@ from regrow.core.state import JobState
 def plan_for(
     state: JobState,
     spec: JobSpec,
-    store: Address,
+    store: msg.Address,
     output_dir: str,
-    retraining: Retraining,
-    vaults: Mapping[str, Vault],
-) -> Plan:
+    retraining: msg.Retraining,
+    vaults: Mapping[str, msg.Vault],
+) -> msg.GenerationPlan:
     assert state.started
-    saved = state.checkpoint.step if state.checkpoint else 0
-    return Plan(
+    progress, health, generation = state.progress, state.health, state.generation
+    latest = progress.checkpoint
+    saved_step = latest.step if latest else 0
+    return msg.GenerationPlan(
         job=spec.name,
         run_id=state.started.run_id,
         epoch=state.epoch,
-        generation=state.generation.number,
-        attempt=state.generation.number - state.first_generation,
-        nodes=len(state.members),
-        procs_per_node=state.generation.procs_per_node,
-        max_restarts=spec.recovery.max_restarts,
-        store=store,
+        generation=generation.number,
         output_dir=output_dir,
-        checkpoints=spec.checkpoints,
-        start_from=state.start_from,
-        recorded_step=saved if state.own_steps else state.step,
-        checkpoint_time=state.checkpoint.time if state.checkpoint else None,
-        redo_step=state.redo_step,
         retraining=retraining,
-        planned=state.resize is not None,
-        dispute=state.dispute,
-        skipped_steps=list(state.skipped_steps),
-        audit_budget=spec.health.audit_budget if state.comparable else 0.0,
-        shared_machine=not spec.own_machines,
         overrides=scaling.overrides(spec, len(state.members)),
-        first_batch=state.first_batch if spec.elastic and not state.resilient else None,
-        began_fresh=state.began_fresh,
-        save_seconds=recovery.save_seconds(state, spec),
-        disks_last=spec.provider.kind in ("local", "slurm", "launch"),
-        checkpoint_step=state.checkpoint.step if state.checkpoint else 0,
-        checkpoint_seconds=state.checkpoint.seconds if state.checkpoint else None,
-        began=state.started.time,
-        incidents=state.incidents - state.incidents_before,
-        donors=[vaults[node] for node in state.live_donors()],
-        trusted_from=state.trusted_from,
+        first_batch=state.elasticity.first_batch if spec.elastic and not state.resilient else None,
+        rendezvous=msg.RendezvousPlan(
+            store=store,
+            nodes=len(state.members),
+            procs_per_node=generation.procs_per_node,
+            attempt=generation.number - state.first_generation,
+            max_restarts=spec.recovery.max_restarts,
+            after_pause=state.elasticity.resize is not None,
+        ),
+        restore=msg.RestorePlan(
+            start_from=progress.start_from,
+            recorded_step=saved_step if progress.own_steps else progress.step,
+            redo_step=progress.redo_step,
+            began_fresh=state.began_fresh,
+            donors=[vaults[node] for node in state.live_donors()],
+            trusted_from=progress.trusted_from,
+        ),
+        checkpoint=msg.CheckpointPlan(
+            spec=spec.checkpoints,
+            last_save_seconds=recovery.save_seconds(state, spec),
+            disks_persist=spec.provider.kind in ("local", "slurm", "launch"),
+            latest_step=saved_step,
+            latest_time=latest.time if latest else None,
+            latest_seconds=latest.seconds if latest else None,
+            run_began=state.started.time,
+            incidents=state.incidents.count - state.incidents.count_before_run,
+        ),
+        checks=msg.ChecksPlan(
+            dispute=health.dispute,
+            skipped_steps=list(health.skipped_steps),
+            audit_budget=spec.health.audit_budget if health.deterministic else 0.0,
+            shared_machine=not spec.own_machines,
+        ),
     )
 
 
-def new_vaults(known: Sequence[Vault], now: Sequence[Vault]) -> str:
+def new_vaults(known: Sequence[msg.Vault], now: Sequence[msg.Vault]) -> str:
     return "\n".join(
         f"{at} {one.node} {one.host} {one.port}"
         for at, one in enumerate(now)
@@ -62,12 +72,12 @@ def new_vaults(known: Sequence[Vault], now: Sequence[Vault]) -> str:
     )
 
 
-def vaults_after(known: Sequence[Vault], order: Assign) -> list[Vault]:
+def vaults_after(known: Sequence[msg.Vault], order: msg.Assign) -> list[msg.Vault]:
     new = {
-        int(at): Vault(node=node, host=host, port=int(port))
+        int(at): msg.Vault(node=node, host=host, port=int(port))
         for at, node, host, port in map(str.split, order.vaults.splitlines())
     }
-    return [new.get(at) or known[at] for at in range(order.plan.nodes)]
+    return [new.get(at) or known[at] for at in range(order.plan.rendezvous.nodes)]
 
 
 def standby_environment(nodes: int, procs_per_node: int, local_rank: int) -> dict[str, str]:
@@ -83,22 +93,22 @@ def standby_environment(nodes: int, procs_per_node: int, local_rank: int) -> dic
     return {name: str(value) for name, value in values.items()}
 
 
-def environment(plan: Plan, node_rank: int, local_rank: int) -> dict[str, str]:
-    rank = node_rank * plan.procs_per_node + local_rank
+def environment(plan: msg.GenerationPlan, node_rank: int, local_rank: int) -> dict[str, str]:
+    rank = node_rank * plan.rendezvous.procs_per_node + local_rank
     values = {
         "RANK": rank,
         "ROLE_RANK": rank,
         "GROUP_RANK": node_rank,
-        "MASTER_ADDR": plan.store.host,
-        "MASTER_PORT": plan.store.port,
+        "MASTER_ADDR": plan.rendezvous.store.host,
+        "MASTER_PORT": plan.rendezvous.store.port,
         "TORCHELASTIC_RUN_ID": plan.run_id,
-        "TORCHELASTIC_RESTART_COUNT": plan.attempt,
-        "TORCHELASTIC_MAX_RESTARTS": plan.max_restarts,
+        "TORCHELASTIC_RESTART_COUNT": plan.rendezvous.attempt,
+        "TORCHELASTIC_MAX_RESTARTS": plan.rendezvous.max_restarts,
         # The first node's agent already serves the store, so rank 0 must not try to.
         "TORCHELASTIC_USE_AGENT_STORE": True,
         **{f"REGROW_{key.upper()}": value for key, value in plan.overrides if value},
     }
-    known = standby_environment(plan.nodes, plan.procs_per_node, local_rank)
+    known = standby_environment(plan.rendezvous.nodes, plan.rendezvous.procs_per_node, local_rank)
     return known | {name: str(value) for name, value in values.items()}
 
 

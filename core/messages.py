@@ -1,6 +1,6 @@
 """What the controller, the agents and the workers say to each other, as JSON."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
@@ -21,7 +21,7 @@ Flag = Literal["listening", "guarded", "raised", "seen", "signals"]
 CACHE_VARIABLE = "REGROW_CACHE"
 # Every worker that uses the training API adds to this key of its generation's store.
 ARRIVED_KEY = "regrow/arrived"
-# `Plan.first_batch` as "nodes:samples", for a script whose batch may or may not follow its size.
+# The plan's `first_batch` as "nodes:samples", for a script whose batch may follow its size.
 FIRST_BATCH_VARIABLE = "REGROW_FIRST_BATCH"
 # A file by which `regrow fault` has a node's first worker misbehave.
 DRILL_VARIABLE = "REGROW_DRILL"
@@ -63,46 +63,74 @@ class Retraining(Model):
     last_step: int | None = None  # where that model's own loop was left with `break`
 
 
-class Plan(Model):
+class RendezvousPlan(Model):
+    """How a generation's workers find each other."""
+
+    store: Address
+    nodes: int
+    procs_per_node: int
+    attempt: int  # generations before this one, in this run
+    max_restarts: int
+    after_pause: bool = False  # the last generation paused, so none of its workers is still running
+
+
+class RestorePlan(Model):
+    """Where a generation may find its training state, and which copies of it count."""
+
+    start_from: str | None = None
+    recorded_step: int = 0
+    redo_step: int | None = None
+    began_fresh: bool = False
+    vaults: list[Vault] = []  # by node rank; added by the agent
+    vault_key: str = Field(default="", repr=False)  # added by the agent
+    donors: list[Vault] = []  # nodes that have just given up their ranks
+    trusted_from: int = 0  # the first generation whose snapshots count
+
+
+class CheckpointPlan(Model):
+    """Where a generation saves checkpoints, and what it needs to choose their interval."""
+
+    spec: CheckpointSpec
+    upload_to: str | None = None  # the S3 prefix to which the agent copies `spec.path`
+    last_save_seconds: float = 0.0  # for which the save at the job's end is retried
+    disks_persist: bool = False  # the nodes' own disks outlive the job
+    latest_step: int = 0
+    latest_time: float | None = None  # None if the job has no checkpoint
+    latest_seconds: float | None = None  # what it took to save
+    run_began: float = 0.0
+    incidents: int = 0  # in this run
+
+
+class ChecksPlan(Model):
+    """How a generation checks its own numbers and speed."""
+
+    dispute: ev.Dispute | None = None
+    skipped_steps: list[int] = []
+    audit_budget: float = 0.0
+    shared_machine: bool = False  # so time spent waiting for a CPU is not a node's own
+
+
+class GenerationPlan(Model):
     """All that the workers of one generation are told."""
 
     job: str
     run_id: str
     epoch: int
     generation: int
-    attempt: int
-    nodes: int
-    procs_per_node: int
-    max_restarts: int
-    store: Address
     output_dir: str
-    checkpoints: CheckpointSpec
-    start_from: str | None = None
-    recorded_step: int = 0
-    checkpoint_time: float | None = None  # of the newest, if the job has one
-    redo_step: int | None = None
+    fetched_to: str | None = None  # where the controller puts `output_dir`, if that is mirrored
     retraining: Retraining = Retraining()
-    planned: bool = False  # the last generation paused, so none of its workers is astray
     overrides: Overrides = Overrides()
     # In an elastic job: its first size, and rank 0's samples in a step there. Zeros until known.
     first_batch: tuple[int, int] | None = None
-    dispute: ev.Dispute | None = None
-    skipped_steps: list[int] = []
-    audit_budget: float = 0.0
-    shared_machine: bool = False  # so time spent waiting for a CPU is not a node's own
-    behind: str | None = None  # the S3 prefix to which the agent copies `checkpoints.path`
-    began_fresh: bool = False
-    save_seconds: float = 0.0  # for which a last save is tried
-    disks_last: bool = False  # the nodes' own disks outlive the job
-    fetched_to: str | None = None  # where the controller puts `output_dir`, if that is mirrored
-    checkpoint_step: int = 0
-    checkpoint_seconds: float | None = None  # what it took to save
-    began: float = 0.0  # this run
-    incidents: int = 0  # in this run
-    vaults: list[Vault] = []  # by node rank; added by the agent
-    donors: list[Vault] = []  # nodes that have just given up their ranks
-    trusted_from: int = 0  # the first generation whose snapshots count
-    vault_key: str = Field(default="", repr=False)  # added by the agent
+    rendezvous: RendezvousPlan
+    restore: RestorePlan = RestorePlan()
+    checkpoint: CheckpointPlan
+    checks: ChecksPlan = ChecksPlan()
+
+    def with_restore(self, **changes: object) -> Self:
+        """A copy with these fields of `restore` changed."""
+        return self.model_copy(update={"restore": self.restore.model_copy(update=changes)})
 
 
 # Orders, from the controller to an agent. Some go on to its workers.
@@ -162,7 +190,7 @@ class Warm(Model):
 
 class Assign(Model):
     kind: Literal["assign"] = "assign"
-    plan: Plan
+    plan: GenerationPlan
     node_rank: int
     # The vaults that are new since the node's last `Assign`, as lines that `core.launch` writes.
     # Naming all to all, as objects, would hold a thousand nodes' controller up for seconds.
@@ -172,7 +200,7 @@ class Assign(Model):
 
 class Join(Model):
     kind: Literal["join"] = "join"
-    plan: Plan
+    plan: GenerationPlan
     rank: int
     environment: dict[str, str]
 

@@ -35,7 +35,11 @@ def neighbours(ring: Sequence[str]) -> dict[str, list[str]]:
 def awaits_witness(state: JobState) -> bool:
     """The third node that was asked for is on its way."""
     coming = any(not node.delay for node in state.having("requested", "joined"))
-    return state.generation.witness and coming and not (state.free_nodes() or state.join_failures)
+    return (
+        state.generation.witness
+        and coming
+        and not (state.free_nodes() or state.membership.join_failures)
+    )
 
 
 def judge(state: JobState, results: Results, earlier: Results | None) -> list[ev.Event]:
@@ -91,9 +95,11 @@ def _failing_inside(state: JobState, results: Results) -> list[str]:
 def _given_up(state: JobState) -> int:
     """Since the last new step or, where none is reported, lately."""
     if state.resilient:
-        return sum(one.cause == "partition" for one in state.evicted)
+        return sum(one.cause == "partition" for one in state.health.evicted)
     since = (state.generation.ended or 0) - _MEMORY_SECONDS
-    return sum(cause == "partition" and time > since for time, cause in state.convictions)
+    return sum(
+        cause == "partition" and time > since for time, cause in state.health.eviction_history
+    )
 
 
 def _lost(node: str, found: Mapping[str, ev.Probe]) -> ev.NodeLost:

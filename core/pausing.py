@@ -21,10 +21,16 @@ def plan(state: JobState) -> ev.ResizePlanned | None:
 
 def why_waiting(state: JobState) -> str | None:
     """Between two generations."""
-    if not (state.pause and state.resize):
+    if not (state.pause and state.elasticity.resize):
         return None
-    saved = state.checkpoint and f"; the newest checkpoint is at step {state.checkpoint.step}"
-    failed, newest = state.unsaved, state.checkpoint.step if state.checkpoint else 0
+    saved = (
+        state.progress.checkpoint
+        and f"; the newest checkpoint is at step {state.progress.checkpoint.step}"
+    )
+    failed, newest = (
+        state.progress.failed_save,
+        state.progress.checkpoint.step if state.progress.checkpoint else 0,
+    )
     if failed and failed.step > newest:
         saved = f"; step {failed.step} could not be saved ({failed.error.rstrip('.')}){saved or ''}"
     return f"{state.pause.reason}{saved or ''}"

@@ -49,7 +49,9 @@ def _place_first(state: JobState, spec: JobSpec) -> ev.Event | None:
     least = scaling.least(state, spec)
     size = scaling.fit(spec, min(needed, len(free))) if len(free) >= least else 0
     refused = sum(node.delay is not None for node in state.having("requested"))
-    if size == needed or (size and (len(free) + refused >= needed or state.join_failures)):
+    if size == needed or (
+        size and (len(free) + refused >= needed or state.membership.join_failures)
+    ):
         members = free[:size]
         return ev.NodesPlaced(members=members, reason=f"training on {', '.join(members)}")
     short = (needed if size else least) - len(free)
@@ -58,13 +60,15 @@ def _place_first(state: JobState, spec: JobSpec) -> ev.Event | None:
 
 def _candidates(state: JobState, spec: JobSpec, staying: list[str]) -> list[str]:
     """The nodes that could hold ranks, the best first."""
-    staying = sorted(staying, key=lambda node: node not in state.holders)
+    staying = sorted(staying, key=lambda node: node not in state.progress.holders)
     doubtful = [node for node in staying if state.nodes[node].warning]
-    if scaling.needed(state, spec) > 1 and state.holders.isdisjoint(set(staying) - set(doubtful)):
+    if scaling.needed(state, spec) > 1 and state.progress.holders.isdisjoint(
+        set(staying) - set(doubtful)
+    ):
         del doubtful[:1]  # it stays to hand the state on, which would else go through storage
     doubtful += filter(None, [_slow_to_restart(state)])
     suspects = _suspects(state) if len(_suspects(state)) == 1 else []
-    suspects += [state.straggler.node] if state.straggler else []
+    suspects += [state.health.straggler.node] if state.health.straggler else []
     doubtful += [node for node in suspects if node in staying]
     in_doubt = set(doubtful)
     sound = [node for node in staying if node not in in_doubt]
@@ -73,7 +77,7 @@ def _candidates(state: JobState, spec: JobSpec, staying: list[str]) -> list[str]
     warm.sort(key=suspects.__contains__)
     ready = list(dict.fromkeys([*sound, *warm, *doubtful]))
     # By plan, nobody waits for a script to load, as long as the job can train without that node.
-    return ready if state.resize and scaling.fit(spec, len(ready)) else ready + cold
+    return ready if state.elasticity.resize and scaling.fit(spec, len(ready)) else ready + cold
 
 
 def _seat(before: Sequence[str], chosen: list[str]) -> list[str]:
@@ -88,7 +92,7 @@ def _seat(before: Sequence[str], chosen: list[str]) -> list[str]:
 
 def _suspects(state: JobState) -> list[str]:
     """Whose ranks should go to other nodes, to see whether the fault goes with them."""
-    found, dispute = state.generation.diagnosis, state.dispute
+    found, dispute = state.generation.diagnosis, state.health.dispute
     if found and found.cause == "hang" and found.node:
         return [found.node]
     if not dispute or dispute.cause != "nonfinite":
@@ -99,7 +103,7 @@ def _suspects(state: JobState) -> list[str]:
 
 
 def _seat_at_fault(state: JobState, node: str) -> int | None:
-    dispute = state.dispute
+    dispute = state.health.dispute
     if dispute and dispute.suspects == [node]:
         return dispute.ranks[0] // state.generation.procs_per_node
     return state.members.index(node) if node in state.members else None
@@ -118,14 +122,18 @@ def _shift(state: JobState, members: list[str]) -> list[str]:
 def _save_first(
     state: JobState, spec: JobSpec, candidates: list[str], size: int
 ) -> ev.SaveRequested | None:
-    holders = state.holders.intersection(state.live_members()) or _unseen_holders(state)
-    if not (holders and (state.has_state or state.resilient)) or state.generation.saved:
+    holders = state.progress.holders.intersection(state.live_members()) or _unseen_holders(state)
+    if not (holders and (state.progress.has_state or state.resilient)) or state.generation.saved:
         return None
-    if state.pause and (state.resize or not size):
+    if state.pause and (state.elasticity.resize or not size):
         return ev.SaveRequested(reason=state.pause.reason)
     if holders.isdisjoint(candidates[:size] if size else candidates):
         return ev.SaveRequested(reason="every node that holds the state is going")
-    if not size and state.has_state and (spec.elastic or spec.own_machines or state.resize):
+    if (
+        not size
+        and state.progress.has_state
+        and (spec.elastic or spec.own_machines or state.elasticity.resize)
+    ):
         return ev.SaveRequested(reason="the job has to wait, and may lose more nodes meanwhile")
     return None
 
@@ -133,8 +141,8 @@ def _save_first(
 def _unseen_holders(state: JobState) -> frozenset[str]:
     """Newcomers have the state before a new step shows it, and rank 0's reports may be lost."""
     generation = state.generation
-    has_flowed = (state.flowing_since or 0.0) >= generation.began
-    if has_flowed or state.sharded or state.trusted_from > generation.number:
+    has_flowed = (state.progress.flowing_since or 0.0) >= generation.began
+    if has_flowed or state.sharded or state.progress.trusted_from > generation.number:
         return frozenset()
     failed = {sign.node for sign in generation.signs if not diagnosis.is_victim(sign)}
     return frozenset(state.live_members()) - failed
@@ -145,7 +153,7 @@ def _hope(state: JobState, spec: JobSpec, short: int, size: int, now: float) -> 
     assert spec.elastic
     # None has ended if nodes were lost between their first placing and its start.
     ended, patience = state.generation.ended, spec.elastic.shrink_after
-    if not state.resize and ended is not None and now < ended + patience:
+    if not state.elasticity.resize and ended is not None and now < ended + patience:
         return (
             f"short of {count(short, 'node')}, with no spare ready; after "
             f"{format_seconds(patience)} (elastic.shrink_after) the job goes on with {size}"
@@ -160,7 +168,9 @@ def _slow_to_restart(state: JobState) -> str | None:
     found, free = state.generation.diagnosis, state.usable_nodes()
     if not found or found.cause != "worker_killed" or state.generation.procs_per_node > 1:
         return None
-    quicker = free and free[0].warmth == "loaded" and state.load_seconds > SLOW_LOAD_SECONDS
+    quicker = (
+        free and free[0].warmth == "loaded" and state.membership.load_seconds > SLOW_LOAD_SECONDS
+    )
     healthy = found.node in state.live_members() and not state.nodes[str(found.node)].warning
     return found.node if quicker and healthy else None
 
@@ -171,7 +181,9 @@ def _explain(state: JobState, members: list[str]) -> str:
     new = [node for node in members if node not in had]
     parts = [f"{old} replaced by {node}" for old, node in zip(gone, new, strict=False)]
     if parts and _slow_to_restart(state) in gone:
-        parts.append(f"whose worker is spared {format_seconds(state.load_seconds)} of loading")
+        parts.append(
+            f"whose worker is spared {format_seconds(state.membership.load_seconds)} of loading"
+        )
     if len(new) > len(gone):
         parts.append(f"growing to {len(members)} nodes with {', '.join(new[len(gone) :])}")
     elif len(new) < len(gone):
@@ -193,8 +205,10 @@ def _why_no_swap(state: JobState) -> str:
 
 def _too_few(state: JobState, spec: JobSpec, short: int, *, below: bool = True) -> str:
     reason = f"short of {count(short, 'node')}, with no spare ready"
-    if state.is_tied and state.dispute:
-        reason = f"another node must tell which of {', '.join(state.dispute.suspects)} is wrong"
+    if state.is_tied and state.health.dispute:
+        reason = (
+            f"another node must tell which of {', '.join(state.health.dispute.suspects)} is wrong"
+        )
     elif pin := scaling.why_pinned(state, spec):
         reason += f"; {pin}"
     elif spec.elastic and below:
@@ -205,8 +219,8 @@ def _too_few(state: JobState, spec: JobSpec, short: int, *, below: bool = True) 
         reason += f"; {kept[0]} may only have stalled, and is waited for"
     elif state.delay:
         reason += f"; {state.delay}"
-    elif state.join_failures:
-        reason += f"; {diagnosis.describe(state.join_failures[-1])}"
+    elif state.membership.join_failures:
+        reason += f"; {diagnosis.describe(state.membership.join_failures[-1])}"
     return reason
 
 
@@ -216,7 +230,7 @@ def _wait(state: JobState, reason: str) -> ev.Waiting | None:
 
 def _give_up(state: JobState, spec: JobSpec) -> ev.JobEnded | None:
     """A job that has not begun holds nothing worth waiting for."""
-    failures = state.join_failures
+    failures = state.membership.join_failures
     if len(failures) < JOIN_ATTEMPTS * spec.nodes + admission.CHECK_ATTEMPTS - 1:
         return None
     return ev.JobEnded(outcome="failed", reason=_none_could_join(state))
@@ -225,11 +239,14 @@ def _give_up(state: JobState, spec: JobSpec) -> ev.JobEnded | None:
 def _stop_paying(state: JobState, spec: JobSpec, short: int) -> ev.StopRequested | None:
     """Or machines that cannot join would be bought for ever, while the rest stand idle."""
     asked_for = max(short, scaling.target(state, spec) - len(state.live_members()))
-    if not spec.remote or len(state.join_failures) < scaling.PAID_JOIN_ATTEMPTS * asked_for:
+    if (
+        not spec.remote
+        or len(state.membership.join_failures) < scaling.PAID_JOIN_ATTEMPTS * asked_for
+    ):
         return None
     return ev.StopRequested(reason=_none_could_join(state))
 
 
 def _none_could_join(state: JobState) -> str:
-    failures = state.join_failures
+    failures = state.membership.join_failures
     return f"{len(failures)} nodes in a row could not join: {diagnosis.describe(failures[-1])}"

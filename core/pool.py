@@ -42,7 +42,7 @@ def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequeste
         reasons += ["the job can grow"] * more + ["a spare is wanted"] * spec.spares
     return [
         ev.NodeRequested(node=f"node-{number}", reason=reason)
-        for number, reason in enumerate(reasons[have:], start=state.nodes_requested + 1)
+        for number, reason in enumerate(reasons[have:], start=state.membership.nodes_requested + 1)
     ]
 
 
@@ -67,7 +67,7 @@ def to_retire(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
         if node.warning:
             return ev.NodeRetired(node=node.id, reason=node.warning.reason)
     # A machine that stood in for a suspect costs money, so one goes when the suspect is cleared.
-    thrifty = spec.elastic or (spec.remote and state.stood_in)
+    thrifty = spec.elastic or (spec.remote and state.health.tiebreaker_requested)
     needed = _room(state, spec) + (state.benched is not None) + state.generation.witness
     idle = [node for node in idle if node.id != state.benched]
     if thrifty and idle and sum(not one.warning for one in present) > needed:
@@ -90,7 +90,7 @@ def can_start_without_the_rest(state: JobState, spec: JobSpec) -> bool:
 
 def _serving(state: JobState, spec: JobSpec) -> int:
     """A node that is kept counts, unless another spare costs nothing and takes no GPU from it."""
-    is_free = spec.provider.kind == "local" and not (spec.pooled or state.gpus_per_node)
+    is_free = spec.provider.kind == "local" and not (spec.pooled or state.membership.gpus_per_node)
     refills = is_free and spec.spares > 0
     return sum(
         (node.id in state.members or not refills) if node.kept else _will_serve(spec, node)
@@ -162,7 +162,7 @@ def most_repairs(spec: JobSpec) -> int:
 
 
 def _backing_off(state: JobState, now: float) -> bool:
-    failures = state.join_failures
+    failures = state.membership.join_failures
     if len(failures) < 2:
         return False
     return now < failures[-1].time + min(2.0 ** min(len(failures) - 2, 10), MAX_BACKOFF_SECONDS)
@@ -227,7 +227,11 @@ def _not_back(state: JobState, now: float) -> list[ev.NodeGivenUp]:
 
 
 def spares_to_warm(state: JobState) -> list[ev.SpareWarming]:
-    if not (state.resilient and state.can_warm) or state.closing or state.phase == "placing":
+    if (
+        not (state.resilient and state.membership.can_warm)
+        or state.closing
+        or state.phase == "placing"
+    ):
         return []
     reason = "it loads the script now, so that a recovery need not"
     cold = [node for node in state.usable_nodes() if node.warmth == "cold"]

@@ -39,15 +39,19 @@ def decide(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
 
 
 def procs_per_node(state: JobState, spec: JobSpec) -> int:
-    return max(state.gpus_per_node, 1) if spec.procs_per_node == "auto" else spec.procs_per_node
+    return (
+        max(state.membership.gpus_per_node, 1)
+        if spec.procs_per_node == "auto"
+        else spec.procs_per_node
+    )
 
 
 def _while_running(state: JobState) -> ev.Event | None:
     generation = state.generation
     if state.phase == "training" and state.is_resizing and not state.pausing:
         return _resized(state)
-    if state.phase == "training" and state.incident:
-        return _recovered(state, state.incident)
+    if state.phase == "training" and state.incidents.current:
+        return _recovered(state, state.incidents.current)
     if generation.signs:
         reason = diagnosis.describe(diagnosis.likeliest(generation.signs))
         return ev.GenerationEnded(generation=generation.number, reason=reason)
@@ -55,7 +59,7 @@ def _while_running(state: JobState) -> ev.Event | None:
         return ev.ResizeCancelled(reason="the resize is called off, as the script is ending")
     done = len(generation.returned | generation.finished) == state.world_size
     if state.phase == "resuming":
-        blind = not (state.resilient or generation.reports_steps or state.sees_steps)
+        blind = not (state.resilient or generation.reports_steps or state.progress.sees_steps)
         if done or (blind and len(generation.started_nodes) == len(state.members)):
             return ev.StepsFlowing(generation=generation.number, step=None)
     elif len(generation.finished) == state.world_size:
@@ -76,8 +80,12 @@ def _when_finished(state: JobState) -> ev.Event:
 
 def unsaved(state: JobState) -> ev.CheckpointFailed | None:
     """The failed save that no checkpoint has made up for."""
-    saved = state.checkpoint.step if state.checkpoint else 0
-    return state.unsaved if state.unsaved and state.unsaved.step > saved else None
+    saved = state.progress.checkpoint.step if state.progress.checkpoint else 0
+    return (
+        state.progress.failed_save
+        if state.progress.failed_save and state.progress.failed_save.step > saved
+        else None
+    )
 
 
 def awaited_save(state: JobState) -> ev.CheckpointFailed | None:
@@ -101,34 +109,34 @@ def explain_loss(state: JobState) -> str:
             f"{failed}. It is in {lost.kept_in} instead. Mend the store, and run the job again "
             "with --from that folder"
         )
-    if not state.checkpoint:
+    if not (newest := state.progress.checkpoint):
         return f"{failed}. It is lost, and there is no checkpoint"
     return (
-        f"{failed}. It is lost, and the newest checkpoint is of step {state.checkpoint.step}. "
+        f"{failed}. It is lost, and the newest checkpoint is of step {newest.step}. "
         "Mend the store, and run the job again to go on from there"
     )
 
 
 def _verdict(state: JobState, now: float) -> ev.Event | None:
     """Steps flow once the disputed one has been made again."""
-    if not state.dispute or state.phase != "training" or state.closing:
+    if not state.health.dispute or state.phase != "training" or state.closing:
         return None
-    if state.dispute.suspects and state.is_finishing and state.benched is None:
+    if state.health.dispute.suspects and state.is_finishing and state.benched is None:
         return None  # the suspect may hold a rank, whose last work must not be cut short
-    return disputes.conclude(state, state.dispute, now)
+    return disputes.conclude(state, state.health.dispute, now)
 
 
 def _resized(state: JobState) -> ev.Resized:
-    assert state.flowing_since is not None
-    resize, restored = state.resize, state.generation.restored
+    assert state.progress.flowing_since is not None
+    resize, restored = state.elasticity.resize, state.generation.restored
     event = ev.Resized(
-        before=state.size,
+        before=state.elasticity.size,
         nodes=len(state.members),
         step=restored.step if restored else None,
         reason="a fault left too few nodes",
     )
     if not (resize and resize.paused):
-        asked = event.nodes == state.wanted
+        asked = event.nodes == state.elasticity.requested_size
         meant = asked or event.nodes > event.before
         reason = "a fault came as the size was changing" if meant else event.reason
         return event.model_copy(update={"asked": asked, "reason": reason})
@@ -139,7 +147,7 @@ def _resized(state: JobState) -> ev.Resized:
     # A script with its own loop stands still from the moment that it is told to save.
     began = resize.plan.time if paused is None else resize.paused.time
     reason = resize.plan.reason + (", and the state was lost on the way" if redone else "")
-    figures = {"seconds": state.flowing_since - began, "steps_redone": redone}
+    figures = {"seconds": state.progress.flowing_since - began, "steps_redone": redone}
     return event.model_copy(update={"asked": resize.plan.asked, "reason": reason, **figures})
 
 
@@ -150,7 +158,7 @@ def _recovered(state: JobState, incident: Incident) -> ev.Recovered:
     restored = incident.restored
     reached = incident.step + 1  # a fault cuts one more step short
     return ev.Recovered(
-        incident=state.incidents,
+        incident=state.incidents.count,
         detect_seconds=incident.diagnosed - incident.began,
         replace_seconds=incident.placed - incident.diagnosed,
         resume_seconds=incident.healed - incident.placed,
@@ -161,19 +169,19 @@ def _recovered(state: JobState, incident: Incident) -> ev.Recovered:
 
 def savers(state: JobState, held: Mapping[int, int]) -> list[int]:
     """Which ranks to ask, in turn, for the last checkpoint, given the step that each holds."""
-    saved = state.checkpoint.step if state.checkpoint else 0
+    saved = state.progress.checkpoint.step if state.progress.checkpoint else 0
     useful = [
         rank
         for rank, step in held.items()
-        if step > saved and healing.counts(step, state.redo_step)
+        if step > saved and healing.counts(step, state.progress.redo_step)
     ]
     return sorted(useful, key=lambda rank: (-held[rank], rank))
 
 
 def last_step(state: JobState, reported: int) -> int:
     """Where the job stands. After a fall to storage, that may be short of where it has been."""
-    saved = state.checkpoint.step if state.checkpoint else 0
-    return max(reported, saved) if reported else state.step
+    saved = state.progress.checkpoint.step if state.progress.checkpoint else 0
+    return max(reported, saved) if reported else state.progress.step
 
 
 def ending(state: JobState) -> ev.JobEnded:
@@ -189,6 +197,6 @@ def ending(state: JobState) -> ev.JobEnded:
         # A suspended job is run again unasked, and then makes the lost steps anew.
         outcome: ev.Outcome = "stopped" if reason.startswith(SUSPENDED) else "failed"
         return ev.JobEnded(outcome=outcome, reason=f"{reason}, but {explain_loss(state)}")
-    if state.checkpoint:
-        reason += f"; the newest checkpoint is at step {state.checkpoint.step}"
+    if state.progress.checkpoint:
+        reason += f"; the newest checkpoint is at step {state.progress.checkpoint.step}"
     return ev.JobEnded(outcome="stopped", reason=reason)

@@ -13,7 +13,7 @@ def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | 
         report = report.model_copy(update={"node": node})
     if isinstance(report, ev.Reported) and report.origin:
         sender, number = report.origin
-        if sender != node or number <= state.heard.get(node, 0):
+        if sender != node or number <= state.membership.last_report.get(node, 0):
             return None
     if isinstance(report, ev.WorkerFailed):
         # Scripts with their own loop are ended node by node, and the first cuts off the others.
@@ -34,14 +34,16 @@ def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | 
 def _is_repeated(state: JobState, report: ev.Event) -> bool:
     if isinstance(report, ev.SizePinned):
         # Each new rank 0 says it again. The first size stands, until the script proves elastic.
-        return state.pinned == 0 or bool(state.pinned and report.nodes)
+        return state.elasticity.pinned_size == 0 or bool(
+            state.elasticity.pinned_size and report.nodes
+        )
     return isinstance(report, ev.StopRequested) and state.stop is not None
 
 
 def consequence(state: JobState, report: ev.Event) -> ev.Event | None:
     """`report` is the last that was recorded."""
-    if isinstance(report, ev.SignalSeen) and state.signals:
-        return blame.judge(state, state.signals[-1])
+    if isinstance(report, ev.SignalSeen) and state.health.signals:
+        return blame.judge(state, state.health.signals[-1])
     if isinstance(report, ev.WorkerFailed) and not diagnosis.is_victim(report):
         return blame.after_crash(state, report.node)
     return None

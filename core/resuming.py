@@ -16,13 +16,13 @@ def beginning(
     is_current = seen.generation == generation.number and not state.ended
     if state.resilient or generation.reports_steps or generation.steps_began or not is_current:
         return None
-    known = max(state.step, latest)
+    known = max(state.progress.step, latest)
     step = _first_step(seen, fingerprints, generation.read_step, known)
     reason = f"the script goes on from step {step}" if step else "the script starts from step 0"
     if known > step:
         reason += f", {count(known - step, 'step')} behind where it had been"
     # A run counts from where it resumes.
-    reached = known if state.sees_steps else step
+    reached = known if state.progress.sees_steps else step
     return ev.StepsBegan(
         generation=seen.generation, step=step, reached=reached, samples=seen.samples, reason=reason
     )

@@ -36,9 +36,9 @@ def overrides(spec: JobSpec, size: int) -> Overrides:
 
 def micro_batches(state: JobState, spec: JobSpec, size: int) -> float:
     """Of a script with its own loop nothing is known, so any number of ranks may help."""
-    if state.batch is None:
+    if state.elasticity.batch is None:
         return math.inf
-    whole, micro = state.batch
+    whole, micro = state.elasticity.batch
     return math.ceil(whole / (overrides(spec, size).micro_batch or micro))
 
 
@@ -55,7 +55,7 @@ def useful(state: JobState, spec: JobSpec, nodes: int) -> int:
 
 def pinned(state: JobState, spec: JobSpec) -> int:
     """The only size at which the script has its batch, or 0."""
-    size = state.pinned if state.members else state.pinned_before
+    size = state.elasticity.pinned_size if state.members else state.elasticity.previous_pinned_size
     return size if size and size in sizes(spec) and not state.resilient else 0
 
 
@@ -75,12 +75,16 @@ def least(state: JobState, spec: JobSpec) -> int:
 
 def ceiling(state: JobState, spec: JobSpec) -> int:
     """Until steps flow, it is not known how many nodes the script can use."""
-    return pinned(state, spec) or state.wanted or (sizes(spec)[-1] if state.size else spec.nodes)
+    return (
+        pinned(state, spec)
+        or state.elasticity.requested_size
+        or (sizes(spec)[-1] if state.elasticity.size else spec.nodes)
+    )
 
 
 def target(state: JobState, spec: JobSpec) -> int:
     most = ceiling(state, spec)
-    if not state.size:
+    if not state.elasticity.size:
         return most
     return max(useful(state, spec, most), min(most, len(state.members)), least(state, spec))
 
@@ -88,7 +92,7 @@ def target(state: JobState, spec: JobSpec) -> int:
 def needed(state: JobState, spec: JobSpec) -> int:
     """The size at which the next generation should start."""
     size, goal = (
-        state.resize.plan.nodes if state.resize else len(state.members),
+        state.elasticity.resize.plan.nodes if state.elasticity.resize else len(state.members),
         target(state, spec),
     )
     return max(min(size or goal, goal), least(state, spec))
@@ -96,7 +100,7 @@ def needed(state: JobState, spec: JobSpec) -> int:
 
 def is_wary(state: JobState, spec: JobSpec, now: float) -> bool:
     """Machines that cannot join are not bought without end, only so that the job may grow."""
-    failures = state.join_failures
+    failures = state.membership.join_failures
     many = spec.remote is not None and len(failures) >= PAID_JOIN_ATTEMPTS
     return many and now < failures[-1].time + WARY_SECONDS
 
@@ -111,15 +115,15 @@ def next_change(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
     going = [node for node in warned if leaving.must_go(state, spec, node, now)]
     if going and (state.phase == "training" or generation.restored):
         return ev.ResizePlanned(nodes=goal, reason=_warnings(going))
-    if state.phase != "training" or state.incident or state.resize:
+    if state.phase != "training" or state.incidents.current or state.elasticity.resize:
         return None
     if goal < size:
         return ev.ResizePlanned(nodes=goal, asked=True, reason=_asked(state))
     ready = [node for node in state.usable_nodes() if state.is_warm(node)]
     if warned and ready:
         return ev.ResizePlanned(nodes=size, reason=_warnings(warned[: len(ready)]))
-    if ready and state.straggler and state.straggler.node in state.members:
-        return ev.ResizePlanned(nodes=size, reason=f"{state.straggler.node} is slow")
+    if ready and state.health.straggler and state.health.straggler.node in state.members:
+        return ev.ResizePlanned(nodes=size, reason=f"{state.health.straggler.node} is slow")
     return _grow(state, spec, spec.elastic, ready, now) if spec.elastic else None
 
 
@@ -130,7 +134,7 @@ def _warnings(nodes: list[Node]) -> str:
 
 
 def _asked(state: JobState) -> str:
-    return f"`regrow scale` asked for {count(state.wanted or 0, 'node')}"
+    return f"`regrow scale` asked for {count(state.elasticity.requested_size or 0, 'node')}"
 
 
 def _grow(
@@ -140,17 +144,19 @@ def _grow(
     if goal == size:
         return _held(state, why_no_more(state, spec))
     if is_wary(state, spec, now) and not ready:
-        last = diagnosis.describe(state.join_failures[-1])
+        last = diagnosis.describe(state.membership.join_failures[-1])
         pause = f"so no more are bought for {format_seconds(WARY_SECONDS)}"
-        return _held(state, f"{len(state.join_failures)} nodes could not join, {pause}: {last}")
+        return _held(
+            state, f"{len(state.membership.join_failures)} nodes could not join, {pause}: {last}"
+        )
     reachable = useful(state, spec, min(goal, size + len(ready)))
     if reachable <= size or now < _gathered(state, spec, policy, ready):
         return None
-    if state.urgent:
+    if state.elasticity.urgent:
         return ev.ResizePlanned(nodes=reachable, asked=True, reason=_asked(state))
-    undone = setbacks(state.resizes, policy)
+    undone = setbacks(state.elasticity.resizes, policy)
     calm = calm_seconds(policy, undone)
-    if now < state.size_since + calm:
+    if now < state.elasticity.size_since + calm:
         reason = (
             f"{count(undone, 'growth')} in a row did not last, so the job stays at "
             f"{count(size, 'node')} for {format_seconds(calm)}"
@@ -172,17 +178,19 @@ def why_no_more(state: JobState, spec: JobSpec) -> str | None:
 
 
 def _held(state: JobState, reason: str | None) -> ev.GrowthHeld | None:
-    return ev.GrowthHeld(reason=reason) if reason and reason != state.held else None
+    return (
+        ev.GrowthHeld(reason=reason) if reason and reason != state.elasticity.hold_reason else None
+    )
 
 
 def _gathered(state: JobState, spec: JobSpec, policy: ElasticSpec, ready: list[Node]) -> float:
     """When the ready nodes have proved stable, and no other is worth waiting for."""
     short = target(state, spec) - len(state.members)
     refused = sum(node.delay is not None for node in state.having("requested"))
-    stable = 0.0 if state.urgent else policy.scale_up_after
+    stable = 0.0 if state.elasticity.urgent else policy.scale_up_after
     arrivals = sorted(node.since for node in ready)
     # Spares came long before. The job grows on them alone only if no other node is on its way.
-    kept = 0 if state.urgent else spec.spares
+    kept = 0 if state.elasticity.urgent else spec.spares
     expected = short + spec.spares - refused
     if len(arrivals) >= short + kept:
         return arrivals[short + kept - 1] + stable

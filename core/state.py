@@ -101,81 +101,126 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class MembershipState:
+    """The job's nodes, and which of them have ranks."""
+
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+    members: tuple[str, ...] = ()  # by node rank
+    placement: ev.NodesPlaced | None = None
+    nodes_requested: int = 0
+    last_report: Mapping[str, int] = field(default_factory=dict)  # its number, for each node
+    platform: str = ""
+    gpus_per_node: int = 0
+    join_failures: tuple[ev.NodeLost, ...] = ()  # since a node was last admitted
+    load_seconds: float = 0.0  # for a worker to load the script
+    can_warm: bool = True  # a spare can load the script before it has a rank
+
+
+@dataclass(frozen=True)
+class ProgressState:
+    """How far training has come, and where its state can be restored from."""
+
+    step: int = 0  # the highest completed step that the journal knows
+    flowing_since: float | None = None  # when a generation last made its first new step
+    sees_steps: bool = False  # the script keeps its own loop, and has made a step in this run
+    own_steps: bool = False  # `step` is of such a script, so Regrow holds no state for it
+    has_state: bool = False  # the workers of this run have had state to lose
+    redo_step: int | None = None  # a step that raised on some rank, so that no copy of it counts
+    start_from: str | None = None
+    checkpoint: ev.CheckpointSaved | None = None
+    failed_save: ev.CheckpointFailed | None = None  # since that checkpoint
+    holders: frozenset[str] = frozenset()  # the nodes whose workers last had the state
+    donors: frozenset[str] = frozenset()  # lost their ranks since the last step, but have snapshots
+    trusted_from: int = 0  # the snapshots of earlier generations may be of steps that were undone
+
+
+@dataclass(frozen=True)
+class HealthState:
+    """The evidence against nodes, and the suspicions that are not yet settled."""
+
+    signals: tuple[ev.SignalSeen, ...] = ()  # the latest of this run
+    evicted: tuple[ev.NodeLost, ...] = ()  # for a signal, since the last new step
+    eviction_history: tuple[tuple[float, str], ...] = ()  # the time and cause of the latest
+    hangs: tuple[ev.WorkerFailed, ...] = ()  # the latest of this run
+    known_pauses: frozenset[str] = frozenset()  # points of the script with a longer hang timeout
+    straggler: ev.Suspected | None = None
+    slow_ranks: Mapping[int, float] = field(default_factory=dict)  # on any node, by this factor
+    dispute: ev.Dispute | None = None
+    skipped_steps: tuple[int, ...] = ()  # the latest in which the job itself made NaN or Inf
+    tiebreaker_requested: bool = False  # a node was requested only to settle a suspicion
+    deterministic: bool = True  # the ranks get the same numbers from the same work
+
+
+@dataclass(frozen=True)
+class ElasticityState:
+    """The job's size in nodes, what limits it, and its resizes."""
+
+    size: int = 0  # at which the job last made new steps
+    size_since: float = 0.0
+    requested_size: int | None = None  # by `regrow scale`
+    urgent: bool = False  # that request was for more nodes, and the job has yet to get there
+    hold_reason: str | None = None  # why the job does not grow
+    resize: Resize | None = None  # under way
+    resizes: tuple[ev.Resized, ...] = ()  # the latest of this run
+    resize_count: int = 0
+    batch: tuple[int, int] | None = None  # the script's own global_batch and micro_batch
+    first_batch: tuple[int, int] = (0, 0)  # a size, and rank 0's samples in a step at that size
+    pinned_size: int | None = None  # the only size that keeps the batch; 0 if the script keeps it
+    previous_pinned_size: int = 0  # in the run that this one resumes, which had the same `nodes`
+
+
+@dataclass(frozen=True)
+class IncidentState:
+    """The recovery under way, and the counts that limit restarts."""
+
+    current: Incident | None = None
+    last_recovered: ev.Recovered | None = None
+    count: int = 0
+    count_before_run: int = 0
+    restarts: int = 0  # since the last new step, against `max_restarts`
+    quick_kills: int = 0  # in a row, each as the workers had only just started
+    crash: ev.Diagnosed | None = None  # the job's own last crash, until a new step follows it
+
+
+@dataclass(frozen=True)
 class JobState:
+    """All that the journal says about a job at one moment. Every decision is made from it."""
+
     started: ev.JobStarted | None = None
     began_fresh: bool = False  # this run or an earlier one, so no other run id's state is the job's
     term: int = 0  # how often this run has been taken over
     url: str | None = None
     abandoned_url: str | None = None  # the flow run of a controller that died
-    heard: Mapping[str, int] = field(default_factory=dict)  # the number of each node's last report
     phase: Phase = "placing"
-    nodes: Mapping[str, Node] = field(default_factory=dict)
-    nodes_requested: int = 0
-    placement: ev.NodesPlaced | None = None
-    members: tuple[str, ...] = ()
     generation: Generation = Generation()
     first_generation: int = 1  # of this run
 
-    platform: str = ""
-    gpus_per_node: int = 0
-    join_failures: tuple[ev.NodeLost, ...] = ()  # since a node was last admitted
     resilient: bool = False  # the script uses the training API
-    sees_steps: bool = False  # it keeps its own loop, and has made a step in this run
-    own_steps: bool = False  # `step` is of such a script, so Regrow holds no state for it
-    pinned: int | None = None  # the only size that keeps its batch, or 0 if it sees to that itself
-    pinned_before: int = 0  # in the run that this one resumes, which had the same `nodes`
-    first_batch: tuple[int, int] = (0, 0)  # a size, and rank 0's samples in a step there
-    load_seconds: float = 0.0
-    can_warm: bool = True
-
-    step: int = 0  # the highest completed step that the journal knows
-    checkpoint: ev.CheckpointSaved | None = None
-    unsaved: ev.CheckpointFailed | None = None  # since that one
-    start_from: str | None = None
-    has_state: bool = False  # the workers of this run have had state to lose
-    restarts: int = 0
-    quick_kills: int = 0  # in a row, each as the workers had only just started
-    crash: ev.Diagnosed | None = None  # the job's own last crash, until a new step follows it
-    redo_step: int | None = None  # a step that raised on some rank, so that no copy of it counts
-
-    signals: tuple[ev.SignalSeen, ...] = ()  # the latest of this run
-    evicted: tuple[ev.NodeLost, ...] = ()  # for a signal, since the last new step
-
-    hangs: tuple[ev.WorkerFailed, ...] = ()  # the latest of this run
-    lengthened: frozenset[str] = frozenset()  # places at which the job is known to pause
-    straggler: ev.Suspected | None = None
-    slow_ranks: Mapping[int, float] = field(default_factory=dict)  # on any node, by this factor
-    dispute: ev.Dispute | None = None
-    convictions: tuple[tuple[float, str], ...] = ()  # when and why the latest nodes were given up
-    skipped_steps: tuple[int, ...] = ()  # the latest in which the job itself made NaN or Inf
-    stood_in: bool = False  # a node was asked for only to settle a doubt
-    comparable: bool = True  # its ranks get the same numbers from the same work
-
-    holders: frozenset[str] = frozenset()  # the nodes whose workers last had the state
     sharded: bool = False
-    donors: frozenset[str] = frozenset()  # unseated since steps last flowed, with their snapshots
-    trusted_from: int = 0  # the snapshots of earlier generations may be of an undone history
-
-    batch: tuple[int, int] | None = None
     ranks_per_batch: int = 1
-    wanted: int | None = None  # by `regrow scale`
-    urgent: bool = False  # it has asked for more, and the job has yet to get there
-    size: int = 0  # at which steps last flowed
-    size_since: float = 0.0
-    resize: Resize | None = None
-    resizes: tuple[ev.Resized, ...] = ()  # the latest of this run
-    resize_count: int = 0
-    held: str | None = None  # why the job does not grow
 
-    incident: Incident | None = None
-    incidents: int = 0
-    incidents_before: int = 0  # this run
-    recovered: ev.Recovered | None = None  # the last incident that was healed
-    flowing_since: float | None = None
-    waiting: str | None = None
+    membership: MembershipState = MembershipState()
+    progress: ProgressState = ProgressState()
+    health: HealthState = HealthState()
+    elasticity: ElasticityState = ElasticityState()
+    incidents: IncidentState = IncidentState()
+
+    waiting: str | None = None  # why the job cannot go on
     pause: ev.PauseRequested | None = None
     stop: ev.StopRequested | None = None
     ended: ev.JobEnded | None = None
+
+    @property
+    def nodes(self) -> Mapping[str, Node]:
+        return self.membership.nodes
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return self.membership.members
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
 
     @property
     def epoch(self) -> int:
@@ -191,7 +236,7 @@ class JobState:
 
     @property
     def pausing(self) -> bool:
-        return self.resize is not None and self.resize.paused is None
+        return self.elasticity.resize is not None and self.elasticity.resize.paused is None
 
     @property
     def is_finishing(self) -> bool:
@@ -203,7 +248,10 @@ class JobState:
     @property
     def is_resizing(self) -> bool:
         """By plan, or because a fault has left it with other nodes than it had."""
-        return self.resize is not None or self.size not in (0, len(self.members))
+        return self.elasticity.resize is not None or self.elasticity.size not in (
+            0,
+            len(self.members),
+        )
 
     @property
     def verdict(self) -> ev.Diagnosed | None:
@@ -222,7 +270,7 @@ class JobState:
         restored = self.generation.restored
         redoing = self.running and restored is not None and restored.rung == "storage"
         redoing |= self.running and self.generation.steps_began is not None
-        steady = self.incident is None and (self.resize is None or self.pausing)
+        steady = self.incidents.current is None and (self.elasticity.resize is None or self.pausing)
         return steady or self.waiting is not None or redoing
 
     def having(self, *statuses: NodeStatus) -> list[Node]:
@@ -240,17 +288,19 @@ class JobState:
     @property
     def benched(self) -> str | None:
         """A node that may be corrupting data gets no rank until that is settled."""
-        dispute = self.dispute
+        dispute = self.health.dispute
         return dispute.suspects[-1] if dispute and dispute.cause == "corruption" else None
 
     @property
     def is_tied(self) -> bool:
         """Nodes disagree, and none may train alone until another has taken a side."""
-        return bool(self.benched and self.dispute and len(self.dispute.suspects) > 1)
+        return bool(self.benched and self.health.dispute and len(self.health.dispute.suspects) > 1)
 
     def is_warm(self, node: Node) -> bool:
         # Where no worker can be loaded ahead, the agent's preloaded parent is as warm as it gets.
-        nothing_to_load = self.flowing_since is not None and not (self.resilient and self.can_warm)
+        nothing_to_load = self.progress.flowing_since is not None and not (
+            self.resilient and self.membership.can_warm
+        )
         return node.warmth == "loaded" or nothing_to_load
 
     @property
@@ -263,11 +313,15 @@ class JobState:
 
     def live_donors(self) -> list[str]:
         present = {node.id for node in self.having("joined", "admitted")}
-        return sorted(self.donors.intersection(present).difference(self.members))
+        return sorted(self.progress.donors.intersection(present).difference(self.members))
 
     def is_needed_as_donor(self, node: str) -> bool:
         """It may be the only one with some shards, until the next generation has read them."""
-        return self.sharded and not self.generation.saved and node in (*self.donors, *self.members)
+        return (
+            self.sharded
+            and not self.generation.saved
+            and node in (*self.progress.donors, *self.members)
+        )
 
     def ranks_of(self, node: str) -> range:
         first = self.members.index(node) * self.generation.procs_per_node
@@ -277,4 +331,6 @@ class JobState:
         return self.members[rank // self.generation.procs_per_node]
 
     def is_new_step(self, step: int) -> bool:
-        return step > max(self.step, (self.crash and self.crash.crash_step) or 0)
+        return step > max(
+            self.progress.step, (self.incidents.crash and self.incidents.crash.crash_step) or 0
+        )

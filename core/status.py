@@ -23,7 +23,7 @@ def state_of(job: JobState, *, controlled: bool) -> State:
         return "training"
     if (job.waiting and job.members) or (not job.members and job.delay):
         return "waiting"
-    return "recovering" if job.incident or job.resize else "starting"
+    return "recovering" if job.incidents.current or job.elasticity.resize else "starting"
 
 
 def role_of(job: JobState, node: Node) -> Role:

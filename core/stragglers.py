@@ -45,15 +45,17 @@ def pace_of(stretches: Sequence[Stretch]) -> Pace:
 def judge(
     state: JobState, spec: JobSpec, paces: Mapping[int, Pace], step_seconds: float
 ) -> ev.Event | None:
-    limit, suspected = spec.health.straggler_ratio, state.straggler
-    steady = state.phase == "training" and not (state.incident or state.resize or state.closing)
+    limit, suspected = spec.health.straggler_ratio, state.health.straggler
+    steady = state.phase == "training" and not (
+        state.incidents.current or state.elasticity.resize or state.closing
+    )
     if not (limit and steady and len(paces) == state.world_size):
         return None
     slow = _slowest(state, paces, step_seconds)
     if suspected:
         # Halfway to the limit, so that a node near it is not named and cleared by turns.
         return _follow_up(state, suspected, slow if slow and slow.ratio > (1 + limit) / 2 else None)
-    if not slow or slow.ratio < limit * state.slow_ranks.get(slow.rank, 1.0):
+    if not slow or slow.ratio < limit * state.health.slow_ranks.get(slow.rank, 1.0):
         return None
     node = state.node_of(slow.rank)
     fate = "a spare takes its place" if state.usable_nodes() else "it stays until there is a spare"

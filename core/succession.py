@@ -37,7 +37,7 @@ def barred_lives(state: JobState) -> set[str]:
 def heard(state: JobState, hello: msg.Hello) -> int | None:
     """The number of an awaited node's last report in the journal. None for a new agent."""
     same = state.nodes[hello.node].life == hello.life
-    return state.heard.get(hello.node, 0) if same else None
+    return state.membership.last_report.get(hello.node, 0) if same else None
 
 
 def joining(hello: msg.Hello) -> ev.NodeJoined:
@@ -57,7 +57,7 @@ def gone(state: JobState, node: str) -> ev.NodeLost | None:
 def orders_to_repeat(state: JobState) -> list[tuple[str, msg.Order]]:
     """Those that no stage gives again by itself. An agent can take each of them twice."""
     generation, orders = state.generation, list[tuple[str, msg.Order]]()
-    if state.incident and not state.running:
+    if state.incidents.current and not state.running:
         ended = msg.Interrupt(generation=generation.number, kill=hangs.to_kill(state))
         orders += [(node, ended) for node in state.live_members() + state.live_donors()]
     if state.running and generation.dismissed:

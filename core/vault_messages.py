@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, TypeAdapter
 
 from regrow.core.events import CheckpointSaved
 from regrow.core.memory import Copy, Label, SetKey
-from regrow.core.messages import Plan, Save, Vault
+from regrow.core.messages import GenerationPlan, Save, Vault
 from regrow.core.model import Model
 
 LONGEST_LINE = 2**28
@@ -95,13 +95,13 @@ class WriteAll(Model):
     """A whole checkpoint, to this node's folder."""
 
     kind: Literal["write_all"] = "write_all"
-    plan: Plan
+    plan: GenerationPlan
     save: Save
     key: SetKey | None = None  # for a second copy. Otherwise it is of the newest set
 
 
 def with_vault_key(request: WriteAll, key: str) -> WriteAll:
-    return request.model_copy(update={"plan": request.plan.model_copy(update={"vault_key": key})})
+    return request.model_copy(update={"plan": request.plan.with_restore(vault_key=key)})
 
 
 class Answer(Model):

@@ -60,11 +60,11 @@ def _next_stage(state: JobState) -> Callable[[Controller], object]:
     """A fault, a notice or a stop can cut any stage short."""
     if state.phase == "detecting":
         return training.detect_failure
-    if state.resize and state.resize.plan.pause:
+    if state.elasticity.resize and state.elasticity.resize.plan.pause:
         return training.pause
-    if state.resize or (state.phase == "ready" and state.is_resizing):
+    if state.elasticity.resize or (state.phase == "ready" and state.is_resizing):
         return training.resize
-    if not state.incident:
+    if not state.incidents.current:
         return training.train
     return training.replace_node if state.phase == "placing" else training.resume
 

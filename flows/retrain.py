@@ -119,7 +119,10 @@ class _Jobs:
                 f"{job.spec.name} has left no model in {files}. To be retrained, a script must use "
                 f"@regrow.resilient and run.steps. If it does, see `regrow events {job.spec.name}`."
             )
-        place, step = f"{job.output_store or job.folder.output}/{records.EXPORT}", job.state.step
+        place, step = (
+            f"{job.output_store or job.folder.output}/{records.EXPORT}",
+            job.state.progress.step,
+        )
         new = Candidate(place, step, ended_early=step < (job.meter.latest.total or 0))
         candidate = job.meter.latest.metrics.get(retrainer.policy.metric)
         if candidate is None:  # logged before a crash, perhaps

@@ -92,7 +92,7 @@ def _claim_again(spec: JobSpec, state: JobState, turn: Turn, *, resume: bool) ->
     """It starts over no second time, and goes back to `start_from` only if it has nothing newer."""
     source = None
     if state.started and not takeover.has_nodes(JobFolder(spec.name)):
-        saved = state.checkpoint and state.checkpoint.time > state.started.time
+        saved = state.progress.checkpoint and state.progress.checkpoint.time > state.started.time
         source = None if saved else state.started.start_from
     succession: takeover.Succession = "restart" if turn.jobs else "same job"
     return claim(spec, resume=resume, start_from=source, succession=succession)

@@ -201,7 +201,7 @@ def _open(
         spares=spec.spares,
         checkpoints=str(spec.checkpoints.path),
         start_from=source,
-        step=max(before.step, latest.step),
+        step=max(before.progress.step, latest.step),
         tally=latest.tally,
         fresh=fresh,
         node_hour_price=spec.node_hour_price,

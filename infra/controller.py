@@ -142,7 +142,7 @@ class Controller:
             if isinstance(event, ev.Tallied):
                 stamp["tally"] = self.meter.latest.tally
             if isinstance(event, ev.GenerationEnded):
-                stamp["step"] = max(self.state.step, self.meter.latest.step)
+                stamp["step"] = max(self.state.progress.step, self.meter.latest.step)
             elif isinstance(event, ev.JobEnded):
                 stamp["step"] = recovery.last_step(self.state, self.meter.latest.step)
             event = event.model_copy(update=stamp)
@@ -230,7 +230,7 @@ class Controller:
             reply.add_done_callback(lambda _: self._wake())
         return reply
 
-    def assign(self, plan: msg.Plan, members: Sequence[str]) -> list[Future[msg.Reply]]:
+    def assign(self, plan: msg.GenerationPlan, members: Sequence[str]) -> list[Future[msg.Reply]]:
         with self._changed:
             vaults, replies = [self.vaults[node] for node in members], []
             read = self._inputs.for_workers()
@@ -329,7 +329,7 @@ class Controller:
             grace_seconds=leaving.grace_seconds(replace(self.state, resilient=True), self.spec),
             secrets={name: self._claim.environment[name] for name in self.spec.secrets},
             env_secrets=list(self.spec.env_secrets),
-            start_from=self.state.start_from,
+            start_from=self.state.progress.start_from,
             init_from=self.retraining.init_from,
             output_store=self.output_store,
             heard=heard,

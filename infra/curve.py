@@ -44,8 +44,10 @@ class Writer:
             check_format(path)
         except BadInput as error:  # no reason not to train
             self.refusal = f"this run's loss and logged numbers are not kept: {error}"
-        tail = [] if state.start_from else _tail(path)
-        self._history = tail[-1].history if tail else state.epoch if state.start_from else 0
+        tail = [] if state.progress.start_from else _tail(path)
+        self._history = (
+            tail[-1].history if tail else state.epoch if state.progress.start_from else 0
+        )
         self._step = tail[-1].step if tail else -1
         self._names = {name for one in tail if one.step == self._step for name in one.logged}
         self._last_written: dict[str, float] = {}

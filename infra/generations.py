@@ -144,7 +144,7 @@ def pause(job: Controller) -> None:
         reason = f"the script did not exit within {format_seconds(grace)}, so it is killed"
         job.record(ev.Notice(reason=reason))
         collect(job, call_members(job, msg.Halt(grace_seconds=0)))
-    stays = state.resize and state.resize.plan.nodes > len(state.members)
+    stays = state.elasticity.resize and state.elasticity.resize.plan.nodes > len(state.members)
     if not (stays or is_off(job.state)):
         _save_own_loop(job, last=False)
     held = _held(_answered(replies)).values()
@@ -159,7 +159,7 @@ def pause(job: Controller) -> None:
 
 def _refuse_lossy_pause(job: Controller) -> None:
     def is_due(state: JobState) -> bool:
-        is_pause = state.pausing and state.resize and state.resize.plan.pause
+        is_pause = state.pausing and state.elasticity.resize and state.elasticity.resize.plan.pause
         return bool(is_pause) and not state.resilient
 
     if not is_due(job.state):
@@ -178,7 +178,9 @@ def _refuse_lossy_pause(job: Controller) -> None:
 def _save_between_generations(job: Controller) -> None:
     def can_go_on(state: JobState) -> bool:
         found = recovery.decide(state, job.spec, time.time())
-        return isinstance(found, ev.NodesPlaced) and not state.holders.isdisjoint(found.members)
+        return isinstance(found, ev.NodesPlaced) and not state.progress.holders.isdisjoint(
+            found.members
+        )
 
     def wait(replies: Replies) -> list[msg.Reply]:
         job.wait_for(
@@ -227,8 +229,8 @@ def _save_order(job: Controller, rank: int, *, last: bool) -> msg.Save:
     state = job.state
     return msg.Save(
         rank=rank,
-        redo_step=state.redo_step,
-        saved_step=state.checkpoint.step if state.checkpoint else 0,
+        redo_step=state.progress.redo_step,
+        saved_step=state.progress.checkpoint.step if state.progress.checkpoint else 0,
         own_loop=not state.resilient,
         last=last,
         patient=not _has_given_up(state),
@@ -247,7 +249,7 @@ def _held(replies: list[msg.Reply]) -> dict[int, int]:
 
 def save_and_halt(job: Controller) -> None:
     patience = leaving.stop_seconds(job.state, job.spec)
-    if job.state.has_state:
+    if job.state.progress.has_state:
         deadline = time.monotonic() + patience
         _save(job, msg.Pause(), lambda replies: _await(job, replies, deadline))
         if time.monotonic() > deadline:
@@ -270,7 +272,7 @@ def _note_overdue(job: Controller, patience: float) -> None:
 
 
 def _saved_step(state: JobState) -> int:
-    return state.checkpoint.step if state.checkpoint else 0
+    return state.progress.checkpoint.step if state.progress.checkpoint else 0
 
 
 def _halt(job: Controller, grace_seconds: float) -> None:

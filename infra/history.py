@@ -39,9 +39,9 @@ def note(state: JobState, event: ev.Event) -> None:
         case ev.NodeRebooted(node=node):
             _append(state, event, node, "reboot")
         case ev.Diagnosed(cause="hang", action="restart", node=str(node)):
-            _append(state, event, node, "hang", state.hangs[-1].place)
+            _append(state, event, node, "hang", state.health.hangs[-1].place)
         case ev.TimeoutLengthened(place=place):
-            for node in {one.node for one in state.hangs if one.place == place}:
+            for node in {one.node for one in state.health.hangs if one.place == place}:
                 _append(state, event, node, "pause", place)
 
 

@@ -48,7 +48,7 @@ class LinkProber:
             order = msg.ProbeLinks(
                 store=store,
                 peers=peers,
-                gpus=min(state.generation.procs_per_node, state.gpus_per_node or 1),
+                gpus=min(state.generation.procs_per_node, state.membership.gpus_per_node or 1),
                 halt=node in state.members and not state.resilient,
             )
             self._replies[node] = self._call(node, order)

@@ -62,9 +62,9 @@ def _of_pool(status: Status, pool: JobState) -> Status:
 def status_of(folder: JobFolder, job: JobState, *, controlled: bool, most_nodes: int = 0) -> Status:
     """With `most_nodes`, it lists only the first of those that are not out."""
     latest = live.read(folder)
-    is_live = latest.loss is not None or latest.total is not None or job.sees_steps
-    step = latest.step if is_live else job.step
-    step = job.step if job.ended else step
+    is_live = latest.loss is not None or latest.total is not None or job.progress.sees_steps
+    step = latest.step if is_live else job.progress.step
+    step = job.progress.step if job.ended else step
     nodes: list[NodeStatus] = []
     for node in job.nodes.values():
         role = role_of(job, node)
@@ -86,17 +86,17 @@ def status_of(folder: JobFolder, job: JobState, *, controlled: bool, most_nodes:
         )
     return Status(
         **latest.model_dump(exclude={"step", "tally"}),
-        step=max(step, job.step) if job.phase == "training" else step,
+        step=max(step, job.progress.step) if job.phase == "training" else step,
         name=folder.name,
         state=state_of(job, controlled=controlled),
         reason=_reason(job, controlled=controlled),
         world_size=job.world_size,
         generation=job.generation.number,
         nodes=nodes,
-        incidents=job.incidents,
-        resizes=job.resize_count,
-        wanted_nodes=job.wanted,
-        checkpoint=job.checkpoint.path if job.checkpoint else None,
+        incidents=job.incidents.count,
+        resizes=job.elasticity.resize_count,
+        wanted_nodes=job.elasticity.requested_size,
+        checkpoint=job.progress.checkpoint.path if job.progress.checkpoint else None,
         output_dir=str(folder.output),
         log=str(folder.log),
         url=job.url,
@@ -112,7 +112,7 @@ def _reason(job: JobState, *, controlled: bool) -> str | None:
         return narrate(awaited)
     if job.stop:
         return f"stopping: {job.stop.reason}"
-    resizing = job.resize and f"resizing: {job.resize.plan.reason}"
-    if job.resize and job.resize.plan.pause:
+    resizing = job.elasticity.resize and f"resizing: {job.elasticity.resize.plan.reason}"
+    if job.elasticity.resize and job.elasticity.resize.plan.pause:
         resizing = f"pausing: {job.pause.reason}" if job.pause else "going on after a pause"
     return job.waiting or resizing or job.delay

@@ -32,7 +32,7 @@ def keep_surveying(job: Controller, seconds: float) -> None:
             for finding in found.findings:
                 job.decide(partial(survey.judge, finding=finding, now=time.time()))
             for detail in found.out_of_memory:
-                earlier = starved[step := job.state.step]
+                earlier = starved[step := job.state.progress.step]
                 starved[step] += 1
                 job.decide(
                     partial(survey.after_starving, spec=job.spec, detail=detail, earlier=earlier)

@@ -40,7 +40,13 @@ def keep_current(job: Controller) -> None:
 
 
 def _news(state: JobState) -> object:
-    return state.phase, state.incidents, state.recovered, state.resize_count, state.waiting
+    return (
+        state.phase,
+        state.incidents.count,
+        state.incidents.last_recovered,
+        state.elasticity.resize_count,
+        state.waiting,
+    )
 
 
 class _Board:

@@ -30,7 +30,7 @@ def health_check(job: Controller) -> State[Any] | None:
     title(", ".join(new))
     passed = {node.id for node in job.state.having("admitted")}
     if admitted := [node for node in new if node in passed]:
-        log(f"{', '.join(admitted)} passed, running {job.state.platform}")
+        log(f"{', '.join(admitted)} passed, running {job.state.membership.platform}")
     return _losses(job, new)
 
 

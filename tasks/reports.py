@@ -21,7 +21,7 @@ def hold_reports(job: Controller) -> None:
 
     def hold() -> None:
         job.wait_for(
-            lambda state: not (state.incident or state.resize) or state.closing,
+            lambda state: not (state.incidents.current or state.elasticity.resize) or state.closing,
             deadline - time.monotonic(),
         )
         time.sleep(_AFTER_STEP_SECONDS)

@@ -35,14 +35,19 @@ def take_over(job: Controller) -> None:
 @stage
 def resize(job: Controller) -> State[Any] | None:
     """Move the job to other nodes: by plan at the end of a step, or to those that a fault left."""
-    before, planned = job.state.size or len(job.state.members), job.state.resize
+    before, planned = (
+        job.state.elasticity.size or len(job.state.members),
+        job.state.elasticity.resize,
+    )
     if planned:
         title(planned.plan.reason)
         hold_reports(job)
     _leave_off_and_go_on(job)
     state = job.state
-    if state.placement and (not planned or state.placement.time > planned.plan.time):
-        why = planned.plan.reason if planned else state.placement.reason
+    if state.membership.placement and (
+        not planned or state.membership.placement.time > planned.plan.time
+    ):
+        why = planned.plan.reason if planned else state.membership.placement.reason
         title(f"{size_change(before, len(state.members))}, {why}")
     return _fault(job)
 
@@ -61,7 +66,9 @@ def _leave_off_and_go_on(job: Controller) -> None:
     generations.advance(
         job,
         until=lambda state: (
-            _is_cut_short(state) or state.pausing or not (state.resize or state.phase == "ready")
+            _is_cut_short(state)
+            or state.pausing
+            or not (state.elasticity.resize or state.phase == "ready")
         ),
     )
 
@@ -80,7 +87,7 @@ def replace_node(job: Controller) -> None:
     """Give each lost rank a healthy node: its own, a spare, or a new one that is waited for."""
     generations.clear_for_restart(job)
     generations.advance(job, until=lambda state: state.phase != "placing" or state.closing)
-    placed = job.state.placement
+    placed = job.state.membership.placement
     title(placed.reason if placed and job.state.phase == "ready" else "stopped while waiting")
 
 
@@ -89,14 +96,18 @@ def resume(job: Controller) -> State[Any] | None:
     """Start the next generation, and wait for its first new step."""
 
     def is_over(state: JobState) -> bool:
-        return state.incident is None or state.pausing or state.phase in ("detecting", "placing")
+        return (
+            state.incidents.current is None
+            or state.pausing
+            or state.phase in ("detecting", "placing")
+        )
 
     generations.assign(job)
     generations.advance(job, until=lambda state: is_over(state) or state.closing)
     state = job.state
-    if state.incident is None and state.recovered:
-        title(f"generation {state.generation.number}, {state.recovered.reason}")
-        log(narrate(state.recovered))
+    if state.incidents.current is None and state.incidents.last_recovered:
+        title(f"generation {state.generation.number}, {state.incidents.last_recovered.reason}")
+        log(narrate(state.incidents.last_recovered))
     return _fault(job)
 
 

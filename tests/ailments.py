@@ -20,7 +20,10 @@ class AilingWorld(World):
     def fault(self, kind):
         if kind not in AILMENTS:
             super().fault(kind)
-        elif not (self.ailing or self.tainted_from or self.state.dispute) and self.state.is_calm:
+        elif (
+            not (self.ailing or self.tainted_from or self.state.health.dispute)
+            and self.state.is_calm
+        ):
             self.fired.append(kind)
             self.ailment, self.patient = kind, self.random.choice(self.state.members)
             self.machine = self.machines[self.patient]
@@ -115,12 +118,12 @@ class AilingWorld(World):
 
     def is_finite(self):
         if ranks := self.ranks_with("nan"):
-            assert self.step + 1 not in self.state.skipped_steps, "a node's NaN was waived"
+            assert self.step + 1 not in self.state.health.skipped_steps, "a node's NaN was waived"
             self.doubt(how="nonfinite", ranks=ranks)
         return not ranks
 
     def passes_audit(self):
-        disputed = self.state.dispute and self.state.dispute.step == self.step + 1
+        disputed = self.state.health.dispute and self.state.health.dispute.step == self.step + 1
         if not (disputed or (self.step + 1) % AUDIT_EVERY == 0):
             return True
         wrong = self.ranks_with("flips bits")

@@ -246,7 +246,7 @@ class Chaos:
 
     @property
     def _goal(self):
-        return self.state.wanted or SIZES[-1]
+        return self.state.elasticity.requested_size or SIZES[-1]
 
     def _other_size(self):
         return self._rng.choice([size for size in SIZES if size != self._goal])
@@ -254,7 +254,11 @@ class Chaos:
     def _is_training(self):
         state = self.state
         whole = len(state.live_members()) == len(state.members)
-        return state.phase == "training" and whole and not (state.incident or state.resize)
+        return (
+            state.phase == "training"
+            and whole
+            and not (state.incidents.current or state.elasticity.resize)
+        )
 
     def _until_steps(self):
         """Several, as the first may have been made before the fault."""

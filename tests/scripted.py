@@ -35,7 +35,7 @@ class ScriptedJob:
             **({"tally": self.tally} if isinstance(event, ev.Tallied) else {}),
         }
         if isinstance(event, ev.GenerationEnded | ev.JobEnded):
-            stamp["step"] = max(self.state.step, self.step)
+            stamp["step"] = max(self.state.progress.step, self.step)
         self.journal.append(event.model_copy(update=stamp))
         self.state = apply(self.state, self.journal[-1])
         return self

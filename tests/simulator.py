@@ -81,7 +81,7 @@ class World:
 
     def record(self, event):
         if isinstance(event, ev.GenerationEnded | ev.JobEnded):
-            event = event.model_copy(update={"step": max(self.state.step, self.step)})
+            event = event.model_copy(update={"step": max(self.state.progress.step, self.step)})
         self.journal.append(event.model_copy(update={"time": self.now}))
         self.state = apply(self.state, self.journal[-1])
 
@@ -228,7 +228,7 @@ class World:
 
     def restore(self, number):
         held = [self.machines[node].held for node in self.state.members]
-        holders, reached = healing.holders(held, self.state.redo_step), self.step
+        holders, reached = healing.holders(held, self.state.progress.redo_step), self.step
         self.step = held[holders[0]] if holders else self.checkpoint
         assert not holders or self.step == max(step for step in held if step is not None)
         assert self.step > 0 or not reached, "started over"

@@ -46,7 +46,10 @@ class _Entries(Protocol):
 class _InVaults:
     def __init__(self, start: InMemory, lines: Lines) -> None:
         plan, self._lines = start.plan, lines
-        node, world_size = vault_of(plan, start.rank).node, plan.nodes * plan.procs_per_node
+        node, world_size = (
+            vault_of(plan, start.rank).node,
+            plan.rendezvous.nodes * plan.rendezvous.procs_per_node,
+        )
         nearest = [some[0] for some in memory.sources(start.copies, node, start.rank, world_size)]
         self._parts = scribe.divide(lines, nearest)
         self._owners = {

@@ -41,7 +41,7 @@ def _carry_out(request: vm.Request, key: str, report: Callable[[Report], None]) 
 def _write_all(order: vm.WriteAll, report: Callable[[Report], None]) -> vm.Answer:
     plan, save, began = order.plan, order.save, time.monotonic()
     if order.key:
-        contents = Scattered(order.key, plan.vault_key, save.vaults or ())
+        contents = Scattered(order.key, plan.restore.vault_key, save.vaults or ())
         contents.delegates = False
     elif newest := newest_in_vaults(plan, save):
         contents = newest
@@ -55,5 +55,5 @@ def _write_all(order: vm.WriteAll, report: Callable[[Report], None]) -> vm.Answe
 
     if order.key or not save.last:
         return vm.Answer(saved=attempt())
-    report(last_save.insist(attempt, contents, plan, plan.save_seconds, report))
+    report(last_save.insist(attempt, contents, plan, plan.checkpoint.last_save_seconds, report))
     return vm.Answer()

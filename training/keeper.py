@@ -13,7 +13,7 @@ import torch
 from regrow.core import memory
 from regrow.core import vault_messages as vm
 from regrow.core.memory import Label, SetKey
-from regrow.core.messages import Plan
+from regrow.core.messages import GenerationPlan
 from regrow.training import pulse, transfer
 from regrow.training.depositor import Depositor, Room
 from regrow.training.encoding import Tensors
@@ -46,21 +46,23 @@ class Keeper:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: GenerationPlan,
         rank: int,
         share: Share,
         device: torch.device,
         restored_from: SetKey | None,
         while_waiting: Callable[[], None],
     ) -> None:
-        node_rank = rank // plan.procs_per_node
-        buddy = memory.buddy_of(node_rank, plan.nodes) if share.sharded else None
+        node_rank = rank // plan.rendezvous.procs_per_node
+        buddy = memory.buddy_of(node_rank, plan.rendezvous.nodes) if share.sharded else None
         self.step: int | None = None  # of its newest snapshot
         self._plan, self._rank, self.share, self._device = plan, rank, share, device
-        self._every = "never" if plan.retraining.score_only else plan.checkpoints.snapshot_every
-        self._buddy = None if buddy is None or self._every == "never" else plan.vaults[buddy]
-        self._vault = plan.vaults[node_rank]
-        self._depositor = Depositor(self._vault, plan.vault_key, device)
+        self._every = "never" if plan.retraining.score_only else plan.checkpoint.spec.snapshot_every
+        self._buddy = (
+            None if buddy is None or self._every == "never" else plan.restore.vaults[buddy]
+        )
+        self._vault = plan.restore.vaults[node_rank]
+        self._depositor = Depositor(self._vault, plan.restore.vault_key, device)
         self._while_waiting = while_waiting
         self._progress = memory.Progress(restored_from)
         self._room: Future[Room] | None = None  # for the step that is ending
@@ -104,7 +106,7 @@ class Keeper:
         """The state with which the rank leaves its function. Nothing here waits for a peer."""
         key = self.key(snapshot.step, broke=broke)._replace(undone=undone)
         self._depositor.close()
-        self._depositor = Depositor(self._vault, self._plan.vault_key, self._device)
+        self._depositor = Depositor(self._vault, self._plan.restore.vault_key, self._device)
         self._buddy, self._commit, self._while_waiting = None, None, lambda: None
         self._take(snapshot, self._reserve(snapshot, key, optional=False, live=True), overlap=False)
         if self._commit:

@@ -12,7 +12,7 @@ from regrow.core import events as ev
 from regrow.core import healing, memory
 from regrow.core.errors import BadInput, StateLost
 from regrow.core.memory import Copy
-from regrow.core.messages import Plan
+from regrow.core.messages import GenerationPlan
 from regrow.core.model import Model
 from regrow.training import pulling, pulse, store, transfer
 from regrow.training.snapshot import Head, Snapshot
@@ -50,7 +50,7 @@ class _Offers(Model):
 class Ladder:
     """Every rank climbs down it together, and all end with the same state."""
 
-    plan: Plan
+    plan: GenerationPlan
     board: transfer.Board
     writer: Writer
     tiers: Tiers
@@ -61,7 +61,7 @@ class Ladder:
         self.rank = self.board.rank
 
     def find_state(self, held: Snapshot | None, held_steps: Sequence[int | None]) -> Found:
-        if holders := healing.holders(held_steps, self.plan.redo_step):
+        if holders := healing.holders(held_steps, self.plan.restore.redo_step):
             return self._from_peers(held, holders)
         if self.plan.retraining.score_only:
             return Found(None, "new", "the script")
@@ -73,7 +73,7 @@ class Ladder:
         if found.head is None:
             return self._from_storage()._replace(why=found.why_not)
         start = InMemory(found.head, found.copies, self.plan, self.rank)
-        if memory.is_live(found.copies) and start.step >= self.plan.recorded_step - 1:
+        if memory.is_live(found.copies) and start.step >= self.plan.restore.recorded_step - 1:
             return Found(start, "in-process", "the shards of live ranks")
         return Found(start, "memory", "the snapshots in memory", "no worker held a whole step")
 
@@ -83,16 +83,20 @@ class Ladder:
 
     def _look_in_vaults(self) -> _InVaults:
         plan = self.plan
-        if plan.start_from or not plan.attempt:
+        if plan.restore.start_from or not plan.rendezvous.attempt:
             return _InVaults()
-        with pulse.long_section(), Lines(plan.vault_key) as lines:
+        with pulse.long_section(), Lines(plan.restore.vault_key) as lines:
             try:
-                copies = lines.copies_at(plan.vaults, plan.donors, self.while_waiting)
-                chosen = memory.newest_set(copies, plan.redo_step, plan.trusted_from)
+                copies = lines.copies_at(
+                    plan.restore.vaults, plan.restore.donors, self.while_waiting
+                )
+                chosen = memory.newest_set(
+                    copies, plan.restore.redo_step, plan.restore.trusted_from
+                )
                 if not chosen:
                     return _InVaults(why_not="no worker held a whole step, nor did the snapshots")
-                step, saved = chosen[0].label.key.step, plan.checkpoint_step
-                if step < saved and healing.counts(saved, plan.redo_step):
+                step, saved = chosen[0].label.key.step, plan.checkpoint.latest_step
+                if step < saved and healing.counts(saved, plan.restore.redo_step):
                     return _InVaults(why_not=f"the newest whole snapshot is of step {step}")
                 first = min(chosen, key=lambda one: one.label.rank)
                 head = pulling.manifest_of(lines, first).head
@@ -102,30 +106,36 @@ class Ladder:
 
     def _from_storage(self) -> Found:
         plan = self.plan
-        if plan.start_from:
-            offer = layout.Offer(0, 0, plan.start_from, None)
+        if plan.restore.start_from:
+            offer = layout.Offer(0, 0, plan.restore.start_from, None)
             if (tried := self._try(offer)).damage:
-                raise BadInput(f"--from {plan.start_from}: {tried.damage}. Name a whole one.")
+                raise BadInput(
+                    f"--from {plan.restore.start_from}: {tried.damage}. Name a whole one."
+                )
             return self._found(offer, tried)
         damaged: list[tuple[layout.Offer, str]] = []
-        for offer in [] if plan.redo_step == 1 else self._offers():
+        for offer in [] if plan.restore.redo_step == 1 else self._offers():
             if not (tried := self._try(offer)).damage:
                 self._set_aside(damaged, offer.step)
                 return self._found(offer, tried)
             damaged.append((offer, tried.damage))
-        if damaged or (plan.recorded_step and plan.redo_step != 1):
+        if damaged or (plan.restore.recorded_step and plan.restore.redo_step != 1):
             raise StateLost(_explain_loss(plan, damaged))
         return Found(None, "new", "the script")
 
     def _offers(self) -> list[layout.Offer]:
         """Each node may have a disk of its own."""
         self.writer.wait()
-        own = self.tiers.on_disk(self.rank) if self.rank % self.plan.procs_per_node == 0 else []
+        own = (
+            self.tiers.on_disk(self.rank)
+            if self.rank % self.plan.rendezvous.procs_per_node == 0
+            else []
+        )
         offers = self._gather(own)
-        if self.plan.behind:
+        if self.plan.checkpoint.upload_to:
             in_s3 = self.tiers.in_s3(patient=not offers) if self.rank == 0 else []
             offers += self._gather(in_s3)
-        return layout.in_order(offers, self.plan.run_id, self.plan.redo_step)
+        return layout.in_order(offers, self.plan.run_id, self.plan.restore.redo_step)
 
     def _gather(self, own: list[layout.Offer]) -> list[layout.Offer]:
         told = self.board.from_all(_Offers(offers=own).model_dump_json())
@@ -148,7 +158,7 @@ class Ladder:
         assert tried.head
         assert tried.marker
         start = OnDisk(tried.head, Path(tried.folder), tried.marker, self.plan, offer.rank)
-        node = self.plan.vaults[offer.rank // self.plan.procs_per_node].node
+        node = self.plan.restore.vaults[offer.rank // self.plan.rendezvous.procs_per_node].node
         where = f" on {node}'s disk" if offer.rank else ""
         return Found(start, "storage", f"the checkpoint {offer.place}{where}")
 
@@ -160,11 +170,15 @@ class Ladder:
                 self.report(ev.CheckpointSkipped(path=offer.place, reason=reason))
 
 
-def _explain_loss(plan: Plan, damaged: Sequence[tuple[layout.Offer, str]]) -> str:
-    root = plan.behind or plan.checkpoints.path
+def _explain_loss(plan: GenerationPlan, damaged: Sequence[tuple[layout.Offer, str]]) -> str:
+    root = plan.checkpoint.upload_to or plan.checkpoint.spec.path
     found = "; ".join(f"{Path(offer.place).name}: {why}" for offer, why in damaged)
     where = f"every checkpoint in {root} is damaged ({found})" if found else f"{root} has none"
-    reached = f"the job had reached step {plan.recorded_step}, but " if plan.recorded_step else ""
+    reached = (
+        f"the job had reached step {plan.restore.recorded_step}, but "
+        if plan.restore.recorded_step
+        else ""
+    )
     return (
         f"no state to resume from: {reached}no worker holds it, and of checkpoints, {where}. "
         "Run again with --from CHECKPOINT, or with --fresh to start from step 0."

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from regrow.core import checkpoint as layout
 from regrow.core import events as ev
-from regrow.core.messages import Plan
+from regrow.core.messages import GenerationPlan
 from regrow.training.scattered import Incomplete, Spoiled
 from regrow.training.store import Contents, Store
 
@@ -23,7 +23,7 @@ _HOPELESS = (Spoiled, Incomplete, ConnectionError, layout.Fenced)
 def insist(
     attempt: Callable[[], ev.CheckpointSaved],
     contents: Contents,
-    plan: Plan,
+    plan: GenerationPlan,
     seconds: float,
     report: Callable[[ev.Report], None],
     is_abandoned: Callable[[], bool] = lambda: False,
@@ -53,10 +53,10 @@ def insist(
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
-def _save_elsewhere(contents: Contents, plan: Plan) -> str | None:
+def _save_elsewhere(contents: Contents, plan: GenerationPlan) -> str | None:
     fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
     for root, known_as, host in _other_places(plan):
-        policy = plan.checkpoints.model_copy(update={"path": str(root), "keep": 1})
+        policy = plan.checkpoint.spec.model_copy(update={"path": str(root), "keep": 1})
         with suppress(Exception):
             saved = Store(policy, plan.job, plan.run_id).save(contents, lambda: fence)
             return f"{known_as / saved.name}{host}"
@@ -66,13 +66,13 @@ def _save_elsewhere(contents: Contents, plan: Plan) -> str | None:
     return None
 
 
-def _other_places(plan: Plan) -> Iterator[tuple[Path, Path, str]]:
+def _other_places(plan: GenerationPlan) -> Iterator[tuple[Path, Path, str]]:
     """Each that outlives the job: its path here, its path for the user, and on which machine."""
     output = Path(plan.output_dir)
     yield output / layout.RESCUED, Path(plan.fetched_to or output, layout.RESCUED), ""
-    if plan.disks_last:
+    if plan.checkpoint.disks_persist:
         try:
             root = Path(tempfile.mkdtemp(prefix=f"regrow-{plan.job}-"))
         except OSError:
             return
-        yield root, root, "" if plan.shared_machine else f" on {socket.gethostname()}"
+        yield root, root, "" if plan.checks.shared_machine else f" on {socket.gethostname()}"

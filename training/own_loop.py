@@ -46,8 +46,11 @@ class OwnLoop:
         joined: Future[msg.Join] = Future()
         link.listen(lambda order: joined.set_result(order) if isinstance(order, msg.Join) else None)
         # A node that has lost its rank is not kept waiting for such a script.
-        self.plan = plan = joined.result().plan.model_copy(update={"donors": []})
-        self.rank, self.world_size = joined.result().rank, plan.nodes * plan.procs_per_node
+        self.plan = plan = joined.result().plan.with_restore(donors=[])
+        self.rank, self.world_size = (
+            joined.result().rank,
+            plan.rendezvous.nodes * plan.rendezvous.procs_per_node,
+        )
         self._secured: SetKey | None = None  # the last that is with the buddies, as rank 0 knows
         self._last_step: int | None = None
         self._calls = itertools.count()
@@ -55,14 +58,14 @@ class OwnLoop:
         self._link = link
         self._writer = Writer(plan, link.send)
         self._writer.enter(plan, shut_out_others=self.rank == 0)
-        self._tiers = Tiers(self._writer.store, plan.behind, self._ask)
+        self._tiers = Tiers(self._writer.store, plan.checkpoint.upload_to, self._ask)
         self._c10d = self._connect()
         self._board = Board(self._c10d, self.rank, self.world_size)
         self._depositor: Depositor | None = None
         self._one_save = threading.Lock()
-        self._stored_step = plan.checkpoint_step
+        self._stored_step = plan.checkpoint.latest_step
         self._start_step = 0
-        self._rolls_back = plan.start_from is not None
+        self._rolls_back = plan.restore.start_from is not None
         self._newest: SetKey | None = None
         atexit.register(self._finish)
 
@@ -107,9 +110,9 @@ class OwnLoop:
             self._link.send(ev.Notice(reason=reason))
 
     def _is_due_on_disk(self, step: int) -> bool:
-        if self.plan.checkpoints.snapshot_every == "never" or self._rolls_back:
+        if self.plan.checkpoint.spec.snapshot_every == "never" or self._rolls_back:
             return True
-        passed = is_due_since(self.plan.checkpoints, self._stored_step, step)
+        passed = is_due_since(self.plan.checkpoint.spec, self._stored_step, step)
         return passed or self._writer.is_due(step)
 
     def deposit(self, tensors: Tensors, manifest: Manifest, keep: list[SetKey] | None) -> Outcome:
@@ -117,12 +120,12 @@ class OwnLoop:
         self._warn_of_unloadable(tensors, manifest)
         label = Label(key=key, rank=self.rank, part=self.rank, parts=self.world_size, sharded=True)
         asked = vm.Reserve(label=label, size=lay_out(tensors)[1], keep=keep, optional=False)
-        buddy = memory.buddy_of(self.rank // plan.procs_per_node, plan.nodes)
+        buddy = memory.buddy_of(self.rank // plan.rendezvous.procs_per_node, plan.rendezvous.nodes)
         device = next((one.device for one in tensors.values() if one.is_cuda), torch.device("cpu"))
         with self._one_save, pulse.long_section():
             vault = vault_of(plan, self.rank)
             depositor = self._depositor = self._depositor or Depositor(
-                vault, plan.vault_key, device
+                vault, plan.restore.vault_key, device
             )
             try:
                 room = depositor.reserve(asked, tensors).result()
@@ -131,7 +134,7 @@ class OwnLoop:
             try:
                 if room.stage:
                     depositor.fill(room, tensors, overlap=False)
-                    there = None if buddy is None else plan.vaults[buddy]
+                    there = None if buddy is None else plan.restore.vaults[buddy]
                     depositor.commit(room, manifest.model_dump_json, there).result()
             except OSError:
                 return "on its node"
@@ -160,9 +163,9 @@ class OwnLoop:
         plan = self.plan
         if self._rolls_back:
             first = min(self._start_step + 1, key.step)
-            self._tiers.undo(first, "is undone by --from", plan.start_from, self._link.send)
+            self._tiers.undo(first, "is undone by --from", plan.restore.start_from, self._link.send)
         self._rolls_back, self._stored_step = False, key.step
-        scattered = Scattered(key, plan.vault_key, plan.vaults)
+        scattered = Scattered(key, plan.restore.vault_key, plan.restore.vaults)
         scattered.hold()
         self._writer.save_due(scattered)
 
@@ -188,7 +191,7 @@ class OwnLoop:
             self._link.send(ev.Notice(reason=f"{waiting}. Every rank must call it"))
 
     def _connect(self) -> dist.Store:
-        address = self.plan.store
+        address = self.plan.rendezvous.store
         return dist.TCPStore(address.host, address.port, is_master=False, timeout=_FOREVER)
 
     def _ask(self, request: msg.StoreRequest) -> msg.StoreReply:

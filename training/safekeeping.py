@@ -12,7 +12,7 @@ from regrow.core.boxes import Box
 from regrow.core.checkpoint import is_milestone
 from regrow.core.errors import Diverged
 from regrow.core.memory import SetKey
-from regrow.core.messages import Plan
+from regrow.core.messages import GenerationPlan
 from regrow.training import numbers, pulse, weights
 from regrow.training.keeper import Keeper
 from regrow.training.ledger import Flags
@@ -24,7 +24,7 @@ from regrow.training.writer import Writer
 
 @dataclass
 class Safekeeping:
-    plan: Plan
+    plan: GenerationPlan
     rank: int
     keeper: Keeper
     writer: Writer
@@ -41,9 +41,9 @@ class Safekeeping:
 
     def restored(self, snapshot: Snapshot, rung: ev.Rung) -> None:
         plan = self.plan
-        if plan.start_from:
+        if plan.restore.start_from:
             self.start_history_at(snapshot, "is undone by --from", snapshot.step)
-        elif rung in ("in-process", "memory") and is_milestone(plan.checkpoints, snapshot.step):
+        elif rung in ("in-process", "memory") and is_milestone(plan.checkpoint.spec, snapshot.step):
             self._save(self._set_apart(snapshot))  # a lost rank 0 may not have
 
     def flags(self, step: int, flags: Flags) -> Flags:
@@ -95,7 +95,7 @@ class Safekeeping:
         if self.rank != 0:
             return
         self.writer.wait()
-        self.tiers.undo(first_undone, why, self.plan.start_from, self.report)
+        self.tiers.undo(first_undone, why, self.plan.restore.start_from, self.report)
         self._save(kept)
         self.writer.wait()
         self.tiers.flush()
@@ -128,7 +128,9 @@ class Safekeeping:
 
     def _scattered(self, key: SetKey) -> Scattered:
         plan = self.plan
-        scattered = Scattered(key, plan.vault_key, plan.vaults, is_abandoned=self.is_interrupted)
+        scattered = Scattered(
+            key, plan.restore.vault_key, plan.restore.vaults, is_abandoned=self.is_interrupted
+        )
         scattered.hold(self.while_waiting)
         return scattered
 

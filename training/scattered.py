@@ -8,7 +8,7 @@ from pathlib import Path
 from regrow.core import memory
 from regrow.core import vault_messages as vm
 from regrow.core.memory import Copy, SetKey
-from regrow.core.messages import Plan, Save, Vault
+from regrow.core.messages import GenerationPlan, Save, Vault
 from regrow.training import frozen, pulling, scribe
 from regrow.training.snapshot import Head, Targets
 from regrow.training.vaults import Lines, side_by_side
@@ -135,13 +135,15 @@ class Scattered:
         return scribe.write_part(self.lines, self._order(part, part.copies[-1], draft))
 
 
-def newest_in_vaults(plan: Plan, order: Save) -> Scattered | None:
+def newest_in_vaults(plan: GenerationPlan, order: Save) -> Scattered | None:
     """Between generations, when no process group can be counted on."""
-    vaults = order.vaults or plan.vaults
-    with Lines(plan.vault_key) as lines:
-        chosen = memory.newest_set(lines.copies_at([], vaults), order.redo_step, plan.trusted_from)
+    vaults = order.vaults or plan.restore.vaults
+    with Lines(plan.restore.vault_key) as lines:
+        chosen = memory.newest_set(
+            lines.copies_at([], vaults), order.redo_step, plan.restore.trusted_from
+        )
     if not chosen or chosen[0].label.key.step <= order.saved_step:
         return None
-    scattered = Scattered(chosen[0].label.key, plan.vault_key, vaults)
+    scattered = Scattered(chosen[0].label.key, plan.restore.vault_key, vaults)
     scattered.hold()
     return scattered

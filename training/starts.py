@@ -13,7 +13,7 @@ from regrow.core import memory
 from regrow.core.boxes import Box
 from regrow.core.errors import StateLost
 from regrow.core.memory import Copy
-from regrow.core.messages import Plan, Vault
+from regrow.core.messages import GenerationPlan, Vault
 from regrow.training import pulling, pulse, store, transfer
 from regrow.training.snapshot import Head, Snapshot, Targets
 from regrow.training.stored import Stored
@@ -56,12 +56,15 @@ class Held(Start):
 @dataclass
 class InMemory(Start):
     copies: Sequence[Copy]
-    plan: Plan
+    plan: GenerationPlan
     rank: int
 
     def fill(self, targets: Targets, while_waiting: Callable[[], None]) -> None:
         plan = self.plan
-        node, world_size = vault_of(plan, self.rank).node, plan.nodes * plan.procs_per_node
+        node, world_size = (
+            vault_of(plan, self.rank).node,
+            plan.rendezvous.nodes * plan.rendezvous.procs_per_node,
+        )
         with reading(plan) as lines:
             sources = memory.sources(self.copies, node, self.rank, world_size)
             pulling.pull(lines, sources, targets, while_waiting)
@@ -71,7 +74,7 @@ class InMemory(Start):
 class OnDisk(Start):
     folder: Path
     marker: layout.Marker
-    plan: Plan
+    plan: GenerationPlan
     owner: int  # the rank that has verified it
 
     def whole(self) -> Snapshot:
@@ -86,13 +89,13 @@ class OnDisk(Start):
             Stored(self.folder, self.marker, owner, lines).fill(targets, while_waiting)
 
 
-def vault_of(plan: Plan, rank: int) -> Vault:
-    return plan.vaults[rank // plan.procs_per_node]
+def vault_of(plan: GenerationPlan, rank: int) -> Vault:
+    return plan.restore.vaults[rank // plan.rendezvous.procs_per_node]
 
 
 @contextmanager
-def reading(plan: Plan) -> Iterator[Lines]:
-    with pulse.long_section(), Lines(plan.vault_key) as lines:
+def reading(plan: GenerationPlan) -> Iterator[Lines]:
+    with pulse.long_section(), Lines(plan.restore.vault_key) as lines:
         try:
             yield lines
         except OSError as error:  # the next generation looks for the state anew

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from regrow.core import checkpoint as layout
 from regrow.core.errors import BadInput
 from regrow.core.integrity import find_damage
-from regrow.core.messages import Plan
+from regrow.core.messages import GenerationPlan
 from regrow.core.spec import CheckpointSpec
 from regrow.training import frozen, unpickling
 from regrow.training.encoding import Tensors
@@ -39,8 +39,13 @@ class Damaged(Exception):
 
 class Store:
     @classmethod
-    def of(cls, plan: Plan) -> "Store":
-        return cls(plan.checkpoints, plan.job, plan.run_id, is_tier=plan.behind is not None)
+    def of(cls, plan: GenerationPlan) -> "Store":
+        return cls(
+            plan.checkpoint.spec,
+            plan.job,
+            plan.run_id,
+            is_tier=plan.checkpoint.upload_to is not None,
+        )
 
     def __init__(
         self, policy: CheckpointSpec, job: str, run_id: str = "", *, is_tier: bool = False

@@ -55,7 +55,7 @@ class SupervisedHost(Host):
         self.plan, self.rank = join.plan, join.rank
         self.retraining = join.plan.retraining
         self.overrides = join.plan.overrides
-        self.group = Group(join.plan.store)
+        self.group = Group(join.plan.rendezvous.store)
         self.interrupted = False
         self.paused = False  # at a step that all ranks have agreed on
         self.mark: Mark | None = None
@@ -63,9 +63,12 @@ class SupervisedHost(Host):
         self.step: int | None = None
         self._link = link
         self._writer = writer
-        self._tiers = Tiers(writer.store, join.plan.behind, self._ask)
+        self._tiers = Tiers(writer.store, join.plan.checkpoint.upload_to, self._ask)
         self._stop = stop
-        self.audits = self.plan.audit_budget > 0 and self.plan.nodes * self.plan.procs_per_node > 1
+        self.audits = (
+            self.plan.checks.audit_budget > 0
+            and self.plan.rendezvous.nodes * self.plan.rendezvous.procs_per_node > 1
+        )
         self._audits = audits
         self._audit_in, self._audit_began = 0, 0.0
         self._stopwatch: Stopwatch | None = None
@@ -90,7 +93,11 @@ class SupervisedHost(Host):
                 self.leave_if_interrupted,
             )
             found = ladder.find_state(held, meeting.held_steps)
-        if self.group.communicators and self.group.communicators.warning and not self.plan.attempt:
+        if (
+            self.group.communicators
+            and self.group.communicators.warning
+            and not self.plan.rendezvous.attempt
+        ):
             self.notice(self.group.communicators.warning)
         self.start, self._rung, self._source, self._why = found
         self._earlier = found.start.head.logged if found.start else {}
@@ -176,7 +183,7 @@ class SupervisedHost(Host):
             effect = "each sample is still used once, but in another order"
         elif changed == ["micro_batch"]:
             effect = "each step has the same samples, but other rounding and random numbers"
-        elif self.plan.start_from:
+        elif self.plan.restore.start_from:
             effect = "the order of samples starts anew from this step"
         else:
             raise BadInput(
@@ -186,7 +193,7 @@ class SupervisedHost(Host):
         self.notice(f"{changes}: {effect}")
 
     def explain_misfit(self, difference: str) -> str:
-        if self.plan.start_from:
+        if self.plan.restore.start_from:
             advice = "Name a checkpoint of this script, or leave --from out."
         elif self._rung == "storage":
             advice = "Change the script back, or start over with --fresh."
@@ -205,12 +212,14 @@ class SupervisedHost(Host):
         self._writer.weights = weights
         # Under FSDP every layer waits for the other ranks, so a slow one looks like the rest.
         if not mesh.sharded:
-            self._stopwatch = Stopwatch(self._device, shared_machine=plan.shared_machine)
+            self._stopwatch = Stopwatch(self._device, shared_machine=plan.checks.shared_machine)
         self.audits &= not mesh.sharded  # no two ranks need have the same numbers to compare
         self._audits.enter(snapshot if self.audits and self.rank == 0 else None)
         with self.collective():
-            share = share_of(snapshot, self.rank, plan.procs_per_node)
-        if part := undo_share(share, self.rank, plan.nodes * plan.procs_per_node):
+            share = share_of(snapshot, self.rank, plan.rendezvous.procs_per_node)
+        if part := undo_share(
+            share, self.rank, plan.rendezvous.nodes * plan.rendezvous.procs_per_node
+        ):
             self._undo = UndoCopy(part, self._device)
         self._kept = Safekeeping(
             plan,
@@ -234,7 +243,9 @@ class SupervisedHost(Host):
                 reason=self._explain_start(),
                 batch=(progress.samples_per_step, micro_batch),
                 sharded=mesh.sharded,
-                ranks_per_batch=plan.nodes * plan.procs_per_node // mesh.data_size,
+                ranks_per_batch=plan.rendezvous.nodes
+                * plan.rendezvous.procs_per_node
+                // mesh.data_size,
             )
         )
         for step in sorted(snapshot.head.logged)[:-1]:  # of no generation, so only for the curve
@@ -296,13 +307,13 @@ class SupervisedHost(Host):
             self._link.send(ev.Notice(reason=text))
 
     def may_skip(self, step: int) -> bool:
-        return step in self.plan.skipped_steps
+        return step in self.plan.checks.skipped_steps
 
     def is_disputed(self, step: int) -> bool:
         return self._disputes("nonfinite", step)
 
     def _disputes(self, cause: str, step: int) -> bool:
-        dispute = self.plan.dispute
+        dispute = self.plan.checks.dispute
         return dispute is not None and (dispute.cause, dispute.step) == (cause, step)
 
     def doubt(self, doubt: Doubt) -> NoReturn:
@@ -332,7 +343,7 @@ class SupervisedHost(Host):
         if not (self.audits and self._progress):
             return False
         last = self._progress.total == step + 1
-        return self._audits.is_due(self.plan.audit_budget, before_last_step=last)
+        return self._audits.is_due(self.plan.checks.audit_budget, before_last_step=last)
 
     def begin_audit(self, step: int, *, wanted: bool) -> bool:
         self._audit_began = time.monotonic()
@@ -418,7 +429,11 @@ class SupervisedHost(Host):
         if self._rung == "new":
             warm = ", from the current model's weights" if self.retraining.init_from else ""
             return f"starting at step 0{warm}"
-        corrupted = plan.dispute and plan.dispute.cause == "corruption" and self._rung == "storage"
+        corrupted = (
+            plan.checks.dispute
+            and plan.checks.dispute.cause == "corruption"
+            and self._rung == "storage"
+        )
         why = "later steps may hold corrupted data" if corrupted else self._why
         return f"state from {self._source}" + (f", as {why}" if why else "")
 

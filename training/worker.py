@@ -50,7 +50,7 @@ class Worker:
         self._generators: Generators | None = None
         self._held: Snapshot | None = None
         self._step_in_vaults: int | None = None
-        self._plan: msg.Plan | None = None
+        self._plan: msg.GenerationPlan | None = None
         self._audits = Audits()
         self._orders_done = 0
         self._result: Any = None
@@ -160,7 +160,7 @@ class Worker:
         self._returned_from, plan = None, join.plan
         self._plan = plan
         self._writer = self._writer or Writer(plan, self._link.send)
-        self._writer.enter(plan, shut_out_others=join.rank == 0 and not plan.planned)
+        self._writer.enter(plan, shut_out_others=join.rank == 0 and not plan.rendezvous.after_pause)
         host = self._host = SupervisedHost(join, self._link, self._writer, self._stop, self._audits)
         os.environ.update(join.environment)
         returned = plan.generation > self._ended_generation and self._enter(host)
@@ -176,7 +176,11 @@ class Worker:
     def _enter(self, host: SupervisedHost) -> bool:
         plan = host.plan
         try:
-            place = Place(host.rank, plan.nodes * plan.procs_per_node, devices.claim_device())
+            place = Place(
+                host.rank,
+                plan.rendezvous.nodes * plan.rendezvous.procs_per_node,
+                devices.claim_device(),
+            )
             host.join(place, self._held)
             self._held = self._step_in_vaults = None
             # Set-up draws the same numbers at each entry, say for a random split of the data.

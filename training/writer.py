@@ -14,7 +14,7 @@ from regrow.core import checkpoint as layout
 from regrow.core import events as ev
 from regrow.core import memory
 from regrow.core import vault_messages as vm
-from regrow.core.messages import Plan, Save
+from regrow.core.messages import GenerationPlan, Save
 from regrow.training import last_save, numbers, pulse
 from regrow.training.scattered import Scattered, Spoiled
 from regrow.training.snapshot import Snapshot
@@ -34,7 +34,7 @@ class _Last(NamedTuple):
 
 
 class Writer:
-    def __init__(self, plan: Plan, report: Callable[[ev.Report], None]) -> None:
+    def __init__(self, plan: GenerationPlan, report: Callable[[ev.Report], None]) -> None:
         self.store = Store.of(plan)
         self.weights: frozenset[str] = frozenset()  # the paths of those that must be finite
         self.spoiled: str | None = None  # a tensor for which a checkpoint has been refused
@@ -50,23 +50,23 @@ class Writer:
         self._last: _Last | None = None  # until its turn comes
         self.has_result = False  # a last save has been asked for in this generation
         self._given_up: int | None = None
-        self._last_time = plan.checkpoint_time
+        self._last_time = plan.checkpoint.latest_time
         self._save_seconds: float | None = None
         self._stall_seconds = 0.0
-        if plan.began_fresh:
+        if plan.restore.began_fresh:
             with contextlib.suppress(OSError):  # another of the node's ranks is doing the same
                 for was, now in self.store.set_aside_other_runs():
                     reason = f"{was.name} is from before --fresh; it is now {now}"
                     report(ev.CheckpointSkipped(path=str(was), reason=reason))
         threading.Thread(target=self._work, name="regrow-checkpoints", daemon=True).start()
 
-    def enter(self, plan: Plan, *, shut_out_others: bool) -> None:
+    def enter(self, plan: GenerationPlan, *, shut_out_others: bool) -> None:
         self._fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
         self._plan, self.spoiled = plan, None
         self._last, self._given_up, self.has_result = None, None, False
         # Another rank may have been writing the checkpoints until now.
         own = None if self._newest is None else self._last_time
-        self._last_time = max(filter(None, [own, plan.checkpoint_time]), default=None)
+        self._last_time = max(filter(None, [own, plan.checkpoint.latest_time]), default=None)
         if shut_out_others:
             self._enqueue(None)
 
@@ -114,7 +114,7 @@ class Writer:
         self._newest, self._last_time = contents.step, time.time()
         self._last = _Last(
             contents,
-            plan.save_seconds if patient else 0.0,
+            plan.checkpoint.last_save_seconds if patient else 0.0,
             lambda: self._plan is not plan or is_abandoned(),
         )
         self._enqueue(contents)
@@ -211,7 +211,7 @@ class Writer:
         elif spoiled := numbers.spoiled(contents.tensors, self.weights):
             raise Spoiled(spoiled)
         path = self.store.save(contents, lambda: self._fence)
-        if isinstance(contents, Scattered) and not self._plan.behind:
+        if isinstance(contents, Scattered) and not self._plan.checkpoint.upload_to:
             self._store_again(contents)
         return path
 
@@ -230,9 +230,13 @@ class Writer:
 
     def _auto_seconds(self) -> float | None:
         plan = self._plan
-        if (cost := self._save_seconds or plan.checkpoint_seconds) is None:
+        if (cost := self._save_seconds or plan.checkpoint.latest_seconds) is None:
             return None
-        rate = layout.failure_rate(plan.nodes, plan.incidents, time.time() - plan.began)
+        rate = layout.failure_rate(
+            plan.rendezvous.nodes,
+            plan.checkpoint.incidents,
+            time.time() - plan.checkpoint.run_began,
+        )
         return layout.young_daly(cost, rate)
 
 

@@ -135,7 +135,7 @@ class _Reader:
         self._sizes: list[int] = sizes
         for_gpus = not given.keys().isdisjoint(["gpu_hours", "gpus_per_node", "gpu_hour_price"])
         self._gpus: int = given.get("gpus_per_node") or (
-            (self._job.state.gpus_per_node or 8 * for_gpus) if self._job else 8
+            (self._job.state.membership.gpus_per_node or 8 * for_gpus) if self._job else 8
         )
 
     def request(self) -> Request:
@@ -232,7 +232,7 @@ class _Reader:
 
     def _measured(self, job: Account) -> dict[str, Assumption]:
         assert self._folder
-        name, gpus = job.ledger.name, job.state.gpus_per_node
+        name, gpus = job.ledger.name, job.state.membership.gpus_per_node
         if self._gpus and not gpus:
             self._notes.append(
                 f"{name} ran on CPUs, so its times are not used for nodes with GPUs."

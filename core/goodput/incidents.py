@@ -52,19 +52,24 @@ class Chronicle:
         self.stories: list[Story] = []
 
     def add(self, event: ev.Event, before: JobState, after: JobState, last_heard: float) -> None:
-        if after.incident and not before.incident:
+        if after.incidents.current and not before.incidents.current:
             self._open(after)
-        elif before.incident and self.stories[-1].outcome == "open":
+        elif before.incidents.current and self.stories[-1].outcome == "open":
             self._go_on(event, before, last_heard)
-        elif before.dispute and not after.dispute and self.stories:
-            self._settle(event, before.dispute)
+        elif before.health.dispute and not after.health.dispute and self.stories:
+            self._settle(event, before.health.dispute)
 
     def _open(self, state: JobState) -> None:
-        assert state.incident
-        signs, incident = state.generation.signs, state.incident
+        assert state.incidents.current
+        signs, incident = state.generation.signs, state.incidents.current
         reason = diagnosis.describe(diagnosis.likeliest(signs))
         self.stories.append(
-            Story(number=state.incidents, began=incident.began, step=incident.step, reason=reason)
+            Story(
+                number=state.incidents.count,
+                began=incident.began,
+                step=incident.step,
+                reason=reason,
+            )
         )
         for sign in sorted([*state.generation.signals[-3:], *signs], key=lambda one: one.time):
             self._tell(sign, state)

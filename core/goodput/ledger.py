@@ -109,7 +109,7 @@ class Books:
         wall, stories = sum(seconds.values()), self._chronicle.stories
         price = state.started.node_hour_price if price is None else price
         node_hours = {part: node_seconds[part] / 3600 for part in PARTS}
-        step = clock.step if clock.knows_steps else state.step
+        step = clock.step if clock.knows_steps else state.progress.step
         ledger = Ledger(
             name=state.started.name,
             state=state_of(state, controlled=now is not None),
@@ -132,7 +132,7 @@ class Books:
             failures_by_cause=_counted(one.cause or "unknown" for one in stories),
             failures_by_node=_counted(node for one in stories for node in one.culprits),
             phase_seconds=_phase_seconds([one.phases for one in stories if one.phases]),
-            resizes=state.resize_count,
+            resizes=state.elasticity.resize_count,
             incidents=stories,
         )
         return Account(ledger, state, clock.spans, stays, [*self._sizes], {**self._machines})

@@ -62,7 +62,7 @@ class Clock:
                 self._wind_down(last_heard, None)
                 self._switch(last_heard, "waiting")
             case ev.JobEnded():
-                self._end_run(event, after.checkpoint)
+                self._end_run(event, after.progress.checkpoint)
             case ev.StateRestored() if not event.own_loop:
                 self._begin_steps(event, event.step)
             case ev.StepsBegan() if after.running:
@@ -76,7 +76,9 @@ class Clock:
                 self._end_in_fault(before)
             case ev.RanksPaused():
                 # A script with its own loop stands still from the moment that it is told to save.
-                told = before.resize.plan.time if before.resize else event.time
+                told = (
+                    before.elasticity.resize.plan.time if before.elasticity.resize else event.time
+                )
                 self._switch(self._end_steps() or told, "resize")
         if not (self._tallies or after.ended) and (part := _part_of(after)) != self._part:
             self._switch(event.time, part)
@@ -186,9 +188,9 @@ def _part_of(state: JobState) -> Part:
         return "waiting"
     if state.phase == "detecting":
         return "detect"
-    if state.incident and not state.verdict:
+    if state.incidents.current and not state.verdict:
         return "replace" if state.phase == "placing" else "resume"
-    return "resize" if state.resize else "start_up"
+    return "resize" if state.elasticity.resize else "start_up"
 
 
 def _implied_tally(event: ev.Event, state: JobState) -> ev.Tally | None:

@@ -138,7 +138,9 @@ class _Burst:
                 return self
             self.at_rest = self._now
             if self._policy:  # it remembers a resize for this long
-                self.at_rest = max(self._now, self._state.size_since + self._policy.max_backoff)
+                self.at_rest = max(
+                    self._now, self._state.elasticity.size_since + self._policy.max_backoff
+                )
 
     def _after(self, seconds: float, act: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._agenda, (self._now + seconds, next(self._order), act, arguments))
@@ -221,7 +223,9 @@ class _Burst:
         timings, self._crashed = self._timings, False
         for seat in [seat for seat, node in self._seated.items() if node in state.members]:
             del self._seated[seat]
-        self._state_lost |= not state.holders or (timings.resume is None and not state.resize)
+        self._state_lost |= not state.progress.holders or (
+            timings.resume is None and not state.elasticity.resize
+        )
         live = timings.resume is not None and not self._state_lost
         seconds = (timings.resume or 0.0) if live else timings.restart
         self._after(seconds, self._flow, state.generation.number)

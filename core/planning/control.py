@@ -35,7 +35,9 @@ class Position:
             pauses = can_pause and isinstance(event, ev.ResizePlanned)
             if pauses:
                 number = state.generation.number
-                state = apply(state, ev.RanksPaused(generation=number, step=state.step, time=now))
+                state = apply(
+                    state, ev.RanksPaused(generation=number, step=state.progress.step, time=now)
+                )
             if pauses or isinstance(event, ev.GenerationStarted):
                 following.moves.append((event, state))
         if state is not self.state:
@@ -83,7 +85,7 @@ def _at(event: ev.Event, time: float) -> ev.Event:
 
 def _reports(state: JobState, news: News, time: float) -> list[ev.Event]:
     """What agents and workers would send."""
-    node, number, step = news.node, state.generation.number, state.step
+    node, number, step = news.node, state.generation.number, state.progress.step
     match news.kind:
         case "lost":
             return [ev.NodeLost(node=node, how="silent", reason="", time=time)]
@@ -121,4 +123,4 @@ def _without_the_lost(state: JobState) -> JobState:
     # Or each decision of a long burst would go through all the nodes that it has had.
     past = {one.id for one in state.having("released")}.difference(state.members)
     nodes = {name: one for name, one in state.nodes.items() if name not in past}
-    return replace(state, nodes=nodes)
+    return replace(state, membership=replace(state.membership, nodes=nodes))

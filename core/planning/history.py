@@ -62,7 +62,7 @@ def trace_of(account: Account) -> Trace:
             for _ in range(max(len(story.culprits) * of_node, 1))
         ]
     # A script with its own loop loses its state in every fault.
-    knows_falls = ledger.knows_steps and not account.state.own_steps
+    knows_falls = ledger.knows_steps and not account.state.progress.own_steps
     return Trace(faults, servers, max(ledger.wall_seconds, 1e-3), knows_falls=knows_falls)
 
 

@@ -96,11 +96,13 @@ class Crew:
         before, self.assignment = self.assignment, order
         # A suspect changes places with a neighbour. A script that has read RANK would not notice.
         shifted = (
-            before and before.plan.nodes == order.plan.nodes and before.node_rank != order.node_rank
+            before
+            and before.plan.rendezvous.nodes == order.plan.rendezvous.nodes
+            and before.node_rank != order.node_rank
         )
         misled = shifted and self._script.reads_rank_on_import
         self._oom.reset()
-        for local in range(order.plan.procs_per_node):
+        for local in range(order.plan.rendezvous.procs_per_node):
             worker = self._workers.get(local)
             if worker and (misled or not (worker.takes_orders or worker.on_standby)):
                 self._end(worker, signal.SIGKILL)  # its variables are another generation's
@@ -116,7 +118,7 @@ class Crew:
         if self._has("listening"):
             nodes = 0
         elif self._script.batch in ("by rank", "unknown"):
-            nodes = order.plan.nodes
+            nodes = order.plan.rendezvous.nodes
         else:
             return
         if nodes != self._pinned:
@@ -257,7 +259,7 @@ class Crew:
 
     @property
     def _attempt(self) -> int:
-        return self.assignment.plan.attempt if self.assignment else 0
+        return self.assignment.plan.rendezvous.attempt if self.assignment else 0
 
     def _launchers_variables(self, local: int) -> dict[str, str]:
         return self.relay.variables(self._attempt, local) if self.relay else {}

@@ -40,7 +40,7 @@ class Custody:
         self.address = server.address
 
     async def save(
-        self, plan: msg.Plan, order: msg.Save, report: Callable[[ev.Report], None]
+        self, plan: msg.GenerationPlan, order: msg.Save, report: Callable[[ev.Report], None]
     ) -> None:
         """For a script with its own loop, whose workers may have been ended in any way."""
         newest = max((label.key.step for _, label in self._slots.listing()), default=0)

@@ -348,11 +348,9 @@ class Agent:
         self._examiner.end_link_probes()
         self._lookout.begin(order.plan.generation)
         self._log_watch.begin(order.plan.generation)
-        self._uplink.outlet.nodes = self._bedside.nodes = order.plan.nodes
+        self._uplink.outlet.nodes = self._bedside.nodes = order.plan.rendezvous.nodes
         self._vaults = launch.vaults_after(self._vaults, order)
-        plan = order.plan.model_copy(
-            update={"vault_key": self._custody.key, "vaults": self._vaults}
-        )
+        plan = order.plan.with_restore(vault_key=self._custody.key, vaults=self._vaults)
         plan = self._storage.localize(plan) if self._storage else plan
         order = order.model_copy(update={"plan": plan})
         if self._storage:

@@ -81,14 +81,17 @@ class NodeStorage:
             return ev.Probe(name="s3", passed=will_pass(error), detail=describe(error))
         return ev.Probe(name="s3", passed=True, detail="S3 in reach")
 
-    def localize(self, plan: msg.Plan) -> msg.Plan:
+    def localize(self, plan: msg.GenerationPlan) -> msg.GenerationPlan:
         """The plan as this node's workers see it, with folders in place of URLs."""
         changes: dict[str, object] = {}
         self._output = plan.output_dir
         if self._uploader:
             self._uploader.fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
-            tier = plan.checkpoints.model_copy(update={"path": str(self._scratch / "checkpoints")})
-            changes |= {"checkpoints": tier, "behind": plan.checkpoints.path}
+            tier = plan.checkpoint.spec.model_copy(
+                update={"path": str(self._scratch / "checkpoints")}
+            )
+            local = {"spec": tier, "upload_to": plan.checkpoint.spec.path}
+            changes["checkpoint"] = plan.checkpoint.model_copy(update=local)
         if self._mirror:
             changes |= {"output_dir": str(self._scratch / "output"), "fetched_to": self._output}
         if self._init_from:
@@ -104,7 +107,12 @@ class NodeStorage:
         with contextlib.suppress(*_FAILURES, layout.Fenced):
             if self._mirror and newcomer:
                 await asyncio.to_thread(self._mirror.pull)
-            if self._store and self._uploader and node_rank == 0 and not order.plan.planned:
+            if (
+                self._store
+                and self._uploader
+                and node_rank == 0
+                and not order.plan.rendezvous.after_pause
+            ):
                 await asyncio.to_thread(self._store.raise_fence, self._uploader.fence)
 
     def note(self, saved: ev.CheckpointSaved) -> None:

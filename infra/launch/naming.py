@@ -47,5 +47,5 @@ def _claim(spec: JobSpec, flags: Mapping[str, str]) -> Claim:
 def _has_state(folder: JobFolder) -> bool:
     """A script that keeps its own checkpoints can change its arguments with no question asked."""
     state = fold(journal.Reader(folder.journal).read())
-    stepped = not state.own_steps and (state.step or live.read(folder).step)
-    return bool(stepped or state.checkpoint or not state.started)
+    stepped = not state.progress.own_steps and (state.progress.step or live.read(folder).step)
+    return bool(stepped or state.progress.checkpoint or not state.started)

@@ -78,7 +78,9 @@ def _of_steps(account: Account, latest: live.Live) -> Iterator[Gauge]:
     roles = [role_of(state, node) for node in state.nodes.values()]
     for role in get_args(Role):
         yield Gauge("nodes", roles.count(role), {"role": role})
-    yield Gauge("checkpoint_step", state.checkpoint.step if state.checkpoint else 0)
+    yield Gauge(
+        "checkpoint_step", state.progress.checkpoint.step if state.progress.checkpoint else 0
+    )
 
 
 def _of_ledger(account: Account) -> Iterator[Gauge]:

@@ -142,7 +142,7 @@ class Governor:
         wary = scaling.is_wary(state, pool.spec, time.time())
         size = min(len(state.having("admitted")), self._size) if wary else self._size
         if size < pool.spec.nodes == self._size:
-            failures, pause = state.join_failures, format_seconds(scaling.WARY_SECONDS)
+            failures, pause = state.membership.join_failures, format_seconds(scaling.WARY_SECONDS)
             self._say(
                 f"{len(failures)} nodes in a row could not join, so no more are asked for in the "
                 f"next {pause}: {diagnosis.describe(failures[-1])}"

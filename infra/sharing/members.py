@@ -68,9 +68,9 @@ class Members:
             return None
         if state.ended and submission.has_begun(state):
             self._crashes.pop(job, None)
-            return f"{job} is suspended at step {state.step}, and waits again"
+            return f"{job} is suspended at step {state.progress.step}, and waits again"
         times, last = self._crashes.pop(job, (0, 0))
-        step = max(state.step, live.read(folder).step)
+        step = max(state.progress.step, live.read(folder).step)
         if (times := 1 if step > last else times + 1) < _CRASHES:
             self._crashes[job] = times, step
             return f"the controller of {job} has died, so its nodes save and it waits again"

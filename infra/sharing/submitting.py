@@ -129,7 +129,7 @@ def on_the_pool(submission: Submission, office: Office) -> tuple[JobSpec, JobSpe
 def claim_submitted(spec: JobSpec, submission: Submission) -> Claim:
     """`--fresh` and `--from` are for the first run, and not for one after a suspension."""
     if submission.has_begun(state := fold(journal.Reader(JobFolder(spec.name).journal).read())):
-        return claim(spec, resume=True, start_from=state.start_from)
+        return claim(spec, resume=True, start_from=state.progress.start_from)
     return claim(
         spec, resume=submission.resume, fresh=submission.fresh, start_from=submission.start_from
     )

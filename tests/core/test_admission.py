@@ -147,7 +147,7 @@ UNCLEAR = [{"probes": [grading.doubtful("compute", "hung")], "platform": ""}, {"
 def test_a_node_with_no_answer_or_no_gpu_gets_90_seconds(unclear, until, lost):
     ward = Ward("ab", REMOTE)
     ward.settle(lambda node, _: unclear if node == "a" and ward.now < until else {"gpus": 8})
-    assert (ward.lost, ward.state.gpus_per_node) == (lost, 8)
+    assert (ward.lost, ward.state.membership.gpus_per_node) == (lost, 8)
     assert ward.state.nodes["b"].since == 1
     assert len(ward.rounds) == 8
 
@@ -160,7 +160,7 @@ def test_a_doubt_does_not_lose_a_node_that_has_passed_since_it_booted(unclear, r
         ward.record(ev.NodeRebooted(node="a"))
     ward.join("a")
     assert ward.settle(lambda *_: unclear).lost == ({"a": "release"} if rebooted else {})
-    assert (ward.state.platform, ward.state.gpus_per_node) == ("torch", 8)
+    assert (ward.state.membership.platform, ward.state.membership.gpus_per_node) == ("torch", 8)
 
 
 def test_a_first_node_that_lacks_a_gpu_does_not_set_the_standard():

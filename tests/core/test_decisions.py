@@ -53,7 +53,7 @@ def test_late_word_of_an_older_save_leaves_the_newest_checkpoint(training):
     start, now = training.generation.restored.step, training.generation.began + 1
     newest = ev.CheckpointSaved(time=now, step=start + 100, path="", seconds=0)
     late = ev.CheckpointSaved(time=now + 1, step=start, path="", seconds=0)
-    assert apply(apply(training, newest), late).checkpoint == newest
+    assert apply(apply(training, newest), late).progress.checkpoint == newest
 
 
 def test_nodes_may_be_lost_between_their_first_placing_and_its_start():

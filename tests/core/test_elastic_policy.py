@@ -96,7 +96,7 @@ def test_each_growth_that_does_not_last_doubles_the_wait_up_to_max_backoff():
     world = Pool(2, max_nodes=3, shrink_after=0, scale_up_after=0, stable_for=5, max_backoff=50)
     for _ in range(6):
         world.room = 3
-        while len(world.state.members) < 3 or world.state.resize:
+        while len(world.state.members) < 3 or world.state.elasticity.resize:
             world.calm_for(0.5)
         world.lose(2, 2)
     changes = pairwise(world.events(ev.Resized))
@@ -128,7 +128,7 @@ def test_no_node_is_asked_for_that_would_get_no_micro_batch(batch, size):
     world = Pool(1, batch=batch, max_nodes=8, scale_up_after=1)
     world.offer(8, 20)
     assert len(world.state.members) == len(world.events(ev.NodeRequested)) == size
-    assert "micro-batch" in world.state.held
+    assert "micro-batch" in world.state.elasticity.hold_reason
 
 
 def test_a_node_with_a_far_deadline_stays_until_it_is_near():
@@ -144,7 +144,7 @@ def test_scale_stays_in_a_hurry_until_the_job_is_there():
     world.record(ev.ScaleRequested(nodes=4, reason=""))
     assert world.offer(3, 5) == [3]
     assert world.offer(4, 5) == [3, 4]
-    assert not world.state.urgent
+    assert not world.state.elasticity.urgent
 
 
 @pytest.mark.parametrize("leaves_by", ["notice", "scale"])
@@ -177,13 +177,13 @@ def test_machines_that_cannot_join_are_not_bought_for_growing_without_end():
             world.machines[node.id].healthy = False
         world.offer(3, 0.5)
     assert len(world.events(ev.NodeRequested)) == 2 + scaling.PAID_JOIN_ATTEMPTS
-    assert "6 nodes could not join" in world.state.held
+    assert "6 nodes could not join" in world.state.elasticity.hold_reason
 
 
 def test_a_node_that_comes_back_holds_no_state():
     world = Pool(2)
     world.record(ev.NodeLost(node="node-1", how="link_dropped", reason=""))
-    assert world.state.holders == {"node-2"}
+    assert world.state.progress.holders == {"node-2"}
 
 
 @pytest.mark.parametrize("guarded", [True, False])
@@ -202,8 +202,10 @@ def test_a_newcomer_saves_before_it_goes_if_it_may_be_the_last_with_the_state(wa
     world.room = 2
     while not (world.state.generation.number == 2 and world.state.generation.restored):
         world.calm_for(0.05)
-    assert world.state.holders == {"node-1"}
-    world.state = replace(world.state, has_state=was_reported)
+    assert world.state.progress.holders == {"node-1"}
+    world.state = replace(
+        world.state, progress=replace(world.state.progress, has_state=was_reported)
+    )
     world.checkpoint, reached = 1, world.step
     world.strike("node-1", "kill node")
     world.warn("node-2", "notice")

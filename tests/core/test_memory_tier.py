@@ -179,14 +179,19 @@ def test_snapshots_from_before_a_corruption_or_a_fall_to_storage_are_not_trusted
     state = World(0, 2, 0).calm_for(10).state
     number = state.generation.number
     doubt = ev.WorkerFailed(generation=number, how="corruption", error="")
-    assert apply(state, doubt).trusted_from == number + 1
+    assert apply(state, doubt).progress.trusted_from == number + 1
     for rung, trusted_from in (("storage", number), ("memory", 0), ("in-process", 0)):
         restored = ev.StateRestored(generation=number, step=1, rung=rung, reason="")
-        assert apply(replace(state, trusted_from=0), restored).trusted_from == trusted_from
+        assert (
+            apply(
+                replace(state, progress=replace(state.progress, trusted_from=0)), restored
+            ).progress.trusted_from
+            == trusted_from
+        )
 
 
 def test_under_tensor_parallelism_a_micro_batch_has_work_for_several_ranks():
     world = World(0, 1, 0, elastic={"min_nodes": 1, "max_nodes": 16})
-    state = replace(world.state, batch=(4, 1))
+    state = replace(world.state, elasticity=replace(world.state.elasticity, batch=(4, 1)))
     assert scaling.useful(state, world.spec, 16) == 4
     assert scaling.useful(replace(state, ranks_per_batch=2), world.spec, 16) == 8

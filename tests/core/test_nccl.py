@@ -199,7 +199,11 @@ def test_nodes_are_not_given_up_one_after_another_with_no_step_between():
     state = replace(stuck(training(8)), evicted=(lost, lost))
     assert probed(state, broken=[0]) == ["links_probed"]
     for age, found in [(60, ["links_probed"]), (7200, [0])]:  # a script that reports no steps
-        own_loop = replace(state, resilient=False, convictions=((-age, "partition"),) * 2)
+        own_loop = replace(
+            state,
+            resilient=False,
+            health=replace(state.health, eviction_history=((-age, "partition"),) * 2),
+        )
         assert probed(own_loop, broken=[0]) == found
 
 
@@ -220,8 +224,15 @@ def test_a_kernel_that_hangs_on_a_second_node_with_no_step_between_is_the_job_s(
     state = training(8)
     sign = hangs.judge(state, SPEC, gpus(11, stalled=[5]), 0.1)
     state = ended_by(state, sign, now=100)
-    earlier = sign.model_copy(update={"node": "other", "time": state.incident.began + then})
-    assert diagnosis.diagnose(replace(state, hangs=(earlier,)), SPEC, now=100).counted == counted
+    earlier = sign.model_copy(
+        update={"node": "other", "time": state.incidents.current.began + then}
+    )
+    assert (
+        diagnosis.diagnose(
+            replace(state, health=replace(state.health, hangs=(earlier,))), SPEC, now=100
+        ).counted
+        == counted
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 7, 8, 24, 256])

@@ -108,7 +108,9 @@ def test_which_frames_are_the_script_s_own(line, own):
 def test_where_a_script_has_resumed(state, seen, step):
     seen = StepsSeen(generation=state.generation.number, made=1, **seen)
     known = {1: 11, 2: 12, 3: 13, 4: 13}
-    began = resuming.beginning(replace(state, sees_steps=True), seen, known, 5)
+    began = resuming.beginning(
+        replace(state, progress=replace(state.progress, sees_steps=True)), seen, known, 5
+    )
     assert (began.step, began.reached) == (step, 5)
 
 
@@ -185,7 +187,7 @@ def test_which_batches_are_that_of_four_ranks_with_eight_samples(now, same):
 
 def test_a_pinned_job_resumes_at_its_size_unless_nodes_has_changed(state):
     spec = JobSpec(name="job", command=["t.py"], nodes=3, elastic={"max_nodes": 4})
-    state = replace(apply(state, batches.pin(2)), own_steps=True)
+    state = replace(apply(state, batches.pin(2)), progress=replace(state.progress, own_steps=True))
     assert (scaling.least(state, spec), scaling.target(state, spec)) == (2, 2)
     again = apply(state, state.started)
     assert scaling.needed(again, spec) == 2

@@ -13,7 +13,8 @@ def test_a_node_that_hears_only_of_new_vaults_knows_them_all(generations):
     for vaults in generations:
         news = launch.new_vaults(told, vaults)
         assert len(news.splitlines()) == len({*enumerate(vaults)} - {*enumerate(told)})
-        plan = msg.Plan.model_construct(nodes=len(vaults))
+        rendezvous = msg.RendezvousPlan.model_construct(nodes=len(vaults))
+        plan = msg.GenerationPlan.model_construct(rendezvous=rendezvous)
         order = msg.Assign.model_construct(plan=plan, vaults=news)
         told, known = vaults, launch.vaults_after(known, order)
         assert known == vaults

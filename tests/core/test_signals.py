@@ -199,7 +199,7 @@ def test_a_job_that_reports_no_steps_keeps_no_gpu_that_is_dead_for_certain(world
     earlier = [ev.NodeLost(node=node, how="faulty", cause="xid_79", reason="") for node in "ab"]
     facts = {"node": "node-1", "generation": 1, "action": "reboot", "evidence": "", "sure": True}
     state, seen = (
-        replace(world.state, evicted=tuple(earlier)),
+        replace(world.state, health=replace(world.state.health, evicted=tuple(earlier))),
         ev.SignalSeen(cause="xid_79", **facts),
     )
     assert blame.judge(state, seen).kind == "notice"

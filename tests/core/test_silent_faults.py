@@ -113,9 +113,13 @@ def test_a_pause_that_is_the_job_s_counts_against_no_node(state):
         return hangs.judge(state, SPEC, stalled(11, late=[rank], pulse={"place": place}), STEP)
 
     first = hang_of(state, 0)
-    swapped = replace(state, hangs=(first,), members=state.members[1::-1] + state.members[2:])
+    swapped = replace(
+        state,
+        health=replace(state.health, hangs=(first,)),
+        membership=replace(state.membership, members=state.members[1::-1] + state.members[2:]),
+    )
     lengthened = apply(swapped, hang_of(swapped, 0))
-    assert lengthened.lengthened == {"train.py:7"}
+    assert lengthened.health.known_pauses == {"train.py:7"}
     assert hang_of(lengthened, 1) is None
     assert hangs.earlier_hang(swapped, hang_of(swapped, 1, "train.py:9"))
     assert not hangs.earlier_hang(lengthened, hang_of(lengthened, 1, "train.py:9"))
@@ -129,7 +133,7 @@ def test_two_hangs_at_unknown_places_are_no_pause_of_the_job_s(state):
     def hang_of(state, rank):
         return hangs.judge(state, SPEC, stalled(11, late=[rank], pulse={"place": ""}), STEP)
 
-    second = hang_of(replace(state, hangs=(hang_of(state, 0),)), 1)
+    second = hang_of(replace(state, health=replace(state.health, hangs=(hang_of(state, 0),))), 1)
     assert (second.kind, second.ranks) == ("worker_failed", [1])
 
 
@@ -166,7 +170,7 @@ def test_one_node_that_is_cut_off_is_found_in_a_job_of_any_size(state, size):
     names = [f"n{number}" for number in range(size)]
     nodes = {name: replace(state.nodes["node-1"], id=name) for name in names}
     state, dialled = (
-        replace(state, nodes=nodes, members=tuple(names)),
+        replace(state, membership=replace(state.membership, nodes=nodes, members=tuple(names))),
         partitions.whom_to_dial(names),
     )
     assert max(map(len, dialled.values())) <= 9

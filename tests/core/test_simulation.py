@@ -13,7 +13,7 @@ from simulator import CLOUD_FAULTS, ELASTIC_FAULTS, FAULTS, GPU_FAULTS, TOTAL_ST
 def assert_healed(world):
     assert (world.state.ended.outcome, world.step) == ("succeeded", TOTAL_STEPS)
     assert not any(found.counted for found in world.events(ev.Diagnosed))
-    assert len(world.events(ev.Recovered)) == world.state.incidents
+    assert len(world.events(ev.Recovered)) == world.state.incidents.count
 
 
 @pytest.mark.parametrize(("nodes", "spares"), [(1, 0), (2, 0), (3, 1), (4, 2), (8, 1)])

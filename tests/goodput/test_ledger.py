@@ -203,7 +203,7 @@ def test_the_parts_add_up_after_any_storm_and_at_any_time_during_it(seed):
         world = World(seed, 3, seed % 2, faults + ELASTIC_FAULTS, elastic=elastic)
     events = world.run(40, fault_chance=0.05).journal
     ledger = assert_adds_up(events)
-    assert len(ledger.incidents) == world.state.incidents > 0
+    assert len(ledger.incidents) == world.state.incidents.count > 0
     books = Books()
     for at, event in enumerate(events):
         books.add([event])

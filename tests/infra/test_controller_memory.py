@@ -74,7 +74,7 @@ def test_the_controller_holds_no_more_after_twice_as_many_faults(job):
         grown = held_bytes() - before
     finally:
         tracemalloc.stop()
-    assert job.state.incidents == 230
+    assert job.state.incidents.count == 230
     assert grown < 150 * 100  # a node's name alone has 57 bytes
     assert job.on_hello(msg.Hello(node="node-1", host="", pid=1, epoch=1)) is None
     job.on_message("node-1", ev.WarmingFailed(node="node-1", error="late"))

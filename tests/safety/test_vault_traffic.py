@@ -15,7 +15,7 @@ from namespaces import Network, why_unavailable
 from regrow.core import checkpoint as layout
 from regrow.core import vault_messages as vm
 from regrow.core.memory import Label, SetKey
-from regrow.core.messages import Address, Plan, Save
+from regrow.core.messages import Address, GenerationPlan, Save
 from regrow.core.spec import CheckpointSpec
 from regrow.infra import identity
 from regrow.infra.agent.vault import Slots
@@ -96,11 +96,19 @@ def test_snapshots_and_files_are_encrypted_between_machines(stack, tmp_path, hos
 def test_an_order_to_write_does_not_carry_the_key(stack):
     heard = []
     vault = open_vault(stack, THERE, write=lambda order: heard.append(order) or vm.Answer())
-    numbers = dict.fromkeys(["epoch", "generation", "attempt", "nodes", "procs_per_node"], 1)
-    places = {"store": Address(host="", port=0), "output_dir": "", "checkpoints": CheckpointSpec()}
-    plan = Plan(job="a", run_id="b", max_restarts=0, vault_key=KEY, **numbers, **places)
+    numbers = dict.fromkeys(["attempt", "nodes", "procs_per_node", "max_restarts"], 1)
+    plan = GenerationPlan(
+        job="a",
+        run_id="b",
+        epoch=1,
+        generation=1,
+        output_dir="",
+        rendezvous={"store": Address(host="", port=0), **numbers},
+        restore={"vault_key": KEY},
+        checkpoint={"spec": CheckpointSpec()},
+    )
     stack.enter_context(Lines(KEY)).ask(vault, vm.WriteAll(plan=plan, save=Save(rank=0)))
-    assert [order.plan.vault_key for order in heard] == [""]
+    assert [order.plan.restore.vault_key for order in heard] == [""]
 
 
 def test_neither_end_speaks_to_another_job(stack):

@@ -32,16 +32,18 @@ class Rules:
             report = before.nodes[event.origin[0]].life, event.origin
             assert report not in self._reports, f"a report is recorded twice: {event!r}"
             self._reports.add(report)
-        if before.checkpoint:
-            step = after.checkpoint.step if after.checkpoint else 0
-            assert step >= before.checkpoint.step, f"lost progress: the checkpoint is now {step}"
+        if before.progress.checkpoint:
+            step = after.progress.checkpoint.step if after.progress.checkpoint else 0
+            assert step >= before.progress.checkpoint.step, (
+                f"lost progress: the checkpoint is now {step}"
+            )
         if isinstance(event, ev.NodesPlaced):
             assert len(set(event.members)) == len(event.members), "a node is placed twice"
             self._keep_the_state(before, event.members)
         elif isinstance(event, ev.NodeRetired) and event.node in before.members:
             self._keep_the_state(before, set(before.live_members()) - {event.node})
         elif isinstance(event, ev.StopRequested):  # it does not wait for a run to get going
-            self._stopped_unsaved |= not before.has_state
+            self._stopped_unsaved |= not before.progress.has_state
         elif isinstance(event, ev.Diagnosed):
             assert self._world.harmed, f"an incident with no fault of a node: {event.reason}"
 
@@ -55,7 +57,7 @@ class Rules:
             if agent and agent.worker and (agent.worker.held or 0) > world.committed
         }
         sound = holders - world.harmed
-        kept = (holders | (state.holders & world.harmed)).intersection(staying)
+        kept = (holders | (state.progress.holders & world.harmed)).intersection(staying)
         assert kept or not sound, f"lost progress: only {sorted(sound)} had it, and none stays"
 
     def on_order(self, agent, call):

@@ -119,7 +119,7 @@ class Group:
 
     def add(self, worker):
         self.workers[worker.joined.node_rank] = worker
-        if len(self.workers) == self._plan.nodes:
+        if len(self.workers) == self._plan.rendezvous.nodes:
             self._world.clock.within(0.3, self._work)
 
     def break_up(self):
@@ -145,8 +145,8 @@ class Group:
 
     def _restore(self):
         world, plan = self._world, self._plan
-        held = [self.workers[rank].held for rank in range(plan.nodes)]
-        holders = healing.holders(held, plan.redo_step)
+        held = [self.workers[rank].held for rank in range(plan.rendezvous.nodes)]
+        holders = healing.holders(held, plan.restore.redo_step)
         self.step = held[holders[0]] if holders else world.committed
         rung = "in-process" if holders else "storage" if self.step else "new"
         world.fence = max(world.fence, self.number)

@@ -120,7 +120,12 @@ class World:
 
     def _appetite(self):
         state = self.state
-        busy = state.incident or state.resize or state.closing or state.is_finishing
+        busy = (
+            state.incidents.current
+            or state.elasticity.resize
+            or state.closing
+            or state.is_finishing
+        )
         return 0.35 if busy or self._taking_over else 0.03
 
     @property
@@ -152,8 +157,8 @@ class World:
         situations = {
             "takeover": self._taking_over,
             "stop": state.closing,
-            "recovery": state.incident,
-            "resize": state.resize,
+            "recovery": state.incidents.current,
+            "resize": state.elasticity.resize,
             "launch": state.having("requested", "joined"),
             "finish": state.is_finishing,
         }

@@ -17,7 +17,7 @@ from harness import ROOT, assert_same, in_child
 from regrow.core.checkpoint import Fence, Fenced
 from regrow.core.errors import BadInput, StateLost
 from regrow.core.healing import HeldValues
-from regrow.core.messages import Plan
+from regrow.core.messages import CheckpointPlan, GenerationPlan, RendezvousPlan
 from regrow.core.spec import CheckpointSpec
 from regrow.training import ladder, store
 from regrow.training.encoding import decode, encode
@@ -34,10 +34,16 @@ def load(parts, snapshot):
     parts.load(snapshot.head, snapshot.tensors)
 
 
-def plan_in(folder, **fields):
+def plan_in(folder, **checkpoint):
     policy = CheckpointSpec(path=str(folder), every="1 step", keep=1)
-    known = {"job": "job", "run_id": "run", "nodes": 1, "epoch": 1, "generation": 1}
-    return Plan.model_construct(checkpoints=policy, **known, **fields)
+    return GenerationPlan.model_construct(
+        job="job",
+        run_id="run",
+        epoch=1,
+        generation=1,
+        rendezvous=RendezvousPlan.model_construct(nodes=1, procs_per_node=1, attempt=0),
+        checkpoint=CheckpointPlan(spec=policy, **checkpoint),
+    )
 
 
 def test_a_kill_at_any_stage_of_a_save_leaves_a_whole_checkpoint_and_no_obstacle(tmp_path):
@@ -61,7 +67,7 @@ def test_a_kill_at_any_stage_of_a_save_leaves_a_whole_checkpoint_and_no_obstacle
 
 def test_a_background_save_holds_the_values_of_its_step_and_holds_up_no_step(tmp_path):
     reports, slow = [], threading.Event()
-    writer = Writer(plan_in(tmp_path, checkpoint_time=0.0), reports.append)
+    writer = Writer(plan_in(tmp_path, latest_time=0.0), reports.append)
     save = writer.store.save
     writer.store.save = lambda *arguments: slow.wait() and save(*arguments)
     for step in range(1, 20):
@@ -105,7 +111,7 @@ def test_any_damage_is_noticed_and_with_nothing_else_left_it_is_an_error(tmp_pat
     path.write_bytes(content if harm == "flip" else content[:30])
     if harm == "delete":
         path.unlink()
-    plan, board = plan_in(tmp_path, attempt=0, procs_per_node=1), Board(dist.HashStore(), 0, 1)
+    plan, board = plan_in(tmp_path), Board(dist.HashStore(), 0, 1)
     writer, tiers = Writer(plan, pytest.fail), Tiers(checkpoints, None, pytest.fail)
     with pytest.raises(StateLost, match="step-00000005"):
         ladder.Ladder(plan, board, writer, tiers, pytest.fail, pytest.fail).from_tiers()
