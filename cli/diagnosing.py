@@ -10,7 +10,6 @@ from typing import cast
 
 from regrow.core import classify
 from regrow.core.errors import BadInput
-from regrow.core.text import encoding_of
 
 _BLOCK_BYTES = 2**20
 _PATTERN_SECONDS = 10.0
@@ -49,7 +48,10 @@ def _whole_lines(log: BufferedReader, file: str) -> Iterator[str]:
         raise BadInput(
             f"{file} is compressed. Unpack it into a pipe: zcat FILE | regrow diagnose -"
         )
-    decoder, rest = codecs.getincrementaldecoder(encoding_of(head))("replace"), ""
+    # Bad bytes are replaced, as logs often hold some. In UTF-16 that would hide every fault.
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise BadInput(f"{file} is not UTF-8 text, as it starts like UTF-16. Save it as UTF-8.")
+    decoder, rest = codecs.getincrementaldecoder("utf-8-sig")("replace"), ""
     while data := log.read1(_BLOCK_BYTES):
         lines, _, rest = (rest + decoder.decode(data).replace("\r", "\n")).rpartition("\n")
         if len(rest) > _BLOCK_BYTES:

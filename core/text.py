@@ -1,9 +1,7 @@
 """Users' text: decoded as it was saved, and made safe to show and to store."""
 
 import io
-import json
 import re
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import IO
@@ -14,7 +12,6 @@ from regrow.core.errors import BadInput
 
 NO_BREAK_SPACE = "[\xa0\u2007\u202f]"  # a pattern
 LONGEST_LINE = 2**26
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # Shorter text, such as the "}" that ends a key file, may turn up anywhere by chance.
@@ -23,37 +20,28 @@ _WORD = re.compile("[A-Za-z0-9]+")
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 
 
-def encoding_of(head: bytes) -> str:
-    """UTF-8, 16 or 32, with or without a BOM. Any other would be a guess."""
-    # Without a BOM, wide text has two or three zeros here. One is a stray byte, and a log that was
-    # truncated while it was being written starts with four.
-    is_wide = head[:4].count(0) in (2, 3) or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
-    return json.detect_encoding(head) if is_wide or head.startswith(BOM_UTF8) else "utf-8"
+def decoded_lines(stream: IO[bytes], source: str) -> Iterator[tuple[int, str]]:
+    """Yield the numbered lines of a UTF-8 stream, with `\\n` for any line end.
 
-
-def decoded_lines(stream: IO[bytes], head: bytes, source: str) -> Iterator[tuple[int, str]]:
-    """Each with its number, and `\\n` for any line end. A very long one comes in parts."""
-    encoding, number = encoding_of(head), 1
-    with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
+    A line longer than `LONGEST_LINE` comes in parts. `source` names the file in an error.
+    """
+    number = 1
+    with io.TextIOWrapper(stream, "utf-8-sig") as text:
         try:
             while line := text.readline(LONGEST_LINE):
-                if found := _UNDECODED.search(line):
-                    raise BadInput(
-                        f"{source}, line {number}: is not UTF-8 text, as it has the byte "
-                        f"0x{ord(found[0]) & 0xFF:02x} at column {found.end()}. Save the file as "
-                        "UTF-8."
-                    )
                 yield number, line.removeprefix("\ufeff")  # `cat` keeps the BOM of each file
                 number += line.endswith("\n")
-        except UnicodeError:
+        except UnicodeDecodeError as error:
+            # The stream is decoded in blocks, so the bad byte may be some lines ahead.
+            number += len(error.object[: error.start + 1].splitlines()) - 1
             raise BadInput(
-                f"{source} starts as {encoding.upper()} text, and is cut short or goes on as "
-                "something else. Save the file as UTF-8."
+                f"{source}, line {number}: is not UTF-8 text, as it has the byte "
+                f"0x{error.object[error.start]:02x}. Save the file as UTF-8."
             ) from None
 
 
 def decode(data: bytes, source: str) -> str:
-    return "".join(line for _, line in decoded_lines(io.BytesIO(data), data, source))
+    return "".join(line for _, line in decoded_lines(io.BytesIO(data), source))
 
 
 def without_colours(text: str) -> str:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import unicodedata
 from pathlib import Path
 
@@ -80,11 +81,11 @@ FILES = {
 
 
 @pytest.mark.parametrize("kind", FILES)
-def test_every_encoding_of_unicode_and_every_line_end_gives_the_same(kind):
+def test_a_byte_order_mark_and_any_line_end_give_the_same(kind):
     text, read, is_right = FILES[kind]
     assert is_right(clean := read(saved(text)))
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
-        for end in ("\r\n", "\r"):
+    for encoding in ("utf-8", "utf-8-sig"):
+        for end in ("\n", "\r\n", "\r"):
             assert read(saved(text.replace("\n", end).encode(encoding))) == clean, (encoding, end)
 
 
@@ -92,8 +93,23 @@ def test_every_encoding_of_unicode_and_every_line_end_gives_the_same(kind):
 def test_a_windows_code_page_is_not_guessed_at(kind):
     text, read, _ = FILES[kind]
     line = text[: text.index("é")].count("\n") + 1
-    with pytest.raises(BadInput, match=f"line {line}: is not UTF-8 text, .* 0xe9 .* as UTF-8"):
+    with pytest.raises(
+        BadInput, match=f"line {line}: is not UTF-8 text, .* 0xe9. Save .* as UTF-8"
+    ):
         read(saved(text.encode("cp1252")))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+@pytest.mark.parametrize("command", [["validate"], ["govern"], ["plan", "--trace"], ["diagnose"]])
+def test_a_file_in_a_wide_encoding_is_refused_with_the_fix(command, encoding):
+    said = regrow(*command, path := saved(JOB.encode(encoding)), code=2)
+    assert re.search(f"{re.escape(str(path))}.* is not UTF-8 text, .* Save .* as UTF-8", said)
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+def test_a_bad_byte_far_into_a_file_is_named_by_its_line(end):
+    with pytest.raises(BadInput, match="line 5001: is not UTF-8"):
+        text_of(saved("né".encode().join([end] * 5000) + b"caf\xe9"))
 
 
 @pytest.mark.parametrize("kind", list(FILES)[:5])
@@ -117,8 +133,8 @@ def test_a_log_is_read_whatever_else_is_in_it(log):
 def test_data_that_was_joined_and_zipped_on_windows_is_read():
     joined = '{"text": "a"}\r\n'.encode("utf-8-sig") * 2
     assert records_of(saved(joined, "a.jsonl")) == ["a", "a"]
-    wide = gzip.compress('{"text": "é"}\r\n'.encode("utf-16"))
-    assert records_of(saved(wide, "a.jsonl.gz")) == ["é"]
+    zipped = gzip.compress('{"text": "é"}\r\n'.encode("utf-8-sig"))
+    assert records_of(saved(zipped, "a.jsonl.gz")) == ["é"]
 
 
 def test_an_emoji_that_json_writes_as_two_escapes_is_one_character():

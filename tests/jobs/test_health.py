@@ -16,7 +16,7 @@ def test_diagnose_reads_a_file_or_a_pipe_that_stays_open(bare_site):
         return bare_site.regrow("diagnose", *words, **options)
 
     log = bare_site.folder / "log"
-    log.write_text(f"{XID.format(63)}noise\r\n{XID.format(48).strip()}", encoding="utf-16")
+    log.write_text(f"{XID.format(63)}noise\r\n{XID.format(48).strip()}", encoding="utf-8-sig")
     found = {"action": "reboot", "cause": "xid_48", "evidence": XID.format(48).strip()}
     assert json.loads(diagnose(log, "--json").stdout) == found
     bare_site.script("", health={"signals": {"xid_63": "replace"}})

@@ -133,7 +133,7 @@ def test_an_option_stands_for_a_placeholder(write):
     assert specs.from_file(write(FULL), {"nodes": 5}).nodes == 5
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_manifest_saved_on_windows_is_read(write, encoding):
     os.environ.update(SET)
     expected = specs.from_file(path := write(FULL))

@@ -79,7 +79,7 @@ def test_servers_that_never_failed_lower_the_rate():
         (CAPACITY, "utf-8"),
         (CAPACITY.replace("3600000", "3.6E+06"), "utf-8"),
         (CAPACITY.replace("\n", "\r\n"), "utf-8-sig"),
-        (CAPACITY.replace(",", "\t"), "utf-16"),
+        (CAPACITY.replace(",", "\t"), "utf-8"),
         (f"time;event;node\n{CAPACITY.replace(',', ';').upper()};;\n", "utf-8"),
         (f"\nSpot capacity\n\ntime,event,node\n{CAPACITY}", "utf-8"),
     ],

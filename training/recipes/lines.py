@@ -44,7 +44,7 @@ def numbered(name: str, stream: IO[bytes]) -> Iterator[tuple[Where, str]]:
     raw: Any = gzip.open(stream) if name.lower().endswith(".gz") else stream  # noqa: SIM115
     number = 0
     try:
-        for number, line in decoded_lines(raw, raw.peek(4), name):
+        for number, line in decoded_lines(raw, name):
             yield Where(name, number), line
     except (OSError, EOFError, zlib.error) as error:
         Where(name, number + 1).refuse(f"cannot be read: {error}. Write the file again.")
