@@ -12,7 +12,7 @@ from regrow.core.units import parse_seconds
 from regrow.infra.agent.settings import WORKER_DEFAULTS
 
 
-def check(job: Path | None, seconds: str | None, *, as_json: bool) -> int:
+def check_this_machine(job: Path | None, seconds: str | None, *, as_json: bool) -> int:
     """Returns the exit code."""
     stress = {} if seconds is None else {"stress": _parse(seconds)}
     spec, secrets = _enter(job) if job else (CheckSpec(), {})

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import httpx
 
@@ -27,7 +26,7 @@ _LAST_REPORT_SECONDS = 15.0
 _SERVER_SECONDS = 2.0
 
 
-def stop(name: str, *, force: bool) -> None:
+def stop_job(name: str, *, force: bool) -> None:
     folder = JobFolder.existing(name)
     queued = withdraw(Office(), name, "`regrow stop` took it off the cluster's queue")
     if not _stop_all([folder], "`regrow stop`", force=force):
@@ -35,7 +34,7 @@ def stop(name: str, *, force: bool) -> None:
         print(f"{name} {'is off the queue' if queued else idle}.")
 
 
-def down(file: Path | None, *, force: bool) -> None:
+def stop_everything(file: Path | None, *, force: bool) -> None:
     """`file` names a job whose nodes this home may never have known."""
     if file:
         _end_strays_of(file, force=force)
@@ -134,13 +133,3 @@ def _close_dead_runs(folders: list[JobFolder], command: str) -> None:
             from regrow.flows import dead_runs
 
             dead_runs.close_link(link, f"{dead_runs.DIED}, and {command} was run")
-
-
-def ui(name: str | None) -> None:
-    link = read_status(JobFolder.existing(name)).url if name is not None else None
-    prefect_server.require_users_server()
-    own = not prefect_server.users_api()
-    address = prefect_server.ui_of(prefect_server.connect())
-    if link and own:  # the server may have had to take another port since
-        link = address + urlsplit(link).path
-    print(link or f"{address}/v2/runs")

@@ -19,7 +19,7 @@ _NO_WORKER = (
 )
 
 
-def serve(port: int | None) -> None:
+def serve_deployments(port: int | None) -> None:
     own = not prefect_server.users_api()
     if port and not own:
         raise BadInput(
@@ -43,7 +43,7 @@ def serve(port: int | None) -> None:
         prefect_server.stop_own()
 
 
-def schedule(file: Path, cron: str, timezone: str | None, *, send: bool) -> None:
+def schedule_retraining(file: Path, cron: str, timezone: str | None, *, send: bool) -> None:
     spec = specs.from_file(file)
     require_section(spec)
     _refuse_general_name(spec.name)
@@ -65,7 +65,7 @@ def schedule(file: Path, cron: str, timezone: str | None, *, send: bool) -> None
             print(_NO_WORKER, file=sys.stderr)
 
 
-def unschedule(name: str) -> None:
+def unschedule_retraining(name: str) -> None:
     _refuse_general_name(name)
     prefect_server.require_users_server()
     prefect_server.connect()
@@ -76,10 +76,10 @@ def unschedule(name: str) -> None:
     print(f"{name} is no longer scheduled. A run that has begun goes on, and its models stay.")
 
 
-def send(spec: JobSpec, parameters: dict[str, Any]) -> None:
+def send_job(spec: JobSpec, parameters: dict[str, Any]) -> None:
     _lasting_server()
     job_file = _sent(spec)
-    from regrow.cli.retraining import report
+    from regrow.cli.retraining import report_outcome
     from regrow.flows import deployments
     from regrow.flows.control import run_link
 
@@ -91,17 +91,17 @@ def send(spec: JobSpec, parameters: dict[str, Any]) -> None:
             return
         state = deployments.wait_until_begun(client, run_id).state
     if state and state.is_final():
-        sys.exit(report(state))
+        sys.exit(report_outcome(state))
     print("It has started. Cancel it in the Prefect UI to save and stop.")
 
 
-def retrain(file: Path, *, force: bool) -> None:
+def retrain_now(file: Path, *, force: bool) -> None:
     require_section(specs.from_file(file))
     prefect_server.require_users_server()
     api = prefect_server.connect()
-    from regrow.cli import retraining
+    from regrow.cli.retraining import run_retraining_flow
 
-    retraining.retrain(file, api, force=force)
+    run_retraining_flow(file, api, force=force)
 
 
 def _refuse_general_name(name: str) -> None:

@@ -16,7 +16,7 @@ _PATTERN_SECONDS = 10.0
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"PK\x03\x04")
 
 
-def diagnose(file: str, job: Path | None, *, each: bool, as_json: bool) -> None:
+def diagnose_log(file: str, job: Path | None, *, each: bool, as_json: bool) -> None:
     overrides = {}
     if job:
         from regrow.infra import specs

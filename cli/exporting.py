@@ -29,7 +29,7 @@ class _Request:
     shard_bytes: int
 
 
-def export(
+def export_weights(
     wanted: str, output: str, *, step: int | None, dtype: str | None, shard_size: str, force: bool
 ) -> None:
     if dtype not in (None, *layout.DTYPES):

@@ -20,7 +20,7 @@ _SHOWN = (ev.FlowLinked, ev.Notice, ev.NodeLost, ev.NodeWarned, ev.NodeDelayed, 
 _VIEW_SECONDS = 0.1
 
 
-def govern(file: Path) -> NoReturn:
+def run_governor(file: Path) -> NoReturn:
     prefect_server.require_users_server()
     governor = Governor(file)
     cluster, pool = governor.cluster, governor.pool

@@ -10,7 +10,7 @@ from regrow.infra.home import JobFolder
 from regrow.infra.metrics import feed, sinks
 
 
-def resend(name: str) -> int:
+def resend_metrics(name: str) -> int:
     folder = JobFolder.existing(name)
     if folder.running:
         raise BadInput(f"The job {name} is running, and sends its metrics itself.")

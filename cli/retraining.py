@@ -27,17 +27,17 @@ _VIEW_SECONDS = 0.1
 _POLL_SECONDS = 0.5
 
 
-def retrain(file: Path, api: str, *, force: bool) -> NoReturn:
+def run_retraining_flow(file: Path, api: str, *, force: bool) -> NoReturn:
     # Prefect's own lines are in its UI. On the terminal they would bury the job's.
     logging.basicConfig(handlers=[logging.NullHandler()], force=True)
     audience.set(terminal := _Terminal(api))
     state = retrain_job(str(file.absolute()), force, return_state=True)
-    code = report(state) if terminal.code is None else terminal.code
+    code = report_outcome(state) if terminal.code is None else terminal.code
     drain_reports()
     leave(code)
 
 
-def report(state: State[Any]) -> int:
+def report_outcome(state: State[Any]) -> int:
     """Returns the exit code."""
     if (outcome := outcome_of(state)) in ("succeeded", "stopped"):
         print(printable(f"{state.name}: {state.message}"), flush=True)
@@ -68,7 +68,7 @@ class _Terminal(Audience):
             complain(f"\n{verdict.evidence}\nThe workers' log: {job.folder.log}")
 
     def hear(self, state: State[Any]) -> None:
-        self.code = report(state)
+        self.code = report_outcome(state)
         threading.Thread(target=self._leave_without_prefect, args=[self.code], daemon=True).start()
 
     def _leave_without_prefect(self, code: int) -> None:

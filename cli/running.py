@@ -28,7 +28,9 @@ _POLL_SECONDS = 0.05
 _SWITCH_SECONDS = 0.0005
 
 
-def run(spec: JobSpec, *, detach: bool, resume: bool, fresh: bool, start_from: str | None) -> None:
+def run_job(
+    spec: JobSpec, *, detach: bool, resume: bool, fresh: bool, start_from: str | None
+) -> None:
     if spec.team or spec.priority is not None:
         complain("Warning: `team` and `priority` count only under `regrow submit`.")
     prefect_server.require_users_server()

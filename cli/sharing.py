@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.02
 _ANSWER_SECONDS = 1.0
 
 
-def submit(
+def submit_job(
     file: Path, overrides: Mapping[str, object], *, resume: bool, fresh: bool, start: str | None
 ) -> None:
     office = Office()
@@ -67,7 +67,7 @@ def _await(
         time.sleep(_POLL_SECONDS)
 
 
-def queue(*, as_json: bool) -> None:
+def print_queue(*, as_json: bool) -> None:
     office = Office()
     seen = standing.picture(office)
     for problem in [*office.queue.unreadable.values(), *office.claims.unreadable.values()]:
@@ -101,7 +101,9 @@ def _holding(row: Row) -> list[object]:
     return [len(row.nodes), row.lacks or "", row.reason or ""]
 
 
-def claim(name: str, nodes: int, team: str | None, priority: str | None, *, wait: bool) -> None:
+def claim_nodes(
+    name: str, nodes: int, team: str | None, priority: str | None, *, wait: bool
+) -> None:
     """Standard output has the machines alone, for a script to read."""
     office = Office()
     try:
@@ -129,7 +131,7 @@ def claim(name: str, nodes: int, team: str | None, priority: str | None, *, wait
         print(printable("\n".join(row.machines)))
 
 
-def release(name: str) -> None:
+def release_claim(name: str) -> None:
     office = Office()
     cluster = office.require_charter().cluster
     if any(one.name == name for one in cluster.claims):

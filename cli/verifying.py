@@ -35,7 +35,7 @@ class _Unverified(Exception):
     """Says why the two runs cannot be compared."""
 
 
-def verify(spec: JobSpec, steps: int) -> int:
+def verify_job(spec: JobSpec, steps: int) -> int:
     if steps < verification.FEWEST_STEPS:
         raise BadInput(
             f"--steps is {steps}. It must be {verification.FEWEST_STEPS} or more, so that steps "
@@ -161,7 +161,7 @@ def _control(job: JobSpec, output: Path) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     try:
-        running.run(job, detach=False, resume=False, fresh=False, start_from=None)
+        running.run_job(job, detach=False, resume=False, fresh=False, start_from=None)
     except (BadInput, ServerError) as error:
         running.complain(f"Error: {error}")
         running.leave(running.EXIT_CODES["refused" if isinstance(error, BadInput) else "failed"])

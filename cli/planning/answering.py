@@ -20,7 +20,7 @@ _MOST_PROCESSES = 8
 _WORTH_SAYING = 0.01
 
 
-def answer(request: Request, *, as_json: bool) -> None:
+def print_plan(request: Request, *, as_json: bool) -> None:
     question = request.question
     found = _study(question) if question else None
     if as_json:

@@ -76,6 +76,7 @@ def plan(
 
     regrow plan --nodes 256 --failure-rate 0.05% --days 30 --simulate
     """
-    from regrow.cli.planning import answering, request
+    from regrow.cli.planning.answering import print_plan
+    from regrow.cli.planning.request import read_request
 
-    answering.answer(request.read(context.params), as_json=as_json)
+    print_plan(read_request(context.params), as_json=as_json)

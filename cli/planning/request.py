@@ -85,7 +85,7 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def read(options: Mapping[str, Any]) -> Request:
+def read_request(options: Mapping[str, Any]) -> Request:
     given = {
         name: parsed(_flag(name), value, _PARSERS[name]) if name in _PARSERS else value
         for name, value in options.items()

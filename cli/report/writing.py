@@ -28,7 +28,7 @@ _TEXT_BYTES = 2_400_000
 _LEAST_TEXT_BYTES = 1200
 
 
-def report(name: str, output: Path | None, price: float | None, *, as_json: bool) -> None:
+def write_report(name: str, output: Path | None, price: float | None, *, as_json: bool) -> None:
     folder = JobFolder.existing(name)
     account = Accountant(folder).draw_up(price)
     if output or not as_json:

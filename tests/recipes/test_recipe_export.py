@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import unattended
 from harness import ROOT, Job
-from regrow.cli import exporting as command
+from regrow.cli.exporting import export_weights
 from regrow.core.export import Architecture
 from regrow.core.recipe_spec import RecipeSpec
 from regrow.training.recipes import exporting, hub
@@ -81,7 +81,7 @@ def test_a_lora_checkpoint_is_exported_with_neither_its_job_nor_its_base(bare_si
     shutil.copytree(job.folder / "checkpoints", "elsewhere")
 
     for output, size in [("folder", "20kB"), ("one.safetensors", "1GB")]:
-        command.export("elsewhere", output, step=None, dtype=None, shard_size=size, force=False)
+        export_weights("elsewhere", output, step=None, dtype=None, shard_size=size, force=False)
     torch.testing.assert_close(loaded("folder")(IDS).logits, expected.logits, rtol=0, atol=1e-5)
     written = loaded(job.folder / "output/model").state_dict()
     torch.testing.assert_close(load_file("one.safetensors"), written, rtol=0, atol=0)

@@ -1,0 +1,49 @@
+"""`regrow events` and `regrow logs`: print or follow a job's journal and its workers' output."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+
+from regrow.cli.lines import LogReader, clock
+from regrow.core.narrate import narrate
+from regrow.core.text import one_line
+from regrow.infra import journal
+from regrow.infra.home import JobFolder
+from regrow.infra.sharing.office import Office
+
+_FOLLOW_SECONDS = 0.1
+_LONGEST_EVENT = 1000
+
+
+def print_events(name: str, *, as_json: bool, follow: bool) -> None:
+    folder = JobFolder.existing(name)
+    reader = journal.Reader(folder.journal)
+    for _ in _rounds(folder, follow=follow):
+        for event in reader.read():
+            fields = event.model_dump(mode="json")
+            text = one_line(narrate(event), _LONGEST_EVENT)
+            when = clock(event.time, date=True)
+            print(json.dumps(fields) if as_json else f"{when}  {fields['kind']:<18}  {text}")
+
+
+def print_logs(name: str, rank: int | None, *, follow: bool) -> None:
+    folder = JobFolder.existing(name)
+    reader, shown = LogReader(folder.log, rank), False
+    for _ in _rounds(folder, follow=follow):
+        for line in reader.read():
+            print(line)
+            shown = True
+    if not shown:
+        print(
+            f"{name} has no output{'' if rank is None else f' from rank {rank}'}.", file=sys.stderr
+        )
+
+
+def _rounds(folder: JobFolder, *, follow: bool) -> Iterator[None]:
+    queue = Office().queue
+    while follow and (folder.running or queue.has(folder.name)):
+        yield
+        sys.stdout.flush()
+        time.sleep(_FOLLOW_SECONDS)
+    yield
