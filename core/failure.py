@@ -2,11 +2,11 @@
 
 import signal
 import traceback
-from pathlib import PurePath
 from typing import Literal
 
 from regrow.core import events as ev
 from regrow.core.errors import BadInput, Diverged, StateLost
+from regrow.core.package import PACKAGE_ROOT
 from regrow.core.text import encodable
 
 # The exit code of a worker whose CUDA context is broken, which only a new process cures.
@@ -15,7 +15,7 @@ DEVICE_UNUSABLE = 113
 WEDGED = 114
 
 _MAX_TRACEBACK = 16_000
-_PACKAGE = str(PurePath(__file__).parents[1])
+_LAUNCHING = (str(PACKAGE_ROOT), "<frozen runpy")
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError")
 # A shell reports its child's signal as this plus the signal's number.
@@ -48,7 +48,7 @@ def from_exception(error: BaseException, generation: int, step: int | None) -> e
 def _format_from_user_code(error: BaseException) -> str:
     """The frames that started the script are ours, and tell the user nothing."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen runpy")):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_LAUNCHING):
         frames = frames.tb_next
     if frames is None and not isinstance(error, SyntaxError):
         frames = error.__traceback__

@@ -3,12 +3,19 @@
 import re
 from collections.abc import Iterable
 
+from regrow.core.package import path_suffix
+
 Call = tuple[str, str]  # a frame's file and function
 
 _FILES = re.compile(
     r"/torch/(autograd|optim|nn/parallel|distributed/(fsdp|optim|pipelining|tensor))/"
     r"|/torch/(nn/functional|nn/utils/clip_grad|amp/grad_scaler|distributed/distributed_c10d)\.py"
-    r"|/training/(exact|exchange|external|transfer)\.py"
+)
+_REDUCTION_FILES = (
+    path_suffix("regrow.training.exact"),
+    path_suffix("regrow.training.exchange"),
+    path_suffix("regrow.training.external"),
+    path_suffix("regrow.training.transfer"),
 )
 # `Module.__call__`, and what the Trainer and Lightning call their forward pass.
 _FUNCTIONS = {"_call_impl", "forward", "backward", "training_step", "compute_loss"}
@@ -17,7 +24,10 @@ _DUMPED = re.compile(r'File "(.*)", line \S+ in (.*)')
 
 def is_own_code(calls: Iterable[Call]) -> bool:
     """Outside forward, backward, the optimizer and collectives."""
-    return not any(function in _FUNCTIONS or _FILES.search(file) for file, function in calls)
+    return not any(
+        function in _FUNCTIONS or _FILES.search(file) or file.endswith(_REDUCTION_FILES)
+        for file, function in calls
+    )
 
 
 def from_dump(lines: Iterable[str]) -> list[Call]:

@@ -15,6 +15,7 @@ from pathspec import GitIgnoreSpec
 
 from regrow.core.command import parse_command
 from regrow.core.errors import BadInput
+from regrow.core.package import PACKAGE_ROOT
 from regrow.core.spec import JobSpec
 from regrow.infra.home import home
 from regrow.infra.specs import matches
@@ -23,7 +24,6 @@ Members = Mapping[str, Path | bytes]
 
 _MOST_BYTES = 2**30
 _NEVER = {".git", "__pycache__"}
-_PACKAGE = Path(__file__).parents[1]
 # A node is spared the controller's libraries. It gets torch last, as `setup` may choose a build.
 _NOT_ON_NODES = {
     *("cryptography", "httpx", "jinja2", "matplotlib", "numpy", "pillow", "prefect"),
@@ -154,8 +154,8 @@ def wheel() -> tuple[str, Members]:
     installed = metadata.distribution("regrow")
     info = f"regrow-{installed.version}.dist-info"
     files = {
-        f"regrow/{path.relative_to(_PACKAGE)}": path.read_bytes()
-        for path in _walk(_PACKAGE, [], ())
+        f"regrow/{path.relative_to(PACKAGE_ROOT)}": path.read_bytes()
+        for path in _walk(Path(PACKAGE_ROOT), [], ())
     }
     for name in ("METADATA", "entry_points.txt"):
         files[f"{info}/{name}"] = (installed.read_text(name) or "").encode()

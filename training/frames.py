@@ -11,10 +11,12 @@ from types import FrameType
 import torch
 
 from regrow.core import stacks
+from regrow.core.package import PACKAGE_ROOT
+from regrow.training import group, transfer
 
-_OURS = str(Path(__file__).parents[1])
+_REGROW = str(PACKAGE_ROOT)
 _TORCH = str(Path(torch.__file__).parent)
-_LIBRARIES = (_OURS, _TORCH, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
+_LIBRARIES = (_REGROW, _TORCH, *map(sysconfig.get_path, ("stdlib", "purelib")), "<frozen")
 _COLLECTIVES = ("distributed/distributed_c10d.py", "distributed/rendezvous.py")
 _MOST_FRAMES = 30
 _LONGEST_STACK = 6000
@@ -45,7 +47,7 @@ def is_in_own_code(frame: FrameType, loop: Sequence[stacks.Call]) -> bool:
 def is_waiting(frame: FrameType, *, pending: bool) -> bool:
     """For other ranks. `pending`: one of gloo's collectives has begun, and may not have ended."""
     file = frame.f_code.co_filename
-    meeting = f"{_OURS}/training/group.py" in _callers(frame) or is_in_transfer(frame)
+    meeting = group.__file__ in _callers(frame) or is_in_transfer(frame)
     # gloo's collectives can end out of order, so one may seem pending when none is.
     blocking = file.startswith(_TORCH) or "wait" in frame.f_code.co_names
     return meeting or file.endswith(_COLLECTIVES) or (pending and blocking)
@@ -53,7 +55,7 @@ def is_waiting(frame: FrameType, *, pending: bool) -> bool:
 
 def is_in_transfer(frame: FrameType) -> bool:
     """In one of Regrow's own exchanges over gloo, where a rank does nothing but wait."""
-    return f"{_OURS}/training/transfer.py" in _callers(frame)
+    return transfer.__file__ in _callers(frame)
 
 
 def _callers(frame: FrameType) -> list[str]:

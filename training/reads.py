@@ -18,12 +18,13 @@ from typing import Any
 
 from regrow.core import stamps
 from regrow.core.errors import BadInput
+from regrow.core.package import path_suffix
 
 _CODE = (".py", ".pyc", ".so", ".sh")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/run/", "/var/run/")
 # Hidden files, libraries, and Regrow's checkpoints.
 _NO_INPUT = re.compile(r"/(\.|site-packages/|dist-packages/|__pycache__/|step-\d{8})")
-_LOADING = tuple(f"/training/{name}.py" for name in ("indexed", "lanes"))
+_LOADING = (path_suffix("regrow.training.indexed"), path_suffix("regrow.training.lanes"))
 
 
 @functools.lru_cache(4 * stamps.MOST_FILES)

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import torch
 
-from regrow.training import nccl
+from regrow.training import group, nccl, transfer
 
-_HERE, _TORCH = Path(__file__).parent, Path(torch.__file__).parent
-_TRANSFER = f"{_HERE}/transfer.py"
+_TORCH = Path(torch.__file__).parent
+_TRANSFER = transfer.__file__
 # Where it can wait for a peer. Destroying a group waits for its collectives too.
 _FILES = (
     _TRANSFER,
-    f"{_HERE}/group.py",
-    f"{_HERE}/nccl.py",
+    group.__file__,
+    nccl.__file__,
     *(f"{_TORCH}/{name}" for name in ("_ops.py", "autograd/graph.py", "nn/parallel/")),
     *(f"{_TORCH}/distributed/{name}" for name in ("distributed_c10d", "_functional", "fsdp/")),
 )

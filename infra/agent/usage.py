@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
+from regrow.core.package import path_suffix
 from regrow.core.vitals import STACK_SIGNAL, Source, Usage
 from regrow.infra import processes
 
 _TICKS = os.sysconf("SC_CLK_TCK")
-_RUNNER = "infra/agent/runner.py"  # below it are only the frames that have started the script
+# Below it are only the frames that have started the script.
+_RUNNER = path_suffix("regrow.infra.agent.runner")
 _LONGEST_DUMP = 2**18
 
 
