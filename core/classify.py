@@ -8,8 +8,8 @@ from typing import NamedTuple
 import regex
 
 from regrow.core import xids
+from regrow.core.actions import Action
 from regrow.core.errors import BadInput
-from regrow.core.events import Action
 from regrow.core.health_spec import SignalSpec
 from regrow.core.signal_table import KERNEL, ROWS, TELLING, VAGUE
 from regrow.core.text import one_line, without_colours

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from regrow.core.actions import Action
 from regrow.core.model import Model
 
 JOURNAL_FORMAT = 4
@@ -9,7 +10,6 @@ JOURNAL_FORMAT = 4
 Outcome = Literal["succeeded", "failed", "refused", "stopped"]
 Repair = Literal["reboot", "replace", "release"]
 ProbeResult = Literal["passed", "failed", "doubtful"]
-Action = Literal["ignore", "restart", "reboot", "replace", "fail"]
 Rung = Literal["new", "in-process", "memory", "storage"]
 Cause = Literal[
     "hardware",

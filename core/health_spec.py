@@ -7,8 +7,8 @@ import regex
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from regrow.core import signal_table
+from regrow.core.actions import Action
 from regrow.core.check_spec import CheckSpec
-from regrow.core.events import Action
 from regrow.core.fields import LocalPath, Section, Text
 from regrow.core.units import Seconds, Whole
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from regrow.core import diagnosis
 from regrow.core import events as ev
+from regrow.core import fault_signs
 from regrow.core.units import count, format_seconds
 
 
@@ -78,7 +78,7 @@ _SENTENCES: dict[type[ev.Event], Callable[[Any], str]] = {
     ev.SignalSeen: lambda e: f"{e.node} reports {e.cause}: {e.evidence}",
     ev.NodeRetired: lambda e: f"{e.node} leaves the job: it {e.reason}",
     ev.NodeRebooted: lambda e: f"{e.node} is being rebooted",
-    ev.NodeLost: diagnosis.describe,
+    ev.NodeLost: fault_signs.describe,
     ev.NodeReleased: lambda e: f"{e.node} released",
     ev.Waiting: lambda e: f"waiting: {e.reason}",
     ev.ResizePlanned: lambda e: (
@@ -93,7 +93,7 @@ _SENTENCES: dict[type[ev.Event], Callable[[Any], str]] = {
     ev.WorkersStarted: lambda e: f"{e.node} runs workers {', '.join(map(str, e.pids))}",
     ev.StateRestored: lambda e: e.reason if e.rung == "new" else f"step {e.step}: {e.reason}",
     ev.StepsFlowing: lambda e: f"step {e.step} is done" if e.step else "the workers are running",
-    ev.WorkerFailed: diagnosis.describe,
+    ev.WorkerFailed: fault_signs.describe,
     ev.WorkerReturned: lambda e: f"rank {e.rank} returned from its function",
     ev.WorkerFinished: lambda e: f"rank {e.rank} finished",
     ev.GenerationEnded: lambda e: f"generation {e.generation} ended: {e.reason}",

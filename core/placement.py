@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from regrow.core import admission, diagnosis, disputes, leaving, pausing, scaling
+from regrow.core import admission, disputes, fault_signs, leaving, pausing, scaling
 from regrow.core import events as ev
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
@@ -144,7 +144,7 @@ def _unseen_holders(state: JobState) -> frozenset[str]:
     has_flowed = (state.progress.flowing_since or 0.0) >= generation.began
     if has_flowed or state.sharded or state.progress.trusted_from > generation.number:
         return frozenset()
-    failed = {sign.node for sign in generation.signs if not diagnosis.is_victim(sign)}
+    failed = {sign.node for sign in generation.signs if not fault_signs.is_victim(sign)}
     return frozenset(state.live_members()) - failed
 
 
@@ -220,7 +220,7 @@ def _too_few(state: JobState, spec: JobSpec, short: int, *, below: bool = True) 
     elif state.delay:
         reason += f"; {state.delay}"
     elif state.membership.join_failures:
-        reason += f"; {diagnosis.describe(state.membership.join_failures[-1])}"
+        reason += f"; {fault_signs.describe(state.membership.join_failures[-1])}"
     return reason
 
 
@@ -249,4 +249,4 @@ def _stop_paying(state: JobState, spec: JobSpec, short: int) -> ev.StopRequested
 
 def _none_could_join(state: JobState) -> str:
     failures = state.membership.join_failures
-    return f"{len(failures)} nodes in a row could not join: {diagnosis.describe(failures[-1])}"
+    return f"{len(failures)} nodes in a row could not join: {fault_signs.describe(failures[-1])}"

@@ -2,7 +2,17 @@
 
 from collections.abc import Mapping
 
-from regrow.core import diagnosis, disputes, healing, leaving, pausing, placement, pool, scaling
+from regrow.core import (
+    diagnosis,
+    disputes,
+    fault_signs,
+    healing,
+    leaving,
+    pausing,
+    placement,
+    pool,
+    scaling,
+)
 from regrow.core import events as ev
 from regrow.core.sharing.records import SUSPENDED
 from regrow.core.spec import JobSpec
@@ -53,7 +63,7 @@ def _while_running(state: JobState) -> ev.Event | None:
     if state.phase == "training" and state.incidents.current:
         return _recovered(state, state.incidents.current)
     if generation.signs:
-        reason = diagnosis.describe(diagnosis.likeliest(generation.signs))
+        reason = fault_signs.describe(diagnosis.likeliest(generation.signs))
         return ev.GenerationEnded(generation=generation.number, reason=reason)
     if state.pausing and state.is_finishing:
         return ev.ResizeCancelled(reason="the resize is called off, as the script is ending")

@@ -1,6 +1,6 @@
 """Which of the agents' reports enter the journal, and what follows from them at once."""
 
-from regrow.core import blame, diagnosis, leaving
+from regrow.core import blame, diagnosis, fault_signs, leaving
 from regrow.core import events as ev
 from regrow.core.fold import is_stale
 from regrow.core.state import JobState
@@ -17,7 +17,7 @@ def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | 
             return None
     if isinstance(report, ev.WorkerFailed):
         # Scripts with their own loop are ended node by node, and the first cuts off the others.
-        expected = state.pausing and not state.resilient and diagnosis.is_victim(report)
+        expected = state.pausing and not state.resilient and fault_signs.is_victim(report)
         expected |= report.how == "log_rule" and (state.pausing or state.closing)
         if expected or not diagnosis.is_news(state.generation.signs, report):
             return None
@@ -44,6 +44,6 @@ def consequence(state: JobState, report: ev.Event) -> ev.Event | None:
     """`report` is the last that was recorded."""
     if isinstance(report, ev.SignalSeen) and state.health.signals:
         return blame.judge(state, state.health.signals[-1])
-    if isinstance(report, ev.WorkerFailed) and not diagnosis.is_victim(report):
+    if isinstance(report, ev.WorkerFailed) and not fault_signs.is_victim(report):
         return blame.after_crash(state, report.node)
     return None

@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 
-from regrow.core import diagnosis, leaving
 from regrow.core import events as ev
+from regrow.core import fault_signs, leaving
 from regrow.core.elastic_spec import ElasticSpec, Overrides
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState, Node
@@ -144,7 +144,7 @@ def _grow(
     if goal == size:
         return _held(state, why_no_more(state, spec))
     if is_wary(state, spec, now) and not ready:
-        last = diagnosis.describe(state.membership.join_failures[-1])
+        last = fault_signs.describe(state.membership.join_failures[-1])
         pause = f"so no more are bought for {format_seconds(WARY_SECONDS)}"
         return _held(
             state, f"{len(state.membership.join_failures)} nodes could not join, {pause}: {last}"

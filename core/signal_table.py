@@ -7,7 +7,7 @@ constant, since each program that reports it wraps that in words of its own.
 import re
 from typing import NamedTuple
 
-from regrow.core.events import Action
+from regrow.core.actions import Action
 
 # Of several signals with one action, the one that says most about the cause is reported.
 VAGUE, OF_A_VICTIM, TELLING = range(3)

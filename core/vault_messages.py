@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
+from regrow.core import json_lines
 from regrow.core.events import CheckpointSaved
 from regrow.core.memory import Copy, Label, SetKey
 from regrow.core.messages import GenerationPlan, Save, Vault
@@ -136,7 +137,7 @@ def server_name(key: str) -> str:
 
 
 def line_of(message: Model) -> bytes:
-    return message.model_dump_json().encode() + b"\n"
+    return json_lines.encode(message)
 
 
 class Refused(OSError):
@@ -146,6 +147,6 @@ class Refused(OSError):
 def answer_in(line: bytes, vault: Vault) -> Answer:
     if not line.endswith(b"\n"):
         raise ConnectionError(f"{vault.node} is gone")
-    if (answer := Answer.model_validate_json(line)).error:
+    if (answer := json_lines.decode(Answer, line)).error:
         raise Refused(f"{vault.node}: {answer.error}")
     return answer

@@ -6,7 +6,7 @@ SXids follow the Fabric Manager guide.
 
 import re
 
-from regrow.core.events import Action
+from regrow.core.actions import Action
 
 
 def _codes(text: str) -> set[int]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from prefect.states import State
 
-from regrow.core import diagnosis, pool
+from regrow.core import fault_signs, pool
 from regrow.infra import nodes
 from regrow.infra.controller import Controller
 from regrow.tasks.stage import log, red, stage, title
@@ -55,6 +55,6 @@ def _losses(job: Controller, among: list[str]) -> State[Any] | None:
     lost = [node.loss for node in job.state.nodes.values() if node.loss and node.id in among]
     if not lost:
         return None
-    reason = "; ".join(map(diagnosis.describe, lost))
+    reason = "; ".join(map(fault_signs.describe, lost))
     title(reason)
     return red(reason)

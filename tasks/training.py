@@ -4,7 +4,7 @@ from typing import Any
 
 from prefect.states import State
 
-from regrow.core import diagnosis, recovery
+from regrow.core import diagnosis, fault_signs, recovery
 from regrow.core.narrate import narrate, size_change
 from regrow.core.state import JobState
 from regrow.core.units import count
@@ -130,10 +130,10 @@ def _fault(job: Controller) -> State[Any] | None:
     hold_reports(job)
     # A victim often reports first, and the name should be the culprit's.
     job.wait_for(
-        lambda state: not all(map(diagnosis.is_victim, state.generation.signs)),
+        lambda state: not all(map(fault_signs.is_victim, state.generation.signs)),
         diagnosis.SETTLE_SECONDS,
     )
     generation = job.state.generation
-    reason = diagnosis.describe(diagnosis.likeliest(generation.signs))
+    reason = fault_signs.describe(diagnosis.likeliest(generation.signs))
     title(f"generation {generation.number}, {reason}")
     return red(reason)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from regrow.core import checkpoint as layout
+from regrow.core import json_lines
 from regrow.core import vault_messages as vm
 from regrow.core.events import CheckpointSaved, Report
 from regrow.core.messages import Dictation
@@ -17,10 +18,10 @@ from regrow.training.vaults import Lines
 
 def take_dictation(link: int) -> Dictation:
     with open(link, "rb", closefd=False) as file:
-        order = Dictation.model_validate_json(file.readline())
+        order = json_lines.decode(Dictation, file.readline())
 
     def report(event: Report) -> None:
-        os.write(link, event.model_dump_json().encode() + b"\n")
+        os.write(link, json_lines.encode(event))
 
     try:
         answer = _carry_out(vm.REQUEST.validate_json(order.text), order.key, report)

@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Callable
 
+from regrow.core import json_lines
 from regrow.core.messages import (
     TO_WORKER,
     WORKER_LINK_VARIABLE,
@@ -50,7 +51,7 @@ class Link:
 
     def send(self, message: WorkerMessage) -> None:
         with _sending:
-            self._connection.sendall(message.model_dump_json().encode() + b"\n")
+            self._connection.sendall(json_lines.encode(message))
 
     def ask(self, request: StoreRequest, while_waiting: Callable[[], None]) -> StoreReply:
         """`while_waiting` may raise, to give up."""
@@ -67,8 +68,7 @@ class Link:
 
     def _read(self, on_order: Callable[[WorkerOrder], None]) -> None:
         try:
-            for line in self._connection.makefile("rb"):
-                order = TO_WORKER.validate_json(line)
+            for order in json_lines.decode_all(TO_WORKER, self._connection.makefile("rb")):
                 if isinstance(order, StoreReply):
                     self._replies.put(order)
                 else:

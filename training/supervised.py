@@ -13,8 +13,8 @@ from torch.distributed.c10d_logger import _c10d_logger
 from torch.optim import Optimizer
 
 from regrow.core import events as ev
-from regrow.core.diagnosis import mentions_lost_peer
 from regrow.core.errors import BadInput
+from regrow.core.fault_signs import mentions_lost_peer
 from regrow.core.memory import SetKey
 from regrow.core.messages import EncodedValues, Join, Progress, StoreReply, StoreRequest
 from regrow.training import pulse

@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from regrow.core import diagnosis, failure
 from regrow.core import events as ev
+from regrow.core import failure, fault_signs
 from regrow.core import messages as msg
 from regrow.core.units import format_seconds
 from regrow.training import devices, nccl, pulse, shards, sigterm
@@ -214,7 +214,7 @@ class Worker:
         if host.group.aborted:
             return  # an aborted collective leaves garbage, from which any error can follow
         report = failure.from_exception(error, host.plan.generation, host.step)
-        if not diagnosis.is_victim(report):
+        if not fault_signs.is_victim(report):
             print(report.traceback or report.error, file=sys.stderr, flush=True)
         elif host.interrupted:
             return

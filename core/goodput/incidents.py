@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from regrow.core import diagnosis
+from regrow.core import diagnosis, fault_signs
 from regrow.core import events as ev
 from regrow.core.model import Model
 from regrow.core.narrate import narrate
@@ -62,7 +62,7 @@ class Chronicle:
     def _open(self, state: JobState) -> None:
         assert state.incidents.current
         signs, incident = state.generation.signs, state.incidents.current
-        reason = diagnosis.describe(diagnosis.likeliest(signs))
+        reason = fault_signs.describe(diagnosis.likeliest(signs))
         self.stories.append(
             Story(
                 number=state.incidents.count,

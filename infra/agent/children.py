@@ -13,6 +13,7 @@ from functools import partial
 
 from pydantic import ValidationError
 
+from regrow.core import json_lines
 from regrow.core import messages as msg
 from regrow.infra import forker
 from regrow.infra.agent.runner import Errand
@@ -65,7 +66,7 @@ class Child:
         self.exit_code: asyncio.Future[int] = self._loop.create_future()
         self._link = link
         self._outputs = {stream: (pipe, _Lines()) for stream, pipe in enumerate(outputs, start=1)}
-        self._heard, self._unsent = b"", b""
+        self._received, self._unsent = json_lines.LineBuffer(), b""
         link.setblocking(False)
         self._loop.add_reader(link, self._read_link)
         for stream, (pipe, _) in self._outputs.items():
@@ -74,7 +75,7 @@ class Child:
 
     def send(self, order: msg.WorkerOrder) -> None:
         if not self.exit_code.done():
-            self._unsent += order.model_dump_json().encode() + b"\n"
+            self._unsent += json_lines.encode(order)
             self._write_link()
 
     def signal(self, number: signal.Signals) -> None:
@@ -127,10 +128,9 @@ class Child:
 
     def _read_link(self) -> bool:
         data = self._read(self._link.fileno())
-        *lines, self._heard = (self._heard + data).split(b"\n")
-        for line in lines:
+        for line in self._received.feed(data):
             try:
-                self.on_message(msg.FROM_WORKER.validate_json(line))
+                self.on_message(json_lines.decode(msg.FROM_WORKER, line))
             except ValidationError:
                 self.on_lines(["regrow: a message from this worker was not understood"])
         return bool(data)

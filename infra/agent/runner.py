@@ -15,7 +15,7 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from regrow.core import failure
+from regrow.core import failure, json_lines
 from regrow.core import messages as msg
 from regrow.core.command import Command, parse_command
 from regrow.core.model import Model
@@ -78,7 +78,7 @@ def run_child(request: forker.Request, words: list[str]) -> NoReturn:
 
 def _send(link: int, message: Model) -> None:
     with contextlib.suppress(OSError), open(link, "wb", closefd=False) as file:
-        file.write(message.model_dump_json().encode() + b"\n")
+        file.write(json_lines.encode(message))
 
 
 def _reseed() -> None:

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
+from regrow.core import json_lines
 from regrow.core import messages as msg
 from regrow.core.errors import BadInput
 from regrow.core.spec import JobSpec
@@ -17,7 +18,7 @@ from regrow.infra.agent.settings import Settings
 
 def move_in(link: int) -> NoReturn:
     with socket.socket(fileno=link) as heard, heard.makefile("rb") as lines:
-        first, _, second = msg.Dictation.model_validate_json(lines.readline()).key.partition("\n")
+        first, _, second = json_lines.decode(msg.Dictation, lines.readline()).key.partition("\n")
     settings, order = Settings.model_validate_json(first), msg.Lodge.model_validate_json(second)
     os.setsid()
     (scratch := Path(settings.scratch)).mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, ValidationError
 
+from regrow.core import json_lines
 from regrow.core.sharing.leases import Demand, Introduction, Supply
 from regrow.infra import network
 from regrow.infra.home import home
@@ -32,7 +33,7 @@ def dial() -> socket.socket:
 
 
 def send(link: socket.socket, message: BaseModel) -> None:
-    link.sendall(message.model_dump_json().encode() + b"\n")
+    link.sendall(json_lines.encode(message))
 
 
 class Caller:
@@ -92,13 +93,13 @@ class Desk:
         with link, link.makefile("rb") as lines, contextlib.suppress(OSError, ValidationError):
             if not network.is_own_user(link):
                 return
-            introduction = Introduction.model_validate_json(lines.readline())
-            caller = Caller(link, introduction, Demand.model_validate_json(lines.readline()))
+            introduction = json_lines.decode(Introduction, lines.readline())
+            caller = Caller(link, introduction, json_lines.decode(Demand, lines.readline()))
             self.callers[introduction.spec.name] = caller
             self._on_news()
             try:
-                for line in lines:
-                    caller.demand = Demand.model_validate_json(line)
+                for demand in json_lines.decode_all(Demand, lines):
+                    caller.demand = demand
                     self._on_news()
             finally:
                 caller.hang_up()

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from regrow.core import diagnosis, scaling
 from regrow.core import events as ev
+from regrow.core import fault_signs, scaling
 from regrow.core.sharing import fair_share, scheduler
 from regrow.core.sharing.book import Book, Holding, Summons
 from regrow.core.sharing.records import Picture, Submission
@@ -145,7 +145,7 @@ class Governor:
             failures, pause = state.membership.join_failures, format_seconds(scaling.WARY_SECONDS)
             self._say(
                 f"{len(failures)} nodes in a row could not join, so no more are asked for in the "
-                f"next {pause}: {diagnosis.describe(failures[-1])}"
+                f"next {pause}: {fault_signs.describe(failures[-1])}"
             )
         if size != pool.spec.nodes:
             pool.spec = pool.spec.model_copy(update={"nodes": size})

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 from regrow.core import events as ev
+from regrow.core import json_lines
 from regrow.core.sharing.leases import Demand, Introduction, Supply
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Finding, Survey
@@ -127,7 +128,7 @@ class PooledProvider:
             desk.send(link, self._demand)
             self._link = link
         with link.makefile("rb") as lines:
-            for line in lines:
+            for supply in json_lines.decode_all(Supply, lines):
                 with self._changed:
-                    self.supply = Supply.model_validate_json(line)
+                    self.supply = supply
                     self._changed.notify_all()
