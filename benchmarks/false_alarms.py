@@ -17,7 +17,7 @@ from workload import WORKERS
 
 from regrow.infra import journal
 from regrow.infra.home import JobFolder
-from regrow.infra.providers.local import kernel_log_of
+from regrow.infra.providers.local_agents import kernel_log_of
 
 ALARMS = ("diagnosed", "node_lost", "node_warned", "suspected", "resize_planned", "witness_wanted")
 HARMLESS = [

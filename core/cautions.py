@@ -14,7 +14,8 @@ _IN_MEMORY = ("/dev/shm", "/run")
 
 def cautions(spec: JobSpec) -> Iterator[str]:
     health, recovery = spec.health, spec.recovery
-    if not recovery.max_restarts and spec.provider.kind != "launch":  # torchrun's default
+    # Under `regrow launch`, 0 is the default, as it is for torchrun.
+    if not recovery.max_restarts and not spec.provider.traits.started_by_user:
         yield "recovery.max_restarts is 0, so the script's first crash ends the job"
     for key, seconds, fault in [
         ("recovery.heartbeat_timeout", recovery.heartbeat_timeout, "a frozen or cut-off node"),

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from regrow.core.fields import LocalPath, Text
-from regrow.core.remote_spec import RemoteSpec, like
+from regrow.core.remote_spec import ProviderTraits, RemoteSpec, like
 from regrow.core.units import Seconds
 
 Json = dict[str, Any]
@@ -24,6 +24,13 @@ _ClassName = Annotated[str, like(r"[a-z0-9][a-z0-9.-]*", "high-priority")]
 
 
 class KubernetesSpec(RemoteSpec):
+    """Each node is a pod, made from the user's template."""
+
+    traits = ProviderTraits(code="in_image", private_mounts=True, joins_before_launch=True)
+    plugin_module = "regrow.infra.kubernetes.preflight"
+    pool_node_module = "regrow.infra.kubernetes.node"
+    file_keys = ("template_file",)
+
     kind: Literal["kubernetes"] = "kubernetes"
     status_interval: Seconds = 1.0  # it reads what the watches have brought, and calls nothing
     context: Text | None = None
@@ -37,6 +44,10 @@ class KubernetesSpec(RemoteSpec):
     low_priority_class: _ClassName | None = None
     low_priority_labels: Marks = {}
     repair: Literal["auto", "exclude"] = "auto"
+
+    @property
+    def scope(self) -> tuple[object, ...]:
+        return self.kind, self.context, self.namespace
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

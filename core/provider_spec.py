@@ -1,118 +1,50 @@
-"""The `provider` section of a job file: where the nodes come from."""
+"""The table of all providers, and the sections of the two that request no machines."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from regrow.core.fields import ONE_OR_MORE, Bucket, LocalPath, Section, Text
+from regrow.core.aws_spec import Ec2Spec, HyperPodSpec
+from regrow.core.fields import LocalPath
 from regrow.core.kubernetes_spec import KubernetesSpec
-from regrow.core.remote_spec import RemoteSpec, like
+from regrow.core.remote_spec import ProviderSection, ProviderTraits
 from regrow.core.slurm_spec import SlurmSpec
-from regrow.core.units import Whole
 
 
-def _check_tag(key: str) -> str:
-    if key.lower().startswith(("regrow:", "aws:")):
-        raise ValueError("is reserved, as is every tag that starts with `regrow:` or `aws:`")
-    return key
+class LocalSpec(ProviderSection):
+    """Each node is a process group on this machine."""
 
+    traits = ProviderTraits(local=True, keeps_disks=True)
+    plugin_module = "regrow.infra.providers.local"
+    file_keys = ("capacity_file",)
 
-def _without_scheme(value: object) -> object:
-    """The AWS command line names a file as `file://cluster.json`."""
-    return value.removeprefix("file://") if isinstance(value, str) else value
-
-
-class LocalSpec(Section):
     kind: Literal["local"] = "local"
     capacity_file: LocalPath | None = None
 
 
-class LaunchSpec(Section):
-    """The nodes are those on which `regrow launch` runs. No job file can name it."""
+class LaunchSpec(ProviderSection):
+    """The nodes are the machines on which `regrow launch` runs. No job file can name it."""
+
+    traits = ProviderTraits(started_by_user=True, keeps_disks=True)
+    plugin_module = "regrow.infra.launch.plugin"
 
     kind: Literal["launch"] = "launch"
     one_machine: bool
-
-
-class AwsSpec(RemoteSpec):
-    region: Annotated[str, like(r"[a-z]+(-[a-z]+)+-\d+", "us-east-1")] | None = None
-    profile: Text | None = None
-    stack: Text | None = None
-    bucket: Bucket | None = None
-    tags: dict[Annotated[Text, AfterValidator(_check_tag)], Text] = {}
-
-
-class Ec2Spec(AwsSpec):
-    kind: Literal["ec2"] = "ec2"
-    ami: Annotated[str, like(r"ami-\w+|resolve:ssm:\S+", "ami-0123abcd")] | None = None
-    launch_template: Text | None = None
-    instance_type: Annotated[
-        list[Annotated[str, like(r"[a-z0-9-]+\.[a-z0-9-]+", "p5.48xlarge")]], ONE_OR_MORE
-    ] = []
-    subnets: Annotated[
-        list[Annotated[str, like(r"subnet-\w+", "subnet-0123abcd")]], ONE_OR_MORE
-    ] = []
-    security_groups: Annotated[
-        list[Annotated[str, like(r"sg-\w+", "sg-0123abcd")]], ONE_OR_MORE
-    ] = []
-    instance_profile: Text | None = None
-    placement_group: Text | None = None
-    efa: bool = False
-    capacity_reservation: Annotated[str, like(r"cr-\w+", "cr-0123abcd")] | None = None
-    spot: bool = False
-    key_name: Text | None = None
-    disk_gb: Whole | None = Field(default=None, ge=8)
-    lifecycle_script: LocalPath | None = None
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        problems = []
-        if not self.launch_template:
-            needed = ["ami", "instance_type", *([] if self.stack else ["instance_profile"])]
-            if missing := [f"`{key}`" for key in needed if not getattr(self, key)]:
-                problems.append(f"needs {', '.join(missing)}, or else a `launch_template`")
-        if self.efa and not (self.stack or (self.subnets and self.security_groups)):
-            problems.append("needs `subnets` and `security_groups` for `efa`")
-        if self.spot and self.capacity_reservation:
-            problems.append("cannot have both `spot` and `capacity_reservation`. Keep one")
-        if problems:
-            raise ValueError("; ".join(problems))
-        return self
-
-
-class HyperPodSpec(AwsSpec):
-    kind: Literal["hyperpod"] = "hyperpod"
-    cluster: (
-        Annotated[str, like(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}", "my-cluster (a name, not an ARN)")]
-        | None
-    ) = None
-    cluster_config: Annotated[LocalPath, BeforeValidator(_without_scheme)] | None = None
-    instance_group: Text | None = None
-    keep_cluster: bool = False
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if not (self.cluster or self.cluster_config):
-            raise ValueError(
-                "needs `cluster`, the name of one that exists, or `cluster_config`, the JSON "
-                "file that `aws sagemaker create-cluster` takes"
-            )
-        return self
 
 
 def _with_kind(value: object) -> object:
     return {"kind": value} if isinstance(value, str) else value
 
 
-PROVIDERS: dict[str, type[Section]] = {
-    "local": LocalSpec,
-    "ec2": Ec2Spec,
-    "hyperpod": HyperPodSpec,
-    "slurm": SlurmSpec,
-    "kubernetes": KubernetesSpec,
+# A new provider is registered here, and nowhere else.
+_Registered = LocalSpec | Ec2Spec | HyperPodSpec | SlurmSpec | KubernetesSpec | LaunchSpec
+
+ProviderSpec = Annotated[_Registered, Field(discriminator="kind"), BeforeValidator(_with_kind)]
+
+SECTIONS: dict[str, type[ProviderSection]] = {
+    section.model_fields["kind"].default: section for section in get_args(_Registered)
 }
-ProviderSpec = Annotated[
-    LocalSpec | Ec2Spec | HyperPodSpec | SlurmSpec | KubernetesSpec | LaunchSpec,
-    Field(discriminator="kind"),
-    BeforeValidator(_with_kind),
-]
+"""Every provider's section, by kind."""
+
+PROVIDERS = {kind: one for kind, one in SECTIONS.items() if not one.traits.started_by_user}
+"""The sections that a job file can name."""

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator
 
 from regrow.core.fields import Text, split_command
-from regrow.core.remote_spec import RemoteSpec, like
+from regrow.core.remote_spec import ProviderTraits, RemoteSpec, like
 from regrow.core.units import parse_seconds
 
 _OWN_KEYS = {"partition": "partition", "account": "account", "gres": "gres", "time": "time_limit"}
@@ -48,6 +48,11 @@ def _check_flag(flag: str) -> str:
 
 
 class SlurmSpec(RemoteSpec):
+    """Each node is a Slurm batch job, or a step in the controller's own allocation."""
+
+    traits = ProviderTraits(keeps_disks=True, shares_home=True)
+    plugin_module = "regrow.infra.slurm.preflight"
+
     kind: Literal["slurm"] = "slurm"
     partition: Annotated[Text, like(r"\S+", "gpu, or gpu,backfill")] | None = None
     account: Annotated[Text, like(r"\S+", "my-team")] | None = None

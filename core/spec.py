@@ -16,13 +16,14 @@ from pydantic import (
     model_validator,
 )
 
+from regrow.core.aws_spec import AwsSpec
 from regrow.core.command import RECIPE_MODULE, command_stem, recipe_command
 from regrow.core.elastic_spec import ElasticSpec
 from regrow.core.fields import LocalPath, Place, Section, Text, is_s3, split_command
 from regrow.core.health_spec import HealthSpec
 from regrow.core.metrics_spec import MetricsSpec
 from regrow.core.priority import Priority
-from regrow.core.provider_spec import AwsSpec, LaunchSpec, LocalSpec, ProviderSpec
+from regrow.core.provider_spec import LaunchSpec, LocalSpec, ProviderSpec
 from regrow.core.recipe_spec import RecipeSpec
 from regrow.core.remote_spec import RemoteSpec
 from regrow.core.units import (

@@ -12,7 +12,7 @@ from regrow.infra import journal, processes
 from regrow.infra.home import JobFolder, replace_file
 from regrow.infra.providers import lookup
 from regrow.infra.providers.base import ProviderError
-from regrow.infra.providers.local import agent_of, kernel_log_of
+from regrow.infra.providers.local_agents import agent_of, kernel_log_of
 from regrow.infra.status import NodeStatus, read_status
 
 _SIGNALS = {

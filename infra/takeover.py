@@ -18,8 +18,7 @@ from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.infra.home import JobFolder, sent_jobs
 from regrow.infra.identity import Post, own_release
-from regrow.infra.launch import line
-from regrow.infra.providers import local, lookup
+from regrow.infra.providers import lookup
 
 # same job: somebody runs it again. If it was stopping, or is now another job, it starts anew.
 # restart: nobody has asked, so the run goes on as it was, also to finish a stop.
@@ -36,20 +35,19 @@ def digest(spec: JobSpec) -> str:
 
 
 def has_nodes(folder: JobFolder) -> bool:
-    return folder.post.exists() and (
-        folder.unreleased.exists() or local.has_nodes(folder) or line.has_heirs(folder)
-    )
+    return folder.post.exists() and lookup.has_nodes(folder)
 
 
 def legacy(
     folder: JobFolder, state: JobState, asked: JobSpec, succession: Succession
 ) -> tuple[JobSpec, Post] | None:
     """The job as its nodes know it, and the post. None if a new run must start."""
-    found, launched = _legacy(folder, state, asked, succession), asked.provider.kind == "launch"
+    found = _legacy(folder, state, asked, succession)
+    launched = asked.provider.traits.started_by_user
     if launched and succession == "restart" and not found:  # nobody has asked for a new run
         raise BadInput(f"The job {folder.name} has no run to take over.")
     # Launched nodes follow only one of their own launchers, which can lead no other nodes.
-    if found and (launched or found[0].provider.kind == "launch"):
+    if found and (launched or found[0].provider.traits.started_by_user):
         ours = succession == "restart" and found[0].provider.kind == asked.provider.kind
         return found if ours else None
     return found
@@ -73,7 +71,7 @@ def _legacy(
         spec = spec.model_copy(update={"nodes": asked.nodes})
     if not spec.remote or _is_free(post.url):
         return spec, post
-    if spec.provider.kind != "slurm":  # no other nodes share the home, to find a new address in
+    if not spec.provider.traits.shares_home:
         return None
     here = lookup.checked(lookup.completed(asked)).remote
     assert here

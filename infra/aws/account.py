@@ -35,12 +35,13 @@ class Account:
     """Settings come from the provider's keys, then the job's `env`, then the environment."""
 
     def __init__(self, spec: JobSpec | None) -> None:
-        aws, env = (spec.aws, spec.env) if spec else (None, {})
+        profile, region = spec.provider.aws_login if spec else (None, None)
+        env = spec.env if spec else {}
         variables = {**os.environ, **env}
         # Naming the environment's own profile would put it above the environment's keys.
-        self._profile = (aws and aws.profile) or env.get("AWS_PROFILE")
+        self._profile = profile or env.get("AWS_PROFILE")
         # botocore itself does not read AWS_REGION, which the AWS command line prefers.
-        regions = [aws and aws.region, *map(variables.get, ["AWS_REGION", "AWS_DEFAULT_REGION"])]
+        regions = [region, *map(variables.get, ["AWS_REGION", "AWS_DEFAULT_REGION"])]
         self._region = next(filter(None, regions), None)
         self.endpoints = {k: v for k, v in variables.items() if k.startswith("AWS_ENDPOINT_URL")}
         self._session: Any = None

@@ -20,6 +20,8 @@ from typing import Any
 POLL_SECONDS = 2
 READY_SECONDS = 20
 SAVE_SECONDS = 900
+# A path in the builds of the releases that named no module, and not in this one.
+UNNAMED_MODULE = ("regrow", "infra", "aws", "node")
 PIP = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
 ASK = "import site,sys;assert sys.version_info>=(3,11),sys.version;print(site.getsitepackages())"
 
@@ -89,7 +91,8 @@ class Machine:
     def attend(self, key: str, ticket: Any, folder: Path) -> None:
         """When the ticket is taken away, the agent is told to save and go."""
         python = str(folder / "venv/bin/python")
-        agent = subprocess.Popen([python, "-P", "-u", "-m", "regrow.infra.aws.node", str(folder)])
+        module = ticket.get("module") or ".".join(UNNAMED_MODULE)
+        agent = subprocess.Popen([python, "-P", "-u", "-m", module, str(folder)])
         while agent.poll() is None and not self.leaving and self.read(key, ticket) == ticket:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 agent.wait(POLL_SECONDS)

@@ -1,19 +1,23 @@
 """What is looked up and checked in AWS before a job is started there."""
 
 from ipaddress import ip_address, ip_network
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from regrow.core.aws_spec import AwsSpec, Ec2Spec
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3, split_s3
-from regrow.core.provider_spec import AwsSpec, Ec2Spec
 from regrow.core.spec import JobSpec
 from regrow.infra import bundle, network
+from regrow.infra.aws import tenants
 from regrow.infra.aws.account import Account, as_bad_input
 from regrow.infra.home import JobFolder
+from regrow.infra.providers.base import ProviderPlugin
 from regrow.infra.providers.cloud import CloudProvider
 from regrow.infra.providers.ec2 import Ec2Provider
 from regrow.infra.providers.hyperpod import HyperPodProvider
+from regrow.infra.providers.hyperpod_cluster import read_config
 
 _ON_THIS_MACHINE = ("127.0.0.1", "localhost")
 
@@ -55,13 +59,13 @@ def _from_stack(spec: JobSpec, aws: AwsSpec) -> dict[str, Any]:
         ) from None
 
 
-def provider(spec: JobSpec, folder: JobFolder, _: object = None) -> CloudProvider:
+def _open(spec: JobSpec, folder: JobFolder, *_: object) -> CloudProvider:
     return (Ec2Provider if spec.provider.kind == "ec2" else HyperPodProvider)(spec, folder)
 
 
 def check(spec: JobSpec) -> JobSpec:
     """Returns the job with the address at which its nodes will dial this machine."""
-    cloud = provider(spec, JobFolder(spec.name))
+    cloud = _open(spec, JobFolder(spec.name))
     aws, staging = spec.aws, cloud.staging
     assert aws
     bundle.code_files(spec)
@@ -100,3 +104,18 @@ def _address_in_vpc(account: Account, subnets: list[str]) -> str:
             "VPN or peering does lead here, set provider.controller_host."
         )
     raise BadInput("provider.subnets is required, as this region has no default VPC.")
+
+
+def _check_file(key: str, path: Path) -> None:
+    if key == "cluster_config":
+        read_config(str(path))
+
+
+PLUGIN = ProviderPlugin(
+    open=_open,
+    check_file=_check_file,
+    complete=complete,
+    check=check,
+    output_store=lambda spec, run_id: f"{spec.provider.storage_url}/outputs/{spec.name}/{run_id}",
+    upload_code=tenants.send_code,
+)

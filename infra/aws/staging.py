@@ -178,6 +178,7 @@ class Staging:
             at_work="",
             torch=metadata.version("torch").partition("+")[0],
             job=spec.name,
+            module="regrow.infra.aws.node",
             node="",
             bucket=self.bucket,
             code=code.removeprefix(f"{self._root.place}/"),

@@ -21,7 +21,7 @@ def send_code(spec: JobSpec) -> tuple[JobSpec, str]:
 
 
 def fetch_code(spec: JobSpec, url: str, scratch: Path) -> JobSpec:
-    """Returns the job with the folder that has it, and a `setup` that adds what a recipe needs."""
+    """Download the code. Returns the job in that folder, with a `setup` for a recipe's needs."""
     place, _, name = url.rpartition("/")
     with as_bad_input("the job's folder"):
         Prefix(Account(spec), place).download(name, scratch / name)

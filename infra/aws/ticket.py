@@ -13,6 +13,7 @@ class Ticket(Model):
     log: str
     at_work: str
     job: str
+    module: str | None = None  # for the bootstrap to run. Earlier releases named none
     # Read by the build that the ticket names.
     node: str
     bucket: str

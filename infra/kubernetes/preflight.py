@@ -1,13 +1,14 @@
 """What is looked up and checked in a cluster before a job is started there."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from regrow.core import kubernetes_pods as pods
 from regrow.core import kubernetes_volumes as volumes
 from regrow.core.errors import BadInput
+from regrow.core.fields import is_s3
 from regrow.core.jobfile import parse_typed
 from regrow.core.kubernetes_spec import Json, KubernetesSpec, agent_container
 from regrow.core.spec import JobSpec
@@ -15,11 +16,7 @@ from regrow.infra import files, network, specs
 from regrow.infra.home import JobFolder
 from regrow.infra.kubernetes.api import Api, ApiError, with_defaults
 from regrow.infra.kubernetes.provider import LOW_CLASS, KubernetesProvider
-from regrow.infra.providers.base import Grievances
-
-
-def provider(spec: JobSpec, folder: JobFolder, grievances: Grievances) -> KubernetesProvider:
-    return KubernetesProvider(spec, folder, grievances)
+from regrow.infra.providers.base import ProviderPlugin
 
 
 def complete(spec: JobSpec) -> JobSpec:
@@ -138,3 +135,24 @@ def _controller_host(own: KubernetesSpec, api: Api) -> str:
             "machine. Name the one that the pods can reach, or remove the key."
         )
     return own.controller_host
+
+
+def _link_output(spec: JobSpec, folder: JobFolder, run_id: str) -> None:
+    """The output goes to the volume. The link says where, and works if that is mounted here too."""
+    if is_s3(spec.checkpoints.path):
+        return
+    link, folder.output = folder.output, Path(volumes.output_place(spec, run_id))
+    with suppress(OSError):  # a run with another provider has left files there
+        if link.is_symlink():
+            link.unlink()
+        link.symlink_to(folder.output)
+
+
+PLUGIN = ProviderPlugin(
+    open=lambda spec, folder, grievances, _: KubernetesProvider(spec, folder, grievances),
+    complete=complete,
+    check=check,
+    check_storage=volumes.require_lasting,
+    prepare_output=_link_output,
+    output_store=volumes.submitted_output,
+)

@@ -1,6 +1,21 @@
-"""What Regrow needs from whoever has the machines."""
+"""The interface between Regrow and a provider, which supplies the machines that nodes run on.
+
+A new provider needs:
+
+1. A section of the job file: a subclass of `RemoteSpec` with its keys, its `ProviderTraits` and
+   the name of its plugin module. Add the class to the table in `regrow.core.provider_spec`.
+2. A package beside this module, with a class that implements `RemoteProvider`.
+3. In that package, the plugin module. It defines `PLUGIN`, a `ProviderPlugin`.
+4. A program for its machines to run, which calls `regrow.infra.agent.joining.join` with the
+   node's name, the controller's address and the job.
+
+No other code may test a provider's kind or import its package. Where behaviour must differ, add a
+field to `ProviderTraits` or to `ProviderPlugin`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from regrow.core import events as ev
@@ -90,15 +105,39 @@ class RemoteProvider(Provider, Heir, Protocol):
         """For a fire drill. Returns what was done."""
 
 
-class Preflight(Protocol):
-    """The `preflight` module of a remote provider's package."""
+def _unlink_stale_output(spec: JobSpec, folder: JobFolder, run_id: str) -> None:
+    """A run on another provider may have left a link to a volume that is not mounted here."""
+    if folder.output.is_symlink() and not folder.output.exists():
+        folder.output.unlink()
 
-    def complete(self, spec: JobSpec) -> JobSpec:
-        """With the defaults that have to be looked up."""
 
-    def check(self, spec: JobSpec) -> JobSpec:
-        """Refuses what cannot work. Returns the job with the address that its nodes will dial."""
+@dataclass(frozen=True)
+class ProviderPlugin:
+    """The functions through which Regrow reaches a provider's package. Most have a default."""
 
-    def provider(
-        self, spec: JobSpec, folder: JobFolder, grievances: Grievances
-    ) -> RemoteProvider: ...
+    open: Callable[[JobSpec, JobFolder, Grievances, Mapping[str, str]], Provider] | None
+    """Makes the provider, given also the user's environment. None if a command makes it."""
+
+    check_file: Callable[[str, Path], object] = lambda key, path: None
+    """Raises `BadInput` if the file that one of the section's `file_keys` names is not valid."""
+
+    complete: Callable[[JobSpec], JobSpec] = lambda spec: spec
+    """Returns the job with the defaults that have to be looked up."""
+
+    check: Callable[[JobSpec], JobSpec] = lambda spec: spec
+    """Refuses a job that cannot work there. Returns it with `provider.controller_host` set."""
+
+    check_storage: Callable[[JobSpec], None] = lambda spec: None
+    """Refuses a job whose checkpoints would be lost with its nodes."""
+
+    prepare_output: Callable[[JobSpec, JobFolder, str], None] = _unlink_stale_output
+    """Points the job's output folder at where the nodes of the run with this id will write."""
+
+    output_store: Callable[[JobSpec, str], str | None] = lambda spec, run_id: None
+    """Returns the URL to which the controller tells the nodes to upload `run.output_dir`."""
+
+    upload_code: Callable[[JobSpec], tuple[JobSpec, str | None]] = lambda spec: (spec, None)
+    """Returns a submitted job as a shared cluster's nodes need it, and the URL of its code."""
+
+    has_nodes: Callable[[JobFolder], bool] = lambda folder: False
+    """Whether nodes that were not requested from a remote provider have outlived a controller."""

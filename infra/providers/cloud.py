@@ -21,6 +21,10 @@ from regrow.infra.providers.base import TAKEN_OVER, Launch, LaunchRefused, Provi
 # Unless `recovery.stop_timeout` says otherwise, nodes with no controller get this long to save.
 ORPHAN_SAVE_SECONDS = 900.0
 _LONGEST_POLL_SECONDS = 5.0
+_OLD_BOOTSTRAP = (
+    "its machine was set up by an earlier release of Regrow. Put the script that `regrow "
+    "lifecycle` prints now into the cluster's lifecycle scripts, and run it on each machine"
+)
 _CLOSE_SECONDS = 60.0
 _BUSY_SECONDS = 3600.0  # a cluster may have to finish starting before it can be deleted
 
@@ -110,6 +114,8 @@ class CloudProvider(ABC):
             )
         *before, last = log.read_text(errors="replace").strip().splitlines() or [""]
         said = f" after {before[-1]!r}" if before and last.startswith("regrow: `") else ""
+        if "Error while finding module specification" in last:
+            return f"{_OLD_BOOTSTRAP}; see {log}"
         return f"{one_line(last.removeprefix('regrow: ') + said, 400)}; see {log}"
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from botocore.exceptions import ClientError
 
 from regrow.core import events as ev
 from regrow.core import scaling
-from regrow.core.provider_spec import Ec2Spec
+from regrow.core.aws_spec import Ec2Spec
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Finding, Survey
 from regrow.infra.agent.settings import Dial

@@ -4,8 +4,8 @@ from datetime import timedelta
 from functools import cached_property
 from typing import NamedTuple
 
+from regrow.core.aws_spec import Ec2Spec
 from regrow.core.errors import BadInput
-from regrow.core.provider_spec import Ec2Spec
 from regrow.core.survey import CapacityEnd
 from regrow.infra.aws.account import Account, Json, as_bad_input
 from regrow.infra.providers.cloud import NotNow

@@ -14,8 +14,8 @@ from botocore.exceptions import ClientError
 
 from regrow.core import events as ev
 from regrow.core import scaling
+from regrow.core.aws_spec import HyperPodSpec
 from regrow.core.errors import BadInput
-from regrow.core.provider_spec import HyperPodSpec
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Finding, Survey
 from regrow.core.units import count, format_seconds

@@ -11,9 +11,9 @@ import botocore.session
 from botocore.exceptions import ClientError
 from botocore.validate import ParamValidator
 
+from regrow.core.aws_spec import HyperPodSpec
 from regrow.core.errors import BadInput
 from regrow.core.loading import json_value
-from regrow.core.provider_spec import HyperPodSpec
 from regrow.core.spec import JobSpec
 from regrow.core.survey import CapacityEnd
 from regrow.infra import files

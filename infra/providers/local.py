@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import shutil
-import signal
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,22 +16,20 @@ from regrow.core.units import count, whole_number
 from regrow.infra import files, processes
 from regrow.infra.agent.settings import RANK_VARIABLES, WORKER_DEFAULTS, Dial, Settings
 from regrow.infra.home import JobFolder
-from regrow.infra.providers.base import Launch, ProviderError
+from regrow.infra.providers.base import Launch, ProviderError, ProviderPlugin
+from regrow.infra.providers.local_agents import (
+    FORK_SERVER,
+    agent_of,
+    end_all,
+    end_node,
+    has_nodes,
+    is_empty,
+    kernel_log_of,
+    recorded_nodes,
+)
 from regrow.infra.providers.parent import AgentParent
 
-_NURSERY = "nursery"
-_EXIT_SECONDS = 5.0
-_ORPHAN_SAVE_SECONDS = 120.0
 _DEFAULTS = WORKER_DEFAULTS | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-
-
-def agent_of(folder: JobFolder, node: str) -> psutil.Process | None:
-    return processes.recall(folder.nodes / f"{node}.pid")
-
-
-def kernel_log_of(folder: JobFolder, node: str) -> Path:
-    """The machine's own log would speak against every node at once, so each has a file."""
-    return folder.nodes / node / "kernel.log"
 
 
 def read_capacity(path: Path) -> int:
@@ -43,54 +39,15 @@ def read_capacity(path: Path) -> int:
     return number
 
 
-def has_nodes(folder: JobFolder) -> bool:
-    return any(agent_of(folder, node) for node in _nodes(folder))
-
-
-def end_orphans(folder: JobFolder, *, save: bool = True) -> int:
-    """End the nodes that a killed controller left behind, and return how many there were."""
-    agents = [agent for node in _nodes(folder) if (agent := agent_of(folder, node))]
-    if save:  # an agent with no controller takes SIGTERM to mean: save and exit
-        processes.send_signal((p for a in agents for p in processes.family(a)), signal.SIGCONT)
-        processes.send_signal(agents, signal.SIGTERM)
-        processes.wait_gone(agents, _ORPHAN_SAVE_SECONDS)
-    _end_all(folder)
-    return len(agents)
-
-
-def _nodes(folder: JobFolder) -> list[str]:
-    return [path.stem for path in folder.nodes.glob("*.pid") if path.stem != _NURSERY]
-
-
-def _end_all(folder: JobFolder) -> None:
-    nodes = _nodes(folder)
-    for node in nodes:
-        _end(folder, node)
-    # It kills and reaps what the nodes left behind, and then exits by itself.
-    if (nursery := agent_of(folder, _NURSERY)) and nodes:
-        processes.wait_gone([nursery], _EXIT_SECONDS)
-    _end(folder, _NURSERY)
-
-
 def _end_unrecorded(folder: JobFolder) -> None:
     """A controller may have died while it was starting a node, which no successor would know."""
-    if nursery := agent_of(folder, _NURSERY):
-        agents = [agent_of(folder, node) for node in _nodes(folder)]
+    if nursery := agent_of(folder, FORK_SERVER):
+        agents = [agent_of(folder, node) for node in recorded_nodes(folder)]
         with contextlib.suppress(psutil.NoSuchProcess):
             children = nursery.children()
             strays = [child for child in children if child not in agents]
             for process in strays if len(strays) < len(children) else [nursery]:
                 processes.kill_family(process)
-
-
-def _end(folder: JobFolder, node: str) -> None:
-    if agent := agent_of(folder, node):
-        processes.kill_family(agent)
-    (folder.nodes / f"{node}.pid").unlink(missing_ok=True)
-    shutil.rmtree(folder.nodes / node, ignore_errors=True)
-    # A sound agent prints nothing, and a long job goes through thousands of them.
-    if _is_empty(log := folder.nodes / f"{node}.log"):
-        log.unlink(missing_ok=True)
 
 
 def _end_workers(folder: JobFolder, node: str) -> None:
@@ -99,12 +56,6 @@ def _end_workers(folder: JobFolder, node: str) -> None:
         for template in agent.children() if (agent := agent_of(folder, node)) else ():
             for worker in template.children():
                 threading.Thread(target=processes.kill_family, args=[worker], daemon=True).start()
-
-
-def _is_empty(log: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return not log.stat().st_size
-    return False
 
 
 class LocalProvider:
@@ -142,7 +93,7 @@ class LocalProvider:
 
     def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
         # One with no pid on record was never started, or has been ended as a stray.
-        for node in machines.keys() & _nodes(self._folder):
+        for node in machines.keys() & recorded_nodes(self._folder):
             with contextlib.suppress(OSError, ValueError):  # it was being released
                 self._slots[node] = int((self._folder.nodes / node / "slot").read_text())
                 self._acquired.add(node)
@@ -165,7 +116,7 @@ class LocalProvider:
             try:
                 pid = self._fork_agent(node, dial, slot)
             except OSError as error:
-                log = self.log_of(_NURSERY)
+                log = self.log_of(FORK_SERVER)
                 raise ProviderError(f"could not be started ({error}); see {log}") from error
             processes.remember(self._folder.nodes / f"{node}.pid", pid)
             self._acquired.add(node)
@@ -179,7 +130,7 @@ class LocalProvider:
 
     def why_gone(self, node: str) -> str:
         log = self.log_of(node)
-        return "it printed nothing" if _is_empty(Path(log)) else f"see {log}"
+        return "it printed nothing" if is_empty(Path(log)) else f"see {log}"
 
     def survey(self) -> Survey:
         return Survey()
@@ -195,7 +146,7 @@ class LocalProvider:
 
     def release(self, nodes: Sequence[str]) -> None:
         for node in nodes:
-            _end(self._folder, node)
+            end_node(self._folder, node)
             with self._lock:
                 self._slots.pop(node, None)
 
@@ -203,15 +154,15 @@ class LocalProvider:
         self._closed = True
         self._nursery.hang_up()
         with self._lock:
-            _end_all(self._folder)
+            end_all(self._folder)
             self._nursery.close()
 
     def _start_nursery(self) -> None:
-        log = Path(self.log_of(_NURSERY))
+        log = Path(self.log_of(FORK_SERVER))
         self._nursery = AgentParent(
             self._folder.spec, self._spec.workdir, self._environment, log=log
         )
-        processes.remember(self._folder.nodes / f"{_NURSERY}.pid", self._nursery.process.pid)
+        processes.remember(self._folder.nodes / f"{FORK_SERVER}.pid", self._nursery.process.pid)
 
     def _fork_agent(self, node: str, dial: Dial, slot: int) -> int:
         settings = Settings(
@@ -226,3 +177,10 @@ class LocalProvider:
         Path(settings.kernel_log).touch()
         Path(settings.scratch, "slot").write_text(str(slot))
         return self._nursery.fork(settings, Path(self.log_of(node)))
+
+
+PLUGIN = ProviderPlugin(
+    open=lambda spec, folder, _, environment: LocalProvider(spec, folder, environment),
+    check_file=lambda _, path: read_capacity(path),
+    has_nodes=has_nodes,
+)

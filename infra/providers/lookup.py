@@ -7,37 +7,48 @@ from typing import cast
 
 from pydantic import ValidationError
 
-from regrow.core.remote_spec import RemoteSpec
+from regrow.core.provider_spec import SECTIONS
+from regrow.core.remote_spec import ProviderSection, RemoteSpec
 from regrow.core.spec import JobSpec
 from regrow.infra.home import JobFolder
-from regrow.infra.providers import local
-from regrow.infra.providers.base import Grievances, Preflight, Provider, RemoteProvider
+from regrow.infra.providers import local_agents
+from regrow.infra.providers.base import Grievances, Provider, ProviderPlugin, RemoteProvider
+
+
+def plugin(section: ProviderSection | type[ProviderSection]) -> ProviderPlugin:
+    """Import the provider's package, and return its plugin."""
+    return cast(ProviderPlugin, import_module(section.plugin_module).PLUGIN)
 
 
 def open_provider(
     spec: JobSpec, folder: JobFolder, environment: Mapping[str, str], grievances: Grievances
 ) -> Provider:
-    if not spec.remote:
-        return local.LocalProvider(spec, folder, environment)
-    return _preflight(spec).provider(spec, folder, grievances)
+    """Make the provider that the job file names."""
+    make = plugin(spec.provider).open
+    assert make
+    assert not spec.pooled  # its nodes come from the governor
+    return make(spec, folder, grievances, environment)
 
 
 def remote(spec: JobSpec) -> RemoteProvider:
-    """For a process that is not the job's controller."""
-    return _preflight(spec).provider(spec, JobFolder(spec.name), lambda _: None)
-
-
-def _preflight(spec: JobSpec) -> Preflight:
-    package = "aws" if spec.aws else spec.provider.kind
-    return cast(Preflight, import_module(f"regrow.infra.{package}.preflight"))
+    """Make the job's remote provider, for a process that is not its controller."""
+    return cast(RemoteProvider, open_provider(spec, JobFolder(spec.name), {}, lambda _: None))
 
 
 def completed(spec: JobSpec) -> JobSpec:
-    return _preflight(spec).complete(spec) if isinstance(spec.provider, RemoteSpec) else spec
+    """Return the job with the defaults that its provider has to look up."""
+    return plugin(spec.provider).complete(spec)
 
 
 def checked(spec: JobSpec) -> JobSpec:
-    return _preflight(spec).check(spec) if spec.remote else spec
+    """Refuse a job that its provider cannot run, and return it with the controller's address."""
+    return spec if spec.pooled else plugin(spec.provider).check(spec)
+
+
+def has_nodes(folder: JobFolder) -> bool:
+    """Whether nodes of the job may still be running, whichever provider its last run had."""
+    others = (section for section in SECTIONS.values() if not issubclass(section, RemoteSpec))
+    return folder.unreleased.exists() or any(plugin(one).has_nodes(folder) for one in others)
 
 
 def end_orphans(folder: JobFolder, *, save: bool = True, then: JobSpec | None = None) -> int:
@@ -45,21 +56,13 @@ def end_orphans(folder: JobFolder, *, save: bool = True, then: JobSpec | None = 
 
     `then` is a run that is about to start. Its nodes are looked for even if none is known.
     """
-    count, left = local.end_orphans(folder, save=save), unreleased(folder)
-    if left and not (then and _holder(then) == _holder(left)):
+    count, left = local_agents.end_orphans(folder, save=save), unreleased(folder)
+    if left and not (then and then.provider.scope == left.provider.scope):
         count += remote(left).end_strays(save=save, for_good=True)
     folder.post.unlink(missing_ok=True)
     if then and then.remote:
         count += remote(then).end_strays(save=save, for_good=False)
     return count
-
-
-def _holder(spec: JobSpec) -> list[object]:
-    """What decides which machines a job finds as its own."""
-    keys = ("kind", "region", "profile", "bucket", "cluster", "context", "namespace")
-    # Each copy of a job that is sent has its files in another folder.
-    config = bool(getattr(spec.provider, "cluster_config", None))
-    return [config, *(getattr(spec.provider, key, None) for key in keys)]
 
 
 def unreleased(folder: JobFolder) -> JobSpec | None:

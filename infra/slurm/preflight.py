@@ -11,22 +11,13 @@ from regrow.core.slurm_spec import SlurmSpec, limit_minutes
 from regrow.core.spec import JobSpec
 from regrow.core.units import count
 from regrow.infra import network
-from regrow.infra.home import JobFolder
-from regrow.infra.providers.base import Grievances, ProviderError
+from regrow.infra.providers.base import ProviderError, ProviderPlugin
 from regrow.infra.slurm import launching
 from regrow.infra.slurm.batch import WILL_PASS
 from regrow.infra.slurm.client import COMMANDS, Client, Host, Refused
 from regrow.infra.slurm.provider import SlurmProvider
 
 _HOSTS_TO_TRY = 3
-
-
-def complete(spec: JobSpec) -> JobSpec:
-    return spec
-
-
-def provider(spec: JobSpec, folder: JobFolder, grievances: Grievances) -> SlurmProvider:
-    return SlurmProvider(spec, folder, grievances)
 
 
 def check(spec: JobSpec) -> JobSpec:
@@ -124,3 +115,8 @@ def _address(own: SlurmSpec, hosts: dict[str, Host]) -> str:
         "provider.controller_host is required, as the names of Slurm's nodes cannot be looked up "
         "here. Name the IPv4 address at which they reach this machine."
     )
+
+
+PLUGIN = ProviderPlugin(
+    open=lambda spec, folder, grievances, _: SlurmProvider(spec, folder, grievances), check=check
+)

@@ -10,7 +10,7 @@ from regrow.infra import processes
 from regrow.infra.claim import claim
 from regrow.infra.controller import Controller
 from regrow.infra.home import JobFolder
-from regrow.infra.providers import local
+from regrow.infra.providers import local_agents
 
 REMOTE = [pytest.param(kind, marks=pytest.mark.extended) for kind in ("ec2", "hyperpod")]
 
@@ -46,7 +46,7 @@ def test_a_provider_adopts_nodes_even_if_it_does_not_answer_at_first(fields, aws
 
     def machines():
         if not spec.aws:
-            return sum(bool(local.agent_of(job.folder, node)) for node in job.state.nodes)
+            return sum(bool(local_agents.agent_of(job.folder, node)) for node in job.state.nodes)
         if spec.provider.kind == "ec2":
             return len(aws.ec2.instances())
         return len(aws.keys("regrow/control/tickets"))
@@ -63,7 +63,7 @@ def test_a_provider_adopts_nodes_even_if_it_does_not_answer_at_first(fields, aws
 @pytest.mark.extended
 def test_a_local_node_whose_start_was_cut_short_is_started_again(load, tmp_path):
     provider_contract.leave_nodes(spec := load(nodes=2, recovery={"heartbeat_timeout": 60}))
-    stray = local.agent_of(folder := JobFolder(spec.name), "node-3")
+    stray = local_agents.agent_of(folder := JobFolder(spec.name), "node-3")
     (folder.nodes / "node-3.pid").unlink()  # it is the last thing that a start writes
     with closing(Controller(claim(spec))) as job:
         job.provider.acquire(["node-3"], job.dial)

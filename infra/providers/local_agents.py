@@ -1,0 +1,72 @@
+"""Finds and ends the agents that run on this machine, by the pid files in their job's folder.
+
+Local nodes have such files. So do those of `regrow launch` and of a shared cluster on one machine.
+"""
+
+import contextlib
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+
+from regrow.infra import processes
+from regrow.infra.home import JobFolder
+
+FORK_SERVER = "nursery"  # the stem of the fork server's pid file and log
+_EXIT_SECONDS = 5.0
+_ORPHAN_SAVE_SECONDS = 120.0
+
+
+def agent_of(folder: JobFolder, node: str) -> psutil.Process | None:
+    return processes.recall(folder.nodes / f"{node}.pid")
+
+
+def kernel_log_of(folder: JobFolder, node: str) -> Path:
+    """The machine's own log would speak against every node at once, so each has a file."""
+    return folder.nodes / node / "kernel.log"
+
+
+def has_nodes(folder: JobFolder) -> bool:
+    return any(agent_of(folder, node) for node in recorded_nodes(folder))
+
+
+def end_orphans(folder: JobFolder, *, save: bool = True) -> int:
+    """End the nodes that a killed controller left behind, and return how many there were."""
+    agents = [agent for node in recorded_nodes(folder) if (agent := agent_of(folder, node))]
+    if save:  # an agent with no controller takes SIGTERM to mean: save and exit
+        processes.send_signal((p for a in agents for p in processes.family(a)), signal.SIGCONT)
+        processes.send_signal(agents, signal.SIGTERM)
+        processes.wait_gone(agents, _ORPHAN_SAVE_SECONDS)
+    end_all(folder)
+    return len(agents)
+
+
+def recorded_nodes(folder: JobFolder) -> list[str]:
+    return [path.stem for path in folder.nodes.glob("*.pid") if path.stem != FORK_SERVER]
+
+
+def end_all(folder: JobFolder) -> None:
+    nodes = recorded_nodes(folder)
+    for node in nodes:
+        end_node(folder, node)
+    # It kills and reaps what the nodes left behind, and then exits by itself.
+    if (nursery := agent_of(folder, FORK_SERVER)) and nodes:
+        processes.wait_gone([nursery], _EXIT_SECONDS)
+    end_node(folder, FORK_SERVER)
+
+
+def end_node(folder: JobFolder, node: str) -> None:
+    if agent := agent_of(folder, node):
+        processes.kill_family(agent)
+    (folder.nodes / f"{node}.pid").unlink(missing_ok=True)
+    shutil.rmtree(folder.nodes / node, ignore_errors=True)
+    # A sound agent prints nothing, and a long job goes through thousands of them.
+    if is_empty(log := folder.nodes / f"{node}.log"):
+        log.unlink(missing_ok=True)
+
+
+def is_empty(log: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return not log.stat().st_size
+    return False
