@@ -235,7 +235,8 @@ def _host(wish: Launch, claimed: Claim, lobby: Lobby, guest: Guest) -> int | Non
     _listen_for(wish.signals, lambda *_: signal.raise_signal(signal.SIGTERM), usual=False)
     view = View(claimed, with_output=False, say=say)
     attendance = _Attendance(wish, lobby, guest)
-    state = running.control(claimed, view, attendance.take, partial(lobby.serve, claimed))
+    serve = partial(lobby.serve, claimed.folder, claimed.state, taken_over=bool(claimed.post))
+    state = running.control(claimed, view, attendance.take, serve)
     assert state.ended
     if state.ended.reason == succession.DEPOSED:
         say(succession.DEPOSED)

@@ -23,6 +23,7 @@ from regrow.core.units import count
 from regrow.core.verification import Record, Trial
 from regrow.infra import drills, journal, prefect_server, resizing, specs, stopping
 from regrow.infra.agent.preload import uses_the_api
+from regrow.infra.default_store import with_default_store
 from regrow.infra.home import JobFolder
 
 _POLL_SECONDS = 0.1
@@ -62,7 +63,7 @@ def verify_job(spec: JobSpec, steps: int) -> int:
 
 def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
     sizes = verification.sizes_for(spec)
-    instead = "" if spec.provider.kind == "local" else f", in place of {spec.provider.kind}"
+    instead = "" if spec.provider.traits.local else f", in place of {spec.provider.kind}"
     _say(
         f"Running {steps} steps calmly, with {count(sizes.first, 'node')} on this machine{instead}."
     )
@@ -100,7 +101,7 @@ def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
 def _run(spec: JobSpec, trial: Trial, label: str) -> tuple[list[Record], JobState]:
     place, name = Path(trial.folder), f"verify-{uuid.uuid4().hex[:8]}-{label}"
     place.mkdir()
-    job = specs.with_default_store(verification.job_for(spec, name, trial))
+    job = with_default_store(verification.job_for(spec, name, trial))
     folder = JobFolder(name)
     with _started(job, folder, place / _OUTPUT) as controller:
         while controller.is_alive() and not (place / verification.ENDED).exists():

@@ -58,12 +58,11 @@ def output_place(spec: JobSpec, run_id: str) -> str:
 
 def submitted_output(spec: JobSpec, run_id: str) -> str | None:
     """A shared cluster's pods were not made for this job, so its controller tells them of S3."""
-    in_pods = spec.pooled and spec.provider.kind == "kubernetes"
-    return output_place(spec, run_id) if in_pods and is_s3(spec.checkpoints.path) else None
+    return output_place(spec, run_id) if spec.pooled and is_s3(spec.checkpoints.path) else None
 
 
 def require_lasting(spec: JobSpec) -> None:
-    if spec.provider.kind == "kubernetes" and not lasts(spec):
+    if not lasts(spec):
         raise BadInput(
             f"checkpoints.path: {spec.checkpoints.path} is on no volume that the pods share and "
             "can write to, so the checkpoints and run.output_dir would end with the pods. Mount a "

@@ -92,7 +92,7 @@ def tolerance(*, exact: bool, coarse: bool) -> float:
 def sizes_for(spec: JobSpec) -> Sizes:
     """It shrinks, as a job grows only if it has micro-batches for more ranks."""
     allowed = list(spec.elastic.allowed) if spec.elastic else [spec.nodes]
-    if not isinstance(spec.provider, LocalSpec):  # this machine stands in for its nodes
+    if not spec.provider.traits.local:  # this machine stands in for its nodes
         return Sizes(min(allowed[-1], _MOST_STAND_INS), 1 if allowed[1:] else None)
     if not allowed[1:]:
         return Sizes(spec.nodes, None)

@@ -17,8 +17,8 @@ from regrow.core.command import parse_command
 from regrow.core.errors import BadInput
 from regrow.core.package import PACKAGE_ROOT
 from regrow.core.spec import JobSpec
+from regrow.infra.files import matches
 from regrow.infra.home import home
-from regrow.infra.specs import matches
 
 Members = Mapping[str, Path | bytes]
 

@@ -36,7 +36,7 @@ class Catalog(Protocol):
 
 def open_catalog(spec: JobSpec) -> Catalog:
     assert spec.checkpoints.path
-    if spec.provider.kind == "kubernetes" and not is_s3(spec.checkpoints.path):
+    if spec.provider.traits.private_mounts and not is_s3(spec.checkpoints.path):
         from regrow.infra.kubernetes.storage import VolumeCatalog
 
         return VolumeCatalog(Path(spec.checkpoints.path))

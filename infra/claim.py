@@ -17,7 +17,6 @@ from regrow.core.command import recipe_in, same_command
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.fold import apply, fold
-from regrow.core.kubernetes_volumes import require_lasting
 from regrow.core.messages import Retraining
 from regrow.core.recipe_spec import differences
 from regrow.core.spec import JobSpec
@@ -35,7 +34,6 @@ from regrow.infra.catalog import (
 )
 from regrow.infra.home import JobFolder, home, make_folder, replace_file, sent_jobs, take_lock
 from regrow.infra.identity import Post
-from regrow.infra.kubernetes import storage as in_pods
 from regrow.infra.providers import lookup
 from regrow.infra.providers.base import ProviderError
 
@@ -102,7 +100,7 @@ def claim(
         else:
             spec, post = lookup.checked(lookup.completed(spec)), None
             if succession != "pool":  # which stores nothing
-                require_lasting(spec)
+                lookup.plugin(spec.provider).check_storage(spec)
             opening = _open(spec, folder, before, resume=resume, fresh=fresh, start_from=start_from)
         writer = journal.Writer(folder.journal, reader.offset)
     except BaseException:
@@ -211,10 +209,7 @@ def _open(
         layout.Owner(job=spec.name, run_id=started.run_id, command=spec.command), started.epoch
     )
     make_folder(folder.nodes, "REGROW_HOME")
-    if spec.provider.kind == "kubernetes":
-        in_pods.move_output(spec, folder, started.run_id)
-    elif folder.output.is_symlink() and not folder.output.exists():  # to a volume of its pods
-        folder.output.unlink()
+    lookup.plugin(spec.provider).prepare_output(spec, folder, started.run_id)
     inputs.begin(spec, folder, finished=not (resume or source) and _has_finished(folder, before))
     folder.stop_request.unlink(missing_ok=True)
     folder.scale_request.unlink(missing_ok=True)
@@ -284,7 +279,7 @@ def _refuse_another_jobs_store(spec: JobSpec, stored: Contents) -> None:
 
 
 def _find_checkpoint(spec: JobSpec, wanted: str, stored: Contents) -> str:
-    in_a_cluster = spec.provider.kind == "kubernetes"
+    traits = spec.provider.traits
     own = stored.places.get(int(wanted) if wanted.isdecimal() else layout.step_of(wanted) or -1)
     for place in filter(None, [own, wanted] if wanted.isdecimal() else [wanted, own]):
         if is_s3(place):
@@ -293,19 +288,33 @@ def _find_checkpoint(spec: JobSpec, wanted: str, stored: Contents) -> str:
             if is_checkpoint(spec, place):
                 return place.rstrip("/")
         elif marker_of(Path(place)):
-            if (spec.aws or in_a_cluster) and is_s3(spec.checkpoints.path):
+            if traits.code != "shared" and is_s3(spec.checkpoints.path):
                 raise BadInput(
                     f"--from {wanted}: the nodes cannot read this machine's disk. Copy the folder "
                     "to S3 with `aws s3 sync`, and name its URL."
                 )
             return str(Path(place).resolve())
-    if in_a_cluster and not (stored.places or is_s3(wanted) or is_s3(spec.checkpoints.path)):
-        return in_pods.unseen_checkpoint(spec, wanted)
+    if traits.private_mounts and not (
+        stored.places or is_s3(wanted) or is_s3(spec.checkpoints.path)
+    ):
+        return _unseen_checkpoint(spec, wanted)
     choices = ", ".join((FolderCatalog(Path(wanted)).read().places or stored.places).values())
     raise BadInput(
         f"--from {wanted}: that is not a checkpoint. Give a step number of this job, or a "
         f"folder that holds {layout.MARKER}" + (f": {choices}" if choices else ".")
     )
+
+
+def _unseen_checkpoint(spec: JobSpec, wanted: str) -> str:
+    """Name a checkpoint on a volume that only the nodes see. Rank 0 refuses a missing one."""
+    step = int(wanted) if wanted.isdecimal() else layout.step_of(wanted)
+    if step is not None:
+        return f"{spec.checkpoints.path}/{layout.folder_name(step)}"
+    if not wanted.startswith("/"):
+        raise BadInput(
+            f"--from {wanted}: give a step number of this job, or a folder's full path in the pods."
+        )
+    return wanted
 
 
 def _set_aside(folder: JobFolder, spec: JobSpec, catalog: Catalog) -> str:

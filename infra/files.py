@@ -1,5 +1,7 @@
 """Reads the files that people write, whichever editor saved them."""
 
+import glob
+import os
 from pathlib import Path
 
 from regrow.core.errors import BadInput
@@ -19,3 +21,11 @@ def read_text(path: Path, what: str, most_mib: int = 1) -> str:
             "right file."
         )
     return decode(data, str(path))
+
+
+def matches(workdir: Path, pattern: str) -> list[str]:
+    """Return the files that a path or glob pattern names, as seen from `workdir`."""
+    pattern = os.path.expanduser(pattern)  # noqa: PTH111
+    if os.path.exists(workdir / pattern):  # noqa: PTH110
+        return [pattern]
+    return glob.glob(pattern, root_dir=workdir, recursive=True)  # noqa: PTH207

@@ -190,7 +190,7 @@ def _is_claimed_here(spec: JobSpec) -> bool:
     if not place or is_s3(place):
         return bool(place)
     own_folder = Path(place).is_relative_to(JobFolder(spec.name).path)
-    return not own_folder and spec.provider.kind != "kubernetes"
+    return not own_folder and not spec.provider.traits.private_mounts
 
 
 def _read(shelf: Shelf) -> tuple[layout.Claim | None, str | None]:

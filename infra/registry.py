@@ -36,7 +36,7 @@ class _Lease(Model):
 class Registry:
     def __init__(self, spec: JobSpec) -> None:
         assert spec.retrain
-        default = f"s3://{spec.aws.bucket}/regrow" if spec.aws else home()
+        default = spec.provider.storage_url or home()
         self.place = spec.retrain.registry or f"{default}/models/{spec.name}"
         self._shelf = open_shelf(self.place, spec)
 

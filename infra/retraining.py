@@ -17,6 +17,7 @@ from regrow.core.metrics_spec import MetricsSpec
 from regrow.core.spec import JobSpec
 from regrow.infra import errands, specs, stopping, takeover
 from regrow.infra.claim import Claim, claim
+from regrow.infra.default_store import with_default_store, without_default_store
 from regrow.infra.fingerprint import code_fingerprint, fingerprint
 from regrow.infra.home import JobFolder
 from regrow.infra.inputs import changed_code, changed_data
@@ -51,11 +52,13 @@ class Retrainer:
         self.current: records.Version | None = None
         self.attempt: records.Attempt
         self.resuming = False
-        self._spec = specs.without_default_store(spec)
+        self._spec = without_default_store(spec)
         self._force = force
         self._begun = begun
         self._token = uuid.uuid4().hex[:4]
-        if spec.aws and not (is_s3(self.registry.place) or _has_shared_disk(spec)):
+        if spec.provider.traits.code == "uploaded" and not (
+            is_s3(self.registry.place) or _has_shared_disk(spec)
+        ):
             raise BadInput(
                 f"retrain.registry: the nodes cannot read {self.registry.place}. Keep it in S3, "
                 "or with `checkpoints.path` on a filesystem that they share."
@@ -191,7 +194,7 @@ class Retrainer:
         path = self._spec.checkpoints.path
         store = self._spec.checkpoints.model_copy(update={"path": path and f"{path}/{name}"})
         spec = self._spec.model_copy(update={"name": name, "checkpoints": store})
-        return specs.with_default_store(spec)
+        return with_default_store(spec)
 
 
 def _delete_checkpoints(spec: JobSpec) -> None:

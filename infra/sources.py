@@ -44,9 +44,7 @@ def name_of(path: Path, workdir: str) -> str:
 
 def is_packed_on_node(spec: JobSpec) -> bool:
     """The code may be in an image, or be fetched or patched by `setup`."""
-    return bool(
-        spec.aws or spec.provider.kind == "kubernetes" or (spec.own_machines and spec.setup)
-    )
+    return bool(spec.provider.traits.code != "shared" or (spec.own_machines and spec.setup))
 
 
 class Sources:

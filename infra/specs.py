@@ -1,6 +1,5 @@
 """From a job file, a HyperPod manifest or a script to a spec whose paths are absolute and exist."""
 
-import glob
 import importlib.util
 import os
 import re
@@ -16,20 +15,20 @@ from regrow.core.env_secrets import secrets_among
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.manifest import documents
-from regrow.core.provider_spec import PROVIDERS
+from regrow.core.provider_spec import PROVIDERS, SECTIONS
 from regrow.core.recipe_spec import RECIPE_LIBRARIES, must_be_a_path
 from regrow.core.spec import JobSpec, name_from_stem
 from regrow.core.text import gives_away, one_line
 from regrow.infra import files
-from regrow.infra.home import JobFolder
-from regrow.infra.providers.local import read_capacity
+from regrow.infra.default_store import with_default_store
+from regrow.infra.providers import lookup
 
 # By section, the keys whose relative paths start at `workdir`.
 PATH_KEYS = {
     "checkpoints": ["path"],
     "metrics": ["tensorboard"],
     "retrain": ["data", "registry"],
-    "provider": ["lifecycle_script", "cluster_config", "capacity_file", "template_file"],
+    "provider": [key for section in SECTIONS.values() for key in section.file_keys],
 }
 _LONGEST_REMARK = 600
 
@@ -161,34 +160,18 @@ def _checked(fields: Mapping[str, Any]) -> tuple[JobSpec | None, list[str]]:
     if "pooled" in fields:
         _, problems = _checked({key: one for key, one in fields.items() if key != "pooled"})
         return None, [*problems, "pooled: unknown key. For a shared cluster, use `regrow submit`."]
-    if (provider.get("kind") if isinstance(provider, dict) else provider) != "launch":
+    kind = provider.get("kind") if isinstance(provider, dict) else provider
+    if kind not in [*(SECTIONS.keys() - PROVIDERS.keys())]:
         return jobfile.check_spec(fields)
     # A spec may have this kind, which `regrow launch` sets. A file may not.
     _, problems = jobfile.check_spec({**fields, "provider": "local"})
-    return None, [*problems, f"provider.kind: 'launch' must be one of: {', '.join(PROVIDERS)}."]
-
-
-def with_default_store(spec: JobSpec) -> JobSpec:
-    """An AWS job's is in its bucket, which may take a call to find."""
-    if spec.checkpoints.path or spec.aws:
-        return spec
-    path = {"path": str(JobFolder(spec.name).checkpoints)}
-    return spec.model_copy(update={"checkpoints": spec.checkpoints.model_copy(update=path)})
-
-
-def without_default_store(spec: JobSpec) -> JobSpec:
-    """For a job that will run under another name or home."""
-    if spec.checkpoints.path != str(JobFolder(spec.name).checkpoints):
-        return spec
-    return spec.model_copy(
-        update={"checkpoints": spec.checkpoints.model_copy(update={"path": None})}
-    )
+    return None, [*problems, f"provider.kind: {kind!r} must be one of: {', '.join(PROVIDERS)}."]
 
 
 def data_path(spec: JobSpec) -> str | None:
     """On a remote node, what was in the working folder is somewhere else."""
     data = spec.retrain.data if spec.retrain else None
-    if data and spec.aws and Path(data).is_relative_to(spec.workdir):
+    if data and spec.provider.traits.code == "uploaded" and Path(data).is_relative_to(spec.workdir):
         return os.path.relpath(data, spec.workdir)
     return data
 
@@ -226,25 +209,16 @@ def check_secrets(spec: JobSpec) -> None:
 
 def _missing_inputs(spec: JobSpec, base: Path) -> list[str]:
     workdir, problems = _absolute(base, spec.workdir), []
-    for key in PATH_KEYS["provider"]:
-        given = getattr(spec.provider, key, None)
+    for key in spec.provider.file_keys:
+        given = getattr(spec.provider, key)
         if given and not os.path.isfile(path := _absolute(workdir, given)):  # noqa: PTH113
             problems.append(f"provider.{key}: there is no file {path}. {_advice(path)}")
-        elif given and key in ("capacity_file", "cluster_config"):
+        elif given:
             try:
-                _read_input(key, path)
+                lookup.plugin(spec.provider).check_file(key, path)
             except BadInput as error:
                 problems.append(f"provider.{key}: {error}")
     return problems
-
-
-def _read_input(key: str, path: Path) -> None:
-    if key == "capacity_file":
-        read_capacity(path)
-    else:
-        from regrow.infra.providers.hyperpod_cluster import read_config
-
-        read_config(str(path))
 
 
 def _advice(path: Path) -> str:
@@ -261,16 +235,16 @@ def _missing_for_recipe(spec: JobSpec, base: Path) -> list[str]:
     if not spec.recipe:
         return []
     workdir, problems = _absolute(base, spec.workdir), []
-    in_pods = spec.provider.kind == "kubernetes"
+    code = spec.provider.traits.code
     absent = [name for name in RECIPE_LIBRARIES if not importlib.util.find_spec(name)]
-    if absent and not (spec.aws or in_pods):
+    if absent and code == "shared":
         problems.append(
             f"recipe: needs {', '.join(absent)}, which this Python does not have. Install Regrow "
             "with its extra: pip install 'regrow[recipes]'"
         )
     for key, given in spec.recipe.paths():
-        on_the_node = in_pods or (spec.aws and given.startswith(("/", "~")))
-        if must_be_a_path(key, given) and not on_the_node and not matches(workdir, given):
+        on_the_node = code == "in_image" or (code == "uploaded" and given.startswith(("/", "~")))
+        if must_be_a_path(key, given) and not on_the_node and not files.matches(workdir, given):
             path = _absolute(workdir, given)
             problems.append(f"recipe.{key}: there is nothing at {path}. {_advice(path)}")
     return problems
@@ -285,19 +259,11 @@ def _missing_for_metrics(spec: JobSpec) -> list[str]:
     ]
 
 
-def matches(workdir: Path, pattern: str) -> list[str]:
-    """What a path or pattern names, as seen from the working folder."""
-    pattern = os.path.expanduser(pattern)  # noqa: PTH111
-    if os.path.exists(workdir / pattern):  # noqa: PTH110
-        return [pattern]
-    return glob.glob(pattern, root_dir=workdir, recursive=True)  # noqa: PTH207
-
-
 def _missing_code(spec: JobSpec, base: Path) -> list[str]:
     command, workdir = parse_command(spec.command), _absolute(base, spec.workdir)
     if not os.path.isdir(workdir):  # noqa: PTH112 - Path's raises on a name that is too long
         return [f"workdir: {str(workdir)!r} is not a folder. {_advice(workdir)}"]
-    if spec.provider.kind == "kubernetes":  # its image or a volume has the code
+    if spec.provider.traits.code == "in_image":
         return []
     if command.kind == "script" and not os.path.isfile(workdir / command.target):  # noqa: PTH113
         advice = _advice(workdir / command.target)

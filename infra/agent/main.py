@@ -110,7 +110,7 @@ class Agent:
         with contextlib.suppress(OSError):  # the node's check reports a disk that is unfit
             self._premises.prepare()
             self._premises.on_new_uses(self._pass_on_uses)
-        if self._spec.provider.kind == "ec2":
+        if self._spec.provider.traits.spot_notices:
             self._start(spot.keep_watch(self._give_notice))
         self._start(self._lookout.follow_kernel(Path(self._settings.kernel_log)))
         self._start(self._log_watch.keep_watch())

@@ -29,7 +29,7 @@ def move_in(link: int) -> NoReturn:
         spec = _prepare(order, scratch)
     except BadInput as error:
         raise SystemExit(str(error)) from None
-    _enter(spec.workdir, must=spec.provider.kind != "kubernetes")
+    _enter(spec.workdir, must=spec.provider.traits.code != "in_image")
     health = spec.health.model_copy(update={"kernel_log": settings.kernel_log})
     setup = spec.setup if spec.own_machines else None
     spec = spec.model_copy(update={"workdir": str(Path.cwd()), "health": health, "setup": setup})
@@ -53,8 +53,6 @@ def _enter(workdir: str, *, must: bool) -> None:
 def _prepare(order: msg.Lodge, scratch: Path) -> JobSpec:
     """What a job's own node does as it starts. By name, as only a node on AWS may load boto3."""
     spec = order.spec
-    if order.code:
-        spec = import_module("regrow.infra.aws.tenants").fetch_code(spec, order.code, scratch)
-    elif spec.provider.kind == "kubernetes":
-        import_module("regrow.infra.kubernetes.node").check_store(spec)
+    if module := spec.provider.pool_node_module:
+        spec = import_module(module).prepare_pooled_job(spec, order.code, scratch)
     return spec

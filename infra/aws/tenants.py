@@ -20,7 +20,7 @@ def send_code(spec: JobSpec) -> tuple[JobSpec, str]:
     return for_another_machine(spec), url
 
 
-def fetch_code(spec: JobSpec, url: str, scratch: Path) -> JobSpec:
+def prepare_pooled_job(spec: JobSpec, url: str, scratch: Path) -> JobSpec:
     """Download the code. Returns the job in that folder, with a `setup` for a recipe's needs."""
     place, _, name = url.rpartition("/")
     with as_bad_input("the job's folder"):

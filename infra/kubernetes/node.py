@@ -61,6 +61,12 @@ def check_store(spec: JobSpec) -> None:
     ownership.acquire_from_pod(spec)
 
 
+def prepare_pooled_job(spec: JobSpec, url: str | None, scratch: Path) -> JobSpec:
+    """Check a submitted job's checkpoint folder. Its code is in the image, so there is no `url`."""
+    check_store(spec)
+    return spec
+
+
 def _become_agent() -> NoReturn:
     token, node = os.environ.pop(TOKEN_VARIABLE), os.environ.pop(NODE_VARIABLE)
     try:

@@ -12,7 +12,8 @@ from regrow.core.fields import is_s3
 from regrow.core.jobfile import parse_typed
 from regrow.core.kubernetes_spec import Json, KubernetesSpec, agent_container
 from regrow.core.spec import JobSpec
-from regrow.infra import files, network, specs
+from regrow.infra import files, network
+from regrow.infra.default_store import with_default_store, without_default_store
 from regrow.infra.home import JobFolder
 from regrow.infra.kubernetes.api import Api, ApiError, with_defaults
 from regrow.infra.kubernetes.provider import LOW_CLASS, KubernetesProvider
@@ -24,10 +25,10 @@ def complete(spec: JobSpec) -> JobSpec:
     own = with_defaults(pods.section(spec))
     if own.template_file:
         own = own.model_copy(update={"template": _read_template(own), "template_file": None})
-    spec = specs.with_default_store(spec.model_copy(update={"provider": own}))
+    spec = with_default_store(spec.model_copy(update={"provider": own}))
     with _as_bad_template():
         pods.build(spec, "", {}, "", pods.Terms())
-        by_default = not specs.without_default_store(spec).checkpoints.path
+        by_default = not without_default_store(spec).checkpoints.path
         if by_default and not volumes.lasts(spec) and (path := volumes.default_store(spec)):
             store = spec.checkpoints.model_copy(update={"path": path})
             return spec.model_copy(update={"checkpoints": store})

@@ -6,17 +6,18 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from websockets.exceptions import WebSocketException
 from websockets.sync.server import Server, ServerConnection
 
 from regrow.core import events as ev
 from regrow.core.model import Model
+from regrow.core.state import JobState
 from regrow.core.survey import Survey
 from regrow.core.units import count
 from regrow.infra.agent.settings import Dial
-from regrow.infra.claim import Claim
-from regrow.infra.home import home
+from regrow.infra.home import JobFolder, home
 from regrow.infra.launch import line, protocol
 from regrow.infra.launch.meeting import Meeting, dismiss
 from regrow.infra.providers.base import Grievances, Launch
@@ -45,13 +46,19 @@ class _Guest:
         return not (silent or self.given_up)
 
 
+class _Run(NamedTuple):
+    folder: JobFolder
+    state: JobState  # as this launcher became its leader
+    taken_over: bool
+
+
 class Lobby:
     poll_seconds = 0.1
 
     def __init__(self, meeting: Meeting, terms: Mapping[str, str], patience: float) -> None:
         self.controller_host = meeting.address
         self._grievances: Grievances = lambda _: None
-        self._claim: Claim | None = None
+        self._run: _Run | None = None
         self._server: Server | None = None
         self._patience = patience
         self._meeting = meeting
@@ -83,11 +90,13 @@ class Lobby:
         for guest in list(self._guests):
             guest.link.close_socket()
 
-    def serve(self, claimed: Claim, grievances: Grievances) -> "Lobby":
+    def serve(
+        self, folder: JobFolder, state: JobState, grievances: Grievances, *, taken_over: bool
+    ) -> "Lobby":
         """As the provider of this job."""
         with self._changed:
-            self._claim, self._grievances = claimed, grievances
-            if not claimed.post:
+            self._run, self._grievances = _Run(folder, state, taken_over), grievances
+            if not taken_over:
                 self._announce(None)
         return self
 
@@ -101,9 +110,9 @@ class Lobby:
             self._announce(door)
 
     def _announce(self, door: protocol.Door | None) -> None:
-        assert self._claim
-        assert self._claim.state.started
-        state, run_id = self._claim.state, self._claim.state.started.run_id
+        assert self._run
+        assert self._run.state.started
+        state, run_id = self._run.state, self._run.state.started.run_id
         notice = line.Notice(
             rendezvous=line.name_of(self._plan),
             run_id=run_id,
@@ -112,15 +121,15 @@ class Lobby:
             door=door,
         )
         if self._plan.endpoint.port:
-            line.put_up(self._claim.folder, notice)
+            line.put_up(self._run.folder, notice)
         for guest in self._guests:
             self._give_turn(guest)
 
     def _give_turn(self, guest: _Guest) -> None:
-        if self._claim and (state := self._claim.state).started:
+        if self._run and (state := self._run.state).started:
             turn = protocol.Turn(
                 home=str(home()),
-                job=self._claim.folder.name,
+                job=self._run.folder.name,
                 run_id=state.started.run_id,
                 epoch=state.epoch,
                 term=state.term,
@@ -130,7 +139,7 @@ class Lobby:
 
     @property
     def _is_successor(self) -> bool:
-        return bool(self._claim and self._claim.post)
+        return bool(self._run and self._run.taken_over)
 
     @property
     def present(self) -> int:
@@ -195,7 +204,7 @@ class Lobby:
         return any(guest.arrival.is_host for guest in self._guests)
 
     def acquire(self, nodes: Sequence[str], dial: Dial) -> list[Launch]:
-        assert self._claim
+        assert self._run
         news: list[Launch] = []
         with self._changed:
             for node in [node for node in nodes if not (node in self._acquired or self._closed)]:
@@ -203,7 +212,7 @@ class Lobby:
                     guest.node, guest.answer_by = node, time.monotonic() + _ANSWER_SECONDS
                     machine = self._acquired[node] = guest.arrival.machine
                     self._held.add(node)
-                    folder = str(self._claim.folder.nodes) if self._meeting.one_machine else None
+                    folder = str(self._run.folder.nodes) if self._meeting.one_machine else None
                     guest.tell(protocol.Seat(node=node, dial=dial, folder=folder))
                     # A machine's history is about one node, and here they all share a machine.
                     known = "" if folder else machine

@@ -8,15 +8,16 @@ from regrow.core.command import same_command
 from regrow.core.errors import BadInput
 from regrow.core.fold import fold
 from regrow.core.spec import JobSpec
-from regrow.infra import journal, live, specs
+from regrow.infra import journal, live
 from regrow.infra.claim import Claim, claim
+from regrow.infra.default_store import with_default_store, without_default_store
 from regrow.infra.home import JobFolder
 
 
 def claim_launch(spec: JobSpec, flags: Mapping[str, str], *, named: bool) -> Claim:
     """Other arguments that run at the same time, as in a sweep, get a name of their own."""
     digest = hashlib.sha256(json.dumps([spec.workdir, spec.command]).encode()).hexdigest()
-    beside = specs.without_default_store(spec).model_copy(
+    beside = without_default_store(spec).model_copy(
         update={"name": f"{spec.name[:54]}-{digest[:8]}"}
     )
     if named or not JobFolder(beside.name).journal.exists():
@@ -25,7 +26,7 @@ def claim_launch(spec: JobSpec, flags: Mapping[str, str], *, named: bool) -> Cla
         except BadInput:
             if named or not _runs_another_command(spec):
                 raise
-    return _claim(specs.with_default_store(beside), flags)
+    return _claim(with_default_store(beside), flags)
 
 
 def _runs_another_command(spec: JobSpec) -> bool:

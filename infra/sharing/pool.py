@@ -11,9 +11,10 @@ from regrow.core.sharing.records import Charter
 from regrow.core.spec import JobSpec, RecoverySpec
 from regrow.core.state import JobState
 from regrow.core.units import count
-from regrow.infra import specs, takeover
+from regrow.infra import takeover
 from regrow.infra.claim import claim
 from regrow.infra.controller import Controller
+from regrow.infra.default_store import with_default_store
 from regrow.infra.home import JobFolder, make_folder, take_lock
 from regrow.infra.sharing import cluster_file
 from regrow.infra.sharing.office import Office, pool_name
@@ -60,7 +61,7 @@ def _spec_of(charter: Charter) -> JobSpec:
         health=HealthSpec(checks=cluster.checks),
         **{key: getattr(cluster, key) for key in _ON_THE_NODES if key != "checks"},
     )
-    return specs.with_default_store(spec)
+    return with_default_store(spec)
 
 
 def _refuse_other_nodes(before: Charter | None, now: Charter) -> None:

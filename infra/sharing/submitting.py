@@ -17,7 +17,9 @@ from regrow.core.spec import JobSpec
 from regrow.core.units import count
 from regrow.infra import journal, specs
 from regrow.infra.claim import Claim, check_resumable, claim
+from regrow.infra.default_store import with_default_store, without_default_store
 from regrow.infra.home import JobFolder, is_locked, make_folder, take_lock
+from regrow.infra.providers import lookup
 from regrow.infra.sharing.office import Office, is_pool, pool_name
 
 _LOCK_PATIENCE_SECONDS = 10.0
@@ -59,7 +61,7 @@ def submit(
         office.partings.remove(name)
         submission = Submission(
             time=time.time(),
-            spec=specs.without_default_store(spec).model_copy(update={"spares": 0}),
+            spec=without_default_store(spec).model_copy(update={"spares": 0}),
             priority=priority_of(cluster, spec.priority),
             resume=resume,
             fresh=fresh,
@@ -118,12 +120,8 @@ def on_the_pool(submission: Submission, office: Office) -> tuple[JobSpec, JobSpe
     pool = JobFolder(pool_name(office.require_charter().cluster.name))
     provider = JobSpec.model_validate_json(pool.spec.read_bytes()).provider
     spec = submission.spec.model_copy(update={"provider": provider, "pooled": True})
-    spec = specs.with_default_store(spec).with_env_secrets(submission.env_secrets)
-    if not spec.aws:
-        return spec, spec, None
-    from regrow.infra.aws.tenants import send_code
-
-    return spec, *send_code(spec)
+    spec = with_default_store(spec).with_env_secrets(submission.env_secrets)
+    return spec, *lookup.plugin(provider).upload_code(spec)
 
 
 def claim_submitted(spec: JobSpec, submission: Submission) -> Claim:

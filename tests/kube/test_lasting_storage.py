@@ -3,8 +3,8 @@
 import pytest
 
 from regrow.core.errors import BadInput
-from regrow.infra import specs
 from regrow.infra.claim import claim
+from regrow.infra.default_store import with_default_store
 from regrow.infra.home import home
 from regrow.infra.providers import lookup
 
@@ -20,7 +20,7 @@ from regrow.infra.providers import lookup
     ],
 )
 def test_it_is_refused_and_nothing_is_made(load, monkeypatch, volume, path):
-    monkeypatch.setattr(lookup, "completed", specs.with_default_store)  # these two ask the cluster
+    monkeypatch.setattr(lookup, "completed", with_default_store)  # these two ask the cluster
     monkeypatch.setattr(lookup, "checked", lambda spec: spec)
     container = {"name": "main", "image": "i"}
     pod = {"containers": [container]}
