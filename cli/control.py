@@ -103,7 +103,7 @@ def _lost_by_orphans(folder: JobFolder) -> list[str]:
     with contextlib.suppress(ValueError, OSError):
         spec = JobSpec.model_validate_json(folder.spec.read_bytes())
         in_sight = not spec.own_machines or is_s3(spec.checkpoints.path)
-        if not (in_sight and errands.state_of(folder.name).resilient):
+        if not (in_sight and errands.state_of(folder.name).adapter.reentrant):
             return []
         source, reached = stored.locate(folder.name), live.read(folder).step
         with source.explained():

@@ -65,7 +65,7 @@ def _refuse_if_behind(name: str, source: Source) -> None:
         return
     lost = recovery.unsaved(job)
     reached = lost.step if lost else 0
-    if job.ended and job.ended.outcome == "succeeded" and job.resilient:
+    if job.ended and job.ended.outcome == "succeeded" and job.adapter.reports_steps:
         reached = max(reached, job.step)
     if 0 < (saved := max(source.places(), default=0)) < reached:
         advice = f"Export {lost.kept_in}, or add" if lost and lost.kept_in else "Add"

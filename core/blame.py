@@ -52,7 +52,9 @@ def _times_on_its_gpu(state: JobState, seen: ev.SignalSeen) -> int:
 
 
 def _evicted(state: JobState, seen: ev.SignalSeen) -> list[ev.NodeLost]:
-    if seen.cause in ONLY_HARDWARE and not (state.resilient or state.progress.sees_steps):
+    if seen.cause in ONLY_HARDWARE and not (
+        state.adapter.reports_steps or state.progress.sees_steps
+    ):
         return []  # it shows no steps, and may have made many
     return [one for one in state.health.evicted if one.cause == seen.cause]
 

@@ -162,7 +162,7 @@ class Offer(NamedTuple):
     marker: Marker | None  # None in S3, or if it is unreadable
 
 
-def in_order(offers: Sequence[Offer], run_id: str, redo_step: int | None) -> list[Offer]:
+def in_order(offers: Sequence[Offer], run_id: str) -> list[Offer]:
     """The best first. `offers` are by rank, and each rank's disk comes before S3.
 
     Nodes may share one folder or each have their own. Only rank 0's is kept tidy, so another
@@ -174,11 +174,7 @@ def in_order(offers: Sequence[Offer], run_id: str, redo_step: int | None) -> lis
     for one in offers:
         if one.rank == 0 or (last and one.marker in marked and one.step <= last.step):
             found.setdefault((one.step, one.marker.time) if one.marker else one.place, one)
-    # One that holds a step which must be redone is still better than none.
-    return sorted(
-        found.values(),
-        key=lambda one: (one.step >= (redo_step or math.inf), -one.step, is_s3(one.place)),
-    )
+    return sorted(found.values(), key=lambda one: (-one.step, is_s3(one.place)))
 
 
 def expired(policy: CheckpointSpec, times: Mapping[int, float]) -> list[int]:

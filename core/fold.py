@@ -6,7 +6,9 @@ from functools import reduce
 from typing import Any, TypeVar
 
 from regrow.core import events as ev
+from regrow.core.adapters import RUN_STEPS
 from regrow.core.errors import BadInput
+from regrow.core.parallel_layout import ParallelLayout
 from regrow.core.state import (
     ElasticityState,
     Generation,
@@ -230,7 +232,7 @@ def _spare_warming(state: JobState, event: ev.SpareWarming) -> JobState:
 @_on(ev.ScriptLoaded)
 def _script_loaded(state: JobState, event: ev.ScriptLoaded) -> JobState:
     state = replace(
-        state, resilient=True, membership=replace(state.membership, load_seconds=event.seconds)
+        state, adapter=RUN_STEPS, membership=replace(state.membership, load_seconds=event.seconds)
     )
     return _with_node(state, event.node, warmth="loaded", worker_pids=tuple(event.pids))
 
@@ -508,24 +510,25 @@ def _state_restored(state: JobState, event: ev.StateRestored) -> JobState:
         and state.progress.checkpoint.step != event.step
     ):
         state = replace(state, progress=replace(state.progress, checkpoint=None))
+    layout = ParallelLayout(
+        data_size=state.world_size // event.ranks_per_batch,
+        ranks_per_batch=event.ranks_per_batch,
+        sharded=event.sharded,
+    )
     # A run counts from where it resumes. Within a run, a step that is redone is not new.
     step = max(state.progress.step, event.step) if state.progress.has_state else event.step
     state = replace(
         state,
-        progress=replace(
-            state.progress, step=step, has_state=True, start_from=None, redo_step=None
-        ),
+        progress=replace(state.progress, step=step, has_state=True, start_from=None),
     )
     state = replace(
         state,
-        ranks_per_batch=event.ranks_per_batch,
+        layout=layout,
         elasticity=replace(state.elasticity, batch=event.batch),
     )
     state = replace(state, progress=replace(state.progress, own_steps=False))
     trusted_from = event.generation if anew else state.progress.trusted_from
-    state = replace(
-        state, sharded=event.sharded, progress=replace(state.progress, trusted_from=trusted_from)
-    )
+    state = replace(state, progress=replace(state.progress, trusted_from=trusted_from))
     if event.rung != "in-process":  # rank 0 has it by now
         state = replace(
             state, progress=replace(state.progress, holders=frozenset(state.members[:1]))
@@ -677,7 +680,6 @@ def _diagnosed(state: JobState, event: ev.Diagnosed) -> JobState:
         state = replace(
             state,
             incidents=replace(state.incidents, restarts=state.incidents.restarts + 1, crash=event),
-            progress=replace(state.progress, redo_step=event.crash_step),
         )
     quick = event.cause == "worker_killed" and event.time < state.generation.began + _QUICK_SECONDS
     state = replace(
@@ -721,7 +723,7 @@ def _diagnosed(state: JobState, event: ev.Diagnosed) -> JobState:
 @_on(ev.CheckpointSaved)
 def _checkpoint_saved(state: JobState, event: ev.CheckpointSaved) -> JobState:
     newest, restored = state.progress.checkpoint, state.generation.restored
-    is_from_here = state.resilient and newest and newest.time > state.generation.began
+    is_from_here = state.adapter.reports_steps and newest and newest.time > state.generation.began
     if is_from_here and newest and restored and event.step <= restored.step < newest.step:
         return state  # late word of a save from before this generation
     state = (

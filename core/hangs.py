@@ -25,7 +25,7 @@ def _timeout(
 ) -> float:
     """A script with its own loop is timed by its collectives, unless its steps are quicker."""
     step = step_seconds
-    if not state.resilient:  # its pauses are among those gaps
+    if not state.adapter.reports_steps:  # its pauses are among those gaps
         step = min(max(one.gap for one in ranks), step_seconds or math.inf)
     return spec.health.hang_timeout or max(_LEAST_SECONDS, steps * step)
 
@@ -36,7 +36,7 @@ def judge(
     """`ranks` are all that have not finished, as they were a moment ago."""
     if not (ranks and state.running) or state.generation.signs:
         return None
-    if state.closing and not (state.resilient and any(one.waiting for one in ranks)):
+    if state.closing and not (state.adapter.reentrant and any(one.waiting for one in ranks)):
         return None
     if stopped := [one for one in ranks if one.stopped > spec.recovery.heartbeat_timeout]:
         how = f"has been stopped by a signal for {format_seconds(stopped[0].stopped)}"
@@ -95,12 +95,12 @@ def _judge_late(
         hung = idle > limit
     elif waiting:
         hung = unmoved > LONG * limit or (overdue and bool(first.looping or alike))
-    elif state.resilient and first.looping:
+    elif state.adapter.reports_steps and first.looping:
         hung = unmoved > LONG * limit
     elif finished and first.looping and in_training:
         hung = True
     else:
-        hung = bool(state.resilient or finished) and idle > LONG * limit
+        hung = bool(state.adapter.reports_steps or finished) and idle > LONG * limit
     if not hung:
         return None
     how = f"has been idle for {format_seconds(idle)}"
@@ -164,7 +164,7 @@ def is_the_jobs(state: JobState, hang: ev.WorkerFailed) -> bool:
 
 def _hangs_any_gpu(state: JobState, hang: ev.WorkerFailed) -> bool:
     """Another node's GPU has hung since the last new step or, where none is reported, lately."""
-    seen = state.resilient and state.incidents.current
+    seen = state.adapter.reports_steps and state.incidents.current
     since = seen.began if seen else hang.time - _MEMORY_SECONDS
     earlier = (one for one in state.health.hangs if one.gpu and one.ranks and one.time >= since)
     return hang.gpu and any(one.node != hang.node for one in earlier)

@@ -23,15 +23,9 @@ class Handover(NamedTuple):
     receiver: int
 
 
-def counts(step: int, redo_step: int | None) -> bool:
-    """A step that raised on one rank is redone on all, or the error would be skipped over."""
-    return redo_step is None or step < redo_step
-
-
-def holders(held: Sequence[int | None], redo_step: int | None) -> list[int]:
+def holders(held: Sequence[int | None], _: None = None) -> list[int]:
     """The ranks with the newest whole step. Survivors can be one step apart."""
-    steps = [step for step in held if step is not None and counts(step, redo_step)]
-    newest = max(steps, default=-1)
+    newest = max((step for step in held if step is not None), default=-1)
     return [rank for rank, step in enumerate(held) if step == newest]
 
 

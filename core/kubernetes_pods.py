@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from regrow.core import leaving
+from regrow.core.adapters import RUN_STEPS
 from regrow.core.kubernetes_health import HEALTH_LABEL, UNHEALTHY
 from regrow.core.kubernetes_spec import OWN_PREFIX, Json, KubernetesSpec, agent_container
 from regrow.core.kubernetes_volumes import storage_of
@@ -66,7 +67,7 @@ def build(spec: JobSpec, name: str, marks: dict[str, str], secret: str, terms: T
     _make_agent(spec, pod, agent_container(template, own.container), secret)
     _set_priority(own, pod, low=terms.low)
     _set_affinity(spec, pod.setdefault("affinity", {}), terms)
-    grace = leaving.grace_seconds(JobState(resilient=True), spec)
+    grace = leaving.grace_seconds(JobState(adapter=RUN_STEPS), spec)
     pod.setdefault("terminationGracePeriodSeconds", math.ceil(grace) + _EXIT_SECONDS)
     pod["restartPolicy"] = "Never"  # a node is replaced under a new name, and checked again
     if not pod.get("serviceAccountName"):

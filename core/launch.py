@@ -28,7 +28,9 @@ def plan_for(
         output_dir=output_dir,
         retraining=retraining,
         overrides=scaling.overrides(spec, len(state.members)),
-        first_batch=state.elasticity.first_batch if spec.elastic and not state.resilient else None,
+        first_batch=state.elasticity.first_batch
+        if spec.elastic and not state.adapter.owns_data_order
+        else None,
         rendezvous=msg.RendezvousPlan(
             store=store,
             nodes=len(state.members),
@@ -40,7 +42,6 @@ def plan_for(
         restore=msg.RestorePlan(
             start_from=progress.start_from,
             recorded_step=saved_step if progress.own_steps else progress.step,
-            redo_step=progress.redo_step,
             began_fresh=state.began_fresh,
             donors=[vaults[node] for node in state.live_donors()],
             trusted_from=progress.trusted_from,

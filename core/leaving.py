@@ -13,7 +13,7 @@ def stop_seconds(state: JobState, spec: JobSpec) -> float:
     """A script with its own loop may ignore SIGTERM, so by default it gets less time."""
     if spec.recovery.stop_timeout:
         return spec.recovery.stop_timeout
-    if state.resilient:
+    if state.adapter.reentrant:
         return max(600.0, spec.elastic.grace if spec.elastic else 0.0)
     return spec.elastic.grace if spec.elastic else 30.0
 
@@ -37,7 +37,7 @@ def must_go(state: JobState, spec: JobSpec, node: Node, now: float) -> bool:
 
 def explains_exit(state: JobState, finished: ev.WorkerFinished) -> bool:
     """A script that saves on SIGTERM exits with code 0, and so do its ranks on other nodes."""
-    if state.resilient or state.closing or finished.guarded or state.is_finishing:
+    if state.adapter.reentrant or state.closing or finished.guarded or state.is_finishing:
         return False
     if state.phase != "training" and not (state.pausing or state.generation.restored):
         return False  # no resize would follow
@@ -46,7 +46,7 @@ def explains_exit(state: JobState, finished: ev.WorkerFinished) -> bool:
 
 def as_kill(state: JobState, finished: ev.WorkerFinished) -> ev.WorkerFailed | None:
     """Lightning answers SIGTERM with exit code 0, however much training is left."""
-    if not finished.terminated or finished.guarded or state.resilient or state.closing:
+    if not finished.terminated or finished.guarded or state.adapter.reentrant or state.closing:
         return None
     return ev.WorkerFailed(
         generation=finished.generation,

@@ -59,12 +59,12 @@ def is_live(copies: Sequence[Copy]) -> bool:
     return is_complete([one for one in copies if one.label.live])
 
 
-def newest_set(copies: Iterable[Copy], redo_step: int | None, trusted_from: int) -> list[Copy]:
+def newest_set(copies: Iterable[Copy], trusted_from: int) -> list[Copy]:
     """A later generation comes first, as it may have undone an earlier one's steps."""
     sets: dict[SetKey, list[Copy]] = {}
     for copy in copies:
-        generation, step, broke, _ = key = copy.label.key
-        if generation >= trusted_from and not broke and healing.counts(step, redo_step):
+        key = copy.label.key
+        if key.generation >= trusted_from and not key.broke:
             sets.setdefault(key, []).append(copy)
     return next((sets[key] for key in sorted(sets, reverse=True) if is_complete(sets[key])), [])
 

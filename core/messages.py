@@ -79,7 +79,7 @@ class RestorePlan(Model):
 
     start_from: str | None = None
     recorded_step: int = 0
-    redo_step: int | None = None
+    redo_step: None = None
     began_fresh: bool = False
     vaults: list[Vault] = []  # by node rank; added by the agent
     vault_key: str = Field(default="", repr=False)  # added by the agent
@@ -261,7 +261,6 @@ class Retire(Model):
 class Save(Model):
     kind: Literal["save"] = "save"
     rank: int
-    redo_step: int | None = None
     saved_step: int = 0
     last: bool = True  # the job is ending, so the state is held while the store fails
     patient: bool = True  # or else each place is tried once

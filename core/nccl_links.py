@@ -94,7 +94,7 @@ def _failing_inside(state: JobState, results: Results) -> list[str]:
 
 def _given_up(state: JobState) -> int:
     """Since the last new step or, where none is reported, lately."""
-    if state.resilient:
+    if state.adapter.reports_steps:
         return sum(one.cause == "partition" for one in state.health.evicted)
     since = (state.generation.ended or 0) - _MEMORY_SECONDS
     return sum(

@@ -123,7 +123,10 @@ def _save_first(
     state: JobState, spec: JobSpec, candidates: list[str], size: int
 ) -> ev.SaveRequested | None:
     holders = state.progress.holders.intersection(state.live_members()) or _unseen_holders(state)
-    if not (holders and (state.progress.has_state or state.resilient)) or state.generation.saved:
+    if (
+        not (holders and (state.progress.has_state or state.adapter.reentrant))
+        or state.generation.saved
+    ):
         return None
     if state.pause and (state.elasticity.resize or not size):
         return ev.SaveRequested(reason=state.pause.reason)
@@ -142,7 +145,7 @@ def _unseen_holders(state: JobState) -> frozenset[str]:
     """Newcomers have the state before a new step shows it, and rank 0's reports may be lost."""
     generation = state.generation
     has_flowed = (state.progress.flowing_since or 0.0) >= generation.began
-    if has_flowed or state.sharded or state.progress.trusted_from > generation.number:
+    if has_flowed or state.layout.sharded or state.progress.trusted_from > generation.number:
         return frozenset()
     failed = {sign.node for sign in generation.signs if not fault_signs.is_victim(sign)}
     return frozenset(state.live_members()) - failed

@@ -228,7 +228,7 @@ def _not_back(state: JobState, now: float) -> list[ev.NodeGivenUp]:
 
 def spares_to_warm(state: JobState) -> list[ev.SpareWarming]:
     if (
-        not (state.resilient and state.membership.can_warm)
+        not (state.adapter.reentrant and state.membership.can_warm)
         or state.closing
         or state.phase == "placing"
     ):

@@ -6,7 +6,6 @@ from regrow.core import (
     diagnosis,
     disputes,
     fault_signs,
-    healing,
     leaving,
     pausing,
     placement,
@@ -69,7 +68,9 @@ def _while_running(state: JobState) -> ev.Event | None:
         return ev.ResizeCancelled(reason="the resize is called off, as the script is ending")
     done = len(generation.returned | generation.finished) == state.world_size
     if state.phase == "resuming":
-        blind = not (state.resilient or generation.reports_steps or state.progress.sees_steps)
+        blind = not (
+            state.adapter.reports_steps or generation.reports_steps or state.progress.sees_steps
+        )
         if done or (blind and len(generation.started_nodes) == len(state.members)):
             return ev.StepsFlowing(generation=generation.number, step=None)
     elif len(generation.finished) == state.world_size:
@@ -83,7 +84,7 @@ def _when_finished(state: JobState) -> ev.Event:
     """Success means that the result is stored."""
     if not (lost := unsaved(state)):
         return ev.JobEnded(outcome="succeeded", reason="every worker finished")
-    if not (state.resilient or state.generation.saved or state.closing or lost.stage):
+    if not (state.adapter.reentrant or state.generation.saved or state.closing or lost.stage):
         return ev.SaveRequested(reason=f"the script has ended, and step {lost.step} is in memory")
     return ev.JobEnded(outcome="failed", reason=f"every worker finished, but {explain_loss(state)}")
 
@@ -180,11 +181,7 @@ def _recovered(state: JobState, incident: Incident) -> ev.Recovered:
 def savers(state: JobState, held: Mapping[int, int]) -> list[int]:
     """Which ranks to ask, in turn, for the last checkpoint, given the step that each holds."""
     saved = state.progress.checkpoint.step if state.progress.checkpoint else 0
-    useful = [
-        rank
-        for rank, step in held.items()
-        if step > saved and healing.counts(step, state.progress.redo_step)
-    ]
+    useful = [rank for rank, step in held.items() if step > saved]
     return sorted(useful, key=lambda rank: (-held[rank], rank))
 
 

@@ -17,11 +17,11 @@ def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | 
             return None
     if isinstance(report, ev.WorkerFailed):
         # Scripts with their own loop are ended node by node, and the first cuts off the others.
-        expected = state.pausing and not state.resilient and fault_signs.is_victim(report)
+        expected = state.pausing and not state.adapter.reentrant and fault_signs.is_victim(report)
         expected |= report.how == "log_rule" and (state.pausing or state.closing)
         if expected or not diagnosis.is_news(state.generation.signs, report):
             return None
-    if isinstance(report, ev.WorkersStarted) and state.resilient:
+    if isinstance(report, ev.WorkersStarted) and state.adapter.reentrant:
         # A survivor's would add a line for each node to each incident.
         return None if tuple(report.pids) == state.nodes[node].worker_pids else report
     if isinstance(report, ev.WorkerFinished):

@@ -14,7 +14,12 @@ def beginning(
     """`fingerprints` are by step. `latest` may have been heard of since its generation ended."""
     generation = state.generation
     is_current = seen.generation == generation.number and not state.ended
-    if state.resilient or generation.reports_steps or generation.steps_began or not is_current:
+    if (
+        state.adapter.reports_steps
+        or generation.reports_steps
+        or generation.steps_began
+        or not is_current
+    ):
         return None
     known = max(state.progress.step, latest)
     step = _first_step(seen, fingerprints, generation.read_step, known)

@@ -47,7 +47,7 @@ def useful(state: JobState, spec: JobSpec, nodes: int) -> int:
     size = fit(spec, nodes)
     while (below := fit(spec, size - 1)) and (
         below * state.generation.procs_per_node
-        >= micro_batches(state, spec, size) * state.ranks_per_batch
+        >= micro_batches(state, spec, size) * state.layout.ranks_per_batch
     ):
         size = below
     return size
@@ -56,7 +56,7 @@ def useful(state: JobState, spec: JobSpec, nodes: int) -> int:
 def pinned(state: JobState, spec: JobSpec) -> int:
     """The only size at which the script has its batch, or 0."""
     size = state.elasticity.pinned_size if state.members else state.elasticity.previous_pinned_size
-    return size if size and size in sizes(spec) and not state.resilient else 0
+    return size if size and size in sizes(spec) and not state.adapter.owns_data_order else 0
 
 
 def why_pinned(state: JobState, spec: JobSpec) -> str | None:

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from regrow.core import leaving
+from regrow.core.adapters import RUN_STEPS
 from regrow.core.slurm_spec import SlurmSpec
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
@@ -108,7 +109,7 @@ def finding(node: str, job: SlurmJob, spec: JobSpec, now: float) -> Finding | No
         return Finding(node, "gone", why_over(job))
     if job.preempted:
         return Finding(node, "release", f"is preempted in Slurm job {job.id}", now, signalled=True)
-    wanted = leaving.lead_seconds(leaving.grace_seconds(JobState(resilient=True), spec))
+    wanted = leaving.lead_seconds(leaving.grace_seconds(JobState(adapter=RUN_STEPS), spec))
     lead = min(wanted, MOST_LEAD * job.span)
     if now < job.ends - 2 * lead:
         return None

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from regrow.core import events as ev
+from regrow.core.adapters import OWN_LOOP, AdapterTraits
+from regrow.core.parallel_layout import ParallelLayout
 
 # placing -> ready -> resuming -> training -> ended
 #    ^                    |          |
@@ -125,7 +127,6 @@ class ProgressState:
     sees_steps: bool = False  # the script keeps its own loop, and has made a step in this run
     own_steps: bool = False  # `step` is of such a script, so Regrow holds no state for it
     has_state: bool = False  # the workers of this run have had state to lose
-    redo_step: int | None = None  # a step that raised on some rank, so that no copy of it counts
     start_from: str | None = None
     checkpoint: ev.CheckpointSaved | None = None
     failed_save: ev.CheckpointFailed | None = None  # since that checkpoint
@@ -195,9 +196,8 @@ class JobState:
     generation: Generation = Generation()
     first_generation: int = 1  # of this run
 
-    resilient: bool = False  # the script uses the training API
-    sharded: bool = False
-    ranks_per_batch: int = 1
+    adapter: AdapterTraits = OWN_LOOP  # until a worker reaches a `@regrow.resilient` function
+    layout: ParallelLayout = field(default_factory=ParallelLayout)
 
     membership: MembershipState = MembershipState()
     progress: ProgressState = ProgressState()
@@ -241,7 +241,7 @@ class JobState:
     @property
     def is_finishing(self) -> bool:
         """Ranks with their own loop are told to exit for a resize, so one exit may not count."""
-        if self.pausing and not self.resilient:
+        if self.pausing and not self.adapter.reentrant:
             return self.generation.ran_out or len(self.generation.finished) == self.world_size
         return bool(self.generation.returned or self.generation.finished)
 
@@ -299,7 +299,7 @@ class JobState:
     def is_warm(self, node: Node) -> bool:
         # Where no worker can be loaded ahead, the agent's preloaded parent is as warm as it gets.
         nothing_to_load = self.progress.flowing_since is not None and not (
-            self.resilient and self.membership.can_warm
+            self.adapter.reentrant and self.membership.can_warm
         )
         return node.warmth == "loaded" or nothing_to_load
 
@@ -318,7 +318,7 @@ class JobState:
     def is_needed_as_donor(self, node: str) -> bool:
         """It may be the only one with some shards, until the next generation has read them."""
         return (
-            self.sharded
+            self.layout.sharded
             and not self.generation.saved
             and node in (*self.progress.donors, *self.members)
         )

@@ -24,6 +24,7 @@ from regrow.core import (
     survey,
 )
 from regrow.core import messages as msg
+from regrow.core.adapters import RUN_STEPS
 from regrow.core.cautions import cautions
 from regrow.core.errors import BadInput
 from regrow.core.fold import apply
@@ -326,7 +327,7 @@ class Controller:
             heartbeat_seconds=limits.heartbeat_timeout / _HEARTBEATS_PER_TIMEOUT,
             rejoin_seconds=limits.rejoin_timeout,
             orphan_seconds=limits.orphan_timeout,
-            grace_seconds=leaving.grace_seconds(replace(self.state, resilient=True), self.spec),
+            grace_seconds=leaving.grace_seconds(replace(self.state, adapter=RUN_STEPS), self.spec),
             secrets={name: self._claim.environment[name] for name in self.spec.secrets},
             env_secrets=list(self.spec.env_secrets),
             start_from=self.state.progress.start_from,

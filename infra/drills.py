@@ -60,7 +60,7 @@ def inject(folder: JobFolder, kind: str, node_id: str | None = None) -> str:
 
 
 def _in_a_step(folder: JobFolder, kind: str, node: NodeStatus) -> str:
-    if not fold(journal.Reader(folder.journal).read()).resilient:
+    if not fold(journal.Reader(folder.journal).read()).adapter.reports_steps:
         raise BadInput(
             f"{kind} acts inside step.backward, and the job {folder.name} has not reached a "
             "@regrow.resilient function. For a script with its own loop, try freeze-worker."

@@ -112,7 +112,7 @@ def assign(job: Controller) -> None:
 
 def clear_for_restart(job: Controller) -> None:
     """A script with its own loop starts anew, and no old worker may write beside the new ones."""
-    if not job.state.resilient:
+    if not job.state.adapter.reentrant:
         collect(job, call_members(job, msg.Halt(grace_seconds=RESTART_GRACE_SECONDS)))
 
 
@@ -123,9 +123,9 @@ def pause(job: Controller) -> None:
     if not state.pausing:
         return
     # A step takes as long as it takes. A node that cannot wait for its end is simply lost.
-    grace = math.inf if state.resilient else leaving.grace_seconds(state, job.spec)
+    grace = math.inf if state.adapter.reentrant else leaving.grace_seconds(state, job.spec)
     deadline = time.monotonic() + grace
-    if state.resilient:
+    if state.adapter.reentrant:
         replies = [
             job.call(node, msg.Pause(final=False, flush=state.nodes[node].warning is not None))
             for node in state.members
@@ -160,7 +160,7 @@ def pause(job: Controller) -> None:
 def _refuse_lossy_pause(job: Controller) -> None:
     def is_due(state: JobState) -> bool:
         is_pause = state.pausing and state.elasticity.resize and state.elasticity.resize.plan.pause
-        return bool(is_pause) and not state.resilient
+        return bool(is_pause) and not state.adapter.reentrant
 
     if not is_due(job.state):
         return
@@ -216,7 +216,7 @@ def _save(job: Controller, order: msg.Pause, wait: Callable[[Replies], list[msg.
 def _save_own_loop(job: Controller, *, last: bool) -> None:
     """Its last `regrow.storage_writer` save may be only in memory, on nodes that are going."""
     state = job.state
-    if not state.resilient and state.generation.number >= state.first_generation:
+    if not state.adapter.reentrant and state.generation.number >= state.first_generation:
         order = _save_order(job, 0, last=last)
         replies = [job.call(node, order) for node in state.live_members()[:1]]
         job.wait_for(
@@ -229,9 +229,8 @@ def _save_order(job: Controller, rank: int, *, last: bool) -> msg.Save:
     state = job.state
     return msg.Save(
         rank=rank,
-        redo_step=state.progress.redo_step,
         saved_step=state.progress.checkpoint.step if state.progress.checkpoint else 0,
-        own_loop=not state.resilient,
+        own_loop=not state.adapter.reentrant,
         last=last,
         patient=not _has_given_up(state),
         vaults=[job.vaults[node] for node in state.live_members() + state.live_donors()],
@@ -254,7 +253,7 @@ def save_and_halt(job: Controller) -> None:
         _save(job, msg.Pause(), lambda replies: _await(job, replies, deadline))
         if time.monotonic() > deadline:
             _note_overdue(job, patience)
-    if job.state.resilient:
+    if job.state.adapter.reentrant:
         patience = _EXIT_GRACE_SECONDS
     elif job.state.verdict:
         patience = RESTART_GRACE_SECONDS

@@ -49,7 +49,7 @@ class LinkProber:
                 store=store,
                 peers=peers,
                 gpus=min(state.generation.procs_per_node, state.membership.gpus_per_node or 1),
-                halt=node in state.members and not state.resilient,
+                halt=node in state.members and not state.adapter.reentrant,
             )
             self._replies[node] = self._call(node, order)
 

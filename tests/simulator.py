@@ -228,7 +228,7 @@ class World:
 
     def restore(self, number):
         held = [self.machines[node].held for node in self.state.members]
-        holders, reached = healing.holders(held, self.state.progress.redo_step), self.step
+        holders, reached = healing.holders(held), self.step
         self.step = held[holders[0]] if holders else self.checkpoint
         assert not holders or self.step == max(step for step in held if step is not None)
         assert self.step > 0 or not reached, "started over"

@@ -61,7 +61,7 @@ class Ladder:
         self.rank = self.board.rank
 
     def find_state(self, held: Snapshot | None, held_steps: Sequence[int | None]) -> Found:
-        if holders := healing.holders(held_steps, self.plan.restore.redo_step):
+        if holders := healing.holders(held_steps):
             return self._from_peers(held, holders)
         if self.plan.retraining.score_only:
             return Found(None, "new", "the script")
@@ -90,13 +90,11 @@ class Ladder:
                 copies = lines.copies_at(
                     plan.restore.vaults, plan.restore.donors, self.while_waiting
                 )
-                chosen = memory.newest_set(
-                    copies, plan.restore.redo_step, plan.restore.trusted_from
-                )
+                chosen = memory.newest_set(copies, plan.restore.trusted_from)
                 if not chosen:
                     return _InVaults(why_not="no worker held a whole step, nor did the snapshots")
                 step, saved = chosen[0].label.key.step, plan.checkpoint.latest_step
-                if step < saved and healing.counts(saved, plan.restore.redo_step):
+                if step < saved:
                     return _InVaults(why_not=f"the newest whole snapshot is of step {step}")
                 first = min(chosen, key=lambda one: one.label.rank)
                 head = pulling.manifest_of(lines, first).head
@@ -114,12 +112,12 @@ class Ladder:
                 )
             return self._found(offer, tried)
         damaged: list[tuple[layout.Offer, str]] = []
-        for offer in [] if plan.restore.redo_step == 1 else self._offers():
+        for offer in self._offers():
             if not (tried := self._try(offer)).damage:
                 self._set_aside(damaged, offer.step)
                 return self._found(offer, tried)
             damaged.append((offer, tried.damage))
-        if damaged or (plan.restore.recorded_step and plan.restore.redo_step != 1):
+        if damaged or plan.restore.recorded_step:
             raise StateLost(_explain_loss(plan, damaged))
         return Found(None, "new", "the script")
 
@@ -135,7 +133,7 @@ class Ladder:
         if self.plan.checkpoint.upload_to:
             in_s3 = self.tiers.in_s3(patient=not offers) if self.rank == 0 else []
             offers += self._gather(in_s3)
-        return layout.in_order(offers, self.plan.run_id, self.plan.restore.redo_step)
+        return layout.in_order(offers, self.plan.run_id)
 
     def _gather(self, own: list[layout.Offer]) -> list[layout.Offer]:
         told = self.board.from_all(_Offers(offers=own).model_dump_json())

@@ -139,9 +139,7 @@ def newest_in_vaults(plan: GenerationPlan, order: Save) -> Scattered | None:
     """Between generations, when no process group can be counted on."""
     vaults = order.vaults or plan.restore.vaults
     with Lines(plan.restore.vault_key) as lines:
-        chosen = memory.newest_set(
-            lines.copies_at([], vaults), order.redo_step, plan.restore.trusted_from
-        )
+        chosen = memory.newest_set(lines.copies_at([], vaults), plan.restore.trusted_from)
     if not chosen or chosen[0].label.key.step <= order.saved_step:
         return None
     scattered = Scattered(chosen[0].label.key, plan.restore.vault_key, vaults)

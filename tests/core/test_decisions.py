@@ -204,10 +204,9 @@ def test_a_node_that_would_round_differently_is_not_admitted(training):
     assert narrate(verdict) == "new runs AVX2 where the job has run AVX512"
 
 
-def test_survivors_one_step_apart_heal_from_the_newest_unless_it_raised():
-    assert healing.holders([7, 8, None, 8], None) == [1, 3]
-    assert healing.holders([7, 8, None, 8], 8) == [0]
-    assert healing.holders([None, 8], 8) == []
+def test_survivors_one_step_apart_heal_from_the_newest():
+    assert healing.holders([7, 8, None, 8]) == [1, 3]
+    assert healing.holders([None, None]) == []
 
 
 @given(st.lists(st.booleans(), min_size=1).filter(any))

@@ -7,6 +7,7 @@ import pytest
 
 from regrow.core import events as ev
 from regrow.core import recovery, scaling, survey
+from regrow.core.adapters import OWN_LOOP
 from regrow.core.elastic_spec import ElasticSpec
 from regrow.core.spec import JobSpec
 from simulator import World
@@ -189,7 +190,7 @@ def test_a_node_that_comes_back_holds_no_state():
 @pytest.mark.parametrize("guarded", [True, False])
 def test_a_resize_is_called_off_for_a_rank_that_has_finished_by_itself(guarded):
     world = Pool(2)
-    world.state = replace(world.state, resilient=False)
+    world.state = replace(world.state, adapter=OWN_LOOP)
     world.record(ev.ResizePlanned(nodes=1, reason=""))
     world.record(ev.WorkerFinished(generation=1, rank=1, guarded=guarded))
     decision = recovery.decide(world.state, world.spec, world.now)

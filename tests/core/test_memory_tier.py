@@ -16,6 +16,7 @@ from regrow.core.boxes import Box
 from regrow.core.fold import apply
 from regrow.core.memory import Copy, Label, Progress, SetKey
 from regrow.core.messages import Vault
+from regrow.core.parallel_layout import ParallelLayout
 from regrow.core.spec import CheckpointSpec
 from regrow.core.units import Interval
 from simulator import World
@@ -55,17 +56,16 @@ def test_any_sharding_is_made_up_from_any_other_and_no_element_is_read_twice(bef
 def test_a_set_counts_only_when_every_part_of_it_is_there():
     old = [copy("a", (1, 4), 0), copy("a", (1, 4), 1)]
     half = [copy("a", (1, 6), 0), copy("b", (1, 6), 0)]
-    assert memory.newest_set(old + half, None, 0) == old
-    assert memory.newest_set(half, None, 0) == []
-    assert memory.newest_set([copy("a", (1, 6), 0), copy("b", (2, 6), 1)], None, 0) == []
+    assert memory.newest_set(old + half, 0) == old
+    assert memory.newest_set(half, 0) == []
+    assert memory.newest_set([copy("a", (1, 6), 0), copy("b", (2, 6), 1)], 0) == []
 
 
 def test_a_set_of_an_undone_or_unfinished_step_is_not_used():
     keys = [(1, 9), (2, 4), (2, 5), (2, 6, True)]
     copies = [copy("a", key, 0, parts=1) for key in keys]
-    assert memory.newest_set(copies, None, 0)[0].label.key == SetKey(2, 5)
-    assert memory.newest_set(copies, 5, 0)[0].label.key == SetKey(2, 4)
-    assert memory.newest_set(copies, 4, 2) == []
+    assert memory.newest_set(copies, 0)[0].label.key == SetKey(2, 5)
+    assert memory.newest_set(copies[:1] + copies[3:], 2) == []
 
 
 def test_a_rank_reads_its_own_node_first_and_else_from_several():
@@ -126,7 +126,7 @@ def offer(rank, step, generation=1, run="run"):
 
 def test_other_nodes_disks_count_but_not_for_another_run_or_an_undone_step():
     def best(*offers):
-        return [(one.rank, one.step) for one in checkpoint.in_order(offers, "run", None)]
+        return [(one.rank, one.step) for one in checkpoint.in_order(offers, "run")]
 
     assert best(offer(0, 4), offer(1, 4), offer(1, 8)) == [(1, 8), (0, 4)]
     assert best(offer(0, 4), offer(1, 8, run="earlier")) == [(0, 4)]
@@ -194,4 +194,7 @@ def test_under_tensor_parallelism_a_micro_batch_has_work_for_several_ranks():
     world = World(0, 1, 0, elastic={"min_nodes": 1, "max_nodes": 16})
     state = replace(world.state, elasticity=replace(world.state.elasticity, batch=(4, 1)))
     assert scaling.useful(state, world.spec, 16) == 4
-    assert scaling.useful(replace(state, ranks_per_batch=2), world.spec, 16) == 8
+    assert (
+        scaling.useful(replace(state, layout=ParallelLayout(ranks_per_batch=2)), world.spec, 16)
+        == 8
+    )

@@ -6,6 +6,7 @@ import pytest
 
 from regrow.core import diagnosis, grading, hangs, nccl, nccl_links, tree
 from regrow.core import events as ev
+from regrow.core.adapters import OWN_LOOP
 from regrow.core.fold import apply, fold
 from regrow.core.spec import JobSpec
 from regrow.core.vitals import Pulse, RankVitals
@@ -201,7 +202,7 @@ def test_nodes_are_not_given_up_one_after_another_with_no_step_between():
     for age, found in [(60, ["links_probed"]), (7200, [0])]:  # a script that reports no steps
         own_loop = replace(
             state,
-            resilient=False,
+            adapter=OWN_LOOP,
             health=replace(state.health, eviction_history=((-age, "partition"),) * 2),
         )
         assert probed(own_loop, broken=[0]) == found

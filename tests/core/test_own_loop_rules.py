@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from harness import ROOT
 from regrow.core import batches, hangs, placement, resuming, scaling, stacks
 from regrow.core import events as ev
+from regrow.core.adapters import OWN_LOOP, RUN_STEPS
 from regrow.core.fold import apply, fold
 from regrow.core.messages import StepsSeen
 from regrow.core.spec import JobSpec
@@ -29,7 +30,7 @@ def state():
     journal = World(0, 2, 0).run(0, 0).journal
     api = fold(journal[: [event.kind for event in journal].index("worker_returned")])
     generation = replace(api.generation, reports_steps=False, restored=None)
-    return replace(api, resilient=False, generation=generation, step=0, checkpoint=None)
+    return replace(api, adapter=OWN_LOOP, generation=generation, step=0, checkpoint=None)
 
 
 def rank(number, seconds, since_own_code=None, idle=None, **pulse):
@@ -38,7 +39,7 @@ def rank(number, seconds, since_own_code=None, idle=None, **pulse):
     return RankVitals(rank=number, pulse=pulse, since_own_code=since_own_code, **times)
 
 
-@pytest.mark.parametrize("resilient", [False, True])
+@pytest.mark.parametrize("adapter", [OWN_LOOP, RUN_STEPS])
 @pytest.mark.parametrize(
     ("seconds", "since_own_code", "timeout", "hung"),
     [
@@ -50,10 +51,10 @@ def rank(number, seconds, since_own_code=None, idle=None, **pulse):
         (21, 0, 20, True),
     ],
 )
-def test_own_code_gets_five_minutes(state, resilient, seconds, since_own_code, timeout, hung):
+def test_own_code_gets_five_minutes(state, adapter, seconds, since_own_code, timeout, hung):
     spec = JobSpec(name="job", command=["t.py"], health={"hang_timeout": timeout})
     ranks = [rank(0, seconds, since_own_code), rank(1, seconds, waiting=True)]
-    assert bool(hangs.judge(replace(state, resilient=resilient), spec, ranks, 0.1)) == hung
+    assert bool(hangs.judge(replace(state, adapter=adapter), spec, ranks, 0.1)) == hung
 
 
 def test_a_pause_is_dated_by_its_last_sighting():

@@ -8,6 +8,7 @@ import pytest
 from harness import ROOT, read_lines
 from regrow.core import blame, classify, gpus
 from regrow.core import events as ev
+from regrow.core.adapters import OWN_LOOP
 from regrow.core.errors import BadInput
 from regrow.core.health_spec import HealthSpec
 from simulator import World
@@ -203,7 +204,7 @@ def test_a_job_that_reports_no_steps_keeps_no_gpu_that_is_dead_for_certain(world
         ev.SignalSeen(cause="xid_79", **facts),
     )
     assert blame.judge(state, seen).kind == "notice"
-    assert blame.judge(replace(state, resilient=False), seen).kind == "node_lost"
+    assert blame.judge(replace(state, adapter=OWN_LOOP), seen).kind == "node_lost"
 
 
 def test_a_node_is_rebooted_once_and_replaced_when_the_error_comes_back(world):

@@ -7,6 +7,7 @@ import pytest
 
 from regrow.core import disputes, hangs, partitions, pool, stragglers
 from regrow.core import events as ev
+from regrow.core.adapters import OWN_LOOP
 from regrow.core.cautions import cautions
 from regrow.core.fold import apply, fold
 from regrow.core.spec import JobSpec
@@ -65,7 +66,7 @@ def test_a_script_with_its_own_loop_is_timed_by_its_collectives(state, gap, hang
         tracker.hear(Pulse(progress=turn, looping=True), 60 + turn * gap)
     tracker.hear(Pulse(progress=9, looping=True), 600)  # and one evaluation
     ranks = stalled(11, gap=tracker.vitals(0, 600).gap)
-    assert bool(hangs.judge(replace(state, resilient=False), SPEC, ranks, 0)) == hangs_by_now
+    assert bool(hangs.judge(replace(state, adapter=OWN_LOOP), SPEC, ranks, 0)) == hangs_by_now
 
 
 @pytest.mark.parametrize(

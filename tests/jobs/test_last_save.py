@@ -10,6 +10,7 @@ import unattended
 from harness import ENDLESS, assert_same, undisturbed, wait_for
 from regrow.core import events as ev
 from regrow.core import recovery
+from regrow.core.adapters import RUN_STEPS
 from regrow.core.fold import apply
 from regrow.core.sharing.records import SUSPENDED
 from regrow.core.spec import JobSpec
@@ -179,7 +180,7 @@ def saved(step):
 
 
 def after(*events):
-    state = JobState(phase="training", members=("a",), resilient=True)
+    state = JobState(phase="training", members=("a",), adapter=RUN_STEPS)
     for event in events:
         state = apply(state, event)
     return state

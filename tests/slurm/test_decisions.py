@@ -7,6 +7,7 @@ import pytest
 from harness import ROOT
 from regrow.core import events as ev
 from regrow.core import slurm, survey
+from regrow.core.adapters import RUN_STEPS
 from regrow.core.errors import BadInput
 from regrow.core.slurm import SlurmJob
 from regrow.core.state import JobState
@@ -115,7 +116,7 @@ def test_a_node_that_may_still_be_saving_is_not_gone(load, fields, verdict):
 
 @pytest.mark.parametrize(("limit", "lead"), [(DAY, 660), (600, 150)])
 def test_most_of_a_short_allocation_is_for_training(load, limit, lead):
-    state, end = JobState(resilient=True), slurm.capacity_end(running(limit))
+    state, end = JobState(adapter=RUN_STEPS), slurm.capacity_end(running(limit))
     assert not survey.stop_before(state, load(), end, limit - lead - 1)
     assert survey.stop_before(state, load(), end, limit - lead)
 
