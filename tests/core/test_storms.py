@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from storms.reign import simulated
+from storms.stand_ins import simulated
 from storms.world import NODE_FAULTS, World
 
 _POINTS = (
@@ -28,35 +28,31 @@ EVERY_FAULT = {
 _CHUNK = 500
 
 
-@pytest.fixture(autouse=True)
-def _stand_ins():
-    with simulated():
-        yield
-
-
-def weather(seeds):
+def run_seeds(seeds):
     fired = Counter()
-    for seed in seeds:
-        try:
-            fired += World(seed).run().fired
-        except Exception as error:
-            error.add_note(f"Seed {seed}. See it with: PYTHONPATH=tests python -m storms {seed}")
-            raise
+    with simulated() as uses:
+        for seed in seeds:
+            try:
+                fired += World(seed).run().fired
+            except Exception as error:
+                error.add_note(f"To see it: PYTHONPATH=tests python -m storms {seed}")
+                raise
     assert not EVERY_FAULT - fired.keys()
+    assert not [name for name, count in uses.items() if not count], "a stand-in was never used"
 
 
 def test_the_invariants_hold_and_the_job_finishes():
-    weather(range(300))
+    run_seeds(range(300))
 
 
 @pytest.mark.soak
 @pytest.mark.parametrize("first", range(0, 10_000, _CHUNK))
 def test_so_they_do_for_ten_thousand_seeds(first):
-    weather(range(first, first + _CHUNK))
+    run_seeds(range(first, first + _CHUNK))
 
 
 _TELL = """
-from storms.reign import simulated
+from storms.stand_ins import simulated
 from storms.world import World
 
 with simulated():

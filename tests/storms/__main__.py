@@ -3,7 +3,7 @@
 import sys
 
 from regrow.core import events as ev
-from storms.reign import simulated
+from storms.stand_ins import simulated
 from storms.world import World
 
 

@@ -39,7 +39,7 @@ class Process:
         self._threads, self._overdue = [], []
 
     def spawn(self, work, *args):
-        self._threads.append(thread := _Thread(self, work, args))
+        self._threads.append(thread := SimulatedThread(self, work, args))
         self.clock.within(0.01, self.resume, thread, 0)
         return thread
 
@@ -82,10 +82,12 @@ class Process:
             thread.throw()
 
 
-class _Thread(greenlet):
+class SimulatedThread(greenlet):
     def __init__(self, process, work, args):
         scheduler = getcurrent()
-        super().__init__(parent=scheduler.parent if isinstance(scheduler, _Thread) else scheduler)
+        super().__init__(
+            parent=scheduler.parent if isinstance(scheduler, SimulatedThread) else scheduler
+        )
         self.process, self.clock, self.turn = process, process.clock, 0
         self.done, self._work, self._args = Event(), work, args
 
