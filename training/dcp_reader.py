@@ -1,8 +1,9 @@
 """`regrow.storage_reader`."""
 
 import io
+import operator
 import os
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -14,9 +15,11 @@ from regrow.core import checkpoint as layout
 from regrow.core import memory
 from regrow.core.boxes import Box
 from regrow.core.errors import BadInput
-from regrow.training import pulling, scribe, unpickling
+from regrow.training import scribe, unpickling
+from regrow.training.chunk_reads import ChunkRead, plan_reads
 from regrow.training.host import outputs_alone
 from regrow.training.own_loop import this_worker
+from regrow.training.pulling import SnapshotReader
 from regrow.training.starts import InMemory, OnDisk, Start, reading, vault_of
 from regrow.training.stored import Stored
 from regrow.training.vaults import Lines
@@ -35,39 +38,36 @@ def storage_reader() -> dcp.StorageReader | None:
     return unpickling.FolderReader(newest) if newest else None
 
 
-class _Entries(Protocol):
-    def metadata(self) -> Metadata: ...
-
-    def blob(self, index: MetadataIndex) -> bytes | bytearray: ...
-
-    def piece(self, index: MetadataIndex) -> torch.Tensor: ...
-
-
 class _InVaults:
     def __init__(self, start: InMemory, lines: Lines) -> None:
-        plan, self._lines = start.plan, lines
+        plan = start.plan
         node, world_size = (
             vault_of(plan, start.rank).node,
             plan.rendezvous.nodes * plan.rendezvous.procs_per_node,
         )
         nearest = [some[0] for some in memory.sources(start.copies, node, start.rank, world_size)]
         self._parts = scribe.divide(lines, nearest)
-        self._owners = {
-            scribe.index_of(part.manifest, path): part
-            for part in self._parts
-            for path in part.paths
-        }
+        self._readers: dict[str, dict[Box, SnapshotReader]] = {}  # by path and chunk
+        for part in self._parts:
+            reader = SnapshotReader(lines, part.copies[0], part.manifest)
+            for path in part.paths:
+                self._readers.setdefault(path, {})[part.manifest.pieces[path].box] = reader
 
     def metadata(self) -> Metadata:
         return scribe.metadata_of(self._parts)
 
-    def blob(self, index: MetadataIndex) -> bytes:
-        return self.piece(index).numpy().tobytes()
+    def chunks(self, path: str) -> list[Box]:
+        return list(self._readers[path])
 
-    def piece(self, index: MetadataIndex) -> torch.Tensor:
-        [copy], manifest = self._owners[index].copies, self._owners[index].manifest
-        with self._lines.borrowed(copy.vault) as line:
-            return pulling.read_piece(line, copy, manifest, index.fqn)
+    def read(self, reads: list[ChunkRead]) -> None:
+        for read in reads:
+            self._readers[read.path][read.saved].read([read])
+
+    def blob(self, index: MetadataIndex) -> bytes:
+        [saved] = self.chunks(index.fqn)
+        data = torch.empty(saved.sizes, dtype=torch.uint8)
+        self.read([ChunkRead(index.fqn, saved, saved, data)])
+        return data.numpy().tobytes()
 
 
 class _TieredReader(dcp.StorageReader):
@@ -106,9 +106,13 @@ class _TieredReader(dcp.StorageReader):
                 if item.type == LoadItemType.BYTE_IO:
                     loader.load_bytes(item, io.BytesIO(entries.blob(item.storage_index)))
                 elif item.lengths.numel():
-                    piece, target = entries.piece(item.storage_index), planner.resolve_tensor(item)
-                    wanted = Box(tuple(item.storage_offsets), tuple(item.lengths))
-                    target.detach().copy_(piece[wanted.within(Box.whole(piece.shape))])
+                    index, target = item.storage_index, planner.resolve_tensor(item)
+                    offsets = map(operator.add, index.offset or (), item.storage_offsets)
+                    wanted = {
+                        index.fqn: (Box(tuple(offsets), tuple(item.lengths)), target.detach())
+                    }
+                    for _, reads in plan_reads([entries], wanted, "the save does not have all of"):
+                        entries.read(reads)
                     planner.commit_tensor(item, target)
         future: Future[None] = Future()
         future.set_result(None)
@@ -118,7 +122,7 @@ class _TieredReader(dcp.StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
 
-    def _entries(self, lines: Lines) -> _Entries:
+    def _entries(self, lines: Lines) -> _InVaults | Stored:
         start = self._start
         if isinstance(start, InMemory):
             return _InVaults(start, lines)

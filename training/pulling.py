@@ -1,7 +1,6 @@
-"""Reads the parts of a snapshot that a rank wants from the vaults, from several at once."""
+"""Reads the chunks that a rank wants from in-memory snapshots, from several nodes at once."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -9,29 +8,83 @@ from regrow.core import boxes, healing
 from regrow.core import vault_messages as vm
 from regrow.core.boxes import Box
 from regrow.core.memory import Copy
+from regrow.training.chunk_reads import ChunkRead, plan_reads
 from regrow.training.encoding import dtype_named
-from regrow.training.manifest import Manifest, Piece
+from regrow.training.manifest import Manifest
 from regrow.training.snapshot import Targets
-from regrow.training.vaults import Line, Lines, side_by_side
+from regrow.training.threads import map_in_threads
+from regrow.training.vaults import Line, Lines
 
 
-class _Read(NamedTuple):
-    piece: Piece
-    dtype: torch.dtype
-    overlap: Box
-    into: torch.Tensor  # as large as the overlap
+class SnapshotReader:
+    """A `ChunkSource` for one copy of a rank's snapshot. `alternates` hold the same part."""
 
-    @property
-    def rows(self) -> Box:
-        return self.overlap.rows_of(self.piece.box)
+    def __init__(
+        self, lines: Lines, copy: Copy, manifest: Manifest, alternates: Sequence[Copy] = ()
+    ) -> None:
+        self._lines = lines
+        self._copy = copy
+        self._manifest = manifest
+        self._alternates = alternates
 
-    @property
-    def span(self) -> tuple[int, int]:
-        skipped, width = self.rows.start_in(self.piece.box), self.dtype.itemsize
-        return self.piece.start + skipped * width, self.rows.volume * width
+    def chunks(self, path: str) -> list[Box]:
+        piece = self._manifest.pieces.get(path)
+        return [piece.box] if piece else []
+
+    def read(self, reads: list[ChunkRead]) -> None:
+        with self._lines.borrowed(self._copy.vault) as line:
+            self._receive(line, reads)
+
+    def read_entry(self, line: Line, path: str) -> torch.Tensor:
+        """Returns all that this snapshot has of one tensor."""
+        [saved] = self.chunks(path)
+        tensor = torch.empty(saved.sizes, dtype=self._dtype(path))
+        if tensor.numel():
+            self._receive(line, [ChunkRead(path, saved, saved, tensor)])
+        return tensor
+
+    def spread(self, reads: list[ChunkRead]) -> Iterator[tuple["SnapshotReader", list[ChunkRead]]]:
+        """Divides the reads among as many copies as their size is worth."""
+        by_path, own = {read.path: read for read in reads}, self._manifest
+        sizes = {read.path: self._span(read)[1] for read in reads}
+        worth = sum(sizes.values()) // healing.LEAST_BYTES_A_SENDER
+        readers = [self]
+        for copy in self._alternates[: max(worth - 1, 0)]:
+            other = manifest_of(self._lines, copy)
+            if (other.pieces, other.head.tensors) == (own.pieces, own.head.tensors):
+                readers.append(SnapshotReader(self._lines, copy, other))
+        if worth and len(readers) == 1:
+            # A second connection keeps the link busy while the first waits for new pages.
+            readers.append(self)
+        for reader, paths in zip(readers, boxes.deal(sizes, len(readers)), strict=True):
+            if paths:
+                yield reader, [by_path[path] for path in paths]
+
+    @torch.no_grad()
+    def _receive(self, line: Line, reads: list[ChunkRead]) -> None:
+        """The bytes go straight into the target wherever its layout allows."""
+        line.ask(vm.Read(id=self._copy.id, spans=[self._span(read) for read in reads]))
+        for path, saved, overlap, into in reads:
+            rows, dtype = overlap.rows_of(saved), self._dtype(path)
+            is_plain = type(into) is torch.Tensor and into.is_cpu and into.is_contiguous()
+            if is_plain and into.dtype == dtype and rows == overlap:
+                line.read_into(into)
+            else:
+                line.read_into(arrived := torch.empty(rows.sizes, dtype=dtype))
+                into.copy_(arrived[overlap.within(rows)])
+
+    def _span(self, read: ChunkRead) -> tuple[int, int]:
+        """The start and length, in the snapshot's buffer, of the rows that hold the overlap."""
+        rows, width = read.overlap.rows_of(read.saved), self._dtype(read.path).itemsize
+        start = self._manifest.pieces[read.path].start + rows.start_in(read.saved) * width
+        return start, rows.volume * width
+
+    def _dtype(self, path: str) -> torch.dtype:
+        return dtype_named(self._manifest.head.tensors[path][0])
 
 
 def manifest_of(lines: Lines, copy: Copy) -> Manifest:
+    """Fetches the manifest of one copy from its snapshot store."""
     return Manifest.model_validate_json(lines.ask(copy.vault, vm.Describe(id=copy.id)).manifest)
 
 
@@ -41,62 +94,14 @@ def pull(
     targets: Targets,
     while_waiting: Callable[[], None],
 ) -> None:
-    """`sources` has the copies of each part. Only as many parts are looked at as are needed."""
-    [jobs] = side_by_side(lambda _: list(_plan(lines, sources, targets)), [None], while_waiting)
+    """Fills `targets` from `sources`, which has the copies of each part, the likeliest first."""
 
-    def fetch(job: tuple[Copy, list[_Read]]) -> None:
-        with lines.borrowed(job[0].vault) as line:
-            _fetch(line, *job)
+    def plan(_: None) -> list[tuple[SnapshotReader, list[ChunkRead]]]:
+        # What the script has not listed may be in one rank's copy alone.
+        groups = [*sources, *([one] for some in sources for one in some[1:])]
+        readers = (SnapshotReader(lines, a, manifest_of(lines, a), rest) for a, *rest in groups)
+        planned = plan_reads(readers, targets, "no snapshot has all of")
+        return [job for reader, reads in planned for job in reader.spread(reads)]
 
-    side_by_side(fetch, jobs, while_waiting)
-
-
-def read_piece(line: Line, copy: Copy, manifest: Manifest, path: str) -> torch.Tensor:
-    piece, dtype = manifest.pieces[path], dtype_named(manifest.head.tensors[path][0])
-    tensor = torch.empty(piece.box.sizes, dtype=dtype)
-    if tensor.numel():
-        _fetch(line, copy, [_Read(piece, dtype, piece.box, tensor)])
-    return tensor
-
-
-def _plan(
-    lines: Lines, sources: Sequence[Sequence[Copy]], targets: Targets
-) -> Iterator[tuple[Copy, list[_Read]]]:
-    coverage = boxes.Coverage({path: box for path, (box, _) in targets.items()})
-    # What the script has not listed may be in one rank's copy alone.
-    for copies in [*sources, *([one] for some in sources for one in some[1:])]:
-        if not coverage.missing:
-            return
-        first, reads = manifest_of(lines, copies[0]), {}
-        for path, piece in first.pieces.items():
-            if overlap := coverage.take(path, piece.box):
-                box, tensor = targets[path]
-                dtype = dtype_named(first.head.tensors[path][0])
-                reads[path] = _Read(piece, dtype, overlap, tensor[overlap.within(box)])
-        sizes = {path: read.span[1] for path, read in reads.items()}
-        others = copies[1 : max(sum(sizes.values()) // healing.LEAST_BYTES_A_SENDER, 1)]
-        alike = [copies[0], *(one for one in others if _is_alike(manifest_of(lines, one), first))]
-        # A second connection keeps the link busy while the first waits for new pages.
-        alike *= 2 if len(alike) == 1 and sum(sizes.values()) >= healing.LEAST_BYTES_A_SENDER else 1
-        for copy, paths in zip(alike, boxes.deal(sizes, len(alike)), strict=True):
-            if paths:
-                yield copy, [reads[path] for path in paths]
-    if coverage.missing:
-        raise LookupError(f"no snapshot has all of `{min(coverage.missing)}`")
-
-
-def _is_alike(one: Manifest, other: Manifest) -> bool:
-    return (one.pieces, one.head.tensors) == (other.pieces, other.head.tensors)
-
-
-@torch.no_grad()
-def _fetch(line: Line, copy: Copy, reads: list[_Read]) -> None:
-    line.ask(vm.Read(id=copy.id, spans=[read.span for read in reads]))
-    for read in reads:
-        into, rows = read.into, read.rows
-        fits = into.is_cpu and into.is_contiguous() and into.dtype == read.dtype
-        if fits and rows == read.overlap:
-            line.read_into(into)
-        else:
-            line.read_into(arrived := torch.empty(rows.sizes, dtype=read.dtype))
-            into.copy_(arrived[read.overlap.within(rows)])
+    [jobs] = map_in_threads(plan, [None], while_waiting)
+    map_in_threads(lambda job: job[0].read(job[1]), jobs, while_waiting)

@@ -20,6 +20,7 @@ from botocore import exceptions
 from regrow.core.errors import BadInput
 from regrow.core.messages import CACHE_VARIABLE
 from regrow.training import cache
+from regrow.training.files import atomic_write
 
 T = TypeVar("T")
 
@@ -103,15 +104,8 @@ def _keep(place: Path, data: bytes) -> None:
     disk = shutil.disk_usage(place.parent)
     if disk.free < disk.total * _FREE_SHARE:
         return
-    draft = place.with_name(f".{place.name}-{os.getpid()}")
-    try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fdatasync(file.fileno())
-        draft.replace(place)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_write(place, place.with_name(f".{place.name}-{os.getpid()}")) as draft:
+        draft.write_bytes(data)
 
 
 def _split(url: str) -> tuple[str, str]:

@@ -11,7 +11,8 @@ from regrow.core.memory import Copy, SetKey
 from regrow.core.messages import GenerationPlan, Save, Vault
 from regrow.training import frozen, pulling, scribe
 from regrow.training.snapshot import Head, Targets
-from regrow.training.vaults import Lines, side_by_side
+from regrow.training.threads import map_in_threads
+from regrow.training.vaults import Lines
 
 _POLL_SECONDS = 0.02
 # A rank may be busy in the script's own code between its update and the end of the step.
@@ -59,7 +60,7 @@ class Scattered:
                 self.lines.to(vault).ask(vm.Hold(key=self.key))
 
         try:
-            side_by_side(hold_at, self.vaults, while_waiting)
+            map_in_threads(hold_at, self.vaults, while_waiting)
         except BaseException:
             self.close()
             raise
@@ -80,8 +81,8 @@ class Scattered:
         """Returns the checksum of each file but the metadata."""
         parts = scribe.split(self._gathered(), frozen.paths_in(self.head, self.weights))
         draft.mkdir()
-        found = side_by_side(lambda part: self._delegate(part, draft), parts)
-        files = side_by_side(
+        found = map_in_threads(lambda part: self._delegate(part, draft), parts)
+        files = map_in_threads(
             lambda pair: pair[1] or self._write_here(pair[0], draft),
             zip(parts, found, strict=True),
             threads=_OWN_THREADS,

@@ -20,8 +20,9 @@ from regrow.core.model import Model
 from regrow.training import frozen, numbers
 from regrow.training.encoding import as_bytes, dtype_named
 from regrow.training.manifest import Manifest
-from regrow.training.pulling import manifest_of, read_piece
-from regrow.training.vaults import Lines, side_by_side
+from regrow.training.pulling import SnapshotReader, manifest_of
+from regrow.training.threads import map_in_threads
+from regrow.training.vaults import Lines
 
 
 class Written(Model):
@@ -56,7 +57,7 @@ def divide(lines: Lines, copies: Sequence[Copy]) -> list[Part]:
     by_part: dict[int, list[Copy]] = {}
     for copy in sorted(copies, key=lambda one: (one.label.part, one.label.rank)):
         by_part.setdefault(copy.label.part, []).append(copy)
-    manifests = side_by_side(lambda some: manifest_of(lines, some[0]), by_part.values())
+    manifests = map_in_threads(lambda some: manifest_of(lines, some[0]), by_part.values())
     shapes = {path: shape for one in manifests for path, (_, shape) in one.head.tensors.items()}
     coverage = boxes.Coverage({path: Box.whole(shape) for path, shape in shapes.items()})
     empty, parts = shapes.keys() - coverage.missing.keys(), []
@@ -81,11 +82,11 @@ def split(parts: Sequence[Part], apart: Collection[str]) -> list[Part]:
 
 def write_part(lines: Lines, order: vm.WritePart) -> Written:
     manifest, spans = manifest_of(lines, order.source), {}
-    weights: Collection[str] = set(order.weights)
+    reader, weights = SnapshotReader(lines, order.source, manifest), set(order.weights)
     with lines.borrowed(order.source.vault) as line, Path(order.folder, order.name).open("wb") as f:
         hashing = _Hashing(f)
         for path in order.paths:
-            tensor, start = read_piece(line, order.source, manifest, path), f.tell()
+            tensor, start = reader.read_entry(line, path), f.tell()
             if weights and numbers.spoiled({path: tensor}, weights):
                 return Written(spoiled=path)
             if path in manifest.blobs:

@@ -1,8 +1,6 @@
 """Checkpoints on disk: DCP files with checksums, in a folder that appears whole or not at all."""
 
 import contextlib
-import hashlib
-import os
 import re
 import shutil
 import time
@@ -21,9 +19,10 @@ from regrow.core.messages import GenerationPlan
 from regrow.core.spec import CheckpointSpec
 from regrow.training import frozen, unpickling
 from regrow.training.encoding import Tensors
+from regrow.training.files import atomic_write, fsync, sha256_of, write_synced
 from regrow.training.scattered import Scattered
 from regrow.training.snapshot import Head, Snapshot
-from regrow.training.vaults import side_by_side
+from regrow.training.threads import map_in_threads
 
 _PARTIAL = ".partial-"
 _HASHING_THREADS = 8
@@ -73,9 +72,8 @@ class Store:
         if seen.is_after(own):
             raise layout.Fenced(seen)
         if own.is_after(seen):
-            draft = self._partial()
-            _write(draft, own.model_dump_json())
-            draft.replace(path)
+            with atomic_write(path, self._partial()) as draft:
+                draft.write_text(own.model_dump_json(), encoding="utf-8")
 
     def save(self, snapshot: Contents, writer: Callable[[], layout.Fence]) -> Path:
         """`writer` is asked again at the commit, as a write can outlast its generation."""
@@ -91,7 +89,7 @@ class Store:
             if target.exists():
                 self.set_aside(target)
             draft.rename(target)
-            _sync(self.root)
+            fsync(self.root)
         finally:
             _remove(draft)
         self._prune(snapshot.step)
@@ -120,8 +118,8 @@ class Store:
             known, head, tensors = {}, snapshot.described(), _nested(snapshot.tensors)
             files = frozen.SplittingWriter(draft, frozen.paths_in(head, self.weights))
             _call_dcp(lambda: dcp.save(tensors, storage_writer=files, no_dist=True))
-        _write(draft / layout.HEAD, head.model_dump_json(exclude={"logged"}))
-        others = {path.name: _sha256(path) for path in draft.iterdir() if path.name not in known}
+        write_synced(draft / layout.HEAD, head.model_dump_json(exclude={"logged"}))
+        others = {path.name: sha256_of(path) for path in draft.iterdir() if path.name not in known}
         marker = layout.Marker(
             job=self._job,
             run_id=self._run_id,
@@ -132,8 +130,8 @@ class Store:
             sha256=dict(sorted((known | others).items())),
         )
         self._share_frozen(draft, marker)
-        _write(draft / layout.MARKER, marker.model_dump_json(indent=2))
-        _sync(draft)
+        write_synced(draft / layout.MARKER, marker.model_dump_json(indent=2))
+        fsync(draft)
 
     def _share_frozen(self, draft: Path, marker: layout.Marker) -> None:
         """The earlier file is read again, so that damage to it spreads to no new checkpoint."""
@@ -143,11 +141,11 @@ class Store:
 
         def share(name: str) -> None:
             with contextlib.suppress(OSError):  # it has no such file, or links are not supported
-                if _sha256(earlier / name) == marker.sha256[name]:
+                if sha256_of(earlier / name) == marker.sha256[name]:
                     (link := draft / f"{name}.link").hardlink_to(earlier / name)
                     link.replace(draft / name)
 
-        side_by_side(share, names, threads=_HASHING_THREADS)
+        map_in_threads(share, names, threads=_HASHING_THREADS)
 
     def _prune(self, newest: int) -> None:
         folders, times = self.folders(), {}
@@ -218,7 +216,7 @@ def verify(folder: Path) -> layout.Marker:
     files = (
         [p for p in folder.iterdir() if p.name in marker.sha256 and p.is_file()] if marker else []
     )
-    digests = side_by_side(_sha256, files, threads=_HASHING_THREADS)
+    digests = map_in_threads(sha256_of, files, threads=_HASHING_THREADS)
     if damage := find_damage(marker, dict(zip((p.name for p in files), digests, strict=True)).get):
         raise Damaged(damage)
     assert marker
@@ -236,24 +234,6 @@ def _holds(folder: Path, head: Head) -> bool:
     except (Damaged, BadInput):
         return False
     return read_head(folder).schedule == head.schedule
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _write(path: Path, text: str) -> None:
-    path.write_text(text, encoding="utf-8")
-    _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _remove(path: Path) -> None:

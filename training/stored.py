@@ -8,14 +8,15 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint import metadata as md
 
-from regrow.core import boxes
 from regrow.core import checkpoint as layout
 from regrow.core import vault_messages as vm
 from regrow.core.boxes import Box
 from regrow.core.messages import Vault
 from regrow.training import store, unpickling
+from regrow.training.chunk_reads import ChunkRead, plan_reads
 from regrow.training.snapshot import Targets
-from regrow.training.vaults import Lines, side_by_side
+from regrow.training.threads import map_in_threads
+from regrow.training.vaults import Lines
 
 # Each holds one stored piece twice over, as bytes and as a tensor.
 _THREADS = 2
@@ -35,41 +36,33 @@ class Stored:
     def metadata(self) -> md.Metadata:
         if self._metadata:
             return self._metadata
-        data = self._read(unpickling.METADATA)
+        data = self._read_file(unpickling.METADATA)
         if hashlib.sha256(data).hexdigest() != self._marker.sha256[unpickling.METADATA]:
             raise OSError(f"{self._folder / unpickling.METADATA} has changed since it was verified")
         self._metadata = unpickling.metadata_in(data)
         return self._metadata
 
     def fill(self, targets: Targets, while_waiting: Callable[[], None]) -> None:
-        [metadata] = side_by_side(lambda _: self.metadata(), [None], while_waiting)
-        coverage = boxes.Coverage({path: box for path, (box, _) in targets.items()})
-        reads = []
-        for path, entry in metadata.state_dict_metadata.items():
-            for chunk in getattr(entry, "chunks", ()):
-                piece = Box(tuple(chunk.offsets), tuple(chunk.sizes))
-                if overlap := coverage.take(path, piece):
-                    reads.append((path, piece, overlap))
-        if coverage.missing:
-            raise LookupError(f"{self._folder} does not have all of `{min(coverage.missing)}`")
+        """Reads this rank's chunks into `targets`."""
+        map_in_threads(lambda _: self.metadata(), [None], while_waiting)
+        for _, reads in plan_reads([self], targets, f"{self._folder} does not have all of"):
+            map_in_threads(lambda one: self.read([one]), reads, while_waiting, _THREADS)
 
-        def load(read: tuple[str, Box, Box]) -> None:
-            (path, piece, overlap), (box, tensor) = read, targets[read[0]]
-            saved = self.piece(md.MetadataIndex(path, piece.offsets))
-            tensor[overlap.within(box)].copy_(saved[overlap.within(piece)])
+    def chunks(self, path: str) -> list[Box]:
+        saved = getattr(self.metadata().state_dict_metadata.get(path), "chunks", ())
+        return [Box(tuple(one.offsets), tuple(one.sizes)) for one in saved]
 
-        side_by_side(load, reads, while_waiting, _THREADS)
-
-    def piece(self, index: md.MetadataIndex) -> torch.Tensor:
-        data = io.BytesIO(self.blob(index))
-        saved: torch.Tensor = torch.load(data, map_location="cpu", weights_only=True)
-        return saved.detach()
+    def read(self, reads: list[ChunkRead]) -> None:
+        for path, saved, overlap, into in reads:
+            data = io.BytesIO(self.blob(md.MetadataIndex(path, saved.offsets)))
+            tensor = torch.load(data, map_location="cpu", weights_only=True).detach()
+            into.copy_(tensor[overlap.within(saved)])
 
     def blob(self, index: md.MetadataIndex) -> bytes | bytearray:
         place = self.metadata().storage_data[index]
-        return self._read(place.relative_path, place.offset, place.length)
+        return self._read_file(place.relative_path, place.offset, place.length)
 
-    def _read(self, name: str, start: int = 0, length: int | None = None) -> bytes | bytearray:
+    def _read_file(self, name: str, start: int = 0, length: int | None = None) -> bytes | bytearray:
         path = self._folder / name
         if self._is_here:
             with path.open("rb") as file:

@@ -6,10 +6,8 @@ import os
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from queue import Empty, SimpleQueue
-from typing import Self, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import torch
 
@@ -17,12 +15,7 @@ from regrow.core import vault_messages as vm
 from regrow.core.memory import Copy
 from regrow.core.messages import Vault
 from regrow.training.encoding import as_bytes
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-_POLL_SECONDS = 0.02
-_MOST_THREADS = 32
+from regrow.training.threads import map_in_threads
 
 
 @functools.cache
@@ -160,7 +153,7 @@ class Lines:
                 return []
             return [Copy(vault=vault, id=number, label=label) for number, label in found]
 
-        listed = side_by_side(look, [*needed, *optional], while_waiting)
+        listed = map_in_threads(look, [*needed, *optional], while_waiting)
         return [copy for copies in listed for copy in copies]
 
     def close(self) -> None:
@@ -168,42 +161,3 @@ class Lines:
             self._closed, lines, self._open = True, self._open, []
         for line in lines:
             line.close()
-
-
-def side_by_side(
-    work: Callable[[T], R],
-    items: Iterable[T],
-    while_waiting: Callable[[], None] = lambda: None,
-    threads: int = _MOST_THREADS,
-) -> list[R]:
-    """`while_waiting` may raise, to give up. An executor would hold the process up at its exit."""
-    jobs: list[tuple[T, Future[R]]] = [(item, Future()) for item in items]
-    waiting: SimpleQueue[tuple[T, Future[R]]] = SimpleQueue()
-    for job in jobs:
-        waiting.put(job)
-
-    def serve() -> None:
-        with contextlib.suppress(Empty):
-            while True:
-                item, future = waiting.get_nowait()
-                try:
-                    future.set_result(work(item))
-                except Exception as error:  # noqa: BLE001 - raised again by the caller
-                    future.set_exception(error)
-
-    try:
-        for _ in jobs[:threads]:
-            threading.Thread(target=serve, name="regrow-vaults", daemon=True).start()
-    except RuntimeError:  # Python 3.12 starts no thread in an exit handler
-        serve()
-    return _results([future for _, future in jobs], while_waiting)
-
-
-def _results(futures: Sequence[Future[R]], while_waiting: Callable[[], None]) -> list[R]:
-    while True:
-        done, pending = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
-        for future in done:
-            future.result()
-        if not pending:
-            return [future.result() for future in futures]
-        while_waiting()

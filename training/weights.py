@@ -13,6 +13,7 @@ from regrow.core import registry
 from regrow.core.errors import BadInput
 from regrow.training import shards
 from regrow.training.encoding import Tensors, decode
+from regrow.training.files import atomic_write
 from regrow.training.parts import Parts
 from regrow.training.snapshot import Snapshot
 
@@ -84,7 +85,6 @@ def _tensors_in(part: Any, tensors: Tensors) -> Tensors:
 
 def _save(tensors: Tensors, metadata: dict[str, str], target: Path) -> None:
     """safetensors refuses tied weights, but in a snapshot's copy each has its own storage."""
-    draft = target.with_name(f".{target.name}")
     contiguous = {name: one.contiguous() for name, one in tensors.items()}
-    save_file(contiguous, draft, metadata={**metadata, "format": "pt"})
-    draft.replace(target)
+    with atomic_write(target, target.with_name(f".{target.name}")) as draft:
+        save_file(contiguous, draft, metadata={**metadata, "format": "pt"})

@@ -20,7 +20,8 @@ from regrow.core.spec import CheckpointSpec
 from regrow.infra import identity
 from regrow.infra.agent.vault import Slots
 from regrow.infra.agent.vault_server import VaultServer
-from regrow.training.vaults import Lines, side_by_side
+from regrow.training.threads import map_in_threads
+from regrow.training.vaults import Lines
 from sharding import assert_undisturbed, rungs, sharded_job
 
 HERE, THERE = "127.0.0.1", "127.0.0.2"
@@ -143,7 +144,7 @@ def test_many_workers_get_in_at_once_past_callers_that_stall(stack):
     vault, lines = open_vault(stack, THERE), stack.enter_context(Lines(KEY))
     for _ in range(100):
         stack.enter_context(socket.create_connection((THERE, vault.port))).send(b"\x16")
-    answers = side_by_side(lambda _: lines.ask(vault, vm.Listing()), range(100), threads=100)
+    answers = map_in_threads(lambda _: lines.ask(vault, vm.Listing()), range(100), threads=100)
     assert answers == [vm.Answer()] * 100
 
 
@@ -156,7 +157,7 @@ def test_closing_frees_a_thread_that_waits_over_tls(stack):
         line.hear()
 
     with pytest.raises(ConnectionError):
-        side_by_side(listen, [None], lambda: waiting.is_set() and lines.close())
+        map_in_threads(listen, [None], lambda: waiting.is_set() and lines.close())
 
 
 @pytest.mark.extended
