@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from regrow.core.sharing.cluster_spec import ClusterSpec
 from regrow.core.sharing.refusals import CLAIM_PRIORITY
 from regrow.core.sharing.scheduler import plan
-from regrow.core.sharing.snapshot import Snapshot, Tenant, applied
+from regrow.core.sharing.snapshot import ClusterSnapshot, Tenant, apply_plan
 from regrow.infra.sharing.windows import is_open
 
 GOAL_SECONDS, GOAL_SHARE = 0.1, 0.95
@@ -27,7 +27,7 @@ PASS_EVERY, SCALE_UP_AFTER, GRACE = 5, 60, 600
 Job = tuple[int, int, Sequence[int], int]  # team, priority, sizes, nodes held
 
 
-def _snapshot(quotas: Sequence[int], jobs: Sequence[Job]) -> Snapshot:
+def _snapshot(quotas: Sequence[int], jobs: Sequence[Job]) -> ClusterSnapshot:
     teams = {f"team{n}": {"quota": quota, "weight": 1 + n % 3} for n, quota in enumerate(quotas)}
     cluster = ClusterSpec.model_validate({"name": "large", "nodes": NODES, "teams": teams})
     idle = [f"node{n}" for n in range(NODES)]
@@ -36,16 +36,16 @@ def _snapshot(quotas: Sequence[int], jobs: Sequence[Job]) -> Snapshot:
         for n, (team, rank, sizes, k) in enumerate(jobs)
     ]
     assert len(tenants) == JOBS
-    return Snapshot(cluster, JOBS, idle, tenants)
+    return ClusterSnapshot(cluster, JOBS, idle, tenants)
 
 
-def shapes() -> Iterator[tuple[str, Snapshot]]:
+def shapes() -> Iterator[tuple[str, ClusterSnapshot]]:
     draw = random.Random(0)
     sizes = [[1], [2], [8], [64], range(1, 33), [2, 4, 8, 16], range(4, 257, 4)]
     mixed = [(draw.randrange(16), draw.randrange(10), draw.choice(sizes), 0) for _ in range(JOBS)]
     yield "Empty cluster, mixed jobs of 16 teams", _snapshot([64] * 16, mixed)
     cold = _snapshot([64] * 16, mixed)
-    yield "The same, full, with the rest waiting", applied(cold, plan(cold))
+    yield "The same, full, with the rest waiting", apply_plan(cold, plan(cold))
     elastic = [(n % 256, 0, range(1, NODES + 1), 0) for n in range(JOBS)]
     yield "1,000 elastic jobs of 256 teams", _snapshot([4] * 256, elastic)
     running: list[Job] = [(0, n % 10, [2], 2) for n in range(500)]
@@ -109,7 +109,7 @@ class Nightly:
         self.spec = cluster.claims[0]
         self.wish = Tenant("inference", "serving", CLAIM_PRIORITY, 0, [12], GRACE, claim=True)
         self.claim: Tenant | None = replace(self.wish, nodes=ids[20:])
-        self.state = Snapshot(cluster, 0, [], [])
+        self.state = ClusterSnapshot(cluster, 0, [], [])
         self.delays, self.draw = delays, random.Random(seed).uniform
         self.now, self.training, self.stalled_until = DAY // 2, 20, 0.0
         self.warm_at = dict.fromkeys(self.job.nodes, 0.0)
@@ -167,7 +167,7 @@ class Nightly:
         )
         decided = plan(snapshot)
         assert not decided.suspensions
-        self.state = applied(snapshot, decided)
+        self.state = apply_plan(snapshot, decided)
         had = self.job.nodes
         self.job, self.claim = (*self.state.tenants, None)[:2]
         for node in self.job.nodes[len(had) :]:

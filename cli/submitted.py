@@ -1,4 +1,4 @@
-"""The process of one submitted job, which its governor starts: `regrow run` on the pool's nodes."""
+"""The process that the governor starts for a submitted job: `regrow run` on the pool's nodes."""
 
 import sys
 import time
@@ -19,14 +19,15 @@ from regrow.infra.sharing.provider import PooledProvider
 
 
 def main(name: str) -> NoReturn:
-    office = Office()
-    if not (submission := office.queue.read(name)):
+    """Run the queued job of this name until it ends or is suspended."""
+    store = Office()
+    if not (submission := store.queue.read(name)):
         running.leave(0)
     try:
-        spec, for_nodes, code = submitting.on_the_pool(submission, office)
-        claimed = submitting.claim_submitted(spec, submission)
+        spec, for_nodes, code = submitting.specs_for_pool(submission, store)
+        claimed = submitting.open_submitted(spec, submission)
     except BadInput as error:
-        office.drop(name, "refused", str(error))
+        store.drop(name, "refused", str(error))
         running.leave(running.EXIT_CODES["refused"])
 
     def open_provider(grievances: Grievances) -> PooledProvider:
@@ -34,7 +35,7 @@ def main(name: str) -> NoReturn:
         return PooledProvider(completed, _controller_host(spec), code, grievances)
 
     view = View(claimed, with_output=False)
-    state = running.control(claimed, view, lambda job: _attend(job, office), open_provider)
+    state = running.control(claimed, view, lambda job: _apply_supply(job, store), open_provider)
     running.leave(running.report_end(state, claimed.folder, view))
 
 
@@ -42,24 +43,25 @@ def _controller_host(spec: JobSpec) -> str:
     return getattr(spec.provider, "controller_host", None) or "127.0.0.1"
 
 
-def _attend(job: Controller, office: Office) -> None:
+def _apply_supply(job: Controller, store: Office) -> None:
+    """Tell the governor the wanted size, and stop the job if it is suspended or withdrawn."""
     provider, state = job.provider, job.state
     assert isinstance(provider, PooledProvider)
     provider.aim_for(scaling.target(state, job.spec))
     if state.ended or (state.stop and state.stop.force):
         return
-    if summons := provider.supply.suspension:
-        late = time.time() > (summons.deadline or 0)
+    if notice := provider.supply.suspension:
+        late = time.time() > (notice.deadline or 0)
         if late or not state.closing:
-            _allow_for_saving(job, (summons.deadline or 0) - time.time())
-            reason = state.stop.reason if state.stop else f"{SUSPENDED}: {summons.reason}"
+            _allow_for_saving(job, (notice.deadline or 0) - time.time())
+            reason = state.stop.reason if state.stop else f"{SUSPENDED}: {notice.reason}"
             job.record(ev.StopRequested(reason=reason, force=late))
-    elif not (state.closing or office.queue.has(job.spec.name)):
+    elif not (state.closing or store.queue.has(job.spec.name)):
         job.record(ev.StopRequested(reason="it was taken off the cluster's queue"))
 
 
 def _allow_for_saving(job: Controller, seconds: float) -> None:
-    """By default a script with its own loop gets less than the grace that the cluster grants."""
+    """Raise the stop timeout to the cluster's grace period. An own loop's default is shorter."""
     limits = job.spec.recovery
     if not limits.stop_timeout and seconds > leaving.stop_seconds(job.state, job.spec):
         limits = limits.model_copy(update={"stop_timeout": seconds})

@@ -15,7 +15,7 @@ def validate_file(file: Path, overrides: Mapping[str, object], *, as_json: bool)
     from regrow.infra.sharing import cluster_file
 
     try:
-        if cluster_file.is_one(file):
+        if cluster_file.is_cluster_file(file):
             _print_resolved(cluster_file.load(file), as_json=as_json)
             return
         spec, remarks, obstacles, secrets = specs.load(file, overrides)

@@ -121,7 +121,7 @@ def _serves_other_jobs(folder: JobFolder) -> bool:
     """A pool's jobs go on with no governor, until somebody stops the pool."""
     if not is_pool(folder) or _stop_of(folder) or state_of(folder.name).closing:
         return False
-    return bool((book := Office().book.read()) and book.in_use)
+    return bool((allocations := Office().allocations.read()) and allocations.in_use)
 
 
 def _end_job(folder: JobFolder, errand: Errand, ended: ev.JobEnded) -> None:

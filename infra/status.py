@@ -51,9 +51,9 @@ def read_status(folder: JobFolder) -> Status:
 
 def _of_pool(status: Status, pool: JobState) -> Status:
     """Its nodes hold no ranks of its own. Those that a job or a claim has are the active ones."""
-    book = Office().book.read()
+    allocations = Office().allocations.read()
     roles = dict.fromkeys((node.id for node in pool.having("admitted")), "spare")
-    roles |= dict.fromkeys(roles.keys() & (book.in_use if book else set()), "active")
+    roles |= dict.fromkeys(roles.keys() & (allocations.in_use if allocations else set()), "active")
     nodes = [one.model_copy(update={"role": roles.get(one.id, one.role)}) for one in status.nodes]
     reason = status.reason or "it keeps a shared cluster's nodes. See `regrow queue`"
     return status.model_copy(update={"state": "waiting", "reason": reason, "nodes": nodes})

@@ -1,1 +1,1 @@
-"""A cluster that several teams share: its file, and who gets which nodes."""
+"""Decides which jobs get the nodes of a cluster that several teams share."""

@@ -1,4 +1,4 @@
-"""Who holds which of the pool's nodes. It is written down before anybody is told."""
+"""The stored record of which tenant holds which pool node. It is written before it is acted on."""
 
 from collections.abc import Collection
 
@@ -8,65 +8,79 @@ from regrow.core.model import Model
 from regrow.core.sharing.snapshot import Plan
 
 
-class Summons(Model):
+class ReclaimNotice(Model):
+    """Tells a job to give nodes back by a deadline."""
+
     reason: str
     deadline: float | None = None
 
 
-class Seat(Model):
-    """One of a job's nodes, whose agent runs on one of the pool's."""
+class Binding(Model):
+    """Binds one node of a job to the pool node on which its agent runs."""
 
     id: str
     job: str
     node: str
 
 
-class Holding(BaseModel):
+class TenantAllocation(BaseModel):
+    """The pool nodes granted to one job or claim, and those that it must give back."""
+
     nodes: list[str] = []  # in the order in which they were granted
-    leaving: dict[str, Summons] = {}
-    suspension: Summons | None = None
+    leaving: dict[str, ReclaimNotice] = {}
+    suspension: ReclaimNotice | None = None
 
 
-class Book(BaseModel):
+class Allocations(BaseModel):
+    """Every grant and binding of a cluster, as stored in `book.json`."""
+
     format: int = 1
-    epoch: int = 0  # the pool's, in which these nodes are known
-    holdings: dict[str, Holding] = {}
-    seats: dict[str, Seat] = {}  # by the pool's node
+    epoch: int = 0  # the pool's run epoch, within which these node ids are valid
+    holdings: dict[str, TenantAllocation] = {}
+    seats: dict[str, Binding] = {}  # by pool node
     usage: dict[str, float] = {}
 
-    def enter(self, plan: Plan) -> None:
-        """Safe to repeat."""
+    def record_plan(self, plan: Plan) -> None:
+        """Record a plan's grants, revocations and suspensions. Safe to repeat."""
         for stop in plan.suspensions:
-            summons = Summons(reason=stop.reason, deadline=stop.deadline)
-            self.holdings.setdefault(stop.tenant, Holding()).suspension = summons
+            notice = ReclaimNotice(reason=stop.reason, deadline=stop.deadline)
+            self.holdings.setdefault(stop.tenant, TenantAllocation()).suspension = notice
         for cut in plan.revocations:
-            summons = Summons(reason=cut.reason, deadline=cut.deadline)
-            self.holdings[cut.tenant].leaving |= dict.fromkeys(cut.nodes, summons)
+            notice = ReclaimNotice(reason=cut.reason, deadline=cut.deadline)
+            self.holdings[cut.tenant].leaving |= dict.fromkeys(cut.nodes, notice)
         for grant in plan.grants:
-            holding = self.holdings.setdefault(grant.tenant, Holding())
-            holding.nodes += [node for node in grant.nodes if node not in holding.nodes]
+            allocation = self.holdings.setdefault(grant.tenant, TenantAllocation())
+            allocation.nodes += [node for node in grant.nodes if node not in allocation.nodes]
 
-    def take_back(self, tenant: str, node: str) -> None:
-        if (holding := self.holdings.get(tenant)) and node in holding.nodes:
-            holding.nodes.remove(node)
-            holding.leaving.pop(node, None)
+    def reclaim(self, tenant: str, node: str) -> None:
+        """Remove a node from a tenant's allocation, if it is there."""
+        if (allocation := self.holdings.get(tenant)) and node in allocation.nodes:
+            allocation.nodes.remove(node)
+            allocation.leaving.pop(node, None)
 
-    def keep_only(self, fit: Collection[str]) -> None:
-        """A tenant is owed another node for each that is unfit, or recalled and not in use."""
-        for tenant, holding in self.holdings.items():
-            for node in list(holding.nodes):
-                recalled = holding.suspension or node in holding.leaving
-                if node not in fit or (recalled and node not in self.seats):
-                    self.take_back(tenant, node)
+    def reclaim_unusable(self, usable: Collection[str]) -> None:
+        """Reclaim nodes that are not usable, or are recalled and run no agent.
 
-    def unseated(self, tenant: str) -> list[str]:
-        holding = self.holdings.get(tenant, Holding())
-        recalled = holding.nodes if holding.suspension else holding.leaving
-        return [node for node in holding.nodes if node not in self.seats and node not in recalled]
+        The scheduler then owes the tenant another node for each.
+        """
+        for tenant, allocation in self.holdings.items():
+            for node in list(allocation.nodes):
+                recalled = allocation.suspension or node in allocation.leaving
+                if node not in usable or (recalled and node not in self.seats):
+                    self.reclaim(tenant, node)
 
-    def summons_for(self, node: str) -> Summons | None:
-        holding = self.holdings.get(self.seats[node].job, Holding())
-        return holding.suspension or holding.leaving.get(node)
+    def unbound(self, tenant: str) -> list[str]:
+        """Return the tenant's nodes that run no agent yet and are not recalled."""
+        allocation = self.holdings.get(tenant, TenantAllocation())
+        recalled = allocation.nodes if allocation.suspension else allocation.leaving
+        return [
+            node for node in allocation.nodes if node not in self.seats and node not in recalled
+        ]
+
+    def notice_for(self, node: str) -> ReclaimNotice | None:
+        """Return the notice that recalls a bound node, if there is one."""
+        allocation = self.holdings.get(self.seats[node].job, TenantAllocation())
+        return allocation.suspension or allocation.leaving.get(node)
 
     @property
     def in_use(self) -> set[str]:

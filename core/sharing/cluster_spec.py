@@ -1,4 +1,4 @@
-"""A shared cluster, as its file describes it."""
+"""The schema of a cluster file."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -69,6 +69,8 @@ TimeOfDay = Annotated[str, BeforeValidator(_parse_time)]
 
 
 class TeamSpec(Section):
+    """A team's quota, and whether it lends and borrows nodes."""
+
     quota: Whole = Field(ge=0)
     sharing: Annotated[
         Literal["lend_and_borrow", "lend", "dont_lend"], BeforeValidator(_parse_sharing)
@@ -82,7 +84,7 @@ class TeamSpec(Section):
 
     @property
     def may_borrow(self) -> int | None:
-        """In nodes. None is no limit."""
+        """How many nodes the team may borrow, or None for no limit."""
         if self.sharing != "lend_and_borrow":
             return 0
         if isinstance(self.borrow_limit, str):
@@ -100,7 +102,10 @@ class TeamSpec(Section):
 
 
 class ClaimSpec(Section):
-    """Nodes for another workload: from `start` to `end`, for `duration` after `cron`, or always."""
+    """Nodes reserved for another workload.
+
+    It holds them from `start` to `end`, for `duration` after each `cron` time, or always.
+    """
 
     name: Name
     nodes: Whole = Field(ge=1)
@@ -127,6 +132,8 @@ class ClaimSpec(Section):
 
 
 class ClusterSpec(Section):
+    """A shared cluster: its nodes, teams, priority classes and claims."""
+
     name: Name
     nodes: Whole = Field(ge=1, le=100_000)
     spares: Whole = Field(default=0, ge=0)
@@ -149,6 +156,7 @@ class ClusterSpec(Section):
         return self.nodes - sum(team.quota for team in self.teams.values())
 
     def team(self, name: str | None) -> TeamSpec:
+        """Return a team's settings. None stands for the jobs that name no team."""
         return TeamSpec(quota=self.unassigned) if name is None else self.teams[name]
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""From a cluster file's text to a `ClusterSpec`, or to a list of everything wrong with it."""
+"""Parses a cluster file's text into a `ClusterSpec`, or lists everything that is wrong with it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 from regrow.core import jobfile
 from regrow.core.loading import yaml_document
 from regrow.core.sharing.cluster_spec import ClaimSpec, ClusterSpec, TeamSpec
-from regrow.core.sharing.refusals import refusals
+from regrow.core.sharing.refusals import claim_rejections
 
 # These mean what they do in a job file, whose checks explain them.
 NODE_KEYS = ("provider", "setup", "python", "env", "checks")
@@ -40,6 +40,7 @@ _MEANT = {
 
 
 def parse_yaml(text: str, source: str) -> dict[str, Any]:
+    """Return a cluster file's fields, without the keys that were left blank."""
     given = jobfile.fields_of(yaml_document(text, source), source, "nodes: 4")
     fields = jobfile.drop_blanks(given, ClusterSpec)
     for key in _SECTIONS.keys() & fields.keys():
@@ -48,7 +49,7 @@ def parse_yaml(text: str, source: str) -> dict[str, Any]:
 
 
 def check_cluster(fields: Mapping[str, Any]) -> tuple[ClusterSpec | None, list[str]]:
-    """For fields whose `NODE_KEYS` are known to be valid."""
+    """Return the cluster and its problems. The fields' `NODE_KEYS` must already be valid."""
     try:
         cluster = ClusterSpec.model_validate(fields)
     except ValidationError as error:
@@ -56,9 +57,7 @@ def check_cluster(fields: Mapping[str, Any]) -> tuple[ClusterSpec | None, list[s
     return cluster, [
         f"claims.{index}.{problem}"
         for index, claim in enumerate(cluster.claims)
-        for problem in refusals(
-            cluster, team=claim.team, priority=claim.priority, smallest=claim.nodes, claim=True
-        )
+        for problem in claim_rejections(cluster, claim)
     ]
 
 

@@ -1,16 +1,16 @@
-"""How much each team has borrowed of late, which decides whose turn it is."""
+"""Tracks each team's recent borrowing, which orders the queue within one priority."""
 
 from collections import Counter
 
-from regrow.core.sharing.snapshot import Snapshot
+from regrow.core.sharing.snapshot import ClusterSnapshot
 
 HALF_LIFE_SECONDS = 6 * 3600.0
 
 
-def advance(snapshot: Snapshot, seconds: float) -> dict[str, float]:
-    """`snapshot.usage` after its tenants have held their nodes for so long.
+def advance(snapshot: ClusterSnapshot, seconds: float) -> dict[str, float]:
+    """Return `snapshot.usage` after its tenants have held their nodes for `seconds` more.
 
-    It is a fading average of the nodes that a team holds above its quota. "" stands for no team.
+    Usage is a decaying average of the nodes that a team holds above its quota. "" is no team.
     """
     cluster = snapshot.cluster
     held: Counter[str | None] = Counter()

@@ -1,33 +1,39 @@
-"""What a submitted job and its governor tell each other.
+"""The messages between a submitted job and its governor.
 
-Each message is the whole of what its sender wants, so the latest is enough after a restart.
+Each carries its sender's whole state, so the latest one is enough after a restart.
 """
 
 from regrow.core.messages import Dial
 from regrow.core.model import Model
 from regrow.core.pool import Grievance
-from regrow.core.sharing.book import Summons
+from regrow.core.sharing.book import ReclaimNotice
 from regrow.core.spec import JobSpec
 
 
 class Introduction(Model):
+    """A job's first message: what a pool node needs to start the job's agent."""
+
     dial: Dial
-    spec: JobSpec  # as its nodes are to have it
+    spec: JobSpec  # the version for its nodes
     code: str | None = None  # an archive in S3, for nodes that share no disk
 
 
 class Demand(Model):
+    """The nodes that a job wants from the governor."""
+
     most: int  # the size that the job now aims for
-    nodes: list[str] = []  # by the job's names
-    faulty: dict[str, Grievance] = {}  # of those that it has given up
+    nodes: list[str] = []  # by the job's own node ids
+    faulty: dict[str, Grievance] = {}  # released nodes that it found faulty
     closed: bool = False
 
 
 class Supply(Model):
-    seats: dict[str, str] = {}  # the pool's node for each
+    """The nodes that the governor has given a job, and those that it wants back."""
+
+    seats: dict[str, str] = {}  # the pool node for each of the job's nodes
     machines: dict[str, str] = {}
-    gone: dict[str, str] = {}  # and why
-    recalls: dict[str, Summons] = {}
-    clearing: bool = False  # an agent that it has given up may still run
-    suspension: Summons | None = None
+    gone: dict[str, str] = {}  # with the reason
+    recalls: dict[str, ReclaimNotice] = {}
+    clearing: bool = False  # the agent of a released node may still run
+    suspension: ReclaimNotice | None = None
     shortage: str = "the cluster has yet to grant it"

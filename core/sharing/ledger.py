@@ -1,7 +1,7 @@
-"""The working copy on which a pass tries its moves, in numbers of nodes.
+"""The working state of one scheduling cycle, counted in nodes.
 
-Only minimums are entered while jobs are admitted. The extra nodes of elastic jobs are shared out
-afterwards from what is left, which is why a job shrinks before any is suspended.
+Admission counts only minimum sizes. Elastic jobs then grow into what is left, which is why a job
+shrinks before any is suspended.
 """
 
 from bisect import bisect_right, insort
@@ -10,14 +10,16 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from regrow.core.sharing.cluster_spec import ClusterSpec
-from regrow.core.sharing.snapshot import Snapshot, Tenant
+from regrow.core.sharing.snapshot import ClusterSnapshot, Tenant
 
 BY_RANK = attrgetter("rank")
 BY_EVICTION = attrgetter("eviction")
 
 
 @dataclass(eq=False, slots=True)
-class Team:
+class TeamState:
+    """A team's limits, and what the cycle has assigned to it so far."""
+
     name: str | None
     quota: int
     ceiling: int  # its quota and all that it may borrow
@@ -25,58 +27,61 @@ class Team:
     weight: float
     usage: float
     demand: int = 0  # no choice of its tenants could use more of the quota than this
-    base: int = 0  # the minimums of its admitted tenants
-    footprint: int = 0  # those, and the extras that its quota covers
+    base: int = 0  # the sum of its admitted tenants' minimum sizes
+    footprint: int = 0  # `base`, plus the extra nodes that its quota covers
     claimed: int = 0
-    admitted: list["Seat"] = field(default_factory=list)  # by rank
+    admitted: list["TenantEntry"] = field(default_factory=list)  # by rank
 
     @property
     def label(self) -> str:
         return self.name or "the share with no team"
 
-    def booked(self, footprint: int) -> int:
-        """The nodes that no other team may borrow."""
+    def reserved(self, footprint: int) -> int:
+        """Return how many nodes no other team may borrow, given this team's footprint."""
         return footprint if self.lends else max(footprint, self.quota)
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
-    """A tenant, and what the pass has decided for it so far."""
+class TenantEntry:
+    """A tenant, and what the cycle has decided for it so far."""
 
     tenant: Tenant
-    team: Team
+    team: TeamState
     rank: int  # by priority, then by age; 0 is the first
     priority: int
-    least: int
+    min_nodes: int
     kept: int  # the nodes that it holds and has not been told to give back
     running: bool
-    eviction: int = 0  # the lowest is suspended first
+    eviction_order: int = 0  # the lowest is suspended first
     admitted: bool = False
     base: int = 0
-    size: int = 0  # with its extras
+    size: int = 0  # `base`, plus its extra nodes
     borrows: bool = False  # its minimum is not covered by the quota
-    why_out: str = ""
+    eviction_reason: str = ""
 
 
-def largest(sizes: Sequence[int], limit: int) -> int:
-    """The largest allowed size up to `limit`, or 0."""
+def largest_size(sizes: Sequence[int], limit: int) -> int:
+    """Return the largest of `sizes` up to `limit`, or 0."""
     index = bisect_right(sizes, limit)
     return sizes[index - 1] if index else 0
 
 
-def following(sizes: Sequence[int], size: int) -> int | None:
+def next_size(sizes: Sequence[int], size: int) -> int | None:
+    """Return the smallest of `sizes` above `size`, if there is one."""
     index = bisect_right(sizes, size)
     return sizes[index] if index < len(sizes) else None
 
 
-def _team(cluster: ClusterSpec, name: str | None, usage: float) -> Team:
+def _team(cluster: ClusterSpec, name: str | None, usage: float) -> TeamState:
     spec = cluster.team(name)
     limit = cluster.nodes if spec.may_borrow is None else spec.may_borrow
-    return Team(name, spec.quota, spec.quota + limit, spec.lends, spec.weight, usage)
+    return TeamState(name, spec.quota, spec.quota + limit, spec.lends, spec.weight, usage)
 
 
-class Ledger:
-    def __init__(self, snapshot: Snapshot) -> None:
+class CycleState:
+    """Every team and tenant of one scheduling cycle, with cluster-wide totals."""
+
+    def __init__(self, snapshot: ClusterSnapshot) -> None:
         cluster = snapshot.cluster
         teams = {
             name: _team(cluster, name, snapshot.usage.get(name or "", 0.0))
@@ -87,74 +92,82 @@ class Ledger:
         self.held = sum(len(tenant.nodes) for tenant in snapshot.tenants)
         self.capacity = min(self.nodes, self.held + len(snapshot.idle) + len(snapshot.returning))
         self.base = self.footprint = 0
-        self.booked = sum(team.booked(0) for team in self.teams)
+        self.reserved = sum(team.reserved(0) for team in self.teams)
         self.changes = 0
-        self._borrowers: list[Seat] = []
-        self._stale: dict[Team, None] = {}
+        self._borrowers: list[TenantEntry] = []
+        self._stale: dict[TeamState, None] = {}
         ranked = sorted(snapshot.tenants, key=lambda t: (-t.priority, t.submitted, t.name))
         # A team may have left the cluster file while its jobs ran.
-        self.seats = [_seat(t, teams.get(t.team, teams[None]), n) for n, t in enumerate(ranked)]
-        self.named = {seat.tenant.name: seat for seat in self.seats}
-        doomed = sorted(self.seats, key=lambda seat: (seat.priority, seat.running, -seat.rank))
-        for place, seat in enumerate(doomed):
-            seat.eviction, team = place, seat.team
-            team.demand = min(team.quota, team.demand + largest(seat.tenant.sizes, team.quota))
+        self.entries = [_entry(t, teams.get(t.team, teams[None]), n) for n, t in enumerate(ranked)]
+        self.by_name = {entry.tenant.name: entry for entry in self.entries}
+        by_eviction = sorted(
+            self.entries, key=lambda entry: (entry.priority, entry.running, -entry.rank)
+        )
+        for place, entry in enumerate(by_eviction):
+            entry.eviction_order, team = place, entry.team
+            team.demand = min(
+                team.quota, team.demand + largest_size(entry.tenant.sizes, team.quota)
+            )
 
-    def admit(self, seat: Seat) -> None:
-        if not seat.admitted:
-            seat.admitted = True
-            insort(seat.team.admitted, seat, key=BY_RANK)
-            self._stale[seat.team] = None
-        self.set_base(seat, seat.least)
+    def admit(self, entry: TenantEntry) -> None:
+        """Count a tenant's minimum size against the cluster and its team."""
+        if not entry.admitted:
+            entry.admitted = True
+            insort(entry.team.admitted, entry, key=BY_RANK)
+            self._stale[entry.team] = None
+        self.set_base(entry, entry.min_nodes)
 
-    def evict(self, seat: Seat, why: str) -> None:
-        seat.admitted, seat.why_out = False, why
-        seat.team.admitted.remove(seat)
-        if seat.borrows:
-            self._mark(seat, False)
+    def evict(self, entry: TenantEntry, why: str) -> None:
+        """Undo a tenant's admission."""
+        entry.admitted, entry.eviction_reason = False, why
+        entry.team.admitted.remove(entry)
+        if entry.borrows:
+            self._set_borrows(entry, False)
         else:
-            self._stale[seat.team] = None
-        self.set_base(seat, 0)
+            self._stale[entry.team] = None
+        self.set_base(entry, 0)
 
-    def set_base(self, seat: Seat, base: int) -> None:
-        team, more = seat.team, base - seat.base
-        seat.base = base
+    def set_base(self, entry: TenantEntry, base: int) -> None:
+        """Set how many nodes a tenant is guaranteed, and update the totals."""
+        team, more = entry.team, base - entry.base
+        entry.base = base
         team.base += more
-        team.claimed += more * seat.tenant.claim
+        team.claimed += more * entry.tenant.claim
         self.base += more
         self.changes += 1
-        # An upper bound, until the team's extras are next worked out.
+        # An upper bound, until the team's extra nodes are next computed.
         self.set_footprint(team, max(team.base, team.demand))
 
-    def set_footprint(self, team: Team, footprint: int) -> None:
+    def set_footprint(self, team: TeamState, footprint: int) -> None:
+        """Set a team's footprint, and update the totals."""
         self.footprint += footprint - team.footprint
-        self.booked += team.booked(footprint) - team.booked(team.footprint)
+        self.reserved += team.reserved(footprint) - team.reserved(team.footprint)
         team.footprint = footprint
 
-    def borrowers(self) -> list[Seat]:
-        """The admitted jobs that their teams' quotas do not cover, in the order of eviction."""
+    def borrowers(self) -> list[TenantEntry]:
+        """Return the admitted jobs that their teams' quotas do not cover, in eviction order."""
         for team in self._stale:
             left = team.quota - team.claimed
-            for seat in team.admitted:
-                borrows = seat.least > left
-                if seat.tenant.claim:
+            for entry in team.admitted:
+                borrows = entry.min_nodes > left
+                if entry.tenant.claim:
                     continue
                 if not borrows:
-                    left -= seat.least
-                if borrows != seat.borrows:
-                    self._mark(seat, borrows)
+                    left -= entry.min_nodes
+                if borrows != entry.borrows:
+                    self._set_borrows(entry, borrows)
         self._stale.clear()
         return self._borrowers
 
-    def _mark(self, seat: Seat, borrows: bool) -> None:
-        seat.borrows = borrows
+    def _set_borrows(self, entry: TenantEntry, borrows: bool) -> None:
+        entry.borrows = borrows
         if borrows:
-            insort(self._borrowers, seat, key=BY_EVICTION)
+            insort(self._borrowers, entry, key=BY_EVICTION)
         else:
-            self._borrowers.remove(seat)
+            self._borrowers.remove(entry)
 
 
-def _seat(tenant: Tenant, team: Team, rank: int) -> Seat:
+def _entry(tenant: Tenant, team: TeamState, rank: int) -> TenantEntry:
     running = (tenant.running or bool(tenant.nodes)) and not tenant.suspending
     kept = sum(node not in tenant.leaving for node in tenant.nodes) if running else 0
-    return Seat(tenant, team, rank, tenant.priority, tenant.sizes[0], kept, running)
+    return TenantEntry(tenant, team, rank, tenant.priority, tenant.sizes[0], kept, running)

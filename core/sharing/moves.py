@@ -1,136 +1,144 @@
-"""From the sizes that a pass has decided to the orders that lead there."""
+"""Turns the sizes that a cycle has decided into grants, revocations and suspensions."""
 
 from collections import Counter
 from itertools import islice
 
-from regrow.core.sharing.ledger import Ledger, Seat, Team, largest
-from regrow.core.sharing.snapshot import Grant, Revocation, Snapshot, Suspension
+from regrow.core.sharing.ledger import CycleState, TeamState, TenantEntry, largest_size
+from regrow.core.sharing.snapshot import ClusterSnapshot, Grant, Revocation, Suspension
 from regrow.core.units import count
 
 _NAMES_IN_A_REASON = 3
 
 
-def due_times(ledger: Ledger, snapshot: Snapshot) -> dict[Seat, float]:
-    """For each tenant that is admitted and has not started, when its minimum will be there."""
+def due_times(cycle: CycleState, snapshot: ClusterSnapshot) -> dict[TenantEntry, float]:
+    """Return when each admitted tenant that has not started will have its minimum size."""
     promised = snapshot.memory.promised
-    starting = [seat for seat in ledger.seats if seat.admitted and not seat.running]
-    new = sum(seat.least for seat in starting if seat.tenant.name not in promised)
-    owed = sum(max(0, seat.base - seat.kept) for seat in ledger.seats) - new
-    lack = new - max(0, _Stock(ledger, snapshot).lendable - owed)
-    givers = [seat for seat in ledger.seats if seat.size < seat.kept and lack > 0]
-    if lack > sum(seat.kept - seat.size for seat in givers):
-        givers += [seat for seat in ledger.seats if len(seat.tenant.nodes) > seat.kept]
-    due = snapshot.now + max((seat.tenant.grace for seat in givers), default=0.0)
-    return {seat: promised.get(seat.tenant.name, due) for seat in starting}
+    starting = [entry for entry in cycle.entries if entry.admitted and not entry.running]
+    new = sum(entry.min_nodes for entry in starting if entry.tenant.name not in promised)
+    owed = sum(max(0, entry.base - entry.kept) for entry in cycle.entries) - new
+    lack = new - max(0, _IdleNodes(cycle, snapshot).lendable - owed)
+    donors = [entry for entry in cycle.entries if entry.size < entry.kept and lack > 0]
+    if lack > sum(entry.kept - entry.size for entry in donors):
+        donors += [entry for entry in cycle.entries if len(entry.tenant.nodes) > entry.kept]
+    due = snapshot.now + max((entry.tenant.grace for entry in donors), default=0.0)
+    return {entry: promised.get(entry.tenant.name, due) for entry in starting}
 
 
-class _Stock:
-    """Limits count the nodes that a team still has to give back, too."""
+class _IdleNodes:
+    """Counts the nodes left to grant. A team's limit includes nodes it has yet to give back."""
 
-    def __init__(self, ledger: Ledger, snapshot: Snapshot) -> None:
+    def __init__(self, cycle: CycleState, snapshot: ClusterSnapshot) -> None:
         # Idle nodes beyond the cluster's size are spares.
-        self.ready = min(len(snapshot.idle), ledger.nodes - ledger.held)
-        self.granted: Counter[Seat] = Counter()
-        self._held: Counter[Team] = Counter()
-        for seat in ledger.seats:
-            self._held[seat.team] += len(seat.tenant.nodes)
-        self._unbooked = ledger.nodes - sum(team.booked(self._held[team]) for team in ledger.teams)
+        self.ready = min(len(snapshot.idle), cycle.nodes - cycle.held)
+        self.granted: Counter[TenantEntry] = Counter()
+        self._held: Counter[TeamState] = Counter()
+        for entry in cycle.entries:
+            self._held[entry.team] += len(entry.tenant.nodes)
+        self._unreserved = cycle.nodes - sum(
+            team.reserved(self._held[team]) for team in cycle.teams
+        )
 
     @property
     def lendable(self) -> int:
-        return min(self.ready, self._unbooked)
+        return min(self.ready, self._unreserved)
 
-    def available(self, team: Team) -> int:
+    def available(self, team: TeamState) -> int:
         ready = self.lendable if team.lends else self.ready
         return max(0, min(ready, team.ceiling - self._held[team]))
 
-    def give(self, seat: Seat, nodes: int) -> None:
+    def give(self, entry: TenantEntry, nodes: int) -> None:
         if nodes > 0:
-            self.granted[seat] += nodes
-            self._held[seat.team] += nodes
+            self.granted[entry] += nodes
+            self._held[entry.team] += nodes
             self.ready -= nodes
-            self._unbooked -= nodes * seat.team.lends
+            self._unreserved -= nodes * entry.team.lends
 
-    def set_aside(self, seat: Seat, nodes: int) -> None:
+    def reserve(self, entry: TenantEntry, nodes: int) -> None:
         self.ready -= nodes
-        self._unbooked -= nodes * seat.team.lends
+        self._unreserved -= nodes * entry.team.lends
 
 
-def deliver(ledger: Ledger, snapshot: Snapshot, due: dict[Seat, float]) -> Counter[Seat]:
-    """How many idle nodes each tenant gets now: replacements, then minimums, then extras.
+def count_grants(
+    cycle: CycleState, snapshot: ClusterSnapshot, due: dict[TenantEntry, float]
+) -> Counter[TenantEntry]:
+    """Return how many idle nodes each tenant gets now: replacements, minimums, then extras.
 
-    Minimums go by their due times, so that nobody waits for the slow victim of another.
+    Minimums go by their due times, so that no job waits for another's slow preemption.
     """
-    stock = _Stock(ledger, snapshot)
-    for seat in ledger.seats:
-        if seat.admitted and seat.running and (lost := seat.least - seat.kept) > 0:
-            stock.give(seat, min(lost, stock.available(seat.team)))
-            stock.set_aside(seat, lost - stock.granted[seat])
-    for seat in sorted(due, key=lambda seat: (due[seat], seat.rank)):
-        if not seat.tenant.suspending and stock.available(seat.team) >= seat.least:
-            stock.give(seat, seat.least)
+    idle_nodes = _IdleNodes(cycle, snapshot)
+    for entry in cycle.entries:
+        if entry.admitted and entry.running and (lost := entry.min_nodes - entry.kept) > 0:
+            idle_nodes.give(entry, min(lost, idle_nodes.available(entry.team)))
+            idle_nodes.reserve(entry, lost - idle_nodes.granted[entry])
+    for entry in sorted(due, key=lambda entry: (due[entry], entry.rank)):
+        if not entry.tenant.suspending and idle_nodes.available(entry.team) >= entry.min_nodes:
+            idle_nodes.give(entry, entry.min_nodes)
         else:
-            stock.set_aside(seat, seat.least)
-    for seat in ledger.seats:
-        has = seat.kept + stock.granted[seat]
-        if seat.least <= has < seat.size and len(seat.tenant.nodes) == seat.kept:
-            reach = min(seat.size, has + stock.available(seat.team))
-            stock.give(seat, largest(seat.tenant.sizes, reach) - has)
-    return stock.granted
+            idle_nodes.reserve(entry, entry.min_nodes)
+    for entry in cycle.entries:
+        has = entry.kept + idle_nodes.granted[entry]
+        if entry.min_nodes <= has < entry.size and len(entry.tenant.nodes) == entry.kept:
+            reach = min(entry.size, has + idle_nodes.available(entry.team))
+            idle_nodes.give(entry, largest_size(entry.tenant.sizes, reach) - has)
+    return idle_nodes.granted
 
 
-def grants(granted: Counter[Seat], snapshot: Snapshot) -> tuple[Grant, ...]:
+def grants(granted: Counter[TenantEntry], snapshot: ClusterSnapshot) -> tuple[Grant, ...]:
+    """Choose the idle nodes for each tenant's grant."""
     idle = iter(snapshot.idle)
-    used = {team: sum(seat.size for seat in team.admitted) for team in {s.team for s in granted}}
+    used = {team: sum(entry.size for entry in team.admitted) for team in {s.team for s in granted}}
     return tuple(
-        Grant(seat.tenant.name, tuple(islice(idle, nodes)), _why(seat, nodes, used[seat.team]))
-        for seat, nodes in granted.items()
+        Grant(entry.tenant.name, tuple(islice(idle, nodes)), _why(entry, nodes, used[entry.team]))
+        for entry, nodes in granted.items()
     )
 
 
-def _why(seat: Seat, nodes: int, used: int) -> str:
-    team = seat.team
-    if not seat.running:
+def _why(entry: TenantEntry, nodes: int, used: int) -> str:
+    team = entry.team
+    if not entry.running:
         move = f"starts on {count(nodes, 'node')}"
-    elif seat.kept < seat.least:
-        move = f"has {seat.kept} of the {seat.least} that it needs, and gets {count(nodes, 'node')}"
+    elif entry.kept < entry.min_nodes:
+        has = f"has {entry.kept} of the {entry.min_nodes} that it needs"
+        move = f"{has}, and gets {count(nodes, 'node')}"
     else:
-        move = f"grows from {seat.kept} to {seat.kept + nodes} nodes"
+        move = f"grows from {entry.kept} to {entry.kept + nodes} nodes"
     return f"{move}; {team.label} is to use {used}, with a quota of {team.quota}"
 
 
-def revocations(ledger: Ledger, now: float) -> tuple[Revocation, ...]:
-    gaining = [seat for seat in ledger.seats if seat.size > seat.kept]
-    gaining.sort(key=lambda seat: seat.kept >= seat.least)
+def revocations(cycle: CycleState, now: float) -> tuple[Revocation, ...]:
+    """Return the nodes that shrinking jobs must give back."""
+    gaining = [entry for entry in cycle.entries if entry.size > entry.kept]
+    gaining.sort(key=lambda entry: entry.kept >= entry.min_nodes)
     needs = [
-        f"{seat.tenant.name} needs {count(seat.size - seat.kept, 'node')}"
-        for seat in gaining[:_NAMES_IN_A_REASON]
+        f"{entry.tenant.name} needs {count(entry.size - entry.kept, 'node')}"
+        for entry in gaining[:_NAMES_IN_A_REASON]
     ]
     if len(gaining) > len(needs):
         needs.append(f"and {len(gaining) - len(needs)} more wait")
     found = []
-    for seat in ledger.seats:
-        if seat.admitted and seat.size < seat.kept:
-            tenant = seat.tenant
+    for entry in cycle.entries:
+        if entry.admitted and entry.size < entry.kept:
+            tenant = entry.tenant
             kept = tuple(node for node in tenant.nodes if node not in tenant.leaving)
-            why = f"shrinks from {seat.kept} to {seat.size}: {_why_shrink(seat, needs)}"
-            found.append(Revocation(tenant.name, kept[seat.size :], now + tenant.grace, why))
+            why = f"shrinks from {entry.kept} to {entry.size}: {_why_shrink(entry, needs)}"
+            found.append(Revocation(tenant.name, kept[entry.size :], now + tenant.grace, why))
     return tuple(found)
 
 
-def _why_shrink(seat: Seat, needs: list[str]) -> str:
-    if seat.size == seat.tenant.sizes[-1]:
-        return f"it wants no more than {count(seat.size, 'node')}"
-    return ", ".join(needs) or f"no more is left for {seat.team.label} within the limits"
+def _why_shrink(entry: TenantEntry, needs: list[str]) -> str:
+    if entry.size == entry.tenant.sizes[-1]:
+        return f"it wants no more than {count(entry.size, 'node')}"
+    return ", ".join(needs) or f"no more is left for {entry.team.label} within the limits"
 
 
-def suspensions(ledger: Ledger, now: float) -> tuple[Suspension, ...]:
+def suspensions(cycle: CycleState, now: float) -> tuple[Suspension, ...]:
+    """Return a suspension for each running tenant that the cycle has evicted."""
     return tuple(
         Suspension(
-            seat.tenant.name,
-            now + seat.tenant.grace,
-            f"gives up {count(seat.kept, 'node')}: {seat.why_out}",
+            entry.tenant.name,
+            now + entry.tenant.grace,
+            f"gives up {count(entry.kept, 'node')}: {entry.eviction_reason}",
         )
-        for seat in ledger.seats
-        if seat.running and not seat.admitted
+        for entry in cycle.entries
+        if entry.running and not entry.admitted
     )

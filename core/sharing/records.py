@@ -1,4 +1,4 @@
-"""What a shared cluster keeps on disk, so that its governor may die at any moment."""
+"""The records that a shared cluster keeps on disk, so that its governor may die at any moment."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ from regrow.core.state import JobState
 SUSPENDED = "suspended"  # how the reason begins of a stop after which the job is still queued
 
 
-class Charter(Model):
+class ClusterRecord(Model):
     """The cluster file, as the last governor read it."""
 
     format: int = 1
@@ -23,6 +23,8 @@ class Charter(Model):
 
 
 class Submission(Model):
+    """A job in the cluster's queue, with the options of `regrow submit`."""
+
     format: int = 1
     time: float
     spec: JobSpec
@@ -33,17 +35,19 @@ class Submission(Model):
     env_secrets: dict[str, str] = Field(default={}, repr=False)  # kept only while it is queued
 
     def has_begun(self, state: JobState) -> bool:
+        """Return whether the journal's latest run belongs to this submission."""
         return state.started is not None and state.started.time >= self.time
 
     def is_over(self, state: JobState) -> bool:
+        """Return whether this submission's run has ended, other than by a suspension."""
         if not (state.ended and self.has_begun(state)):
             return False
         suspended = state.stop is not None and state.stop.reason.startswith(SUSPENDED)
         return not (suspended and state.ended.outcome == "stopped")
 
 
-class Parting(Model):
-    """Why a job left the queue with no run of its own to say so."""
+class DropRecord(Model):
+    """Why a job left the queue, where no journal records that."""
 
     format: int = 1
     time: float
@@ -52,12 +56,14 @@ class Parting(Model):
 
 
 class ClaimRequest(Model):
+    """A claim that was made with `regrow claim`."""
+
     format: int = 1
     time: float
     claim: ClaimSpec
 
 
-class Row(Model):
+class QueueRow(Model):
     """A job or a claim, as `regrow queue` shows it."""
 
     name: str
@@ -71,7 +77,9 @@ class Row(Model):
     reason: str | None = None
 
 
-class Picture(Model):
+class ClusterStatus(Model):
+    """What `regrow queue` shows, as stored in `picture.json`."""
+
     format: int = 1
     cluster: str
     nodes: int
@@ -79,5 +87,5 @@ class Picture(Model):
     ready: int = 0  # checked, whether in use or not
     idle: int = 0
     teams: list[TeamUse] = Field(default_factory=list)
-    jobs: list[Row] = []
-    claims: list[Row] = []
+    jobs: list[QueueRow] = []
+    claims: list[QueueRow] = []

@@ -1,4 +1,4 @@
-"""What a cluster refuses at once, because no amount of waiting would help."""
+"""Rejects jobs and claims that the cluster could never run, however long they waited."""
 
 import difflib
 from collections.abc import Collection
@@ -12,7 +12,7 @@ CLAIM_PRIORITY = MAX_PRIORITY + 1
 
 
 def priority_of(cluster: ClusterSpec, given: int | str | None, *, claim: bool = False) -> int:
-    """With none given, a job has 0 and a claim comes before every job."""
+    """Resolve a priority to a number. By default a job has 0, and a claim outranks every job."""
     if given is None:
         return CLAIM_PRIORITY if claim else 0
     try:
@@ -27,7 +27,7 @@ def priority_of(cluster: ClusterSpec, given: int | str | None, *, claim: bool = 
     return cluster.priority_classes[priority]
 
 
-def refusals(
+def rejections(
     cluster: ClusterSpec,
     *,
     team: str | None,
@@ -35,7 +35,7 @@ def refusals(
     smallest: int,
     claim: bool = False,
 ) -> list[str]:
-    """Every reason why this job or claim could never get its smallest size."""
+    """Return every reason why this job or claim could never get its smallest size."""
     problems = []
     if team is not None and team not in cluster.teams:
         choice = _choice(team, cluster.teams, "no `team`")
@@ -49,8 +49,9 @@ def refusals(
     return problems
 
 
-def why_unfit(cluster: ClusterSpec, claim: ClaimSpec) -> list[str]:
-    return refusals(
+def claim_rejections(cluster: ClusterSpec, claim: ClaimSpec) -> list[str]:
+    """Return every reason why this claim could never be met."""
+    return rejections(
         cluster, team=claim.team, priority=claim.priority, smallest=claim.nodes, claim=True
     )
 

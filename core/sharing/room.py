@@ -1,127 +1,135 @@
-"""Which whole jobs must go, so that another's minimum fits."""
+"""Chooses which jobs to preempt so that another tenant's minimum size fits."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
 
-from regrow.core.sharing.ledger import BY_EVICTION, BY_RANK, Ledger, Seat, Team
+from regrow.core.sharing.ledger import BY_EVICTION, BY_RANK, CycleState, TeamState, TenantEntry
 from regrow.core.units import count
 
 _BY_PRIORITY = attrgetter("priority")
 
 
-class Trial:
-    """The ledger's totals as they would be after some changes."""
+class TentativeTotals:
+    """The cycle's totals as they would be after some admissions and evictions."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.base, self.footprint, self.booked = ledger.base, ledger.footprint, ledger.booked
-        self._bases: dict[Team, int] = {}
+    def __init__(self, cycle: CycleState) -> None:
+        self.base, self.footprint, self.reserved = cycle.base, cycle.footprint, cycle.reserved
+        self._bases: dict[TeamState, int] = {}
 
-    def base_of(self, team: Team) -> int:
+    def base_of(self, team: TeamState) -> int:
         return self._bases.get(team, team.base)
 
-    def add(self, team: Team, nodes: int) -> None:
+    def add(self, team: TeamState, nodes: int) -> None:
+        """Add nodes to a team's guaranteed minimums, or remove them if `nodes` is negative."""
         # What a team's quota covers stays with it: its other jobs would take that back at once.
         before = max(self._bases[team], team.demand) if team in self._bases else team.footprint
         self._bases[team] = base = self.base_of(team) + nodes
         after = max(base, team.demand)
         self.base += nodes
         self.footprint += after - before
-        self.booked += team.booked(after) - team.booked(before)
+        self.reserved += team.reserved(after) - team.reserved(before)
 
 
-def fewest(trial: Trial, lack: Callable[[], int], candidates: Iterable[Seat]) -> list[Seat] | None:
-    """Takes candidates until nothing lacks, and spares those that a later one made needless."""
+def fewest_victims(
+    totals: TentativeTotals, lack: Callable[[], int], candidates: Iterable[TenantEntry]
+) -> list[TenantEntry] | None:
+    """Return the candidates to evict so that `lack()` reaches 0, or None if it cannot.
+
+    They are taken in order, and those that a later one made needless are then put back.
+    """
     taken = []
-    for seat in candidates:
+    for entry in candidates:
         if lack() <= 0:
             break
-        trial.add(seat.team, -seat.base)
-        taken.append(seat)
+        totals.add(entry.team, -entry.base)
+        taken.append(entry)
     if lack() > 0:
         return None
     victims = taken[-1:]
-    for seat in reversed(taken[:-1]):
-        trial.add(seat.team, seat.base)
+    for entry in reversed(taken[:-1]):
+        totals.add(entry.team, entry.base)
         if lack() > 0:
-            trial.add(seat.team, -seat.base)
-            victims.append(seat)
+            totals.add(entry.team, -entry.base)
+            victims.append(entry)
     return victims
 
 
-def make_room(ledger: Ledger, seat: Seat, passed_by: Collection[str] = ()) -> bool:
-    """Admits the tenant, evicting what it must and may. If that cannot be, nothing changes."""
-    team, need = seat.team, seat.least - seat.base
-    if seat.tenant.claim and team.claimed + need > team.quota:
+def admit_or_preempt(
+    cycle: CycleState, entry: TenantEntry, overtaken_by: Collection[str] = ()
+) -> bool:
+    """Admit a tenant, evicting others if it must and may. On False, nothing has changed."""
+    team, need = entry.team, entry.min_nodes - entry.base
+    if entry.tenant.claim and team.claimed + need > team.quota:
         return False
     victims, owns = None, team.base + need <= team.quota
     if not owns:
-        victims = _victims(ledger, seat, passed_by, owner=False)
-    if victims is None and seat.least <= team.quota:
-        victims, owns = _victims(ledger, seat, passed_by, owner=True), True
+        victims = _victims(cycle, entry, overtaken_by, owner=False)
+    if victims is None and entry.min_nodes <= team.quota:
+        victims, owns = _victims(cycle, entry, overtaken_by, owner=True), True
     if victims is None:
         return False
     for victim in victims:
-        ledger.evict(victim, _explain(seat, victim, owns))
-    ledger.admit(seat)
+        cycle.evict(victim, _explain(entry, victim, owns))
+    cycle.admit(entry)
     return True
 
 
 def _victims(
-    ledger: Ledger, seat: Seat, passed_by: Collection[str], *, owner: bool
-) -> list[Seat] | None:
-    team = seat.team
+    cycle: CycleState, entry: TenantEntry, overtaken_by: Collection[str], *, owner: bool
+) -> list[TenantEntry] | None:
+    team = entry.team
     limit = team.quota if owner else team.ceiling
-    trial = Trial(ledger)
-    trial.add(team, seat.least - seat.base)
+    totals = TentativeTotals(cycle)
+    totals.add(team, entry.min_nodes - entry.base)
 
     def over_limit() -> int:
-        return trial.base_of(team) - limit
+        return totals.base_of(team) - limit
 
     def lack() -> int:
-        if owner or seat.admitted:  # a replacement comes before every extra node
-            return max(over_limit(), trial.base - ledger.capacity)
-        return max(over_limit(), trial.footprint - ledger.capacity, trial.booked - ledger.nodes)
+        if owner or entry.admitted:  # a replacement comes before every extra node
+            return max(over_limit(), totals.base - cycle.capacity)
+        return max(over_limit(), totals.footprint - cycle.capacity, totals.reserved - cycle.nodes)
 
     if lack() <= 0:
         return []
-    behind = team.admitted[bisect_right(team.admitted, seat.rank, key=BY_RANK) :]
+    behind = team.admitted[bisect_right(team.admitted, entry.rank, key=BY_RANK) :]
     if over_limit() > 0 and sum([other.base for other in behind]) < over_limit():
         return None
-    candidates = _borrowers(ledger, seat, passed_by, owner=owner)
+    candidates = _borrowers(cycle, entry, overtaken_by, owner=owner)
     covered = [other for other in behind if not (other.borrows or other.tenant.claim)]
     candidates += sorted(covered, key=BY_EVICTION)
     if sum([other.base for other in candidates]) < lack():
         return None
-    return fewest(trial, lack, candidates)
+    return fewest_victims(totals, lack, candidates)
 
 
 def _borrowers(
-    ledger: Ledger, seat: Seat, passed_by: Collection[str], *, owner: bool
-) -> list[Seat]:
-    """Those that the tenant may evict. Within a team, only rank counts."""
-    found, team = ledger.borrowers(), seat.team
+    cycle: CycleState, entry: TenantEntry, overtaken_by: Collection[str], *, owner: bool
+) -> list[TenantEntry]:
+    """Return the borrowers that the tenant may evict. Within a team, only rank counts."""
+    found, team = cycle.borrowers(), entry.team
     if owner:
-        return [other for other in found if other.team is not team or other.rank > seat.rank]
-    low = bisect_left(found, seat.priority, key=_BY_PRIORITY)
-    high = bisect_right(found, seat.priority, key=_BY_PRIORITY)
+        return [other for other in found if other.team is not team or other.rank > entry.rank]
+    low = bisect_left(found, entry.priority, key=_BY_PRIORITY)
+    high = bisect_right(found, entry.priority, key=_BY_PRIORITY)
     return found[:low] + [
         other
         for other in found[low:high]
-        if (other.rank > seat.rank if other.team is team else other.tenant.name in passed_by)
+        if (other.rank > entry.rank if other.team is team else other.tenant.name in overtaken_by)
     ]
 
 
-def _explain(seat: Seat, victim: Seat, owns: bool) -> str:
-    needs = f"{seat.tenant.name} needs {count(seat.least - seat.base, 'node')}"
-    if owns and victim.team is not seat.team:
+def _explain(entry: TenantEntry, victim: TenantEntry, owns: bool) -> str:
+    needs = f"{entry.tenant.name} needs {count(entry.min_nodes - entry.base, 'node')}"
+    if owns and victim.team is not entry.team:
         theirs = victim.team
         return (
-            f"{needs} within the quota of {seat.team.quota} of {seat.team.label}, and "
+            f"{needs} within the quota of {entry.team.quota} of {entry.team.label}, and "
             f"{theirs.label} borrows beyond its {theirs.quota}"
         )
-    if seat.tenant.claim:
+    if entry.tenant.claim:
         return needs
-    if victim.priority < seat.priority:
-        return f"{needs}, and its priority of {seat.priority} is above {victim.priority}"
-    return f"{needs}, and was ahead in the queue at priority {seat.priority}"
+    if victim.priority < entry.priority:
+        return f"{needs}, and its priority of {entry.priority} is above {victim.priority}"
+    return f"{needs}, and was ahead in the queue at priority {entry.priority}"

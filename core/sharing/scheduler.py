@@ -1,115 +1,115 @@
-"""One scheduling pass: from a snapshot of a shared cluster to a plan with reasons."""
+"""One scheduling cycle: from a snapshot of a shared cluster to a plan with reasons."""
 
 from regrow.core.sharing import extras, moves, standing
-from regrow.core.sharing.ledger import BY_EVICTION, Ledger, Team
-from regrow.core.sharing.line import Line
-from regrow.core.sharing.room import Trial, fewest, make_room
-from regrow.core.sharing.snapshot import Memory, Plan, Snapshot
+from regrow.core.sharing.ledger import BY_EVICTION, CycleState, TeamState
+from regrow.core.sharing.line import AdmissionQueue
+from regrow.core.sharing.room import TentativeTotals, admit_or_preempt, fewest_victims
+from regrow.core.sharing.snapshot import ClusterSnapshot, Plan, SchedulerMemory
 from regrow.core.units import count
 
 # An eviction can free more than was needed, so admission is repeated until nothing changes.
 _MAX_ROUNDS = 16
 
 
-def plan(snapshot: Snapshot) -> Plan:
-    """Decides in numbers first. Only the difference from the snapshot becomes moves."""
-    ledger = Ledger(snapshot)
-    line = Line(ledger, snapshot)
-    _seat_the_running(ledger)
-    _enforce_limits(ledger)
-    _replace_lost_nodes(ledger)
-    _keep_promises(ledger, snapshot.memory)
+def plan(snapshot: ClusterSnapshot) -> Plan:
+    """Decide every tenant's size, and return the moves that lead there from the snapshot."""
+    cycle = CycleState(snapshot)
+    queue = AdmissionQueue(cycle, snapshot)
+    _admit_running(cycle)
+    _enforce_limits(cycle)
+    _replace_lost_nodes(cycle)
+    _keep_promises(cycle, snapshot.memory)
     for _ in range(_MAX_ROUNDS):
-        changes = ledger.changes
-        _cover_quotas(ledger)
-        _admit(ledger, line)
-        if ledger.changes == changes:
+        changes = cycle.changes
+        _cover_quotas(cycle)
+        _admit(cycle, queue)
+        if cycle.changes == changes:
             break
-    room = extras.share_out(ledger)
-    due = moves.due_times(ledger, snapshot)
-    granted = moves.deliver(ledger, snapshot, due)
-    promised = {seat.tenant.name: time for seat, time in due.items() if seat not in granted}
+    room = extras.assign_sizes(cycle)
+    due = moves.due_times(cycle, snapshot)
+    granted = moves.count_grants(cycle, snapshot, due)
+    promised = {entry.tenant.name: time for entry, time in due.items() if entry not in granted}
     return Plan(
         grants=moves.grants(granted, snapshot),
-        revocations=moves.revocations(ledger, snapshot.now),
-        suspensions=moves.suspensions(ledger, snapshot.now),
-        waits=standing.waits(ledger, granted, room),
-        teams=standing.teams(ledger, granted),
-        memory=Memory(promised, line.turns(), line.unserved_since()),
+        revocations=moves.revocations(cycle, snapshot.now),
+        suspensions=moves.suspensions(cycle, snapshot.now),
+        waits=standing.waits(cycle, granted, room),
+        teams=standing.teams(cycle, granted),
+        memory=SchedulerMemory(promised, queue.heads(), queue.unserved_since()),
     )
 
 
-def _seat_the_running(ledger: Ledger) -> None:
-    for seat in ledger.seats:
-        if seat.running:
-            ledger.admit(seat)
+def _admit_running(cycle: CycleState) -> None:
+    for entry in cycle.entries:
+        if entry.running:
+            cycle.admit(entry)
 
 
-def _enforce_limits(ledger: Ledger) -> None:
-    """A team is above its limit only if the cluster file has changed."""
-    for team in ledger.teams:
+def _enforce_limits(cycle: CycleState) -> None:
+    """Evict jobs of teams above their limits, which only a changed cluster file can cause."""
+    for team in cycle.teams:
         if team.base <= team.ceiling:
             continue
         why = f"the jobs of {team.label} need {team.base} nodes, and its limit is {team.ceiling}"
-        for seat in sorted(team.admitted, key=BY_EVICTION):
-            if team.base > team.ceiling and not seat.tenant.claim:
-                ledger.evict(seat, why)
+        for entry in sorted(team.admitted, key=BY_EVICTION):
+            if team.base > team.ceiling and not entry.tenant.claim:
+                cycle.evict(entry, why)
 
 
-def _replace_lost_nodes(ledger: Ledger) -> None:
-    """A tenant below its minimum is owed the next nodes, whether or not room can be made."""
-    if ledger.base <= ledger.capacity:
+def _replace_lost_nodes(cycle: CycleState) -> None:
+    """Put tenants below their minimum first in line, whether or not others can be preempted."""
+    if cycle.base <= cycle.capacity:
         return
-    short = [seat for seat in ledger.seats if seat.admitted and seat.kept < seat.least]
-    for seat in short:
-        ledger.set_base(seat, seat.kept)
-    for seat in short:
-        if seat.admitted and not make_room(ledger, seat):
-            ledger.admit(seat)
+    short = [entry for entry in cycle.entries if entry.admitted and entry.kept < entry.min_nodes]
+    for entry in short:
+        cycle.set_base(entry, entry.kept)
+    for entry in short:
+        if entry.admitted and not admit_or_preempt(cycle, entry):
+            cycle.admit(entry)
 
 
-def _keep_promises(ledger: Ledger, memory: Memory) -> None:
-    """Nodes stay with the tenant that they were freed for, unless a fault has taken them."""
+def _keep_promises(cycle: CycleState, memory: SchedulerMemory) -> None:
+    """Admit the tenants for which nodes were freed, unless a fault has taken those nodes."""
     for name in sorted(memory.promised, key=lambda name: (memory.promised[name], name)):
-        seat = ledger.named.get(name)
-        if seat and not seat.running:
-            room = min(ledger.capacity - ledger.base, seat.team.ceiling - seat.team.base)
-            if seat.least <= room:
-                ledger.admit(seat)
+        entry = cycle.by_name.get(name)
+        if entry and not entry.running:
+            room = min(cycle.capacity - cycle.base, entry.team.ceiling - entry.team.base)
+            if entry.min_nodes <= room:
+                cycle.admit(entry)
 
 
-def _cover_quotas(ledger: Ledger) -> None:
-    """Borrowers make way for extras within a quota, and for a quota that is not lent.
+def _cover_quotas(cycle: CycleState) -> None:
+    """Evict borrowers from nodes that owners grow into or do not lend.
 
-    This goes by the cluster's full size, so that a repair suspends nobody for the sake of these.
+    This uses the cluster's full size, so that a node under repair suspends no job for these.
     """
-    for team in ledger.teams:
-        ledger.set_footprint(team, extras.footprint(team))
-    if (over := ledger.booked - ledger.nodes) <= 0:
+    for team in cycle.teams:
+        cycle.set_footprint(team, extras.footprint(team))
+    if (over := cycle.reserved - cycle.nodes) <= 0:
         return
-    trial, borrowers = Trial(ledger), list(ledger.borrowers())
-    victims = fewest(trial, lambda: trial.booked - ledger.nodes, borrowers)
-    for seat in borrowers if victims is None else victims:
-        ledger.evict(
-            seat,
-            f"the lenders want {count(over, 'node')} of their quotas back, and {seat.team.label} "
-            f"borrows beyond its {seat.team.quota}",
+    totals, borrowers = TentativeTotals(cycle), list(cycle.borrowers())
+    victims = fewest_victims(totals, lambda: totals.reserved - cycle.nodes, borrowers)
+    for entry in borrowers if victims is None else victims:
+        cycle.evict(
+            entry,
+            f"the lenders want {count(over, 'node')} of their quotas back, and {entry.team.label} "
+            f"borrows beyond its {entry.team.quota}",
         )
 
 
-def _admit(ledger: Ledger, line: Line) -> None:
-    """All of a minimum, or none of it. A job that does not fit holds up no other."""
-    refused: dict[Team, tuple[int, int, int]] = {}
-    for seat in line.waiting():
-        changes, rank, least = refused.get(seat.team, (-1, 0, 0))
-        passed_by = line.passed_by(seat)
-        # It has no right that its teammate lacked, and needs no less.
-        hopeless = changes == ledger.changes and seat.rank > rank and seat.least >= least
-        if hopeless and not passed_by:
-            line.note_blocked(seat)
-        elif make_room(ledger, seat, passed_by):
-            line.note_admitted(seat)
+def _admit(cycle: CycleState, queue: AdmissionQueue) -> None:
+    """Admit each waiting tenant whose whole minimum fits. One that does not blocks no other."""
+    refused: dict[TeamState, tuple[int, int, int]] = {}
+    for entry in queue.waiting():
+        changes, rank, min_nodes = refused.get(entry.team, (-1, 0, 0))
+        overtaken_by = queue.overtaken_by(entry)
+        # A teammate that ranks higher and needs no more was just refused.
+        hopeless = changes == cycle.changes and entry.rank > rank and entry.min_nodes >= min_nodes
+        if hopeless and not overtaken_by:
+            queue.note_blocked(entry)
+        elif admit_or_preempt(cycle, entry, overtaken_by):
+            queue.note_admitted(entry)
         else:
-            line.note_blocked(seat)
-            if not seat.tenant.claim:
-                refused[seat.team] = (ledger.changes, seat.rank, seat.least)
+            queue.note_blocked(entry)
+            if not entry.tenant.claim:
+                refused[entry.team] = (cycle.changes, entry.rank, entry.min_nodes)

@@ -1,4 +1,4 @@
-"""What the scheduler is told, and what it answers. Times are seconds on any one clock."""
+"""The scheduler's input and output. Times are seconds on any one clock."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ from regrow.core.sharing.cluster_spec import ClusterSpec
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
-    """A job or a claim. One that has ended is no tenant, and its nodes are `returning`."""
+    """A job or claim that holds or wants nodes. Once it ends, its nodes are `returning`."""
 
     name: str
     team: str | None
@@ -24,35 +24,39 @@ class Tenant:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
-    """The job that is first in line at its priority, and those that have started ahead of it."""
+class QueueHead:
+    """The first waiting job of one priority, and the jobs that have started ahead of it."""
 
     tenant: str
-    passed_by: tuple[str, ...] = ()
+    overtaken_by: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Memory:
-    """What one pass leaves for the next. Losing it can change the order of the queue, no more."""
+class SchedulerMemory:
+    """What one cycle passes to the next. Losing it can only change the queue's order."""
 
     promised: Mapping[str, float] = field(default_factory=dict)  # tenant: when its nodes are due
-    turns: tuple[Turn, ...] = ()
+    heads: tuple[QueueHead, ...] = ()
     unserved_since: Mapping[str, float] = field(default_factory=dict)  # by team; "" for none
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot:
+class ClusterSnapshot:
+    """The state of a shared cluster at the start of a scheduling cycle."""
+
     cluster: ClusterSpec
     now: float
     idle: Sequence[str]  # checked and ready, spares included; the first are granted first
     tenants: Sequence[Tenant]
     returning: Sequence[str] = ()  # held by nobody, and idle once they have been cleaned
     usage: Mapping[str, float] = field(default_factory=dict)  # from `fair_share.advance`
-    memory: Memory = Memory()  # the last plan's
+    memory: SchedulerMemory = SchedulerMemory()  # the last plan's
 
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """Gives idle nodes to a tenant."""
+
     tenant: str
     nodes: tuple[str, ...]
     reason: str
@@ -60,6 +64,8 @@ class Grant:
 
 @dataclass(frozen=True, slots=True)
 class Revocation:
+    """Takes some nodes from an elastic job by a deadline."""
+
     tenant: str
     nodes: tuple[str, ...]
     deadline: float
@@ -68,6 +74,8 @@ class Revocation:
 
 @dataclass(frozen=True, slots=True)
 class Suspension:
+    """Makes a job save and give up all its nodes by a deadline. It stays queued."""
+
     tenant: str
     deadline: float
     reason: str
@@ -85,7 +93,7 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class TeamUse:
-    """Nodes held once the plan's grants are made, with those that are still to be given back."""
+    """The nodes that a team holds after a plan's grants, including those it must give back."""
 
     team: str | None
     quota: int
@@ -96,20 +104,22 @@ class TeamUse:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """The result of a scheduling cycle: its moves, and why the other tenants wait."""
+
     grants: tuple[Grant, ...] = ()
     revocations: tuple[Revocation, ...] = ()
     suspensions: tuple[Suspension, ...] = ()
     waits: tuple[Wait, ...] = ()
     teams: tuple[TeamUse, ...] = ()
-    memory: Memory = Memory()
+    memory: SchedulerMemory = SchedulerMemory()
 
     @property
     def moves(self) -> tuple[Grant | Revocation | Suspension, ...]:
         return (*self.suspensions, *self.revocations, *self.grants)
 
 
-def applied(snapshot: Snapshot, plan: Plan) -> Snapshot:
-    """The moment after the plan's orders have gone out, before any node has come back."""
+def apply_plan(snapshot: ClusterSnapshot, plan: Plan) -> ClusterSnapshot:
+    """Return the snapshot just after the plan is carried out, before any node has come back."""
     tenants = {tenant.name: tenant for tenant in snapshot.tenants}
     for move in plan.moves:
         was = tenants[move.tenant]

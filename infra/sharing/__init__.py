@@ -1,1 +1,1 @@
-"""A shared cluster at run time."""
+"""Runs a shared cluster: its governor, its node pool and the processes of submitted jobs."""

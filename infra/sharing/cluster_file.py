@@ -1,4 +1,4 @@
-"""From a cluster file to a spec whose paths are absolute and exist."""
+"""Loads a cluster file into a spec whose paths are absolute and exist."""
 
 import contextlib
 from collections.abc import Mapping
@@ -14,8 +14,8 @@ from regrow.infra import files, specs
 from regrow.infra.sharing import windows
 
 
-def is_one(path: Path) -> bool:
-    """It has a key that no job file has, and nothing to run."""
+def is_cluster_file(path: Path) -> bool:
+    """Return whether a file has a key that only cluster files have, and nothing to run."""
     with contextlib.suppress(OSError, BadInput):
         if not path.is_file():  # a pipe can be read only once
             return False
@@ -27,7 +27,7 @@ def is_one(path: Path) -> bool:
 
 
 def load(path: Path) -> ClusterSpec:
-    """Raises `InvalidJob`, with every problem, as a job file does."""
+    """Load a cluster file. Like a job file, it raises `InvalidJob` with every problem."""
     text = files.read_text(path, "the cluster file")
     fields = {"name": name_from_stem(path.stem), **clusterfile.parse_yaml(text, str(path))}
     given = {key: fields.pop(key) for key in clusterfile.NODE_KEYS if key in fields}
@@ -41,7 +41,7 @@ def load(path: Path) -> ClusterSpec:
 
 
 def _resolve_node_keys(given: Mapping[str, Any], folder: Path) -> tuple[dict[str, Any], list[str]]:
-    """By way of a job that has nothing else, so that both files obey the same rules."""
+    """Validate the keys as those of a minimal job, so that both files obey the same rules."""
     fields = {key: value for key, value in given.items() if key != "checks"}
     fields |= {"workdir": str(folder), "health": {"checks": given.get("checks", {})}}
     try:

@@ -1,4 +1,4 @@
-"""One shared cluster: its pool, its queue and its book. All of it is done in one thread."""
+"""The governor, which schedules a shared cluster's jobs onto its pool of nodes."""
 
 import contextlib
 import threading
@@ -10,17 +10,17 @@ from pathlib import Path
 from regrow.core import events as ev
 from regrow.core import fault_signs, scaling
 from regrow.core.sharing import fair_share, scheduler
-from regrow.core.sharing.book import Book, Holding, Summons
-from regrow.core.sharing.records import Picture, Submission
-from regrow.core.sharing.refusals import refusals
-from regrow.core.sharing.snapshot import Grant, Plan, Revocation, Snapshot, Suspension
+from regrow.core.sharing.book import Allocations, ReclaimNotice, TenantAllocation
+from regrow.core.sharing.records import ClusterStatus, Submission
+from regrow.core.sharing.refusals import rejections
+from regrow.core.sharing.snapshot import ClusterSnapshot, Grant, Plan, Revocation, Suspension
 from regrow.core.units import format_seconds
 from regrow.infra.sharing.desk import Desk
-from regrow.infra.sharing.members import Members
+from regrow.infra.sharing.members import JobProcesses
 from regrow.infra.sharing.office import Office
 from regrow.infra.sharing.pool import open_pool, to_retire
-from regrow.infra.sharing.roll import CLAIM, Roll
-from regrow.infra.sharing.seats import Seats
+from regrow.infra.sharing.roll import CLAIM_PREFIX, JobQueue
+from regrow.infra.sharing.seats import NodeBinder
 
 _POLL_SECONDS = 0.05
 # With nothing new, only the time can change a plan.
@@ -28,6 +28,7 @@ _REPLAN_SECONDS = 10.0
 
 
 def describe(move: Grant | Revocation | Suspension) -> str:
+    """Return a scheduling move as one line of text."""
     if isinstance(move, Suspension):
         return f"{move.tenant} is to be suspended: {move.reason}"
     verb = "gets" if isinstance(move, Grant) else "is to give back"
@@ -35,185 +36,196 @@ def describe(move: Grant | Revocation | Suspension) -> str:
 
 
 class Governor:
+    """Owns a cluster's pool, queue and allocations. All its methods run in one thread."""
+
     def __init__(self, cluster_file: Path) -> None:
-        self._office = office = Office()
-        last = office.book.read() or Book()
-        charter, self.pool, self._lock = open_pool(cluster_file, office)
-        self.cluster, epoch = charter.cluster, self.pool.state.epoch
-        self._book = (
+        self._store = store = Office()
+        last = store.allocations.read() or Allocations()
+        record, self.pool, self._lock = open_pool(cluster_file, store)
+        self.cluster, epoch = record.cluster, self.pool.state.epoch
+        self._allocations = (
             last
             if last.epoch == epoch and self.pool.taken_over
-            else Book(epoch=epoch, usage=last.usage)
+            else Allocations(epoch=epoch, usage=last.usage)
         )
         self._size = self.pool.spec.nodes
         self._written = ""
-        self._news = threading.Event()
-        self._roll = Roll(self.cluster, self._book)
-        self._seats = Seats(self.pool, self._book, self._news.set)
-        self._members = Members(office, self.pool.environment)
+        self._wakeup = threading.Event()
+        self._queue = JobQueue(self.cluster, self._allocations)
+        self._binder = NodeBinder(self.pool, self._allocations, self._wakeup.set)
+        self._processes = JobProcesses(store, self.pool.environment)
         self._jobs: dict[str, Submission] = {}
-        jobs = [name for name in self._book.holdings if not name.startswith(CLAIM)]
-        jobs += [seat.job for seat in self._book.seats.values()]
-        self._started = {*jobs, *filter(self._members.is_alive, office.queue.all())}
-        self._snapshot, self._plan = Snapshot(self.cluster, time.time(), [], []), Plan()
-        self._picture: Picture | None = None
-        self._desk = Desk(self._news.set)
+        jobs = [name for name in self._allocations.holdings if not name.startswith(CLAIM_PREFIX)]
+        jobs += [binding.job for binding in self._allocations.seats.values()]
+        self._started = {*jobs, *filter(self._processes.is_alive, store.queue.all())}
+        self._snapshot, self._plan = ClusterSnapshot(self.cluster, time.time(), [], []), Plan()
+        self._status: ClusterStatus | None = None
+        self._server = Desk(self._wakeup.set)
 
     def wait(self) -> None:
-        self._news.wait(_POLL_SECONDS)
-        self._news.clear()
+        """Sleep until a job or a node has news, or the poll interval has passed."""
+        self._wakeup.wait(_POLL_SECONDS)
+        self._wakeup.clear()
 
     def review(self) -> Plan:
-        """Takes in what has happened. Any moves in the plan are for `carry_out`."""
+        """Read what has changed and return the current plan, whose moves are for `carry_out`."""
         self._read_queue()
-        self._see_off_the_ended()
-        self._seats.end_what_is_over(self._desk.callers)
-        self._seats.clear()
-        self._limit_purchases()
+        self._reap_ended_jobs()
+        self._binder.release_finished(self._server.callers)
+        self._binder.clean_nodes()
+        self._limit_node_requests()
         before, snapshot = self._snapshot, self._take_snapshot()
         unchanged = snapshot == replace(before, now=snapshot.now, memory=snapshot.memory)
         if not unchanged or self._plan.moves or snapshot.now > before.now + _REPLAN_SECONDS:
-            self._book.usage = fair_share.advance(before, snapshot.now - before.now)
-            self._snapshot = replace(snapshot, usage=self._book.usage)
+            self._allocations.usage = fair_share.advance(before, snapshot.now - before.now)
+            self._snapshot = replace(snapshot, usage=self._allocations.usage)
             self._plan = scheduler.plan(self._snapshot)
         return self._plan
 
     def carry_out(self, plan: Plan) -> None:
-        self._book.enter(plan)
-        self._write_book()
+        """Store a plan's moves in the allocations. `serve` then acts on them."""
+        self._allocations.record_plan(plan)
+        self._write_allocations()
         for move in plan.moves:
-            self._say(describe(move))
+            self._notify(describe(move))
 
     def serve(self) -> None:
-        """Brings the jobs and the nodes in line with the book."""
-        callers = dict(self._desk.callers)
+        """Start jobs and agents as the allocations say, and tell each job what it has."""
+        callers = dict(self._server.callers)
         for job, caller in callers.items():
-            self._seats.assign(job, caller)
-        self._write_book()
-        self.pool.lent = self._book.in_use
-        for job, holding in self._book.holdings.items():
-            due = job in self._jobs and job not in self._started and not holding.suspension
-            if due and self._members.start(job):
+            self._binder.assign(job, caller)
+        self._write_allocations()
+        self.pool.lent = self._allocations.in_use
+        for job, allocation in self._allocations.holdings.items():
+            due = job in self._jobs and job not in self._started and not allocation.suspension
+            if due and self._processes.start(job):
                 self._started.add(job)
-        self._seats.lodge(callers)
+        self._binder.start_agents(callers)
         waits = {wait.tenant: wait.reason for wait in self._plan.waits}
         for job, caller in callers.items():
-            caller.tell(self._seats.supply_for(job, waits.get(job)))
-        picture = self._roll.picture(self._snapshot, self._plan, self.pool.state)
-        if picture != self._picture:
+            caller.tell(self._binder.supply_for(job, waits.get(job)))
+        status = self._queue.status(self._snapshot, self._plan, self.pool.state)
+        if status != self._status:
             with contextlib.suppress(OSError):  # no decision rests on it
-                self._office.picture.write(picture)
-                self._picture = picture
+                self._store.status.write(status)
+                self._status = status
 
     def _read_queue(self) -> None:
-        """A job that is withdrawn as it runs keeps its nodes until it has saved."""
-        queued = self._office.queue.all()
+        """Read the queue.
+
+        A job that is withdrawn while it runs keeps its nodes until it has saved.
+        """
+        queued = self._store.queue.all()
         for job, submission in list(queued.items()):
             if job not in self._started and self._jobs.get(job) is not submission:
                 self._admit(job, submission)
-                if not self._office.queue.has(job):
+                if not self._store.queue.has(job):
                     del queued[job]
         self._jobs = queued | {job: self._jobs[job] for job in self._started & self._jobs.keys()}
 
     def _admit(self, job: str, submission: Submission) -> None:
-        """It may have ended while there was no governor, or the cluster file may have changed."""
+        """Drop a job that ended while there was no governor, or that the cluster now rejects."""
         spec, smallest = submission.spec, scaling.sizes(submission.spec)[0]
-        if news := self._members.settle(job, submission, ran=False):
-            self._say(news)
-        elif unfit := refusals(self.cluster, team=spec.team, priority=None, smallest=smallest):
-            self._office.drop(job, "refused", unfit[0])
-            self._say(f"{job} refused: {unfit[0]}")
+        if outcome := self._processes.settle(job, submission, ran=False):
+            self._notify(outcome)
+        elif problems := rejections(self.cluster, team=spec.team, priority=None, smallest=smallest):
+            self._store.drop(job, "refused", problems[0])
+            self._notify(f"{job} refused: {problems[0]}")
 
-    def _see_off_the_ended(self) -> None:
-        for job in [job for job in self._started if not self._members.is_alive(job)]:
+    def _reap_ended_jobs(self) -> None:
+        for job in [job for job in self._started if not self._processes.is_alive(job)]:
             self._started.remove(job)
-            caller = self._desk.callers.pop(job, None)
+            caller = self._server.callers.pop(job, None)
             killed = not (caller and caller.demand.closed)
-            self._seats.vacate(job, save_seconds=self.cluster.grace if killed else 0.0)
-            self._book.holdings.pop(job, None)
-            ran, queued = self._jobs.pop(job, None), self._office.queue.all().get(job)
+            self._binder.release_job(job, save_seconds=self.cluster.grace if killed else 0.0)
+            self._allocations.holdings.pop(job, None)
+            ran, queued = self._jobs.pop(job, None), self._store.queue.all().get(job)
             submitted_anew = ran and queued and queued.time != ran.time
-            if news := self._members.settle(job, queued, ran=not submitted_anew):
-                self._say(news)
+            if outcome := self._processes.settle(job, queued, ran=not submitted_anew):
+                self._notify(outcome)
 
-    def _limit_purchases(self) -> None:
-        """Machines that cannot join are not bought without end."""
+    def _limit_node_requests(self) -> None:
+        """Stop requesting machines for a while if new ones keep failing to join."""
         pool, state = self.pool, self.pool.state
-        wary = scaling.is_wary(state, pool.spec, time.time())
-        size = min(len(state.having("admitted")), self._size) if wary else self._size
+        backing_off = scaling.is_wary(state, pool.spec, time.time())
+        size = min(len(state.having("admitted")), self._size) if backing_off else self._size
         if size < pool.spec.nodes == self._size:
             failures, pause = state.membership.join_failures, format_seconds(scaling.WARY_SECONDS)
-            self._say(
+            self._notify(
                 f"{len(failures)} nodes in a row could not join, so no more are asked for in the "
                 f"next {pause}: {fault_signs.describe(failures[-1])}"
             )
         if size != pool.spec.nodes:
             pool.spec = pool.spec.model_copy(update={"nodes": size})
 
-    def _take_snapshot(self) -> Snapshot:
-        book, now, state = self._book, time.time(), self.pool.state
-        fit = [node.id for node in state.having("admitted") if not node.warning]
-        book.keep_only(set(fit))
-        tenants = self._roll.claims(self._office, now)
+    def _take_snapshot(self) -> ClusterSnapshot:
+        allocations, now, state = self._allocations, time.time(), self.pool.state
+        usable = [node.id for node in state.having("admitted") if not node.warning]
+        allocations.reclaim_unusable(set(usable))
+        tenants = self._queue.claims(self._store, now)
         for job, submission in self._jobs.items():
-            demand = caller.demand if (caller := self._desk.callers.get(job)) else None
-            # One whose controller has died must not start anew while its old nodes still save.
-            if not (demand and demand.closed) and not self._seats.is_saving(job):
-                tenants.append(self._roll.job(submission, demand))
-        # One that is off the queue and still saves must keep its deadline.
-        present = {tenant.name for tenant in tenants} | {seat.job for seat in book.seats.values()}
-        for name, holding in list(book.holdings.items()):
-            if name not in present or (holding.suspension and name not in self._started):
-                del book.holdings[name]
-        taken, uncleared = book.in_use, self._seats.uncleared
-        free = [node for node in state.nodes if node not in taken and node not in uncleared]
+            demand = caller.demand if (caller := self._server.callers.get(job)) else None
+            # A job whose controller has died must not restart while its old nodes still save.
+            if not (demand and demand.closed) and not self._binder.is_saving(job):
+                tenants.append(self._queue.job(submission, demand))
+        # A job that is off the queue and still saves must keep its deadline.
+        present = {tenant.name for tenant in tenants} | {
+            binding.job for binding in allocations.seats.values()
+        }
+        for name, allocation in list(allocations.holdings.items()):
+            if name not in present or (allocation.suspension and name not in self._started):
+                del allocations.holdings[name]
+        taken, dirty = allocations.in_use, self._binder.dirty
+        free = [node for node in state.nodes if node not in taken and node not in dirty]
         self.pool.decide(lambda now: to_retire(now, self._size, free))
         held = {node for tenant in tenants for node in tenant.nodes}
-        fit = [node for node in fit if self.pool.state.nodes[node].status == "admitted"]
-        busy = (taken | uncleared) - held
-        return Snapshot(
+        usable = [node for node in usable if self.pool.state.nodes[node].status == "admitted"]
+        busy = (taken | dirty) - held
+        return ClusterSnapshot(
             cluster=self.cluster,
             now=now,
-            idle=[node for node in fit if node not in held and node not in busy],
+            idle=[node for node in usable if node not in held and node not in busy],
             tenants=tenants,
-            returning=[node for node in fit if node in busy],
-            usage=book.usage,
+            returning=[node for node in usable if node in busy],
+            usage=allocations.usage,
             memory=self._plan.memory,
         )
 
-    def _write_book(self) -> None:
-        if (text := self._book.model_dump_json()) != self._written:
-            self._office.book.write(self._book)
+    def _write_allocations(self) -> None:
+        if (text := self._allocations.model_dump_json()) != self._written:
+            self._store.allocations.write(self._allocations)
             self._written = text
 
-    def _say(self, text: str) -> None:
+    def _notify(self, text: str) -> None:
         self.pool.record(ev.Notice(reason=text))
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self._started or self._book.in_use)
+        return bool(self._started or self._allocations.in_use)
 
     def suspend_all(self, forced: Callable[[], bool]) -> None:
-        """Returns when every job has saved and ended. They stay in the queue."""
-        book, deadline = self._book, time.time() + self.cluster.grace
+        """Suspend every job, and return when all have saved and ended. They stay queued."""
+        allocations, deadline = self._allocations, time.time() + self.cluster.grace
         while self._started:
             if forced() or ((stop := self.pool.state.stop) and stop.force):
                 deadline = min(deadline, time.time())
-            summons = Summons(reason="the cluster is stopping", deadline=deadline)
-            book.holdings = {job: Holding(suspension=summons) for job in self._started}
-            self._seats.end_what_is_over(self._desk.callers)
-            self._seats.clear()
+            notice = ReclaimNotice(reason="the cluster is stopping", deadline=deadline)
+            allocations.holdings = {
+                job: TenantAllocation(suspension=notice) for job in self._started
+            }
+            self._binder.release_finished(self._server.callers)
+            self._binder.clean_nodes()
             self.serve()
             self.wait()
-            self._see_off_the_ended()
-        book.holdings = {}
-        self._write_book()
+            self._reap_ended_jobs()
+        allocations.holdings = {}
+        self._write_allocations()
 
     def close(self, *, release: bool) -> None:
-        """Without `release` the nodes and their jobs go on, for the next governor."""
+        """Stop governing. Without `release`, the nodes and jobs go on for the next governor."""
         if self.pool.closed.is_set():
             return
-        self._desk.close()
+        self._server.close()
         if release:
             stop = self.pool.state.stop
             reason = stop.reason if stop else "its governor has left, and nothing was running"

@@ -10,8 +10,14 @@ from pydantic import BaseModel, ValidationError
 from regrow.core import events as ev
 from regrow.core.errors import BadInput
 from regrow.core.model import read_versioned
-from regrow.core.sharing.book import Book
-from regrow.core.sharing.records import Charter, ClaimRequest, Parting, Picture, Submission
+from regrow.core.sharing.book import Allocations
+from regrow.core.sharing.records import (
+    ClaimRequest,
+    ClusterRecord,
+    ClusterStatus,
+    DropRecord,
+    Submission,
+)
 from regrow.infra.home import JobFolder, home, is_locked, make_folder, replace_file
 
 M = TypeVar("M", bound=BaseModel)
@@ -31,7 +37,9 @@ def _write(path: Path, record: BaseModel, *, durable: bool = True) -> None:
     replace_file(path, record.model_dump_json(), durable=durable)
 
 
-class Sheet(Generic[M]):
+class RecordFile(Generic[M]):
+    """One record in a JSON file."""
+
     def __init__(self, kind: type[M], path: Path, *, durable: bool = True) -> None:
         self._kind, self._path, self._durable = kind, path, durable
 
@@ -42,8 +50,8 @@ class Sheet(Generic[M]):
         _write(self._path, record, durable=self._durable)
 
 
-class Tray(Generic[M]):
-    """A file for each name, so that no two commands write the same one."""
+class RecordFolder(Generic[M]):
+    """Records by name, each in its own file so that no two commands write the same one."""
 
     def __init__(self, kind: type[M], folder: Path) -> None:
         self.unreadable: dict[str, str] = {}
@@ -63,7 +71,10 @@ class Tray(Generic[M]):
         (self._folder / f"{name}.json").unlink(missing_ok=True)
 
     def all(self) -> dict[str, M]:
-        """Only what has changed is read again. One damaged file hides no other."""
+        """Return every readable record, rereading only changed files.
+
+        See `unreadable` for the rest.
+        """
         seen, self.unreadable = {}, {}
         for entry in os.scandir(self._folder) if self._folder.is_dir() else ():
             if (name := entry.name.removesuffix(".json")) == entry.name or name.startswith("."):
@@ -81,40 +92,45 @@ class Tray(Generic[M]):
 
 
 class Office:
+    """The stored state of this home's shared cluster: its spec, queue, claims and allocations."""
+
     def __init__(self) -> None:
         self.path = home() / "cluster"
         self.lock = home() / "locks" / ".govern"
-        self.charter = Sheet(Charter, self.path / "cluster.json")
-        self.book = Sheet(Book, self.path / "book.json")
-        self.picture = Sheet(Picture, self.path / "picture.json", durable=False)
-        self.queue = Tray(Submission, self.path / "queue")
-        self.claims = Tray(ClaimRequest, self.path / "claims")
-        self.partings = Tray(Parting, self.path / "left")
+        self.record = RecordFile(ClusterRecord, self.path / "cluster.json")
+        self.allocations = RecordFile(Allocations, self.path / "book.json")
+        self.status = RecordFile(ClusterStatus, self.path / "picture.json", durable=False)
+        self.queue = RecordFolder(Submission, self.path / "queue")
+        self.claims = RecordFolder(ClaimRequest, self.path / "claims")
+        self.dropped = RecordFolder(DropRecord, self.path / "left")
 
-    def require_charter(self) -> Charter:
-        if not (charter := self.charter.read()):
+    def require_record(self) -> ClusterRecord:
+        """Return the stored cluster file, or raise `BadInput` if there is no cluster."""
+        if not (record := self.record.read()):
             raise BadInput(
                 f"There is no cluster under {home()}. Start one with `regrow govern CLUSTER.yaml`."
             )
-        return charter
+        return record
 
     @property
     def governed(self) -> bool:
         return is_locked(self.lock)
 
     def lock_of(self, job: str) -> Path:
-        """Held by a submitted job's process, from before it starts."""
+        """Return the lock that a submitted job's process holds, from before it starts."""
         return home() / "locks" / f".submitted-{job}"
 
     def drop(self, job: str, outcome: ev.Outcome, reason: str) -> None:
-        self.partings.write(job, Parting(time=time.time(), outcome=outcome, reason=reason))
+        """Take a job off the queue, and record why."""
+        self.dropped.write(job, DropRecord(time=time.time(), outcome=outcome, reason=reason))
         self.queue.remove(job)
 
 
 def pool_name(cluster: str) -> str:
-    """The pool is kept as a job's nodes are, so it has a folder and a journal like a job's."""
+    """Return the name of the job that holds a cluster's nodes, with its own folder and journal."""
     return f"{cluster[:58]}.pool"
 
 
 def is_pool(folder: JobFolder) -> bool:
+    """Return whether a job folder belongs to a cluster's pool."""
     return (folder.path / "pool").exists()

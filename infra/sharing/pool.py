@@ -1,4 +1,4 @@
-"""The pool: a controller whose job trains nothing, and only keeps its nodes checked."""
+"""The node pool: a controller whose job trains nothing, and only keeps its nodes healthy."""
 
 import contextlib
 from pathlib import Path
@@ -7,7 +7,8 @@ from typing import BinaryIO
 from regrow.core import events as ev
 from regrow.core.errors import BadInput
 from regrow.core.health_spec import HealthSpec
-from regrow.core.sharing.records import Charter
+from regrow.core.sharing.clusterfile import NODE_KEYS
+from regrow.core.sharing.records import ClusterRecord
 from regrow.core.spec import JobSpec, RecoverySpec
 from regrow.core.state import JobState
 from regrow.core.units import count
@@ -23,51 +24,50 @@ from regrow.infra.sharing.office import Office, pool_name
 _HEARTBEAT_SECONDS = 30.0
 # Its jobs are suspended this long before a time limit or a reservation ends, as they would stop.
 _SAVE_SECONDS = 600.0
-_LOCK_PATIENCE_SECONDS = 2.0
-_ON_THE_NODES = ("provider", "setup", "python", "env", "checks")
+_LOCK_TIMEOUT_SECONDS = 2.0
 
 
-def open_pool(path: Path, office: Office) -> tuple[Charter, Controller, BinaryIO]:
-    """Takes over the nodes that an earlier governor has left, if there are any."""
-    charter = Charter(cluster=cluster_file.load(path), folder=str(path.absolute().parent))
-    make_folder(office.lock.parent, "REGROW_HOME")
-    if not (lock := take_lock(office.lock, _LOCK_PATIENCE_SECONDS)):
+def open_pool(path: Path, store: Office) -> tuple[ClusterRecord, Controller, BinaryIO]:
+    """Take the governor's lock and open the pool, with any nodes that an earlier governor left."""
+    record = ClusterRecord(cluster=cluster_file.load(path), folder=str(path.absolute().parent))
+    make_folder(store.lock.parent, "REGROW_HOME")
+    if not (lock := take_lock(store.lock, _LOCK_TIMEOUT_SECONDS)):
         raise BadInput(
             "A governor is already running under this home. Stop it first, or give this cluster "
             "another REGROW_HOME."
         )
     with contextlib.ExitStack() as undo:
         undo.enter_context(lock)
-        _refuse_other_nodes(office.charter.read(), charter)
-        spec = _spec_of(charter)
+        _refuse_other_nodes(store.record.read(), record)
+        spec = _spec_of(record)
         claimed = claim(spec, succession="pool")
         (claimed.folder.path / "pool").touch()
-        office.charter.write(charter)
+        store.record.write(record)
         pool = Controller(claimed)
         undo.pop_all()
-    return charter, pool, lock
+    return record, pool, lock
 
 
-def _spec_of(charter: Charter) -> JobSpec:
-    cluster = charter.cluster
+def _spec_of(record: ClusterRecord) -> JobSpec:
+    cluster = record.cluster
     spec = JobSpec(
         name=pool_name(cluster.name),
         command=["-m", "regrow"],
-        workdir=charter.folder,
+        workdir=record.folder,
         nodes=cluster.nodes + cluster.spares,
         recovery=RecoverySpec(
             heartbeat_timeout=_HEARTBEAT_SECONDS, stop_timeout=max(cluster.grace, _SAVE_SECONDS)
         ),
         health=HealthSpec(checks=cluster.checks),
-        **{key: getattr(cluster, key) for key in _ON_THE_NODES if key != "checks"},
+        **{key: getattr(cluster, key) for key in NODE_KEYS if key != "checks"},
     )
     return with_default_store(spec)
 
 
-def _refuse_other_nodes(before: Charter | None, now: Charter) -> None:
+def _refuse_other_nodes(before: ClusterRecord | None, now: ClusterRecord) -> None:
     if not (before and takeover.has_nodes(JobFolder(pool_name(before.cluster.name)))):
         return
-    keys = ("name", *_ON_THE_NODES)
+    keys = ("name", *NODE_KEYS)
     if changed := [
         key for key in keys if getattr(before.cluster, key) != getattr(now.cluster, key)
     ]:
@@ -78,11 +78,11 @@ def _refuse_other_nodes(before: Charter | None, now: Charter) -> None:
 
 
 def to_retire(state: JobState, size: int, free: list[str]) -> ev.NodeRetired | None:
-    """A node that nobody uses goes if it has been warned of, or if the cluster has shrunk."""
+    """Choose a free node to release: one with a warning, or one beyond the cluster's size."""
     for node in [state.nodes[name] for name in free]:
         if node.warning and node.status == "admitted":
             return ev.NodeRetired(node=node.id, reason=node.warning.reason)
-    sound = [node.id for node in state.having("admitted") if not node.warning]
-    if len(sound) > size and (spare := [node for node in sound if node in free]):
+    healthy = [node.id for node in state.having("admitted") if not node.warning]
+    if len(healthy) > size and (spare := [node for node in healthy if node in free]):
         return ev.NodeRetired(node=spare[-1], reason=f"is one too many for {count(size, 'node')}")
     return None

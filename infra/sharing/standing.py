@@ -1,12 +1,12 @@
-"""What the cluster's files say of its jobs, with or without a governor."""
+"""Reads the status of a shared cluster and its jobs from files, with or without a governor."""
 
 import contextlib
 from functools import partial
 
 from regrow.core.errors import BadInput
 from regrow.core.fold import fold
-from regrow.core.sharing.records import Picture, Row, Submission
-from regrow.core.sharing.refusals import why_unfit
+from regrow.core.sharing.records import ClusterStatus, QueueRow, Submission
+from regrow.core.sharing.refusals import claim_rejections
 from regrow.core.state import JobState
 from regrow.core.status import State
 from regrow.infra import journal
@@ -16,26 +16,26 @@ from regrow.infra.sharing.office import Office
 _NO_GOVERNOR = "the governor is not running. Start it with `regrow govern`"
 
 
-def picture(office: Office) -> Picture:
-    """With the jobs and claims that no governor has seen yet."""
-    cluster, last = office.require_charter().cluster, office.picture.read()
+def read_cluster_status(store: Office) -> ClusterStatus:
+    """Return the last stored status, plus the jobs and claims that no governor has seen yet."""
+    cluster, last = store.require_record().cluster, store.status.read()
     if not last or last.cluster != cluster.name:
-        last = Picture(cluster=cluster.name, nodes=cluster.nodes, spares=cluster.spares)
-    reason = "the governor has yet to look at it" if office.governed else _NO_GOVERNOR
-    queued, claims = office.queue.all(), office.claims.all()
+        last = ClusterStatus(cluster=cluster.name, nodes=cluster.nodes, spares=cluster.spares)
+    reason = "the governor has yet to look at it" if store.governed else _NO_GOVERNOR
+    queued, claims = store.queue.all(), store.claims.all()
     jobs = {row.name: row for row in last.jobs if row.name in queued}
-    if not office.governed:  # nobody has kept the picture up
+    if not store.governed:  # the stored status may be stale
         for name in [name for name, row in jobs.items() if row.state != "queued"]:
             if not JobFolder(name).running:
                 del jobs[name]
         queued = {name: one for name, one in queued.items() if not _is_over(name, one)}
     scheduled = {claim.name for claim in cluster.claims}
     held = {row.name: row for row in last.claims if row.name in claims or row.name in scheduled}
-    new = partial(Row, state="queued", reason=reason)
+    new = partial(QueueRow, state="queued", reason=reason)
     for name, one in queued.items():
         jobs.setdefault(name, new(name=name, kind="job", team=one.spec.team, priority=one.priority))
     for name, asked in claims.items():
-        why = next(iter(why_unfit(cluster, asked.claim)), reason)
+        why = next(iter(claim_rejections(cluster, asked.claim)), reason)
         row = new(name=name, kind="claim", team=asked.claim.team, priority=0, reason=why)
         held.setdefault(name, row)
     return last.model_copy(update={"jobs": list(jobs.values()), "claims": list(held.values())})
@@ -48,15 +48,15 @@ def _is_over(job: str, submission: Submission) -> bool:
 
 
 def between_runs(job: str, state: JobState) -> tuple[State, str] | None:
-    """For a job with no controller, where the cluster knows more than its journal."""
-    office = Office()
-    if (submission := office.queue.read(job)) and not submission.is_over(state):
-        last = office.picture.read() if office.governed else None
+    """Return the state and reason of a job with no controller, if it is queued or was dropped."""
+    store = Office()
+    if (submission := store.queue.read(job)) and not submission.is_over(state):
+        last = store.status.read() if store.governed else None
         row = next((row for row in last.jobs if row.name == job), None) if last else None
         reason = (row and row.reason) or ("it is about to start" if row else "it is just submitted")
-        return "queued", reason if office.governed else _NO_GOVERNOR
-    parting = office.partings.read(job)
+        return "queued", reason if store.governed else _NO_GOVERNOR
+    drop = store.dropped.read(job)
     latest = state.ended or state.started
-    if parting and not (latest and latest.time > parting.time):
-        return "stopped" if parting.outcome == "stopped" else "failed", parting.reason
+    if drop and not (latest and latest.time > drop.time):
+        return "stopped" if drop.outcome == "stopped" else "failed", drop.reason
     return None

@@ -1,4 +1,4 @@
-"""Putting a job or a claim on the cluster's queue, and taking it off."""
+"""Adds jobs and claims to the cluster's queue, withdraws them, and opens a submitted job."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from regrow.core.errors import BadInput
 from regrow.core.fold import fold
 from regrow.core.sharing.cluster_spec import ClaimSpec, ClusterSpec
 from regrow.core.sharing.records import ClaimRequest, Submission
-from regrow.core.sharing.refusals import priority_of, refusals, why_unfit
+from regrow.core.sharing.refusals import claim_rejections, priority_of, rejections
 from regrow.core.spec import JobSpec
 from regrow.core.units import count
 from regrow.infra import journal, specs
@@ -22,11 +22,14 @@ from regrow.infra.home import JobFolder, is_locked, make_folder, take_lock
 from regrow.infra.providers import lookup
 from regrow.infra.sharing.office import Office, is_pool, pool_name
 
-_LOCK_PATIENCE_SECONDS = 10.0
+_LOCK_TIMEOUT_SECONDS = 10.0
 
 
 def load(path: Path, overrides: Mapping[str, Any], cluster: ClusterSpec) -> JobSpec:
-    """With the cluster's provider, which decides what must exist on this machine."""
+    """Load a job file with the cluster's provider, and reject a job that could never run there.
+
+    The provider decides which of the job's paths must exist on this machine.
+    """
     kind = cluster.provider.kind
     provider = cluster.provider.model_dump(mode="json", exclude_none=True)
     spec = specs.from_file(path, {**overrides, "provider": provider})
@@ -36,7 +39,7 @@ def load(path: Path, overrides: Mapping[str, Any], cluster: ClusterSpec) -> JobS
             f"{kind}. Remove `provider`, or start the job with `regrow run`."
         )
     smallest = scaling.sizes(spec)[0]
-    if problems := refusals(cluster, team=spec.team, priority=spec.priority, smallest=smallest):
+    if problems := rejections(cluster, team=spec.team, priority=spec.priority, smallest=smallest):
         raise BadInput("\n  ".join([f"{cluster.name} could never run {spec.name}:", *problems]))
     if spec.elastic and "grace" not in spec.elastic.model_fields_set:
         elastic = spec.elastic.model_copy(update={"grace": cluster.grace})
@@ -45,20 +48,21 @@ def load(path: Path, overrides: Mapping[str, Any], cluster: ClusterSpec) -> JobS
 
 
 def submit(
-    office: Office, spec: JobSpec, *, resume: bool, fresh: bool, start_from: str | None
+    store: Office, spec: JobSpec, *, resume: bool, fresh: bool, start_from: str | None
 ) -> None:
+    """Add a job to the queue."""
     name, folder = spec.name, JobFolder(spec.name)
-    cluster = office.require_charter().cluster
+    cluster = store.require_record().cluster
     if is_pool(folder):
         raise BadInput(f"name: {name} is that of the cluster's own nodes. Choose another.")
     make_folder(folder.lock.parent, "REGROW_HOME")
     # Of two that submit one name at once, the second must be refused.
-    with take_lock(office.lock.with_name(f".submit-{name}"), math.inf) or contextlib.nullcontext():
-        _await_last_run(office, folder)
+    with take_lock(store.lock.with_name(f".submit-{name}"), math.inf) or contextlib.nullcontext():
+        _await_last_run(store, folder)
         start_from = check_resumable(spec, resume=resume, fresh=fresh, start_from=start_from)
         make_folder(folder.path, "REGROW_HOME")
         folder.journal.touch()  # so that `regrow status` knows it
-        office.partings.remove(name)
+        store.dropped.remove(name)
         submission = Submission(
             time=time.time(),
             spec=without_default_store(spec).model_copy(update={"spares": 0}),
@@ -68,64 +72,65 @@ def submit(
             start_from=start_from,
             env_secrets=spec.env_secrets,
         )
-        office.queue.write(name, submission)
+        store.queue.write(name, submission)
 
 
-def _await_last_run(office: Office, folder: JobFolder) -> None:
-    """A job that has just ended needs a moment to leave, and to be seen off by the governor."""
-    name, deadline = folder.name, time.monotonic() + _LOCK_PATIENCE_SECONDS
+def _await_last_run(store: Office, folder: JobFolder) -> None:
+    """Refuse a name in use, and wait for the governor to reap a job that has just ended."""
+    name, deadline = folder.name, time.monotonic() + _LOCK_TIMEOUT_SECONDS
     state = fold(journal.Reader(folder.journal).read())
-    queued = office.queue.read(name)
+    queued = store.queue.read(name)
     if (queued and not queued.is_over(state)) or (folder.running and not state.ended):
         raise BadInput(
             f"The job {name} is already {'running' if folder.running else 'queued'}. Stop it with "
             f"`regrow stop {name}`, or give this one another name."
         )
     while time.monotonic() < deadline and (
-        is_locked(office.lock_of(name)) or (office.governed and office.queue.has(name))
+        is_locked(store.lock_of(name)) or (store.governed and store.queue.has(name))
     ):
         time.sleep(0.05)
 
 
-def withdraw(office: Office, job: str, reason: str) -> bool:
-    """Whether it was on the queue."""
+def withdraw(store: Office, job: str, reason: str) -> bool:
+    """Take a job off the queue, and return whether it was on it."""
     with contextlib.suppress(BadInput):  # a damaged entry can be withdrawn too
-        submission = office.queue.read(job)
+        submission = store.queue.read(job)
         if not submission or submission.is_over(
             fold(journal.Reader(JobFolder(job).journal).read())
         ):
             return False
-    office.drop(job, "stopped", reason)
+    store.drop(job, "stopped", reason)
     return True
 
 
-def request_claim(office: Office, wanted: ClaimSpec) -> None:
-    cluster = office.require_charter().cluster
+def request_claim(store: Office, wanted: ClaimSpec) -> None:
+    """Store a new claim, or shrink an existing one."""
+    cluster = store.require_record().cluster
     if any(one.name == wanted.name for one in cluster.claims):
         raise BadInput(f"{wanted.name} is a claim in the cluster file. Choose another name.")
-    if problems := why_unfit(cluster, wanted):
+    if problems := claim_rejections(cluster, wanted):
         raise BadInput("\n  ".join([f"{cluster.name} could never meet this claim:", *problems]))
-    before = office.claims.read(wanted.name)
+    before = store.claims.read(wanted.name)
     if before and (wanted.team != before.claim.team or wanted.nodes > before.claim.nodes):
         raise BadInput(
             f"The claim {wanted.name} is for {count(before.claim.nodes, 'node')} of "
             f"{before.claim.team or 'no team'}, and can only shrink. Release it, or add another."
         )
     since = before.time if before else time.time()
-    office.claims.write(wanted.name, ClaimRequest(time=since, claim=wanted))
+    store.claims.write(wanted.name, ClaimRequest(time=since, claim=wanted))
 
 
-def on_the_pool(submission: Submission, office: Office) -> tuple[JobSpec, JobSpec, str | None]:
-    """The job for its controller and for its nodes, and where they find its code."""
-    pool = JobFolder(pool_name(office.require_charter().cluster.name))
+def specs_for_pool(submission: Submission, store: Office) -> tuple[JobSpec, JobSpec, str | None]:
+    """Return a job's spec for its controller, its spec for its nodes, and its code's location."""
+    pool = JobFolder(pool_name(store.require_record().cluster.name))
     provider = JobSpec.model_validate_json(pool.spec.read_bytes()).provider
     spec = submission.spec.model_copy(update={"provider": provider, "pooled": True})
     spec = with_default_store(spec).with_env_secrets(submission.env_secrets)
     return spec, *lookup.plugin(provider).upload_code(spec)
 
 
-def claim_submitted(spec: JobSpec, submission: Submission) -> Claim:
-    """`--fresh` and `--from` are for the first run, and not for one after a suspension."""
+def open_submitted(spec: JobSpec, submission: Submission) -> Claim:
+    """Open a submitted job. `--fresh` and `--from` apply only before its first suspension."""
     if submission.has_begun(state := fold(journal.Reader(JobFolder(spec.name).journal).read())):
         return claim(spec, resume=True, start_from=state.progress.start_from)
     return claim(

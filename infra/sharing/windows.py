@@ -1,4 +1,4 @@
-"""When a scheduled claim holds its nodes."""
+"""Evaluates the time windows of scheduled claims."""
 
 import math
 from datetime import datetime, timedelta
@@ -12,6 +12,7 @@ _CRON_FIELDS = 5
 
 
 def problems(claim: ClaimSpec) -> list[str]:
+    """Return what is wrong with a claim's time zone and cron expression."""
     found = []
     try:
         ZoneInfo(claim.timezone)
@@ -37,7 +38,10 @@ def _is_cron(text: str) -> bool:
 
 
 def is_open(claim: ClaimSpec, now: float) -> bool:
-    """Whether the claim wants its nodes at this Unix time. One with no schedule always does."""
+    """Return whether a claim wants its nodes at this Unix time.
+
+    One with no schedule always does.
+    """
     local = datetime.fromtimestamp(now, ZoneInfo(claim.timezone))
     if claim.cron and claim.duration:
         since = datetime.fromtimestamp(max(0, now - claim.duration), local.tzinfo)

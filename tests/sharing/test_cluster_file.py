@@ -5,7 +5,7 @@ import pytest
 
 from regrow.core.errors import BadInput
 from regrow.core.sharing.cluster_spec import ClaimSpec, ClusterSpec
-from regrow.core.sharing.refusals import priority_of, refusals
+from regrow.core.sharing.refusals import priority_of, rejections
 from regrow.infra.sharing.cluster_file import load
 from regrow.infra.sharing.windows import is_open
 
@@ -109,13 +109,13 @@ CLUSTER = ClusterSpec(
     ],
 )
 def test_what_can_never_fit_is_refused(team, claim, most, message):
-    assert not refusals(CLUSTER, team=team, priority=None, smallest=most, claim=claim)
-    (problem,) = refusals(CLUSTER, team=team, priority=None, smallest=most + 1, claim=claim)
+    assert not rejections(CLUSTER, team=team, priority=None, smallest=most, claim=claim)
+    (problem,) = rejections(CLUSTER, team=team, priority=None, smallest=most + 1, claim=claim)
     assert message in problem
 
 
 def test_teams_and_classes_must_be_known():
-    team, priority = refusals(CLUSTER, team="Free", priority="high", smallest=1)
+    team, priority = rejections(CLUSTER, team="Free", priority="high", smallest=1)
     assert team.endswith("Did you mean `free`?")
     assert priority.endswith("Give one of urgent, or a whole number.")
     assert [priority_of(CLUSTER, given) for given in ("urgent", "-3", 7, None)] == [100, -3, 7, 0]

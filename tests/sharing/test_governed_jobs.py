@@ -252,7 +252,7 @@ def test_a_node_comes_back_from_a_job_that_ended_between_governors(site):
     governor.kill()
     governor = govern(site, nodes=1)
     wait_for(lambda: len(Job(site, "shared.pool").events("flow_linked")) == 2)
-    wait_for(lambda: not Office().picture.read().jobs)
+    wait_for(lambda: not Office().status.read().jobs)
     governor.kill()
     site.regrow("stop", "slow", "--force")
     govern(site, nodes=1)

@@ -3,7 +3,7 @@
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from regrow.core.sharing.refusals import CLAIM_PRIORITY, refusals
+from regrow.core.sharing.refusals import CLAIM_PRIORITY, rejections
 from regrow.core.sharing.snapshot import Grant
 from sharing.world import World, held_by_team
 
@@ -43,7 +43,7 @@ def build(cluster):
 
 
 def fits(world, team, size, claim=False):
-    return not refusals(world.cluster, team=team, priority=0, smallest=size, claim=claim)
+    return not rejections(world.cluster, team=team, priority=0, smallest=size, claim=claim)
 
 
 def happen(world, name, kind, number, job):

@@ -8,7 +8,7 @@ import pytest
 
 from regrow.core.sharing.cluster_spec import ClusterSpec
 from regrow.core.sharing.fair_share import HALF_LIFE_SECONDS
-from regrow.core.sharing.snapshot import Memory, Suspension, TeamUse
+from regrow.core.sharing.snapshot import SchedulerMemory, Suspension, TeamUse
 from sharing.world import World
 
 
@@ -137,7 +137,7 @@ def test_a_lost_memory_revokes_nothing_more():
     world.submit("owner", 2, "b")
     world.step()
     world.give_back(world.leaving()[0])
-    world.change(memory=Memory())
+    world.change(memory=SchedulerMemory())
     assert not world.step().moves
 
 

@@ -13,18 +13,18 @@ from harness import ROOT
 from regrow.core.messages import Dial
 from regrow.core.model import read_versioned
 from regrow.core.sharing import scheduler
-from regrow.core.sharing.book import Book, Holding, Summons
+from regrow.core.sharing.book import Allocations, ReclaimNotice, TenantAllocation
 from regrow.core.sharing.cluster_spec import ClusterSpec
 from regrow.core.sharing.leases import Supply
-from regrow.core.sharing.records import Charter
-from regrow.core.sharing.snapshot import Snapshot
+from regrow.core.sharing.records import ClusterRecord
+from regrow.core.sharing.snapshot import ClusterSnapshot
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Finding
 from regrow.infra.identity import Post
 from regrow.infra.sharing import cluster_file
 from regrow.infra.sharing.office import Office
 from regrow.infra.sharing.provider import PooledProvider
-from regrow.infra.sharing.roll import Roll
+from regrow.infra.sharing.roll import JobQueue
 
 CLUSTER = """
 nodes: 4
@@ -36,13 +36,13 @@ claims: [{name: serving, nodes: 1, team: product, start: "08:00", end: "20:00"}]
 
 
 @pytest.fixture
-def office():
+def store():
     Path("shared.yaml").write_text(CLUSTER)
     Path("train.py").touch()
-    (office := Office()).charter.write(
-        Charter(cluster=cluster_file.load(Path("shared.yaml")), folder=".")
+    (store := Office()).record.write(
+        ClusterRecord(cluster=cluster_file.load(Path("shared.yaml")), folder=".")
     )
-    return office
+    return store
 
 
 def submit(text, *flags, code=0):
@@ -73,12 +73,12 @@ def test_quotas_above_the_size_are_refused_with_the_numbers():
         ("pooled: true", "pooled: unknown key"),
     ],
 )
-def test_a_job_that_could_never_run_is_refused_at_once(office, text, said):
+def test_a_job_that_could_never_run_is_refused_at_once(store, text, said):
     assert said in submit(text, code=2)
-    assert not office.queue.all()
+    assert not store.queue.all()
 
 
-def test_a_job_waits_for_a_governor_until_it_is_stopped(office):
+def test_a_job_waits_for_a_governor_until_it_is_stopped(store):
     assert "waits for `regrow govern`" in submit("team: product", "--priority", "urgent")
     assert "already queued" in submit("", code=2)
     assert json.loads(regrow("status", "job", "--json"))["state"] == "queued"
@@ -89,7 +89,7 @@ def test_a_job_waits_for_a_governor_until_it_is_stopped(office):
     assert json.loads(regrow("status", "job", "--json"))["state"] == "stopped"
     assert "No job is queued" in regrow("queue")
     submit("")
-    assert list(office.queue.all()) == ["job"]
+    assert list(store.queue.all()) == ["job"]
 
 
 @pytest.mark.parametrize(
@@ -102,11 +102,11 @@ def test_a_job_waits_for_a_governor_until_it_is_stopped(office):
         (["release", "../cluster"], "No claim named"),
     ],
 )
-def test_bad_claims(office, words, said):
+def test_bad_claims(store, words, said):
     assert said in regrow(*words, code=2)
 
 
-def test_validate_reads_a_cluster_file(office):
+def test_validate_reads_a_cluster_file(store):
     assert json.loads(regrow("validate", "shared.yaml", "--json"))["grace"] == 45
     piped = [sys.executable, "-m", "regrow", "validate", "/dev/stdin"]
     assert b"- json" in subprocess.check_output(piped, input=b"command: [-m, json]")
@@ -114,55 +114,55 @@ def test_validate_reads_a_cluster_file(office):
     assert "the cluster has 1" in regrow("validate", "c.yaml", code=2)
 
 
-def test_a_recall_reaches_a_node_that_joined_before_its_launch_was_seen(office):
+def test_a_recall_reaches_a_node_that_joined_before_its_launch_was_seen(store):
     provider = PooledProvider(JobSpec(name="job", command=["t.py"]), "", None, lambda _: None)
     [news] = provider.acquire(["node-1"], Dial(url="", certificate="", token="", epoch=1))
     assert "governor is not running" in news.reason
-    provider.supply = Supply(recalls={"node-1": Summons(reason="goes back", deadline=5)})
+    provider.supply = Supply(recalls={"node-1": ReclaimNotice(reason="goes back", deadline=5)})
     assert provider.survey().findings == [Finding("node-1", "release", "goes back", 5)]
     provider.close()
 
 
-def test_a_claim_can_only_shrink(office):
+def test_a_claim_can_only_shrink(store):
     regrow("claim", "mine", "--nodes", 2, "--team", "research")
     assert "can only shrink" in regrow("claim", "mine", "--nodes", 2, "--team", "product", code=2)
     regrow("claim", "mine", "--nodes", 1, "--team", "research")
     assert "can only shrink" in regrow("claim", "mine", "--nodes", 2, "--team", "research", code=2)
 
 
-def test_a_claim_keeps_its_nodes_when_its_quota_is_lowered(office):
+def test_a_claim_keeps_its_nodes_when_its_quota_is_lowered(store):
     regrow("claim", "mine", "--nodes", 2, "--team", "research")
     lowered = ClusterSpec(name="shared", nodes=4, teams={"research": {"quota": 1}})
-    assert not Roll(lowered, Book()).claims(office, 0)
-    book = Book(holdings={"the claim mine": Holding(nodes=["a", "b"])})
-    [tenant] = Roll(lowered, book).claims(office, 0)
-    assert not scheduler.plan(Snapshot(lowered, 0, ["c", "d"], [tenant])).moves
+    assert not JobQueue(lowered, Allocations()).claims(store, 0)
+    allocations = Allocations(holdings={"the claim mine": TenantAllocation(nodes=["a", "b"])})
+    [tenant] = JobQueue(lowered, allocations).claims(store, 0)
+    assert not scheduler.plan(ClusterSnapshot(lowered, 0, ["c", "d"], [tenant])).moves
 
 
 @pytest.mark.parametrize(("own", "seconds"), [("", 45), (", grace: 10m", 600)])
-def test_an_elastic_job_has_the_clusters_grace_unless_it_names_one(office, own, seconds):
+def test_an_elastic_job_has_the_clusters_grace_unless_it_names_one(store, own, seconds):
     submit(f"elastic: {{max_nodes: 2{own}}}")
-    assert office.queue.read("job").spec.elastic.grace == seconds
+    assert store.queue.read("job").spec.elastic.grace == seconds
 
 
-def test_a_damaged_entry_hides_no_other(office):
+def test_a_damaged_entry_hides_no_other(store):
     submit("")
-    (office.path / "queue/broken.json").write_text("{")
+    (store.path / "queue/broken.json").write_text("{")
     said = regrow("queue")
     assert "broken.json is damaged" in said
     assert "\njob " in said
-    (office.path / "queue/job.json").write_text("{")
+    (store.path / "queue/job.json").write_text("{")
     assert "off the queue" in regrow("stop", "job")
 
 
 def test_the_files_of_format_1_open():
-    office = Office()
-    shutil.copytree(ROOT / "tests/fixtures/cluster-1", office.path)
-    assert office.charter.read().cluster.teams["research"].quota == 2
-    assert office.queue.read("long").spec.elastic.max_nodes == 4
-    assert office.claims.read("serving").claim.nodes == 1
-    assert office.partings.read("gone").outcome == "stopped"
-    assert {seat.job for seat in office.book.read().seats.values()} == {"long"}
-    assert [row.name for row in office.picture.read().jobs] == ["long"]
+    store = Office()
+    shutil.copytree(ROOT / "tests/fixtures/cluster-1", store.path)
+    assert store.record.read().cluster.teams["research"].quota == 2
+    assert store.queue.read("long").spec.elastic.max_nodes == 4
+    assert store.claims.read("serving").claim.nodes == 1
+    assert store.dropped.read("gone").outcome == "stopped"
+    assert {binding.job for binding in store.allocations.read().seats.values()} == {"long"}
+    assert [row.name for row in store.status.read().jobs] == ["long"]
     post = (ROOT / "tests/fixtures/post-1.json").read_bytes()
     assert read_versioned(Post, post, "post.json", "post").identity.token == "t"

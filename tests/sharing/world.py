@@ -8,7 +8,7 @@ from regrow.core.sharing.cluster_spec import ClusterSpec
 from regrow.core.sharing.fair_share import advance
 from regrow.core.sharing.refusals import CLAIM_PRIORITY
 from regrow.core.sharing.scheduler import plan
-from regrow.core.sharing.snapshot import Snapshot, Tenant, applied
+from regrow.core.sharing.snapshot import ClusterSnapshot, Tenant, apply_plan
 
 
 class World:
@@ -17,7 +17,7 @@ class World:
         self.cluster = ClusterSpec(name="shared", nodes=nodes, spares=spares, teams=teams)
         self._ids = (f"n{number}" for number in count())
         self._arrivals = count()
-        self.state = Snapshot(self.cluster, 0.0, [], [])
+        self.state = ClusterSnapshot(self.cluster, 0.0, [], [])
         self.deadlines = {}
         self.history = []
         for _ in range(nodes + spares):
@@ -94,7 +94,7 @@ class World:
             if tenant.suspending and not tenant.nodes:
                 self.update(tenant.name, suspending=False)
         before, decided = self.state, plan(self.state)
-        self.state = applied(before, decided)
+        self.state = apply_plan(before, decided)
         for order in decided.revocations:
             self.deadlines |= dict.fromkeys(order.nodes, order.deadline)
         for order in decided.suspensions:
