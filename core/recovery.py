@@ -39,12 +39,17 @@ def decide(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
     if state.phase == "detecting":
         return diagnosis.diagnose(state, spec, now)
     if state.phase == "placing":
-        return placement.place(state, spec, now) or pool.to_retire(state, spec)
+        return while_placing(state, spec, now)
     return pool.to_retire(state, spec) or ev.GenerationStarted(
         generation=state.generation.number + 1,
         procs_per_node=procs_per_node(state, spec),
         reason=f"on {count(len(state.members), 'node')}",
     )
+
+
+def while_placing(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
+    """Return the next decision for a job that must choose the nodes of its next generation."""
+    return placement.place(state, spec, now) or pool.to_retire(state, spec)
 
 
 def procs_per_node(state: JobState, spec: JobSpec) -> int:

@@ -1,4 +1,4 @@
-"""The story of one job, for whichever flow runs it. The flow is the job's controller."""
+"""Keeps a job and its Prefect flow run in step: stops and pauses come in, and events go out."""
 
 import contextlib
 import logging
@@ -13,80 +13,28 @@ from prefect.settings import get_current_settings
 from prefect.states import Running, State
 
 from regrow.core import events as ev
-from regrow.core.state import JobState
-from regrow.flows import dead_runs, leases, pauses
-from regrow.flows.pool import in_background, pool_kept, provision_or_give_up
+from regrow.flows import dead_runs, pauses
+from regrow.flows.pool import in_background
 from regrow.flows.restarts import CANCELLED
-from regrow.infra import generations, prefect_server
+from regrow.infra import prefect_compat, prefect_server
 from regrow.infra.controller import Controller
-from regrow.tasks import artifacts, training
+from regrow.tasks import artifacts
 from regrow.tasks.announcing import Announcer
-from regrow.tasks.nodes import health_check, release
 
 _POLL_SECONDS = 0.5
 _WATCH_SECONDS = 3.0
 _LAST_ARTIFACTS_SECONDS = 10.0
 
-leases.tolerate_lost_leases()  # every flow is loaded with this module
-pauses.ignore_suspension()
-
-
-def control(job: Controller, stops: Sequence[ev.StopRequested]) -> ev.JobEnded:
-    """Train until the job succeeds, fails or is stopped, healing each fault on the way.
-
-    `stops` grows as signals arrive. Left to Prefect, a worker's SIGTERM would be raised in a task.
-    """
-    with attended(job, stops, on_cancel=job.record, artifacts_too=not job.retraining.score_only):
-        try:
-            job.record(ev.FlowLinked(url=run_link(str(flow_run.id))))
-            if job.taken_over:
-                training.take_over(job)
-            with pool_kept(job, () if job.state.members else (provision_or_give_up, health_check)):
-                while not job.state.closing:
-                    _next_stage(job.state)(job)
-                if not job.state.ended:
-                    training.stop(job)
-            release(job)
-        except BaseException as error:
-            _save_what_there_is(job, error)
-            raise
-        finally:
-            job.close()
-    assert job.state.ended
-    return job.state.ended
-
-
-def _next_stage(state: JobState) -> Callable[[Controller], object]:
-    """A fault, a notice or a stop can cut any stage short."""
-    if state.phase == "detecting":
-        return training.detect_failure
-    if state.elasticity.resize and state.elasticity.resize.plan.pause:
-        return training.pause
-    if state.elasticity.resize or (state.phase == "ready" and state.is_resizing):
-        return training.resize
-    if not state.incidents.current:
-        return training.train
-    return training.replace_node if state.phase == "placing" else training.resume
-
-
-def _save_what_there_is(job: Controller, error: BaseException) -> None:
-    """A task may run out of retries, and Prefect ends a run that times out by raising in it."""
-    if job.state.ended:
-        return
-    failed = isinstance(error, Exception)
-    reason = f"the flow failed: {error!r}" if failed else "the flow was cancelled"
-    job.record(ev.StopRequested(reason=reason))
-    generations.save_and_halt(job)
-    job.record(ev.JobEnded(outcome="failed" if failed else "stopped", reason=reason))
+prefect_compat.patch_flow_engine()  # every flow imports this module, so this precedes them all
 
 
 @contextmanager
-def attended(
+def synced_with_prefect(
     job: Controller,
     stops: Sequence[ev.StopRequested],
     *,
     on_cancel: Callable[[ev.StopRequested], None],
-    artifacts_too: bool,
+    with_artifacts: bool,
     trains: bool = True,
 ) -> Iterator[None]:
     def pass_on_stops() -> None:
@@ -111,7 +59,7 @@ def attended(
     in_background(_watch_the_run, job, on_cancel, trains)
     in_background(_close_predecessor, job)
     announcing = in_background(announce)
-    showing = in_background(artifacts.keep_current, job) if artifacts_too else None
+    showing = in_background(artifacts.keep_current, job) if with_artifacts else None
     try:
         yield
     finally:

@@ -15,9 +15,9 @@ from prefect.states import Cancelled, State
 from regrow.core import events as ev
 from regrow.core.errors import BadInput
 from regrow.flows import dead_runs
-from regrow.flows.control import attended, run_link
+from regrow.flows.control import run_link, synced_with_prefect
 from regrow.flows.outcomes import final_state, refusal
-from regrow.flows.pool import in_background, pool_kept
+from regrow.flows.pool import in_background, refilling_nodes, releasing_lost_nodes
 from regrow.flows.restarts import Turn, after_death, as_errand
 from regrow.infra import errands, signals
 from regrow.infra.controller import Controller
@@ -53,8 +53,9 @@ def _open_and_govern(turn: Turn, cluster_file: str) -> State[Any]:
     in_background(_close_dead_jobs_runs, pool)
     with (
         signals.stop_requests() as stops,
-        attended(pool, [], on_cancel=stops.append, artifacts_too=False, trains=False),
-        pool_kept(pool),
+        synced_with_prefect(pool, [], on_cancel=stops.append, with_artifacts=False, trains=False),
+        releasing_lost_nodes(pool),
+        refilling_nodes(pool),
     ):
         try:
             pool.record(ev.FlowLinked(url=run_link(str(flow_run.id))))

@@ -1,6 +1,5 @@
 """Prefect's Pause and Suspend, which its UI does not tell apart. Both keep the controller alive."""
 
-import contextlib
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,17 +15,6 @@ PAUSED = "the run is paused in Prefect"
 RESUMED = "the run is resumed"
 TIMED_OUT = "the pause has timed out, so training goes on"
 _NO_TRAINING = "A governor cannot be paused. Pause or stop its jobs."
-
-
-def ignore_suspension() -> None:
-    """Prefect would end the flow at its next task, which is the one that heals a fault.
-
-    It has no setting against that, and goes on doing so after the run has been resumed.
-    """
-    with contextlib.suppress(ImportError):  # a release that does not watch for it
-        from prefect._flow_run_suspension import FlowRunSuspensionRequest
-
-        FlowRunSuspensionRequest.mark_requested = lambda *_: None  # type: ignore[method-assign]
 
 
 class Follower:

@@ -17,10 +17,10 @@ from regrow.core import registry as records
 from regrow.core.errors import BadInput
 from regrow.core.text import printable
 from regrow.flows import dead_runs
-from regrow.flows.control import control
 from regrow.flows.outcomes import final_state, load_job, refusal
 from regrow.flows.pool import in_background
 from regrow.flows.restarts import Turn, after_death, as_errand
+from regrow.flows.train import run_job
 from regrow.infra import errands, signals
 from regrow.infra.claim import Claim
 from regrow.infra.controller import Controller
@@ -156,7 +156,7 @@ class _Jobs:
         self._turn.begin((claimed := claim()).spec.name)
         job = Controller(claimed)
         with audience.get().watching(claimed, job):
-            ended = control(job, self._stops)
+            ended = run_job(job, self._stops)
         if ended.outcome == "succeeded":
             self._stops += filter(None, [job.state.stop])
             return job

@@ -1,21 +1,38 @@
-"""The training flow."""
+"""The training flow. It is the job's controller: it gets nodes, trains, and heals each fault.
 
+When a node is killed, the controller's `MessageHandler` sees its connection close and records the
+loss. `train` returns that fault, and `detect_failure`, `replace_node` and `resume` follow.
+"""
+
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from prefect import flow
+from prefect.runtime import flow_run
 from prefect.states import State
 
-from regrow.core.errors import BadInput
-from regrow.core.spec import JobSpec
-from regrow.core.state import JobState
-from regrow.flows.control import control
-from regrow.flows.outcomes import final_state, load_job, refusal
+from regrow.core import events as ev
+from regrow.core.stages import next_stage
+from regrow.flows.control import run_link, synced_with_prefect
+from regrow.flows.opening import open_controller
+from regrow.flows.outcomes import final_state
+from regrow.flows.pool import refilling_nodes, releasing_lost_nodes
 from regrow.flows.restarts import Turn, after_death, as_errand
-from regrow.infra import errands, signals, takeover
-from regrow.infra.claim import Claim, claim
+from regrow.infra import generations, signals
 from regrow.infra.controller import Controller
-from regrow.infra.home import JobFolder
+from regrow.tasks.nodes import health_check, provision, release
+from regrow.tasks.stage import Fault
+from regrow.tasks.training import (
+    detect_failure,
+    pause,
+    replace_node,
+    resize,
+    resume,
+    stop,
+    take_over,
+    train,
+)
 
 # `regrow run` opens the job itself, to refuse bad input and load torch before Prefect is up.
 opened_job: ContextVar[Controller | None] = ContextVar("opened_job", default=None)
@@ -43,56 +60,80 @@ def train_job(
         spares: How many warm nodes stand by, in place of the file's number.
     """
 
-    def open_and_control(turn: Turn) -> State[Any]:
+    def run(job: Controller) -> State[Any]:
+        with signals.stop_requests() as stops:
+            return final_state(run_job(job, stops))
+
+    def open_and_run(turn: Turn) -> State[Any]:
+        overrides = {"name": name, "nodes": nodes, "spares": spares}
+        opened = open_controller(
+            turn, job_file, overrides, resume=resume, fresh=fresh, start_from=start_from
+        )
+        return run(opened) if isinstance(opened, Controller) else opened
+
+    return run(job) if (job := opened_job.get()) else as_errand(open_and_run)
+
+
+def run_job(job: Controller, stops: Sequence[ev.StopRequested]) -> ev.JobEnded:
+    """Get a job its nodes, and train until it succeeds, fails or is stopped.
+
+    `stops` grows as signals arrive. Left to Prefect, a worker's SIGTERM would be raised in a task.
+    """
+    artifacts = not job.retraining.score_only
+    with synced_with_prefect(job, stops, on_cancel=job.record, with_artifacts=artifacts):
         try:
-            spec = _load(turn, job_file, {"name": name, "nodes": nodes, "spares": spares})
-            before = errands.state_of(spec.name) if turn.begun else None
-            if not before:
-                claimed = claim(spec, resume=resume, fresh=fresh, start_from=start_from)
-            elif before.ended and turn.must_respect(before.ended):
-                return final_state(before.ended)
-            else:
-                claimed = _claim_again(
-                    spec, before, turn, resume=resume or bool(fresh or start_from)
-                )
-            stop = before.stop if before and turn.jobs else None
-            turn.note(env_secrets=claimed.spec.env_secrets)
-            turn.begin(spec.name)
-            job = Controller(claimed)
-        except BadInput as error:
-            return refusal(error)
-        if stop and not job.taken_over:
-            job.record(stop)
-        return _control(job)
-
-    return _control(job) if (job := opened_job.get()) else as_errand(open_and_control)
-
-
-def _control(job: Controller) -> State[Any]:
-    with signals.stop_requests() as stops:
-        return final_state(control(job, stops))
-
-
-def _load(turn: Turn, job_file: str, given: dict[str, Any]) -> JobSpec:
-    """A job that is under way does not depend on what has become of its file."""
-    if not turn.jobs:
-        return load_job(job_file, given)
-    secrets = turn.errand.env_secrets if turn.errand else {}
-    try:
-        spec = load_job(job_file, {**given, "name": turn.jobs[0]})
-    except BadInput:
-        if not (kept := JobFolder(turn.jobs[0]).spec).exists():
+            job.record(ev.FlowLinked(url=run_link(str(flow_run.id))))
+            if job.taken_over:
+                take_over(job)
+            # From the start, since the only machine for a new node may be that of a lost one.
+            with releasing_lost_nodes(job):
+                if not job.state.members:
+                    provision(job)
+                    health_check(job)
+                with refilling_nodes(job):
+                    _train_and_heal(job)
+            release(job)
+        except BaseException as error:
+            _save_and_end(job, error)
             raise
-        return JobSpec.model_validate_json(kept.read_bytes()).with_env_secrets(secrets)
-    lost = {name: one for name, one in secrets.items() if name not in {*spec.env, *spec.secrets}}
-    return spec.with_env_secrets(lost | spec.env_secrets)
+        finally:
+            job.close()
+    assert job.state.ended
+    return job.state.ended
 
 
-def _claim_again(spec: JobSpec, state: JobState, turn: Turn, *, resume: bool) -> Claim:
-    """It starts over no second time, and goes back to `start_from` only if it has nothing newer."""
-    source = None
-    if state.started and not takeover.has_nodes(JobFolder(spec.name)):
-        saved = state.progress.checkpoint and state.progress.checkpoint.time > state.started.time
-        source = None if saved else state.started.start_from
-    succession: takeover.Succession = "restart" if turn.jobs else "same job"
-    return claim(spec, resume=resume, start_from=source, succession=succession)
+def _train_and_heal(job: Controller) -> None:
+    """Call the task for each stage that the job comes to, until it has ended.
+
+    The state chooses the stage, since a takeover or a second fault can enter anywhere.
+    """
+    fault: Fault | None = None
+    diagnosis: ev.Diagnosed | None = None
+    placement: ev.NodesPlaced | None = None
+    while stage := next_stage(job.state):
+        match stage:
+            case "train":
+                fault = train(job)
+            case "detect_failure":
+                diagnosis = detect_failure(job, fault)
+            case "replace_node":
+                placement = replace_node(job, diagnosis)
+            case "resume":
+                fault = resume(job, placement)
+            case "resize":
+                fault = resize(job)
+            case "pause":
+                fault = pause(job)
+            case "stop":
+                stop(job)
+
+
+def _save_and_end(job: Controller, error: BaseException) -> None:
+    """Save and end the job after a task ran out of retries, or Prefect timed the run out."""
+    if job.state.ended:
+        return
+    failed = isinstance(error, Exception)
+    reason = f"the flow failed: {error!r}" if failed else "the flow was cancelled"
+    job.record(ev.StopRequested(reason=reason))
+    generations.save_and_halt(job)
+    job.record(ev.JobEnded(outcome="failed" if failed else "stopped", reason=reason))

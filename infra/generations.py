@@ -9,6 +9,7 @@ from functools import partial
 from regrow.core import events as ev
 from regrow.core import hangs, launch, leaving, pausing, recovery, succession
 from regrow.core import messages as msg
+from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.core.units import format_seconds
 from regrow.infra.controller import Controller
@@ -26,14 +27,22 @@ class OrderFailed(Exception):
     """A live agent could not do what it was told."""
 
 
-def advance(job: Controller, until: Callable[[JobState], object]) -> None:
-    """Decide and act, until the state is as wanted or the job has ended."""
+def advance(
+    job: Controller,
+    decide: Callable[[JobState, JobSpec, float], ev.Event | None] = recovery.decide,
+    *,
+    until: Callable[[JobState], object],
+) -> None:
+    """Record and carry out each decision, until the state is as wanted or the job has ended.
+
+    A stage that stays within one phase passes the part of `recovery.decide` for that phase.
+    """
 
     def is_over(state: JobState) -> bool:
         return bool(until(state) or state.ended)
 
     def rule(state: JobState) -> ev.Event | None:
-        return None if is_over(state) else recovery.decide(state, job.spec, time.time())
+        return None if is_over(state) else decide(state, job.spec, time.time())
 
     while not is_over(job.state):
         match job.decide(rule):
@@ -103,17 +112,13 @@ def assign(job: Controller) -> None:
     for opened in collect(job, [opening]):
         assert opened.store
         output = str(job.folder.output)
-        plan = launch.plan_for(state, job.spec, opened.store, output, job.retraining, job.vaults)
-        replies = job.assign(plan, state.members)
+        plan = launch.plan_for(
+            state, job.spec, opened.store, output, job.retraining, job.agents.snapshot_addresses
+        )
+        replies = job.agents.assign(plan, state.members)
         # A node that has frozen must not keep the others from hearing of the next fault.
         job.wait_for(lambda now: now.generation.signs or all(one.done() for one in replies))  # noqa: B023
         collect(job, [reply for reply in replies if reply.done()])
-
-
-def clear_for_restart(job: Controller) -> None:
-    """A script with its own loop starts anew, and no old worker may write beside the new ones."""
-    if not job.state.adapter.reentrant:
-        collect(job, call_members(job, msg.Halt(grace_seconds=RESTART_GRACE_SECONDS)))
 
 
 def pause(job: Controller) -> None:
@@ -233,7 +238,10 @@ def _save_order(job: Controller, rank: int, *, last: bool) -> msg.Save:
         own_loop=not state.adapter.reentrant,
         last=last,
         patient=not _has_given_up(state),
-        vaults=[job.vaults[node] for node in state.live_members() + state.live_donors()],
+        vaults=[
+            job.agents.snapshot_addresses[node]
+            for node in state.live_members() + state.live_donors()
+        ],
     )
 
 

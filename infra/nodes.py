@@ -97,7 +97,7 @@ def release(job: Controller) -> None:
     lives = {node: job.state.nodes[node].life for node in lost}
     _see_off(job, [node for node in lost if job.state.nodes[node].status == "retired"])
     for node in [node for node, repair in lost.items() if repair == "reboot"]:
-        job.bar(node)
+        job.agents.ban(node)
         if job.provider.reboot(node):
             job.decide(partial(pool.rebooted, node=node, life=lives[node]))
             del lost[node]
@@ -109,7 +109,7 @@ def release(job: Controller) -> None:
 
 def _see_off(job: Controller, retired: list[str]) -> None:
     for node in retired:
-        job.bar(node)
+        job.agents.ban(node)
     replies = [job.call(node, msg.Retire()) for node in retired]
     job.wait_for(
         lambda state: state.closing or all(reply.done() for reply in replies),

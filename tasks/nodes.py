@@ -1,20 +1,36 @@
-"""The stages that get nodes, check them and give them back."""
+"""The tasks that acquire nodes, check them and release them."""
 
-from typing import Any
-
-from prefect.states import State
-
+from regrow.core import events as ev
 from regrow.core import fault_signs, pool
 from regrow.infra import nodes
 from regrow.infra.controller import Controller
-from regrow.tasks.stage import log, red, stage, title
+from regrow.infra.providers.base import LaunchRefused
+from regrow.tasks.stage import Fault, log, stage, title
 
 _LINGER_SECONDS = 1.0
 
 
+def provision(job: Controller) -> Fault | None:
+    """Start the nodes that the job lacks, and wait until their agents have connected.
+
+    Nodes that the provider will not start, even after the task's retries, count as lost, so that
+    the job backs off or ends.
+    """
+    try:
+        fault, refused = _provision(job), False
+    except Exception as error:  # noqa: BLE001 - it becomes the reason for the loss
+        fault, refused = Fault(str(error)), isinstance(error, LaunchRefused)
+    if fault and not job.state.closing:
+        if refused and not (job.state.members or job.state.having("admitted")):
+            job.record(ev.JobEnded(outcome="refused", reason=f"provider: a node {fault.reason}"))
+        for node in job.state.having("requested"):
+            if not node.machine:
+                nodes.give_up(job, node.id, fault.reason)
+    return fault
+
+
 @stage
-def provision(job: Controller) -> State[Any] | None:
-    """Start the nodes that the job is short of, and wait until their agents have dialled in."""
+def _provision(job: Controller) -> Fault | None:
     wanted = nodes.wanted(job)
     title(", ".join(wanted))
     nodes.acquire(job)
@@ -22,8 +38,8 @@ def provision(job: Controller) -> State[Any] | None:
 
 
 @stage
-def health_check(job: Controller) -> State[Any] | None:
-    """Put each node that has joined through its probes, some of them with a peer."""
+def health_check(job: Controller) -> Fault | None:
+    """Run the probes on each node that has joined, some of them with a peer."""
     new = [node.id for node in job.state.having("joined")]
     title(", ".join(new))
     new = list(dict.fromkeys([*new, *nodes.check(job)]))
@@ -36,7 +52,7 @@ def health_check(job: Controller) -> State[Any] | None:
 
 @stage
 def release(job: Controller) -> None:
-    """Give back the nodes that are lost, or all of them once the job has ended."""
+    """Return the lost nodes to the provider, or all nodes once the job has ended."""
     if job.state.ended:
         title("every node")
         job.close()
@@ -51,10 +67,10 @@ def release(job: Controller) -> None:
                 return
 
 
-def _losses(job: Controller, among: list[str]) -> State[Any] | None:
+def _losses(job: Controller, among: list[str]) -> Fault | None:
     lost = [node.loss for node in job.state.nodes.values() if node.loss and node.id in among]
     if not lost:
         return None
     reason = "; ".join(map(fault_signs.describe, lost))
     title(reason)
-    return red(reason)
+    return Fault(reason)

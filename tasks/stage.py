@@ -1,16 +1,19 @@
-"""What every stage's task has in common."""
+"""Turns a stage of a job into a Prefect task, and lets it name itself and log."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
-from prefect import Task, get_run_logger, task
+from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
-from prefect.context import FlowRunContext, TaskRunContext
+from prefect.context import TaskRunContext
+from prefect.results import ResultRecord
 from prefect.states import Failed, State
 
 from regrow.core.errors import BadInput
 from regrow.core.text import one_line, printable
+from regrow.infra import prefect_compat
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,47 +21,58 @@ R = TypeVar("R")
 _LONGEST_NAME = 140
 
 
-def stage(work: Callable[P, R]) -> Task[P, R]:
-    """A task that is retried when it raises. It reads its position from the job's state."""
+@dataclass(frozen=True)
+class Fault:
+    """The result of a task that did its work and saw a node or a worker fail."""
+
+    reason: str
+
+
+def stage(work: Callable[P, R]) -> Callable[P, R]:
+    """Run a function as the Prefect task of the same name, and retry it when it raises.
+
+    A retry reads its position from the job's state. A task that returns a `Fault` is shown as
+    failed and is not retried, and its caller gets the `Fault`.
+    """
 
     @wraps(work)
-    def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        _forget_earlier_tasks()
-        return work(*args, **kwargs)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R | State[Any]:
+        prefect_compat.forget_finished_tasks()
+        result = work(*args, **kwargs)
+        if isinstance(result, Fault):
+            return Failed(message=printable(result.reason), data=result)
+        return result
 
-    made: Task[P, R] = task(
+    as_task = task(
         run,  # type: ignore[call-overload]
-        name=work.__name__,
+        name=work.__name__.removeprefix("_"),
         retries=3,
         retry_delay_seconds=[0.1, 1, 5],
-        retry_condition_fn=lambda _task, _run, state: _may_pass(state.data),
+        retry_condition_fn=lambda _task, _run, state: _is_retryable(state.data),
         cache_policy=NO_CACHE,
         persist_result=False,
     )
-    return made
+
+    @wraps(work)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if isinstance(result := as_task(*args, **kwargs), State):
+            result = result.data.result if isinstance(result.data, ResultRecord) else result.data
+        return cast(R, result)
+
+    return call
 
 
-def _forget_earlier_tasks() -> None:
-    """Prefect keeps a record of each for the run's life, to draw arrows that no stage has."""
-    for name in ("run_results", "task_run_assets"):
-        getattr(FlowRunContext.get(), name, {}).clear()
-
-
-def _may_pass(result: object) -> bool:
+def _is_retryable(result: object) -> bool:
     return isinstance(result, Exception) and not isinstance(result, BadInput)
 
 
 def title(about: str) -> None:
-    """Name the running task. The name travels with its next state, so no request is made."""
+    """Name the running task. The name is sent with its next state, so no request is made."""
     context = TaskRunContext.get()
     assert context
     context.task_run.name = one_line(f"{context.task.name}: {about}", _LONGEST_NAME)
 
 
 def log(text: str) -> None:
+    """Write a line to the running task's log in Prefect."""
     get_run_logger().info("%s", printable(text))
-
-
-def red(reason: str) -> State[Any]:
-    """The task did its work, and what it watched over failed. That is not retried."""
-    return Failed(message=printable(reason))

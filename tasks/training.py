@@ -1,22 +1,34 @@
-"""The stages from one generation to the next."""
+"""The tasks that take a job from one generation of workers to the next.
 
-from typing import Any
+A task that is given the result of the one before it uses that as its name until it has a result of
+its own. There is no such result after a takeover.
+"""
 
-from prefect.states import State
+import time
 
 from regrow.core import diagnosis, fault_signs, recovery
+from regrow.core import events as ev
+from regrow.core import messages as msg
 from regrow.core.narrate import narrate, size_change
 from regrow.core.state import JobState
 from regrow.core.units import count
-from regrow.infra import generations
+from regrow.infra import generations, prefect_compat
 from regrow.infra.controller import Controller
-from regrow.tasks.reports import hold_reports
-from regrow.tasks.stage import log, red, stage, title
+from regrow.tasks.stage import Fault, log, stage, title
+
+# A long wait, such as for a new node, should show in Prefect's UI while it lasts.
+_LONGEST_HOLD_SECONDS = 1.5
+# Rank 0 reports the new step while the other ranks are still finishing it.
+_AFTER_STEP_SECONDS = 0.1
 
 
 @stage
-def train(job: Controller) -> State[Any] | None:
-    """Watch over one generation. It fails if a fault ends the generation."""
+def train(job: Controller) -> Fault | None:
+    """Run one generation of workers, and return the fault that ends it, if one does.
+
+    The controller's `MessageHandler` records a lost node or a failed worker. `advance` then ends
+    the generation, and interrupts the surviving workers.
+    """
     generations.assign(job)
     generations.advance(job, until=lambda state: state.members or state.closing)
     number = job.state.generation.number + (not job.state.running)
@@ -26,23 +38,72 @@ def train(job: Controller) -> State[Any] | None:
 
 
 @stage
-def take_over(job: Controller) -> None:
-    """Go on with the nodes of a controller that has died, and restart none of their workers."""
-    generations.take_over(job)
-    title(f"{count(len(job.state.having('joined', 'admitted')), 'node')} answered")
+def detect_failure(job: Controller, fault: Fault | None) -> ev.Diagnosed | None:
+    """Find out which node or worker caused the fault, and choose what to do about it."""
+    if fault:
+        title(fault.reason)
+    generations.advance(
+        job, diagnosis.diagnose, until=lambda state: state.phase != "detecting" or state.closing
+    )
+    if found := job.state.generation.diagnosis:
+        title(found.reason)
+        log(f"{found.reason}\n{found.evidence}".strip())
+    return found
 
 
 @stage
-def resize(job: Controller) -> State[Any] | None:
-    """Move the job to other nodes: by plan at the end of a step, or to those that a fault left."""
+def replace_node(job: Controller, cause: ev.Diagnosed | None) -> ev.NodesPlaced | None:
+    """Give each lost rank a healthy node: its own, a spare, or a new one that is waited for."""
+    if cause:
+        title(cause.reason)
+    if not job.state.adapter.reentrant:
+        # The script will start again, and no old worker may write beside the new ones.
+        halt = msg.Halt(grace_seconds=generations.RESTART_GRACE_SECONDS)
+        generations.collect(job, generations.call_members(job, halt))
+    generations.advance(
+        job, recovery.while_placing, until=lambda state: state.phase != "placing" or state.closing
+    )
+    placed = job.state.membership.placement if job.state.phase == "ready" else None
+    title(placed.reason if placed else "stopped while waiting")
+    return placed
+
+
+@stage
+def resume(job: Controller, placement: ev.NodesPlaced | None) -> Fault | None:
+    """Start the next generation, and wait for its first new step or for a second fault.
+
+    The workers restore their own state, with the `Restorer` in `regrow.training`.
+    """
+
+    def is_over(state: JobState) -> bool:
+        return (
+            state.incidents.current is None
+            or state.pausing
+            or state.phase in ("detecting", "placing")
+        )
+
+    if placement:
+        title(placement.reason)
+    generations.assign(job)
+    generations.advance(job, until=lambda state: is_over(state) or state.closing)
+    state = job.state
+    if state.incidents.current is None and state.incidents.last_recovered:
+        title(f"generation {state.generation.number}, {state.incidents.last_recovered.reason}")
+        log(narrate(state.incidents.last_recovered))
+    return _fault(job)
+
+
+@stage
+def resize(job: Controller) -> Fault | None:
+    """Move the job to other nodes: by plan at the end of a step, or to those left by a fault."""
     before, planned = (
         job.state.elasticity.size or len(job.state.members),
         job.state.elasticity.resize,
     )
     if planned:
         title(planned.plan.reason)
-        hold_reports(job)
-    _leave_off_and_go_on(job)
+        _hold_reports(job)
+    _pause_and_restart(job)
     state = job.state
     if state.membership.placement and (
         not planned or state.membership.placement.time > planned.plan.time
@@ -53,14 +114,30 @@ def resize(job: Controller) -> State[Any] | None:
 
 
 @stage
-def pause(job: Controller) -> State[Any] | None:
-    """Save at the end of a step, and wait with the nodes until the run is resumed."""
+def pause(job: Controller) -> Fault | None:
+    """Save at the end of a step, and keep the nodes idle until the flow run is resumed."""
     title(f"generation {job.state.generation.number}")
-    _leave_off_and_go_on(job)
+    _pause_and_restart(job)
     return _fault(job)
 
 
-def _leave_off_and_go_on(job: Controller) -> None:
+@stage
+def take_over(job: Controller) -> None:
+    """Continue with the nodes of a controller that has died, without restarting their workers."""
+    generations.take_over(job)
+    title(f"{count(len(job.state.having('joined', 'admitted')), 'node')} answered")
+
+
+@stage
+def stop(job: Controller) -> None:
+    """Save at a step that all ranks agree on, end the workers and record how the job has ended."""
+    generations.save_and_halt(job)
+    job.decide(lambda state: None if state.ended else recovery.ending(state))
+    assert job.state.ended
+    title(job.state.ended.reason)
+
+
+def _pause_and_restart(job: Controller) -> None:
     generations.assign(job)
     generations.pause(job)
     generations.advance(
@@ -73,62 +150,16 @@ def _leave_off_and_go_on(job: Controller) -> None:
     )
 
 
-@stage
-def detect_failure(job: Controller) -> None:
-    """Settle who failed and why."""
-    generations.advance(job, until=lambda state: state.phase != "detecting" or state.closing)
-    if found := job.state.generation.diagnosis:
-        title(found.reason)
-        log(f"{found.reason}\n{found.evidence}".strip())
-
-
-@stage
-def replace_node(job: Controller) -> None:
-    """Give each lost rank a healthy node: its own, a spare, or a new one that is waited for."""
-    generations.clear_for_restart(job)
-    generations.advance(job, until=lambda state: state.phase != "placing" or state.closing)
-    placed = job.state.membership.placement
-    title(placed.reason if placed and job.state.phase == "ready" else "stopped while waiting")
-
-
-@stage
-def resume(job: Controller) -> State[Any] | None:
-    """Start the next generation, and wait for its first new step."""
-
-    def is_over(state: JobState) -> bool:
-        return (
-            state.incidents.current is None
-            or state.pausing
-            or state.phase in ("detecting", "placing")
-        )
-
-    generations.assign(job)
-    generations.advance(job, until=lambda state: is_over(state) or state.closing)
-    state = job.state
-    if state.incidents.current is None and state.incidents.last_recovered:
-        title(f"generation {state.generation.number}, {state.incidents.last_recovered.reason}")
-        log(narrate(state.incidents.last_recovered))
-    return _fault(job)
-
-
-@stage
-def stop(job: Controller) -> None:
-    """Save at a step that all ranks agree on, and end the workers."""
-    generations.save_and_halt(job)
-    job.decide(lambda state: None if state.ended else recovery.ending(state))
-    assert job.state.ended
-    title(job.state.ended.reason)
-
-
 def _is_cut_short(state: JobState) -> bool:
     return state.phase == "detecting" or state.closing
 
 
-def _fault(job: Controller) -> State[Any] | None:
+def _fault(job: Controller) -> Fault | None:
+    """Return the fault that has just ended the generation, and name the running task after it."""
     if job.state.phase != "detecting":
         return None
-    hold_reports(job)
-    # A victim often reports first, and the name should be the culprit's.
+    _hold_reports(job)
+    # A worker that has merely lost its peer often reports first. The name should give the cause.
     job.wait_for(
         lambda state: not all(map(fault_signs.is_victim, state.generation.signs)),
         diagnosis.SETTLE_SECONDS,
@@ -136,4 +167,22 @@ def _fault(job: Controller) -> State[Any] | None:
     generation = job.state.generation
     reason = fault_signs.describe(diagnosis.likeliest(generation.signs))
     title(f"generation {generation.number}, {reason}")
-    return red(reason)
+    return Fault(reason)
+
+
+def _hold_reports(job: Controller) -> None:
+    """Delay Prefect's reporting until the recovery or resize is over, without blocking the task.
+
+    Sending task states, and a local server's work on them, take a fifth of a recovery's time on a
+    small machine. Each state carries its own time, so the timeline stays true.
+    """
+    deadline = time.monotonic() + _LONGEST_HOLD_SECONDS
+
+    def hold() -> None:
+        job.wait_for(
+            lambda state: not (state.incidents.current or state.elasticity.resize) or state.closing,
+            deadline - time.monotonic(),
+        )
+        time.sleep(_AFTER_STEP_SECONDS)
+
+    prefect_compat.run_in_reporting_thread(hold)

@@ -42,7 +42,7 @@ def heal(job):
             job.record(request)
             node, place = request.node, {"host": "127.0.0.1", "port": 1}
             found = {"beacon": msg.Address(**place), "vault": msg.Vault(node=node, **place)}
-            job.on_hello(msg.Hello(node=node, host="", pid=1, epoch=1, life=node, **found))
+            job.agents.on_hello(msg.Hello(node=node, host="", pid=1, epoch=1, life=node, **found))
             job.record(ev.NodeChecked(node=node, peer=node, probes=[]))
             job.record(ev.NodeAdmitted(node=node, reason=""))
         decide()
@@ -76,8 +76,8 @@ def test_the_controller_holds_no_more_after_twice_as_many_faults(job):
         tracemalloc.stop()
     assert job.state.incidents.count == 230
     assert grown < 150 * 100  # a node's name alone has 57 bytes
-    assert job.on_hello(msg.Hello(node="node-1", host="", pid=1, epoch=1)) is None
-    job.on_message("node-1", ev.WarmingFailed(node="node-1", error="late"))
+    assert job.agents.on_hello(msg.Hello(node="node-1", host="", pid=1, epoch=1)) is None
+    job.agents.on_message("node-1", ev.WarmingFailed(node="node-1", error="late"))
     assert "node-1" not in job.state.nodes
 
 
@@ -110,16 +110,16 @@ def test_a_journal_opens_in_which_a_forgotten_node_has_come_back():
 STAGES = """
 from prefect import flow
 from prefect.context import FlowRunContext
-from regrow.tasks.stage import red, stage
+from regrow.tasks.stage import Fault, stage
 
 @stage
 def fault(failed):
-    return red("a fault") if failed else None
+    return Fault("a fault") if failed else None
 
 @flow
 def job():
     for number in range(10):
-        fault(number % 2, return_state=True)
+        assert fault(number % 2) == (Fault("a fault") if number % 2 else None)
     context = FlowRunContext.get()
     return len(context.run_results) + len(context.task_run_assets)
 

@@ -100,7 +100,7 @@ def test_the_provider_starts_one_node_for_a_name_and_release_ends_it(job):
 def test_a_node_whose_link_breaks_dials_in_again_and_is_checked_again(job):
     nodes.acquire(job)
     nodes.check(job)
-    links = job._links
+    links = job.agents.server
     links._loop.call_soon_threadsafe(links._links["node-1"].connection.transport.abort)
     wait_for(lambda: job.state.nodes["node-1"].status == "joined")
     nodes.check(job)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from regrow.core.errands import Errand
-from regrow.flows import train
+from regrow.flows import opening, train
 from regrow.flows.restarts import Turn
 from regrow.infra import errands
 from regrow.infra.home import home
@@ -37,7 +37,7 @@ def test_a_restart_gets_the_value_and_nothing_keeps_it_after_the_run(monkeypatch
         with pytest.raises(Died, match="True"):
             train.train_job.fn(str(file))
 
-    monkeypatch.setattr(train, "Controller", controller)
+    monkeypatch.setattr(opening, "Controller", controller)
     with errands.turn():
         run(Turn(Errand(id="a")))
     file.write_text(edited)

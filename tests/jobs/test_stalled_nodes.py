@@ -43,7 +43,7 @@ def test_a_stalled_node_loses_its_workers_and_is_used_again(site, monkeypatch):
         # As on another machine, where only the agent can end its workers. Here it cannot dial in.
         monkeypatch.setattr(LocalProvider, "end_workers", lambda *_: None)
         with monkeypatch.context() as patch:
-            patch.setattr(controller, "on_hello", lambda _: None)
+            patch.setattr(controller.agents, "on_hello", lambda _: None)
             second, worker = freeze(controller, "node-2")
             unattended.until_steps_flow(controller, size=2, generation=3)
             assert is_alive(worker)

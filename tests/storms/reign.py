@@ -1,10 +1,10 @@
-"""One controller's process. It runs `flows.control.control`, with no Prefect, disk or socket."""
+"""One controller's process. It runs `flows.train.run_job`, with no Prefect, disk or socket."""
 
 from regrow.core import events as ev
 from regrow.core import succession
 from regrow.core.fold import apply, fold
 from regrow.core.messages import Retraining
-from regrow.flows import control
+from regrow.flows import train
 from regrow.infra import controller
 from regrow.infra.claim import Claim
 from regrow.infra.identity import Post
@@ -24,7 +24,7 @@ class Reign(clock.Process):
 
     def _run(self):
         self.job = controller.Controller(self._claim(), lambda _: Provider(self))
-        control.control(self.job, [])
+        train.run_job(self.job, [])
         self.world.see_off(self)
         self.kill()
 

@@ -10,7 +10,6 @@ import threading
 import time
 from collections import Counter
 from types import SimpleNamespace
-from typing import NamedTuple
 from unittest import mock
 
 from greenlet import getcurrent
@@ -18,45 +17,31 @@ from prefect import Task
 from prefect.runtime import flow_run
 
 from regrow.core import messages as msg
-from regrow.flows import control
+from regrow.flows import control, train
 from regrow.infra import curve, history, logs, processes
 from regrow.infra.coordinator import Coordinator
 from regrow.infra.home import replace_file
 from regrow.infra.providers.base import ProviderError
-from regrow.tasks.reports import hold_reports
-from regrow.tasks.stage import log, red, title
+from regrow.tasks.stage import log, title
+from regrow.tasks.training import _hold_reports
 from storms import clock
 from storms.home import File
 from storms.links import Links
 
 
-class _Failed(NamedTuple):
-    error: object
-
-    def is_failed(self):
-        return self.error is not None
-
-    def result(self, **_):
-        return self.error
-
-
-def _run_task(task, *args, return_state=False):
+def _run_task(task, *args):
     """As Prefect would, but only the provider's errors are retried. Any other fails the test."""
     for delay in [*task.retry_delay_seconds, None]:
         clock.sleep(0.02)
         try:
-            result = task.fn(*args)
-        except ProviderError as error:
-            if delay is None and return_state:
-                return _Failed(error)
+            return task.fn(*args)
+        except ProviderError:
             if delay is None:
                 raise
             clock.sleep(delay)
         except Exception as error:  # noqa: BLE001
             _fail(None, error)
-        else:
-            break
-    return (result or _Failed(None)) if return_state else result
+    return None
 
 
 def _nothing(*_, **__):
@@ -84,12 +69,11 @@ _FAKES = (
     (Coordinator, Links),
     (replace_file, File.write_text),
     *((module, _Sink()) for module in (processes, history, curve, logs)),
-    (control.attended, lambda *_, **__: contextlib.nullcontext()),
+    (control.synced_with_prefect, lambda *_, **__: contextlib.nullcontext()),
     (flow_run, SimpleNamespace(id="run")),
     (control.run_link, str),
-    (red, _Failed),
-    (control._save_what_there_is, _fail),
-    *((function, _nothing) for function in (title, log, hold_reports, msg.build_schemas)),
+    (train._save_and_end, _fail),
+    *((function, _nothing) for function in (title, log, _hold_reports, msg.build_schemas)),
 )
 
 
