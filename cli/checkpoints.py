@@ -8,7 +8,7 @@ from regrow.cli.lines import clock
 from regrow.core.text import printable
 from regrow.core.units import format_bytes
 from regrow.infra.inventory import Listed, take_inventory
-from regrow.infra.stored import locate
+from regrow.infra.stores import locate
 
 _ROW = "{:>8}  {:<19}  {:>8}  {:<10}  {}"
 
@@ -16,7 +16,7 @@ _ROW = "{:>8}  {:<19}  {:>8}  {:<10}  {}"
 def list_checkpoints(wanted: str, *, verify: bool, as_json: bool) -> int:
     """Returns the exit code."""
     source = locate(wanted)
-    with source.explained():
+    with source.explaining_errors():
         found = take_inventory(source, verify=verify)
     if as_json:
         print(json.dumps([one.model_dump(mode="json") for one in found], indent=2))
@@ -24,7 +24,7 @@ def list_checkpoints(wanted: str, *, verify: bool, as_json: bool) -> int:
         print(_ROW.format("STEP", "TIME", "SIZE", "STATE", "PLACE"))
         print(printable("\n".join(map(_row, found))))
     else:
-        print(printable(f"There is no checkpoint in {source.place}."), file=sys.stderr)
+        print(printable(f"There is no checkpoint in {source.location}."), file=sys.stderr)
     return int(any(one.damage for one in found))
 
 

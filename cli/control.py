@@ -13,7 +13,7 @@ from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec
 from regrow.core.text import printable
 from regrow.core.units import count
-from regrow.infra import errands, live, prefect_server, processes, serving, specs, stopping, stored
+from regrow.infra import errands, live, prefect_server, processes, serving, specs, stopping, stores
 from regrow.infra.home import JobFolder
 from regrow.infra.providers.base import ProviderError
 from regrow.infra.retraining import Retrainer
@@ -105,9 +105,9 @@ def _lost_by_orphans(folder: JobFolder) -> list[str]:
         in_sight = not spec.own_machines or is_s3(spec.checkpoints.path)
         if not (in_sight and errands.state_of(folder.name).adapter.reentrant):
             return []
-        source, reached = stored.locate(folder.name), live.read(folder).step
-        with source.explained():
-            saved = max(source.places(), default=0)
+        source, reached = stores.locate(folder.name), live.read(folder).step
+        with source.explaining_errors():
+            saved = max(source.checkpoints(), default=0)
         if saved < reached:
             newest = (
                 f"its newest checkpoint is of step {saved}" if saved else "it has no checkpoint"

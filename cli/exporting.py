@@ -11,9 +11,10 @@ from regrow.core.errors import BadInput
 from regrow.core.text import printable
 from regrow.core.units import count, format_bytes, parse_bytes
 from regrow.infra import errands, inventory
+from regrow.infra.catalog import CheckpointStore, StoredCheckpoint
 from regrow.infra.destination import Destination
 from regrow.infra.home import JobFolder
-from regrow.infra.stored import Source, Stored, locate
+from regrow.infra.stores import locate
 
 _STEPS_SHOWN = 10
 
@@ -41,7 +42,7 @@ def export_weights(
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         request.destination.check()
-        with source.explained():
+        with source.explaining_errors():
             if step is None:
                 _refuse_if_behind(wanted, source)
             print(printable(_export_from(source, step, request)))
@@ -57,7 +58,7 @@ def _parse_size(text: str) -> int:
         raise BadInput(f"--max-shard-size is {text!r}. It {error}.") from None
 
 
-def _refuse_if_behind(name: str, source: Source) -> None:
+def _refuse_if_behind(name: str, source: CheckpointStore) -> None:
     """An early checkpoint must not pass for the job's result."""
     try:
         job = errands.state_of(JobFolder.existing(name).name)
@@ -67,7 +68,7 @@ def _refuse_if_behind(name: str, source: Source) -> None:
     reached = lost.step if lost else 0
     if job.ended and job.ended.outcome == "succeeded" and job.adapter.reports_steps:
         reached = max(reached, job.step)
-    if 0 < (saved := max(source.places(), default=0)) < reached:
+    if 0 < (saved := max(source.checkpoints(), default=0)) < reached:
         advice = f"Export {lost.kept_in}, or add" if lost and lost.kept_in else "Add"
         sys.exit(
             printable(
@@ -77,7 +78,7 @@ def _refuse_if_behind(name: str, source: Source) -> None:
         )
 
 
-def _export_from(source: Source, wanted: int | None, request: _Request) -> str:
+def _export_from(source: CheckpointStore, wanted: int | None, request: _Request) -> str:
     """A running job may delete the newest checkpoint too, once it has written newer ones."""
     for _ in range(inventory.TRIES):
         step, stored = _choose(source, wanted)
@@ -85,28 +86,28 @@ def _export_from(source: Source, wanted: int | None, request: _Request) -> str:
             return f"Exported step {step}: {_export_one(stored, request)}"
         except _Damaged as damage:
             if not stored.is_gone():
-                problem = f"Error: {stored.place} is damaged: {str(damage).rstrip('.')}."
+                problem = f"Error: {stored.location} is damaged: {str(damage).rstrip('.')}."
                 advice = "Find a whole one with `regrow checkpoints`, and name it with --step."
                 sys.exit(printable(f"{problem} {advice}"))
     raise inventory.outpaced(source)
 
 
-def _choose(source: Source, wanted: int | None) -> tuple[int, Stored]:
-    if not (places := source.places()):
+def _choose(source: CheckpointStore, wanted: int | None) -> tuple[int, StoredCheckpoint]:
+    if not (places := source.checkpoints()):
         raise BadInput(
-            f"There is no checkpoint in {source.place}. Name a job that has saved one, or a place "
-            "that holds its `step-` folders."
+            f"There is no checkpoint in {source.location}. Name a job that has saved one, or a "
+            "location that holds its `step-` folders."
         )
     step = max(places) if wanted is None else wanted
     if step not in places:
         steps = ", ".join(map(str, sorted(places)[-_STEPS_SHOWN:]))
         raise BadInput(
-            f"--step {step}: {source.place} has no such checkpoint. Its newest are: {steps}."
+            f"--step {step}: {source.location} has no such checkpoint. Its newest are: {steps}."
         )
     return step, source.open(places[step])
 
 
-def _export_one(stored: Stored, request: _Request) -> str:
+def _export_one(stored: StoredCheckpoint, request: _Request) -> str:
     with request.destination.scratch() as scratch:
         if damage := inventory.fetch_verified(stored, scratch / "checkpoint"):
             raise _Damaged(damage)

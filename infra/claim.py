@@ -24,18 +24,13 @@ from regrow.core.state import JobState
 from regrow.core.succession import taking_over
 from regrow.core.units import count
 from regrow.infra import inputs, journal, live, ownership, specs, takeover
-from regrow.infra.catalog import (
-    Catalog,
-    Contents,
-    FolderCatalog,
-    marker_of,
-    open_catalog,
-    prune_runs,
-)
+from regrow.infra.catalog import CheckpointStore, StoreContents
 from regrow.infra.home import JobFolder, home, make_folder, replace_file, sent_jobs, take_lock
 from regrow.infra.identity import Post
 from regrow.infra.providers import lookup
 from regrow.infra.providers.base import ProviderError
+from regrow.infra.stored import FolderCheckpointStore, prune_runs
+from regrow.infra.stores import job_checkpoint_store, open_checkpoint_store
 
 # `regrow status` holds the lock for an instant to test it, and a job that just ended for longer.
 _LOCK_PATIENCE_SECONDS = 2.0
@@ -142,7 +137,7 @@ def check_resumable(
         _refuse_changed_command(spec, before.started)
         _refuse_changed_result(folder, before, _changed_files(spec, folder, before))
     if start_from and not spec.own_machines:
-        return _find_checkpoint(spec, start_from, open_catalog(spec).read())
+        return _find_checkpoint(spec, start_from, job_checkpoint_store(spec).contents())
     return start_from
 
 
@@ -160,8 +155,8 @@ def _open(
     fresh: bool,
     start_from: str | None,
 ) -> ev.JobStarted:
-    catalog = open_catalog(spec)
-    stored = catalog.read()
+    store = job_checkpoint_store(spec)
+    stored = store.contents()
     _refuse_another_jobs_store(spec, stored)
     source = _find_checkpoint(spec, start_from, stored) if start_from else None
     owner = stored.owner if stored.job and not fresh else None
@@ -171,7 +166,7 @@ def _open(
         _refuse_changed_result(folder, before, changed)
         ownership.require_same_run(spec, stored, before.started)
         ownership.require_same_code(spec, owner, before.started)
-    catalog.prepare()
+    store.require_writable()
     epoch = ownership.acquire(spec, stored, max(before.epoch, stored.epoch) + 1)
     if folder.post.exists() and folder.journal.exists():
         journal.seize(folder.journal)
@@ -184,7 +179,7 @@ def _open(
     reason = f"from {source}" if source else "resuming" if earlier else "a new job"
     if changed:
         reason += f", with the changes to {stamps.listed(changed)}"
-    if fresh and (place := _set_aside(folder, spec, catalog)):
+    if fresh and (place := _set_aside(folder, spec, store)):
         reason = f"starting over; the earlier run is now in {place}"
     if orphans:
         reason += f", after ending {count(orphans, 'node')} that had no controller"
@@ -205,7 +200,7 @@ def _open(
         node_hour_price=spec.node_hour_price,
         reason=reason,
     )
-    catalog.take(
+    store.set_owner(
         layout.Owner(job=spec.name, run_id=started.run_id, command=spec.command), started.epoch
     )
     make_folder(folder.nodes, "REGROW_HOME")
@@ -269,36 +264,35 @@ def _refuse_changed_result(folder: JobFolder, before: JobState, changed: list[st
         )
 
 
-def _refuse_another_jobs_store(spec: JobSpec, stored: Contents) -> None:
+def _refuse_another_jobs_store(spec: JobSpec, stored: StoreContents) -> None:
     if stored.job not in (None, spec.name):
         raise BadInput(
             f"checkpoints.path: {spec.checkpoints.path} holds checkpoints of the job {stored.job}, "
             "and two jobs would delete each other's. Name another folder; to start from that "
-            f"job's state, add --from {shlex.quote(stored.places[max(stored.places)])}."
+            f"job's state, add --from {shlex.quote(stored.locations[max(stored.locations)])}."
         )
 
 
-def _find_checkpoint(spec: JobSpec, wanted: str, stored: Contents) -> str:
+def _find_checkpoint(spec: JobSpec, wanted: str, stored: StoreContents) -> str:
     traits = spec.provider.traits
-    own = stored.places.get(int(wanted) if wanted.isdecimal() else layout.step_of(wanted) or -1)
+    own = stored.locations.get(int(wanted) if wanted.isdecimal() else layout.step_of(wanted) or -1)
     for place in filter(None, [own, wanted] if wanted.isdecimal() else [wanted, own]):
+        if not open_checkpoint_store(place, spec).is_checkpoint():
+            continue
         if is_s3(place):
-            from regrow.infra.aws.catalog import is_checkpoint
-
-            if is_checkpoint(spec, place):
-                return place.rstrip("/")
-        elif marker_of(Path(place)):
-            if traits.code != "shared" and is_s3(spec.checkpoints.path):
-                raise BadInput(
-                    f"--from {wanted}: the nodes cannot read this machine's disk. Copy the folder "
-                    "to S3 with `aws s3 sync`, and name its URL."
-                )
-            return str(Path(place).resolve())
+            return place.rstrip("/")
+        if traits.code != "shared" and is_s3(spec.checkpoints.path):
+            raise BadInput(
+                f"--from {wanted}: the nodes cannot read this machine's disk. Copy the folder "
+                "to S3 with `aws s3 sync`, and name its URL."
+            )
+        return str(Path(place).resolve())
     if traits.private_mounts and not (
-        stored.places or is_s3(wanted) or is_s3(spec.checkpoints.path)
+        stored.locations or is_s3(wanted) or is_s3(spec.checkpoints.path)
     ):
         return _unseen_checkpoint(spec, wanted)
-    choices = ", ".join((FolderCatalog(Path(wanted)).read().places or stored.places).values())
+    inside = FolderCheckpointStore(Path(wanted)).contents().locations
+    choices = ", ".join((inside or stored.locations).values())
     raise BadInput(
         f"--from {wanted}: that is not a checkpoint. Give a step number of this job, or a "
         f"folder that holds {layout.MARKER}" + (f": {choices}" if choices else ".")
@@ -317,15 +311,15 @@ def _unseen_checkpoint(spec: JobSpec, wanted: str) -> str:
     return wanted
 
 
-def _set_aside(folder: JobFolder, spec: JobSpec, catalog: Catalog) -> str:
+def _set_aside(folder: JobFolder, spec: JobSpec, store: CheckpointStore) -> str:
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     inside = Path(str(spec.checkpoints.path)).is_relative_to(folder.path)
     places = []
     begun = folder.journal.exists() and folder.journal.stat().st_size  # a queued job's is empty
-    if begun or (inside and catalog.read().places):
+    if begun or (inside and store.contents().locations):
         shelf = make_folder(home() / "set-aside", "REGROW_HOME")
         kept = folder.path.glob(f"*/{layout.SET_ASIDE}/*")  # it would be deleted with the folder
         ending = layout.EXPIRES if all(one.suffix == layout.EXPIRES for one in kept) else ""
         places.append(str(folder.path.rename(shelf / f"{folder.name}-{stamp}{ending}")))
         prune_runs(shelf, folder.name)
-    return " and ".join(filter(None, [*places, catalog.set_aside(stamp + layout.EXPIRES)]))
+    return " and ".join(filter(None, [*places, store.archive_all(stamp + layout.EXPIRES)]))

@@ -29,7 +29,7 @@ from regrow.infra.metrics.sender import Sender
 from regrow.infra.providers import lookup
 from regrow.infra.providers.base import Fencer, Grievances, Heir, Provider, ProviderError
 from regrow.infra.recorder import JobRecorder
-from regrow.infra.shelf import open_shelf
+from regrow.infra.stores import open_object_store
 
 _SLOW_RELEASE_SECONDS = 20.0
 
@@ -177,7 +177,7 @@ class Controller(JobRecorder):
 
     def _fetch_output(self) -> None:
         if self.output_store and self.state.members:
-            store = open_shelf(self.output_store, self.spec)
+            store = open_object_store(self.output_store, self.spec)
             try:
                 with store.as_bad_input("run.output_dir"):
                     store.download_all(self.folder.output)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from regrow.core import export
 from regrow.core.errors import BadInput
+from regrow.infra.atomic import fsync
 from regrow.infra.home import make_folder
 
 
@@ -44,7 +45,9 @@ class Destination:
     def publish(self, draft: Path) -> None:
         files = sorted(draft.iterdir(), key=lambda file: file.name == export.INDEX)
         for file in files:
-            _settle(file, mode=draft.stat().st_mode & 0o666)
+            # safetensors writes for the owner alone, whatever the umask, and does not sync.
+            file.chmod(draft.stat().st_mode & 0o666)
+            fsync(file)
         self.check()  # writing takes long enough for something else to have appeared
         if self.is_file:
             files[0].replace(self.path)
@@ -62,10 +65,3 @@ class Destination:
             return [self.path] if os.path.lexists(self.path) else []
         found = [path for path in self.path.iterdir() if export.is_exported(path.name)]
         return sorted(found, key=lambda path: (path.name != export.INDEX, path.name))
-
-
-def _settle(file: Path, mode: int) -> None:
-    """safetensors writes for the owner alone, whatever the umask, and does not sync."""
-    file.chmod(mode)
-    with file.open("rb") as opened:
-        os.fsync(opened.fileno())

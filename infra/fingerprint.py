@@ -8,8 +8,9 @@ from pathlib import Path
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec
+from regrow.infra.atomic import sha256_of
 from regrow.infra.home import home, make_folder, replace_file
-from regrow.infra.shelf import Entry, FolderShelf, entry_of, sha256_of
+from regrow.infra.shelf import Entry, FolderShelf, entry_of
 from regrow.infra.sources import Sources, name_of
 
 _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")

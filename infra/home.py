@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from regrow.core.errors import BadInput
 from regrow.core.spec import check_name
+from regrow.infra.atomic import atomic_write
 
 _LOCK_POLL_SECONDS = 0.02
 # Each is closed to other users. The home itself may be a folder that holds other things too.
@@ -80,14 +81,11 @@ def _require_own(folder: Path) -> None:
 
 def replace_file(path: Path, text: str, *, durable: bool = False) -> None:
     """Readers see the old text or the new. Only the owner may read it."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.touch(mode=0o600)
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
-    draft.replace(path)
+    with atomic_write(
+        path, path.with_name(f".{path.name}.{os.getpid()}"), durable=durable
+    ) as draft:
+        draft.touch(mode=0o600)
+        draft.write_text(text, encoding="utf-8")
 
 
 def take_lock(path: Path, patience_seconds: float) -> BinaryIO | None:

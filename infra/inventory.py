@@ -6,8 +6,8 @@ from typing import Literal
 from regrow.core.errors import BadInput
 from regrow.core.integrity import find_damage
 from regrow.core.model import Model
-from regrow.infra.shelf import sha256_of
-from regrow.infra.stored import Source, Stored
+from regrow.infra.atomic import sha256_of
+from regrow.infra.catalog import CheckpointStore, StoredCheckpoint
 
 TRIES = 5
 
@@ -21,10 +21,10 @@ class Listed(Model):
     damage: str | None = None
 
 
-def take_inventory(source: Source, *, verify: bool) -> list[Listed]:
+def take_inventory(source: CheckpointStore, *, verify: bool) -> list[Listed]:
     """The oldest first. One that is deleted meanwhile is left out, and is not damaged."""
     for _ in range(TRIES):
-        places, found = source.places(), []
+        places, found = source.checkpoints(), []
         for step, place in reversed(places.items()):  # the newest matters most, and lasts longest
             stored = source.open(place)
             listed = _examine(source, step, stored, verify=verify)
@@ -35,34 +35,36 @@ def take_inventory(source: Source, *, verify: bool) -> list[Listed]:
     raise outpaced(source)
 
 
-def outpaced(source: Source) -> BadInput:
+def outpaced(source: CheckpointStore) -> BadInput:
     return BadInput(
-        f"The checkpoints in {source.place} are deleted faster than they can be read. Stop the "
+        f"The checkpoints in {source.location} are deleted faster than they can be read. Stop the "
         "job first, or raise its `checkpoints.keep` or `checkpoints.every`."
     )
 
 
-def _examine(source: Source, step: int, stored: Stored, *, verify: bool) -> Listed:
+def _examine(
+    source: CheckpointStore, step: int, stored: StoredCheckpoint, *, verify: bool
+) -> Listed:
     marker, size = None, None
     try:
-        with source.explained():  # a network's timeout is an OSError too, and is no damage
+        with source.explaining_errors():  # a network's timeout is an OSError too, and is no damage
             marker, sizes = stored.marker(), stored.sizes()
             size = sum(sizes.values())
             trusted = {name: marker.sha256.get(name, "") for name in sizes} if marker else {}
             damage = find_damage(marker, stored.digest if verify else trusted.get)
     except OSError as error:
-        damage = f"{Path(error.filename or stored.place).name} cannot be read ({error.strerror})"
+        damage = f"{Path(error.filename or stored.location).name} cannot be read ({error.strerror})"
     return Listed(
         step=step,
         time=marker.time if marker else None,
         bytes=size,
-        place=stored.place,
+        place=stored.location,
         state="damaged" if damage else "whole" if verify else "unverified",
         damage=damage,
     )
 
 
-def fetch_verified(stored: Stored, folder: Path) -> str | None:
+def fetch_verified(stored: StoredCheckpoint, folder: Path) -> str | None:
     """Verifies the very files that will be read. Returns what is damaged."""
 
     def digest_of(name: str) -> str | None:

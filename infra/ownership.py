@@ -14,18 +14,16 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from regrow.core import checkpoint as layout
 from regrow.core import events as ev
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
-from regrow.core.model import read_versioned
 from regrow.core.spec import JobSpec
-from regrow.infra.catalog import Contents, open_catalog
+from regrow.infra.catalog import StoreContents
 from regrow.infra.home import JobFolder, home, is_locked, replace_file
-from regrow.infra.shelf import FolderShelf, Shelf, open_shelf
+from regrow.infra.shelf import FolderShelf, Shelf, read_record
 from regrow.infra.sources import Sources
+from regrow.infra.stores import job_checkpoint_store, open_object_store
 
 RENEW_SECONDS = 10.0
 WATCH_SECONDS = 30.0
@@ -39,14 +37,14 @@ _FAILURES_TOLD = 2  # in a row, which is before another machine may take the pla
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
-def acquire(spec: JobSpec, stored: Contents, epoch: int) -> int:
+def acquire(spec: JobSpec, stored: StoreContents, epoch: int) -> int:
     """For the holder of the job's lock, who has seen `stored` there. Returns the run's epoch.
 
     That is `epoch`, or higher, so that any node that the last holder has left is fenced off.
     """
     if not _is_claimed_here(spec):
         return epoch
-    shelf, folder = open_shelf(str(spec.checkpoints.path), spec), JobFolder(spec.name)
+    shelf, folder = open_object_store(str(spec.checkpoints.path), spec), JobFolder(spec.name)
     code = Sources(spec).checksum()
     with shelf.as_bad_input("checkpoints.path"):
         while True:
@@ -58,7 +56,7 @@ def acquire(spec: JobSpec, stored: Contents, epoch: int) -> int:
                     if (now := _read(shelf)[0]) and not now.released:
                         raise _refusal(spec, now)
                     continue
-            if open_catalog(spec).read()[1:] != stored[1:]:
+            if job_checkpoint_store(spec).contents()[1:] != stored[1:]:
                 raise BadInput(
                     f"checkpoints.path: another job has just written to {spec.checkpoints.path}. "
                     "Name another place, or try again."
@@ -71,7 +69,7 @@ def acquire(spec: JobSpec, stored: Contents, epoch: int) -> int:
 
 def acquire_from_pod(spec: JobSpec) -> None:
     """The controller may not see the volume. Its Lease keeps the job's name to one controller."""
-    shelf = open_shelf(str(spec.checkpoints.path), spec)
+    shelf = open_object_store(str(spec.checkpoints.path), spec)
     with contextlib.suppress(OSError):  # a full volume must not keep a lost pod's successor out
         _claim_by_name(shelf, spec)
 
@@ -90,7 +88,7 @@ def _claim_by_name(shelf: Shelf, spec: JobSpec) -> None:
             return
 
 
-def require_same_run(spec: JobSpec, stored: Contents, last: ev.JobStarted | None) -> None:
+def require_same_run(spec: JobSpec, stored: StoreContents, last: ev.JobStarted | None) -> None:
     if last and stored.job and stored.owner and stored.owner.run_id != last.run_id:
         raise BadInput(
             f"checkpoints.path: {spec.checkpoints.path} holds checkpoints of another run of "
@@ -105,7 +103,7 @@ def require_same_code(
     """For a home that knows no run of the job. If one has finished, no step is left to make."""
     if last or not owner or not _is_claimed_here(spec):
         return
-    shelf = open_shelf(str(spec.checkpoints.path), spec)
+    shelf = open_object_store(str(spec.checkpoints.path), spec)
     with shelf.as_bad_input("checkpoints.path"):
         found = _read(shelf)[0]
     if found and found.finished and found.code != Sources(spec).checksum():
@@ -128,7 +126,7 @@ class Renewal:
         self._token = _token_of(JobFolder(spec.name)) if _is_claimed_here(spec) else None
         self._thread = threading.Thread(target=self._work, name="regrow-claim", daemon=True)
         if self._token:
-            self._shelf = open_shelf(str(spec.checkpoints.path), spec)
+            self._shelf = open_object_store(str(spec.checkpoints.path), spec)
             self._thread.start()
 
     def end(self, *, release: bool, finished: bool = False) -> None:
@@ -194,12 +192,7 @@ def _is_claimed_here(spec: JobSpec) -> bool:
 
 
 def _read(shelf: Shelf) -> tuple[layout.Claim | None, str | None]:
-    if not (found := shelf.read(layout.CLAIM)):
-        return None, None
-    try:
-        return read_versioned(layout.Claim, found[0], shelf.place, "claim"), found[1]
-    except ValidationError:
-        return None, found[1]
+    return read_record(shelf, layout.CLAIM, layout.Claim, "claim")
 
 
 def _swap(shelf: Shelf, claim: layout.Claim, tag: str | None) -> bool:

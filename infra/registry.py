@@ -17,8 +17,9 @@ from regrow.core import registry as records
 from regrow.core.errors import BadInput
 from regrow.core.model import Model, read_versioned
 from regrow.core.spec import JobSpec
+from regrow.infra.atomic import sha256_of
 from regrow.infra.home import home, make_folder, take_lock
-from regrow.infra.shelf import open_shelf, sha256_of
+from regrow.infra.stores import open_object_store
 
 M = TypeVar("M", bound=Model)
 
@@ -38,7 +39,7 @@ class Registry:
         assert spec.retrain
         default = spec.provider.storage_url or home()
         self.place = spec.retrain.registry or f"{default}/models/{spec.name}"
-        self._shelf = open_shelf(self.place, spec)
+        self._shelf = open_object_store(self.place, spec)
 
     @contextmanager
     def exclusively(self) -> Iterator[str | None]:

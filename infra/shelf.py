@@ -11,9 +11,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from pydantic import ValidationError
+
 from regrow.core.errors import BadInput
-from regrow.core.fields import is_s3
-from regrow.core.spec import JobSpec
+from regrow.core.model import M, read_versioned
+from regrow.infra.atomic import atomic_write
 
 
 class Entry(NamedTuple):
@@ -44,18 +46,14 @@ class Shelf(Protocol):
         """Turns a failure to reach it into a message about that key of the job file."""
 
 
-def open_shelf(place: str, spec: JobSpec) -> Shelf:
-    if not is_s3(place):
-        return FolderShelf(Path(place))
-    from regrow.infra.aws.account import Account
-    from regrow.infra.aws.s3 import Prefix
-
-    return Prefix(Account(spec), place)
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def read_record(store: Shelf, name: str, kind: type[M], noun: str) -> tuple[M | None, str | None]:
+    """Returns a versioned JSON record and its tag. A damaged one is None, but has a tag."""
+    if not (found := store.read(name)):
+        return None, None
+    try:
+        return read_versioned(kind, found[0], store.place, noun), found[1]
+    except ValidationError:
+        return None, found[1]
 
 
 def entry_of(path: Path) -> Entry | None:
@@ -134,15 +132,7 @@ class FolderShelf:
             where = error.filename or self.place
             raise BadInput(f"{key}: cannot use {where} ({error.strerror}). Check it.") from None
 
-    @contextmanager
-    def _replacing(self, name: str) -> Iterator[Path]:
+    def _replacing(self, name: str) -> AbstractContextManager[Path]:
         target = self._root / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".partial-{uuid.uuid4().hex}")
-        try:
-            yield draft
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        return atomic_write(target, target.with_name(f".partial-{uuid.uuid4().hex}"), durable=True)

@@ -1,122 +1,110 @@
-"""The checkpoints that a job's name, a folder or an S3 URL stands for, and their files."""
+"""The checkpoint store for a folder."""
 
 import contextlib
-import os
+import shutil
+import time
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
 
 from pydantic import ValidationError
 
 from regrow.core import checkpoint as layout
-from regrow.core.errors import BadInput
-from regrow.core.fields import check_place, is_s3
-from regrow.core.spec import JobSpec
-from regrow.infra.catalog import marker_of
-from regrow.infra.home import JobFolder
-from regrow.infra.shelf import FolderShelf, entry_of, sha256_of
+from regrow.core.model import read_versioned
+from regrow.infra.atomic import sha256_of
+from regrow.infra.catalog import StoreContents, StoredCheckpoint, step_at
+from regrow.infra.home import JobFolder, make_folder
+from regrow.infra.shelf import FolderShelf, entry_of
 
 
-class Stored(Protocol):
-    """One checkpoint, which its job may delete at any moment."""
+class FolderCheckpointStore:
+    """The checkpoints in a folder.
 
-    place: str
+    A `pod_volume` is mounted in the pods, and perhaps not here. Each pod checks it as it starts.
+    """
 
-    def marker(self) -> layout.Marker | None: ...
-
-    def sizes(self) -> dict[str, int]: ...
-
-    def digest(self, name: str) -> str | None:
-        """None if there is no such file."""
-
-    def fetch(self, name: str, target: Path) -> None:
-        """Makes the file readable at `target`, if there is such a file."""
-
-    def is_gone(self) -> bool:
-        """Whether it has been deleted or replaced since it was opened."""
-
-
-class Source(Protocol):
-    """A job's checkpoints, or a single one."""
-
-    place: str
-
-    def places(self) -> dict[int, str]:
-        """By step, the oldest first."""
-
-    def open(self, place: str) -> Stored: ...
-
-    def explained(self) -> AbstractContextManager[None]:
-        """Turns a failure to reach a remote one into a message."""
-
-
-def locate(wanted: str) -> Source:
-    """A job's name comes before a folder of that name."""
-    try:
-        place = check_place(wanted)
-    except ValueError as error:
-        raise BadInput(f"{wanted!r} {error}.") from None
-    if is_s3(place):
-        return _source(place, None)
-    try:
-        job = JobFolder.existing(wanted)
-    except BadInput as error:
-        if os.path.isdir(wanted):  # noqa: PTH112 - Path raises for a name that is too long
-            return _source(wanted, None)
-        raise BadInput(f"{wanted!r} is no folder or S3 URL. {error}") from None
-    spec = _spec_of(job)
-    return _source(str(spec.checkpoints.path), spec)
-
-
-def _spec_of(job: JobFolder) -> JobSpec:
-    try:
-        return JobSpec.model_validate_json(job.spec.read_bytes())
-    except (OSError, ValidationError):
-        raise BadInput(f"{job.spec} cannot be read. Name the job's checkpoint folder.") from None
-
-
-def _source(place: str, spec: JobSpec | None) -> Source:
-    if not is_s3(place):
-        return FolderSource(Path(place).absolute())
-    from regrow.infra.aws.stored import S3Source
-
-    return S3Source(place, spec)
-
-
-class FolderSource:
-    def __init__(self, root: Path) -> None:
-        self.place = str(root)
+    def __init__(self, root: Path, *, pod_volume: bool = False) -> None:
+        self.location = str(root)
         self._root = root
+        self._files = FolderShelf(root)
+        self._pod_volume = pod_volume
 
-    def places(self) -> dict[int, str]:
-        with FolderShelf(self._root).as_bad_input("Checkpoints"):
+    def checkpoints(self) -> dict[int, str]:
+        with self._files.as_bad_input("Checkpoints"):
             paths = list(self._root.iterdir()) if self._root.exists() else []
         if {layout.MARKER, layout.HEAD} & {path.name for path in paths}:
-            return {step_at(self.place, marker_of(self._root)): self.place}
-        steps = {layout.step_of(path.name): str(path) for path in sorted(paths)}
-        return {step: place for step, place in steps.items() if step is not None}
+            return {step_at(self.location, _marker_of(self._root)): self.location}
+        return _by_step(paths)
 
-    def open(self, place: str) -> Stored:
-        return _Folder(Path(place))
+    def open(self, location: str) -> StoredCheckpoint:
+        return _Folder(Path(location))
 
-    def explained(self) -> AbstractContextManager[None]:
+    def explaining_errors(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def is_checkpoint(self) -> bool:
+        return _marker_of(self._root) is not None
 
-def step_at(place: str, marker: layout.Marker | None) -> int:
-    """Of a checkpoint that is named by itself, and so may have been given any name."""
-    return marker.step if marker else layout.step_of(place.rpartition("/")[2]) or 0
+    def contents(self) -> StoreContents:
+        locations = _by_step(self._root.glob("step-*"))
+        markers = [marker for one in locations.values() if (marker := _marker_of(Path(one)))]
+        epoch, owner, path = 0, None, self._root / layout.FOLDER_OWNER
+        with contextlib.suppress(OSError, ValidationError):
+            epoch = layout.Fence.model_validate_json((self._root / layout.FENCE).read_bytes()).epoch
+        with contextlib.suppress(OSError, ValidationError):
+            owner = read_versioned(layout.Owner, path.read_bytes(), str(path), "checkpoint")
+        if self._pod_volume and not epoch:
+            # The fence that cannot be read may be of a run whose home is gone. The clock is higher.
+            epoch = int(time.time())
+        return StoreContents(locations, markers[-1].job if markers else None, epoch, owner)
+
+    def require_writable(self) -> None:
+        if not self._pod_volume:
+            make_folder(self._root, "checkpoints.path")
+
+    def archive_all(self, stamp: str) -> str | None:
+        if not (locations := self.contents().locations):
+            return None
+        archive = make_folder(self._root / layout.SET_ASIDE / stamp, "checkpoints.path")
+        for folder in map(Path, locations.values()):
+            folder.rename(archive / folder.name)
+        return str(archive)
+
+    def set_owner(self, owner: layout.Owner, epoch: int) -> None:
+        """The epoch is not written, as rank 0 raises a folder's fence."""
+        if not (self._pod_volume or self._root.is_relative_to(JobFolder(owner.job).path)):
+            with self._files.as_bad_input("checkpoints.path"):
+                self._files.write(layout.FOLDER_OWNER, owner.model_dump_json().encode())
+
+
+def prune_runs(archive: Path, job: str) -> None:
+    """Deletes all but the newest of the job's folders that `--fresh` has moved to `archive`."""
+    with contextlib.suppress(OSError):  # the next time tries again
+        changed = {path.name: path.stat().st_mtime for path in archive.iterdir()}
+        for name in layout.expired_runs(changed, f"{job}-"):
+            shutil.rmtree(archive / name)
+
+
+def _by_step(paths: Iterable[Path]) -> dict[int, str]:
+    steps = {layout.step_of(path.name): str(path) for path in sorted(paths)}
+    return {step: location for step, location in steps.items() if step is not None}
+
+
+def _marker_of(checkpoint: Path) -> layout.Marker | None:
+    with contextlib.suppress(OSError):
+        return _Folder(checkpoint).marker()
+    return None
 
 
 class _Folder:
     def __init__(self, path: Path) -> None:
-        self.place = str(path)
+        self.location = str(path)
         self._path = path
         self._inode = self._read_inode()
 
     def marker(self) -> layout.Marker | None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValidationError):
-            return layout.read_marker((self._path / layout.MARKER).read_bytes(), self.place)
+            return layout.read_marker((self._path / layout.MARKER).read_bytes(), self.location)
         return None
 
     def sizes(self) -> dict[str, int]:

@@ -7,24 +7,71 @@ spoil nothing. `step-N/commit.json` is written last, and only if it is as the wr
 import contextlib
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from botocore.exceptions import ClientError
 from pydantic import ValidationError
 
 from regrow.core import checkpoint as layout
-from regrow.core.model import read_versioned
 from regrow.core.spec import CheckpointSpec
-from regrow.infra.aws.account import Account
+from regrow.infra.aws.account import Account, as_bad_input, code_of
 from regrow.infra.aws.s3 import Prefix
-from regrow.infra.shelf import Entry
+from regrow.infra.catalog import StoreContents, StoredCheckpoint, step_at
+from regrow.infra.shelf import Entry, read_record
 
 _SHELVED = re.compile(rf"{layout.SET_ASIDE}/(step-\d+)-(\w+)\.json{re.escape(layout.EXPIRES)}")
 
 
-class S3Checkpoints:
+class S3CheckpointStore:
+    """The checkpoints under an S3 prefix. Agents also upload and prune through it."""
+
     def __init__(self, account: Account, url: str) -> None:
         self.root = Prefix(account, url)
+        self.location = self.root.place
+        self._account = account
+
+    def checkpoints(self) -> dict[int, str]:
+        if committed := self._by_step():
+            return committed
+        if {layout.COMMIT, layout.MARKER, layout.HEAD} & self.root.entries().keys():
+            return {step_at(self.location, marker_of(self.root)): self.location}
+        return {}
+
+    def open(self, location: str) -> StoredCheckpoint:
+        return _Upload(Prefix(self._account, location), is_listed=location != self.location)
+
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        return as_bad_input(self.location)
+
+    def is_checkpoint(self) -> bool:
+        with self.root.as_bad_input("--from"):
+            return marker_of(self.root) is not None
+
+    def contents(self) -> StoreContents:
+        with self.root.as_bad_input("checkpoints.path"):
+            locations = self._by_step()
+            owner, _ = read_record(self.root, layout.OWNER, layout.Owner, "checkpoint")
+            job = owner.job if owner and locations else None
+            return StoreContents(locations, job, self.fence()[0].epoch, owner)
+
+    def require_writable(self) -> None:
+        with self.root.as_bad_input("checkpoints.path"):
+            self.root.try_writing()
+
+    def archive_all(self, stamp: str) -> str | None:
+        with self.root.as_bad_input("checkpoints.path"):
+            archived = [self.set_aside(step) for step in self.steps()]
+        return archived[-1] if archived else None
+
+    def set_owner(self, owner: layout.Owner, epoch: int) -> None:
+        with self.root.as_bad_input("checkpoints.path"):
+            self.raise_fence(layout.Fence(epoch=epoch))
+            self.root.write(layout.OWNER, owner.model_dump_json().encode())
+
+    def _by_step(self) -> dict[int, str]:
+        return {step: self.place_of(step) for step in self.steps()}
 
     def steps(self) -> list[int]:
         return sorted(_committed(self.root.entries()))
@@ -106,6 +153,44 @@ class S3Checkpoints:
         return f"{self.place_of(step)}/{commit.upload}" if commit else "forgotten"
 
 
+class _Upload:
+    def __init__(self, checkpoint: Prefix, *, is_listed: bool) -> None:
+        """`is_listed` says that it had a commit a moment ago. A copied folder never has one."""
+        self.location = checkpoint.place
+        self._checkpoint = checkpoint
+        self._commit = checkpoint.read(layout.COMMIT)
+        self._was_gone = is_listed and self._commit is None
+        self._files = files_of(checkpoint)
+
+    def marker(self) -> layout.Marker | None:
+        return marker_of(self._files)
+
+    def sizes(self) -> dict[str, int]:
+        return {name: entry.size for name, entry in self._files.entries().items()}
+
+    def digest(self, name: str) -> str | None:
+        with _unless_missing():
+            return self._files.sha256(name)
+        return None
+
+    def fetch(self, name: str, target: Path) -> None:
+        with _unless_missing():
+            self._files.download(name, target)
+
+    def is_gone(self) -> bool:
+        """A job deletes or replaces the commit before it deletes any file."""
+        return self._was_gone or self._checkpoint.read(layout.COMMIT) != self._commit
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except ClientError as error:
+        if code_of(error) not in ("NoSuchKey", "404"):  # a download begins with a bodiless HEAD
+            raise
+
+
 def marker_of(checkpoint: Prefix) -> layout.Marker | None:
     with contextlib.suppress(ValidationError):
         if found := files_of(checkpoint).read(layout.MARKER):
@@ -126,12 +211,7 @@ def files_of(checkpoint: Prefix) -> Prefix:
 
 
 def _commit_of(step: Prefix) -> tuple[layout.Commit | None, str | None]:
-    if not (found := step.read(layout.COMMIT)):
-        return None, None
-    try:
-        return read_versioned(layout.Commit, found[0], step.place, "checkpoint"), found[1]
-    except ValidationError:
-        return None, found[1]
+    return read_record(step, layout.COMMIT, layout.Commit, "checkpoint")
 
 
 def _committed(entries: dict[str, Entry]) -> dict[int, Entry]:

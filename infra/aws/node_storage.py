@@ -54,12 +54,12 @@ class NodeStorage:
         self._rescued: Path | None = None
         self._output = ""  # as the controller knows it
         self._place: tuple[int, int] | None = None  # its last generation, and its rank there
-        self._store: checkpoints.S3Checkpoints | None = None
+        self._store: checkpoints.S3CheckpointStore | None = None
         self._uploader: Uploader | None = None
         self._mirror: Mirror | None = None
         loop = asyncio.get_running_loop()
         if is_s3(spec.checkpoints.path):
-            self._store = checkpoints.S3Checkpoints(self._account, str(spec.checkpoints.path))
+            self._store = checkpoints.S3CheckpointStore(self._account, str(spec.checkpoints.path))
 
             def relay(event: ev.Report) -> None:
                 loop.call_soon_threadsafe(report, event)

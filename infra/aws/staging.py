@@ -22,10 +22,10 @@ from regrow.core.spec import JobSpec
 from regrow.core.units import format_seconds
 from regrow.infra import bundle, network
 from regrow.infra.agent.settings import Dial
+from regrow.infra.atomic import sha256_of
 from regrow.infra.aws.account import ERRORS, Account, code_of
 from regrow.infra.aws.s3 import Prefix
 from regrow.infra.aws.ticket import Ticket
-from regrow.infra.shelf import sha256_of
 
 JOB_TAG = "regrow:job"
 BUCKET_TAG = "regrow:bucket"

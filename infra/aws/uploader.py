@@ -16,7 +16,7 @@ from regrow.core import events as ev
 from regrow.core.errors import BadInput
 from regrow.core.spec import CheckpointSpec
 from regrow.infra.aws.account import ERRORS, describe
-from regrow.infra.aws.checkpoints import S3Checkpoints
+from regrow.infra.aws.checkpoints import S3CheckpointStore
 
 # Each that waits holds a whole checkpoint on the disk, and so does the one being sent.
 _MOST_WAITING = 3
@@ -32,7 +32,7 @@ class _Parcel(NamedTuple):
 class Uploader:
     def __init__(
         self,
-        store: S3Checkpoints,
+        store: S3CheckpointStore,
         policy: CheckpointSpec,
         outbox: Path,
         report: Callable[[ev.Report], None],

@@ -23,8 +23,8 @@ from regrow.core.spec import JobSpec
 from regrow.infra import ownership
 from regrow.infra.agent.joining import join
 from regrow.infra.agent.settings import Dial
-from regrow.infra.catalog import FolderCatalog
 from regrow.infra.kubernetes.ticket import Ticket
+from regrow.infra.stored import FolderCheckpointStore
 
 _SHELL_SIGNAL_BASE = 128
 
@@ -51,9 +51,9 @@ def check_store(spec: JobSpec) -> None:
     """The controller may not see this folder."""
     if is_s3(spec.checkpoints.path):
         return
-    catalog = FolderCatalog(Path(str(spec.checkpoints.path)))
-    catalog.prepare()
-    if (owner := catalog.read().job) not in (None, spec.name):
+    store = FolderCheckpointStore(Path(str(spec.checkpoints.path)))
+    store.require_writable()
+    if (owner := store.contents().job) not in (None, spec.name):
         raise BadInput(
             f"checkpoints.path: {spec.checkpoints.path} holds checkpoints of the job {owner}, and "
             "two jobs would delete each other's. Name another folder."

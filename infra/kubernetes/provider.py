@@ -26,7 +26,7 @@ from regrow.infra.kubernetes.fleet import Fleet
 from regrow.infra.kubernetes.machines import Machines
 from regrow.infra.providers.base import Grievances, Launch, LaunchRefused, ProviderError
 from regrow.infra.sharing.office import is_pool
-from regrow.infra.shelf import open_shelf
+from regrow.infra.stores import open_object_store
 
 LOW_CLASS = "regrow-low"
 _KUEUE_PRIORITY = "kueue.x-k8s.io/priority-class"
@@ -293,7 +293,7 @@ class KubernetesProvider:
     def _fetch_output(self) -> None:
         if volumes.storage_of(self._spec) != "s3" or not self._job_state().members:
             return
-        shelf = open_shelf(volumes.output_place(self._spec, self._run_id), self._spec)
+        shelf = open_object_store(volumes.output_place(self._spec, self._run_id), self._spec)
         with contextlib.suppress(BadInput, OSError), shelf.as_bad_input("run.output_dir"):
             shelf.download_all(self._folder.output)  # the journal says where it is in any case
 

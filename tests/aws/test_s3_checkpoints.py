@@ -17,7 +17,7 @@ from regrow.infra.aws.account import ERRORS, Account
 from regrow.infra.aws.mirror import Mirror
 from regrow.infra.aws.s3 import Prefix
 from regrow.infra.aws.uploader import Uploader
-from regrow.infra.catalog import open_catalog
+from regrow.infra.stores import job_checkpoint_store
 from regrow.training import store
 from regrow.training.snapshot import Head, Snapshot
 
@@ -28,7 +28,7 @@ FIRST = layout.Fence(epoch=1, generation=1)
 @pytest.fixture
 def remote(aws, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "node")
-    return checkpoints.S3Checkpoints(Account(None), URL)
+    return checkpoints.S3CheckpointStore(Account(None), URL)
 
 
 @pytest.fixture
@@ -154,7 +154,7 @@ def test_a_checkpoint_stored_in_s3_by_format_1_still_loads(aws, remote, load):
     for path in (fixture / "checkpoint-1").iterdir():
         aws.write(f"runs/job/{layout.folder_name(step)}/0123abcd/{path.name}", path.read_bytes())
     assert_same(loaded(remote.place_of(step)).tensors, store.load(fixture / "checkpoint-1").tensors)
-    found = open_catalog(load(checkpoints={"path": URL})).read()
+    found = job_checkpoint_store(load(checkpoints={"path": URL})).contents()
     assert (found.job, found.epoch, found.owner.run_id) == ("job", 1, "0123abcd")
     aws.write(f"runs/job/{layout.folder_name(step)}/commit.json", b'{"format": 2}')
     with pytest.raises(BadInput, match="Upgrade Regrow"):

@@ -12,7 +12,7 @@ from commanding import listed, regrow
 from harness import assert_same
 from regrow.core.spec import CheckpointSpec
 from regrow.infra.aws.account import Account
-from regrow.infra.aws.checkpoints import S3Checkpoints
+from regrow.infra.aws.checkpoints import S3CheckpointStore
 from regrow.infra.aws.s3 import Prefix
 from regrow.infra.claim import claim
 from saving import FENCE, snapshot_at, store_in
@@ -25,7 +25,7 @@ def upload(aws, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "user")
 
     def upload(step, keep=9):
-        remote = S3Checkpoints(Account(None), URL)
+        remote = S3CheckpointStore(Account(None), URL)
         remote.upload(store_in("disk").save(snapshot_at(step), lambda: FENCE), lambda: FENCE)
         remote.prune(CheckpointSpec(keep=keep), step)
 

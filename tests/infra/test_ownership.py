@@ -15,9 +15,8 @@ from harness import ENDLESS, ROOT, wait_for
 from regrow.core import checkpoint as layout
 from regrow.core.errors import BadInput
 from regrow.infra import ownership, specs
-from regrow.infra.catalog import open_catalog
 from regrow.infra.claim import claim
-from regrow.infra.shelf import open_shelf
+from regrow.infra.stores import job_checkpoint_store, open_object_store
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -57,7 +56,7 @@ def from_another_machine(monkeypatch, seconds):
 
 def add_checkpoint(claimed):
     marker = layout.Marker(job="job", step=1, time=0, epoch=1, generation=1, sha256={})
-    shelf = open_shelf(claimed.spec.checkpoints.path, claimed.spec)
+    shelf = open_object_store(claimed.spec.checkpoints.path, claimed.spec)
     shelf.write("step-00000001/regrow.json", marker.model_dump_json().encode())
     commit = layout.Commit(upload="a", head_sha256="")
     shelf.write("step-00000001/commit.json", commit.model_dump_json().encode())
@@ -144,7 +143,7 @@ def test_another_home_goes_on_with_a_run_only_if_it_is_the_same(place, begin):
 
 def test_a_folder_with_no_claim_and_a_claim_of_format_1_are_taken(begin):
     shutil.copytree(ROOT / "tests/fixtures/checkpoint-1", "store/step-00000006")
-    name = open_catalog(load("store", "job")).read().job
+    name = job_checkpoint_store(load("store", "job")).contents().job
     begin("store", name).lock.close()
     shutil.copy(ROOT / "tests/fixtures/claim-1.json", Path("store", layout.CLAIM))
     assert begin("store", name).state.epoch == 5

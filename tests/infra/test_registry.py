@@ -14,7 +14,7 @@ from regrow.core.spec import JobSpec
 from regrow.infra import registry as registries
 from regrow.infra.fingerprint import fingerprint
 from regrow.infra.retraining import Candidate, Retrainer
-from regrow.infra.shelf import open_shelf
+from regrow.infra.stores import open_object_store
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -30,7 +30,7 @@ def root(request, tmp_path):
 def spec(root):
     retrain = {"data": f"{root}/data", "metric": "loss", "registry": f"{root}/models"}
     spec = JobSpec(name="job", command=["t.py"], retrain=retrain)
-    open_shelf(spec.retrain.data, spec).write("a/one", b"1")
+    open_object_store(spec.retrain.data, spec).write("a/one", b"1")
     return spec
 
 
@@ -46,12 +46,12 @@ def promote(retrainer):
 
 
 def test_a_fingerprint_follows_names_and_content_alone(spec, root):
-    data = open_shelf(spec.retrain.data, spec)
+    data = open_object_store(spec.retrain.data, spec)
     seen = [fingerprint(data.place, spec)]
     for name, content in [("a/one", b"1"), (".cache/x", b""), ("a/one", b"2"), ("a/two", b"")]:
         data.write(name, content)
         seen.append(fingerprint(data.place, spec))
-    open_shelf(f"{root}/data2", spec).write("beside", b"")
+    open_object_store(f"{root}/data2", spec).write("beside", b"")
     assert [seen.index(one) for one in seen] == [0, 0, 0, 3, 4]
     assert fingerprint(data.place, spec) == seen[-1] != fingerprint(f"{data.place}/a/one", spec)
     with pytest.raises(BadInput, match="holds no file"):

@@ -23,7 +23,7 @@ from regrow.core import checkpoint as layout
 from regrow.core.export import spread
 from regrow.core.healing import HeldValues
 from regrow.infra import inventory, stored
-from regrow.infra.shelf import sha256_of
+from regrow.infra.atomic import sha256_of
 from regrow.training import exporting, store
 from regrow.training.encoding import describe
 from regrow.training.parts import Parts

@@ -8,7 +8,7 @@ from regrow.core import checkpoint as layout
 from regrow.core.spec import CheckpointSpec
 from regrow.infra import specs
 from regrow.infra.aws.account import Account
-from regrow.infra.aws.checkpoints import S3Checkpoints
+from regrow.infra.aws.checkpoints import S3CheckpointStore
 from regrow.infra.claim import claim
 from regrow.infra.home import home
 from regrow.training import store
@@ -54,7 +54,10 @@ def test_fresh_keeps_the_last_three_runs_of_its_own_job():
 def test_in_s3_the_oldest_go_with_their_uploads(aws, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "user")
     monkeypatch.setattr(layout, "_SAME_OCCASION_SECONDS", -1)
-    remote, disk = S3Checkpoints(Account(None), "s3://team-bucket/a"), store_in(tmp_path / "disk")
+    remote, disk = (
+        S3CheckpointStore(Account(None), "s3://team-bucket/a"),
+        store_in(tmp_path / "disk"),
+    )
     for step in range(1, 7):
         remote.upload(disk.save(snapshot_at(step), lambda: FENCE), lambda: FENCE)
         remote.prune(CheckpointSpec(), step)
