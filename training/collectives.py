@@ -16,16 +16,15 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from regrow.core.errors import BadInput
+from regrow.training import torch_compat
 from regrow.training.data import Data
 from regrow.training.indexed import IndexedData
 from regrow.training.mesh import Mesh
 
 _SUMMARIZING = ("all_reduce", "broadcast", "barrier", "monitored_barrier")
 _GATHERING = ("all_gather", "gather", "scatter", "reduce", "all_to_all", "isend", "irecv")
-_FUNCTIONAL = "torch.distributed._functional_collectives"
 _ON_THE_WAY = (
     "torch.distributed.distributed_c10d",
     "torch.distributed.c10d_logger",
@@ -48,21 +47,23 @@ _listener: Callable[[FrameType, Any], None] | None = None
 @functools.cache
 def _install() -> None:
     """Each of torch's collectives asks this first, by whatever name the script has imported it."""
-    original = distributed_c10d._rank_not_in_group
+    torch_compat.wrap_membership_check(_with_listener)
 
+
+def _with_listener(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
     def rank_not_in_group(group: Any) -> bool:
         outside = original(group)
         if _listener and not outside and (call := _caller_of(inspect.currentframe())):
             _listener(call, group)
         return outside
 
-    distributed_c10d._rank_not_in_group = rank_not_in_group
+    return rank_not_in_group
 
 
 @functools.cache
 def _install_for_compiler() -> None:
     """It swaps each collective for a functional one, which it looks up by name in their module."""
-    module = sys.modules[_FUNCTIONAL]
+    module = sys.modules[torch_compat.FUNCTIONAL_COLLECTIVES]
 
     def noting(name: str, functional: Callable[..., Any]) -> Callable[..., Any]:
         def noted(*args: Any, **kwargs: Any) -> Any:
@@ -108,7 +109,8 @@ class Collectives:
         self._data, self._turn, self._samples, self._call = data, turn, samples, None
         self._thread = threading.current_thread()
         _install()
-        compiled = self._turns and not self._mesh.tensor_groups and _FUNCTIONAL in sys.modules
+        may_be_compiled = torch_compat.FUNCTIONAL_COLLECTIVES in sys.modules
+        compiled = self._turns and not self._mesh.tensor_groups and may_be_compiled
         if compiled:
             _install_for_compiler()
         _traced.call = None
@@ -141,7 +143,7 @@ class Collectives:
         name = call.f_code.co_name
         if not name.startswith(_SUMMARIZING + _GATHERING) or not _is_the_script_s(call):
             return
-        in_backward = torch._C._current_graph_task_id() >= 0
+        in_backward = torch_compat.is_in_backward()
         if threading.current_thread() is not self._thread and not in_backward:
             return
         if group is not None and group in self._mesh.tensor_groups:  # they have the same batch

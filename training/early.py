@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from regrow.training import torch_compat
+
 
 def backward_in_order(
     loss: torch.Tensor, parameters: Sequence[torch.Tensor], take: Callable[[int], None]
@@ -50,12 +52,12 @@ class Taken:
     def __init__(self, gradient: torch.Tensor | None) -> None:
         self._gradient = gradient
         if gradient is not None:
-            self._version = gradient._version
+            self._version = torch_compat.version_of(gradient)
             with contextlib.suppress(RuntimeError):  # memory that is not torch's counts as written
-                torch._lazy_clone(gradient)
+                torch_compat.begin_copy_on_write(gradient)
 
     def is_still(self, gradient: torch.Tensor | None) -> bool:
         if gradient is None or gradient is not self._gradient:
             return gradient is self._gradient
-        unwritten: bool = torch._C._is_cow_tensor(gradient)  # type: ignore[attr-defined]
-        return unwritten and gradient._version == self._version
+        unwritten = torch_compat.is_copy_on_write(gradient)
+        return unwritten and torch_compat.version_of(gradient) == self._version

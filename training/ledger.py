@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from regrow.training import numbers, transfer
+from regrow.training import numbers, torch_compat, transfer
 from regrow.training.encoding import decode, encode
 
 _WEIGHT, _LOSS, _SAMPLES, _MOVED, _NOT_FINITE, _FLAGS = range(6)
@@ -89,9 +88,11 @@ class Ledger:
         self._moved: dict[int, torch.Tensor] = {}
         self._chained = self._has_first = False
         for module in model.modules():
-            for name, tensor in module.named_buffers(recurse=False) if module._buffers else ():
-                if name not in module._non_persistent_buffers_set:  # those are caches
-                    kind = self._averaged if isinstance(module, _NormBase) else self._others
+            if not torch_compat.own_buffers(module):
+                continue
+            for name, tensor in module.named_buffers(recurse=False):
+                if name not in torch_compat.non_persistent_buffers(module):  # those are caches
+                    kind = self._averaged if torch_compat.is_batch_norm(module) else self._others
                     kind.append(_Buffer(module, name, tensor.detach().clone()))
         self._sizes = [buffer.start.numel() for buffer in self._averaged]
         self._counts = _FIXED + tallies  # the cells before the buffers' changes

@@ -57,14 +57,13 @@ def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, place: Place) -
         raise BadInput(f"run.steps: the model is wrapped in the first FSDP. {_HANDLED}")
     if "torch.distributed.fsdp" in sys.modules:  # as in `shards.forget_meshes`
         torch_compat.require_for_sharding()
-    units = [one for one in model.modules() if hasattr(type(one), "_get_fsdp_state")]
+    units = [one for one in model.modules() if torch_compat.is_fsdp_unit(one)]
     given = set(dist.get_process_group_ranks(group or dist.group.WORLD))
     if not units:
         _require_whole(model, len(given), place)
         return Mesh(place.rank, place.world_size)
     Mesh(0, 0, units).reshard()
-    with torch_compat.required("the parameter groups in FSDP's state"):
-        ranks = _data_ranks(model, units)
+    ranks = _data_ranks(model, units)
     if given != set(ranks):
         has = f"run.data's `group` has {len(given)}" if group else "run.data has no `group`"
         raise BadInput(
@@ -92,15 +91,8 @@ def _require_whole(model: nn.Module, data_size: int, place: Place) -> None:
 
 
 def _data_ranks(model: nn.Module, units: list[Any]) -> list[int]:
-    states = [unit._get_fsdp_state() for unit in units]
-    # A unit had one group at most before torch 2.12.
-    groups = [
-        group
-        for state in states
-        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        if group
-    ]
-    managed = {id(one.sharded_param) for group in groups for one in group.fsdp_params}
+    groups = [group for unit in units for group in torch_compat.fsdp_parameter_groups(unit)]
+    managed = {id(one) for parameters, _ in groups for one in parameters}
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise BadInput(
@@ -113,7 +105,7 @@ def _data_ranks(model: nn.Module, units: list[Any]) -> list[int]:
                 "gradient. Call fully_shard on the whole model last, and ignore no parameter "
                 "that is trained."
             )
-    meshes: list[list[int]] = [group.mesh_info.mesh.mesh.flatten().tolist() for group in groups]
+    meshes = [ranks for _, ranks in groups]
     if len({frozenset(ranks) for ranks in meshes}) != 1:
         raise BadInput(
             "run.steps: the model's parts are sharded over different ranks, as under expert "

@@ -10,13 +10,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from regrow.core import nccl
-from regrow.training import devices, recorder, transfer
+from regrow.training import devices, recorder, torch_compat, transfer
 from regrow.training.background import Background
 
 BACKEND = "cpu:gloo,cuda:nccl"
@@ -42,10 +41,9 @@ def is_in_use() -> bool:
 
 def has_failed() -> bool:
     """NCCL has reported an error. With torch's handling off, nothing else would tell."""
-    for group in list(dist.distributed_c10d._world.pg_names):
+    for group in torch_compat.all_process_groups():
         with contextlib.suppress(AttributeError, RuntimeError):  # a group over gloo alone
-            backend: Any = group._get_backend(torch.device("cuda"))
-            if backend.get_error().name != "SUCCESS":
+            if torch_compat.cuda_backend(group).get_error().name != "SUCCESS":
                 return True
     return False
 
@@ -122,7 +120,7 @@ class Communicators:
         The groups stay registered, so that the script's next collective fails as a victim's.
         """
         self._aborted_at = self._aborted_at or time.monotonic()
-        for group in dist.distributed_c10d._world.pg_names.keys() - self._aborts.keys():
+        for group in set(torch_compat.all_process_groups()) - self._aborts.keys():
             self._aborts[group] = _in_thread(group.abort)
         self._draining = self._draining or _in_thread(self._synchronize)
 

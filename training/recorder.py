@@ -4,9 +4,7 @@ import contextlib
 import json
 from typing import Literal, NamedTuple
 
-import torch
-
-_DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+from regrow.training import torch_compat
 
 
 class Status(NamedTuple):
@@ -24,7 +22,7 @@ def read(backend: Literal["gloo", "nccl"]) -> dict[str, Status]:
     the interpreter, and no thread could abort a collective if that query hung.
     """
     with contextlib.suppress(AttributeError, TypeError, KeyError, ValueError, RuntimeError):
-        record = json.loads(getattr(torch._C._distributed_c10d, _DUMPS[backend])(False))
+        record = json.loads(torch_compat.dump_flight_recorder(backend))
         return {
             backend + group: Status(*(int(one[f"last_{at}_collective"]) for at in Status._fields))
             for group, one in record["pg_status"].items()

@@ -9,7 +9,6 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata as md
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
 from regrow.core import boxes
@@ -17,7 +16,7 @@ from regrow.core import vault_messages as vm
 from regrow.core.boxes import Box
 from regrow.core.memory import Copy
 from regrow.core.model import Model
-from regrow.training import frozen, numbers
+from regrow.training import frozen, numbers, torch_compat
 from regrow.training.encoding import as_bytes, dtype_named
 from regrow.training.manifest import Manifest
 from regrow.training.pulling import SnapshotReader, manifest_of
@@ -131,8 +130,9 @@ def _entry_for(manifest: Manifest, path: str) -> md.STORAGE_TYPES:
 
 
 def write_metadata(folder: Path, parts: Sequence[Part], files: Sequence[Written]) -> None:
+    storage_info = torch_compat.storage_info_type()
     results = [
-        WriteResult(index_of(part.manifest, path), length, _StorageInfo(part.name, start, length))
+        WriteResult(index_of(part.manifest, path), length, storage_info(part.name, start, length))
         for part, written in zip(parts, files, strict=True)
         for path, (start, length) in written.spans.items()
     ]

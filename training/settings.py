@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from regrow.core.errors import BadInput
+from regrow.training.torch_compat import INNER_SCHEDULERS, LAST_LR, MILESTONES, inner_schedulers
 
 _SCALARS = (bool, int, float, str, type(None))
 _LONGEST = 1024
@@ -120,7 +121,7 @@ def _reschedule(
 ) -> None:
     """Most schedules make each rate from the last, so the new one is run up to the saved step."""
     optimizer, groups = objects[name], saved[name]["param_groups"]
-    inner = {id(one) for n in schedulers for one in getattr(objects[n], "_schedulers", ())}
+    inner = {id(one) for n in schedulers for one in inner_schedulers(objects[n])}
     plateau = any(isinstance(objects[n], ReduceLROnPlateau) for n in schedulers)
     replayed = [] if plateau else schedulers  # a plateau's cuts came from metrics that are gone
     added = optimizer.param_groups[len(now[name]) :]
@@ -138,8 +139,8 @@ def _reschedule(
             is_by_group = type(own[key]) is list and key.endswith(("_lrs", "_lr", "_momentums"))
             rest = state.get(key, [])[len(own[key]) :] if is_by_group else None
             state[key] = own[key] + rest if rest else own[key]
-        if "_last_lr" in state:
-            state["_last_lr"] = [_value(group["lr"]) for group in groups]
+        if LAST_LR in state:
+            state[LAST_LR] = [_value(group["lr"]) for group in groups]
 
 
 def _replay(schedulers: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
@@ -178,13 +179,11 @@ def _apply_to_other(
 def _has_new_function(scheduler: Any, saved: Mapping[str, Any]) -> bool:
     """A function is not saved, and often holds the number of steps."""
     if not isinstance(scheduler, LambdaLR):
-        inner = zip(
-            getattr(scheduler, "_schedulers", ()), saved.get("_schedulers", ()), strict=False
-        )
+        inner = zip(inner_schedulers(scheduler), saved.get(INNER_SCHEDULERS, ()), strict=False)
         return any(_has_new_function(one, state) for one, state in inner if state["last_epoch"] > 0)
     if any(saved["lr_lambdas"]):  # objects, whose attributes are compared
         return False
-    rows = zip(scheduler.lr_lambdas, saved["base_lrs"], saved["_last_lr"], strict=False)
+    rows = zip(scheduler.lr_lambdas, saved["base_lrs"], saved[LAST_LR], strict=False)
     return any(float(base * f(saved["last_epoch"])) != float(last) for f, base, last in rows)
 
 
@@ -192,7 +191,7 @@ def _differences(was: Any, now: Any, key: str = "") -> list[tuple[str, Any, Any]
     """Of a scheduler's settings, also of those that it is made of."""
     if isinstance(was, dict) and isinstance(now, dict) and all(isinstance(k, str) for k in now):
         keys = [k for k in _changed(was, now) if k not in _DERIVED]
-        keys = [k for k in keys if k in ("_schedulers", "_milestones") or not k.startswith("_")]
+        keys = [k for k in keys if k in (INNER_SCHEDULERS, MILESTONES) or not k.startswith("_")]
         return [one for k in keys for one in _differences(was[k], now[k], k.lstrip("_"))]
     if key in ("schedulers", "lr_lambdas") and isinstance(now, list) and len(was) == len(now):
         return [one for pair in zip(was, now, strict=True) for one in _differences(*pair)]
@@ -206,7 +205,7 @@ def _schedules(one: Any, optimizer: Optimizer) -> bool:
 def _position(state: Mapping[str, Any]) -> int:
     if "last_epoch" in state:
         return int(state["last_epoch"])
-    return _position(state["_schedulers"][0]) if state.get("_schedulers") else 0
+    return _position(state[INNER_SCHEDULERS][0]) if state.get(INNER_SCHEDULERS) else 0
 
 
 def _changed(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from regrow.core.boxes import Box
 from regrow.core.errors import BadInput
+from regrow.training import torch_compat
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -28,21 +29,22 @@ def is_sharded(tensor: object) -> TypeGuard["DTensor"]:
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if is_sharded(tensor) else tensor
+    return torch_compat.dtensor_local(tensor) if is_sharded(tensor) else tensor
 
 
 def box_of(tensor: torch.Tensor, name: str) -> Box:
     if not is_sharded(tensor):
         return Box.whole(tensor.shape)
-    if (box := _boxes.get(tensor._spec)) is None:
-        box = _boxes[tensor._spec] = _find_box(tensor, name)
+    spec = torch_compat.dtensor_spec(tensor)
+    if (box := _boxes.get(spec)) is None:
+        box = _boxes[spec] = _find_box(tensor, name)
     return box
 
 
 def _find_box(tensor: "DTensor", name: str) -> Box:
-    held = tensor._local_tensor
+    held = torch_compat.dtensor_local(tensor)
     if type(held) is torch.Tensor and not any(one.is_partial() for one in tensor.placements):
-        [chunk] = tensor.__create_chunk_list__()
+        [chunk] = torch_compat.dtensor_chunks(tensor)
         if chunk.sizes == held.shape or not (held.numel() or chunk.sizes.numel()):
             return Box(tuple(chunk.offsets), tuple(held.shape))
     raise BadInput(
@@ -95,11 +97,5 @@ def forget_meshes() -> None:
     """
     if not _boxes and "torch.distributed.fsdp" not in sys.modules:
         return
-    from torch.distributed.tensor import DTensor, _collective_utils, _redistribute, debug
-
     _boxes.clear()
-    debug._clear_sharding_prop_cache()
-    _redistribute._gen_transform_infos.cache_clear()
-    _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
-    DTensor._op_dispatcher.sharding_propagator._propagate_tensor_meta_cached.cache_clear()
-    getattr(_redistribute, "clear_redistribute_planner_cache", lambda: None)()
+    torch_compat.clear_dtensor_caches()

@@ -13,6 +13,7 @@ from regrow.core.healing import HeldValues
 from regrow.core.messages import EncodedValues
 from regrow.core.model import Model
 from regrow.core.streams import Positions
+from regrow.training import torch_compat
 from regrow.training.encoding import Tensors, describe, dtype_named
 from regrow.training.pages import about_to_fill
 from regrow.training.shards import Shard
@@ -122,7 +123,7 @@ class Mark:
         """With copies for what has been updated since. None if any of `paths` is not as it was."""
         tensors, paths = self.taken.tensors | copies, set(paths)
         for (path, tensor), version in zip(tensors.items(), self._versions, strict=False):
-            if path in paths and path not in copies and tensor._version != version:
+            if path in paths and path not in copies and torch_compat.version_of(tensor) != version:
                 return None
         samples = _samples_of(tensors)
         before = self._samples.split([len(row) for row in samples.values()]) if samples else ()
@@ -132,7 +133,9 @@ class Mark:
         return replace(self.taken, tensors=tensors)
 
     def _read_versions(self) -> list[int]:
-        return [tensor._version for tensor in (*self.taken.tensors.values(), *self.taken.wrappers)]
+        return list(
+            map(torch_compat.version_of, (*self.taken.tensors.values(), *self.taken.wrappers))
+        )
 
 
 def _samples_of(tensors: Tensors) -> Tensors:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from regrow.training import drills, numbers, pulse, shards
+from regrow.training import drills, numbers, pulse, shards, torch_compat
 from regrow.training.data import Data, Drawn
 from regrow.training.external import ExternalReducer
 from regrow.training.host import Host
@@ -195,8 +195,7 @@ class Step:
 
     def _time_backward(self, _: torch.Tensor) -> None:
         """DDP waits for the other ranks in a callback at the pass's end. This one runs before."""
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(lambda: self._host.lap("batch"))
+        torch_compat.call_after_backward(lambda: self._host.lap("batch"))
 
     def _draw(self, index: int | None) -> Drawn:
         self._host.leave_if_interrupted()

@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
 
 from regrow.core import stacks
 from regrow.core.messages import StepsSeen
-from regrow.training import frames
+from regrow.training import frames, shards, torch_compat
 from regrow.training.batch_check import BatchCheck
 from regrow.training.link import Link
 
@@ -47,7 +47,7 @@ class _Sample:
             parameters[len(parameters) // 2],
         ]
         for parameter in chosen:
-            local = getattr(parameter, "_local_tensor", parameter).detach()
+            local = shards.local(parameter).detach()
             stride = max(local.numel() // _WEIGHTS_SAMPLED, 1)
             flat = local.as_strided((local.numel() // stride,), (stride,))
             self._parts.append(flat if flat.is_cpu else flat.to("cpu", non_blocking=flat.is_cuda))
@@ -176,4 +176,6 @@ def _is_priming(optimizer: Optimizer) -> bool:
     if optimizer.state or (isinstance(rate, float) and rate):
         return False
     callers = islice(traceback.walk_stack(sys._getframe()), _PRIMING_DEPTH)
-    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in callers)
+    return any(
+        frame.f_code.co_name == torch_compat.OPTIMIZER_PRIMING_FUNCTION for frame, _ in callers
+    )

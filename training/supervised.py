@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
-from torch.distributed.c10d_logger import _c10d_logger
 from torch.optim import Optimizer
 
 from regrow.core import events as ev
@@ -17,7 +16,7 @@ from regrow.core.errors import BadInput
 from regrow.core.fault_signs import mentions_lost_peer
 from regrow.core.memory import SetKey
 from regrow.core.messages import EncodedValues, Join, Progress, StoreReply, StoreRequest
-from regrow.training import pulse
+from regrow.training import pulse, torch_compat
 from regrow.training.audits import Audits
 from regrow.training.group import Group, Place
 from regrow.training.host import Doubt, Host
@@ -126,11 +125,12 @@ class SupervisedHost(Host):
                 raise Interrupted from error
             return True
 
-        _c10d_logger.addFilter(interrupt)
+        logger = torch_compat.collective_error_logger()
+        logger.addFilter(interrupt)
         try:
             yield
         finally:
-            _c10d_logger.removeFilter(interrupt)
+            logger.removeFilter(interrupt)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         super().log(metrics)

@@ -1,14 +1,20 @@
-"""The private names of torch that training relies on. A torch that lacks one is refused at once.
+"""The one module that uses torch's private names. A torch that lacks one is refused at the start.
 
-Most of them are first used in a recovery, which may come days after the start.
+Most of them are first used in a recovery, which may come days later. Each is looked up when it is
+called, so that this module can be imported, and can say what is missing, under any torch.
 """
 
 import functools
+import logging
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from regrow.core.errors import BadInput
 
@@ -48,34 +54,33 @@ _PRIVATE = {
         "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
     ),
 }
-_OF_A_MODULE = (
-    *("_buffers", "_modules", "_parameters", "_non_persistent_buffers_set"),
-    *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
-)
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MODULE_ATTRIBUTES = ("_buffers", "_modules", "_parameters", "_non_persistent_buffers_set")
 
 
 @functools.cache
 def require_for_training() -> None:
+    """Refuse a torch that lacks a private name which any job needs."""
     _resolve("training")
-    for name in _OF_A_MODULE:
-        with required(f"torch.nn.Module.{name}"):
+    for name in _MODULE_ATTRIBUTES + MODULE_HOOKS:
+        with _required(f"torch.nn.Module.{name}"):
             getattr(torch.nn.Module(), name)
 
 
 @functools.cache
 def require_for_sharding() -> None:
-    """Apart, as these are slow to import."""
+    """Refuse a torch that lacks a private name of DTensor or FSDP, which are slow to import."""
     _resolve("dtensor")
 
 
 def _resolve(group: str) -> None:
     for name in _PRIVATE[group]:
-        with required(name.replace(":", ".")):
+        with _required(name.replace(":", ".")):
             pkgutil.resolve_name(name)
 
 
 @contextmanager
-def required(what: str) -> Iterator[None]:
+def _required(what: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError):
@@ -83,3 +88,185 @@ def required(what: str) -> Iterator[None]:
             f"torch {torch.__version__} lacks {what}, which Regrow relies on. Regrow works with "
             f"torch {' and '.join(TESTED)}: pip install 'torch=={TESTED[-1]}.*'"
         ) from None
+
+
+# Tensors and autograd.
+
+# How often a tensor has been written in place. Read for every tensor in every step.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target, in as few kernels as possible."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def begin_copy_on_write(tensor: Tensor) -> None:
+    """Mark a tensor as copy-on-write, which it stays until anything writes to it."""
+    torch._lazy_clone(tensor)
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, have autograd call `callback` when that pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def tree_leaves(value: Any) -> list[Any]:
+    """Return the leaves of nested containers."""
+    return torch.utils._pytree.tree_leaves(value)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Return nested containers with `function` applied to each tensor in them."""
+    return torch.utils._pytree.tree_map_only(Tensor, function, value)
+
+
+# Modules, optimizers and schedulers. The tables are a module's own, without its submodules'.
+
+submodules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+# The submodules in which `torch.compile` and activation checkpointing keep what they wrap.
+COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
+# Keys of a scheduler's state dict.
+INNER_SCHEDULERS, LAST_LR, MILESTONES = "_schedulers", "_last_lr", "_milestones"
+# The function in which DCP makes a dummy update, to allocate a fresh optimizer's state.
+OPTIMIZER_PRIMING_FUNCTION = "_init_optim_state"
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Whether it is a BatchNorm or InstanceNorm layer, whose buffers are running statistics."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
+
+
+def inner_schedulers(scheduler: object) -> Sequence[Any]:
+    return getattr(scheduler, INNER_SCHEDULERS, ())
+
+
+def copy_format_versions(source: Mapping[str, Any], target: Any) -> None:
+    """Carry a state dict's versions over to another, or modules take that for an old format."""
+    target._metadata = getattr(source, "_metadata", None)
+
+
+def overlaps_with_ddp(optimizer: Any) -> bool:
+    with _required("ZeroRedundancyOptimizer._overlap_with_ddp"):
+        return bool(optimizer._overlap_with_ddp)
+
+
+# Process groups and DDP.
+
+FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
+# The files and folders of torch in which a thread can be waiting for another rank.
+BLOCKING_PATHS = (
+    *("_ops.py", "autograd/graph.py", "nn/parallel/"),
+    *("distributed/distributed_c10d", "distributed/_functional", "distributed/fsdp/"),
+)
+
+
+def all_process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_names)
+
+
+def cuda_backend(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("cuda"))
+
+
+def collective_error_logger() -> logging.Logger:
+    """Return the logger to which torch reports a collective's error before it raises it."""
+    return dist.c10d_logger._c10d_logger
+
+
+def wrap_membership_check(wrap: Callable[[Callable[[Any], bool]], Any]) -> None:
+    """Replace the function that every collective calls first, to ask if it is outside its group."""
+    c10d = dist.distributed_c10d
+    c10d._rank_not_in_group = wrap(c10d._rank_not_in_group)
+
+
+def dump_flight_recorder(backend: Literal["gloo", "nccl"]) -> bytes:
+    """Return the flight recorder's JSON, without the single collectives."""
+    name = "_dump_fr_trace_json" if backend == "gloo" else "_dump_nccl_trace_json"
+    dump: bytes = getattr(torch._C._distributed_c10d, name)(False)
+    return dump
+
+
+def ddp_parameter_totals(wrapper: Any) -> tuple[int, int]:
+    """Return the count and the bytes of the parameters that a DDP wrapper reduces."""
+    facts = wrapper._get_ddp_logging_data()
+    return facts["num_parameter_tensors"], facts["total_parameter_size_bytes"]
+
+
+def ddp_parameters(wrapper: Any) -> list[Tensor]:
+    """Return the parameters that a DDP wrapper reduces. It allocates as much as their gradients."""
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    return [one for bucket in buckets for one in bucket.parameters()]
+
+
+# DTensor and FSDP.
+
+dtensor_local: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
+dtensor_spec: Callable[[Tensor], Any] = attrgetter("_spec")
+
+
+def dtensor_chunks(tensor: Any) -> Any:
+    """Return the offsets and sizes of the blocks of a DTensor that this rank holds."""
+    return tensor.__create_chunk_list__()
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    """Whether `fully_shard` has been called on this module."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def fsdp_parameter_groups(unit: Any) -> list[tuple[list[Tensor], list[int]]]:
+    """Return each group of a unit's sharded parameters, with the ranks that it is reduced over."""
+    with _required("the parameter groups in FSDP's state"):
+        state = unit._get_fsdp_state()
+        # A unit had one group at most before torch 2.12.
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        return [
+            (
+                [one.sharded_param for one in group.fsdp_params],
+                group.mesh_info.mesh.mesh.flatten().tolist(),
+            )
+            for group in filter(None, groups)
+        ]
+
+
+def clear_dtensor_caches() -> None:
+    """Clear every cache of torch's that holds a device mesh."""
+    from torch.distributed.tensor import DTensor, _collective_utils, _redistribute, debug
+
+    debug._clear_sharding_prop_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
+    DTensor._op_dispatcher.sharding_propagator._propagate_tensor_meta_cached.cache_clear()
+    getattr(_redistribute, "clear_redistribute_planner_cache", lambda: None)()
+
+
+# What DCP pickles into a checkpoint's `.metadata`.
+
+LAYOUT_LOOKUP = "torch.serialization._get_layout"
+
+
+def storage_info_type() -> Any:
+    """Return the record in which DCP keeps an entry's file, offset and length."""
+    return pkgutil.resolve_name("torch.distributed.checkpoint.filesystem:_StorageInfo")
+
+
+def memory_format_enum() -> Any:
+    return pkgutil.resolve_name("torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING")
+
+
+def layout_lookup() -> Any:
+    return torch.serialization._get_layout

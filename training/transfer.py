@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from regrow.core import boxes, healing
-from regrow.training import pages
+from regrow.training import pages, torch_compat
 from regrow.training.encoding import as_bytes
 from regrow.training.snapshot import Head, Snapshot
 
@@ -136,7 +136,7 @@ def _receive(senders: list[int]) -> Snapshot:
     for piece in large[0][1:] if len(senders) == 1 else ():  # gloo has one thread to a sender
         pages.take_now(piece)
     wait_for(works)
-    torch._foreach_copy_(small, packed.split([len(piece) for piece in small]))
+    torch_compat.copy_all(small, packed.split([len(piece) for piece in small]))
     return snapshot
 
 

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
 from regrow.core.errors import BadInput
+from regrow.training import torch_compat
 
 METADATA = ".metadata"
 
@@ -29,19 +29,19 @@ class Refused(BadInput):
 
 def _memory_format(kind: object, name: str) -> object:
     """Stands in for `getattr`, with which early releases of Python 3.11 pickle an enum."""
-    if kind is not md._MEM_FORMAT_ENCODING:
+    if kind is not torch_compat.memory_format_enum():
         raise pickle.UnpicklingError("it names builtins.getattr, which is no part of the format")
-    return md._MEM_FORMAT_ENCODING[name]
+    return torch_compat.memory_format_enum()[name]
 
 
 _RECORDS: list[type] = [
     *(one for one in vars(md).values() if is_dataclass(one) and isinstance(one, type)),
-    *(md._MEM_FORMAT_ENCODING, filesystem._StorageInfo, torch.Size),
+    *(torch_compat.memory_format_enum(), torch_compat.storage_info_type(), torch.Size),
 ]
 _IN_METADATA: dict[str, object] = {
     **{f"{one.__module__}.{one.__name__}": one for one in _RECORDS},
     **{f"torch.{name}": one for name, one in vars(torch).items() if isinstance(one, torch.dtype)},
-    "torch.serialization._get_layout": torch.serialization._get_layout,
+    torch_compat.LAYOUT_LOOKUP: torch_compat.layout_lookup(),
     "pathlib.PosixPath": PurePosixPath,
     "pathlib._local.PosixPath": PurePosixPath,
     "builtins.getattr": _memory_format,

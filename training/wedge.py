@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from regrow.training import group, nccl, transfer
+from regrow.training import group, nccl, torch_compat, transfer
 
 _TORCH = Path(torch.__file__).parent
 _TRANSFER = transfer.__file__
@@ -22,8 +22,7 @@ _FILES = (
     _TRANSFER,
     group.__file__,
     nccl.__file__,
-    *(f"{_TORCH}/{name}" for name in ("_ops.py", "autograd/graph.py", "nn/parallel/")),
-    *(f"{_TORCH}/distributed/{name}" for name in ("distributed_c10d", "_functional", "fsdp/")),
+    *(f"{_TORCH}/{path}" for path in torch_compat.BLOCKING_PATHS),
 )
 _SECONDS = 0.4
 # There the main thread also sleeps while the device works.

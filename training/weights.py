@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from regrow.core import registry
 from regrow.core.errors import BadInput
-from regrow.training import shards
+from regrow.training import shards, torch_compat
 from regrow.training.encoding import Tensors, decode
 from regrow.training.files import atomic_write
 from regrow.training.parts import Parts
@@ -48,7 +48,7 @@ def load(parts: Parts, folder: Path, *, scoring: bool) -> None:
     rest = {key: one for key, one in own.items() if not isinstance(one, torch.Tensor)}
     weights = {k: shards.laid_out_like(own.get(k, one), one) for k, one in saved["model"].items()}
     saved["model"] = OrderedDict(rest | weights)
-    saved["model"]._metadata = getattr(own, "_metadata", None)
+    torch_compat.copy_format_versions(own, saved["model"])
     for name, one in parts.with_weights(saved).items():
         try:
             if name not in saved:

@@ -24,9 +24,7 @@ def is_partitioned(optimizer: object) -> bool:
 
 class Partition:
     def __init__(self, optimizer: Any) -> None:
-        with torch_compat.required("ZeroRedundancyOptimizer._overlap_with_ddp"):
-            overlaps = optimizer._overlap_with_ddp
-        if overlaps:
+        if torch_compat.overlaps_with_ddp(optimizer):
             raise BadInput(
                 "run.steps: the ZeroRedundancyOptimizer has overlap_with_ddp=True, so it would "
                 "update the weights before a step's gradients are weighted and checked. Leave it "
@@ -77,9 +75,7 @@ class Partition:
         for into, group in zip(self.optimizer.param_groups, groups, strict=True):
             into.update(_settings(group))
         self._elsewhere = {
-            number: torch.utils._pytree.tree_map_only(
-                torch.Tensor, lambda one: one.to("meta"), state[key]
-            )
+            number: torch_compat.map_tensors(lambda one: one.to("meta"), state[key])
             for number, key in enumerate(keys)
             if key in state
         }

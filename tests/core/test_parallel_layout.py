@@ -30,7 +30,7 @@ def test_shards_get_an_undo_copy_only_if_another_rank_has_them_too():
 
 @pytest.mark.parametrize("name", ["journal-1", "journal-2", "journal-3"])
 def test_a_stored_journal_yields_the_adapter_and_the_layout(name):
-    events = journal.Reader(ROOT / "tests" / "fixtures" / f"{name}.jsonl").read()
+    events = list(journal.Reader(ROOT / "tests" / "fixtures" / f"{name}.jsonl").read())
     states = list(accumulate(events, apply, initial=JobState()))
     at = next(at for at, event in enumerate(events) if isinstance(event, ev.StateRestored))
     assert (states[1].adapter, states[at + 1].adapter) == (OWN_LOOP, RUN_STEPS)

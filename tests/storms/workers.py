@@ -146,7 +146,7 @@ class Group:
     def _restore(self):
         world, plan = self._world, self._plan
         held = [self.workers[rank].held for rank in range(plan.rendezvous.nodes)]
-        holders = healing.holders(held, plan.restore.redo_step)
+        holders = healing.holders(held)
         self.step = held[holders[0]] if holders else world.committed
         rung = "in-process" if holders else "storage" if self.step else "new"
         world.fence = max(world.fence, self.number)
