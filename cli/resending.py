@@ -23,8 +23,8 @@ def resend_metrics(name: str) -> int:
     curve.check_format(folder.curve)
     for tracker in trackers:
         feed.read_bookmark(folder, tracker)  # one from a later release is bad input, not an outage
-    (last := threading.Event()).set()
-    if not sinks.feed(folder, trackers, last, lambda line: print(line, file=sys.stderr)):
+    (stopping := threading.Event()).set()
+    if not sinks.feed(folder, trackers, stopping, lambda line: print(line, file=sys.stderr)):
         return 1
     print(f"All of {name} is in {' and '.join(trackers)}.")
     return 0

@@ -1,9 +1,9 @@
-"""Which of the variables under a job's `env` are secrets."""
+"""Decides which of the variables under a job's `env` are secrets."""
 
 import re
 from collections.abc import Container, Mapping
 
-from regrow.core.manifest.secrets import Secrets, of_a_vocabulary, variable_for
+from regrow.core.manifest.secrets import SecretRegistry, is_vocabulary_token, variable_for
 
 # Under a name such as FIRST_PASS or GOOGLE_APPLICATION_CREDENTIALS: a count, or the key's file.
 _SETTING = re.compile(r"\s*|-?\d{1,3}|(?i:on|off|auto)|[~\w./-]+\.(json|ya?ml|toml|txt|pem|key)")
@@ -16,26 +16,26 @@ _CREDENTIAL = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s/]{8,}")
 
 
 def secrets_among(env: Mapping[str, str], listed: Container[str] = ()) -> dict[str, str]:
-    """By name or by value, as in a manifest. So is any variable that holds another's secret."""
-    known = Secrets()
+    """Return the variables that are secrets by name or shape, or that hold another's secret."""
+    known = SecretRegistry()
 
-    def is_one(name: str, value: str) -> bool:
+    def is_secret(name: str, value: str) -> bool:
         if name in listed or _is_key(name, value):
             known.name_of(value)
             return bool(value.strip())
-        return not _is_setting(name, value) and known.is_one(name, value)
+        return not _is_setting(name, value) and known.is_secret(name, value)
 
-    found = {name for name, value in env.items() if is_one(name, value)}
-    return {name: value for name, value in env.items() if name in found or known.within(value)}
+    found = {name for name, value in env.items() if is_secret(name, value)}
+    return {name: value for name, value in env.items() if name in found or known.found_in(value)}
 
 
 def _is_setting(name: str, value: str) -> bool:
-    token_id = value.isdigit() and of_a_vocabulary(name.lower(), value)
+    token_id = value.isdigit() and is_vocabulary_token(name.lower(), value)
     return token_id or bool(_SETTING.fullmatch(value))
 
 
 def _is_key(name: str, value: str) -> bool:
-    """The name alone would leave a doubt, as AZURE_STORAGE_KEY and HF_TOKEN_PROD do."""
+    """Judge by the value too where the name leaves doubt, as with AZURE_STORAGE_KEY."""
     name = variable_for(name)
     if login := _LOGIN.search(name):
         return not _ABOUT_A_SECRET.search(login[3]) and bool(_CREDENTIAL.fullmatch(value))

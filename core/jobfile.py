@@ -1,4 +1,4 @@
-"""From a job file's text to a `JobSpec`, or to a list of everything that is wrong with it."""
+"""Parses a job file's text into a `JobSpec`, or lists everything that is wrong with it."""
 
 import difflib
 import re
@@ -13,14 +13,14 @@ from regrow.core.elastic_spec import ElasticSpec, Overrides
 from regrow.core.errors import BadInput
 from regrow.core.health_spec import HealthSpec, LogRule, SignalSpec
 from regrow.core.kubernetes_spec import as_kubectl_reads
-from regrow.core.loading import Bare, yaml_document
+from regrow.core.loading import PlainScalar, yaml_document
 from regrow.core.metrics_spec import MetricsSpec
 from regrow.core.provider_spec import PROVIDERS
 from regrow.core.recipe_spec import LoraSpec, RecipeSpec
 from regrow.core.spec import CheckpointSpec, JobSpec, RecoverySpec, RetrainSpec
 from regrow.core.text import NO_BREAK_SPACE
 
-MOST_PROBLEMS = 100
+MAX_PROBLEMS = 100
 _SECTIONS: dict[str, type[BaseModel]] = {
     "elastic": ElasticSpec,
     "checkpoints": CheckpointSpec,
@@ -46,8 +46,8 @@ _EXAMPLES = {
     "pattern": "`pattern: '.*loss.*'`, with a regular expression",
     "metric": "`metric: val_loss`, with a name that the script logs",
 }
-# Names from torchrun, transformers and their kin, which spelling alone would not find.
-_MEANT = {
+# Names from torchrun, transformers and similar tools, which spelling alone would not find.
+_SYNONYMS = {
     "script": "command",
     "entrypoint": "command",
     "args": "command",
@@ -112,7 +112,7 @@ _RULES = {
     "float_parsing": "must be a number",
     "too_short": "must not be empty",
 }
-# By what is in a value that was refused.
+# Hints, by a pattern that the refused value matches.
 _HINTS = {
     r"(?i)\$?[-+]?\d+([,'\s]\d+)+(\.\d+)?\s*[a-z%/]*|\d+(\.\d{3})+(,\d+)?": (
         "Write a number with nothing between its thousands, and a point before its decimals."
@@ -123,13 +123,15 @@ _HINTS = {
 
 
 def parse_yaml(text: str, source: str) -> dict[str, Any]:
+    """Return a job file's fields, not yet validated."""
     return fields_of(yaml_document(text, source), source, "command: [train.py]")
 
 
 def fields_of(document: Any, source: str, example: str) -> dict[str, Any]:
-    """Scalars stay text, so `3e-4`, `010` and `no` reach the script as they were typed.
+    """Return a parsed document's fields. `example` is shown if it is not a mapping.
 
-    Only a pod template keeps YAML's types, as Kubernetes tells `1` from `"1"`.
+    Scalars stay text, so `3e-4`, `010` and `no` reach the script as they were typed. Only a pod
+    template keeps YAML's types, as Kubernetes tells `1` from `"1"`.
     """
     if not isinstance(document, dict):
         raise BadInput(f"{source} must hold keys and values, at least `{example}`.")
@@ -140,7 +142,7 @@ def fields_of(document: Any, source: str, example: str) -> dict[str, Any]:
 
 
 def parse_typed(text: str, source: str) -> Any:
-    """As kubectl reads a file."""
+    """Parse YAML with the scalar types that kubectl would give it."""
     return _with_scalars(yaml_document(text, source), as_kubectl_reads)
 
 
@@ -149,11 +151,11 @@ def _with_scalars(value: Any, read: Callable[[str], object]) -> Any:
         return {key: _with_scalars(inner, read) for key, inner in value.items()}
     if isinstance(value, list):
         return [_with_scalars(inner, read) for inner in value]
-    return read(str(value)) if isinstance(value, Bare) else value
+    return read(str(value)) if isinstance(value, PlainScalar) else value
 
 
 def drop_blanks(document: Mapping[str, Any], section: type[BaseModel]) -> dict[str, Any]:
-    """A known key with nothing after it takes its default."""
+    """Remove the known keys that have no value, so that they take their defaults."""
     kept = {}
     for key, value in document.items():
         if key in section.model_fields and value in ("", "~", "null"):
@@ -168,6 +170,8 @@ def drop_blanks(document: Mapping[str, Any], section: type[BaseModel]) -> dict[s
 
 
 def in_entries(entries: object, section: type[BaseModel]) -> object:
+    """Apply `drop_blanks` to each entry of a list or mapping."""
+
     def dropped(entry: object) -> object:
         return drop_blanks(entry, section) if isinstance(entry, dict) else entry
 
@@ -177,13 +181,15 @@ def in_entries(entries: object, section: type[BaseModel]) -> object:
 
 
 def check_spec(fields: Mapping[str, Any]) -> tuple[JobSpec | None, list[str]]:
+    """Validate a job's fields. Return the spec, or None and a message for each problem."""
     try:
         return JobSpec.model_validate(fields), []
     except ValidationError as error:
-        return None, [explain(detail) for detail in error.errors()[:MOST_PROBLEMS]]
+        return None, [explain(detail) for detail in error.errors()[:MAX_PROBLEMS]]
 
 
 def explain(detail: ErrorDetails) -> str:
+    """Turn one pydantic error into a message with the key, its value, the rule and the fix."""
     where = [str(part) for part in detail["loc"] if part != "[key]"]
     kind = where.pop(1) if len(where) > 1 and where[0] == "provider" else None
     if detail["type"] == "extra_forbidden":
@@ -221,7 +227,7 @@ def _explain_unknown(where: Sequence[str], kind: str | None) -> str:
     key = where[-1]
     if kind == "kubernetes" and key in ("image", "resources", "volumes"):
         return "unknown key. It belongs in the pod that `provider.template` describes."
-    spelled = _MEANT.get(key, key.lower().replace("-", "_"))
+    spelled = _SYNONYMS.get(key, key.lower().replace("-", "_"))
     if len(where) > 2:
         holder = _SUBSECTIONS[where[1]] if len(where) == 3 else _ENTRIES[where[-3]]
         return suggest(spelled, {name: name for name in holder.model_fields})
@@ -236,6 +242,7 @@ def _explain_unknown(where: Sequence[str], kind: str | None) -> str:
 
 
 def suggest(key: str, paths: Mapping[str, str], here: Iterable[str] = ()) -> str:
+    """Return the message for an unknown key, with the closest known key or a list of them."""
     if re.match(r"\d", key):
         return "unknown key. Inside { }, a comma ends a value: write 1000 or 0.5, with none."
     for name in difflib.get_close_matches(key[:80], paths, n=1):

@@ -1,4 +1,4 @@
-"""From YAML or JSON text to plain values, with no key given twice and within limits."""
+"""Parses YAML and JSON into plain values, within size limits and with no duplicate keys."""
 
 import json
 import re
@@ -13,18 +13,18 @@ from ruamel.yaml.reader import ReaderError
 from regrow.core.errors import BadInput
 from regrow.core.text import NO_BREAK_SPACE
 
-MOST_LEVELS = 64
+MAX_DEPTH = 64
 # Of a YAML file, with each alias counted as what it stands for.
-MOST_VALUES = 20_000
-MOST_CHARACTERS = 2**20
+MAX_VALUES = 20_000
+MAX_CHARACTERS = 2**20
 
-_TOO_DEEP = f"is nested more than {MOST_LEVELS} levels deep. Flatten it"
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep. Flatten it"
 _HALF_A_CHARACTER = "has half of a surrogate pair, which is no character. Remove it"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _ODD_GAP = re.compile(f"^{NO_BREAK_SPACE}|{NO_BREAK_SPACE}$|:{NO_BREAK_SPACE}")
 _PLAIN_SPACE = "A no-break space is near, as from a web page: put a plain space for it"
-# By what is in the lines before a mistake.
+# Hints, by a pattern in the lines just before a syntax error.
 _HINTS = {
     NO_BREAK_SPACE: _PLAIN_SPACE,
     r"\{\{-? *[.$\w]|\{%": "If it is a Helm or Jinja template, render it first",
@@ -37,14 +37,14 @@ _HINTS = {
 }
 
 
-class Bare(str):
-    """A scalar that had no quotes, and which kubectl may therefore read as a number."""
+class PlainScalar(str):
+    """An unquoted YAML scalar, which kubectl may therefore read as a number."""
 
     __slots__ = ()
 
 
 def yaml_documents(text: str, source: str) -> list[Any]:
-    """Every scalar stays text. JSON is YAML too."""
+    """Parse every document of a YAML or JSON text. All scalars stay strings."""
     try:
         return _Builder(YAML(typ="base", pure=True).parse(text)).documents()
     except MarkedYAMLError as error:
@@ -67,6 +67,7 @@ def yaml_documents(text: str, source: str) -> list[Any]:
 
 
 def yaml_document(text: str, source: str) -> Any:
+    """Parse a text that has at most one YAML document."""
     documents = [one for one in yaml_documents(text, source) if one != ""]
     if documents[1:]:
         raise BadInput(f"{source} holds {len(documents)} documents, with `---` between. Keep one.")
@@ -78,7 +79,7 @@ class _Refused(Exception):
 
 
 class _Builder:
-    """Works on the parser's events, so that a limit stops it before the rest is parsed."""
+    """Builds values from the parser's events, so that a limit stops the parsing early."""
 
     def __init__(self, stream: Iterator[Any]) -> None:
         self._stream = stream
@@ -98,11 +99,11 @@ class _Builder:
 
     def _count(self, level: int, text: str = "") -> None:
         self._values, self._characters = self._values + 1, self._characters + len(text)
-        if level > MOST_LEVELS:
+        if level > MAX_DEPTH:
             self._refuse(_TOO_DEEP)
-        if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             self._refuse(
-                f"goes past {MOST_VALUES:,} values or {MOST_CHARACTERS:,} characters, with each "
+                f"goes past {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters, with each "
                 "alias counted as what it stands for. Shorten it"
             )
 
@@ -142,7 +143,7 @@ class _Builder:
             text: str = event.value.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
             self._refuse(_HALF_A_CHARACTER)
-        return text if event.style or str(event.tag).endswith(":str") else Bare(text)
+        return text if event.style or str(event.tag).endswith(":str") else PlainScalar(text)
 
     def _items(self, level: int) -> Iterator[Any]:
         while not isinstance(event := next(self._stream), events.CollectionEndEvent):
@@ -155,12 +156,12 @@ class _Builder:
         for key in (items := self._items(level)):
             if not isinstance(key, str):
                 self._malformed("a key must be one value, not a list or a mapping")
-            if isinstance(key, Bare) and _ODD_GAP.search(key):
+            if isinstance(key, PlainScalar) and _ODD_GAP.search(key):
                 self._refuse(f"has a key that is not what it seems. {_PLAIN_SPACE}")
             if (shown := unicodedata.normalize("NFC", key)) in seen:
                 self._refuse(f'found duplicate key "{key:.80}". Keep one')
             seen.add(shown)
-            if key == "<<" and isinstance(key, Bare):
+            if key == "<<" and isinstance(key, PlainScalar):
                 merged = self._merged(next(items))
             else:
                 own[str(key)] = next(items)
@@ -174,7 +175,10 @@ class _Builder:
 
 
 def json_value(text: str) -> Any:
-    """For data, which has JSON's types and may be large. Its `ValueError` lacks only a subject."""
+    """Parse JSON data, which keeps its types and may be large.
+
+    The message of its `ValueError` reads as a sentence once the file's name is put before it.
+    """
     try:
         value = _JSON.decode(text)
     except json.JSONDecodeError as error:
@@ -182,7 +186,7 @@ def json_value(text: str) -> Any:
         raise ValueError(f"is not JSON ({error.msg.removesuffix(' at')} at {place})") from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    if text.count("[") + text.count("{") > MOST_LEVELS and _is_too_deep(value):
+    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
         raise ValueError(_TOO_DEEP)
     if _SURROGATE_ESCAPE.search(text) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
         raise ValueError(_HALF_A_CHARACTER)
@@ -199,7 +203,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _integer(digits: str) -> int | float:
-    """Python refuses to read thousands of digits as an int, in words that are for programmers."""
+    """Parse an integer. Python's own error for thousands of digits would puzzle a user."""
     return int(digits) if len(digits) < 400 else float(digits)
 
 
@@ -208,7 +212,7 @@ _JSON = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_int=_integ
 
 def _is_too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(MOST_LEVELS):
+    for _ in range(MAX_DEPTH):
         inner = (one.values() if isinstance(one, dict) else one for one in _collections(level))
         level = [item for items in inner for item in items]
     return bool(_collections(level))

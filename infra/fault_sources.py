@@ -1,4 +1,4 @@
-"""Seeded faults for the planner: at a steady rate, or as a trace has them."""
+"""Seeded fault generators for the planner's simulation."""
 
 import math
 from collections import defaultdict
@@ -10,9 +10,11 @@ from regrow.core.planning.history import Trace
 
 
 @dataclass(frozen=True)
-class Steady:
+class PoissonFaults:
+    """Independent node faults at a constant rate."""
+
     rate: float  # for each node-hour
-    falls: float  # the share of faults that lose the state
+    state_loss: float  # the share of faults that lose the state
     seed: int
 
     def expected(self, nodes: int, seconds: float) -> float:
@@ -20,25 +22,25 @@ class Steady:
 
     def faults(self, nodes: int, spares: int, seconds: float, run: int) -> list[Fault]:
         faults = []
-        for seats in [range(nodes), *(range(one, one + 1) for one in range(nodes, nodes + spares))]:
-            dice, time = Random(f"{self.seed} {run} {seats[0]}"), 0.0
-            while (time := time + dice.expovariate(self.expected(len(seats), 1))) < seconds:
+        for slots in [range(nodes), *(range(one, one + 1) for one in range(nodes, nodes + spares))]:
+            rng, time = Random(f"{self.seed} {run} {slots[0]}"), 0.0
+            while (time := time + rng.expovariate(self.expected(len(slots), 1))) < seconds:
                 faults.append(
-                    Fault(time, dice.choice(seats), 0.0, True, dice.random() < self.falls)
+                    Fault(time, rng.choice(slots), 0.0, True, rng.random() < self.state_loss)
                 )
         return sorted(faults)
 
 
 @dataclass(frozen=True)
-class Replayed:
-    """Each run gives the job other servers of the trace, and all but the first another start.
+class ReplayedFaults:
+    """The faults of a trace. Each run gets other servers, and all but the first another start.
 
-    A job that is longer or larger gets the trace again, at another start, so bursts stay bursts.
-    Spares keep the job's start, or they would be safe from its bursts.
+    A longer or larger job gets the trace again, at another start, so bursts stay bursts. Spares
+    keep the job's start, or they would be safe from its bursts.
     """
 
     trace: Trace
-    falls: float | None  # None for the trace's own
+    state_loss: float | None  # None for the trace's own
     seed: int
 
     def expected(self, nodes: int, seconds: float) -> float:
@@ -48,20 +50,20 @@ class Replayed:
         trace, faults, shift = self.trace, [], 0.0
         of_server = defaultdict(list)
         for fault in trace.faults:
-            of_server[fault.seat].append(fault)
+            of_server[fault.slot].append(fault)
         for first in range(0, nodes + spares, trace.servers):
-            dice = Random(f"{self.seed} {run} {first}")
+            rng = Random(f"{self.seed} {run} {first}")
             if first < nodes and (run or first):
-                shift = dice.uniform(0, trace.seconds)
-            servers = dice.sample(range(trace.servers), trace.servers)
-            for seat, server in zip(range(first, nodes + spares), servers, strict=False):
+                shift = rng.uniform(0, trace.seconds)
+            servers = rng.sample(range(trace.servers), trace.servers)
+            for slot, server in zip(range(first, nodes + spares), servers, strict=False):
                 for lap in range(math.ceil((seconds + shift) / trace.seconds)):
                     start = lap * trace.seconds - shift
-                    faults += [self._moved(one, seat, start, dice) for one in of_server[server]]
+                    faults += [self._moved(one, slot, start, rng) for one in of_server[server]]
         return sorted(one for one in faults if one.time < seconds and one.away >= 0)
 
-    def _moved(self, fault: Fault, seat: int, by: float, dice: Random) -> Fault:
-        """Of one that begins before the run, what is left. That may be less than nothing."""
+    def _moved(self, fault: Fault, slot: int, by: float, rng: Random) -> Fault:
+        """Shift a fault in time. One that would be over before the run gets a negative `away`."""
         time = fault.time + by
-        lost = fault.loses_state if self.falls is None else dice.random() < self.falls
-        return Fault(max(time, 0.0), seat, fault.away + min(time, 0.0), fault.of_node, lost)
+        lost = fault.loses_state if self.state_loss is None else rng.random() < self.state_loss
+        return Fault(max(time, 0.0), slot, fault.away + min(time, 0.0), fault.kills_node, lost)

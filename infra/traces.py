@@ -1,4 +1,4 @@
-"""Reads a history of faults: InfiniteHBD's JSON, Bamboo's CSV, or a job's journal."""
+"""Reads a fault trace: InfiniteHBD's JSON, Bamboo's CSV, or a job's journal."""
 
 import csv
 import heapq
@@ -28,8 +28,8 @@ _FORMS = (
     "A trace is a JSON list of fault_start and fault_end events, lines of "
     "`milliseconds,add|remove,node`, or a job's journal.jsonl."
 )
-_LONGEST_YEARS = 30
-_MOST_MIB = 64
+_MAX_YEARS = 30
+_MAX_MIB = 64
 
 
 class _Entry(Model):
@@ -39,18 +39,23 @@ class _Entry(Model):
 
 
 def read(path: Path) -> Trace:
-    text = files.read_text(path, "the trace", _MOST_MIB)
+    """Read a trace file in any of the three formats."""
+    text = files.read_text(path, "the trace", _MAX_MIB)
     first = text.lstrip().partition("\n")[0]
     try:
         if first.startswith("{") and '"job_started"' in first:
-            trace = _of_journal(text)
+            trace = _from_journal(text)
         else:
-            trace = _of_repairs(text) if first.startswith(("[", "{")) else _of_capacity(text)
+            trace = (
+                _from_fault_events(text)
+                if first.startswith(("[", "{"))
+                else _from_capacity_changes(text)
+            )
     except ValueError as error:
         raise BadInput(f"--trace: {path}, {error}. {_FORMS}") from None
-    if trace.seconds > _LONGEST_YEARS * 365 * DAY:
+    if trace.seconds > _MAX_YEARS * 365 * DAY:
         raise BadInput(
-            f"--trace: {path} lasts more than {_LONGEST_YEARS} years. Its times must count from "
+            f"--trace: {path} lasts more than {_MAX_YEARS} years. Its times must count from "
             "its start: in days in JSON, and in milliseconds in CSV."
         )
     if not (trace.failures and trace.seconds):
@@ -58,7 +63,7 @@ def read(path: Path) -> Trace:
     return trace
 
 
-def _of_journal(text: str) -> Trace:
+def _from_journal(text: str) -> Trace:
     events = []
     lines = text.split("\n")
     for number, line in enumerate(lines, start=1):
@@ -79,7 +84,7 @@ def _of_journal(text: str) -> Trace:
         ) from None
 
 
-def _of_repairs(text: str) -> Trace:
+def _from_fault_events(text: str) -> Trace:
     try:
         entries = TypeAdapter(list[_Entry]).validate_python(json_value(text))
     except ValidationError as error:
@@ -103,26 +108,26 @@ def _of_repairs(text: str) -> Trace:
     return Trace(history.without_overlaps(faults), len(servers), end, complete=False)
 
 
-def _of_capacity(text: str) -> Trace:
-    """Each node takes the lowest free seat, and a seat is down while it has none."""
-    seats: dict[str, int] = {}
+def _from_capacity_changes(text: str) -> Trace:
+    """Give each added node the lowest free slot. A slot is down while it has no node."""
+    slots: dict[str, int] = {}
     free: list[tuple[int, float]] = []  # with the time at which each was left
     changes, faults, total, vacant = _changes(text), [], 0, 0
     begin, end = (changes[0][0], changes[-1][0]) if changes else (0, 0)
     for time, line, kind, node in changes:
-        if (kind == "add") == (node in seats):
+        if (kind == "add") == (node in slots):
             raise ValueError(
                 f"line {line}: {node!r:.40} is {'already' if kind == 'add' else 'not'} there"
             )
         if kind == "remove":
-            heapq.heappush(free, (seats.pop(node), time - begin))
+            heapq.heappush(free, (slots.pop(node), time - begin))
             continue
-        seats[node], left = heapq.heappop(free) if free else (total, 0.0)
-        if seats[node] < total or time > begin:
-            faults.append(Fault(left, seats[node], time - begin - left))
-        vacant += seats[node] == total and time > begin
-        total = max(total, seats[node] + 1)
-    faults += [Fault(left, seat, end - begin - left) for seat, left in free]
+        slots[node], left = heapq.heappop(free) if free else (total, 0.0)
+        if slots[node] < total or time > begin:
+            faults.append(Fault(left, slots[node], time - begin - left))
+        vacant += slots[node] == total and time > begin
+        total = max(total, slots[node] + 1)
+    faults += [Fault(left, slot, end - begin - left) for slot, left in free]
     return Trace(history.without_overlaps(faults), total, end - begin, vacant=vacant)
 
 

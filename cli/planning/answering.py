@@ -8,19 +8,19 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 
 from regrow.cli.lines import table
-from regrow.cli.planning.request import Request
+from regrow.cli.planning.request import PlanRequest
 from regrow.core.goodput.words import format_node_hours
 from regrow.core.planning.formula import DAY, Estimate
 from regrow.core.planning.inputs import format_rate
-from regrow.core.planning.study import Answer, Outcome, Question, Study
+from regrow.core.planning.study import ScenarioOutcome, Study, StudyInput, StudyResult
 from regrow.core.text import printable
 from regrow.core.units import count, format_money, format_seconds
 
-_MOST_PROCESSES = 8
-_WORTH_SAYING = 0.01
+_MAX_PROCESSES = 8
+_MIN_SAVING_SHOWN = 0.01
 
 
-def print_plan(request: Request, *, as_json: bool) -> None:
+def print_plan(request: PlanRequest, *, as_json: bool) -> None:
     question = request.question
     found = _study(question) if question else None
     if as_json:
@@ -36,14 +36,14 @@ def print_plan(request: Request, *, as_json: bool) -> None:
         plot(found, request.plot)
 
 
-def _study(question: Question) -> Answer:
-    processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+def _study(question: StudyInput) -> StudyResult:
+    processes = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES)
     quiet = [signal.SIGINT, signal.SIG_IGN]
     with multiprocessing.get_context("fork").Pool(processes, signal.signal, quiet) as pool:
         return Study(question, pool.imap).answer()
 
 
-def _as_json(request: Request, found: Answer | None) -> object:
+def _as_json(request: PlanRequest, found: StudyResult | None) -> object:
     estimates = [one.model_dump(mode="json") for one in request.estimates]
     if not found:
         return estimates if estimates[1:] else estimates[0]
@@ -61,7 +61,7 @@ def _money(amount: float) -> str:
     return f"${amount / 1e6:,.2f}M" if amount >= 1e6 else format_money(amount)
 
 
-def _estimate(request: Request) -> Iterator[str]:
+def _estimate(request: PlanRequest) -> Iterator[str]:
     [one], downtime, versus = request.estimates, request.downtime, request.versus
     fail = f"{count(one.nodes, 'node')} at {format_rate(one.failure_rate)} for each node-hour"
     yield f"{fail}: a fault every {format_seconds(one.mtbf_hours * 3600)} (MTBF)."
@@ -87,7 +87,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds:g} s" if seconds < 120 and seconds % 1 == 0 else format_seconds(seconds)
 
 
-def _tables(request: Request) -> Iterator[str]:
+def _tables(request: PlanRequest) -> Iterator[str]:
     def hours(mtbf: float) -> str:
         return f"{math.ceil(round(mtbf, 6)):,}" if mtbf >= 2 else f"{mtbf:.2g}"
 
@@ -112,7 +112,7 @@ def _table(
     yield from [title, table(["RATE / NODES", *map(str, sizes)], rows), ""]
 
 
-def _simulation(request: Request, question: Question, found: Answer) -> Iterator[str]:
+def _simulation(request: PlanRequest, question: StudyInput, found: StudyResult) -> Iterator[str]:
     inputs = [
         [
             f"--{name.replace('_', '-')}",
@@ -155,11 +155,11 @@ def _simulation(request: Request, question: Question, found: Answer) -> Iterator
     cheapest = min(found.cases, key=lambda one: one.node_hours or math.inf)
     rigid = min(one.node_hours or math.inf for one in found.by_spares)
     saved = 1 - (cheapest.node_hours or rigid) / rigid
-    if cheapest.min_nodes and not best.min_nodes and saved >= _WORTH_SAYING:
+    if cheapest.min_nodes and not best.min_nodes and saved >= _MIN_SAVING_SHOWN:
         yield f"An elastic job would cost {saved:.0%} less: add --min-nodes {cheapest.min_nodes}."
 
 
-def _row(one: Outcome) -> list[object]:
+def _row(one: ScenarioOutcome) -> list[object]:
     shares = [f"{share:.1%}" for share in (one.goodput, one.down, one.redone, one.saving)]
     bill = one.node_hours and format_node_hours(one.node_hours)
     return [

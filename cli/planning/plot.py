@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from regrow.core.errors import BadInput
 from regrow.core.goodput.words import LOOKS
-from regrow.core.planning.study import Answer, Outcome
+from regrow.core.planning.study import ScenarioOutcome, StudyResult
 from regrow.core.units import count, format_seconds
 
 _SHARES = {
@@ -19,7 +19,7 @@ _SHARES = {
 }
 
 
-def plot(found: Answer, path: Path) -> None:
+def plot(found: StudyResult, path: Path) -> None:
     figure = Figure(figsize=(11, 7), layout="constrained")
     axes = figure.subplot_mosaic([["ways", "ways"], ["spares", "interval"]])
     best = found.recommended
@@ -43,7 +43,7 @@ def plot(found: Answer, path: Path) -> None:
         raise BadInput(f"--plot: cannot write {path} ({error.strerror}). Name another.") from None
 
 
-def _ways(axes: Axes, cases: list[Outcome]) -> None:
+def _ways(axes: Axes, cases: list[ScenarioOutcome]) -> None:
     names = [
         one.way
         + f", {count(one.spares, 'spare')}" * bool(one.spares)

@@ -11,15 +11,15 @@ from regrow.core.goodput.ledger import Account
 from regrow.core.planning import formula, history, inputs
 from regrow.core.planning.cluster import Timings
 from regrow.core.planning.history import Trace
-from regrow.core.planning.study import Question, Source
+from regrow.core.planning.study import FaultSource, StudyInput
 from regrow.core.units import count, format_seconds, parse_price, parse_wait
 from regrow.infra import journal, traces
 from regrow.infra.accounts import Accountant
-from regrow.infra.fault_sources import Replayed, Steady
+from regrow.infra.fault_sources import PoissonFaults, ReplayedFaults
 from regrow.infra.home import JobFolder
 
-_LONGEST_SECONDS = 30 * formula.DAY
-_MOST_FAULTS = 50_000
+_MAX_SECONDS = 30 * formula.DAY
+_MAX_FAULTS = 50_000
 _FEW_FAULTS = 10
 _PLOTS = (".png", ".svg", ".pdf")
 _TIMES = ("detect", "replace", "resume", "restart", "save")
@@ -46,7 +46,7 @@ _DEFAULTS = {
 
 
 def _parse_time(text: str) -> float:
-    if (seconds := parse_wait(text)) > _LONGEST_SECONDS:
+    if (seconds := parse_wait(text)) > _MAX_SECONDS:
         raise ValueError("must be at most 30 days")
     if seconds and text.strip()[-1].isdigit():
         raise ValueError("needs a unit, such as 90s, 40m or 2h")
@@ -71,12 +71,12 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 
 
 @dataclass
-class Request:
+class PlanRequest:
     estimates: list[formula.Estimate]
     downtime: float | None
     versus: float | None
     notes: list[str]
-    question: Question | None = None
+    question: StudyInput | None = None
     assumptions: dict[str, Assumption] = field(default_factory=dict)
     plot: Path | None = None
 
@@ -85,7 +85,7 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def read_request(options: Mapping[str, Any]) -> Request:
+def read_request(options: Mapping[str, Any]) -> PlanRequest:
     given = {
         name: parsed(_flag(name), value, _PARSERS[name]) if name in _PARSERS else value
         for name, value in options.items()
@@ -96,13 +96,13 @@ def read_request(options: Mapping[str, Any]) -> Request:
 
 
 def _check_together(given: Mapping[str, Any]) -> None:
-    rivals = [("failure_rate", "restarts", "trace"), ("gpu_hours", "days")]
-    for names in [*rivals, *(("downtime", one) for one in _OF_A_RESTART)]:
+    exclusive = [("failure_rate", "restarts", "trace"), ("gpu_hours", "days")]
+    for names in [*exclusive, *(("downtime", one) for one in _OF_A_RESTART)]:
         if len(both := [_flag(name) for name in names if name in given]) > 1:
             raise BadInput(f"{both[0]} and {both[1]} would each settle the same thing. Keep one.")
     if ("restarts" in given) != ("hours" in given):
         raise BadInput("--restarts and --hours describe an earlier run together. Give both.")
-    if given.keys().isdisjoint([*rivals[0], "job"]):
+    if given.keys().isdisjoint([*exclusive[0], "job"]):
         raise BadInput(
             "Say how often nodes fail: --failure-rate 0.05%, --restarts N with --hours H, "
             "--trace FILE or --job NAME. `regrow plan --help` has examples."
@@ -138,7 +138,7 @@ class _Reader:
             (self._job.state.membership.gpus_per_node or 8 * for_gpus) if self._job else 8
         )
 
-    def request(self) -> Request:
+    def request(self) -> PlanRequest:
         given, rates = self._given, self._rates()
         downtime, versus = given.get("downtime"), given.get("versus")
         estimates = [
@@ -153,7 +153,7 @@ class _Reader:
             for rate in rates
             for nodes in self._sizes
         ]
-        request = Request(estimates, downtime, versus, self._notes)
+        request = PlanRequest(estimates, downtime, versus, self._notes)
         if _simulates(given):
             if estimates[1:]:
                 raise BadInput("A simulation is of one size and one rate. Give one of each.")
@@ -225,9 +225,9 @@ class _Reader:
             share = given["downtime"] / sum(_DEFAULTS[name].value for name in _OF_A_RESTART)
             part = "stated: its part of --downtime"
             found |= {one: Assumption(_DEFAULTS[one].value * share, part) for one in _OF_A_RESTART}
-        if (trace := self._trace) and trace.knows_falls:
-            falls = sum(fault.loses_state for fault in trace.faults) / len(trace.faults)
-            found["from_storage"] = Assumption(falls, "as in the journal")
+        if (trace := self._trace) and trace.knows_state_loss:
+            state_loss = sum(fault.loses_state for fault in trace.faults) / len(trace.faults)
+            found["from_storage"] = Assumption(state_loss, "as in the journal")
         return found | {name: Assumption(given[name], "stated") for name in found if name in given}
 
     def _measured(self, job: Account) -> dict[str, Assumption]:
@@ -250,19 +250,19 @@ class _Reader:
             )
         return {key: Assumption(seconds, source) for key, seconds in times.items()}
 
-    def _ask(self, estimate: formula.Estimate, assumptions: Mapping[str, Assumption]) -> Question:
+    def _ask(self, estimate: formula.Estimate, assumptions: Mapping[str, Assumption]) -> StudyInput:
         given, trace, nodes = self._given, self._trace, estimate.nodes
         value = {name: one.value for name, one in assumptions.items()}
-        seed, falls = given.get("seed", 0), value["from_storage"]
-        source: Source = Steady(estimate.failure_rate, falls, seed)
+        seed, state_loss = given.get("seed", 0), value["from_storage"]
+        source: FaultSource = PoissonFaults(estimate.failure_rate, state_loss, seed)
         if trace:
-            own = trace.knows_falls and "from_storage" not in given
-            source = Replayed(trace, None if own else falls, seed)
+            own = trace.knows_state_loss and "from_storage" not in given
+            source = ReplayedFaults(trace, None if own else state_loss, seed)
         work = self._work(nodes) or (trace.seconds if trace else 30 * formula.DAY)
-        if (faults := source.expected(nodes + given.get("spares", 0), work)) > _MOST_FAULTS:
+        if (faults := source.expected(nodes + given.get("spares", 0), work)) > _MAX_FAULTS:
             raise BadInput(
                 f"{count(nodes, 'node')} would have {faults:,.0f} faults in {format_seconds(work)}"
-                f", and at most {_MOST_FAULTS:,} are simulated. Ask about fewer --days."
+                f", and at most {_MAX_FAULTS:,} are simulated. Ask about fewer --days."
             )
         if given.get("min_nodes", 0) > nodes:
             raise BadInput(
@@ -270,7 +270,7 @@ class _Reader:
             )
         slower = value["versus"] / _DEFAULTS["versus"].value
         detect, replace, _, restart = _BY_HAND
-        return Question(
+        return StudyInput(
             nodes=nodes,
             work_seconds=work,
             source=source,

@@ -1,1 +1,1 @@
-"""From a HyperPodPyTorchJob manifest to the fields of a job file."""
+"""Translates a HyperPodPyTorchJob manifest into the fields of a job file."""

@@ -1,4 +1,4 @@
-"""From a file's text to its Kubernetes objects, with their placeholders still in them."""
+"""Parses a manifest's text into Kubernetes objects, with their placeholders still in them."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from regrow.core.errors import BadInput
 from regrow.core.kubernetes_spec import as_kubectl_reads
-from regrow.core.loading import Bare, yaml_documents
+from regrow.core.loading import PlainScalar, yaml_documents
 
 KIND = "HyperPodPyTorchJob"
 _SURELY_ONE = re.compile(rf"(?im)^apiVersion:|\bkind\W{{1,9}}{KIND}")
@@ -16,11 +16,12 @@ _BRACES = str.maketrans("\ue000\ue001", "{}")
 
 
 def is_job(document: dict[str, Any]) -> bool:
+    """Return whether a Kubernetes object is a HyperPodPyTorchJob."""
     return str(document.get("kind")).lower() == KIND.lower()
 
 
 def read(text: str, source: str) -> list[dict[str, Any]]:
-    """Empty if the file is no manifest."""
+    """Return the file's Kubernetes objects, or an empty list if it is not a manifest."""
     if "apiVersion" not in text and KIND.lower() not in text.lower():
         return []
     try:
@@ -34,15 +35,15 @@ def read(text: str, source: str) -> list[dict[str, Any]]:
 
 
 def _restored(value: Any) -> Any:
-    """A scalar stays `Bare`, as its type is known only once its placeholders are filled."""
+    """Restore hidden braces. A plain scalar stays untyped until its placeholders are filled."""
     if isinstance(value, list):
         return list(map(_restored, value))
     if isinstance(value, dict):
         return {key.translate(_BRACES): _restored(item) for key, item in value.items()}
     text = value.translate(_BRACES)
-    if not isinstance(value, Bare):
+    if not isinstance(value, PlainScalar):
         return text
-    return None if as_kubectl_reads(text) is None else Bare(text)
+    return None if as_kubectl_reads(text) is None else PlainScalar(text)
 
 
 def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The container's command with its placeholders filled, and with no secret left in its text."""
+"""Fills the placeholders of a container's command, and moves its secrets into variables."""
 
 import re
 from collections.abc import Callable
@@ -10,16 +10,17 @@ from regrow.core.errors import BadInput
 from regrow.core.manifest import expansion, shell
 from regrow.core.manifest.placeholders import (
     REFERENCE,
-    Filler,
+    PlaceholderFiller,
     is_for_run_time,
     name_in,
     names_in,
 )
-from regrow.core.manifest.secrets import HIDDEN, named_like_one, variable_for
-from regrow.core.manifest.variables import KUBERNETES_REFERENCE, Variables
+from regrow.core.manifest.script_secrets import find_script_secret
+from regrow.core.manifest.secrets import HIDDEN, has_secret_name, variable_for
+from regrow.core.manifest.variables import KUBERNETES_REFERENCE, ContainerEnv
 
 _ANY_REFERENCE = re.compile(f"{KUBERNETES_REFERENCE.pattern}|{REFERENCE.pattern}", re.ASCII)
-_MOST_SECRETS = 100
+_MAX_SECRETS = 100
 _SAFE_IN_A_SHELL = re.compile(r"[\w@%+=:,./-]*")
 _KEYED = re.compile(r"(?s)([-+]*[A-Za-z_][\w.-]*)=(.*)")
 _DEFAULTED = re.compile(
@@ -30,14 +31,16 @@ _SUBSTITUTION = regex.compile(shell.NESTING + r"\$(?!\(\()(?&paren)|`[^`]*`", re
 
 
 class CommandFiller:
-    def __init__(self, filler: Filler, variables: Variables) -> None:
+    """Fills one container's command, and notes which variables are not set."""
+
+    def __init__(self, filler: PlaceholderFiller, variables: ContainerEnv) -> None:
         self._filler, self._secrets, self._variables = filler, filler.secrets, variables
         self.missing: list[str] = []
         # Values that a shell would take for code. They travel as variables instead.
         self.carried: dict[str, str] = {}
 
     def word(self, written: str) -> str:
-        """For a command that no shell runs."""
+        """Fill a word of a command that no shell runs."""
 
         def filled(reference: re.Match[str]) -> str:
             if not (name := name_in(reference)):
@@ -45,15 +48,16 @@ class CommandFiller:
             if name in self._variables.plain:
                 return self._variables.plain[name]
             if name in self._variables.names or is_for_run_time(name):
-                return expansion.hole(reference[0])
+                return expansion.defer(reference[0])
             value = self._from_outside(reference, self._filler.value(reference))
             if name in self._secrets.for_workers:
-                return expansion.hole(f"${name}")
+                return expansion.defer(f"${name}")
             return reference[0] if value is None else value
 
         return _ANY_REFERENCE.sub(filled, written)
 
     def script(self, written: str) -> str:
+        """Fill a shell script, and remove its comments and secrets."""
         # A comment may hold a secret in any words at all.
         written = self._without_secret_defaults(shell.without_comments(written))
         assigned = _first_assigned(written)
@@ -63,7 +67,7 @@ class CommandFiller:
             value: str | None
             if not (name := name_in(reference)):
                 name, value = reference["name"], self._variables.expand(reference)
-                if name not in self._variables.plain and not expansion.holes(value):
+                if name not in self._variables.plain and not expansion.deferred_in(value):
                     return value
             elif (
                 # In `MODEL=$MODEL`, the name is not yet the script's own.
@@ -77,7 +81,7 @@ class CommandFiller:
                 value = self._from_outside(reference, self._filler.environment.get(name))
                 if value is None or (not value and reference["default"] is not None):
                     return reference[0]
-            if name not in self._secrets.for_workers and not expansion.holes(value):
+            if name not in self._secrets.for_workers and not expansion.deferred_in(value):
                 if _SAFE_IN_A_SHELL.fullmatch(value):
                     return value
                 self.carried[name] = value
@@ -95,7 +99,7 @@ class CommandFiller:
 
         def dropped(found: re.Match[str]) -> str:
             name, key, default = found["name"], found["key"] or "", found["default"]
-            if not any(self._secrets.is_one(one, default) for one in (name, key)):
+            if not any(self._secrets.is_secret(one, default) for one in (name, key)):
                 return found[0]
             if (
                 name not in self._variables.names
@@ -110,35 +114,35 @@ class CommandFiller:
         name = name_in(reference)
         if value is None and reference["default"] is None and name not in self.missing:
             self.missing.append(name)
-        if value is not None and self._secrets.is_one(name, value):
+        if value is not None and self._secrets.is_secret(name, value):
             self._secrets.for_workers[name] = value
         return value
 
     def conceal(self, word: str, previous: str) -> str:
-        """An expanded word, with a hole in place of each secret."""
+        """Replace each secret in an expanded word with a deferred variable."""
         keyed = _KEYED.fullmatch(word)
         flagged = re.fullmatch(r"--[\w.-]+", previous) and not word.startswith("-")
         key, value = (previous, word) if flagged else keyed.groups() if keyed else ("", word)
-        settled = not (expansion.holes(value) or REFERENCE.fullmatch(value))
-        if settled and named_like_one(key) and self._secrets.is_one(key, value):
+        settled = not (expansion.deferred_in(value) or REFERENCE.fullmatch(value))
+        if settled and has_secret_name(key) and self._secrets.is_secret(key, value):
             name = self._secrets.name_of(value, f"MANIFEST_{variable_for(key)}")
-            return word.removesuffix(value) + expansion.hole(f"${name}")
+            return word.removesuffix(value) + expansion.defer(f"${name}")
         parts = []
-        for text, after in expansion.between_holes(word):
-            if found := self._secrets.within(text):
+        for text, after in expansion.split_at_deferred(word):
+            if found := self._secrets.found_in(text):
                 left, _, right = text.partition(found[0])
-                middle = expansion.hole(f"${self._secrets.name_of(found[0])}")
+                middle = expansion.defer(f"${self._secrets.name_of(found[0])}")
                 text = self.conceal(left, "") + middle + self.conceal(right, "")
             parts += [text, after]
         return "".join(parts)
 
     def shown(self, word: str, previous: str) -> str:
-        """For a command that is printed and never run. A word of it may be a whole script."""
+        """Hide the secrets in a word that is printed and never run. It may be a whole script."""
         text = expansion.readable(self.conceal(word, previous))
         try:
             script = self._without_secret_defaults(shell.without_comments(text))
             return self._without_secrets(script) if " " in text else text
-        except shell.Unreadable:
+        except shell.ShellSyntaxError:
             return HIDDEN
 
     def _without_secrets(self, script: str) -> str:
@@ -147,7 +151,7 @@ class CommandFiller:
         def nested(text: str) -> str:
             """It is read again at each level that it is nested in."""
             nonlocal length
-            if (length := length + len(text)) > 2 * shell.LONGEST:
+            if (length := length + len(text)) > 2 * shell.MAX_LENGTH:
                 raise RecursionError
             return _rewritten(shell.without_comments(text), concealed)
 
@@ -156,7 +160,7 @@ class CommandFiller:
             at = 2 if text.startswith("$") else 1
             try:
                 inner = nested(text[at:-1])
-            except shell.Unreadable:  # it was in single quotes, and so no code
+            except shell.ShellSyntaxError:  # it was in single quotes, and so no code
                 return text
             return f"{text[:at]}{inner}{text[-1]}"
 
@@ -164,28 +168,32 @@ class CommandFiller:
             if (array := shell.ASSIGNMENT.fullmatch(word.text)) and array["value"].startswith("("):
                 inner = nested(array["value"][1:-1])
                 return f"{word.text.partition('(')[0]}({inner})"
-            text = _SUBSTITUTION.sub(inside, word.text, timeout=shell.PATIENCE_SECONDS)
+            text = _SUBSTITUTION.sub(inside, word.text, timeout=shell.TIMEOUT_SECONDS)
             if (assignment := shell.ASSIGNMENT.fullmatch(text)) and assigns:
                 name, value = assignment["name"], expansion.value_of(assignment["value"], known)
-                alone = named_like_one(name) or not re.search(r"\s|^-", value)
-                if alone and not expansion.holes(value) and self._secrets.is_one(name, value):
+                alone = has_secret_name(name) or not re.search(r"\s|^-", value)
+                if (
+                    alone
+                    and not expansion.deferred_in(value)
+                    and self._secrets.is_secret(name, value)
+                ):
                     self._secrets.for_workers[name] = known[name] = value
                     return f'{name}="${{{name}-}}"'
                 return f"{word.text.partition('=')[0]}={self._in_word(assignment['value'], '')}"
             return self._in_word(text, previous)
 
-        self._secrets.first_told(script)
-        return self._without_told(_rewritten(script, concealed))
+        find_script_secret(script, self._secrets)
+        return self._without_script_secrets(_rewritten(script, concealed))
 
-    def _without_told(self, script: str) -> str:
+    def _without_script_secrets(self, script: str) -> str:
         turns = count(1)
-        while place := self._secrets.first_told(script):  # too short to be known elsewhere
-            if next(turns) > _MOST_SECRETS:
-                raise BadInput(f"has over {_MOST_SECRETS} secrets. Put them in a Kubernetes Secret")
-            start, end = place
+        while span := find_script_secret(script, self._secrets):  # too short to find by value
+            if next(turns) > _MAX_SECRETS:
+                raise BadInput(f"has over {_MAX_SECRETS} secrets. Put them in a Kubernetes Secret")
+            start, end = span
             name = self._secrets.name_of(script[start:end])
             script = f"{script[:start]}${{{name}}}{script[end:]}"
-        for value in self._secrets.within(script):  # in a here-document
+        for value in self._secrets.found_in(script):  # in a here-document
             script = script.replace(value, f"${{{self._secrets.name_of(value)}}}")
         return script
 
@@ -207,7 +215,7 @@ def _first_assigned(script: str) -> dict[str, int]:
 
 
 def _rewritten(script: str, change: Callable[[shell.Word, str, bool], str]) -> str:
-    """`change` gets each word, the one before it, and whether it is an assignment."""
+    """Rewrite each word with `change(word, previous word, whether it is an assignment)`."""
     parts, at = [], 0
     for statement in shell.statements(script):
         previous, assignments = "", set(statement.assignments())
@@ -218,7 +226,7 @@ def _rewritten(script: str, change: Callable[[shell.Word, str, bool], str]) -> s
 
 
 def _out_of_single_quotes(word: shell.Word, names: set[str]) -> str:
-    """envsubst and Kubernetes fill a placeholder there, and a shell would not."""
+    """Unquote placeholders, as envsubst and Kubernetes fill them in single quotes too."""
 
     def reopened(reference: re.Match[str]) -> str:
         return f"'\"{reference[0]}\"'" if name_in(reference) in names else reference[0]

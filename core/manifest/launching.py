@@ -1,4 +1,4 @@
-"""The container's command as a job's `command`, `setup` and `python`."""
+"""Translates a container's command into a job's `command`, `setup`, `python` and `env`."""
 
 import re
 import shlex
@@ -8,11 +8,16 @@ from typing import Any, NamedTuple
 from regrow.core import torchrun
 from regrow.core.errors import BadInput
 from regrow.core.manifest import block, expansion, prelude, shell
-from regrow.core.manifest.block import Block
+from regrow.core.manifest.block import CommandBlock
 from regrow.core.manifest.filling import CommandFiller
-from regrow.core.manifest.findings import Findings
-from regrow.core.manifest.placeholders import OPERATORS, Filler, names_in, not_set
-from regrow.core.manifest.variables import Variables
+from regrow.core.manifest.findings import TranslationFindings
+from regrow.core.manifest.placeholders import (
+    OPERATOR_VARIABLES,
+    PlaceholderFiller,
+    names_in,
+    not_set,
+)
+from regrow.core.manifest.variables import ContainerEnv
 
 _ARRAYS = "MANIFEST_ARRAYS"
 _ENTRYPOINT = "<the image's entrypoint>"
@@ -33,17 +38,23 @@ _WHY_NOT = {
 }
 
 
-class Launch(NamedTuple):
-    block: Block | None  # None if `script` is the whole command, which cannot run as a worker
+class ContainerLaunch(NamedTuple):
+    """A container's command, split into the launcher's flags and the training script."""
+
+    block: (
+        CommandBlock | None
+    )  # None if `script` is the whole command, which cannot run as a worker
     flags: dict[str, str]
     script: list[str]
     carried: dict[str, str]
 
 
-def read(written: list[str], filler: Filler, variables: Variables) -> Launch | None:
-    """`written` is the container's command, followed by its args."""
+def read(
+    written: list[str], filler: PlaceholderFiller, variables: ContainerEnv
+) -> ContainerLaunch | None:
+    """Parse a container's command and args. Return None after recording an error."""
     filling, findings = CommandFiller(filler, variables), filler.findings
-    at = _place_of_block(written)
+    at = _script_index(written)
     try:
         shell.check_length(sum(map(len, written)))
         words = [
@@ -57,8 +68,8 @@ def read(written: list[str], filler: Filler, variables: Variables) -> Launch | N
             flags, script = _parsed(found, variables, findings)
     except block.NoSingleStart as error:
         findings.obstacles.append(f"command: {expansion.readable(str(error))}.")
-        return Launch(None, {}, _as_written(words, at, filling), filling.carried)
-    except (shell.Unreadable, BadInput) as error:
+        return ContainerLaunch(None, {}, _as_written(words, at, filling), filling.carried)
+    except (shell.ShellSyntaxError, BadInput) as error:
         findings.errors.append(f"command: {expansion.readable(str(error)).rstrip('.')}.")
         return None
     if not script:
@@ -73,10 +84,10 @@ def read(written: list[str], filler: Filler, variables: Variables) -> Launch | N
     used = names_in(expansion.readable(" ".join([found.prelude, *script])))
     if missing := [name for name in filling.missing if name in used]:
         findings.notes.append(f"command: {not_set(missing)} here, and left as written.")
-    return Launch(found, flags, script, filling.carried)
+    return ContainerLaunch(found, flags, script, filling.carried)
 
 
-def _list_unused(found: Block, flags: dict[str, str], findings: Findings) -> None:
+def _list_unused(found: CommandBlock, flags: dict[str, str], findings: TranslationFindings) -> None:
     for flag in flags:
         if flag not in _READ_ELSEWHERE:
             why = next(why for start, why in _WHY_NOT.items() if re.match(start, flag))
@@ -85,21 +96,23 @@ def _list_unused(found: Block, flags: dict[str, str], findings: Findings) -> Non
         findings.no_effect(f"command, `{dropped:.60}`", "it is for a process that is not started")
     if found.redirected:
         findings.no_effect("command, its pipe or redirection", "output goes to `regrow logs`")
-    if found.sequel:
+    if found.has_later_lines:
         findings.no_effect("command, the lines after the launcher", "they are not run")
     if not found.start.launcher:
         findings.notes.append("command: has no launcher, so each worker runs its Python script.")
 
 
-def _place_of_block(written: list[str]) -> int | None:
+def _script_index(written: list[str]) -> int | None:
     shells = [at for at, word in enumerate(written) if PurePosixPath(word).name in _SHELLS]
     if not shells or (shells[0] and not block.only_wraps(written[: shells[0]])):
         return None
-    places = range(shells[0] + 2, len(written))
-    return next((at for at in places if re.fullmatch(r"-[a-z]*c[a-z]*", written[at - 1])), None)
+    indexes = range(shells[0] + 2, len(written))
+    return next((at for at in indexes if re.fullmatch(r"-[a-z]*c[a-z]*", written[at - 1])), None)
 
 
-def _find(words: list[str], at: int | None, filling: CommandFiller, variables: Variables) -> Block:
+def _find(
+    words: list[str], at: int | None, filling: CommandFiller, variables: ContainerEnv
+) -> CommandBlock:
     if not words:
         raise block.NoSingleStart(
             "is missing, and Regrow cannot see the image's entrypoint. Add it, as in "
@@ -113,7 +126,7 @@ def _find(words: list[str], at: int | None, filling: CommandFiller, variables: V
             strict = any(re.fullmatch(r"-[a-z]*e[a-z]*", word) for word in words[1:at])
             return found._replace(tolerant=found.tolerant and not strict)
     elif start := block.start_in(words):
-        return Block(
+        return CommandBlock(
             start._replace(assignments=[filling.conceal(w, "") for w in start.assignments])
         )
     else:
@@ -134,8 +147,10 @@ def _as_written(words: list[str], at: int | None, filling: CommandFiller) -> lis
     return shown or [_ENTRYPOINT]
 
 
-def _parsed(found: Block, variables: Variables, findings: Findings) -> torchrun.CommandLine:
-    """A word that only a pod knows may be the script, or more of the launcher's flags."""
+def _parsed(
+    found: CommandBlock, variables: ContainerEnv, findings: TranslationFindings
+) -> torchrun.CommandLine:
+    """Parse the launcher's flags. A wholly deferred word may be the script, or more flags."""
     flags, script = torchrun.parse(found.start.words, variables.plain)
     while script and _is_unknown(script[0]):
         source, rest = expansion.readable(script[0]), script[1:]
@@ -163,11 +178,11 @@ def _parsed(found: Block, variables: Variables, findings: Findings) -> torchrun.
 
 
 def _is_unknown(word: str) -> bool:
-    return "".join(expansion.holes(word)) == expansion.readable(word) != ""
+    return "".join(expansion.deferred_in(word)) == expansion.readable(word) != ""
 
 
 def _values_of(source: str, lines: str) -> list[str]:
-    """All that these lines may assign to the variables in it."""
+    """Return every value that `lines` may assign to the variables in `source`."""
     names = prelude.words_in(source)
     pairs = [
         word.text.partition("=") for one in shell.statements(lines) for word in one.assignments()
@@ -187,9 +202,14 @@ def _split(text: str) -> list[str]:
 
 
 def fields(
-    launch: Launch, variables: Variables, filler: Filler, sizes: dict[str, int], *, elastic: bool
+    launch: ContainerLaunch,
+    variables: ContainerEnv,
+    filler: PlaceholderFiller,
+    sizes: dict[str, int],
+    *,
+    elastic: bool,
 ) -> dict[str, Any]:
-    """`sizes` has NNODES and NPROC_PER_NODE, as far as they are known."""
+    """Return the job fields for a command. `sizes` has NNODES and NPROC_PER_NODE, where known."""
     env = variables.plain | launch.carried
     if not (found := launch.block):
         return {"command": launch.script, "env": env}
@@ -216,16 +236,16 @@ def fields(
 
 def _with(word: str, values: dict[str, str]) -> str:
     parts = []
-    for text, after in expansion.between_holes(word):
+    for text, after in expansion.split_at_deferred(word):
         value = expansion.value_of(expansion.readable(after), values)
         parts += [text, value if value in values.values() else after]
     return "".join(parts)
 
 
 def _python(program: str) -> str:
-    """A launcher in a virtual environment runs that environment's Python."""
+    """Return the Python that a launcher runs: that of its virtual environment, if it has one."""
     path = PurePosixPath(program)
-    if expansion.holes(program):
+    if expansion.deferred_in(program):
         return "python3"
     if path.name.startswith("python"):
         return program if program != "python" else "python3"
@@ -233,20 +253,36 @@ def _python(program: str) -> str:
 
 
 def _command(
-    found: Block, flags: dict[str, str], script: list[str], own: set[str], filler: Filler
+    found: CommandBlock,
+    flags: dict[str, str],
+    script: list[str],
+    own: set[str],
+    filler: PlaceholderFiller,
 ) -> list[str]:
     words = ["-m", *script] if "module" in flags else script
     program, python = "no_python" in flags, _python(found.start.program)
-    late = list(dict.fromkeys(source for word in words for source in expansion.holes(word)))
-    if not late and not found.activates and not found.start.manager:
+    deferred = list(
+        dict.fromkeys(source for word in words for source in expansion.deferred_in(word))
+    )
+    if not deferred and not found.activates and not found.start.manager:
         warm = program or words[0] == "-m" or words[0].endswith(".py")
         return words if warm else ["python3", *words]
-    reason = f"only a pod knows {', '.join(late):.200}" if late else "it activates another Python"
+    reason = (
+        f"only a pod knows {', '.join(deferred):.200}"
+        if deferred
+        else "it activates another Python"
+    )
     filler.findings.notes.append(
         f"command: {reason}, so a shell starts each worker, which is slower than a warm fork."
     )
     line = " ".join(map(expansion.for_shell, words if program else [python, "-u", *words]))
     aliases = [
-        name for name in OPERATORS if name not in own and re.search(rf"\b{name}\b", " ".join(late))
+        name
+        for name in OPERATOR_VARIABLES
+        if name not in own and re.search(rf"\b{name}\b", " ".join(deferred))
     ]
-    return ["bash", "-c", "".join(f"{one}=${OPERATORS[one]}; " for one in aliases) + f"exec {line}"]
+    return [
+        "bash",
+        "-c",
+        "".join(f"{one}=${OPERATOR_VARIABLES[one]}; " for one in aliases) + f"exec {line}",
+    ]

@@ -1,11 +1,11 @@
-"""`$NAME` and `${NAME}`, which are filled as envsubst would, and those that are not for us."""
+"""Fills `$NAME` and `${NAME}` placeholders from the environment, as envsubst would."""
 
 import re
 from collections.abc import Callable, Mapping
 
 from regrow.core.kubernetes_spec import as_kubectl_reads
-from regrow.core.manifest.findings import Findings, Part
-from regrow.core.manifest.secrets import HIDDEN, Secrets
+from regrow.core.manifest.findings import FieldReader, TranslationFindings
+from regrow.core.manifest.secrets import HIDDEN, SecretRegistry
 from regrow.core.units import whole_number
 
 REFERENCE = re.compile(
@@ -13,7 +13,7 @@ REFERENCE = re.compile(
     re.ASCII,
 )
 # HyperPod's operator sets these in each pod. Beside each is its name in Regrow's workers.
-OPERATORS = {
+OPERATOR_VARIABLES = {
     "NNODES": "GROUP_WORLD_SIZE",
     "NPROC_PER_NODE": "LOCAL_WORLD_SIZE",
     "NODE_RANK": "GROUP_RANK",
@@ -23,10 +23,10 @@ OPERATORS = {
     "PET_MASTER_ADDR": "MASTER_ADDR",
     "PET_MASTER_PORT": "MASTER_PORT",
 }
-OF_A_WORKER = re.compile(
+WORKER_VARIABLE = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+"
 )
-_OF_A_POD = re.compile(
+_POD_VARIABLE = re.compile(
     r"HOME|HOSTNAME|PATH|PYTHONPATH|(LD_)?LIBRARY_PATH|LD_PRELOAD|CPATH|PWD|OLDPWD|TMPDIR|SHELL|_"
     r"|VIRTUAL_ENV|CONDA_PREFIX|CUDA_HOME|(CUDA|NVIDIA)_VISIBLE_DEVICES|KUBERNETES_(SERVICE|PORT).*"
     r"|RANDOM|SECONDS|LINENO|IFS|E?UID|PPID|BASH\w*|PIPESTATUS|OPTARG|OPTIND|REPLY|SHLVL"
@@ -34,35 +34,45 @@ _OF_A_POD = re.compile(
 
 
 def name_in(reference: re.Match[str]) -> str:
+    """Return the variable that a match of `REFERENCE` names, or "" for `$$`."""
     return reference["bare"] or reference["braced"] or ""
 
 
 def names_in(text: str) -> list[str]:
+    """Return the variables that a text's placeholders name."""
     return list(dict.fromkeys(filter(None, map(name_in, REFERENCE.finditer(text)))))
 
 
 def is_for_run_time(name: str) -> bool:
-    """What this machine has under such a name says nothing about a pod."""
-    return bool(name in OPERATORS or OF_A_WORKER.fullmatch(name) or _OF_A_POD.fullmatch(name))
+    """Return whether only a pod can know a variable, whatever this machine has under its name."""
+    return bool(
+        name in OPERATOR_VARIABLES
+        or WORKER_VARIABLE.fullmatch(name)
+        or _POD_VARIABLE.fullmatch(name)
+    )
 
 
 def not_set(names: list[str]) -> str:
+    """Return a phrase such as "A and B are not set"."""
     *first, last = names
     return f"{', '.join(first)} and {last} are not set" if first else f"{last} is not set"
 
 
-class Filler:
-    def __init__(self, environment: Mapping[str, str], findings: Findings) -> None:
-        self.environment, self.findings, self.secrets = environment, findings, Secrets()
+class PlaceholderFiller:
+    """Fills a manifest's values from the environment, and reports unset variables and secrets."""
+
+    def __init__(self, environment: Mapping[str, str], findings: TranslationFindings) -> None:
+        self.environment, self.findings, self.secrets = environment, findings, SecretRegistry()
 
     def value(self, reference: re.Match[str]) -> str | None:
+        """Return a placeholder's value or default, or None."""
         value, default = self.environment.get(name_in(reference)), reference["default"]
         return value if value or default is None else default
 
     def fill(
         self, text: str, keep: Callable[[str], bool] = lambda _: False
     ) -> tuple[str, list[str]]:
-        """Also returns the names that are not set, whose placeholders stay as they are."""
+        """Return the filled text and the unset names, whose placeholders stay as they are."""
         missing = []
 
         def filled(reference: re.Match[str]) -> str:
@@ -76,13 +86,14 @@ class Filler:
         return REFERENCE.sub(filled, text), list(dict.fromkeys(missing))
 
     def text(self, text: str, where: str, *, public: bool = False) -> str:
-        """For a value that can be shown with a placeholder in it, but not used."""
+        """Fill a value. With a placeholder left in it, the job can be shown but not run."""
         filled, missing = self.fill(text)
         if missing:
             self.findings.obstacles.append(f"{where}: {not_set(missing)}. Export a value.")
-        return filled if public or not self.holds_a_secret(text, filled) else self.withheld(where)
+        return filled if public or not self.holds_a_secret(text, filled) else self.withhold(where)
 
-    def withheld(self, where: str) -> str:
+    def withhold(self, where: str) -> str:
+        """Report a secret that would go into a pod's spec, and return its mask."""
         self.findings.obstacles.append(
             f"{where}: holds a secret, which must not go into a pod's spec. Put it in a "
             "Kubernetes Secret, and name that with `secretKeyRef`."
@@ -90,7 +101,7 @@ class Filler:
         return HIDDEN
 
     def needed(self, text: str | None, where: str) -> str | None:
-        """For a value without which there is no job."""
+        """Fill a value that the job cannot do without. An unset variable is an error."""
         if text is None:
             return None
         filled, missing = self.fill(text)
@@ -104,10 +115,12 @@ class Filler:
             return None
         return HIDDEN if self.holds_a_secret(text, filled) else filled.strip()
 
-    def number(self, part: Part, key: str, least: int = 0) -> int | None:
+    def number(self, part: FieldReader, key: str, least: int = 0) -> int | None:
+        """Take a field, and fill it as a whole number."""
         return self.whole(part.text(key), part.where(key), least)
 
     def whole(self, text: str | None, where: str, least: int = 0) -> int | None:
+        """Fill a text as a whole number, or record an error and return None."""
         if (filled := self.needed(text, where)) is None:
             return None
         number, octal = whole_number(filled), as_kubectl_reads(filled)
@@ -122,6 +135,7 @@ class Filler:
         return None
 
     def holds_a_secret(self, text: str, filled: str) -> bool:
+        """Return whether `text`, once filled, has a secret in it."""
         used = [(name_in(one), self.value(one) or "") for one in REFERENCE.finditer(text)]
-        found = [self.secrets.is_one(name, value) for name, value in used if value in filled]
-        return any(found) or bool(self.secrets.within(filled))
+        found = [self.secrets.is_secret(name, value) for name, value in used if value in filled]
+        return any(found) or bool(self.secrets.found_in(filled))

@@ -1,33 +1,37 @@
-"""The pod template, with its placeholders filled and its values typed."""
+"""Reads a manifest's pod template, fills its placeholders and types its values."""
 
 import re
 from typing import Any, NamedTuple
 
 from regrow.core.kubernetes_spec import as_kubectl_reads
-from regrow.core.loading import Bare
-from regrow.core.manifest.findings import Part
-from regrow.core.manifest.placeholders import Filler, is_for_run_time
-from regrow.core.manifest.secrets import named_like_one
-from regrow.core.manifest.variables import Variables
+from regrow.core.loading import PlainScalar
+from regrow.core.manifest.findings import FieldReader
+from regrow.core.manifest.placeholders import PlaceholderFiller, is_for_run_time
+from regrow.core.manifest.script_secrets import find_script_secret
+from regrow.core.manifest.secrets import has_secret_name
+from regrow.core.manifest.variables import ContainerEnv
 
 _ALWAYS_TEXT = (
     *("name", "key", "value", "values", "image", "path", "subPath", "claimName", "secretName"),
     *("labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes", "namespace"),
 )
-_OF_THE_AGENT = ("ports", "livenessProbe", "readinessProbe", "startupProbe")
+_HYPERPOD_AGENT_KEYS = ("ports", "livenessProbe", "readinessProbe", "startupProbe")
 _NAMES_A_SECRET = re.compile(r"secret(Key)?Ref\.|secretName$|imagePullSecrets|\.secret\.")
 _COMMANDS = ("command", "args")
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 class Pod(NamedTuple):
+    """A pod template, with its training container's command and variables taken out."""
+
     template: dict[str, Any]
     container: str | None
     command: list[str]
-    variables: Variables
+    variables: ContainerEnv
 
 
-def read(template: Part, filler: Filler) -> Pod | None:
+def read(template: FieldReader, filler: PlaceholderFiller) -> Pod | None:
+    """Read a pod template. Return None after recording an error."""
     spec = template.part("spec")
     containers = spec.items("containers")
     if not containers or not all(isinstance(one, dict) for one in containers):
@@ -36,8 +40,8 @@ def read(template: Part, filler: Filler) -> Pod | None:
         )
         return None
     index = _training_container(containers)
-    container = Part(containers[index], f"containers[{index}]", filler.findings)
-    variables = Variables(container, filler)
+    container = FieldReader(containers[index], f"containers[{index}]", filler.findings)
+    variables = ContainerEnv(container, filler)
     command = [*container.items("command"), *container.items("args")]
     if not all(isinstance(word, str) for word in command):
         filler.findings.errors.append(
@@ -46,7 +50,7 @@ def read(template: Part, filler: Filler) -> Pod | None:
         )
         return None
     filler.findings.unused += container.unread_inside()
-    for key in _OF_THE_AGENT:
+    for key in _HYPERPOD_AGENT_KEYS:
         container.ignore(key, "it is for HyperPod's agent, which does not run")
     spec.ignore("restartPolicy", "Regrow replaces a pod that ends")
     own = container.rest()
@@ -61,16 +65,16 @@ def read(template: Part, filler: Filler) -> Pod | None:
     metadata = template.part("metadata")
     for key in ("name", "namespace", "creationTimestamp"):
         metadata.ignore(key, "pods take theirs from the job")
-    marks = {
+    label_fields = {
         key: one for key in ("labels", "annotations") if (one := labels(metadata, key, filler))
     }
-    whole = {"metadata": marks} if marks else {}
-    whole["spec"] = filled(spec.rest(), spec.path, filler) | {"containers": others}
+    result = {"metadata": label_fields} if label_fields else {}
+    result["spec"] = filled(spec.rest(), spec.path, filler) | {"containers": others}
     filler.findings.unused += template.unread()
-    return Pod(whole, own.get("name"), list(map(str, command)), variables)
+    return Pod(result, own.get("name"), list(map(str, command)), variables)
 
 
-def _source(entry: dict[str, Any], filler: Filler) -> dict[str, Any]:
+def _source(entry: dict[str, Any], filler: PlaceholderFiller) -> dict[str, Any]:
     if "valueFrom" not in entry:
         return {}
     return {"valueFrom": filled(entry["valueFrom"], f"env.{entry['name']}.valueFrom", filler)}
@@ -85,14 +89,16 @@ def _training_container(containers: list[dict[str, Any]]) -> int:
     return 0
 
 
-def labels(metadata: Part, key: str, filler: Filler) -> dict[str, Any]:
+def labels(metadata: FieldReader, key: str, filler: PlaceholderFiller) -> dict[str, Any]:
+    """Return the filled labels or annotations of a `metadata` section."""
     part = metadata.part(key)
     part.ignore(_LAST_APPLIED, "it is kubectl's own record")
     pairs = {name: value or "" for name, value in part.rest().items()}
     return dict(filled(pairs, part.path, filler, as_text=True))
 
 
-def filled(value: Any, where: str, filler: Filler, *, as_text: bool = False) -> Any:
+def filled(value: Any, where: str, filler: PlaceholderFiller, *, as_text: bool = False) -> Any:
+    """Fill every placeholder in a nested value, and type its scalars as kubectl would."""
     if isinstance(value, list):
         return [
             filled(item, f"{where}[{index}]", filler, as_text=as_text)
@@ -103,18 +109,22 @@ def filled(value: Any, where: str, filler: Filler, *, as_text: bool = False) -> 
     if value is None:
         return "" if as_text else None
     text = filler.text(value, where, public=bool(_NAMES_A_SECRET.search(where)))
-    return as_kubectl_reads(text) if isinstance(value, Bare) and not as_text else str(text)
+    return as_kubectl_reads(text) if isinstance(value, PlainScalar) and not as_text else str(text)
 
 
 def _filled_mapping(
-    mapping: dict[str, Any], where: str, filler: Filler, *, as_text: bool
+    mapping: dict[str, Any], where: str, filler: PlaceholderFiller, *, as_text: bool
 ) -> dict[str, Any]:
     result = {}
     for key, value in mapping.items():
         inner = f"{where}.{key}"
         name = str(mapping.get("name")) if key == "value" else key if as_text else ""
-        if name and isinstance(value, str) and filler.secrets.is_one(name, filler.fill(value)[0]):
-            value = filler.withheld(inner)
+        if (
+            name
+            and isinstance(value, str)
+            and filler.secrets.is_secret(name, filler.fill(value)[0])
+        ):
+            value = filler.withhold(inner)
         if key in _COMMANDS and isinstance(value, list):
             result[key] = _other_command(value, mapping.get("env"), inner, filler)
         elif value is not None or as_text:
@@ -123,8 +133,10 @@ def _filled_mapping(
     return result
 
 
-def _other_command(words: list[Any], env: object, where: str, filler: Filler) -> list[str]:
-    """That of a sidecar, an init container or a probe, which Kubernetes runs as it stands."""
+def _other_command(
+    words: list[Any], env: object, where: str, filler: PlaceholderFiller
+) -> list[str]:
+    """Fill the command of a sidecar, init container or probe, which Kubernetes runs as is."""
     line = " ".join(map(str, words))
     own = (
         {str(one.get("name")) for one in env if isinstance(one, dict)}
@@ -138,8 +150,8 @@ def _other_command(words: list[Any], env: object, where: str, filler: Filler) ->
         for word in words
     ]
     pairs = re.findall(r"(?=(--[\w-]+ |\b\w+=)['\"]?([^\s'\"$-][^\s'\"]*))", " ".join(texts))
-    found = [filler.secrets.is_one(key, value) for key, value in pairs if named_like_one(key)]
-    told = filler.secrets.first_told(" ".join(texts))
-    if any(found) or told or filler.holds_a_secret(line, " ".join(texts)):
-        return [filler.withheld(where)]
+    found = [filler.secrets.is_secret(key, value) for key, value in pairs if has_secret_name(key)]
+    span = find_script_secret(" ".join(texts), filler.secrets)
+    if any(found) or span or filler.holds_a_secret(line, " ".join(texts)):
+        return [filler.withhold(where)]
     return texts

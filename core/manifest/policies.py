@@ -1,21 +1,21 @@
-"""`elasticPolicy` and `runPolicy`, as a job's `elastic`, `recovery` and log rules."""
+"""Translates `elasticPolicy` and `runPolicy` into a job's `elastic`, `recovery` and log rules."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from regrow.core.kubernetes_spec import as_kubectl_reads
-from regrow.core.manifest.findings import Part
-from regrow.core.manifest.placeholders import Filler
+from regrow.core.manifest.findings import FieldReader
+from regrow.core.manifest.placeholders import PlaceholderFiller
 
 _WAITS = {
     "scalingTimeoutInSeconds": "scale_up_after",
     "faultyScaleDownTimeoutInSeconds": "shrink_after",
 }
-_PODS_GO = "a job's pods are deleted when it ends, and `regrow logs` keeps their output"
+_PODS_ARE_DELETED = "a job's pods are deleted when it ends, and `regrow logs` keeps their output"
 _NO_FULL_RESTART = "Regrow restarts workers or replaces a node, and never the whole job"
 _IGNORED = {
-    "cleanPodPolicy": _PODS_GO,
-    "ttlSecondsAfterFinished": _PODS_GO,
+    "cleanPodPolicy": _PODS_ARE_DELETED,
+    "ttlSecondsAfterFinished": _PODS_ARE_DELETED,
     "activeDeadlineSeconds": "the job has no time limit. `regrow stop` saves and ends it",
     "faultDeadlineSeconds": "the job waits for as long as a recovery takes",
 }
@@ -28,21 +28,24 @@ _IGNORED_FOR_RESTARTS = {
 
 
 def given(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields that are not empty."""
     return {key: value for key, value in fields.items() if value not in (None, {}, [])}
 
 
-def elastic(policy: Part, restarts: Part, most: int | None, filler: Filler) -> dict[str, Any]:
-    """`most` is the `maxReplicas` of the replica specs."""
+def elastic(
+    policy: FieldReader, restarts: FieldReader, max_replicas: int | None, filler: PlaceholderFiller
+) -> dict[str, Any]:
+    """Return the job's `elastic` fields. `max_replicas` comes from the replica specs."""
     findings = filler.findings
     if not policy.given:
         restarts.ignore("scaleUpSnoozeTimeInSeconds", "the job has no elasticPolicy")
-        if most:
+        if max_replicas:
             findings.no_effect("spec.replicaSpecs[].maxReplicas", "the job has no elasticPolicy")
         return {}
     low, high = filler.number(policy, "minReplicas", 1), filler.number(policy, "maxReplicas", 1)
-    if high and most and most != high:
+    if high and max_replicas and max_replicas != high:
         findings.no_effect("spec.replicaSpecs[].maxReplicas", f"elasticPolicy's {high} holds")
-    high = high or most
+    high = high or max_replicas
     step, sizes = filler.number(policy, "replicaIncrementStep"), _sizes(policy, low, high, filler)
     if step and sizes:
         findings.no_effect(policy.where("replicaIncrementStep"), "replicaDiscreteValues holds")
@@ -57,7 +60,9 @@ def elastic(policy: Part, restarts: Part, most: int | None, filler: Filler) -> d
     } | {ours: filler.number(policy, theirs) for theirs, ours in _WAITS.items()}
 
 
-def _sizes(policy: Part, low: int | None, high: int | None, filler: Filler) -> list[int]:
+def _sizes(
+    policy: FieldReader, low: int | None, high: int | None, filler: PlaceholderFiller
+) -> list[int]:
     where, listed = policy.where("replicaDiscreteValues"), policy.take("replicaDiscreteValues")
     if isinstance(listed, str):  # a placeholder for the whole list
         listed = (filler.needed(listed, where) or "").strip("[]").replace(",", " ").split()
@@ -70,7 +75,8 @@ def _sizes(policy: Part, low: int | None, high: int | None, filler: Filler) -> l
     return within or sizes
 
 
-def first_size(replicas: int, policy: dict[str, Any], filler: Filler) -> int:
+def first_size(replicas: int, policy: dict[str, Any], filler: PlaceholderFiller) -> int:
+    """Return the allowed size at which a job with this many replicas starts."""
     low = policy["min_nodes"] or 1
     allowed: Sequence[int] = policy["sizes"] or range(
         low, min(policy["max_nodes"] or replicas, max(replicas, low)) + 1, policy["step"] or 1
@@ -84,7 +90,10 @@ def first_size(replicas: int, policy: dict[str, Any], filler: Filler) -> int:
     return size
 
 
-def recovery(policy: Part, restarts: Part, filler: Filler) -> dict[str, Any]:
+def recovery(
+    policy: FieldReader, restarts: FieldReader, filler: PlaceholderFiller
+) -> dict[str, Any]:
+    """Return the job's `recovery` fields."""
     for key, why in _IGNORED.items():
         policy.ignore(key, why)
     for key, why in _IGNORED_FOR_RESTARTS.items():
@@ -99,14 +108,15 @@ def recovery(policy: Part, restarts: Part, filler: Filler) -> dict[str, Any]:
     }
 
 
-def _is_on(part: Part, key: str, filler: Filler) -> bool:
+def _is_on(part: FieldReader, key: str, filler: PlaceholderFiller) -> bool:
     value = as_kubectl_reads(filler.text(part.text(key) or "false", part.where(key)))
     if not isinstance(value, bool):
         filler.findings.errors.append(f"{part.where(key)}: {value!r:.60} must be true or false.")
     return value is True
 
 
-def log_rules(policy: Part, filler: Filler) -> list[dict[str, Any]]:
+def log_rules(policy: FieldReader, filler: PlaceholderFiller) -> list[dict[str, Any]]:
+    """Return the job's log rules, from `logMonitoringConfiguration`."""
     rules: list[dict[str, Any]] = []
     for number, part in enumerate(policy.parts("logMonitoringConfiguration"), 1):
         rule = given(_rule(part, filler))
@@ -121,7 +131,7 @@ def log_rules(policy: Part, filler: Filler) -> list[dict[str, Any]]:
     return rules
 
 
-def _rule(part: Part, filler: Filler) -> dict[str, Any]:
+def _rule(part: FieldReader, filler: PlaceholderFiller) -> dict[str, Any]:
     def text(key: str) -> str | None:
         filled, _ = filler.fill(written := part.text(key) or "")  # a pattern may have its own `$`
         hidden = filler.holds_a_secret(written, filled)

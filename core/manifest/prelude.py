@@ -1,31 +1,39 @@
-"""What comes before the launcher, as a job's `setup`."""
+"""Turns the prelude, a container script's lines before its launcher, into a job's `setup`."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from regrow.core.manifest import expansion, shell
-from regrow.core.manifest.block import Block
-from regrow.core.manifest.placeholders import OF_A_WORKER, OPERATORS, Filler, names_in
+from regrow.core.manifest.block import CommandBlock
+from regrow.core.manifest.placeholders import (
+    OPERATOR_VARIABLES,
+    WORKER_VARIABLE,
+    PlaceholderFiller,
+    names_in,
+)
 
 _RUNS_OR_VARIES = re.compile(r"\$\((?!\()|`|\bS?RANDOM\b|\bEPOCH|^\$\$$")
 _NO_UNSET = re.compile(r"\bset\b[^\n;&|]*(\s-[a-zA-Z]*u|\bnounset\b)")
 
 
 def words_in(text: str) -> list[str]:
-    """Any may be a variable, as in `$((RANK + 1))`."""
+    """Return every word of a text. Any may be a variable, as in `$((RANK + 1))`."""
     return list(dict.fromkeys(re.findall(r"\w+", text)))
 
 
-def _only_for_workers(name: str, filler: Filler) -> bool:
+def _only_for_workers(name: str, filler: PlaceholderFiller) -> bool:
     secret = name in filler.secrets.for_workers
-    return secret or name in OPERATORS or bool(OF_A_WORKER.fullmatch(name))
+    return secret or name in OPERATOR_VARIABLES or bool(WORKER_VARIABLE.fullmatch(name))
 
 
 def run_once(
-    script: list[str], fixed: Container[str], filler: Filler
+    script: list[str], fixed: Container[str], filler: PlaceholderFiller
 ) -> tuple[list[str], list[str]]:
-    """Moves each `$(date)` to `setup`, so that a restart keeps it. Also returns the lines there."""
+    """Move substitutions such as `$(date)` to `setup`, so that a restart keeps their values.
+
+    Return the changed script, and the lines for `setup`.
+    """
     lines: list[str] = []
 
     def moved(source: str) -> str:
@@ -47,13 +55,14 @@ def run_once(
     return [expansion.with_sources(word, moved) for word in script], lines
 
 
-def setup(found: Block, flags: Mapping[str, str], first: list[str], moved: list[str]) -> str:
+def setup(found: CommandBlock, flags: Mapping[str, str], first: list[str], moved: list[str]) -> str:
+    """Build the `setup` script from `first`, the prelude, `moved` and the launcher's own set-up."""
     last = list(moved)
     for assignment in found.start.assignments:
         name, _, value = assignment.partition("=")
         last.append(f"export {name}={expansion.for_shell(value)}")
     if found.start.manager:
-        last.append(_entered(found.start.manager))
+        last.append(_activation(found.start.manager))
     if script := flags.get("pre_train_script"):
         runner = {".py": "python3 ", ".sh": "bash "}.get(PurePosixPath(script).suffix, "")
         arguments = flags.get("pre_train_args", "")
@@ -68,15 +77,15 @@ def setup(found: Block, flags: Mapping[str, str], first: list[str], moved: list[
     return "\n".join([*first, *lenient, text]).strip()
 
 
-def _entered(manager: Sequence[str]) -> str:
-    """Only its variables are taken: round a worker, `conda run` would hold back the output."""
+def _activation(manager: Sequence[str]) -> str:
+    """Return lines that take a manager's variables. Around a worker, `conda run` buffers output."""
     line, file = " ".join(map(expansion.for_shell, manager)), '"$MANIFEST_FILE"'
     saved = f"""{line} bash -c 'export -p > "$0"' {file}"""
     return f"MANIFEST_FILE=$(mktemp) && {saved} && . {file} && rm {file}"
 
 
-def with_blanks(text: str, present: Container[str], filler: Filler) -> str:
-    """Under `set -u`, to read what only workers have would end it."""
+def with_blanks(text: str, present: Container[str], filler: PlaceholderFiller) -> str:
+    """Define worker-only variables as empty, as reading them would end a script under `set -u`."""
     absent = [one for one in words_in(text) if one not in present]
     absent = [name for name in absent if _only_for_workers(name, filler)]
     if needed := [name for name in absent if re.search(rf"\$\{{{name}:?\?", text)]:
@@ -90,9 +99,12 @@ def with_blanks(text: str, present: Container[str], filler: Filler) -> str:
     return f"{blanks}; export -n {' '.join(absent)}\n{text}"
 
 
-def warn(text: str, present: Container[str], filler: Filler) -> None:
+def warn(text: str, present: Container[str], filler: PlaceholderFiller) -> None:
+    """Add a note for each part of `setup` that behaves differently outside the worker's shell."""
     notes, read = filler.findings.notes, [name for name in names_in(text) if name not in present]
-    if early := [name for name in read if OF_A_WORKER.fullmatch(name) or name in OPERATORS]:
+    if early := [
+        name for name in read if WORKER_VARIABLE.fullmatch(name) or name in OPERATOR_VARIABLES
+    ]:
         notes.append(
             f"command: the lines before the launcher read {', '.join(early)}, which only workers "
             "have. Those lines run once in each new pod, before it has a rank."

@@ -1,4 +1,4 @@
-"""A shell script, split into its simple commands. Nothing is run or expanded here."""
+"""Splits a shell script into its simple commands. Nothing is run or expanded here."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -8,9 +8,9 @@ import regex
 
 from regrow.core.errors import BadInput
 
-LONGEST = 2**15
+MAX_LENGTH = 2**15
 # Brackets that are never closed can make a match take exponential time.
-PATIENCE_SECONDS = 1.0
+TIMEOUT_SECONDS = 1.0
 # The quotes and brackets of the shell, which nest.
 NESTING = r"""(?(DEFINE)
     (?P<single>'[^']*')
@@ -38,11 +38,13 @@ _CLOSING = ("fi", "done", "esac", "}")
 _LEADING = ("if", "while", "until", "{", "then", "elif", "else", "do", "!")
 
 
-class Unreadable(ValueError):
-    """Says on which line."""
+class ShellSyntaxError(ValueError):
+    """A script cannot be parsed. The message says where or why."""
 
 
 class Word(NamedTuple):
+    """A word of a script, with its offset."""
+
     text: str  # as written, with its quotes
     start: int
 
@@ -52,6 +54,8 @@ class Word(NamedTuple):
 
 
 class Statement(NamedTuple):
+    """One simple command, with the operators around it."""
+
     words: list[Word]
     start: int
     end: int
@@ -61,6 +65,7 @@ class Statement(NamedTuple):
     redirected: bool
 
     def assignments(self) -> Iterator[Word]:
+        """Yield the words that assign a variable."""
         declaring = self.words[0].text in DECLARING
         for word in self.words[declaring:]:
             if ASSIGNMENT.fullmatch(word.text):
@@ -69,7 +74,7 @@ class Statement(NamedTuple):
                 return
 
     def assigned(self) -> Iterator[tuple[str, int]]:
-        """Each name that it gives a value, and from where on."""
+        """Yield each variable that the command sets, with the offset from which it is set."""
         for word in self.assignments():
             yield word.text.partition("=")[0].rstrip("+"), word.end
         texts = [word.text for word in self.words if not ASSIGNMENT.fullmatch(word.text)]
@@ -79,16 +84,17 @@ class Statement(NamedTuple):
             yield from ((name, self.end) for name in texts[1:])
 
 
-def check_length(length: int, most: int = LONGEST) -> None:
-    """`A=$A$A`, a few dozen times over, would fill any memory."""
-    if length > most:
+def check_length(length: int, limit: int = MAX_LENGTH) -> None:
+    """Refuse an expansion that is too long. `A=$A$A`, repeated, would fill any memory."""
+    if length > limit:
         raise BadInput(
-            f"is longer than {most:,} characters once its variables are filled in. Put the long "
+            f"is longer than {limit:,} characters once its variables are filled in. Put the long "
             "part in a file of the image"
         )
 
 
 def statements(script: str) -> list[Statement]:
+    """Parse a script into its simple commands."""
     found: list[Statement] = []
     words: list[Word] = []
     opened: list[str] = []
@@ -115,6 +121,7 @@ def statements(script: str) -> list[Statement]:
 
 
 def without_comments(script: str) -> str:
+    """Return a script with its comments removed."""
     parts, at = [], 0
     for kind, token in _tokens(script):
         if kind == "blank" and token.text.startswith("#"):
@@ -132,21 +139,23 @@ def _nest(opened: list[str], token: str) -> None:
 
 def _tokens(script: str) -> Iterator[tuple[str, Word]]:
     at, scans = 0, 1
-    awaited: deque[str] = deque()
+    heredoc_ends: deque[str] = deque()
     # A scanner's timeout is for all of its tokens, each of which could be just quick enough.
-    scanner = _TOKEN.scanner(script, timeout=PATIENCE_SECONDS)
+    scanner = _TOKEN.scanner(script, timeout=TIMEOUT_SECONDS)
     while at < len(script):
         if not (token := scanner.match()):
             line = script.count("\n", 0, at) + 1
-            raise Unreadable(
+            raise ShellSyntaxError(
                 f"line {line} of its script opens a quote or bracket and never ends it"
             )
         at = token.end()
         if token["heredoc"]:
-            awaited.append(regex.sub(r"['\"\\]", "", token["heredoc"]))
+            heredoc_ends.append(regex.sub(r"['\"\\]", "", token["heredoc"]))
         kinds = (kind for kind in ("word", "operator", "blank") if token[kind])
         yield next(kinds, "redirect"), Word(token[0], token.start())
-        while token[0] == "\n" and awaited:
-            last = regex.compile(rf"(?m)^\t*{regex.escape(awaited.popleft())}$").search(script, at)
+        while token[0] == "\n" and heredoc_ends:
+            last = regex.compile(rf"(?m)^\t*{regex.escape(heredoc_ends.popleft())}$").search(
+                script, at
+            )
             at, scans = last.end() if last else len(script), scans + 1
-            scanner = _TOKEN.scanner(script, at, timeout=PATIENCE_SECONDS / scans)
+            scanner = _TOKEN.scanner(script, at, timeout=TIMEOUT_SECONDS / scans)

@@ -1,4 +1,4 @@
-"""A file of Kubernetes objects, as the fields of one job."""
+"""Translates a manifest's Kubernetes objects into the fields of one job."""
 
 import re
 from collections.abc import Mapping
@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 from regrow.core.errors import BadInput
 from regrow.core.manifest import expansion, groups, launching, pod, policies, shell
 from regrow.core.manifest.documents import KIND, is_job
-from regrow.core.manifest.findings import Findings, Part
-from regrow.core.manifest.placeholders import Filler, is_for_run_time, names_in, not_set
+from regrow.core.manifest.findings import FieldReader, TranslationFindings
+from regrow.core.manifest.placeholders import PlaceholderFiller, is_for_run_time, names_in, not_set
 from regrow.core.manifest.policies import given
-from regrow.core.manifest.secrets import Secrets, named_like_one
+from regrow.core.manifest.secrets import SecretRegistry, has_secret_name
 from regrow.core.spec import name_from_stem
 
-_THE_SERVERS = (
+_SERVER_SET_KEYS = (
     *("uid", "resourceVersion", "generation", "creationTimestamp"),
     *("managedFields", "finalizers", "ownerReferences"),
 )
 # For errors that are found in the translated job.
-_THEIR_NAMES = {
+_MANIFEST_NAMES = {
     r"^health\.log_rules\.(\d+)": r"spec.runPolicy.logMonitoringConfiguration[\1]",
     r"\]\.pattern\b": "].logPattern",
     r"\.stop_pattern\b": ".stopPattern",
@@ -36,13 +36,16 @@ _THEIR_NAMES = {
 
 
 class Translation(NamedTuple):
+    """A manifest's job fields, with the findings and secrets met on the way."""
+
     fields: dict[str, Any]
-    findings: Findings
-    secrets: Secrets
+    findings: TranslationFindings
+    secrets: SecretRegistry
 
 
 def in_their_words(problem: str) -> str:
-    for ours, theirs in _THEIR_NAMES.items():
+    """Rewrite a job file's error message with the manifest's field names."""
+    for ours, theirs in _MANIFEST_NAMES.items():
         problem = re.sub(ours, theirs, problem)
     return problem
 
@@ -50,36 +53,38 @@ def in_their_words(problem: str) -> str:
 def translate(
     objects: list[dict[str, Any]], environment: Mapping[str, str], overrides: Mapping[str, Any]
 ) -> Translation:
-    """`overrides` are job fields from the command line. Among several jobs, `name` chooses."""
-    filler = Filler(environment, findings := Findings())
+    """Translate the manifest's job. `overrides` come from the command line; `name` picks a job."""
+    filler = PlaceholderFiller(environment, findings := TranslationFindings())
     fields: dict[str, Any] = {}
     if job := _choose(objects, overrides.get("name"), filler):
-        root = Part(job, "", findings)
+        root = FieldReader(job, "", findings)
         try:
             fields = _fields(root, overrides, filler)
-        except (BadInput, shell.Unreadable) as error:
+        except (BadInput, shell.ShellSyntaxError) as error:
             findings.errors.append(f"A container's command or variable: {error}.")
             return Translation({}, findings, filler.secrets)
         except (TimeoutError, RecursionError):
             findings.errors.append("command: nests quotes or brackets too deeply. Simplify it.")
             return Translation({}, findings, filler.secrets)
         findings.unused += root.unread()
-        # A value may have been met before it was known for a secret.
-        fields = {key: _swept(value, key, filler) for key, value in fields.items()}
+        # A value may have been read before it was known to be a secret.
+        fields = {key: _without_secrets(value, key, filler) for key, value in fields.items()}
         fields["secrets"] = list(filler.secrets.for_workers)
     return Translation(given(fields), findings, filler.secrets)
 
 
-def _name(one: dict[str, Any], filler: Filler) -> str:
+def _name(one: dict[str, Any], filler: PlaceholderFiller) -> str:
     metadata = one.get("metadata")
     name = metadata.get("name") if isinstance(metadata, dict) else None
     if not isinstance(name, str):
         return "with no name"
-    filled, _ = filler.fill(name, keep=named_like_one)
+    filled, _ = filler.fill(name, keep=has_secret_name)
     return filled
 
 
-def _choose(objects: list[dict[str, Any]], wanted: object, filler: Filler) -> dict[str, Any] | None:
+def _choose(
+    objects: list[dict[str, Any]], wanted: object, filler: PlaceholderFiller
+) -> dict[str, Any] | None:
     jobs, findings = list(filter(is_job, objects)), filler.findings
     if not jobs:
         kinds = ", ".join(dict.fromkeys(f"{one.get('kind')!s:.60}" for one in objects))
@@ -97,7 +102,9 @@ def _choose(objects: list[dict[str, Any]], wanted: object, filler: Filler) -> di
     return chosen
 
 
-def _fields(root: Part, overrides: Mapping[str, Any], filler: Filler) -> dict[str, Any]:
+def _fields(
+    root: FieldReader, overrides: Mapping[str, Any], filler: PlaceholderFiller
+) -> dict[str, Any]:
     for key in ("apiVersion", "kind"):
         root.take(key)
     root.ignore("status", "it is the operator's record")
@@ -118,7 +125,9 @@ def _fields(root: Part, overrides: Mapping[str, Any], filler: Filler) -> dict[st
     nodes = overrides.get("nodes") or _nodes(replicas, flags, elastic, filler)
     procs = _procs(spec, flags, overrides.get("procs_per_node"), filler)
     recovery = policies.recovery(run_policy, restarts, filler)
-    recovery["max_restarts"] = _either(recovery["max_restarts"], "max_restarts", flags, filler)
+    recovery["max_restarts"] = _manifest_or_flag(
+        recovery["max_restarts"], "max_restarts", flags, filler
+    )
     fields = {
         "name": _job_name(metadata, overrides, filler),
         "nodes": nodes,
@@ -136,7 +145,9 @@ def _fields(root: Part, overrides: Mapping[str, Any], filler: Filler) -> dict[st
     return fields
 
 
-def _job_name(metadata: Part, overrides: Mapping[str, Any], filler: Filler) -> str | None:
+def _job_name(
+    metadata: FieldReader, overrides: Mapping[str, Any], filler: PlaceholderFiller
+) -> str | None:
     name, stem = metadata.text("name"), metadata.text("generateName")
     if "name" in overrides or not (written := name or stem):
         return None
@@ -146,8 +157,10 @@ def _job_name(metadata: Part, overrides: Mapping[str, Any], filler: Filler) -> s
     return fit
 
 
-def _provider(metadata: Part, found: pod.Pod | None, filler: Filler) -> dict[str, Any]:
-    for key in _THE_SERVERS:
+def _provider(
+    metadata: FieldReader, found: pod.Pod | None, filler: PlaceholderFiller
+) -> dict[str, Any]:
+    for key in _SERVER_SET_KEYS:
         metadata.ignore(key, "it belongs to the object in the cluster")
     namespace = filler.text(metadata.text("namespace") or "", metadata.where("namespace"))
     if re.search(r"<.*>|`.*`|XXX", namespace):  # as guides mark what the reader must choose
@@ -165,8 +178,10 @@ def _provider(metadata: Part, found: pod.Pod | None, filler: Filler) -> dict[str
     )
 
 
-def _either(number: int | None, flag: str, flags: Mapping[str, str], filler: Filler) -> int | None:
-    """The manifest's number, or else the launcher's."""
+def _manifest_or_flag(
+    number: int | None, flag: str, flags: Mapping[str, str], filler: PlaceholderFiller
+) -> int | None:
+    """Return the manifest's number, or else that of the launcher's flag."""
     if (value := flags.get(flag)) is None:
         return number
     where, text = f"command, --{flag.replace('_', '-')}", expansion.readable(value)
@@ -190,39 +205,44 @@ def _either(number: int | None, flag: str, flags: Mapping[str, str], filler: Fil
 
 
 def _nodes(
-    replicas: int | None, flags: Mapping[str, str], elastic: dict[str, Any], filler: Filler
+    replicas: int | None,
+    flags: Mapping[str, str],
+    elastic: dict[str, Any],
+    filler: PlaceholderFiller,
 ) -> int:
-    nodes = _either(replicas, "nnodes", flags, filler)
+    nodes = _manifest_or_flag(replicas, "nnodes", flags, filler)
     if not elastic:
         return nodes or 1
     smallest = elastic["sizes"][0] if elastic["sizes"] else elastic["min_nodes"] or 1
     return policies.first_size(nodes or smallest, elastic, filler)
 
 
-def _procs(spec: Part, flags: Mapping[str, str], override: Any, filler: Filler) -> Any:
+def _procs(
+    spec: FieldReader, flags: Mapping[str, str], override: Any, filler: PlaceholderFiller
+) -> Any:
     where, written = spec.where("nprocPerNode"), spec.text("nprocPerNode")
     if override is not None:
         return override
     text = filler.fill(written or "auto")[0].strip().lower()
     number = None if text in ("auto", "gpu", "cpu") else filler.whole(written, where, 1)
-    number = _either(number, "nproc_per_node", flags, filler)
+    number = _manifest_or_flag(number, "nproc_per_node", flags, filler)
     if text == "cpu" and number is None:
         filler.findings.no_effect(where, "a node gets one worker per GPU, or 1. Give a number")
     return "auto" if number is None else number
 
 
-def _swept(value: Any, where: str, filler: Filler) -> Any:
+def _without_secrets(value: Any, where: str, filler: PlaceholderFiller) -> Any:
     if isinstance(value, dict):
         return {
-            _swept(key, where, filler): _swept(item, f"{where}.{key}", filler)
+            _without_secrets(key, where, filler): _without_secrets(item, f"{where}.{key}", filler)
             for key, item in value.items()
         }
     if isinstance(value, list):
-        return [_swept(item, where, filler) for item in value]
+        return [_without_secrets(item, where, filler) for item in value]
     if not isinstance(value, str):
         return value
     if re.search("[\ud800-\udfff]", value):
         filler.findings.errors.append(
             f"{where}: is filled with bytes that are not UTF-8. Fix them."
         )
-    return filler.withheld(where) if filler.secrets.within(value) else str(value)
+    return filler.withhold(where) if filler.secrets.found_in(value) else str(value)

@@ -1,1 +1,1 @@
-"""What a job will cost before it runs: by a formula, and by simulation."""
+"""Estimates what faults will cost a job, by formula and by simulation, for `regrow plan`."""

@@ -1,4 +1,4 @@
-"""The controller's own decisions, for a simulated job: what it is told, and what it does."""
+"""Runs the controller's real decision functions for a simulated job."""
 
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
@@ -12,24 +12,29 @@ from regrow.core.state import JobState, replace
 _LONG_AGO = -1e9
 
 
-class News(NamedTuple):
-    kind: Literal["lost", "crashed", "delayed", "arrived", "flows", "fell", "time"]
+class Observation(NamedTuple):
+    """Something that the simulated controller learns about its job."""
+
+    kind: Literal["lost", "crashed", "delayed", "arrived", "resumed", "reloaded", "time"]
     node: str = ""
 
 
-class Position:
-    """A state of the job, and what the controller made of the news that found it there."""
+class ControllerState:
+    """A simulated job's state, with a cache of the states that follow from it."""
 
     def __init__(self, spec: JobSpec, state: JobState) -> None:
         self.spec, self.state = spec, state
-        self.moves: list[tuple[ev.Event, JobState]] = []  # that led here and need acting on
-        self.known: dict[tuple[News, float, bool], Position] = {}
+        self.actions: list[tuple[ev.Event, JobState]] = []  # that led here and need acting on
+        self.successors: dict[tuple[Observation, float, bool], ControllerState] = {}
 
-    def after(self, news: News, now: float, can_pause: bool, *, hasty: bool) -> "Position":
-        state, spec, following = self.state, self.spec, Position(self.spec, self.state)
-        for report in _reports(state, news, now):
+    def after(
+        self, observation: Observation, now: float, can_pause: bool, *, shortcuts: bool
+    ) -> "ControllerState":
+        """Return the state after an observation and all the decisions that it leads to."""
+        state, spec, following = self.state, self.spec, ControllerState(self.spec, self.state)
+        for report in _reports(state, observation, now):
             state = apply(state, report)
-        stuck = hasty and state.waiting and not scaling.fit(spec, len(state.having("admitted")))
+        stuck = shortcuts and state.waiting and not scaling.fit(spec, len(state.having("admitted")))
         while not stuck and (event := recovery.decide(state, spec, now)):
             state = apply(state, _at(event, now))
             pauses = can_pause and isinstance(event, ev.ResizePlanned)
@@ -39,12 +44,12 @@ class Position:
                     state, ev.RanksPaused(generation=number, step=state.progress.step, time=now)
                 )
             if pauses or isinstance(event, ev.GenerationStarted):
-                following.moves.append((event, state))
+                following.actions.append((event, state))
         if state is not self.state:
             state = _without_the_lost(state)
             for request in pool.requests(state, spec, now):
                 state = apply(state, _at(request, now))
-                following.moves.append((request, state))
+                following.actions.append((request, state))
         following.state = state
         return following
 
@@ -60,8 +65,8 @@ class Position:
 
 
 @lru_cache(maxsize=32)
-def at_rest(nodes: int, spares: int, min_nodes: int | None) -> Position:
-    """Training at full size, with every spare ready. The spares are the last of `state.nodes`."""
+def steady_state(nodes: int, spares: int, min_nodes: int | None) -> ControllerState:
+    """Return a job that trains at full size, with its spares ready and last in `state.nodes`."""
     elastic = min_nodes and {"min_nodes": min_nodes, "max_nodes": nodes}
     sizes = {"nodes": nodes, "spares": spares, "elastic": elastic}
     spec = JobSpec.model_validate({"name": "plan", "command": ["plan"], **sizes})
@@ -76,17 +81,17 @@ def at_rest(nodes: int, spares: int, min_nodes: int | None) -> Position:
         ev.StateRestored(generation=1, step=0, rung="new", **past),
         ev.StepsFlowing(generation=1, step=1, time=_LONG_AGO),
     ]
-    return Position(spec, fold(events))
+    return ControllerState(spec, fold(events))
 
 
 def _at(event: ev.Event, time: float) -> ev.Event:
     return event if event.time == time else event.model_copy(update={"time": time})
 
 
-def _reports(state: JobState, news: News, time: float) -> list[ev.Event]:
-    """What agents and workers would send."""
-    node, number, step = news.node, state.generation.number, state.progress.step
-    match news.kind:
+def _reports(state: JobState, observation: Observation, time: float) -> list[ev.Event]:
+    """Return the events that agents and workers would cause for an observation."""
+    node, number, step = observation.node, state.generation.number, state.progress.step
+    match observation.kind:
         case "lost":
             return [ev.NodeLost(node=node, how="silent", reason="", time=time)]
         case "crashed":
@@ -96,8 +101,8 @@ def _reports(state: JobState, news: News, time: float) -> list[ev.Event]:
             return [ev.NodeDelayed(node=node, reason="no capacity", time=time)]
         case "arrived":
             return _arrival(node, time)
-        case "flows" | "fell":
-            rung: ev.Rung = "storage" if news.kind == "fell" else "in-process"
+        case "resumed" | "reloaded":
+            rung: ev.Rung = "storage" if observation.kind == "reloaded" else "in-process"
             return [
                 ev.StateRestored(generation=number, step=step, rung=rung, reason="", time=time),
                 ev.StepsFlowing(generation=number, step=step + 1, time=time),

@@ -6,7 +6,7 @@ DAY = 86400.0
 
 
 class Estimate(Model):
-    """A figure is None if an input that it needs was not given."""
+    """The formula's results. A figure is None if an input that it needs was not given."""
 
     nodes: int
     failure_rate: float  # for each node-hour
@@ -21,6 +21,7 @@ class Estimate(Model):
 
 
 def rate_from_history(restarts: int, nodes: int, hours: float) -> float:
+    """Return the failure rate per node-hour of an earlier run."""
     return restarts / (nodes * hours)
 
 
@@ -33,7 +34,7 @@ def estimate(
     versus: float | None,
     node_hour_price: float | None,
 ) -> Estimate:
-    """`work_seconds` is how long the job would take with no fault."""
+    """Estimate the time and cost of faults. `work_seconds` is the job's length with none."""
     found: dict[str, float] = {}
     per_second, days = nodes * rate / 3600, (work_seconds or 0) / DAY
     if downtime is not None and days:

@@ -1,4 +1,4 @@
-"""Faults that have happened, and the recovery times that a job has shown."""
+"""Fault traces, and the recovery times measured in a real job."""
 
 from collections.abc import Iterable, Sequence
 from itertools import count
@@ -11,12 +11,14 @@ from regrow.core.planning.cluster import Fault
 
 
 class Trace(NamedTuple):
-    faults: Sequence[Fault]  # with a server's number for a seat
+    """The faults that a cluster's servers had over some time."""
+
+    faults: Sequence[Fault]  # each slot is a server's number
     servers: int
     seconds: float
     complete: bool = True  # or servers that never failed are missing from `servers`
-    knows_falls: bool = False  # its faults say whether the state was lost
-    vacant: int = 0  # of its faults, those that are only seats not yet filled at the start
+    knows_state_loss: bool = False  # its faults say whether the state was lost
+    vacant: int = 0  # faults that only mark slots not yet filled at the start
 
     @property
     def failures(self) -> int:
@@ -24,20 +26,20 @@ class Trace(NamedTuple):
 
     @property
     def rate(self) -> float:
-        """For each node-hour."""
+        """Failures per node-hour."""
         return self.failures / (self.servers * self.seconds / 3600)
 
     def refilled(self) -> "Trace":
-        """The same faults, in a cluster that gets a new node for each."""
+        """Return the same faults for a cluster that replaces each failed server."""
         faults = [one._replace(away=0.0) for one in sorted(self.faults)[self.vacant :]]
         return self._replace(faults=faults, vacant=0)
 
 
 def without_overlaps(faults: Iterable[Fault]) -> list[Fault]:
-    """A fault on a server that is already down only keeps it down for longer."""
+    """Merge each fault on a server that is already down into the earlier one."""
     merged: list[Fault] = []
-    for fault in sorted(faults, key=lambda one: (one.seat, one.time)):
-        last = merged[-1] if merged and merged[-1].seat == fault.seat else None
+    for fault in sorted(faults, key=lambda one: (one.slot, one.time)):
+        last = merged[-1] if merged and merged[-1].slot == fault.slot else None
         if last and (fault.time < last.time + last.away or fault.time == last.time):
             merged[-1] = last._replace(away=max(last.away, fault.time + fault.away - last.time))
         else:
@@ -46,34 +48,34 @@ def without_overlaps(faults: Iterable[Fault]) -> list[Fault]:
 
 
 def trace_of(account: Account) -> Trace:
-    """Time in which the job was stopped is left out."""
-    ledger, seats = account.ledger, count()
+    """Return a real job's faults as a trace, without the time in which it was stopped."""
+    ledger, slots = account.ledger, count()
     kept = ledger.seconds["kept"]
     servers = max(round(ledger.node_hours["kept"] * 3600 / kept) if kept else 0, 1)
     faults, elapsed, spans = [], 0.0, [*reversed(account.spans)]
-    for story in ledger.incidents:
-        while spans and spans[-1].end <= story.began + 1e-6:
+    for incident in ledger.incidents:
+        while spans and spans[-1].end <= incident.began + 1e-6:
             elapsed += spans[-1].end - spans.pop().start
-        time = elapsed + (max(story.began - spans[-1].start, 0) if spans else 0)
-        of_node = story.action in ("replace", "reboot")
-        fell = story.rung == "storage" and not story.own_loop
+        time = elapsed + (max(incident.began - spans[-1].start, 0) if spans else 0)
+        kills_node = incident.action in ("replace", "reboot")
+        lost_state = incident.rung == "storage" and not incident.own_loop
         faults += [
-            Fault(time, next(seats) % servers, 0.0, of_node, fell)
-            for _ in range(max(len(story.culprits) * of_node, 1))
+            Fault(time, next(slots) % servers, 0.0, kills_node, lost_state)
+            for _ in range(max(len(incident.culprits) * kills_node, 1))
         ]
     # A script with its own loop loses its state in every fault.
-    knows_falls = ledger.knows_steps and not account.state.progress.own_steps
-    return Trace(faults, servers, max(ledger.wall_seconds, 1e-3), knows_falls=knows_falls)
+    knows_state_loss = ledger.knows_steps and not account.state.progress.own_steps
+    return Trace(faults, servers, max(ledger.wall_seconds, 1e-3), knows_state_loss=knows_state_loss)
 
 
 def measured(account: Account, events: Iterable[ev.Event]) -> dict[str, float]:
-    """The medians of those timings that the job has shown, by the name of the planner's option."""
+    """Return the median of each timing that the job has shown, by the planner's option name."""
     seen: dict[str, list[float]] = {key: [] for key in ("detect", "replace", "resume", "restart")}
-    for story in account.ledger.incidents:
-        if story.phases:
-            seen["detect"].append(story.phases["detect"])
-        if story.phases and story.rung in ("in-process", "memory"):
-            seen["resume"].append(story.phases["resume"])
+    for incident in account.ledger.incidents:
+        if incident.phases:
+            seen["detect"].append(incident.phases["detect"])
+        if incident.phases and incident.rung in ("in-process", "memory"):
+            seen["resume"].append(incident.phases["resume"])
     requested, placed = dict[str, float](), 0.0
     for event in events:
         if isinstance(event, ev.NodeRequested):

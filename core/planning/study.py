@@ -9,33 +9,41 @@ from statistics import fmean, quantiles
 from typing import Literal, NamedTuple, Protocol
 
 from regrow.core.model import Model
-from regrow.core.planning.cluster import Case, Change, Fault, Timings, simulate
+from regrow.core.planning.cluster import Fault, Scenario, SizeChange, Timings, simulate
 from regrow.core.planning.formula import DAY
 
 Way = Literal["by hand", "checkpoint restart", "Regrow"]
 INTERVALS = [10, 30, *(60 * minutes for minutes in (1, 2, 5, 10, 15, 20, 30, 45, 60, 120, 240))]
 # A short job is run so often that each case sees this many faults.
 _ENOUGH_FAULTS = 1000
-_MOST_RUNS = 200
-_MOST_FAULTS_AFTERWARDS = 40
+_MAX_RUNS = 200
+_MAX_FAULTS_AFTERWARDS = 40
 _NEGLIGIBLE = 0.01  # of a run
 # One more run falls between the least and the greatest of nine 8 times in 10.
-_FEWEST_RUNS_FOR_A_RANGE = 9
+_MIN_RUNS_FOR_A_RANGE = 9
 _RANGED = ("goodput", "days", "node_hours", "cost")
 
 
-class Source(Protocol):
-    def faults(self, nodes: int, spares: int, seconds: float, run: int) -> list[Fault]:
-        """In one run, a seat has the same faults however many spares there are."""
+class FaultSource(Protocol):
+    """Generates the faults of simulated runs."""
 
-    def expected(self, nodes: int, seconds: float) -> float: ...
+    def faults(self, nodes: int, spares: int, seconds: float, run: int) -> list[Fault]:
+        """Return one run's faults. A slot has the same ones however many spares there are."""
+
+    def expected(self, nodes: int, seconds: float) -> float:
+        """Return the expected number of faults."""
 
 
 @dataclass(frozen=True)
-class Question:
+class StudyInput:
+    """The job to simulate.
+
+    Spares and the interval (`every`) are optimised unless they are given.
+    """
+
     nodes: int
     work_seconds: float  # with no fault. A run lasts about this long, and its result is scaled
-    source: Source
+    source: FaultSource
     timings: Timings
     by_hand: Timings
     save_seconds: float
@@ -46,22 +54,27 @@ class Question:
 
 
 class _Stretch(NamedTuple):
-    """Training, in which checkpoints follow each other at the interval."""
+    """A period of training, in which checkpoints follow each other at the interval."""
 
     seconds: float
     node_seconds: float
-    lost: bool  # it ends with a fall to the last checkpoint
+    lost: bool  # it ends with a rollback to the last checkpoint
 
 
-class Run(NamedTuple):
+class SimulatedRun(NamedTuple):
+    """The result of one simulated run, before a checkpoint interval is applied."""
+
     stretches: list[_Stretch]
     seconds: float
     paid_node_seconds: float
     faults: int
 
 
-class Outcome(Model):
-    """The shares are of the node time that the job would have with no fault, and add up to 1."""
+class ScenarioOutcome(Model):
+    """A scenario's goodput, duration and cost at one checkpoint interval.
+
+    The four shares are of the node time that the job would have with no fault, and add up to 1.
+    """
 
     way: Way
     spares: int
@@ -76,27 +89,30 @@ class Outcome(Model):
     cost: float | None
 
 
-class Answer(Model):
+class StudyResult(Model):
+    """Every simulated scenario, and the recommended one with its range."""
+
     runs: int
     faults_per_run: float
-    cases: list[Outcome]
-    recommended: Outcome
+    cases: list[ScenarioOutcome]
+    recommended: ScenarioOutcome
     range_runs: int
     range: dict[str, tuple[float, float] | None]  # the 10th and 90th percentiles of the runs
-    by_spares: list[Outcome]
-    by_interval: list[Outcome]
+    by_spares: list[ScenarioOutcome]
+    by_interval: list[ScenarioOutcome]
 
 
-Task = tuple[Question, Case, int]
-Mapper = Callable[[Callable[[Task], Run], Iterable[Task]], Iterable[Run]]
+Task = tuple[StudyInput, Scenario, int]
+Mapper = Callable[[Callable[[Task], SimulatedRun], Iterable[Task]], Iterable[SimulatedRun]]
 
 
-def run_once(task: Task) -> Run:
+def run_once(task: Task) -> SimulatedRun:
+    """Simulate one run of a scenario."""
     question, case, _ = task
     faults, changes, end = _to_the_end_of_an_outage(task)
     changes = [one for one in changes if one.time <= end]
     stretches, seconds, node_seconds = [], 0.0, 0.0
-    for change, following in pairwise([*changes, Change(end, 0, "saved")]):
+    for change, following in pairwise([*changes, SizeChange(end, 0, "saved")]):
         if change.nodes:
             seconds += following.time - change.time
             node_seconds += (following.time - change.time) * change.nodes
@@ -105,15 +121,15 @@ def run_once(task: Task) -> Run:
             seconds = node_seconds = 0.0
     unbilled = sum(min(one.away, end - one.time) for one in faults if one.time < end)
     in_time = sum(one.time < question.work_seconds for one in faults)
-    return Run(stretches, end, (case.nodes + case.spares) * end - unbilled, in_time)
+    return SimulatedRun(stretches, end, (case.nodes + case.spares) * end - unbilled, in_time)
 
 
-def _to_the_end_of_an_outage(task: Task) -> tuple[list[Fault], list[Change], float]:
-    """Or a short job would seem to get its last repair for nothing, and in peace."""
+def _to_the_end_of_an_outage(task: Task) -> tuple[list[Fault], list[SizeChange], float]:
+    """Simulate past the last outage, or a short job would get its last repair for free."""
     question, case, number = task
     horizon = work = question.work_seconds
     faults = question.source.faults(case.nodes, case.spares, horizon, number)
-    most = len(faults) + _MOST_FAULTS_AFTERWARDS
+    most = len(faults) + _MAX_FAULTS_AFTERWARDS
     while True:
         changes = simulate(case, faults)
         last = bisect_right(changes, work, key=lambda one: one.time) - 1
@@ -124,8 +140,10 @@ def _to_the_end_of_an_outage(task: Task) -> tuple[list[Fault], list[Change], flo
         faults = question.source.faults(case.nodes, case.spares, horizon, number)[:most]
 
 
-def outcome(question: Question, way: Way, case: Case, runs: Sequence[Run], every: float) -> Outcome:
-    """The interval changes no decision, so one simulation serves for all."""
+def outcome(
+    question: StudyInput, way: Way, case: Scenario, runs: Sequence[SimulatedRun], every: float
+) -> ScenarioOutcome:
+    """Summarise runs at a checkpoint interval, which changes no decision and needs no new run."""
     cycle, running, redone, saving = every + question.save_seconds, 0.0, 0.0, 0.0
     for run in runs:
         for seconds, node_seconds, lost in run.stretches:
@@ -138,7 +156,7 @@ def outcome(question: Question, way: Way, case: Case, runs: Sequence[Run], every
     goodput = max(running - redone - saving, 0.0) / whole
     paid = sum(run.paid_node_seconds for run in runs) / wall * question.work_seconds / 3600
     ends, price = goodput > 1e-4, question.node_hour_price
-    return Outcome(
+    return ScenarioOutcome(
         way=way,
         spares=case.spares,
         min_nodes=case.min_nodes,
@@ -153,24 +171,27 @@ def outcome(question: Question, way: Way, case: Case, runs: Sequence[Run], every
     )
 
 
-def _expense(one: Outcome) -> float:
+def _expense(one: ScenarioOutcome) -> float:
     return one.node_hours or math.inf
 
 
 class Study:
-    def __init__(self, question: Question, mapper: Mapper = map) -> None:
+    """Simulates a job's scenarios, and caches their runs. `mapper` may run them in parallel."""
+
+    def __init__(self, question: StudyInput, mapper: Mapper = map) -> None:
         self._question, self._map = question, mapper
         expected = question.source.expected(question.nodes, question.work_seconds)
-        self._count = min(math.ceil(_ENOUGH_FAULTS / max(expected, 1e-9)), _MOST_RUNS)
-        self._runs: dict[tuple[Case, int], Run] = {}
+        self._count = min(math.ceil(_ENOUGH_FAULTS / max(expected, 1e-9)), _MAX_RUNS)
+        self._runs: dict[tuple[Scenario, int], SimulatedRun] = {}
 
-    def answer(self) -> Answer:
+    def answer(self) -> StudyResult:
+        """Run the study, and recommend the cheapest number of spares and the best interval."""
         question = self._question
-        by_hand = Case(question.nodes, 0, None, question.by_hand)
+        by_hand = Scenario(question.nodes, 0, None, question.by_hand)
         by_spares = self._try_spares()
         best = min(by_spares, key=_expense)
         half = math.ceil(question.nodes / 2) if question.nodes > 1 else None
-        cases: list[tuple[Way, Case]] = [("by hand", by_hand)]
+        cases: list[tuple[Way, Scenario]] = [("by hand", by_hand)]
         cases += [
             (way, self._case(way, spares, least))
             for way in ("checkpoint restart", "Regrow")
@@ -178,12 +199,12 @@ class Study:
             for spares in (0, best.spares or 1)
         ]
         chosen, every = self._case("Regrow", best.spares, best.min_nodes), best.checkpoint_seconds
-        many = max(self._count, _FEWEST_RUNS_FOR_A_RANGE)
+        many = max(self._count, _MIN_RUNS_FOR_A_RANGE)
         self._simulate([(case, self._count) for _, case in cases] + [(chosen, many)])
         runs = [self._runs[chosen, number] for number in range(many)]
         expected = outcome(question, "Regrow", chosen, runs, every)
         each = [outcome(question, "Regrow", chosen, [run], every) for run in runs]
-        return Answer(
+        return StudyResult(
             runs=self._count,
             faults_per_run=fmean(run.faults for run in self._runs_of(by_hand)),
             cases=[self._best(way, case) for way, case in cases],
@@ -194,14 +215,14 @@ class Study:
             by_interval=self._by_interval("Regrow", chosen, sorted({*INTERVALS, every})),
         )
 
-    def _case(self, way: Way, spares: int, min_nodes: int | None) -> Case:
+    def _case(self, way: Way, spares: int, min_nodes: int | None) -> Scenario:
         timings = self._question.timings
         timings = timings if way == "Regrow" else timings._replace(resume=None)
-        return Case(self._question.nodes, spares, min_nodes, timings)
+        return Scenario(self._question.nodes, spares, min_nodes, timings)
 
-    def _try_spares(self) -> list[Outcome]:
-        """Doubles their number until that no longer pays, and then closes in on the best."""
-        question, tried = self._question, dict[int, Outcome]()
+    def _try_spares(self) -> list[ScenarioOutcome]:
+        """Double the number of spares until that no longer pays, then bisect for the best."""
+        question, tried = self._question, dict[int, ScenarioOutcome]()
         wanted = [0, self._mostly_enough()] if question.spares is None else [question.spares]
         while wanted:
             cases = [self._case("Regrow", spares, question.min_nodes) for spares in wanted]
@@ -218,7 +239,7 @@ class Study:
         return [tried[spares] for spares in sorted(tried)]
 
     def _mostly_enough(self) -> int:
-        """Spares for nine faults in ten. A case with far too few takes longest to simulate."""
+        """Return enough spares for nine faults in ten. Far too few take longest to simulate."""
         question, out, counts = self._question, list[float](), [1]
         for fault in question.source.faults(question.nodes, 0, question.work_seconds, 0):
             out = [back for back in out if back > fault.time]
@@ -226,24 +247,28 @@ class Study:
             counts.append(len(out))
         return min(sorted(counts)[len(counts) * 9 // 10], question.nodes)
 
-    def _simulate(self, wanted: list[tuple[Case, int]]) -> None:
+    def _simulate(self, wanted: list[tuple[Scenario, int]]) -> None:
         keys = dict.fromkeys((case, number) for case, runs in wanted for number in range(runs))
         new = [key for key in keys if key not in self._runs]
         runs = self._map(run_once, [(self._question, *key) for key in new])
         self._runs.update(zip(new, runs, strict=True))
 
-    def _runs_of(self, case: Case) -> list[Run]:
+    def _runs_of(self, case: Scenario) -> list[SimulatedRun]:
         return [self._runs[case, number] for number in range(self._count)]
 
-    def _by_interval(self, way: Way, case: Case, intervals: Iterable[float]) -> list[Outcome]:
+    def _by_interval(
+        self, way: Way, case: Scenario, intervals: Iterable[float]
+    ) -> list[ScenarioOutcome]:
         return [outcome(self._question, way, case, self._runs_of(case), one) for one in intervals]
 
-    def _best(self, way: Way, case: Case) -> Outcome:
+    def _best(self, way: Way, case: Scenario) -> ScenarioOutcome:
         intervals = [self._question.every] if self._question.every else INTERVALS
         return max(self._by_interval(way, case, intervals), key=lambda one: one.goodput)
 
 
-def _range(key: str, each: Sequence[Outcome], expected: Outcome) -> tuple[float, float] | None:
+def _range(
+    key: str, each: Sequence[ScenarioOutcome], expected: ScenarioOutcome
+) -> tuple[float, float] | None:
     values, middle = [getattr(one, key) for one in each], getattr(expected, key)
     if None in (middle, *values):
         return None

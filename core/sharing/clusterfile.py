@@ -20,7 +20,7 @@ _EXAMPLES = {
     "name": "`name: inference`, or any other word",
 }
 # Names from HyperPod, Kueue and Slurm, which spelling alone would not find.
-_MEANT = {
+_SYNONYMS = {
     "strategy": "sharing",
     "lend": "sharing",
     "borrow": "sharing",
@@ -53,7 +53,7 @@ def check_cluster(fields: Mapping[str, Any]) -> tuple[ClusterSpec | None, list[s
     try:
         cluster = ClusterSpec.model_validate(fields)
     except ValidationError as error:
-        return None, [_explain(detail) for detail in error.errors()[: jobfile.MOST_PROBLEMS]]
+        return None, [_explain(detail) for detail in error.errors()[: jobfile.MAX_PROBLEMS]]
     return cluster, [
         f"claims.{index}.{problem}"
         for index, claim in enumerate(cluster.claims)
@@ -79,5 +79,5 @@ def _explain_unknown(where: list[str]) -> str:
     if where == ["command"]:
         return "belongs in a job file. A cluster file only describes the nodes and the teams."
     keys = (_SECTIONS[where[0]] if len(where) > 1 else ClusterSpec).model_fields
-    meant = _MEANT.get(key.replace("_", ""), key)
+    meant = _SYNONYMS.get(key.replace("_", ""), key)
     return jobfile.suggest(meant if meant in keys else key, {name: name for name in keys})

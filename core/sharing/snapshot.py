@@ -82,7 +82,7 @@ class Suspension:
 
 
 @dataclass(frozen=True, slots=True)
-class Wait:
+class Shortfall:
     """A tenant that `lacks` nodes for its minimum or, if it is `growing`, for its next size."""
 
     tenant: str
@@ -109,7 +109,7 @@ class Plan:
     grants: tuple[Grant, ...] = ()
     revocations: tuple[Revocation, ...] = ()
     suspensions: tuple[Suspension, ...] = ()
-    waits: tuple[Wait, ...] = ()
+    waits: tuple[Shortfall, ...] = ()
     teams: tuple[TeamUse, ...] = ()
     memory: SchedulerMemory = SchedulerMemory()
 

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from regrow.core.sharing.ledger import CycleState, TeamState, TenantEntry, next_size
-from regrow.core.sharing.snapshot import TeamUse, Wait
+from regrow.core.sharing.snapshot import Shortfall, TeamUse
 from regrow.core.units import count
 
 
-def waits(cycle: CycleState, granted: Counter[TenantEntry], room: int) -> tuple[Wait, ...]:
+def waits(cycle: CycleState, granted: Counter[TenantEntry], room: int) -> tuple[Shortfall, ...]:
     """Return what each tenant lacks, by priority and age.
 
     `room` is what could still be borrowed.
@@ -28,7 +28,9 @@ def waits(cycle: CycleState, granted: Counter[TenantEntry], room: int) -> tuple[
         else:
             lacks, why = _why_capped(entry.team, used[entry.team], size - entry.size, room)
             why = f"has {has} of up to {entry.tenant.sizes[-1]} nodes, and for {size} {why}"
-        found.append(Wait(entry.tenant.name, lacks, why + note, growing=has >= entry.min_nodes))
+        found.append(
+            Shortfall(entry.tenant.name, lacks, why + note, growing=has >= entry.min_nodes)
+        )
     return tuple(found)
 
 

@@ -1,1 +1,1 @@
-"""Sends a job's numbers to the tools that its `metrics` section names."""
+"""Sends a job's metrics to the tools that its `metrics` section names."""

@@ -1,4 +1,4 @@
-"""Feeds a job's sinks until standard input closes. Each line of output is a notice."""
+"""The metrics process. It feeds a job's sinks until standard input closes."""
 
 import contextlib
 import os
@@ -7,24 +7,25 @@ import threading
 
 from regrow.infra.home import JobFolder
 from regrow.infra.metrics import sinks
-from regrow.infra.metrics.sender import LAST_SECONDS
+from regrow.infra.metrics.sender import FLUSH_SECONDS
 
 
 def main() -> None:
-    last, notices, sys.stdout = threading.Event(), sys.stdout, sys.stderr
+    """Feed the sinks named on the command line. Each line of output becomes a journal notice."""
+    stopping, notices, sys.stdout = threading.Event(), sys.stdout, sys.stderr
 
-    def say(line: str) -> None:
+    def notify(line: str) -> None:
         with contextlib.suppress(OSError):  # the controller is gone
             os.write(notices.fileno(), f"{line}\n".encode(errors="replace"))
 
     def wait_for_the_end() -> None:
         os.read(0, 1)
-        last.set()
-        threading.Event().wait(LAST_SECONDS)  # also when no controller is left to end it
+        stopping.set()
+        threading.Event().wait(FLUSH_SECONDS)  # also when no controller is left to end it
         os._exit(1)
 
     threading.Thread(target=wait_for_the_end, daemon=True).start()
-    os._exit(not sinks.feed(JobFolder(sys.argv[1]), sys.argv[2:], last, say))
+    os._exit(not sinks.feed(JobFolder(sys.argv[1]), sys.argv[2:], stopping, notify))
 
 
 if __name__ == "__main__":

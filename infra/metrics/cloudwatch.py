@@ -1,4 +1,4 @@
-"""Puts a few of a job's numbers into CloudWatch, which bills for each."""
+"""Sends a job's main metrics to CloudWatch, which bills for each one."""
 
 from collections.abc import Iterator
 
@@ -17,6 +17,8 @@ _LARGEST = 2.0**360  # one value beyond it, or a NaN, would have the whole reque
 
 
 class CloudWatch:
+    """The sink that sends the current gauges to CloudWatch once a minute."""
+
     seconds_between = 60.0
 
     def __init__(self, spec: JobSpec, gauges: Gauges) -> None:

@@ -1,4 +1,4 @@
-"""A job's present numbers, as Prometheus and CloudWatch both get them."""
+"""A job's current metrics, for Prometheus and CloudWatch."""
 
 import threading
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from regrow.infra import live
 from regrow.infra.accounts import Accountant
 from regrow.infra.home import JobFolder
 
-MEANINGS = {
+DESCRIPTIONS = {
     "state": "1 for the state that the job is in",
     "step": "The last step that has ended",
     "steps_planned": "The step at which the loop ends",
@@ -32,36 +32,38 @@ MEANINGS = {
 
 
 class Gauge(NamedTuple):
+    """The current value of one metric."""
+
     name: str
     value: float
     labels: dict[str, str] = {}
 
 
 class Gauges:
-    """Any thread may read them."""
+    """Reads a job's current metrics and state from its files. It is thread-safe."""
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self._accountant = Accountant(folder)
+        self._reader = Accountant(folder)
         self._lock = threading.Lock()
 
     def read(self) -> list[Gauge]:
         with self._lock:
-            account = self._accountant.draw_up()
-        return [*_of_steps(account, live.read(self._folder)), *_of_ledger(account)]
+            account = self._reader.draw_up()
+        return [*_step_gauges(account, live.read(self._folder)), *_goodput_gauges(account)]
 
     def state(self) -> State:
         with self._lock:
-            return state_of(self._accountant.catch_up(), controlled=self._folder.running)
+            return state_of(self._reader.catch_up(), controlled=self._folder.running)
 
     def started(self) -> JobStarted:
         with self._lock:
-            started = self._accountant.catch_up().started
+            started = self._reader.catch_up().started
         assert started
         return started
 
 
-def _of_steps(account: Account, latest: live.Live) -> Iterator[Gauge]:
+def _step_gauges(account: Account, latest: live.Live) -> Iterator[Gauge]:
     ledger, state = account.ledger, account.state
     for name in get_args(State):
         yield Gauge("state", name == ledger.state, {"state": name})
@@ -83,7 +85,7 @@ def _of_steps(account: Account, latest: live.Live) -> Iterator[Gauge]:
     )
 
 
-def _of_ledger(account: Account) -> Iterator[Gauge]:
+def _goodput_gauges(account: Account) -> Iterator[Gauge]:
     ledger = account.ledger
     yield Gauge("goodput_ratio", ledger.goodput)
     for part, seconds in ledger.seconds.items():

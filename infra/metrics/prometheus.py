@@ -5,17 +5,20 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 
 from regrow.core.errors import BadInput
-from regrow.infra.metrics.gauges import MEANINGS, Gauges
+from regrow.infra.metrics.gauges import DESCRIPTIONS, Gauges
 
 
 class Prometheus:
-    seconds_between = 5.0  # tries to listen
+    """The sink that serves the current gauges over HTTP."""
+
+    seconds_between = 5.0  # between attempts to listen
 
     def __init__(self, address: str, job: str, gauges: Gauges) -> None:
         self._address, self._job, self._gauges = address, job, gauges
         self._listening = False
 
     def send(self) -> None:
+        """Start listening, unless that has already succeeded."""
         if not self._listening:
             host, _, port = self._address.rpartition(":")
             (registry := CollectorRegistry()).register(self)
@@ -29,10 +32,11 @@ class Prometheus:
             self._listening = True
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the metrics for one scrape."""
         gauges = self._gauges.read()
-        for name, meaning in MEANINGS.items():
+        for name, description in DESCRIPTIONS.items():
             kind = "counter" if name.endswith("_total") else "gauge"
-            family = Metric(f"regrow_{name.removesuffix('_total')}", meaning, kind)
+            family = Metric(f"regrow_{name.removesuffix('_total')}", description, kind)
             for gauge in [one for one in gauges if one.name == name]:
                 # Prometheus keeps the label `job` for itself.
                 labels = {"regrow_job": self._job, **gauge.labels}

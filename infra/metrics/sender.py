@@ -1,6 +1,6 @@
-"""The process that feeds the sinks, as the controller sees it.
+"""The controller's handle on the metrics process.
 
-It only reads the job's files, so neither a sink nor its library can hold up a step or a recovery.
+That process only reads the job's files, so no sink or library can delay a step or a recovery.
 """
 
 import subprocess
@@ -15,28 +15,33 @@ from regrow.infra.home import home
 if TYPE_CHECKING:
     from regrow.infra.claim import Claim
 
-LAST_SECONDS = 20.0  # for what is left to send when the job has ended
-_MOST_STARTS = 4
+FLUSH_SECONDS = 20.0  # for what is left to send when the job has ended
+_MAX_STARTS = 4
 
 
 class Sender:
+    """Starts the metrics process, restarts it after a crash, and journals its notices."""
+
     def __init__(self, claim: "Claim", record: Callable[[ev.Notice], None]) -> None:
         self._claim, self._record = claim, record
         self._finishing, self._lock = False, threading.Lock()
         self._process = self._start()
-        self._listener = threading.Thread(target=self._keep_going, daemon=True)
+        self._listener = threading.Thread(target=self._supervise, daemon=True)
         self._listener.start()
 
     def finish(self) -> None:
+        """Give the process a limited time to send what is left, and then end it."""
         with self._lock:
             self._finishing = True
         assert self._process.stdin
         self._process.stdin.close()
-        self._listener.join(LAST_SECONDS)
+        self._listener.join(FLUSH_SECONDS)
         self._process.kill()
         spec = self._claim.spec
         if self._process.wait() and spec.metrics.trackers:
-            self._say(f"not all metrics could be sent; `regrow metrics {spec.name}` sends the rest")
+            self._notify(
+                f"not all metrics could be sent; `regrow metrics {spec.name}` sends the rest"
+            )
 
     def _start(self) -> subprocess.Popen[bytes]:
         claim, program = self._claim, [sys.executable, "-P", "-m", "regrow.infra.metrics"]
@@ -50,17 +55,17 @@ class Sender:
                 start_new_session=True,  # or Ctrl-C would end it before the job's last step
             )
 
-    def _keep_going(self) -> None:
-        for starts in range(1, _MOST_STARTS + 1):
+    def _supervise(self) -> None:
+        for starts in range(1, _MAX_STARTS + 1):
             assert self._process.stdout
             with self._process.stdout as lines:
                 for line in lines:
-                    self._say(line.decode(errors="replace").strip())
+                    self._notify(line.decode(errors="replace").strip())
             code = self._process.wait()
             with self._lock:
                 if self._finishing:
                     return
-                if again := starts < _MOST_STARTS:
+                if again := starts < _MAX_STARTS:
                     assert self._process.stdin
                     self._process.stdin.close()
                     self._process = self._start()
@@ -69,7 +74,7 @@ class Sender:
                 if again
                 else f"stays off; see {self._claim.folder.controller_log}"
             )
-            self._say(f"the process that sends metrics ended with code {code}, and {then}")
+            self._notify(f"the process that sends metrics ended with code {code}, and {then}")
 
-    def _say(self, reason: str) -> None:
+    def _notify(self, reason: str) -> None:
         self._record(ev.Notice(reason=reason))

@@ -15,11 +15,11 @@ from regrow.core.metrics_spec import TRACKERS
 from regrow.core.spec import JobSpec
 from regrow.core.text import Redactor, one_line
 from regrow.infra.home import JobFolder
-from regrow.infra.metrics.feed import Feed
+from regrow.infra.metrics.feed import TrackerFeed
 from regrow.infra.metrics.gauges import Gauges
 
 _RETRY_SECONDS = 5.0
-_MOST_OUTAGES_TOLD = 5  # or a sink that comes and goes would fill the journal
+_MAX_OUTAGES_REPORTED = 5  # or a sink that comes and goes would fill the journal
 _CREDENTIALS = (
     *("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"),
     *("DATABRICKS_TOKEN", "DATABRICKS_CLIENT_SECRET"),
@@ -38,22 +38,24 @@ _importing = threading.Lock()  # the libraries share modules that import each ot
 
 
 class Sink(Protocol):
+    """A destination for metrics, whose `send` is called every `seconds_between`."""
+
     seconds_between: float
 
     def send(self) -> None: ...
 
 
 def feed(
-    folder: JobFolder, names: list[str], last: threading.Event, say: Callable[[str], None]
+    folder: JobFolder, names: list[str], stopping: threading.Event, notify: Callable[[str], None]
 ) -> bool:
-    """Until `last` is set, and then once more. Returns whether the trackers have got everything."""
+    """Feed the sinks until `stopping` is set, and once more. Return whether trackers got it all."""
     spec, gauges = JobSpec.model_validate_json(folder.spec.read_bytes()), Gauges(folder)
     own = {name: value for name, value in spec.env.items() if name.startswith(_TRACKER_SETTINGS)}
     os.environ.update(_MLFLOW | dict(os.environ) | own)
     with contextlib.suppress(OSError):
         os.chdir(spec.workdir)  # where sqlite:///mlflow.db is
     secrets = [os.environ.get(name, "") for name in (*spec.secrets, *_CREDENTIALS)]
-    redact = Redactor([*secrets, _as_a_header_has_it()])
+    redact = Redactor([*secrets, _mlflow_basic_auth()])
 
     def keep(name: str) -> bool:
         @cache
@@ -61,7 +63,9 @@ def feed(
             with _importing:
                 return _open(name, spec, folder, gauges)
 
-        return _keep_fed(name, sink, last, lambda text: say(one_line(redact(text), 400)))
+        return _send_until_stopped(
+            name, sink, stopping, lambda text: notify(one_line(redact(text), 400))
+        )
 
     logging.disable()  # the libraries would log each retry, with whatever the server has said
     try:
@@ -71,38 +75,38 @@ def feed(
         logging.disable(logging.NOTSET)
 
 
-def _as_a_header_has_it() -> str:
-    """MLflow's password, which a server or a proxy may echo in its refusal."""
+def _mlflow_basic_auth() -> str:
+    """Return MLflow's password as an HTTP header has it, which an error reply may echo."""
     user, password = (os.getenv(f"MLFLOW_TRACKING_{one}", "") for one in ("USERNAME", "PASSWORD"))
     return base64.b64encode(os.fsencode(f"{user}:{password}")).decode() if password else ""
 
 
-def _keep_fed(
-    name: str, sink: Callable[[], Sink], last: threading.Event, say: Callable[[str], None]
+def _send_until_stopped(
+    name: str, sink: Callable[[], Sink], stopping: threading.Event, notify: Callable[[str], None]
 ) -> bool:
     failing = over = False
     outages = 0
     while not over:
-        over, pause = last.is_set(), _RETRY_SECONDS
+        over, pause = stopping.is_set(), _RETRY_SECONDS
         try:
             sink().send()
         except Exception as error:  # noqa: BLE001 - reported, and tried again
             outages += not failing
-            if not failing and outages <= _MOST_OUTAGES_TOLD:
+            if not failing and outages <= _MAX_OUTAGES_REPORTED:
                 kind = "" if isinstance(error, BadInput) else f"{type(error).__name__}: "
-                say(f"metrics.{name} fails: {kind}{error}")
+                notify(f"metrics.{name} fails: {kind}{error}")
             failing = True
         else:
-            if failing and outages <= _MOST_OUTAGES_TOLD:
-                more = ". Further outages are not reported" * (outages == _MOST_OUTAGES_TOLD)
-                say(f"metrics.{name} works again{more}")
+            if failing and outages <= _MAX_OUTAGES_REPORTED:
+                more = ". Further outages are not reported" * (outages == _MAX_OUTAGES_REPORTED)
+                notify(f"metrics.{name} works again{more}")
             failing, pause = False, sink().seconds_between
-        last.wait(pause)
+        stopping.wait(pause)
     return not (failing and name in TRACKERS)
 
 
 def _open(name: str, spec: JobSpec, folder: JobFolder, gauges: Gauges) -> Sink:
-    """Each library is loaded only for a job that wants it."""
+    """Create a sink. Its library is imported only for a job that uses it."""
     if name == "prometheus":
         from regrow.infra.metrics.prometheus import Prometheus
 
@@ -114,7 +118,7 @@ def _open(name: str, spec: JobSpec, folder: JobFolder, gauges: Gauges) -> Sink:
     if name == "tensorboard":
         from regrow.infra.metrics.to_tensorboard import TensorBoard
 
-        return Feed(folder, TensorBoard(str(spec.metrics.tensorboard), gauges.started()))
+        return TrackerFeed(folder, TensorBoard(str(spec.metrics.tensorboard), gauges.started()))
     from regrow.infra.metrics.to_mlflow import MLflow
 
-    return Feed(folder, MLflow(spec, gauges.started(), gauges))
+    return TrackerFeed(folder, MLflow(spec, gauges.started(), gauges))

@@ -13,12 +13,12 @@ from regrow.core.spec import JobSpec
 from regrow.infra import curve
 from regrow.infra.metrics.gauges import Gauges
 
-_MOST_IN_A_BATCH = 1000
+_MAX_BATCH = 1000
 _STATUSES = {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
 class MLflow:
-    """MLflow cannot forget steps, so each rollback with `--from` has a run of its own."""
+    """The MLflow tracker. MLflow cannot delete steps, so each `--from` rollback gets a new run."""
 
     name = "mlflow"
 
@@ -41,7 +41,7 @@ class MLflow:
         )
 
     def write(self, points: Sequence[curve.Point], *, rolled_back: bool) -> None:
-        """A batch that is sent again after an error adds nothing, as its times are the same."""
+        """Log points. A batch sent again after an error adds nothing, as its times are the same."""
         if (history := points[0].history) not in self._open:
             self._open[history] = self._open_run(points[0])
         metrics = [
@@ -50,11 +50,12 @@ class MLflow:
             for name, value in point.logged.items()
         ]
         self._ended = False
-        for at in range(0, len(metrics), _MOST_IN_A_BATCH):
-            batch = metrics[at : at + _MOST_IN_A_BATCH]
+        for at in range(0, len(metrics), _MAX_BATCH):
+            batch = metrics[at : at + _MAX_BATCH]
             self._client.log_batch(self._open[history], batch, synchronous=True)
 
     def caught_up(self, history: int) -> None:
+        """Set the MLflow run's final status once the job has ended."""
         if self._ended or not (status := _STATUSES.get(self._gauges.state())):
             return
         if run := self._runs().get(history):
@@ -62,7 +63,7 @@ class MLflow:
         self._ended = True
 
     def _runs(self) -> dict[int, Run]:
-        """Found by tag, so that neither a lost reply nor a lost bookmark makes a second one."""
+        """Find the job's runs by tag, so that a lost reply or bookmark creates no second one."""
         ours = f"tags.regrow_run = '{self._started.run_id}'"
         runs = self._client.search_runs([self._experiment], ours)
         return {int(run.data.tags["regrow_history"]): run for run in runs}
@@ -82,7 +83,7 @@ class MLflow:
 
 
 def _key(name: str) -> str:
-    """One name that MLflow refuses would stop all the others. No two may become the same."""
+    """Return a distinct key that MLflow accepts. One refused name would fail the whole batch."""
     words = [word for word in re.sub(r"[^\w./ -]", "_", name)[:240].split("/") if word.strip(".")]
     key = "/".join(words).lstrip(".") or "_"
     return key if key == name else f"{key}-{zlib.crc32(ascii(name).encode()) % 65536:04x}"

@@ -15,7 +15,10 @@ from regrow.infra.curve import Point
 
 
 class TensorBoard:
-    """Its own file writer has a thread, in which a full disk would go unnoticed."""
+    """The TensorBoard tracker.
+
+    It appends to the file itself, as TensorBoard's writer thread would hide a full disk.
+    """
 
     name = "tensorboard"
 
@@ -23,7 +26,7 @@ class TensorBoard:
         self._folder = Path(folder, f"{started.name}-{started.run_id[:8]}")
         self._file = self._folder / f"events.out.tfevents.{started.time:.0f}.{started.epoch:06d}"
         self.place = str(self._folder)
-        self._may_repeat = True  # what a process wrote that was killed before its bookmark
+        self._may_repeat = True  # a killed process may have written past its bookmark
 
     def write(self, points: Sequence[Point], *, rolled_back: bool) -> None:
         first, events = points[0], list[Any]()

@@ -10,7 +10,7 @@ from regrow.core.sharing.cluster_spec import ClusterSpec
 from regrow.core.sharing.leases import Demand
 from regrow.core.sharing.records import ClusterStatus, QueueRow, Submission
 from regrow.core.sharing.refusals import claim_rejections, priority_of
-from regrow.core.sharing.snapshot import ClusterSnapshot, Plan, Tenant, Wait
+from regrow.core.sharing.snapshot import ClusterSnapshot, Plan, Shortfall, Tenant
 from regrow.core.state import JobState
 from regrow.infra.sharing import windows
 from regrow.infra.sharing.office import Office
@@ -81,7 +81,7 @@ class JobQueue(NamedTuple):
             claims=[row for row in rows if row.kind == "claim"],
         )
 
-    def _row(self, tenant: Tenant, waits: Mapping[str, Wait], pool: JobState) -> QueueRow:
+    def _row(self, tenant: Tenant, waits: Mapping[str, Shortfall], pool: JobState) -> QueueRow:
         held, wait = self.allocations.holdings.get(tenant.name), waits.get(tenant.name)
         nodes = [pool.nodes[node] for node in (held or TenantAllocation()).nodes]
         stop = held and held.suspension

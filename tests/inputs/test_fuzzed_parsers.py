@@ -216,7 +216,7 @@ def read_cluster(text):
 
 def read_script(text):
     """The translation turns each of these errors into a message."""
-    with contextlib.suppress(shell.Unreadable, block.NoSingleStart, TimeoutError):
+    with contextlib.suppress(shell.ShellSyntaxError, block.NoSingleStart, TimeoutError):
         block.split(shell.without_comments(text), {})
 
 

@@ -12,7 +12,7 @@ import pytest
 from commanding import regrow
 from regrow.core.errors import BadInput
 from regrow.core.fields import Section
-from regrow.core.loading import MOST_LEVELS, json_value, yaml_document
+from regrow.core.loading import MAX_DEPTH, json_value, yaml_document
 from regrow.infra import specs, traces
 from regrow.infra.providers.local import read_capacity
 from regrow.infra.sharing import cluster_file
@@ -284,7 +284,7 @@ def test_a_file_with_no_end_is_refused(words, said):
 
 
 def test_the_limit_of_nesting_is_the_same_in_yaml_and_json():
-    deepest = "[" * MOST_LEVELS + "]" * MOST_LEVELS
+    deepest = "[" * MAX_DEPTH + "]" * MAX_DEPTH
     for read in (json_value, lambda text: yaml_document(text, "file")):
         assert read(deepest) == json.loads(deepest)
         for text in (f"[{deepest}]", "[" * 10**5):

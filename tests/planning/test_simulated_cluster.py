@@ -10,10 +10,10 @@ import pytest
 
 from commanding import regrow
 from regrow.core import recovery, scaling
-from regrow.core.planning.cluster import Case, Change, Fault, Timings, simulate
+from regrow.core.planning.cluster import Fault, Scenario, SizeChange, Timings, simulate
 from regrow.core.planning.formula import DAY
-from regrow.core.planning.study import Question, outcome, run_once
-from regrow.infra.fault_sources import Steady
+from regrow.core.planning.study import StudyInput, outcome, run_once
+from regrow.infra.fault_sources import PoissonFaults
 
 LIVE = Timings(detect=10, replace=600, resume=5, restart=200)
 RESTART = LIVE._replace(resume=None)
@@ -29,7 +29,7 @@ class Scripted:
 
 
 def result(source, case, seconds, *, every, save=0, runs=1):
-    question = Question(case.nodes, seconds, source, case.timings, case.timings, save, 1.0)
+    question = StudyInput(case.nodes, seconds, source, case.timings, case.timings, save, 1.0)
     each = [run_once((question, case, number)) for number in range(runs)]
     return outcome(question, "Regrow", case, each, every)
 
@@ -41,32 +41,34 @@ def plan(words):
 @pytest.mark.parametrize(
     ("case", "changes"),
     [
-        (Case(8, 0, None, LIVE), [(1615, 8)]),
-        (Case(8, 1, None, LIVE), [(1015, 8)]),
-        (Case(8, 0, None, RESTART), [(1810, 8, "lost")]),
-        (Case(8, 1, None, RESTART), [(1210, 8, "lost")]),
+        (Scenario(8, 0, None, LIVE), [(1615, 8)]),
+        (Scenario(8, 1, None, LIVE), [(1015, 8)]),
+        (Scenario(8, 0, None, RESTART), [(1810, 8, "lost")]),
+        (Scenario(8, 1, None, RESTART), [(1210, 8, "lost")]),
         # It shrinks after shrink_after, and grows scale_up_after from the new node's arrival.
-        (Case(8, 0, 4, LIVE), [(1045, 7), (1670, 0), (1675, 8)]),
-        (Case(8, 0, 4, RESTART), [(1240, 7, "lost"), (1670, 0, "saved"), (1870, 8)]),
+        (Scenario(8, 0, 4, LIVE), [(1045, 7), (1670, 0), (1675, 8)]),
+        (Scenario(8, 0, 4, RESTART), [(1240, 7, "lost"), (1670, 0, "saved"), (1870, 8)]),
     ],
 )
 def test_the_course_of_one_fault(case, changes):
-    expected = [Change(*one) for one in [(0, 8), (1000, 0), *changes]]
+    expected = [SizeChange(*one) for one in [(0, 8), (1000, 0), *changes]]
     assert simulate(case, [Fault(1000, 3)]) == expected
 
 
 def test_a_burst_needs_a_spare_for_each_of_its_faults():
-    burst = [Fault(1000, seat) for seat in range(3)]
-    healed = [simulate(Case(8, spares, None, LIVE), burst)[-1].time for spares in (2, 3)]
+    burst = [Fault(1000, slot) for slot in range(3)]
+    healed = [simulate(Scenario(8, spares, None, LIVE), burst)[-1].time for spares in (2, 3)]
     assert healed == [1615, 1015]
 
 
 def test_a_fault_during_a_repair_prolongs_it():
-    assert simulate(Case(8, 0, None, LIVE), [Fault(0, 1), Fault(500, 2)])[-1] == Change(1115, 8)
+    assert simulate(Scenario(8, 0, None, LIVE), [Fault(0, 1), Fault(500, 2)])[-1] == SizeChange(
+        1115, 8
+    )
 
 
 def test_a_seat_stays_empty_for_as_long_as_the_trace_says():
-    assert simulate(Case(8, 0, None, LIVE), [Fault(0, 1, away=9000)])[-1] == Change(9005, 8)
+    assert simulate(Scenario(8, 0, None, LIVE), [Fault(0, 1, away=9000)])[-1] == SizeChange(9005, 8)
 
 
 @pytest.mark.parametrize(
@@ -75,26 +77,26 @@ def test_a_seat_stays_empty_for_as_long_as_the_trace_says():
 )
 def test_work_since_the_last_checkpoint_is_lost_unless_a_peer_has_it(timings, loses_state, redone):
     source = Scripted(Fault(2400, 0, loses_state=loses_state))
-    found = result(source, Case(8, 1, None, timings), 10_000, every=990, save=10)
+    found = result(source, Scenario(8, 1, None, timings), 10_000, every=990, save=10)
     assert found.redone * 10_000 == pytest.approx(redone)
     assert found.goodput + found.down + found.redone + found.saving == pytest.approx(1)
 
 
 def test_an_outage_that_outlasts_a_short_job_counts_in_full():
-    found = result(Scripted(Fault(99, 0)), Case(8, 0, None, LIVE), 100, every=60)
+    found = result(Scripted(Fault(99, 0)), Scenario(8, 0, None, LIVE), 100, every=60)
     assert found.goodput == pytest.approx(99 / (99 + 615))
 
 
 def test_it_agrees_with_the_formula_when_faults_seldom_overlap():
     words = "--nodes 64 --failure-rate 0.05% --days 365 --downtime 40m"
-    case = Case(64, 0, None, Timings(90, 960, None, 1350))
-    found = result(Steady(0.0005, 0, seed=1), case, 365 * DAY, every=1, runs=40)
+    case = Scenario(64, 0, None, Timings(90, 960, None, 1350))
+    found = result(PoissonFaults(0.0005, 0, seed=1), case, 365 * DAY, every=1, runs=40)
     assert found.days - 365 == pytest.approx(plan(words)["days_lost"], rel=0.04)
 
 
 def test_a_short_job_is_no_safer_from_faults_during_a_repair_than_a_long_one():
-    case = Case(1024, 0, None, Timings(600, 14400, None, 1800))
-    found = result(Steady(0.0005, 0, seed=1), case, DAY / 4, every=1, runs=150)
+    case = Scenario(1024, 0, None, Timings(600, 14400, None, 1800))
+    found = result(PoissonFaults(0.0005, 0, seed=1), case, DAY / 4, every=1, runs=150)
     assert found.goodput == pytest.approx(math.exp(-1024 * 0.0005 * 280 / 60), abs=0.02)
 
 
@@ -104,8 +106,8 @@ def test_an_interval_needs_its_unit():
 
 def test_it_agrees_with_queueing_theory_when_they_often_do():
     """The job trains only if no fault has come within one downtime."""
-    case = Case(256, 0, None, Timings(600, 14400, None, 1800))
-    found = result(Steady(0.0005, 0, seed=1), case, 365 * DAY, every=1, runs=4)
+    case = Scenario(256, 0, None, Timings(600, 14400, None, 1800))
+    found = result(PoissonFaults(0.0005, 0, seed=1), case, 365 * DAY, every=1, runs=4)
     assert found.goodput == pytest.approx(math.exp(-256 * 0.0005 * 280 / 60), abs=0.02)
 
 
@@ -113,14 +115,14 @@ def test_it_agrees_with_queueing_theory_when_they_often_do():
 @pytest.mark.parametrize("least", [None, 1, 10])
 @pytest.mark.parametrize("spares", [0, 2])
 def test_the_shortcuts_change_nothing(spares, least, timings):
-    dice, time, faults = Random(f"{spares} {least} {timings}"), 0.0, []
+    rng, time, faults = Random(f"{spares} {least} {timings}"), 0.0, []
     for _ in range(150):
-        time += dice.choice([0, 0, 20, 400, 3000, 20_000]) * dice.random()
-        away, of_node = dice.choice(
-            [(0, True), (0, True), (0, False), (4000 * dice.random(), True)]
+        time += rng.choice([0, 0, 20, 400, 3000, 20_000]) * rng.random()
+        away, kills_node = rng.choice(
+            [(0, True), (0, True), (0, False), (4000 * rng.random(), True)]
         )
-        faults.append(Fault(time, dice.randrange(12 + spares), away, of_node, dice.random() < 0.2))
-    case = Case(12, spares, least, timings)
+        faults.append(Fault(time, rng.randrange(12 + spares), away, kills_node, rng.random() < 0.2))
+    case = Scenario(12, spares, least, timings)
     changes = simulate(case, faults)
     assert changes == simulate(case, faults, shortcuts=False)
     assert len(changes) > 100
@@ -135,8 +137,8 @@ def test_the_controllers_decisions_run_the_job(monkeypatch):
         return event
 
     monkeypatch.setattr(recovery, "decide", watched)
-    case, faults = Case(8, 0, 4, LIVE), [Fault(0, 0)]
-    assert simulate(case, faults, shortcuts=False)[-1] == Change(675, 8)
+    case, faults = Scenario(8, 0, 4, LIVE), [Fault(0, 0)]
+    assert simulate(case, faults, shortcuts=False)[-1] == SizeChange(675, 8)
     assert (made["Diagnosed"], made["ResizePlanned"], made["GenerationStarted"]) == (1, 1, 2)
     monkeypatch.setattr(scaling, "calm_seconds", lambda policy, undone: 3000)
     assert 3045 < simulate(case, faults, shortcuts=False)[-1].time <= 3080

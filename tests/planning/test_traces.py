@@ -11,7 +11,7 @@ from regrow.core.planning import study
 from regrow.core.planning.cluster import Fault
 from regrow.core.planning.formula import DAY
 from regrow.infra import traces
-from regrow.infra.fault_sources import Replayed
+from regrow.infra.fault_sources import ReplayedFaults
 from scripted import ScriptedJob
 
 JOURNAL = Path(__file__).resolve().parents[1] / "fixtures/journal-2-simulated.jsonl"
@@ -61,7 +61,7 @@ def plan(*words):
 def test_a_trace_of_repairs():
     trace = traces.read(written(repairs()))
     assert (trace.servers, trace.seconds) == (3, 10 * DAY)
-    days = [(one.time / DAY, one.seat, one.away / DAY) for one in trace.faults]
+    days = [(one.time / DAY, one.slot, one.away / DAY) for one in trace.faults]
     assert days == [(1, 0, 2), (1, 1, 0), (9, 2, 1), (10, 1, 0)]
 
 
@@ -123,17 +123,17 @@ def test_the_public_traces(name, failures, servers, hours):
 
 
 def test_a_longer_and_larger_job_gets_the_traces_bursts_again():
-    source = Replayed(traces.read(written(CAPACITY)), 0.0, seed=0)
+    source = ReplayedFaults(traces.read(written(CAPACITY)), 0.0, seed=0)
     faults = source.faults(6, 0, 10 * 7200, run=0)
     times = [one.time for one in faults if one.time]
-    assert {one.seat for one in faults} == set(range(6))
+    assert {one.slot for one in faults} == set(range(6))
     assert len({time for time in times if times.count(time) == 2}) == 20
 
 
 @pytest.mark.parametrize("run", [0, 1])
 def test_spares_beyond_the_traces_size_are_hit_by_the_same_bursts(run):
-    faults = Replayed(traces.read(written(CAPACITY)), 0.0, seed=0).faults(3, 3, 7200, run)
-    job, spares = ([one.time for one in faults if (one.seat < 3) == own] for own in (True, False))
+    faults = ReplayedFaults(traces.read(written(CAPACITY)), 0.0, seed=0).faults(3, 3, 7200, run)
+    job, spares = ([one.time for one in faults if (one.slot < 3) == own] for own in (True, False))
     assert job == spares != []
 
 
