@@ -14,28 +14,31 @@ MARKER = "regrow.json"
 HEAD = "state.json"
 COMMIT = "commit.json"
 OWNER = "job.json"
-FOLDER_OWNER = ".job.json"  # the folder may be the user's own, with a job file in it
+FOLDER_OWNER = ".job.json"  # hidden, as the user's own folder may have a job.json
 CLAIM = ".claim.json"
 FENCE = ".fence"
 SET_ASIDE = "set-aside"
-RESCUED = "rescued-checkpoints"  # in the output folder, if the job's own place has failed
-# Until a save has been timed.
+RESCUED = "rescued-checkpoints"  # in the output folder, if `checkpoints.path` fails
+# The automatic interval, until a save has been timed.
 AUTO_SECONDS = 300.0
 _AUTO_RANGE_SECONDS = (30.0, 3600.0)
 # AWS's figure for GPU nodes, 0.05% an hour, stands until a job has shown a higher one.
 _FAILURES_PER_NODE_SECOND = 0.0005 / 3600
 # So that one early fault does not pass for a rate.
-_LEAST_OBSERVED_SECONDS = 3600.0
+_MIN_OBSERVED_SECONDS = 3600.0
 KEPT_ASIDE = 3
-# Only what has this ending is ever deleted there. The first release promised to keep all of it.
+# Only archives with this suffix are ever deleted. The first release promised to keep its own.
 EXPIRES = ".expires"
 _RUN_STAMP = r"\d{8}-\d{6}-[0-9a-f]{4}" + re.escape(EXPIRES)
-# A rollback sets its checkpoints aside one after another, and they are kept or deleted together.
-_SAME_OCCASION_SECONDS = 5.0
+# A rollback archives its checkpoints one after another, and they are kept or deleted together.
+_SAME_ROLLBACK_SECONDS = 5.0
 
 
 class Marker(Model):
-    """Written last. A folder without one is not a checkpoint."""
+    """A checkpoint's identity and checksums.
+
+    It is written last, so a folder without one is not a checkpoint.
+    """
 
     format: int = CHECKPOINT_FORMAT
     job: str
@@ -48,7 +51,7 @@ class Marker(Model):
 
 
 class Commit(Model):
-    """In S3, where nothing can be renamed, this says which upload is the step's checkpoint."""
+    """Names the upload that is a step's checkpoint in S3, where nothing can be renamed."""
 
     format: int = CHECKPOINT_FORMAT
     upload: str
@@ -56,7 +59,7 @@ class Commit(Model):
 
 
 class Owner(Model):
-    """What a job needs to know of its earlier runs when its home is gone."""
+    """The run that owns a checkpoint location, so that a job can resume when its home is gone."""
 
     format: int = CHECKPOINT_FORMAT
     job: str
@@ -65,14 +68,14 @@ class Owner(Model):
 
 
 class Claim(Model):
-    """Who may write to the place."""
+    """A controller's exclusive right to write to a checkpoint location, which it keeps renewing."""
 
     format: int = 1
     job: str
     token: str
     host: str
     machine: str
-    lock: str  # the job's, on that machine
+    lock: str  # the path of the job's lock on that machine
     epoch: int
     renewed: float
     released: bool = False
@@ -81,58 +84,65 @@ class Claim(Model):
 
 
 def read_marker(text: bytes, source: str) -> Marker:
+    """Parses a checkpoint's marker, and refuses one from a later release."""
     return read_versioned(Marker, text, source, "checkpoint")
 
 
 class Fence(Model):
-    """The newest writer that the folder has seen. An older one may not commit."""
+    """The newest writer that a checkpoint location has seen. An older one may not commit."""
 
     epoch: int = 0
     generation: int = 0
 
     def is_after(self, other: "Fence") -> bool:
+        """Whether this writer is newer than `other`."""
         return (self.epoch, self.generation) > (other.epoch, other.generation)
 
 
 class Fenced(Exception):
+    """Raised when a newer run or generation has taken over a checkpoint location."""
+
     def __init__(self, seen: Fence) -> None:
         super().__init__(f"generation {seen.generation} of epoch {seen.epoch} writes here now")
 
 
 class Patience(NamedTuple):
-    """For how many seconds a last save is tried."""
+    """For how many seconds a final save is retried before it falls back, and before it gives up."""
 
     own_place: float
     any_place: float
 
     @classmethod
     def within(cls, seconds: float) -> "Patience":
-        """The rest is left for the last try to be written in."""
+        """Divides a time limit, and leaves the rest for the last attempt to be written."""
         return cls(0.2 * seconds, 0.8 * seconds)
 
 
 def folder_name(step: int) -> str:
+    """Returns the name of a step's checkpoint folder."""
     return f"step-{step:08d}"
 
 
 def step_of(name: str) -> int | None:
+    """Returns the step in a checkpoint folder's name, or None for any other name."""
     match = re.fullmatch(r"step-(\d{8,})", name)
     return int(match[1]) if match else None
 
 
 def is_milestone(policy: CheckpointSpec, step: int) -> bool:
+    """Whether `checkpoints.keep_every` keeps this step's checkpoint for good."""
     steps = policy.keep_every and policy.keep_every.steps
     return bool(steps and step and step % steps == 0)
 
 
 def failure_rate(nodes: int, incidents: int, observed_seconds: float) -> float:
-    """Of the whole job, in a second."""
-    measured = incidents / max(observed_seconds, _LEAST_OBSERVED_SECONDS)
+    """Estimates the whole job's failures per second."""
+    measured = incidents / max(observed_seconds, _MIN_OBSERVED_SECONDS)
     return max(measured, nodes * _FAILURES_PER_NODE_SECOND)
 
 
 def young_daly(save_seconds: float, failures_per_second: float) -> float:
-    """The interval at which saving and redoing steps cost least together."""
+    """Returns the Young-Daly interval, at which saving and redoing steps cost least together."""
     least, most = _AUTO_RANGE_SECONDS
     return min(max(math.sqrt(2 * save_seconds / failures_per_second), least), most)
 
@@ -140,6 +150,7 @@ def young_daly(save_seconds: float, failures_per_second: float) -> float:
 def is_due(
     policy: CheckpointSpec, step: int, seconds_since_last: float, auto: float = AUTO_SECONDS
 ) -> bool:
+    """Whether a checkpoint should be saved after this step."""
     if is_milestone(policy, step):
         return True
     if policy.every and policy.every.steps:
@@ -148,13 +159,16 @@ def is_due(
 
 
 def is_due_since(policy: CheckpointSpec, last_step: int, step: int) -> bool:
-    """A script with its own loop need not save at the very step that the interval names."""
+    """Whether the step interval has passed since `last_step`.
+
+    A script with its own loop need not save at the very step that the interval names.
+    """
     steps = policy.every and policy.every.steps
     return bool(steps and step // steps > last_step // steps)
 
 
 class Offer(NamedTuple):
-    """A checkpoint that a rank can get at."""
+    """A checkpoint that one rank can read, and that a generation might restore from."""
 
     rank: int
     step: int
@@ -162,23 +176,24 @@ class Offer(NamedTuple):
     marker: Marker | None  # None in S3, or if it is unreadable
 
 
-def in_order(offers: Sequence[Offer], run_id: str) -> list[Offer]:
-    """The best first. `offers` are by rank, and each rank's disk comes before S3.
+def in_order(candidates: Sequence[Offer], run_id: str) -> list[Offer]:
+    """Orders the checkpoints to try, the best first.
 
-    Nodes may share one folder or each have their own. Only rank 0's is kept tidy, so another
-    node's may hold what belongs to an earlier run, or what a rollback has undone.
+    `candidates` are by rank, and each rank's disk comes before S3. Nodes may share one folder or
+    each have their own. Only rank 0's is pruned, so another node's may hold checkpoints of an
+    earlier run, or of steps that a rollback has undone.
     """
-    marked = [one.marker for one in offers if one.marker and one.marker.run_id == run_id]
+    marked = [one.marker for one in candidates if one.marker and one.marker.run_id == run_id]
     last = max(marked, key=lambda one: (one.epoch, one.generation, one.step), default=None)
     found: dict[object, Offer] = {}
-    for one in offers:
+    for one in candidates:
         if one.rank == 0 or (last and one.marker in marked and one.step <= last.step):
             found.setdefault((one.step, one.marker.time) if one.marker else one.place, one)
     return sorted(found.values(), key=lambda one: (-one.step, is_s3(one.place)))
 
 
 def expired(policy: CheckpointSpec, times: Mapping[int, float]) -> list[int]:
-    """The steps to delete, given when each checkpoint was written."""
+    """Returns the steps whose checkpoints may be deleted, given when each was written."""
     steps = sorted(times)
     kept = {*steps[-policy.keep :], *(step for step in steps if is_milestone(policy, step))}
     if policy.keep_every and (seconds := policy.keep_every.seconds):
@@ -191,17 +206,17 @@ def expired(policy: CheckpointSpec, times: Mapping[int, float]) -> list[int]:
 
 
 def expired_aside(times: Mapping[str, float]) -> list[str]:
-    """Of checkpoints, given when each was set aside: all but those of the latest occasions."""
-    occasions, later, found = 0, math.inf, []
+    """Returns the archived checkpoints to delete: all but those of the latest rollbacks."""
+    rollbacks, later, found = 0, math.inf, []
     expiring = (name for name in times if name.endswith(EXPIRES))
     for name in sorted(expiring, key=times.__getitem__, reverse=True):
-        occasions, later = occasions + (later - times[name] > _SAME_OCCASION_SECONDS), times[name]
-        if occasions > KEPT_ASIDE:
+        rollbacks, later = rollbacks + (later - times[name] > _SAME_ROLLBACK_SECONDS), times[name]
+        if rollbacks > KEPT_ASIDE:
             found.append(name)
     return found
 
 
 def expired_runs(times: Mapping[str, float], prefix: str = "") -> list[str]:
-    """Of the runs that `--fresh` has set aside. Any other name is not Regrow's to delete."""
+    """Returns the runs archived by `--fresh` to delete. Other names are not Regrow's."""
     runs = [name for name in times if re.fullmatch(re.escape(prefix) + _RUN_STAMP, name)]
     return sorted(runs, key=times.__getitem__, reverse=True)[KEPT_ASIDE:]

@@ -1,4 +1,4 @@
-"""How a model's weights are spread over safetensors files, as Hugging Face's loaders expect."""
+"""How a model's weights are divided among safetensors files, as Hugging Face's loaders expect."""
 
 import json
 import re
@@ -25,14 +25,17 @@ class Architecture(Model):
     lora: LoraSpec | None = None
 
 
-def spread(sizes: Mapping[str, int], most_bytes: int) -> Spread:
-    """In the model's own order. A tensor is never split, so a larger one has a file to itself."""
+def spread(sizes: Mapping[str, int], max_bytes: int) -> Spread:
+    """Assigns tensors to files, in the model's own order.
+
+    A tensor is never split, so one above the limit has a file to itself.
+    """
     groups: list[list[str]] = []
     room = 0
     for key, size in sizes.items():
         if not groups or size > room:
             groups.append([])
-            room = most_bytes
+            room = max_bytes
         groups[-1].append(key)
         room -= size
     if len(groups) == 1:
@@ -44,8 +47,9 @@ def spread(sizes: Mapping[str, int], most_bytes: int) -> Spread:
 
 
 def index_of(files: Spread, total_bytes: int) -> str:
-    places = {key: name for name, keys in files.items() for key in keys}
-    return json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": places}, indent=2)
+    """Returns the text of the index that says which file holds each tensor."""
+    weight_map = {key: name for name, keys in files.items() for key in keys}
+    return json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2)
 
 
 def is_exported(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Where a new generation's state comes from, given the step that each rank holds."""
+"""Plans how ranks that hold the newest state send it to the peers that lack it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,28 +13,33 @@ LEAST_BYTES_A_SENDER = 2**23
 
 
 class HeldValues(Model):
-    """Rank 0's `run.state`, in any rank's snapshot."""
+    """Rank 0's `run.state`, as every rank's snapshot carries it."""
 
     now: EncodedValues = {}
 
 
 class Handover(NamedTuple):
+    """One rank receiving the state from one or more others."""
+
     senders: list[int]
     receiver: int
 
 
 def holders(held: Sequence[int | None], _: None = None) -> list[int]:
-    """The ranks with the newest whole step. Survivors can be one step apart."""
+    """Returns the ranks with the newest complete step. Survivors can be one step apart."""
     newest = max((step for step in held if step is not None), default=-1)
     return [rank for rank, step in enumerate(held) if step == newest]
 
 
 def handovers(have: Iterable[int], world_size: int) -> Iterator[Handover]:
-    """Each receiver becomes a sender, so that the holders double in every round."""
+    """Yields the transfers in order.
+
+    Each receiver becomes a sender, so holders double each round.
+    """
     senders = list(have)
-    needy = sorted(set(range(world_size)) - set(senders))
-    while needy:
-        served, needy = needy[: len(senders)], needy[len(senders) :]
+    waiting = sorted(set(range(world_size)) - set(senders))
+    while waiting:
+        served, waiting = waiting[: len(senders)], waiting[len(senders) :]
         each = min(len(senders) // len(served), MOST_SENDERS)
         for turn, receiver in enumerate(served):
             yield Handover(senders[turn :: len(served)][:each], receiver)

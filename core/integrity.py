@@ -1,21 +1,21 @@
-"""The rule for whether a checkpoint is whole, wherever it is kept."""
+"""The rule for whether a checkpoint is intact, wherever it is stored."""
 
 from collections.abc import Callable
 
 from regrow.core.checkpoint import HEAD, MARKER, Marker
 
-_ALWAYS_THERE = (HEAD, ".metadata")
+_REQUIRED_FILES = (HEAD, ".metadata")
 
 
 def find_damage(marker: Marker | None, digest_of: Callable[[str], str | None]) -> str | None:
-    """The first thing that is wrong, or None if the checkpoint is whole.
+    """Returns the first thing that is wrong with a checkpoint, or None if it is intact.
 
     `marker` is None if it cannot be read. `digest_of` gives a file's SHA-256 in hex, or None if
     there is no such file.
     """
     if marker is None:
         return f"{MARKER} is missing or unreadable"
-    for name in dict.fromkeys([*_ALWAYS_THERE, *marker.sha256]):
+    for name in dict.fromkeys([*_REQUIRED_FILES, *marker.sha256]):
         # The names come from a file, and must not lead the reader out of the folder.
         if name in ("", ".", "..") or "/" in name or "\0" in name:
             return f"{MARKER} lists {name!r}, which is no file name"

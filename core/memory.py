@@ -1,4 +1,8 @@
-"""The memory tier's rules: when a snapshot is taken, which are kept, and which set is used."""
+"""The memory tier's rules: when a snapshot is taken, which are kept, and which are restored.
+
+The ranks' snapshots of one step form a *set*. A set has numbered *parts*, and is complete when a
+copy of each part exists.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,23 +13,26 @@ from regrow.core.messages import Vault
 from regrow.core.model import Model
 from regrow.core.units import Interval
 
+# The share of training time that snapshots may take.
 BUDGET = 0.05
-# Any survivor holds a replica, so its snapshots are needed only when no rank has a whole step.
+# Any survivor holds a replica, so its snapshots are needed only when no rank has a complete step.
 REPLICA_BUDGET = 0.01
 # After so many seconds, a snapshot for which there was no room is tried again.
 RETRY_SECONDS = 10.0
 
 
 class SetKey(NamedTuple):
-    """Names the ranks' snapshots of one step. A step that is made again is another set."""
+    """Identifies a set: the ranks' snapshots of one step. A step that is redone is another set."""
 
     generation: int
     step: int
-    broke: bool = False  # the loop was left early, so only a `break` makes this a whole step
-    undone: bool = False  # from before an update that did not count, and dealt out in other parts
+    broke: bool = False  # the loop was left early, so it counts only after a `break`
+    undone: bool = False  # from before an update that did not count; its parts differ
 
 
 class Label(Model):
+    """Says which set a snapshot belongs to, and which part of it this is."""
+
     key: SetKey
     rank: int
     part: int  # ranks with the same shards have the same part
@@ -35,7 +42,7 @@ class Label(Model):
 
 
 class Copy(Model):
-    """One rank's snapshot, on its own node or on its buddy."""
+    """One rank's snapshot in a snapshot store, on its own node or on its buddy."""
 
     vault: Vault
     id: int
@@ -43,24 +50,34 @@ class Copy(Model):
 
 
 def buddy_of(node_rank: int, nodes: int) -> int | None:
+    """Returns the rank of the node that keeps a second copy of this node's shards."""
     return (node_rank + 1) % nodes if nodes > 1 else None
 
 
 def far_from_first(nodes: int) -> int:
-    """A node that is not lost with the first node and its buddy, or with it and its ward."""
+    """Returns the node for a second copy of a checkpoint that is on the first node's own disk.
+
+    If possible it is no neighbour of the first node, as the checkpoint is needed just when a node
+    and its buddy are lost together.
+    """
     return min(2, nodes - 1)
 
 
 def is_complete(copies: Sequence[Copy]) -> bool:
+    """Whether the copies of one set include every part."""
     return bool(copies) and len({one.label.part for one in copies}) == copies[0].label.parts
 
 
 def is_live(copies: Sequence[Copy]) -> bool:
+    """Whether every part of a set came from a worker that still held that state."""
     return is_complete([one for one in copies if one.label.live])
 
 
 def newest_set(copies: Iterable[Copy], trusted_from: int) -> list[Copy]:
-    """A later generation comes first, as it may have undone an earlier one's steps."""
+    """Returns the copies of the newest complete set.
+
+    A later generation comes first, as it may have undone an earlier one's steps.
+    """
     sets: dict[SetKey, list[Copy]] = {}
     for copy in copies:
         key = copy.label.key
@@ -70,7 +87,10 @@ def newest_set(copies: Iterable[Copy], trusted_from: int) -> list[Copy]:
 
 
 def sources(copies: Sequence[Copy], node: str, rank: int, world_size: int) -> list[list[Copy]]:
-    """For each part, the copies to read it from. The parts that are likeliest to be needed lead."""
+    """Returns, for each part, the copies that a rank should read it from.
+
+    The parts that it is likeliest to need come first.
+    """
     by_part: dict[int, list[Copy]] = {}
     for copy in copies:
         by_part.setdefault(copy.label.part, []).append(copy)
@@ -87,36 +107,42 @@ def sources(copies: Sequence[Copy], node: str, rank: int, world_size: int) -> li
 
 
 def outdated(held: Iterable[SetKey], new: SetKey, keep: Sequence[SetKey] | None) -> set[SetKey]:
-    """What may make room for `new`. With no word on what to keep, that is the last one before."""
+    """Returns the sets that may make room for `new`. With no `keep`, the latest older set stays."""
     older = {key for key in held if key < new}
     return older - set(sorted(older)[-1:] if keep is None else keep)
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What all ranks know alike of their sets, from the flags in each step's reduction."""
+    """Which sets are complete. All ranks agree on it through the flags in each step's reduction."""
 
-    secured: SetKey | None = None  # complete, and with the buddies
+    secured: SetKey | None = None  # complete, and copied to the buddies
     pending: tuple[SetKey, ...] = ()
 
     def after_reduction(self, *, busy: bool, failed: bool) -> "Progress":
-        """A rank ends one snapshot before it takes the next, so only the last can be under way."""
+        """Applies a step's flags.
+
+        A rank ends one snapshot before it takes the next, so only the last can be under way.
+        """
         ended, pending = (self.pending[:-1], self.pending[-1:]) if busy else (self.pending, ())
         return Progress(ended[-1] if ended and not failed else self.secured, pending)
 
     def after_snapshot(self, key: SetKey) -> "Progress":
+        """Notes that a set has been started."""
         return replace(self, pending=(*self.pending, key))
 
     def is_behind(self, generation: int) -> bool:
+        """Whether this generation has no set yet, complete or under way."""
         return not self.pending and (self.secured is None or self.secured.generation < generation)
 
     @property
     def keep(self) -> list[SetKey] | None:
+        """The sets that must not be overwritten, or None if none is known."""
         return [*filter(None, [self.secured]), *self.pending] or None
 
 
 def rest_seconds(every: Interval | None, cost_seconds: float, budget: float = BUDGET) -> float:
-    """From the end of one snapshot to the next."""
+    """Returns the time from the end of one snapshot to the start of the next."""
     if every is None:
         return cost_seconds * (1 - budget) / budget
     return every.seconds or 0.0

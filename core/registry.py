@@ -15,11 +15,14 @@ LINEAGE = "version.json"
 WEIGHTS = "model.safetensors"
 STATE_WEIGHTS = "state.safetensors"
 EXPORT = "regrow-model"  # in a job's output folder
-_LONGEST_STEM = 44  # leaves room in a job's name for a number and a suffix
+_MAX_STEM_LENGTH = 44  # leaves room in a job's name for a number and a suffix
 
 
 class Inputs(Model):
-    """A retraining with the same inputs as the last one would teach us nothing."""
+    """The data, command, environment and code of a retraining.
+
+    One with the same inputs is skipped.
+    """
 
     data: str
     fingerprint: str
@@ -28,17 +31,18 @@ class Inputs(Model):
     code_sha256: str | None = None  # the first release recorded none
 
     def same_as(self, other: "Inputs") -> bool:
+        """Whether nothing differs but the data's location."""
         # The data may have moved, as it does with each copy of a job that is sent.
         return self.model_copy(update={"data": other.data}) == other
 
     def continues(self, begun: "Inputs") -> bool:
-        """Whether an unfinished retraining that began with those can be resumed."""
+        """Whether an unfinished retraining that began with `begun` can be resumed with these."""
         code = self.code_sha256 if begun.code_sha256 else None
         return self.model_copy(update={"code_sha256": code}).same_as(begun)
 
 
 class Version(Model):
-    """Written after the version's weights."""
+    """A registered model's lineage and score. It is written after the version's weights."""
 
     format: int = REGISTRY_FORMAT
     number: int
@@ -56,6 +60,8 @@ class Version(Model):
 
 
 class Latest(Model):
+    """Points to the folder of the current version."""
+
     format: int = REGISTRY_FORMAT
     folder: str
 
@@ -75,19 +81,24 @@ class Attempt(Model):
 
 
 class Verdict(NamedTuple):
+    """Whether a candidate model is promoted, and why."""
+
     promote: bool
     reason: str
 
 
 def digest_of(env: Mapping[str, str]) -> str:
+    """Returns a checksum of environment variables."""
     return hashlib.sha256(json.dumps(sorted(env.items())).encode()).hexdigest()
 
 
 def folder_name(version: int) -> str:
+    """Returns the name of a version's folder in the registry."""
     return f"v{version:04d}"
 
 
 def skip_reason(inputs: Inputs, current: Version | None, last: Attempt | None) -> str | None:
+    """Returns why a retraining would be pointless, or None if it should run."""
     if last and last.outcome is None and inputs.continues(last.inputs):
         return None
     if current and current.inputs.same_as(inputs):
@@ -107,14 +118,14 @@ def next_attempt(
     *,
     anew: bool,
 ) -> Attempt:
-    """The unfinished one, unless what it began with has changed.
+    """Returns the unfinished retraining if its inputs are unchanged, and otherwise a new one.
 
     `token` keeps a new job apart from one that an earlier registry gave the same number.
     """
     number = last.number + 1 if last else 1
     new = Attempt(
         number=number,
-        job=f"{name[:_LONGEST_STEM]}-{number:04d}-{token}",
+        job=f"{name[:_MAX_STEM_LENGTH]}-{number:04d}-{token}",
         inputs=inputs,
         current=current.number if current else None,
         warm_start=policy.warm_start and current is not None,
@@ -127,15 +138,15 @@ def next_attempt(
 
 
 def compare(policy: RetrainSpec, candidate: float, current: float | None) -> Verdict:
-    """`current` is the current version's score on the candidate's evaluation data."""
-    said = f"{policy.metric} is {candidate:.6g}"
+    """Decides on a promotion. `current` is the current version's score on the same data."""
+    reason = f"{policy.metric} is {candidate:.6g}"
     if not math.isfinite(candidate):
-        return Verdict(False, f"{said}, which is not a finite number")
+        return Verdict(False, f"{reason}, which is not a finite number")
     if current is None:
-        return Verdict(True, f"{said}, and there is no model yet")
-    said += f" against the current model's {current:.6g}"
+        return Verdict(True, f"{reason}, and there is no model yet")
+    reason += f" against the current model's {current:.6g}"
     gain = current - candidate if policy.mode == "min" else candidate - current
     if not math.isfinite(current) or gain > policy.min_improvement:
-        return Verdict(True, said)
+        return Verdict(True, reason)
     margin = f" by more than {policy.min_improvement:.6g}" if policy.min_improvement else ""
-    return Verdict(False, f"{said}, so it is not better{margin}")
+    return Verdict(False, f"{reason}, so it is not better{margin}")

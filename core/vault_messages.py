@@ -1,7 +1,7 @@
-"""What is said to a node's vault: a line of JSON, and after some requests or answers, raw bytes.
+"""The protocol of a node's snapshot store: a line of JSON, and after some lines, raw bytes.
 
-Between machines it goes over TLS, where each end proves that it has the job's vault key. A caller
-on the vault's own machine sends `local_greeting` instead, and then speaks in the clear.
+Between machines it goes over TLS, where each end proves that it has the job's snapshot key. A
+client on the store's own machine sends `local_greeting` instead, and then uses no encryption.
 """
 
 import hashlib
@@ -19,12 +19,12 @@ LONGEST_LINE = 2**28
 # A peer that moves no byte for this long is given up. The controller finds a lost one sooner.
 SILENCE_SECONDS = 60.0
 # TCP_NODELAY, then SO_KEEPALIVE with its idle time, interval and count. A write has no time limit
-# and a hold no traffic, so this is what ends them when a machine has vanished.
+# and a pin no traffic, so this is what ends them when a machine has vanished.
 SOCKET_OPTIONS = ((6, 1, 1), (1, 9, 1), (6, 4, 10), (6, 5, 2), (6, 6, 5))
 
 
 class Reserve(Model):
-    """A buffer for a snapshot, which a worker of this node then writes in place."""
+    """Asks for a buffer for a snapshot, which a worker of this node then writes in place."""
 
     kind: Literal["reserve"] = "reserve"
     label: Label
@@ -34,7 +34,7 @@ class Reserve(Model):
 
 
 class Commit(Model):
-    """The snapshot is whole. With a buddy, a second answer says that it has arrived there."""
+    """Marks a snapshot as written. With a buddy, a second reply says that it has arrived there."""
 
     kind: Literal["commit"] = "commit"
     id: int
@@ -43,37 +43,43 @@ class Commit(Model):
 
 
 class Put(Model):
-    """From the ward's vault. The bytes follow the first answer, and get a second."""
+    """Copies a snapshot to the buddy. The bytes follow the first reply, and get a second."""
 
     kind: Literal["put"] = "put"
-    room: Reserve
+    reserve: Reserve
     manifest: str
 
 
 class Listing(Model):
+    """Asks for the id and label of every committed snapshot."""
+
     kind: Literal["listing"] = "listing"
 
 
 class Hold(Model):
-    """The set stays for as long as this connection does."""
+    """Keeps a set from being overwritten for as long as this connection is open."""
 
     kind: Literal["hold"] = "hold"
     key: SetKey
 
 
 class Describe(Model):
+    """Asks for a snapshot's manifest."""
+
     kind: Literal["describe"] = "describe"
     id: int
 
 
 class Read(Model):
+    """Asks for ranges of a snapshot's bytes, which follow the reply."""
+
     kind: Literal["read"] = "read"
     id: int
     spans: list[tuple[int, int]]  # each one's start and length
 
 
 class ReadFile(Model):
-    """Of a checkpoint that is only on this node's disk."""
+    """Asks for bytes of a checkpoint that is only on this node's disk."""
 
     kind: Literal["read_file"] = "read_file"
     path: str
@@ -82,7 +88,7 @@ class ReadFile(Model):
 
 
 class WritePart(Model):
-    """One file of a checkpoint, if this node sees the folder."""
+    """Asks the node to write one file of a checkpoint, if it sees the folder."""
 
     kind: Literal["write_part"] = "write_part"
     source: Copy
@@ -93,7 +99,7 @@ class WritePart(Model):
 
 
 class WriteAll(Model):
-    """A whole checkpoint, to this node's folder."""
+    """Asks the node to write a complete checkpoint to its own folder."""
 
     kind: Literal["write_all"] = "write_all"
     plan: GenerationPlan
@@ -102,15 +108,18 @@ class WriteAll(Model):
 
 
 def with_vault_key(request: WriteAll, key: str) -> WriteAll:
+    """Returns the request with its plan's snapshot key replaced."""
     return request.model_copy(update={"plan": request.plan.with_restore(vault_key=key)})
 
 
 class Answer(Model):
+    """A snapshot store's reply. Each kind of request fills only some of the fields."""
+
     error: str | None = None
     id: int = 0
     path: str = ""  # of a buffer that is still to be written
     inode: int = 0
-    buffers: list[int] = []  # the inodes of all that the vault has
+    buffers: list[int] = []  # the inodes of all of the store's buffers
     copies: list[tuple[int, Label]] = []
     manifest: str = ""
     length: int = 0
@@ -127,26 +136,35 @@ REQUEST: TypeAdapter[Request] = TypeAdapter(
 
 
 def local_greeting(key: str) -> bytes:
-    """It opens no vault from another machine, and does not give the key away."""
+    """Returns what a client on the same machine sends first.
+
+    It opens no store from another machine, and does not reveal the key.
+    """
     return hashlib.sha256(f"local {key}".encode()).hexdigest().encode() + b"\n"
 
 
 def server_name(key: str) -> str:
-    """A TLS handshake shows it to all. It only takes a caller past the strangers who wait."""
+    """Returns the TLS server name for the job's snapshot stores.
+
+    A handshake shows it in the clear, so it only exempts a client from the limit on unauthenticated
+    connections.
+    """
     return hashlib.sha256(f"name {key}".encode()).hexdigest()[:32]
 
 
 def line_of(message: Model) -> bytes:
+    """Encodes a request or a reply."""
     return json_lines.encode(message)
 
 
 class Refused(OSError):
-    """The vault is there, and has said no."""
+    """Raised when a snapshot store is reachable, but has replied with an error."""
 
 
-def answer_in(line: bytes, vault: Vault) -> Answer:
+def answer_in(line: bytes, address: Vault) -> Answer:
+    """Decodes a reply, and raises if it is an error or the connection has closed."""
     if not line.endswith(b"\n"):
-        raise ConnectionError(f"{vault.node} is gone")
+        raise ConnectionError(f"{address.node} is gone")
     if (answer := json_lines.decode(Answer, line)).error:
-        raise Refused(f"{vault.node}: {answer.error}")
+        raise Refused(f"{address.node}: {answer.error}")
     return answer

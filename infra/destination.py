@@ -1,4 +1,4 @@
-"""Where an export goes. Its files get their names only when all of them are written."""
+"""Where `regrow export` writes. The files get their names only when all of them are written."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from regrow.infra.home import make_folder
 
 
 class Destination:
-    """One file if its name ends in `.safetensors`, and otherwise a folder."""
+    """The output of an export: one file if its name ends in `.safetensors`, otherwise a folder."""
 
     def __init__(self, output: str, *, force: bool) -> None:
         if not output or "://" in output:
@@ -24,6 +24,7 @@ class Destination:
         self._force = force
 
     def check(self) -> None:
+        """Refuses a path of the wrong kind, or one that holds a model that may not be replaced."""
         if self.path.exists() and self.path.is_dir() == self.is_file:
             raise BadInput(
                 f"-o {self.path}: that is a {'folder' if self.is_file else 'file'}. A file's name "
@@ -34,7 +35,7 @@ class Destination:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """On the same filesystem, so that a file moves into place in one step."""
+        """Yields a temporary folder on the same filesystem, from which a rename is atomic."""
         near = make_folder(self.path if self.path.is_dir() else self.path.parent, "-o")
         folder = Path(tempfile.mkdtemp(prefix=".partial-export-", dir=near))
         try:
@@ -43,6 +44,7 @@ class Destination:
             shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self, draft: Path) -> None:
+        """Moves the files in `draft` to their final names."""
         files = sorted(draft.iterdir(), key=lambda file: file.name == export.INDEX)
         for file in files:
             # safetensors writes for the owner alone, whatever the umask, and does not sync.

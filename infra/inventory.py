@@ -1,4 +1,4 @@
-"""What state a job's checkpoints are in, found out while the job may be deleting them."""
+"""Lists and verifies a job's checkpoints, while the job may be deleting them."""
 
 from pathlib import Path
 from typing import Literal
@@ -13,6 +13,8 @@ TRIES = 5
 
 
 class Listed(Model):
+    """One row of `regrow checkpoints`."""
+
     step: int
     time: float | None = None
     bytes: int | None = None
@@ -21,33 +23,39 @@ class Listed(Model):
     damage: str | None = None
 
 
-def take_inventory(source: CheckpointStore, *, verify: bool) -> list[Listed]:
-    """The oldest first. One that is deleted meanwhile is left out, and is not damaged."""
+def take_inventory(store: CheckpointStore, *, verify: bool) -> list[Listed]:
+    """Examines every checkpoint, and lists the oldest first.
+
+    One that is deleted meanwhile is left out, and does not count as damaged.
+    """
     for _ in range(TRIES):
-        places, found = source.checkpoints(), []
-        for step, place in reversed(places.items()):  # the newest matters most, and lasts longest
-            stored = source.open(place)
-            listed = _examine(source, step, stored, verify=verify)
+        locations, found = store.checkpoints(), []
+        for step, location in reversed(
+            locations.items()
+        ):  # the newest matters most, and lasts longest
+            stored = store.open(location)
+            listed = _examine(store, step, stored, verify=verify)
             if not (listed.damage and stored.is_gone()):
                 found.append(listed)
-        if found or not places:
+        if found or not locations:
             return found[::-1]
-    raise outpaced(source)
+    raise outpaced(store)
 
 
-def outpaced(source: CheckpointStore) -> BadInput:
+def outpaced(store: CheckpointStore) -> BadInput:
+    """Returns the error for checkpoints that are deleted before they can be read."""
     return BadInput(
-        f"The checkpoints in {source.location} are deleted faster than they can be read. Stop the "
+        f"The checkpoints in {store.location} are deleted faster than they can be read. Stop the "
         "job first, or raise its `checkpoints.keep` or `checkpoints.every`."
     )
 
 
 def _examine(
-    source: CheckpointStore, step: int, stored: StoredCheckpoint, *, verify: bool
+    store: CheckpointStore, step: int, stored: StoredCheckpoint, *, verify: bool
 ) -> Listed:
     marker, size = None, None
     try:
-        with source.explaining_errors():  # a network's timeout is an OSError too, and is no damage
+        with store.explaining_errors():  # a network's timeout is an OSError too, and is no damage
             marker, sizes = stored.marker(), stored.sizes()
             size = sum(sizes.values())
             trusted = {name: marker.sha256.get(name, "") for name in sizes} if marker else {}
@@ -65,7 +73,7 @@ def _examine(
 
 
 def fetch_verified(stored: StoredCheckpoint, folder: Path) -> str | None:
-    """Verifies the very files that will be read. Returns what is damaged."""
+    """Fetches a checkpoint into `folder` and verifies those very files. Returns any damage."""
 
     def digest_of(name: str) -> str | None:
         stored.fetch(name, folder / name)

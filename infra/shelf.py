@@ -1,4 +1,4 @@
-"""Files under one name, in a folder or an S3 prefix, for what may be kept in either."""
+"""The interface to files that may be in a folder or under an S3 prefix, and its folder backend."""
 
 import fcntl
 import hashlib
@@ -19,31 +19,38 @@ from regrow.infra.atomic import atomic_write
 
 
 class Entry(NamedTuple):
+    """A stored file's size, time of change and tag."""
+
     size: int
     time: float
     tag: str  # changes when the content does
 
 
 class Shelf(Protocol):
+    """Named files at one location: a folder or an S3 prefix."""
+
     place: str
 
     def read(self, name: str) -> tuple[bytes, str] | None:
-        """The content and its tag."""
+        """Returns a file's content and tag, or None if there is no such file."""
 
     def write(self, name: str, data: bytes) -> None:
-        """Readers see the old content or the new."""
+        """Writes a file atomically."""
 
     def swap(self, name: str, data: bytes, tag: str | None) -> bool:
-        """Write only if the file still has this tag, or with None, if there is no such file."""
+        """Compare-and-swap: writes only if the file still has this tag, or with None, is absent."""
 
-    def upload(self, name: str, source: Path) -> None: ...
+    def upload(self, name: str, source: Path) -> None:
+        """Copies a local file into the store, atomically."""
 
-    def download_all(self, folder: Path) -> None: ...
+    def download_all(self, folder: Path) -> None:
+        """Copies every file into a local folder."""
 
-    def entries(self, under: str = "") -> dict[str, Entry]: ...
+    def entries(self, under: str = "") -> dict[str, Entry]:
+        """Lists the files, or those in one subfolder, by their names in the store."""
 
     def as_bad_input(self, key: str) -> AbstractContextManager[None]:
-        """Turns a failure to reach it into a message about that key of the job file."""
+        """Turns a failure to reach the store into a message about that key of the job file."""
 
 
 def read_record(store: Shelf, name: str, kind: type[M], noun: str) -> tuple[M | None, str | None]:
@@ -57,7 +64,7 @@ def read_record(store: Shelf, name: str, kind: type[M], noun: str) -> tuple[M | 
 
 
 def entry_of(path: Path) -> Entry | None:
-    """None for a broken link, a pipe, or a file that has just been deleted."""
+    """Describes a local file. None for a broken link, a pipe or a file that was just deleted."""
     try:
         found = path.stat()
     except FileNotFoundError:
@@ -67,6 +74,8 @@ def entry_of(path: Path) -> Entry | None:
 
 
 class FolderShelf:
+    """An `ObjectStore` in a local or mounted folder."""
+
     def __init__(self, root: Path) -> None:
         self.place = str(root)
         self._root = root
@@ -92,7 +101,7 @@ class FolderShelf:
             return unchanged
 
     def swap_in_place(self, name: str, data: bytes, tag: str) -> bool:
-        """For JSON on a full disk, as it needs no new block. A reader may see half of it."""
+        """As `swap`, for JSON on a full disk: it needs no new block, but is not atomic."""
         with (self._root / ".lock").open("ab") as lock:
             with suppress(OSError):  # some filesystems have no locks
                 fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""A node's snapshots. Each is a nameless file in memory, which goes when the agent does."""
+"""A node's snapshots. Each is an anonymous file in memory, which goes when the agent does."""
 
 import itertools
 import mmap
@@ -19,14 +19,17 @@ _MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class Buffer:
-    """Its memory is freed with the last reference, so a reader may outlast its snapshot."""
+    """A `memfd`.
+
+    Its memory is freed with the last reference, so a reader may outlast a snapshot.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.file = os.fdopen(os.memfd_create("regrow-snapshot"), "r+b", 0)
         self.inode = os.fstat(self.file.fileno()).st_ino
         self._mapped: mmap.mmap | None = None
-        # Now, and not as a SIGBUS in the worker that writes it.
+        # A lack of memory shows now, and not as a SIGBUS in the worker that writes it.
         os.posix_fallocate(self.file.fileno(), 0, size)
 
     def __del__(self) -> None:
@@ -38,6 +41,7 @@ class Buffer:
         return f"/proc/{os.getpid()}/fd/{self.file.fileno()}"
 
     def view(self) -> memoryview:
+        """Maps the file into the agent, once, and returns its bytes."""
         if self._mapped is None:
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
             self._mapped = mmap.mmap(self.file.fileno(), self.size, flags)
@@ -46,72 +50,77 @@ class Buffer:
 
 @dataclass(eq=False)
 class Slot:
+    """One snapshot in the store, from its reservation on."""
+
     id: int
-    room: Reserve
+    request: Reserve
     buffer: Buffer
-    manifest: str | None = None  # once the snapshot is whole
+    manifest: str | None = None  # once the snapshot is committed
     users: int = 0
     live: bool = False
     in_socket: bool = False  # `sendfile` lends its pages, which a stalled buddy may read much later
 
     @property
     def label(self) -> Label:
-        return self.room.label.model_copy(update={"live": self.live})
+        return self.request.label.model_copy(update={"live": self.live})
 
 
 class Slots:
-    """Any thread may call."""
+    """Allocates, keeps and reuses the buffers of a node's snapshots. It is thread-safe."""
 
     def __init__(self, limit_bytes: int | None, warn: Callable[[str], None]) -> None:
         self._limit = limit_bytes
         self._warn = warn
         self._slots: dict[int, Slot] = {}
         self._unused: list[Slot] = []  # whose buffers are written again, which is far quicker
-        self._holds: Counter[SetKey] = Counter()
+        self._pins: Counter[SetKey] = Counter()
         self._ids = itertools.count(1)
         self._lock = threading.RLock()
         self._warned: int | None = None  # in which generation
-        self.last_held: SetKey | None = None
+        self.last_pinned: SetKey | None = None
 
-    def reserve(self, room: Reserve) -> Slot:
-        """The slot has a manifest if that snapshot is here already."""
-        label = room.label
-        if room.size > _MACHINE_BYTES:  # the kernel would try, and kill to make room
-            raise self._full(room, "that is more than the machine has")
+    def reserve(self, request: Reserve) -> Slot:
+        """Returns a slot to write a snapshot to. It has a manifest if that one is here already."""
+        label = request.label
+        if request.size > _MACHINE_BYTES:  # the kernel would try, and kill to make room
+            raise self._full(request, "that is more than the machine has")
         with self._lock:
             for slot in list(self._slots.values()):
-                if (slot.room.label.key, slot.room.label.rank) == (label.key, label.rank):
+                if (slot.request.label.key, slot.request.label.rank) == (label.key, label.rank):
                     if slot.manifest is not None:
                         slot.live |= label.live
                         return slot
                     self._drop(slot)
-            keys = [slot.room.label.key for slot in self._slots.values()]
-            outdated = memory.outdated(keys, label.key, room.keep) - set(+self._holds)
-            for slot in [one for one in self._slots.values() if one.room.label.key in outdated]:
+            keys = [slot.request.label.key for slot in self._slots.values()]
+            outdated = memory.outdated(keys, label.key, request.keep) - set(+self._pins)
+            for slot in [one for one in self._slots.values() if one.request.label.key in outdated]:
                 self._drop(slot)
-            buffer = self._reuse(room)
+            buffer = self._reuse(request)
             if buffer is None:
-                self._require_room(room)
-        slot = Slot(next(self._ids), room, buffer or self._allocate(room), live=label.live)
+                self._require_room(request)
+        slot = Slot(next(self._ids), request, buffer or self._allocate(request), live=label.live)
         with self._lock:
             self._slots[slot.id] = slot
         return slot
 
     def listing(self) -> list[tuple[int, Label]]:
+        """Returns the id and label of every committed snapshot."""
         with self._lock:
             return [(one.id, one.label) for one in self._slots.values() if one.manifest is not None]
 
     def inodes(self) -> list[int]:
+        """Returns the inode of every buffer, so that workers can unmap those that are gone."""
         with self._lock:
             return [slot.buffer.inode for slot in (*self._slots.values(), *self._unused)]
 
     @property
-    def is_held(self) -> bool:
+    def is_pinned(self) -> bool:
         with self._lock:
-            return self._holds.total() > 0
+            return self._pins.total() > 0
 
     @contextmanager
     def using(self, number: int) -> Iterator[Slot]:
+        """Yields a slot, whose buffer is not reused meanwhile."""
         with self._lock:
             if (slot := self._slots.get(number)) is None:
                 raise OSError("a newer snapshot has taken its place")
@@ -123,52 +132,53 @@ class Slots:
                 slot.users -= 1
 
     @contextmanager
-    def holding(self, key: SetKey) -> Iterator[None]:
+    def pinned(self, key: SetKey) -> Iterator[None]:
+        """Keeps a set from being overwritten meanwhile."""
         with self._lock:
-            self._holds[key] += 1
-            self.last_held = key
+            self._pins[key] += 1
+            self.last_pinned = key
         try:
             yield
         finally:
             with self._lock:
-                self._holds -= Counter([key])
+                self._pins -= Counter([key])
 
     def _drop(self, slot: Slot) -> None:
         del self._slots[slot.id]
         if not (slot.users or slot.in_socket):
             self._unused.append(slot)
 
-    def _reuse(self, room: Reserve) -> Buffer | None:
+    def _reuse(self, request: Reserve) -> Buffer | None:
         """A rank gets back a buffer that it has had, as its worker has that mapped."""
-        rank, generation = room.label.rank, room.label.key.generation
-        own = [slot for slot in self._unused if slot.room.label.rank == rank]
+        rank, generation = request.label.rank, request.label.key.generation
+        own = [slot for slot in self._unused if slot.request.label.rank == rank]
         self._unused = [
             slot
             for slot in self._unused
-            if slot not in own and slot.room.label.key.generation == generation
+            if slot not in own and slot.request.label.key.generation == generation
         ]
-        return next((slot.buffer for slot in own if slot.buffer.size == room.size), None)
+        return next((slot.buffer for slot in own if slot.buffer.size == request.size), None)
 
-    def _require_room(self, room: Reserve) -> None:
-        """This memory has no quota of its own, and to run out of it would get a worker killed."""
-        if not room.optional:
+    def _require_room(self, request: Reserve) -> None:
+        """This memory has no quota of its own, and running out of it would get a worker killed."""
+        if not request.optional:
             return
         used = sum(slot.buffer.size for slot in (*self._slots.values(), *self._unused))
-        if self._limit is not None and used + room.size > self._limit:
+        if self._limit is not None and used + request.size > self._limit:
             limit = f"{format_bytes(self._limit)} (checkpoints.snapshot_memory)"
-            raise self._full(room, f"{format_bytes(used)} are in use, of {limit}")
-        if room.size > (spare := oom.spare_bytes()):
-            raise self._full(room, f"only {format_bytes(max(spare, 0))} of memory are to spare")
+            raise self._full(request, f"{format_bytes(used)} are in use, of {limit}")
+        if request.size > (spare := oom.spare_bytes()):
+            raise self._full(request, f"only {format_bytes(max(spare, 0))} of memory are to spare")
 
-    def _allocate(self, room: Reserve) -> Buffer:
+    def _allocate(self, request: Reserve) -> Buffer:
         try:
-            return Buffer(room.size)
+            return Buffer(request.size)
         except OSError as error:
-            raise self._full(room, str(error.strerror)) from None
+            raise self._full(request, str(error.strerror)) from None
 
-    def _full(self, room: Reserve, why: str) -> OSError:
-        problem = f"has no room for a snapshot of {format_bytes(room.size)}: {why}"
-        if self._warned != room.label.key.generation:
-            self._warned = room.label.key.generation
+    def _full(self, request: Reserve, why: str) -> OSError:
+        problem = f"has no room for a snapshot of {format_bytes(request.size)}: {why}"
+        if self._warned != request.label.key.generation:
+            self._warned = request.label.key.generation
             self._warn(f"{problem}. What it holds is kept, and training goes on")
         return OSError(problem)

@@ -1,4 +1,4 @@
-"""Serves a node's snapshots to the job's workers and to other vaults, a thread to a connection."""
+"""Serves a node's snapshots to the job's workers and to other nodes, a thread per connection."""
 
 import contextlib
 import hmac
@@ -14,36 +14,44 @@ from pathlib import Path
 from typing import BinaryIO
 
 from regrow.core import checkpoint as layout
-from regrow.core import vault_messages as vm
+from regrow.core import vault_messages as protocol
 from regrow.core.messages import Vault
 from regrow.infra import identity, network
 from regrow.infra.agent.vault import Slot, Slots
 
 _GREETING_SECONDS = 10
-# Callers who have not yet shown the key. Each costs the agent a thread and a descriptor.
-_MOST_STRANGERS = 64
+# Clients that have not yet shown the key. Each costs the agent a thread and a descriptor.
+_MAX_UNAUTHENTICATED = 64
 _TLS_HANDSHAKE = b"\x16"
 _HELLO_BYTES = 4096
 _FILE_CHUNK = 2**20
 
 
 class VaultServer:
+    """The TCP server in front of a `SnapshotStore`. `write` carries out checkpoint writes."""
+
     def __init__(
-        self, node: str, host: str, key: str, slots: Slots, write: Callable[[vm.Writing], vm.Answer]
+        self,
+        node: str,
+        host: str,
+        key: str,
+        store: Slots,
+        write: Callable[[protocol.Writing], protocol.Answer],
     ) -> None:
         self._key = key
-        self._greeting, self._name = vm.local_greeting(key), vm.server_name(key)
-        self._slots = slots
+        self._greeting, self._name = protocol.local_greeting(key), protocol.server_name(key)
+        self._store = store
         self._write = write
         self._listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
-        # So an honest caller's first bytes are there already, and strangers cannot crowd it out.
+        # So a real client's first bytes are there already, and others cannot crowd it out.
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _GREETING_SECONDS)
-        self._strangers = threading.Semaphore(_MOST_STRANGERS)
+        self._unauthenticated = threading.Semaphore(_MAX_UNAUTHENTICATED)
         self.address = Vault(node=node, host=host, port=self._listener.getsockname()[1])
-        vm.REQUEST.rebuild()
-        threading.Thread(target=self._accept, name="regrow-vault", daemon=True).start()
+        protocol.REQUEST.rebuild()
+        threading.Thread(target=self._accept, name="regrow-snapshot-server", daemon=True).start()
 
     def close(self) -> None:
+        """Stops accepting connections."""
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
@@ -51,34 +59,36 @@ class VaultServer:
         while self._listener.fileno() >= 0:
             with contextlib.suppress(OSError):
                 connection = self._listener.accept()[0]
-                known = self._looks_known(connection)
-                if known or self._strangers.acquire(blocking=False):
-                    serving = [connection, known]
+                authentic = self._seems_authentic(connection)
+                if authentic or self._unauthenticated.acquire(blocking=False):
+                    serving = [connection, authentic]
                     threading.Thread(target=self._serve, args=serving, daemon=True).start()
                 else:
                     connection.close()
 
-    def _looks_known(self, connection: socket.socket) -> bool:
+    def _seems_authentic(self, connection: socket.socket) -> bool:
         with contextlib.suppress(OSError):
             shown = connection.recv(_HELLO_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
             greeted = hmac.compare_digest(shown[: len(self._greeting)], self._greeting)
             return greeted or self._name.encode() in shown
         return False
 
-    def _serve(self, connection: socket.socket, known: bool) -> None:
+    def _serve(self, connection: socket.socket, authentic: bool) -> None:
         with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
             try:
-                connection, incoming = self._admit(stack.enter_context(connection), stack)
+                connection, incoming = self._authenticate(stack.enter_context(connection), stack)
             finally:
-                if not known:
-                    self._strangers.release()
+                if not authentic:
+                    self._unauthenticated.release()
             connection.settimeout(None)
-            while line := incoming.readline(vm.LONGEST_LINE):
-                connection.settimeout(vm.SILENCE_SECONDS)
-                _Exchange(connection, incoming, stack, self).answer(vm.REQUEST.validate_json(line))
+            while line := incoming.readline(protocol.LONGEST_LINE):
+                connection.settimeout(protocol.SILENCE_SECONDS)
+                _RequestHandler(connection, incoming, stack, self).handle(
+                    protocol.REQUEST.validate_json(line)
+                )
                 connection.settimeout(None)
 
-    def _admit(
+    def _authenticate(
         self, connection: socket.socket, stack: contextlib.ExitStack
     ) -> tuple[socket.socket, io.BufferedReader]:
         _tune(connection)
@@ -93,9 +103,11 @@ class VaultServer:
             raise PermissionError("the caller does not have the key")
         return connection, incoming
 
-    def _dial(self, other: Vault, stack: contextlib.ExitStack) -> socket.socket:
+    def _connect(self, other: Vault, stack: contextlib.ExitStack) -> socket.socket:
         address = other.host, other.port
-        connection = stack.enter_context(socket.create_connection(address, vm.SILENCE_SECONDS))
+        connection = stack.enter_context(
+            socket.create_connection(address, protocol.SILENCE_SECONDS)
+        )
         _tune(connection)
         if network.stays_on_this_machine(connection):
             connection.sendall(self._greeting)
@@ -106,7 +118,7 @@ class VaultServer:
     @cached_property
     def _as_server(self) -> ssl.SSLContext:
         context = identity.tls_context(self._key, server=True)
-        context.num_tickets = 0  # no caller resumes a session
+        context.num_tickets = 0  # no client resumes a session
         return context
 
     @cached_property
@@ -114,116 +126,118 @@ class VaultServer:
         return identity.tls_context(self._key, server=False)
 
 
-class _Exchange:
-    """One request. An error is told only before any raw byte, and else ends the connection."""
+class _RequestHandler:
+    """Serves one request. An error is a reply until raw bytes are due, and then disconnects."""
 
     def __init__(
         self,
         connection: socket.socket,
         incoming: io.BufferedReader,
-        lasting: contextlib.ExitStack,
+        until_disconnect: contextlib.ExitStack,
         server: VaultServer,
     ) -> None:
         self._connection = connection
         self._incoming = incoming
-        self._lasting = lasting
+        self._until_disconnect = until_disconnect
         self._server = server
-        self._slots = server._slots
-        self._answered = False
+        self._store = server._store
+        self._replied = False
 
-    def answer(self, request: vm.Request) -> None:
+    def handle(self, request: protocol.Request) -> None:
         try:
-            self._carry_out(request)
+            self._dispatch(request)
         except OSError as error:
-            if self._answered:
+            if self._replied:
                 raise
-            self._say(vm.Answer(error=error.strerror or str(error)))
+            self._reply(protocol.Answer(error=error.strerror or str(error)))
 
-    def _carry_out(self, request: vm.Request) -> None:
-        slots = self._slots
+    def _dispatch(self, request: protocol.Request) -> None:
+        store = self._store
         match request:
-            case vm.Reserve():
-                slot = slots.reserve(request)
+            case protocol.Reserve():
+                slot = store.reserve(request)
                 path, inode = slot.buffer.path if slot.manifest is None else "", slot.buffer.inode
-                self._say(vm.Answer(id=slot.id, path=path, inode=inode, buffers=slots.inodes()))
-            case vm.Commit():
+                self._reply(
+                    protocol.Answer(id=slot.id, path=path, inode=inode, buffers=store.inodes())
+                )
+            case protocol.Commit():
                 self._commit(request)
-            case vm.Put():
+            case protocol.Put():
                 self._receive(request)
-            case vm.Listing():
-                self._say(vm.Answer(copies=slots.listing()))
-            case vm.Hold():
-                self._lasting.enter_context(slots.holding(request.key))
-                self._say(vm.Answer())
-            case vm.Describe():
-                with slots.using(request.id) as slot:
-                    self._say(vm.Answer(manifest=slot.manifest or ""))
-            case vm.Read():
+            case protocol.Listing():
+                self._reply(protocol.Answer(copies=store.listing()))
+            case protocol.Hold():
+                self._until_disconnect.enter_context(store.pinned(request.key))
+                self._reply(protocol.Answer())
+            case protocol.Describe():
+                with store.using(request.id) as slot:
+                    self._reply(protocol.Answer(manifest=slot.manifest or ""))
+            case protocol.Read():
                 self._read(request)
-            case vm.ReadFile():
+            case protocol.ReadFile():
                 self._read_file(request)
             case _:
-                self._say(self._server._write(request))
+                self._reply(self._server._write(request))
 
-    def _say(self, answer: vm.Answer) -> None:
-        self._answered = True
-        self._connection.sendall(vm.line_of(answer))
+    def _reply(self, reply: protocol.Answer) -> None:
+        self._replied = True
+        self._connection.sendall(protocol.line_of(reply))
 
-    def _commit(self, request: vm.Commit) -> None:
-        with self._slots.using(request.id) as slot:
+    def _commit(self, request: protocol.Commit) -> None:
+        with self._store.using(request.id) as slot:
             slot.manifest = request.manifest
             with contextlib.suppress(OSError):
-                self._say(vm.Answer())
+                self._reply(protocol.Answer())
             if request.buddy:
-                self._answered = False
-                self._say(self._forward(slot, request.buddy))
+                self._replied = False
+                self._reply(self._forward(slot, request.buddy))
 
-    def _read(self, request: vm.Read) -> None:
-        with self._slots.using(request.id) as slot:
-            self._say(vm.Answer())
+    def _read(self, request: protocol.Read) -> None:
+        with self._store.using(request.id) as slot:
+            self._reply(protocol.Answer())
             view = slot.buffer.view()
             # Not with sendfile, which would leave pages in the socket that may be written again.
             for start, length in request.spans:
                 _send(self._connection, view[start : start + length])
 
-    def _read_file(self, request: vm.ReadFile) -> None:
+    def _read_file(self, request: protocol.ReadFile) -> None:
         path = Path(request.path)
         if not path.with_name(layout.MARKER).is_file():
             raise OSError(f"{path.parent} is not a checkpoint")
         with path.open("rb") as file:
             length = request.length or os.fstat(file.fileno()).st_size
-            self._say(vm.Answer(length=length))
+            self._reply(protocol.Answer(length=length))
             if _send_file(self._connection, file, request.start, length) < length:
                 raise OSError(f"{path} is cut short")
 
-    def _receive(self, put: vm.Put) -> None:
+    def _receive(self, put: protocol.Put) -> None:
         began = time.thread_time()
-        with self._slots.using(self._slots.reserve(put.room).id) as slot:
-            self._say(vm.Answer())
-            if self._incoming.readinto(slot.buffer.view()) < put.room.size:
-                raise OSError("the ward is gone")
+        with self._store.using(self._store.reserve(put.reserve).id) as slot:
+            self._reply(protocol.Answer())
+            if self._incoming.readinto(slot.buffer.view()) < put.reserve.size:
+                raise OSError("the sending node is gone")
             slot.manifest = put.manifest
-        self._say(vm.Answer(cpu_seconds=time.thread_time() - began))
+        self._reply(protocol.Answer(cpu_seconds=time.thread_time() - began))
 
-    def _forward(self, slot: Slot, buddy: Vault) -> vm.Answer:
+    def _forward(self, slot: Slot, buddy: Vault) -> protocol.Answer:
         """The agent sends it, so that it arrives even if the worker dies meanwhile."""
         assert slot.manifest is not None
-        began, room = time.thread_time(), slot.room.model_copy(update={"optional": True})
-        put = vm.line_of(vm.Put(room=room, manifest=slot.manifest))
+        began, request = time.thread_time(), slot.request.model_copy(update={"optional": True})
+        put = protocol.line_of(protocol.Put(reserve=request, manifest=slot.manifest))
         with contextlib.ExitStack() as stack:
-            connection = self._server._dial(buddy, stack)
+            connection = self._server._connect(buddy, stack)
             incoming = stack.enter_context(connection.makefile("rb"))
             connection.sendall(put)
-            vm.answer_in(incoming.readline(), buddy)
+            protocol.answer_in(incoming.readline(), buddy)
             slot.in_socket = not isinstance(connection, ssl.SSLSocket)
-            _send_file(connection, slot.buffer.file, 0, room.size)
-            theirs = vm.answer_in(incoming.readline(), buddy).cpu_seconds
+            _send_file(connection, slot.buffer.file, 0, request.size)
+            theirs = protocol.answer_in(incoming.readline(), buddy).cpu_seconds
             slot.in_socket = False
-        return vm.Answer(cpu_seconds=theirs + time.thread_time() - began)
+        return protocol.Answer(cpu_seconds=theirs + time.thread_time() - began)
 
 
 def _tune(connection: socket.socket) -> None:
-    for option in vm.SOCKET_OPTIONS:
+    for option in protocol.SOCKET_OPTIONS:
         connection.setsockopt(*option)
 
 

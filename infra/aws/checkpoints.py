@@ -1,7 +1,7 @@
-"""Checkpoints in S3.
+"""The checkpoint store for an S3 prefix.
 
 Each upload goes to a folder of its own, `step-N/UPLOAD/`, so a writer that has been replaced can
-spoil nothing. `step-N/commit.json` is written last, and only if it is as the writer found it.
+damage nothing. `step-N/commit.json` is written last, and only if it is as the writer found it.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from regrow.infra.aws.s3 import Prefix
 from regrow.infra.catalog import StoreContents, StoredCheckpoint, step_at
 from regrow.infra.shelf import Entry, read_record
 
-_SHELVED = re.compile(rf"{layout.SET_ASIDE}/(step-\d+)-(\w+)\.json{re.escape(layout.EXPIRES)}")
+_ARCHIVED = re.compile(rf"{layout.SET_ASIDE}/(step-\d+)-(\w+)\.json{re.escape(layout.EXPIRES)}")
 
 
 class S3CheckpointStore:
@@ -71,15 +71,18 @@ class S3CheckpointStore:
             self.root.write(layout.OWNER, owner.model_dump_json().encode())
 
     def _by_step(self) -> dict[int, str]:
-        return {step: self.place_of(step) for step in self.steps()}
+        return {step: self.location_of(step) for step in self.steps()}
 
     def steps(self) -> list[int]:
+        """Returns the committed steps, the oldest first."""
         return sorted(_committed(self.root.entries()))
 
-    def place_of(self, step: int) -> str:
+    def location_of(self, step: int) -> str:
+        """Returns the URL of a step's checkpoint."""
         return f"{self.root.place}/{layout.folder_name(step)}"
 
     def fence(self) -> tuple[layout.Fence, str | None]:
+        """Returns the newest writer that this prefix has seen, and the fence file's tag."""
         found = self.root.read(layout.FENCE)
         with contextlib.suppress(ValidationError):
             if found:
@@ -87,6 +90,7 @@ class S3CheckpointStore:
         return layout.Fence(), found[1] if found else None
 
     def raise_fence(self, own: layout.Fence) -> None:
+        """Locks out older writers. Raises `Fenced` if a newer one has been here."""
         while True:
             seen, tag = self.fence()
             if seen.is_after(own):
@@ -95,7 +99,10 @@ class S3CheckpointStore:
                 return
 
     def upload(self, folder: Path, writer: Callable[[], layout.Fence]) -> str:
-        """`writer` is asked again at the commit, as an upload can outlast its generation."""
+        """Uploads and commits a local checkpoint, and returns its URL.
+
+        `writer` is called again at the commit, as an upload can outlast its generation.
+        """
         marker = layout.read_marker((folder / layout.MARKER).read_bytes(), str(folder))
         step = self.root / layout.folder_name(marker.step)
         commit = layout.Commit(upload=uuid.uuid4().hex, head_sha256=marker.sha256[layout.HEAD])
@@ -126,31 +133,36 @@ class S3CheckpointStore:
             if step in committed and step not in expired:
                 commit = _commit_of(self.root / folder)[0] if len(uploads) > 1 else None
                 uploads = uploads - {commit.upload} if commit else set()
-            doomed = tuple(f"{folder}/{upload}/" for upload in uploads)
-            self.root.delete(name for name in entries if name.startswith(doomed))
-        self._prune_set_aside(entries)
+            obsolete = tuple(f"{folder}/{upload}/" for upload in uploads)
+            self.root.delete(name for name in entries if name.startswith(obsolete))
+        self._prune_archive(entries)
         for name, upload_id in self.root.unfinished(""):
             if (cut := layout.step_of(name.partition("/")[0])) is not None and cut <= newest:
                 self.root.abort(name, upload_id)
 
-    def _prune_set_aside(self, entries: dict[str, Entry]) -> None:
-        shelved = {name: found for name in entries if (found := _SHELVED.fullmatch(name))}
-        for name in layout.expired_aside({name: entries[name].time for name in shelved}):
-            step, upload = shelved[name].groups()
+    def _prune_archive(self, entries: dict[str, Entry]) -> None:
+        archived = {name: found for name in entries if (found := _ARCHIVED.fullmatch(name))}
+        for name in layout.expired_aside({name: entries[name].time for name in archived}):
+            step, upload = archived[name].groups()
             commit, _ = _commit_of(self.root / step)
-            if not (commit and commit.upload == upload):  # setting it aside was cut short
+            if not (commit and commit.upload == upload):  # archiving it was cut short
                 self.root.delete(one for one in entries if one.startswith(f"{step}/{upload}/"))
-            self.root.delete([_shelved(step, upload), name])
+            self.root.delete([_archived_commit(step, upload), name])
 
     def set_aside(self, step: int) -> str:
-        """Only the commit moves. The upload stays, and is a checkpoint that `--from` takes."""
+        """Takes a checkpoint out of resuming and retention, and returns its new URL.
+
+        Only the commit moves. The upload stays, and is a checkpoint that `--from` takes.
+        """
         name = layout.folder_name(step)
         commit, _ = _commit_of(self.root / name)
         if commit:
-            self.root.write(_shelved(name, commit.upload), commit.model_dump_json().encode())
-            self.root.write(_shelved(name, commit.upload) + layout.EXPIRES, b"")
+            self.root.write(
+                _archived_commit(name, commit.upload), commit.model_dump_json().encode()
+            )
+            self.root.write(_archived_commit(name, commit.upload) + layout.EXPIRES, b"")
         self.root.delete([f"{name}/{layout.COMMIT}"])
-        return f"{self.place_of(step)}/{commit.upload}" if commit else "forgotten"
+        return f"{self.location_of(step)}/{commit.upload}" if commit else "forgotten"
 
 
 class _Upload:
@@ -192,6 +204,7 @@ def _unless_missing() -> Iterator[None]:
 
 
 def marker_of(checkpoint: Prefix) -> layout.Marker | None:
+    """Returns a checkpoint's marker, or None if that is missing or damaged."""
     with contextlib.suppress(ValidationError):
         if found := files_of(checkpoint).read(layout.MARKER):
             return layout.read_marker(found[0], checkpoint.place)
@@ -199,13 +212,16 @@ def marker_of(checkpoint: Prefix) -> layout.Marker | None:
 
 
 def download(checkpoint: Prefix, folder: Path) -> None:
-    """Copies what is there. Whoever loads the folder checks it against its checksums."""
+    """Copies a checkpoint's files to `folder`. Whoever loads them verifies their checksums."""
     folder.mkdir(parents=True)
     files_of(checkpoint).download_all(folder)
 
 
 def files_of(checkpoint: Prefix) -> Prefix:
-    """An upload, or a folder that was copied to S3 from a disk, has no commit of its own."""
+    """Returns the prefix that holds a checkpoint's files.
+
+    An upload, or a folder that was copied to S3 from a disk, has no commit of its own.
+    """
     commit, _ = _commit_of(checkpoint)
     return checkpoint / commit.upload if commit else checkpoint
 
@@ -223,14 +239,14 @@ def _committed(entries: dict[str, Entry]) -> dict[int, Entry]:
 
 
 def _uploads(entries: dict[str, Entry]) -> dict[int, set[str]]:
-    """By step, but for those that were set aside."""
+    """Returns the uploads of each step, except those that are archived."""
     found: dict[int, set[str]] = {}
     for folder, *rest in (name.split("/") for name in entries):
         step = layout.step_of(folder)
-        if step is not None and len(rest) == 2 and _shelved(folder, rest[0]) not in entries:
+        if step is not None and len(rest) == 2 and _archived_commit(folder, rest[0]) not in entries:
             found.setdefault(step, set()).add(rest[0])
     return found
 
 
-def _shelved(step_name: str, upload: str) -> str:
+def _archived_commit(step_name: str, upload: str) -> str:
     return f"{layout.SET_ASIDE}/{step_name}-{upload}.json"

@@ -36,7 +36,10 @@ _POLL_SECONDS = 0.05
 
 
 class NodeStorage:
-    """Runs in the agent's loop, and leaves every request to a thread."""
+    """An agent's S3 client.
+
+    It runs in the agent's event loop, and makes each request in a thread.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class NodeStorage:
         self._rescuing = threading.Lock()
         self._rescued: Path | None = None
         self._output = ""  # as the controller knows it
-        self._place: tuple[int, int] | None = None  # its last generation, and its rank there
+        self._assignment: tuple[int, int] | None = None  # its last generation and node rank
         self._store: checkpoints.S3CheckpointStore | None = None
         self._uploader: Uploader | None = None
         self._mirror: Mirror | None = None
@@ -70,11 +73,11 @@ class NodeStorage:
             self._mirroring = asyncio.create_task(self._keep_mirrored(self._mirror))
 
     async def probe(self) -> ev.Probe:
-        """A missing right should show now, and not as a week with no checkpoint."""
+        """Checks S3 access, so that a missing permission shows now and not after a week unsaved."""
         try:
             if self._init_from and not self._has_model:
                 model = Prefix(self._account, self._init_from)
-                await self._patiently(lambda: model.download_all(self._scratch / "model"))
+                await self._with_retries(lambda: model.download_all(self._scratch / "model"))
                 self._has_model = True
             await asyncio.to_thread(self._try_stores)
         except _FAILURES as error:
@@ -82,7 +85,7 @@ class NodeStorage:
         return ev.Probe(name="s3", passed=True, detail="S3 in reach")
 
     def localize(self, plan: msg.GenerationPlan) -> msg.GenerationPlan:
-        """The plan as this node's workers see it, with folders in place of URLs."""
+        """Returns the plan as this node's workers see it, with folders in place of URLs."""
         changes: dict[str, object] = {}
         self._output = plan.output_dir
         if self._uploader:
@@ -99,10 +102,11 @@ class NodeStorage:
             changes["retraining"] = plan.retraining.model_copy(update=model)
         return plan.model_copy(update=changes)
 
-    async def take_rank(self, order: msg.Assign) -> None:
-        generation, node_rank = order.plan.generation, order.node_rank
-        newcomer = self._place != (generation - 1, node_rank)
-        self._place = (generation, node_rank)
+    async def take_rank(self, assign: msg.Assign) -> None:
+        """Prepares for a generation: fetches the output folder, and fences off older writers."""
+        generation, node_rank = assign.plan.generation, assign.node_rank
+        newcomer = self._assignment != (generation - 1, node_rank)
+        self._assignment = (generation, node_rank)
         # Neither is needed to train, and the next upload raises the fence too.
         with contextlib.suppress(*_FAILURES, layout.Fenced):
             if self._mirror and newcomer:
@@ -111,42 +115,42 @@ class NodeStorage:
                 self._store
                 and self._uploader
                 and node_rank == 0
-                and not order.plan.rendezvous.after_pause
+                and not assign.plan.rendezvous.after_pause
             ):
                 await asyncio.to_thread(self._store.raise_fence, self._uploader.fence)
 
     def note(self, saved: ev.CheckpointSaved) -> None:
-        """With S3 behind the disk, a checkpoint counts only once it is there."""
+        """Reports a saved checkpoint. With S3 behind the disk, that waits until it is uploaded."""
         if self._uploader:
             self._uploader.send(saved)
         else:
             self._report(saved)
 
     async def settle(self, seconds: float, *, uploads: bool = True) -> str | None:
-        """Wait until nothing is on this node alone. Returns what is wrong if something still is.
+        """Waits until no file is on this node alone. Returns the problem if one still is.
 
         A large upload may take any time. Only a failure after `seconds` ends the wait.
         """
         deadline, problem = time.monotonic() + seconds, None
         try:
             if self._mirror:
-                await self._patiently(self._mirror.push, deadline)
+                await self._with_retries(self._mirror.push, deadline)
         except _FAILURES as error:
             problem = describe(error)
         return (await self._uploaded(deadline) if uploads else None) or problem
 
     async def settle_last(self, seconds: float) -> str | None:
-        """As `settle`, when the node is about to be given up with what is on its disk."""
+        """As `flush`, before the node's disk is lost. A failed upload falls back to the output."""
         seconds = layout.Patience.within(seconds).any_place
-        settling, told = asyncio.ensure_future(self.settle(seconds)), False
-        while not (await asyncio.wait([settling], timeout=_POLL_SECONDS))[0]:
-            if not told and (failed := self._not_uploaded()):
+        flushing, reported = asyncio.ensure_future(self.settle(seconds)), False
+        while not (await asyncio.wait([flushing], timeout=_POLL_SECONDS))[0]:
+            if not reported and (failed := self._not_uploaded()):
                 self._report(failed.model_copy(update={"stage": "retrying"}))
-                told = True
+                reported = True
         if failed := self._not_uploaded():
             kept_in = await asyncio.to_thread(self._rescue)
             self._report(failed.model_copy(update={"stage": "given_up", "kept_in": kept_in}))
-        return settling.result()
+        return flushing.result()
 
     def _not_uploaded(self) -> ev.CheckpointFailed | None:
         uploader = self._uploader
@@ -173,11 +177,12 @@ class NodeStorage:
         return str(Path(self._output, layout.RESCUED, source.name))
 
     async def answer(self, request: msg.StoreRequest) -> msg.StoreReply:
+        """Serves a worker's request to list, fetch, archive or flush checkpoints in S3."""
         if request.action == "flush":
             return msg.StoreReply(error=await self._uploaded())
         try:
             if request.patient:
-                return await self._patiently(lambda: self._serve(request))
+                return await self._with_retries(lambda: self._serve(request))
             return await asyncio.to_thread(self._serve, request)
         except _FAILURES as error:
             return msg.StoreReply(error=describe(error))
@@ -209,23 +214,23 @@ class NodeStorage:
             await asyncio.sleep(_POLL_SECONDS)
         return uploader.problem
 
-    async def _patiently(self, work: Callable[[], T], deadline: float = math.inf) -> T:
-        told = False
+    async def _with_retries(self, work: Callable[[], T], deadline: float = math.inf) -> T:
+        reported = False
         while True:
             try:
                 return await asyncio.to_thread(work)
             except ERRORS as error:
                 if not will_pass(error) or time.monotonic() > deadline:
                     raise
-                if not told:
+                if not reported:
                     self._report(ev.Notice(reason=f"waiting for S3: {describe(error)}"))
-                told = True
+                reported = True
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _keep_mirrored(self, mirror: Mirror) -> None:
         """A spare follows the others' files, so that it has them when it takes over."""
         while True:
             began = time.monotonic()
-            with contextlib.suppress(*_FAILURES):  # `settle` reports what lasts
-                await asyncio.to_thread(mirror.push if self._place else mirror.pull)
+            with contextlib.suppress(*_FAILURES):  # `flush` reports a lasting failure
+                await asyncio.to_thread(mirror.push if self._assignment else mirror.pull)
             await asyncio.sleep(max(_MIRROR_SECONDS, (time.monotonic() - began) / _MIRROR_SHARE))

@@ -1,4 +1,4 @@
-"""The objects under one S3 prefix."""
+"""The object store for an S3 prefix."""
 
 import hashlib
 import uuid
@@ -16,7 +16,7 @@ from regrow.infra.shelf import Entry
 
 T = TypeVar("T")
 
-_MOST_DELETES = 1000
+_MAX_DELETES = 1000
 _PART_BYTES = 16 * 2**20
 # Parts are read from the file as they are sent, so memory does not grow with its size.
 _TRANSFER = TransferConfig(
@@ -28,10 +28,13 @@ _TRANSFER = TransferConfig(
 
 
 def batches(items: Sequence[T], size: int) -> Iterator[list[T]]:
+    """Splits `items` into lists of at most `size`, for calls that limit their arguments."""
     return (list(items[start : start + size]) for start in range(0, len(items), size))
 
 
 class Prefix:
+    """An `ObjectStore` under an S3 prefix. `store / name` is the store for a subfolder."""
+
     def __init__(self, account: Account, url: str) -> None:
         self.place = url.rstrip("/")
         self._account = account
@@ -50,7 +53,10 @@ class Prefix:
         return found["Body"].read(), found["ETag"]
 
     def sha256(self, name: str) -> str:
-        """Streamed, as the object may be larger than memory and disk."""
+        """Returns an object's checksum.
+
+        It is streamed, as it may be larger than memory and disk.
+        """
         digest = hashlib.sha256()
         for chunk in self._s3.get_object(**self._at(name))["Body"].iter_chunks(_PART_BYTES):
             digest.update(chunk)
@@ -72,6 +78,7 @@ class Prefix:
         return True
 
     def try_writing(self) -> None:
+        """Writes and deletes an empty object, to show that the credentials may."""
         name = f".probe-{uuid.uuid4().hex}"
         self.write(name, b"")
         self.delete([name])
@@ -80,10 +87,11 @@ class Prefix:
         self._s3.upload_file(str(source), **self._at(name), Config=_TRANSFER)
 
     def copy(self, name: str, source: "Prefix") -> None:
+        """Copies the object of this name from another prefix, within S3."""
         self._s3.copy_object(**self._at(name), CopySource=source._at(name))
 
     def download(self, name: str, target: Path) -> None:
-        """The file appears whole or not at all."""
+        """Downloads one object. The file appears atomically."""
         target.parent.mkdir(parents=True, exist_ok=True)
         self._s3.download_file(**self._at(name), Filename=str(target), Config=_TRANSFER)
 
@@ -100,7 +108,7 @@ class Prefix:
         }
 
     def entry(self) -> Entry | None:
-        """The object that has the prefix's own name."""
+        """Describes the object that has the prefix's own name, if there is one."""
         found = self._s3.list_objects_v2(Bucket=self._bucket, Prefix=self._path, MaxKeys=1)
         for one in found.get("Contents", []):
             if one["Key"] == self._path:
@@ -108,18 +116,20 @@ class Prefix:
         return None
 
     def delete(self, names: Iterable[str]) -> None:
-        for batch in batches(sorted(names), _MOST_DELETES):
+        """Deletes these objects, and raises if any is refused."""
+        for batch in batches(sorted(names), _MAX_DELETES):
             objects = [{"Key": self._key(name)} for name in batch]
             reply = self._s3.delete_objects(Bucket=self._bucket, Delete={"Objects": objects})
             for failure in reply.get("Errors", []):  # they come in a reply that says 200
                 raise ClientError({"Error": failure}, "DeleteObjects")
 
     def unfinished(self, under: str) -> list[tuple[str, str]]:
-        """Multipart uploads that were cut short. No listing shows them, yet they are billed."""
+        """Lists multipart uploads that were cut short, which are billed but are no objects."""
         uploads = self._pages("list_multipart_uploads", "Uploads", under)
         return [(one["Key"].removeprefix(self._key("")), one["UploadId"]) for one in uploads]
 
     def abort(self, name: str, upload_id: str) -> None:
+        """Discards an unfinished multipart upload."""
         self._s3.abort_multipart_upload(**self._at(name), UploadId=upload_id)
 
     def as_bad_input(self, key: str) -> AbstractContextManager[None]:
@@ -145,5 +155,5 @@ def _entry(listed: dict[str, Any]) -> Entry:
 
 
 def is_inside(name: str) -> bool:
-    """A key may be any text, and must not lead out of the folder that it is copied to."""
+    """Whether a key, which may be any text, stays inside the folder that it is copied to."""
     return not {"", ".", ".."}.intersection(name.split("/"))

@@ -18,18 +18,20 @@ from regrow.core.spec import CheckpointSpec
 from regrow.infra.aws.account import ERRORS, describe
 from regrow.infra.aws.checkpoints import S3CheckpointStore
 
-# Each that waits holds a whole checkpoint on the disk, and so does the one being sent.
-_MOST_WAITING = 3
+# Each queued upload holds a full checkpoint on the disk, and so does the one being sent.
+_MAX_WAITING = 3
 _FIRST_RETRY_SECONDS = 0.5
 _LAST_RETRY_SECONDS = 30.0
 
 
-class _Parcel(NamedTuple):
+class _Upload(NamedTuple):
     saved: ev.CheckpointSaved
     folder: Path  # hard links, as the disk tier deletes its old checkpoints meanwhile
 
 
 class Uploader:
+    """A queue of checkpoints to upload. A newer one replaces a queued one, except a milestone."""
+
     def __init__(
         self,
         store: S3CheckpointStore,
@@ -44,7 +46,7 @@ class Uploader:
         self._policy = policy
         self._outbox = outbox
         self._report = report
-        self._waiting: list[_Parcel] = []
+        self._waiting: list[_Upload] = []
         self._busy = False
         self._problem: str | None = None  # with the newest checkpoint
         self._changed = threading.Condition()
@@ -52,20 +54,21 @@ class Uploader:
         threading.Thread(target=self._work, name="regrow-upload", daemon=True).start()
 
     def send(self, saved: ev.CheckpointSaved) -> None:
+        """Queues a checkpoint that has been saved to the node's disk."""
         self.newest = saved
-        parcel = _Parcel(saved, self._outbox / uuid.uuid4().hex)
+        upload = _Upload(saved, self._outbox / uuid.uuid4().hex)
         try:
-            shutil.copytree(saved.path, parcel.folder, copy_function=os.link)
+            shutil.copytree(saved.path, upload.folder, copy_function=os.link)
         except OSError as error:
-            self._fail(parcel, str(error))
+            self._fail(upload, str(error))
             return
         with self._changed:
-            kept = [one for one in self._waiting if self._is_kept(one)][: _MOST_WAITING - 1]
-            for overtaken in [one for one in self._waiting if one not in kept]:
-                if self._is_kept(overtaken):
-                    self._fail(overtaken, "S3 is too slow for checkpoints.keep_every")
-                shutil.rmtree(overtaken.folder, ignore_errors=True)
-            self._waiting = [*kept, parcel]
+            kept = [one for one in self._waiting if self._is_milestone(one)][: _MAX_WAITING - 1]
+            for superseded in [one for one in self._waiting if one not in kept]:
+                if self._is_milestone(superseded):
+                    self._fail(superseded, "S3 is too slow for checkpoints.keep_every")
+                shutil.rmtree(superseded.folder, ignore_errors=True)
+            self._waiting = [*kept, upload]
             self._changed.notify_all()
 
     @property
@@ -78,49 +81,49 @@ class Uploader:
         """Why the newest checkpoint is not in S3."""
         return self._problem
 
-    def _is_kept(self, parcel: _Parcel) -> bool:
-        return layout.is_milestone(self._policy, parcel.saved.step)
+    def _is_milestone(self, upload: _Upload) -> bool:
+        return layout.is_milestone(self._policy, upload.saved.step)
 
-    def _fail(self, parcel: _Parcel, problem: str) -> None:
+    def _fail(self, upload: _Upload, problem: str) -> None:
         self._problem = problem
-        self._report(ev.CheckpointFailed(step=parcel.saved.step, error=problem))
+        self._report(ev.CheckpointFailed(step=upload.saved.step, error=problem))
 
     def _work(self) -> None:
         while True:
             with self._changed:
                 self._busy = False
                 self._changed.wait_for(lambda: self._waiting)
-                parcel, self._busy = self._waiting.pop(0), True
-            self._deliver(parcel)
-            shutil.rmtree(parcel.folder, ignore_errors=True)
+                upload, self._busy = self._waiting.pop(0), True
+            self._upload_with_retries(upload)
+            shutil.rmtree(upload.folder, ignore_errors=True)
 
-    def _deliver(self, parcel: _Parcel) -> None:
-        """Even a refusal is tried again: a policy can be mended while the job trains on."""
+    def _upload_with_retries(self, upload: _Upload) -> None:
+        """Even a refusal is retried, as an IAM policy can be fixed while the job trains on."""
         began, pause = time.monotonic(), _FIRST_RETRY_SECONDS
         while True:
             fence = self.fence
             try:
-                place = self._store.upload(parcel.folder, lambda: self.fence)
+                location = self._store.upload(upload.folder, lambda: self.fence)
                 break
             except layout.Fenced as fenced:
                 time.sleep(1)  # this node may be about to hear of the new generation
                 if self.fence == fence:
-                    self._fail(parcel, str(fenced))
+                    self._fail(upload, str(fenced))
                     return
             except (*ERRORS, OSError, BadInput) as error:
                 if self._problem is None:  # once for an outage, however long
                     advice = "it is on the node's disk, and the upload is tried again"
-                    self._fail(parcel, f"{describe(error).rstrip('.')}; {advice}")
+                    self._fail(upload, f"{describe(error).rstrip('.')}; {advice}")
                 self._problem, self.last_failure = describe(error), time.monotonic()
                 with self._changed:
-                    if self._waiting and not self._is_kept(parcel):
+                    if self._waiting and not self._is_milestone(upload):
                         return
                     self._changed.wait(pause)
                 pause = min(2 * pause, _LAST_RETRY_SECONDS)
-        self._problem, seconds = None, parcel.saved.seconds + time.monotonic() - began
-        step, stall = parcel.saved.step, parcel.saved.stall_seconds
+        self._problem, seconds = None, upload.saved.seconds + time.monotonic() - began
+        step, stall = upload.saved.step, upload.saved.stall_seconds
         self._report(
-            ev.CheckpointSaved(step=step, path=place, seconds=seconds, stall_seconds=stall)
+            ev.CheckpointSaved(step=step, path=location, seconds=seconds, stall_seconds=stall)
         )
         with contextlib.suppress(*ERRORS, BadInput):  # the next upload prunes again
-            self._store.prune(self._policy, parcel.saved.step)
+            self._store.prune(self._policy, upload.saved.step)

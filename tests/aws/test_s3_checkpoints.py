@@ -80,12 +80,12 @@ def test_an_upload_that_is_cut_short_anywhere_counts_for_nothing_and_is_cleared_
         with pytest.raises(ERRORS):
             remote.upload(on_disk(2), lambda: FIRST)
         cut.end()
-        assert (remote.steps(), loaded(remote.place_of(1)).step) == ([1], 1)
+        assert (remote.steps(), loaded(remote.location_of(1)).step) == ([1], 1)
     aws.client("s3").create_multipart_upload(Bucket="team-bucket", Key="runs/job/step-00000002/x/y")
     aws.write("runs/job/notes/mine.txt", b"")
     remote.upload(on_disk(2), lambda: FIRST)
     remote.prune(policy, 2)
-    assert (len(aws.keys("runs/job/step-")), loaded(remote.place_of(2)).step) == (5, 2)
+    assert (len(aws.keys("runs/job/step-")), loaded(remote.location_of(2)).step) == (5, 2)
     assert aws.keys("runs/job/notes")
     assert not remote.root.unfinished("")
 
@@ -118,9 +118,9 @@ def test_retention_keeps_the_newest_the_milestones_and_what_was_set_aside(remote
     for step in range(1, 8):
         remote.upload(on_disk(step), lambda: FIRST)
         if step == 2:
-            shelved = remote.set_aside(step)
+            archived = remote.set_aside(step)
         remote.prune(policy, step)
-    assert (remote.steps(), loaded(shelved).step) == ([4, 6, 7], 2)
+    assert (remote.steps(), loaded(archived).step) == ([4, 6, 7], 2)
     assert len(list(Path("disk").glob("step-*"))) == 2
 
 
@@ -139,7 +139,7 @@ def test_while_s3_is_away_the_backlog_is_bounded_and_the_newest_gets_through(aws
     assert (uploader.problem, remote.steps()[-1], reports[-1].path) == (
         None,
         28,
-        remote.place_of(28),
+        remote.location_of(28),
     )
     lost = {one.step for one in reports if "keep_every" in getattr(one, "error", "")}
     assert lost | set(remote.steps()) >= {5, 10, 15, 20, 25}
@@ -153,12 +153,14 @@ def test_a_checkpoint_stored_in_s3_by_format_1_still_loads(aws, remote, load):
     [step] = remote.steps()
     for path in (fixture / "checkpoint-1").iterdir():
         aws.write(f"runs/job/{layout.folder_name(step)}/0123abcd/{path.name}", path.read_bytes())
-    assert_same(loaded(remote.place_of(step)).tensors, store.load(fixture / "checkpoint-1").tensors)
+    assert_same(
+        loaded(remote.location_of(step)).tensors, store.load(fixture / "checkpoint-1").tensors
+    )
     found = job_checkpoint_store(load(checkpoints={"path": URL})).contents()
     assert (found.job, found.epoch, found.owner.run_id) == ("job", 1, "0123abcd")
     aws.write(f"runs/job/{layout.folder_name(step)}/commit.json", b'{"format": 2}')
     with pytest.raises(BadInput, match="Upgrade Regrow"):
-        loaded(remote.place_of(step))
+        loaded(remote.location_of(step))
 
 
 def test_a_spare_follows_the_output_folder_and_its_own_changes_win(aws, remote):

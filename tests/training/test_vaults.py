@@ -85,7 +85,7 @@ def test_two_buffers_take_turns_and_one_that_is_being_written_does_not_count(nod
 
 def test_a_set_that_is_held_outlasts_newer_ones_until_its_holder_is_gone(node):
     own = node("own")
-    with own.slots.holding(SetKey(1, 1)):
+    with own.slots.pinned(SetKey(1, 1)):
         for step in range(1, 5):
             own.put(step, [step - 1])
         assert_same(own.read(1, Box.whole((6, 8))), weights(1))
