@@ -13,7 +13,7 @@ from regrow.core.sharing.cluster_spec import ClusterSpec
 from regrow.core.sharing.snapshot import ClusterSnapshot, Tenant
 
 BY_RANK = attrgetter("rank")
-BY_EVICTION = attrgetter("eviction")
+BY_EVICTION = attrgetter("eviction_order")
 
 
 @dataclass(eq=False, slots=True)
