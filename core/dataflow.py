@@ -23,6 +23,8 @@ _VIEWS |= {
     for noun in ("parameters", "buffers", "modules", "children")
 }
 _COPIES = {"state_dict", "deepcopy"}
+_IN_PLACE = {"add_", "sub_", "mul_", "lerp_", "copy_", "index_copy_", "index_add_", "scatter_"}
+_AVERAGES = re.compile(r"(?i)(?<![a-z])(ema|swa|averaged?|avg)(?![a-z])")
 _HOOKS = re.compile(r"register_(forward_|full_backward_|backward_)?(pre_)?hook")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -55,19 +57,19 @@ class Flow:
     on_some_ranks: Set[ast.AST] = frozenset()
     last_line: int | None = None
 
-    @property
+    @functools.cached_property
     def used(self) -> Names:
         return _union(one.reads | one.binds for one in self.body)
 
-    @property
+    @functools.cached_property
     def assigned(self) -> Names:
         return _union(one.binds for one in self.body)
 
-    @property
+    @functools.cached_property
     def changed(self) -> Names:
         return _union(one.changes for one in self.body)
 
-    @property
+    @functools.cached_property
     def read_after(self) -> Names:
         return _union(one.reads for one in self.after)
 
@@ -112,16 +114,29 @@ class Flow:
         changed: set[str] = set()
         assigned: set[str] = set()
         for at, one in enumerate(self.body):
-            own = [n for n in ast.walk(one.node) if _attribute(n, owner)]
-            stored = {
-                _attribute(n, owner) for n in own if isinstance(getattr(n, "ctx", 0), ast.Store)
-            }
-            read = {_attribute(n, owner) for n in own if isinstance(getattr(n, "ctx", 0), ast.Load)}
+            stored, read = (_attributes(one.node, owner, use) for use in (ast.Store, ast.Load))
             read |= stored if isinstance(one.node, ast.AugAssign) else set()
             returned |= read - assigned if self._is_returned(at) else set()
             changed |= stored | _filled(one.node, owner)
             assigned |= set() if one.guards else stored
         return frozenset(returned), frozenset(changed)
+
+    def recurrent_attributes(self, owner: str) -> Names:
+        """Of a method's `self`: those that carry earlier calls' values, which no cache does.
+
+        A cache is refilled only under a test of what the method has stored, and from scratch.
+        """
+        returned, changed = self.attributes(owner)
+        tests = [one.node for one in self.body if isinstance(one.node, ast.expr)]
+        is_cache = any(_attribute(n, owner) in changed for test in tests for n in ast.walk(test))
+        found: set[str] = set()
+        for one in self.body:
+            stored, read = (_attributes(one.node, owner, use) for use in (ast.Store, ast.Load))
+            from_itself = stored if isinstance(one.node, ast.AugAssign) else stored & read
+            found |= _filled(one.node, owner) | (set() if _only_casts(one.node) else from_itself)
+            if not (one.guards and is_cache) and not _only_casts(one.node):
+                found |= stored & returned
+        return frozenset(found)
 
     def _is_returned(self, at: int) -> bool:
         derived = self.body[at].changes
@@ -178,7 +193,10 @@ class Flow:
             if _copies(one, trained) and {"deepcopy", "clone"} & set(map(_called, _calls(one.node)))
         )
         everywhere = _union(one.binds for one in self.body if one.node not in self.on_some_ranks)
-        return sorted((copies & self.read_after) - everywhere)
+        updates = {one.node: _averaged_into(one.node, trained) for one in self.body}
+        some = _union(names for node, names in updates.items() if node in self.on_some_ranks)
+        others = _union(names for node, names in updates.items() if node not in self.on_some_ranks)
+        return sorted(((copies & self.read_after) - everywhere) | (some - others))
 
     def installed(self) -> list[tuple[str, str]]:
         """Each attribute or item that gets the result of a call, and what is called."""
@@ -217,14 +235,9 @@ class Flow:
 
 def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
     """Of the loop that draws its next item at `line`, or else the one that is to draw the steps."""
-    functions = [
-        one
-        for one in ast.walk(module)
-        if isinstance(one, ast.FunctionDef) and _first_line(one) == first_line
-    ]
-    if not functions:
+    if not (function := _function_at(module, first_line)):
         return None
-    own = list(_own_statements(functions[0].body))
+    own = list(_own_statements(function.body))
     loops = [one for one in own if isinstance(one, ast.For | ast.While)]
     around = [one for one in loops if one.lineno <= line <= (one.end_lineno or 0)]
     results = _union(
@@ -234,8 +247,28 @@ def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
     )
     later = [one for one in loops if one.lineno > line]
     named = [one for one in later if _names(one, ast.Load) & results]
-    if not (loop := next(iter(around or named or later), None)):
-        return None
+    loop = next(iter(around or named or later), None)
+    return _read_loop(function, loop) if loop else None
+
+
+def read_all_flows(module: ast.Module) -> None:
+    """Fills the caches for each loop that may be the training's, so that no recovery has to."""
+    for function in (one for one in ast.walk(module) if isinstance(one, ast.FunctionDef)):
+        loops = (one for one in _own_statements(function.body) if isinstance(one, ast.For))
+        for loop in (one for one in loops if "micro_batches" in map(_called, _calls(one))):
+            if flow := read_flow(module, _first_line(function), loop.lineno):
+                flow.roles(frozenset(), frozenset())
+
+
+@_cached
+def _function_at(module: ast.Module, first_line: int) -> ast.FunctionDef | None:
+    functions = (one for one in ast.walk(module) if isinstance(one, ast.FunctionDef))
+    return next((one for one in functions if _first_line(one) == first_line), None)
+
+
+@_cached
+def _read_loop(function: ast.FunctionDef, loop: ast.For | ast.While) -> Flow:
+    own = list(_own_statements(function.body))
     body: list[_Statement] = []
     after: list[_Statement] = []
     read_first: set[str] = set()
@@ -410,6 +443,18 @@ def _copies(one: _Statement, trained: Names) -> bool:
     return any(_called(c) in _COPIES and _names(c, ast.Load) & trained for c in _calls(one.node))
 
 
+def _averaged_into(node: ast.AST, trained: Names) -> Names:
+    """Such as `ema` in `ema.update(model)` or `update_ema(ema, model)`, whenever that begins."""
+    if not (isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call)):
+        return frozenset()
+    if not _called(call).startswith("update") or "bn" in _called(call):
+        return frozenset()
+    given = _union(map(_viewed, call.args))
+    named = frozenset(filter(_AVERAGES.search, _roots(call.func) | given)) - {_called(call)}
+    takes_weights = (given - named) & trained or (named & trained and not call.args)
+    return named if takes_weights else frozenset()
+
+
 def _shared_calls(node: ast.AST, names: Names) -> Names:
     """All that goes into a call with one of `names`."""
     calls = [_names(call, ast.Load) for call in _calls(node) if _called(call) not in _REPORTS]
@@ -440,6 +485,19 @@ def _attribute(node: ast.AST, owner: str) -> str:
     return ""
 
 
+def _attributes(node: ast.AST, owner: str, use: type[ast.expr_context]) -> set[str]:
+    used = (one for one in ast.walk(node) if isinstance(getattr(one, "ctx", None), use))
+    return {_attribute(one, owner) for one in used} - {""}
+
+
+def _only_casts(node: ast.AST) -> bool:
+    """Such as `self.mask = self.mask.to(x.device)`."""
+    match node:
+        case ast.Assign(value=ast.Call(func=ast.Attribute(value=ast.Attribute(), attr=method))):
+            return method in ("to", "type_as", "cuda", "half", "float")
+    return False
+
+
 def _filled(node: ast.AST, owner: str) -> set[str]:
     found = set()
     for one in ast.walk(node):
@@ -447,6 +505,8 @@ def _filled(node: ast.AST, owner: str) -> set[str]:
             case ast.Subscript(value=held, ctx=ast.Store()):
                 found.add(_attribute(held, owner))
             case ast.Attribute(value=held, attr="append" | "appendleft" | "extend" | "insert"):
+                found.add(_attribute(held, owner))
+            case ast.Attribute(value=held, attr=method) if method in _IN_PLACE:
                 found.add(_attribute(held, owner))
     return found - {""}
 

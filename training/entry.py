@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from regrow.core.errors import BadInput
-from regrow.training import loaders, transfer
+from regrow.training import loaders, scopes, transfer
 from regrow.training.devices import claim_device
 from regrow.training.group import Place, start_unsupervised
 from regrow.training.host import Host, outputs_alone
@@ -36,7 +36,8 @@ def resilient(function: Callable[Concatenate[Run, P], R]) -> Callable[P, R]:
         def enter(run: Run) -> R:
             return function(run, *args, **kwargs)
 
-        link = Link.inherited()
+        if link := Link.inherited():
+            scopes.read_ahead(function)
         try:
             return _supervised(link, enter) if link else _unsupervised(enter)
         finally:

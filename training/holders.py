@@ -1,5 +1,6 @@
 """Places in which a script keeps values, each of which can tell what has changed in it."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
@@ -23,7 +24,7 @@ _SAMPLES = 256
 MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 
 
-class Holder:
+class Holder(ABC):
     """Values by key. `first` are those that the script's set-up left there."""
 
     by_rank = False  # the script may change it on some ranks only, as with the best score so far
@@ -35,11 +36,11 @@ class Holder:
         self._looked_at = self._glance()
         self._changed: set[Any] = set()
 
-    def read(self) -> dict[Any, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self) -> dict[Any, Any]: ...
 
-    def write(self, key: Any, value: Any) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def write(self, key: Any, value: Any) -> None: ...
 
     def name(self, key: Any) -> str:
         return f"{self.path}.{key}" if self.path and key != "" else f"{self.path}{key}"
@@ -106,6 +107,14 @@ class Entries(Holder):
 
 class Carried(Entries):
     """The attributes that an object's methods change, and compute their results from."""
+
+
+class LibraryData(Entries):
+    """The attributes of a library's object, less the private ones that it adds later."""
+
+    def read(self) -> dict[Any, Any]:
+        first = getattr(self, "first", self._entries)
+        return {key: one for key, one in super().read().items() if key[:1] != "_" or key in first}
 
 
 class Fields(MutableMapping[str, Any]):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from regrow.core.errors import BadInput
 from regrow.core.messages import Progress
-from regrow.training import closures, rate, shards, transfer, weights
+from regrow.training import closures, rate, refusals, shards, transfer, weights
 from regrow.training.data import Course, Data
 from regrow.training.host import Host
 from regrow.training.mesh import Mesh
@@ -133,13 +133,11 @@ class Loop:
 
     def _begin_watching(self) -> None:
         unlisted = self.parts.unlisted
-        self._tell(unlisted.begin())
-        can_be_lost = self.host.keeps_state and dist.get_world_size() > 1
-        for name in unlisted.search.on_some_ranks if can_be_lost and self._may_refuse else ():
-            raise BadInput(
-                f"run.steps: `{name}` is a copy of the weights that only one rank keeps, so it "
-                "would be lost with that rank. Keep it on every rank, or save it to a file."
+        if unlisted.exchanges is None:  # or an earlier generation of this run has passed
+            refusals.require_restorable(
+                ranks_can_be_lost=self.host.keeps_state and dist.get_world_size() > 1
             )
+        self._tell(unlisted.begin())
         if self.host.keeps_state and unlisted.exchanges is None:
             with self.host.collective():
                 unlisted.agree()

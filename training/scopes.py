@@ -4,16 +4,16 @@ import ast
 import ctypes
 import dis
 import functools
+import inspect
 import linecache
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
-from inspect import CO_GENERATOR
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from regrow.core.dataflow import Flow, read_flow, read_function
+from regrow.core.dataflow import Flow, read_all_flows, read_flow, read_function
 
 _OWN = str(Path(__file__).parent)
 _STANDARD = sysconfig.get_path("stdlib")
@@ -30,7 +30,7 @@ def loop_frames() -> Iterator[FrameType]:
         code = frame.f_code
         if str(Path(code.co_filename).parent) == _OWN:
             continue
-        if not code.co_flags & CO_GENERATOR:
+        if not code.co_flags & inspect.CO_GENERATOR:
             yield frame
             return
         if not is_library(code.co_filename):
@@ -62,21 +62,30 @@ def before_code_after_the_loop(action: Callable[[], None]) -> None:
 
 def flow_of(frame: FrameType) -> Flow | None:
     code = frame.f_code
-    source = "".join(linecache.getlines(code.co_filename, frame.f_globals))
-    return _flow(source, code.co_firstlineno, frame.f_lineno)
+    module = _parsed("".join(linecache.getlines(code.co_filename, frame.f_globals)))
+    return read_flow(module, code.co_firstlineno, frame.f_lineno) if module else None
+
+
+def read_ahead(function: Callable[..., Any]) -> None:
+    """Analyse the function's file now, as a spare has time that a recovery does not."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code and (module := _parsed("".join(linecache.getlines(code.co_filename)))):
+        read_all_flows(module)
 
 
 @functools.lru_cache(maxsize=1024)
 def flow_in(code: CodeType) -> Flow | None:
     """Of one of the script's own functions."""
-    module = None if is_library(code.co_filename) else _parsed(code.co_filename)
+    if is_library(code.co_filename):
+        return None
+    module = _parsed("".join(linecache.getlines(code.co_filename)))
     return read_function(module, code.co_firstlineno) if module else None
 
 
 @functools.lru_cache(maxsize=32)
-def _parsed(filename: str) -> ast.Module | None:
+def _parsed(source: str) -> ast.Module | None:
     try:
-        return ast.parse("".join(linecache.getlines(filename)))
+        return ast.parse(source)
     except SyntaxError:  # the file is no longer what runs
         return None
 
@@ -121,11 +130,3 @@ def _stack() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame := frame and frame.f_back:
         yield frame
-
-
-@functools.lru_cache(maxsize=8)
-def _flow(source: str, first_line: int, line: int) -> Flow | None:
-    try:
-        return read_flow(ast.parse(source), first_line, line)
-    except SyntaxError:  # the file is no longer what runs
-        return None

@@ -1,24 +1,18 @@
 """Looks through the model and the loop's variables for state that `run.steps` was not given."""
 
 import argparse
-import ast
 import dis
 import functools
 import inspect
 import random
-import re
-import sys
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
 from types import (
     CodeType,
     FrameType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any
 
@@ -28,19 +22,23 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.swa_utils import AveragedModel
-from torch.utils.data import DataLoader
 
-from regrow.core.dataflow import Flow, Role
+from regrow.core.dataflow import Role
 from regrow.core.errors import BadInput
-from regrow.training import holders, hooks, scopes, shards, zero
-from regrow.training.holders import MOST_ITEMS, SCALARS, Holder
+from regrow.training import holders, scopes, shards, zero
+from regrow.training.holders import SCALARS, Holder
+from regrow.training.introspection import (
+    DICTS,
+    GENERATORS,
+    SEQUENCES,
+    cells_of,
+    data_attributes,
+    members,
+    names_used,
+    trained_names,
+)
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-DICTS = (dict, OrderedDict, defaultdict, Counter)
-SEQUENCES = (list, tuple, deque, set)
-_WITH_WEIGHTS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_DEEPEST, _DEEPEST_CALL = 6, 3
+_DEEPEST = 6
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")
 # More tensors than these in one container are taken for samples, unless they are like the model's.
 _MOST_SEARCHED = 16
@@ -62,7 +60,6 @@ class Search:
         self.objects: dict[str, Any] = {}  # what a variable may be set to, by path
         self.paths: dict[int, str] = {}
         self.weights: set[str] = set()  # tensors that every rank must have alike
-        self.on_some_ranks: list[str] = []  # copies of the weights, as the source shows
         self.takes_parts = True
         self._in_the_loop = False  # what is found now is not part of a listed object
         self._visited: dict[int, tuple[Role, Any]] = {}
@@ -114,25 +111,10 @@ class Search:
         code = frame.f_code
         if flow := scopes.flow_of(frame):
             values = scopes.read(frame, flow.used)
-            kinds = {name: _leads_to(one) for name, one in values.items()}
-            trained = {name for name, found in kinds.items() if found}
-            optimizers = {name for name, found in kinds.items() if Optimizer in found}
-            roles = flow.roles(trained, optimizers)
-            for source in flow.iterators(trained, optimizers):
-                _refuse_iterator(source, values)
-            _refuse_iterators_in_helpers(flow, values)
-            self.on_some_ranks += flow.copied_on_some_ranks(trained)
-            _refuse_additions(flow, trained, values)
-            if flow.counter_drives(trained, optimizers):
-                raise BadInput(
-                    f"run.steps: the training depends on `{flow.counter}`, which enumerate counts "
-                    "from the start again after a fault. Use step.number, which counts from 1."
-                )
+            roles = flow.roles(*trained_names(values))
             # Other functions can read these, out of the analysis's sight.
             shared = values.keys() - (set(code.co_varnames) - set(code.co_cellvars))
             carried = flow.assigned & (flow.read_first | shared | (flow.read_after & values.keys()))
-            for name in sorted(carried & flow.read_first):
-                _refuse_remaking(name, flow.callees(name), values)
             # A table that the loop only reads is not worth an exchange between the ranks.
             roles |= {
                 name: min(roles[name], Role.INVOLVED)
@@ -190,8 +172,21 @@ class Search:
             self._visit_part(value, path, depth)
         elif id(value) in self._listed:
             self._is_new(value, path)
-        elif (inside := _inside(value)) is not None:
+        elif (inside := members(value)) is not None:
             self._visit_inside(value, inside, path, role, depth)
+        elif role > Role.USED:
+            self._visit_library_object(value, path, role, depth)
+
+    def _visit_library_object(self, value: Any, path: str, role: Role, depth: int) -> None:
+        data = data_attributes(value, drives=role == Role.DRIVING)
+        if data is None or not self._is_new(value, path):
+            return
+        self.holders.append(
+            holders.LibraryData(path, role, vars(value), without=vars(value).keys() - data.keys())
+        )
+        self.holders[-1].by_rank = self._in_the_loop
+        for key, one in data.items():
+            self._visit(one, f"{path}.{key}", role, depth + 1)
 
     def _visit_inside(
         self, value: Any, inside: dict[Any, Any], path: str, role: Role, depth: int
@@ -260,7 +255,7 @@ class Search:
             elif self._is_new(module, own):
                 found.append(holders.Attributes(own, module))
                 self._visit_buffers(module, own, path)
-                found[-1].by_rank = bool(_carried_by(module))
+                found[-1].by_rank = bool(_carried_by(module)[0])
                 owners.append((module, own))
         self.holders += found
         for module, own in owners:
@@ -270,18 +265,19 @@ class Search:
                 self._visit(one, holder.name(key), Role.INVOLVED, depth + 1)
 
     def _visit_carried(self, owner: Any, path: str, depth: int) -> None:
-        """A running mean or a pool of samples. A cache is mostly a dict, a buffer or None."""
-        own = getattr(owner, "__dict__", {})
+        """A running mean, a pool of samples or a hidden state, as opposed to a cache."""
+        own, (carried, recurrent) = getattr(owner, "__dict__", {}), _carried_by(owner)
         names = [
             name
-            for name in sorted(_carried_by(owner))
-            if type(one := own.get(name)) in (float, list, deque, torch.Tensor)
-            if not isinstance(one, torch.Tensor) or one.dim() < 2
+            for name in sorted(carried & own.keys())
+            if type(one := own[name]) in (float, list, deque)
+            or (type(one) is torch.Tensor and one.dim() < 2)
+            or (name in recurrent and type(one) in (torch.Tensor, tuple, type(None)))
         ]
         if names:
             self.holders.append(holders.Carried(path, Role.DRIVING, own, only=names))
         for name in names:
-            if type(own[name]) in (list, deque):
+            if type(own[name]) in (list, deque) or name in recurrent:
                 self._visit(own[name], f"{path}.{name}", Role.DRIVING, depth + 1)
 
     def _visit_buffers(self, module: nn.Module, path: str, group: str) -> None:
@@ -339,44 +335,6 @@ def plain_name(name: str) -> str:
     return name.replace("_checkpoint_wrapped_module.", "")
 
 
-def _inside(value: Any) -> dict[Any, Any] | None:
-    """What a container, a function or an object of the script's holds. None for anything else."""
-    if type(value) in (*DICTS, *SEQUENCES):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        first = next(iter(value.values() if isinstance(value, dict) else value), None)
-        most = MOST_ITEMS * (16 if isinstance(first, torch.Tensor) else 1)
-        return dict(items) if len(value) <= most and not isinstance(value, set) else {}
-    if isinstance(value, MethodType):
-        return {"self": value.__self__, "function": value.__func__}
-    if isinstance(value, functools.partial):
-        return {"function": value.func, **dict(enumerate(value.args)), **value.keywords}
-    if isinstance(value, FunctionType):
-        return _seen_by(value)
-    if isinstance(value, type | ModuleType):
-        return _constants(value)
-    if isinstance(value, DataLoader) or not _is_open(type(value)):
-        return None
-    if type(attributes := getattr(value, "__dict__", None)) is dict:
-        return dict(attributes)
-    slots = [
-        name
-        for kind in type(value).__mro__
-        for name, one in vars(kind).items()
-        if isinstance(one, MemberDescriptorType)
-    ]
-    return dict(holders.Fields(value, slots)) or None
-
-
-def _constants(owner: type | ModuleType) -> dict[Any, Any] | None:
-    """Of the script's `class CFG` or `import config`."""
-    module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
-    file = vars(module).get("__file__") if module else None
-    if not file or scopes.is_library(file):
-        return None
-    found = vars(owner).items()
-    return {key: one for key, one in found if type(one) in SCALARS and key[:1] != "_"} or None
-
-
 def _is_settings(value: Any) -> bool:
     """Nearly every loop names such an object, and few change it. It is not worth an exchange."""
     kind = type(value)
@@ -384,24 +342,15 @@ def _is_settings(value: Any) -> bool:
     return is_shared or kind.__name__.endswith(("Config", "Options", "Args", "Arguments"))
 
 
-def _seen_by(function: FunctionType) -> dict[Any, Any] | None:
-    if scopes.is_library(function.__code__.co_filename):  # perhaps a decorator's wrapper
-        return {"function": function.__wrapped__} if hasattr(function, "__wrapped__") else None
-    names = sorted(_uses(function.__code__, "LOAD_GLOBAL") & function.__globals__.keys())
-    cells = holders.filled(_cells(function))
-    defaults = dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
-    return {name: function.__globals__[name] for name in names} | defaults | cells
-
-
 def _holders_of(value: Any, inside: dict[Any, Any], path: str, role: Role) -> list[Holder]:
     if isinstance(value, tuple | MethodType | functools.partial):
         return []
     if isinstance(value, FunctionType):
         code, found = value.__code__, list[Holder]()
-        if names := _uses(code, "STORE_GLOBAL"):
+        if names := names_used(code, "STORE_GLOBAL"):
             found.append(holders.Entries(path, role, value.__globals__, only=names, always=names))
-        if names := _uses(code, "STORE_DEREF") & set(code.co_freevars):
-            cells = {name: cell for name, cell in _cells(value).items() if name in names}
+        if names := names_used(code, "STORE_DEREF") & set(code.co_freevars):
+            cells = {name: cell for name, cell in cells_of(value).items() if name in names}
             found.append(holders.Cells(path, role, cells, names))
         return [] if scopes.is_library(code.co_filename) else found
     if type(value) in DICTS and len(inside) == len(value):
@@ -413,16 +362,20 @@ def _holders_of(value: Any, inside: dict[Any, Any], path: str, role: Role) -> li
     return [holders.Entries(path, Role.INVOLVED, entries)]
 
 
-def _carried_by(owner: Any) -> frozenset[str]:
+def _carried_by(owner: Any) -> tuple[frozenset[str], frozenset[str]]:
     kind: Any = type(owner)
     return _carried_in(kind)
 
 
 @functools.lru_cache(maxsize=1024)
-def _carried_in(kind: Any) -> frozenset[str]:
-    """The attributes that the script's methods change after `__init__`, and that reach a result."""
-    returned, changed = set[str](), set[str]()
-    for name, method in (pair for base in kind.__mro__ for pair in vars(base).items()):
+def _carried_in(kind: Any) -> tuple[frozenset[str], frozenset[str]]:
+    """The attributes that the script's methods change after `__init__`, and that reach a result.
+
+    Then those of them that are surely no cache.
+    """
+    bases = [one for one in kind.__mro__ if not one.__module__.startswith("torch.nn.")]
+    returned, changed, recurrent = set[str](), set[str](), set[str]()
+    for name, method in (pair for base in bases for pair in vars(base).items()):
         if name == "__init__" or not isinstance(method, FunctionType):
             continue
         code = getattr(inspect.unwrap(method), "__code__", method.__code__)
@@ -430,129 +383,12 @@ def _carried_in(kind: Any) -> frozenset[str]:
         if code.co_argcount and not trains and (flow := scopes.flow_in(code)):
             results, changes = flow.attributes(code.co_varnames[0])
             returned, changed = returned | results, changed | changes
-    return frozenset(returned & changed)
-
-
-def _cells(function: FunctionType) -> dict[str, Any]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-@functools.lru_cache(maxsize=1024)
-def _uses(code: CodeType, operation: str) -> frozenset[str]:
-    own = {one.argval for one in dis.get_instructions(code) if one.opname == operation}
-    inner = [_uses(one, operation) for one in code.co_consts if isinstance(one, CodeType)]
-    return frozenset(own).union(*inner)
-
-
-def _is_open(kind: type) -> bool:
-    """A library's object may be a connection or a progress bar, which belongs to its process."""
-    if issubclass(kind, SimpleNamespace | argparse.Namespace) or hasattr(kind, "load_state_dict"):
-        return True
-    if kind.__name__.endswith("Config"):  # such as the one that a transformers model reads
-        return True
-    module = sys.modules.get(kind.__module__)
-    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
-        return False
-    return not scopes.is_library(getattr(module, "__file__", None) or "")
+            recurrent |= flow.recurrent_attributes(code.co_varnames[0])
+    return frozenset(returned & changed), frozenset(returned & recurrent)
 
 
 def _is_stateful(value: Any) -> bool:
     return hasattr(type(value), "load_state_dict")
-
-
-def _leads_to(value: Any, depth: int = 0) -> set[type]:
-    """Optimizer, Module, both or neither."""
-    if isinstance(value, Optimizer | LRScheduler):
-        return {Optimizer}
-    if isinstance(value, nn.Module):
-        return {nn.Module} if next(value.parameters(), None) is not None else set()
-    if isinstance(value, nn.Parameter):
-        return {nn.Module}
-    if type(value) is dict and "params" in value and "lr" in value:
-        return {Optimizer}
-    inside = _inside(value) if depth < 3 and type(value) not in SCALARS else None
-    some = islice((inside or {}).values(), 4 if type(value) in SEQUENCES else 64)
-    return set().union(*(_leads_to(one, depth + 1) for one in some))
-
-
-def _resolve(source: str, values: Mapping[str, Any]) -> Any:
-    root, *attributes = source.split(".")
-    return functools.reduce(_attribute, attributes, values.get(root))
-
-
-def _attribute(owner: Any, name: str) -> Any:
-    """A property is not run: a meter's mean, say, divides by zero before the first step."""
-    is_computed = isinstance(getattr(type(owner), name, None), property | functools.cached_property)
-    return (
-        None
-        if is_computed and name not in getattr(owner, "__dict__", ())
-        else getattr(owner, name, None)
-    )
-
-
-def _refuse_remaking(name: str, callees: list[str], values: Mapping[str, Any]) -> None:
-    """Now, and not at the step that makes it."""
-    for callee in callees:
-        kind = _resolve(callee, values)
-        kind = kind if isinstance(kind, type) else type(values.get(name))
-        if issubclass(kind, Optimizer | LRScheduler | AveragedModel):
-            raise made_in_the_loop(name, kind)
-
-
-def _refuse_additions(flow: Flow, trained: set[str], values: Mapping[str, Any]) -> None:
-    """Now, and not at the step that adds a hook or a layer with weights."""
-    for name in flow.hooked(trained):
-        raise hooks.changed_in_the_loop(name)
-    for target, callee in flow.installed():
-        kind = _resolve(callee, values)
-        has_weights = isinstance(kind, type) and issubclass(kind, _WITH_WEIGHTS)
-        if has_weights and isinstance(values.get(re.split(r"\W", target)[0]), nn.Module):
-            raise made_in_the_loop(target, kind)
-
-
-def made_in_the_loop(name: str, kind: type) -> BadInput:
-    return BadInput(
-        f"run.steps: `{name}` ({kind.__name__}) is made inside the loop and kept from step to "
-        "step, so it could not be restored after a fault. Make it before run.steps, and let the "
-        "loop choose when to use it."
-    )
-
-
-def _refuse_iterators_in_helpers(flow: Flow, values: Mapping[str, Any], depth: int = 0) -> None:
-    kinds = {name: _leads_to(one) for name, one in values.items()}
-    trained = {name for name, found in kinds.items() if found}
-    for call in flow.feeding_calls(trained, {n for n in trained if Optimizer in kinds[n]}):
-        callee, given = ast.unparse(call.func), [ast.unparse(one) for one in call.args]
-        if callee == "next" and given and depth:
-            _refuse_iterator(given[0], values)
-        function, arguments = _resolve(callee, values), [_resolve(one, values) for one in given]
-        if callable(function) and not inspect.isroutine(function):
-            function = _attribute(
-                function, "forward" if isinstance(function, nn.Module) else "__call__"
-            )
-        if isinstance(function, MethodType):
-            arguments.insert(0, function.__self__)
-            function = function.__func__
-        if not isinstance(function, FunctionType) or depth >= _DEEPEST_CALL:
-            continue
-        function = inspect.unwrap(function)
-        if isinstance(function, FunctionType) and (inner := scopes.flow_in(function.__code__)):
-            seen = (_seen_by(function) or {}) | dict(
-                zip(function.__code__.co_varnames, arguments, strict=False)
-            )
-            seen |= {one.arg: _resolve(ast.unparse(one.value), values) for one in call.keywords}
-            _refuse_iterators_in_helpers(inner, seen, depth + 1)
-
-
-def _refuse_iterator(source: str, values: Mapping[str, Any]) -> None:
-    value = _resolve(source, values)
-    is_steps = getattr(getattr(value, "gi_code", None), "co_qualname", "") == "Loop._steps"
-    if isinstance(value, Iterator) and not is_steps and _inside(value) is None:
-        raise BadInput(
-            f"run.steps: the training depends on next({source}), and the position of a "
-            f"{type(value).__name__} cannot be restored after a fault. Compute the value from "
-            "step.number, or draw it from an object with state_dict and load_state_dict."
-        )
 
 
 def _is_own_generator(value: Any) -> bool:

@@ -33,10 +33,13 @@ from regrow.training.holders import (
     Cells,
     Entries,
     Holder,
+    LibraryData,
     Variable,
 )
 from regrow.training.hooks import Hooks
-from regrow.training.search import DICTS, GENERATORS, SEQUENCES, Search, made_in_the_loop
+from regrow.training.introspection import DICTS, GENERATORS, SEQUENCES
+from regrow.training.refusals import made_in_the_loop
+from regrow.training.search import Search
 from regrow.training.settings import carried_over
 from regrow.training.snapshot import FOUND
 
@@ -94,7 +97,7 @@ class Unlisted:
         private = bool(search.generators or search.contents.sharded)
         private |= any(map(_is_private, search.holders))
         weights = bool(search.weights) or any(
-            isinstance(one, Variable | Carried) for one in search.holders
+            isinstance(one, Variable | Carried | LibraryData) for one in search.holders
         )
         told = transfer.from_all([private, weights])
         self.exchanges, self.compares = (any(column) for column in zip(*told, strict=True))

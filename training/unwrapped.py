@@ -15,7 +15,11 @@ from regrow.training.mesh import Mesh
 def wrappers_of(parameters: Iterable[torch.Tensor]) -> list[DistributedDataParallel]:
     """A module does not know its wrapper, so the only way to find one is to look everywhere."""
     own = set(parameters)
-    found = (one for one in gc.get_objects() if issubclass(type(one), DistributedDataParallel))
+    kinds: list[type] = [DistributedDataParallel]
+    for kind in kinds:  # grows as subclasses are found
+        kinds += type.__subclasses__(kind)
+    # An instance refers to its class, and this search runs in C.
+    found = (one for one in gc.get_referrers(*kinds) if type(one) in kinds)
     return [one for one in found if own & set(one.parameters())]
 
 

@@ -83,12 +83,12 @@ def draws_by_rank(run):
     return model.state_dict()
 
 
-def averages_on_rank_zero(run):
+def averages_where_told(run, averages):
     model, optimizer, given = basics(run)
     ema = torch.optim.swa_utils.AveragedModel(model)
     for step in run.steps(8, **given):
         learn(step, model, optimizer)
-        if run.rank == 0:
+        if averages:
             ema.update_parameters(model)
 
 
@@ -125,5 +125,5 @@ def check_on_two_ranks():
     healed = enter(keeps_the_best_on_rank_zero, Keeping(Held(heads[0])))
     assert healed == enter(keeps_the_best_on_rank_zero, Host())
     with pytest.raises(BadInput, match=r"`ema\..*differs between the ranks"):
-        enter(averages_on_rank_zero, Keeping(fail_after=4))
+        enter(averages_where_told, Keeping(fail_after=4), averages=dist.get_rank() == 0)
     dist.destroy_process_group()

@@ -197,3 +197,33 @@ def test_a_zip_that_leaves_a_pass_unfinished_is_told_its_fix(updates):
 
     with pytest.raises(RuntimeError, match=r"zip\(step.micro_batches\(\), other\)"):
         enter(script, Host())
+
+
+@pytest.mark.usefixtures("_group")
+def test_an_iterator_many_calls_deep_is_refused():
+    def deeper(inner):
+        return lambda: inner() + 1
+
+    def script(run):
+        model, optimizer, given = basics(run)
+        draw = deeper(deeper(deeper(deeper(deeper(Shifting())))))
+        for step in run.steps(2, **given):
+            learn(step, model, optimizer, draw())
+
+    with pytest.raises(BadInput, match=r"next\(self.noise\)"):
+        enter(script, Keeping(fail_after=1))
+
+
+@pytest.mark.usefixtures("_group")
+def test_a_library_s_object_with_no_state_dict_is_restored():
+    def script(run):
+        model, optimizer, given = basics(run)
+        noise = torch.distributions.Normal(torch.zeros(4), torch.ones(4))
+        mixing = torch.distributions.Beta(1.0, 1.0)  # it keeps its numbers in an inner object
+        for step in run.steps(6, **given):
+            noise.scale = noise.scale * 0.5
+            mixing._dirichlet.concentration = mixing._dirichlet.concentration + 1
+            learn(step, model, optimizer, noise.sample() * mixing.sample())
+        return model.state_dict()
+
+    assert_same(enter(script, Keeping(Held(state_after(script, 3)))), enter(script, Host()))
