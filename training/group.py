@@ -1,5 +1,6 @@
 """The default process group of one generation: forming it, cutting it and leaving it."""
 
+import atexit
 import json
 import math
 import os
@@ -21,6 +22,8 @@ from regrow.training import nccl, sockets
 _FOREVER = timedelta(days=7)
 _REACH_STORE = timedelta(seconds=20)
 _GIVE_UP_SECONDS = 0.5
+
+_releasing: list[threading.Thread] = []
 
 
 @dataclass(frozen=True)
@@ -150,8 +153,26 @@ class Group:
             hook = sys.excepthook
             _start_alone("gloo")
             sys.excepthook = hook
+        # One that still waits for a half-sent message never ends, so there is at most one.
+        in_background = not self.communicators and not _is_releasing()
+        last_reference = [dist.group.WORLD] if in_background else []
         dist.destroy_process_group()
+        if in_background:
+            # gloo's destructor sleeps until its poll times out, and a recovery need not wait.
+            _releasing[:] = [threading.Thread(target=last_reference.clear, daemon=True)]
+            _releasing[0].start()
         return True
+
+
+def _is_releasing() -> bool:
+    return any(thread.is_alive() for thread in _releasing)
+
+
+@atexit.register
+def _wait_for_release() -> None:
+    """A thread that asks for the GIL once the interpreter is ending aborts the process."""
+    for thread in _releasing:
+        thread.join(_GIVE_UP_SECONDS)
 
 
 def _meet(store: dist.Store, place: Place, held_step: int | None) -> Meeting:
