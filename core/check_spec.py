@@ -1,4 +1,4 @@
-"""The `health.checks` section of a job file: what a node must pass."""
+"""The `health.checks` section of a job file: the checks that a node must pass."""
 
 import math
 import re
@@ -31,6 +31,7 @@ def _parse_rate(value: object) -> float:
 
 
 def format_rate(rate: float) -> str:
+    """Format a bandwidth in bytes per second."""
     return f"{rate / 1e9:,.1f} GB/s" if rate >= 1e9 else f"{rate / 1e6:.3g} MB/s"
 
 
@@ -43,13 +44,15 @@ def _check_name(name: str) -> str:
 
 
 class UserProbe(Section):
+    """A command of your own that a node must run successfully."""
+
     name: Annotated[str, AfterValidator(_check_name)]
     command: Annotated[list[Text], BeforeValidator(split_command), Field(min_length=1)]
     timeout: Seconds = 60.0
 
 
 class CheckSpec(Section):
-    """Some defaults depend on whether the node is `dedicated`: no other node uses its GPUs."""
+    """The checks that a node must pass before it trains."""
 
     stress: Seconds | None = None
     gpus: Whole | None = Field(default=None, ge=0)
@@ -59,9 +62,11 @@ class CheckSpec(Section):
     probes: list[UserProbe] = []
 
     def stress_seconds(self, *, dedicated: bool, gpus: int) -> float:
+        """Return how long to stress a node. It is `dedicated` if no other node uses its GPUs."""
         return self.stress or (_GPU_STRESS_SECONDS if dedicated and gpus else _QUICK_STRESS_SECONDS)
 
     def diag_level(self, *, dedicated: bool, installed: bool) -> int:
+        """Return the DCGM diagnostic level to run, or 0 for none."""
         return int(dedicated and installed) if self.dcgm_level is None else self.dcgm_level
 
     @model_validator(mode="after")

@@ -13,7 +13,7 @@ Size = Annotated[Whole, Field(ge=1, le=100_000)]
 
 
 def _each_size_once(config: object) -> object:
-    """As keys of the file, 2 and 2.0 differ."""
+    """Refuse a size that is given twice, such as 2 and 2.0, which YAML takes for two keys."""
     sizes = Counter(filter(None, map(whole_number, config)) if isinstance(config, dict) else ())
     if twice := [size for size, times in sizes.items() if times > 1]:
         raise ValueError(f"has the size {twice[0]} twice. Keep one")
@@ -21,13 +21,15 @@ def _each_size_once(config: object) -> object:
 
 
 class Overrides(Section):
-    """What a job does differently at one size."""
+    """The training settings that change at one size."""
 
     micro_batch: Whole | None = Field(default=None, ge=1)
     lr: float | None = Field(default=None, gt=0, allow_inf_nan=False)
 
 
 class ElasticSpec(Section):
+    """The numbers of nodes that a job may run on, and how soon it grows or shrinks."""
+
     min_nodes: Size | None = None
     max_nodes: Size | None = None
     step: Size | None = None
@@ -54,12 +56,13 @@ class ElasticSpec(Section):
 
     @property
     def allowed(self) -> Sequence[int]:
-        """In rising order."""
+        """The allowed numbers of nodes, in rising order."""
         assert self.min_nodes
         assert self.max_nodes
         return self.sizes or range(self.min_nodes, self.max_nodes + 1, self.step or 1)
 
     def explain_sizes(self) -> str:
+        """Describe the allowed sizes for a message."""
         sizes = self.allowed
         if self.sizes or len(sizes) < 4:
             return ", ".join(map(str, sizes))
@@ -67,14 +70,14 @@ class ElasticSpec(Section):
         return f"{sizes[0]} to {sizes[-1]}{steps}"
 
     def completed(self, nodes: int | None) -> Self:
-        """With every default filled in. `nodes` is where the job starts, if that is given."""
+        """Return a copy with every default filled in. `nodes` is the starting size, if given."""
         sizes = self.sizes and sorted(set(self.sizes))
         low = self.min_nodes or (sizes[0] if sizes else 1)
         high = self.max_nodes or (sizes[-1] if sizes else nodes)
         if not high:
             raise ValueError("elastic.max_nodes: is required. Add it, or `nodes` to stand for it")
         stable = self.scale_up_after if self.stable_for is None else self.stable_for
-        whole = self.model_copy(
+        complete = self.model_copy(
             update={
                 "min_nodes": low,
                 "max_nodes": max(high, low),
@@ -82,8 +85,8 @@ class ElasticSpec(Section):
                 "stable_for": stable,
             }
         )
-        whole._check_sizes(nodes)
-        return whole
+        complete._check_sizes(nodes)
+        return complete
 
     def _check_sizes(self, nodes: int | None) -> None:
         if self.step and len(self.allowed) == 1 and self.min_nodes != self.max_nodes:

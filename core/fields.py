@@ -1,4 +1,4 @@
-"""The kinds of value that several sections of a job file share."""
+"""Field types and validators that several sections of a job file share."""
 
 import re
 import shlex
@@ -15,15 +15,18 @@ _BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 
 
 class Section(Model):
+    """The base of every section of a job or cluster file. Unknown keys are errors."""
+
     model_config = ConfigDict(extra="forbid")
 
 
-def is_s3(place: str | None) -> bool:
-    return place is not None and place.startswith(_S3)
+def is_s3(location: str | None) -> bool:
+    """Return whether a location is an S3 URL."""
+    return location is not None and location.startswith(_S3)
 
 
 def split_s3(url: str) -> tuple[str, str]:
-    """The bucket, and the key with no slash at either end."""
+    """Split an S3 URL into its bucket and its key, with no slash at either end."""
     bucket, _, key = url.removeprefix(_S3).partition("/")
     return bucket, key.strip("/")
 
@@ -47,16 +50,18 @@ def _check_bucket(text: str) -> str:
     return bucket
 
 
-def check_place(place: str) -> str:
-    if not re.match(r"(?i)s3:|[a-z][a-z0-9+]*://", place):
-        return place
-    bucket, key = split_s3(place)
-    if not is_s3(place) or not _BUCKET.fullmatch(bucket):
+def check_place(location: str) -> str:
+    """Validate a folder or an S3 URL, and normalise the URL."""
+    if not re.match(r"(?i)s3:|[a-z][a-z0-9+]*://", location):
+        return location
+    bucket, key = split_s3(location)
+    if not is_s3(location) or not _BUCKET.fullmatch(bucket):
         raise ValueError("must be a folder, or s3://bucket/prefix with the bucket in lower case")
     return f"{_S3}{bucket}/{key}".rstrip("/")
 
 
 def split_command(value: object) -> object:
+    """Split a command that is given as one string, and refuse shell operators in it."""
     if not isinstance(value, str):
         return value
     unquoted = re.sub(r"'[^']*'|\"[^\"]*\"", "_", value)

@@ -1,4 +1,4 @@
-"""The files that a script's own text says it writes, and which are thus no input of the run."""
+"""Finds the files that a script's source says it writes, which are thus not inputs of the run."""
 
 import re
 
@@ -17,13 +17,16 @@ _PRINTED = rf"{_COMMAND}(?:echo|printf|date|hostname|cat(?=[ \t]*(?:<<|>)))\b[^;
 
 
 def written(text: str, *, shell: bool) -> list[str]:
-    """Of data, only what is printed: a file that is made from another changes when that does."""
+    """Return the files that a Python or shell script generates.
+
+    Of data files, only printed ones count: a file made from another changes when that one does.
+    """
     modules = [one for one in _found(text, *(_BY_SHELL if shell else _BY_PYTHON)) if _is_code(one)]
     return modules + (_found(text, _PRINTED) if shell else [])
 
 
 def patched(text: str) -> list[str]:
-    """Source files that a shell script edits in place."""
+    """Return the source files that a shell script edits in place."""
     return list(filter(_is_code, _found(text, _PATCHED)))
 
 

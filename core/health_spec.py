@@ -12,11 +12,11 @@ from regrow.core.check_spec import CheckSpec
 from regrow.core.fields import LocalPath, Section, Text
 from regrow.core.units import Seconds, Whole
 
-_MOST_REPEATS = 100_000
+_MAX_REPEATS = 100_000
 
 
 def _repeats(pattern: str) -> int:
-    """The regex library unrolls `{n}`, at some 300 bytes of memory for each repeat."""
+    """Estimate a pattern's unrolled size. The regex library takes some 300 bytes per repeat."""
     sizes, last = [0], 1  # for each open group
     for piece in regex.findall(r"(?s)\\.|\{0*[1-9][0-9]*+(?=[,}])|.", pattern):
         if piece == "(":
@@ -26,14 +26,14 @@ def _repeats(pattern: str) -> int:
             sizes[-1] += last
         else:
             times = int(piece.lstrip("{0")[:9]) if piece[1:].isdecimal() and piece[0] == "{" else 0
-            sizes[-1] += min(last * times, _MOST_REPEATS) or 1
+            sizes[-1] += min(last * times, _MAX_REPEATS) or 1
             last = 1
     return sum(sizes)
 
 
 def _check_pattern(pattern: str) -> str:
-    if _repeats(pattern) > _MOST_REPEATS:
-        raise ValueError(f"is longer than {_MOST_REPEATS:,} with its repeats spelled out. Use +")
+    if _repeats(pattern) > _MAX_REPEATS:
+        raise ValueError(f"is longer than {_MAX_REPEATS:,} with its repeats spelled out. Use +")
     try:
         regex.compile(pattern)
     except (regex.error, RecursionError, OverflowError) as error:
@@ -41,7 +41,7 @@ def _check_pattern(pattern: str) -> str:
     return pattern
 
 
-def _spell_out(value: object) -> object:
+def _expand_shorthand(value: object) -> object:
     return {"action": value} if isinstance(value, str) else value
 
 
@@ -78,11 +78,15 @@ Pattern = Annotated[Text, Field(min_length=1), AfterValidator(_check_pattern)]
 
 
 class SignalSpec(Section):
+    """The action for a known cause, or for log lines that match a pattern of your own."""
+
     action: Action
     pattern: Pattern | None = None
 
 
 class LogRule(Section):
+    """Reports a fault when a log line appears, stops appearing or crosses a threshold."""
+
     name: Annotated[Text, Field(min_length=1)]
     pattern: Pattern
     start_within: Seconds | None = None
@@ -107,6 +111,8 @@ class LogRule(Section):
 
 
 class HealthSpec(Section):
+    """What counts as a fault: hangs, stragglers, wrong numbers, log lines and failed checks."""
+
     hang_timeout: Annotated[
         Seconds | None, BeforeValidator(_auto_as_none), AfterValidator(_check_hang)
     ] = None
@@ -118,7 +124,7 @@ class HealthSpec(Section):
         0.01
     )
     kernel_log: LocalPath | None = None
-    signals: dict[Text, Annotated[SignalSpec, BeforeValidator(_spell_out)]] = {}
+    signals: dict[Text, Annotated[SignalSpec, BeforeValidator(_expand_shorthand)]] = {}
     log_rules: list[LogRule] = []
     checks: CheckSpec = CheckSpec()
 

@@ -1,4 +1,4 @@
-"""What a run has read: its code and its data, each as it was the first time."""
+"""The record of the code and data that a run has read, with each file's first checksum."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -7,19 +7,23 @@ from regrow.core import stamps
 from regrow.core.model import Model
 
 INPUTS_FORMAT = 1
-_MOST_NAMES = 4 * stamps.MOST_FILES
+_MAX_NAMES = 4 * stamps.MOST_FILES
 
 
 class Use(Model):
+    """A worker's use of one file. `stamp` is the file's checksum."""
+
     name: str  # relative to the working folder, if it is inside
     how: Literal["imported", "read", "written"]
     stamp: str = ""
 
 
 class Inputs(Model):
+    """The checksums of a run's code and data files, and which of them vary or have changed."""
+
     format: int = INPUTS_FORMAT
     began: float = 0.0
-    finished: bool = False  # it is that of a finished run, to which this one is held
+    finished: bool = False  # it comes from a finished run, which this one must match
     code: dict[str, str] = {}
     data: dict[str, str] = {}
     varying: list[str] = []  # the job writes them, or its ranks began with different ones
@@ -28,11 +32,15 @@ class Inputs(Model):
 
     @property
     def fixed(self) -> dict[str, str]:
+        """The checksums of the data files that must not change."""
         return {name: stamp for name, stamp in self.data.items() if name not in self.varying}
 
 
 def merge(known: Inputs, uses: Iterable[Use], *, founder: bool, own_disks: bool) -> Inputs:
-    """A `founder` is a member of the run's first generation, so it may differ and be right."""
+    """Add a node's file uses to the record.
+
+    A `founder` is a member of the run's first generation, whose files may rightly differ.
+    """
     code, data = {**known.code}, {**known.data}
     varying, changed, agreed = [*known.varying], [*known.changed], known.dataset_agreed
     for name, how, stamp in ((use.name, use.how, use.stamp) for use in uses):
@@ -41,9 +49,9 @@ def merge(known: Inputs, uses: Iterable[Use], *, founder: bool, own_disks: bool)
         elif name in varying:
             continue
         elif how == "written":
-            varying += [name] if name in data or len(varying) < _MOST_NAMES else []
+            varying += [name] if name in data or len(varying) < _MAX_NAMES else []
         elif name not in data:
-            data |= {name: stamp} if len(data) < _MOST_NAMES or name == stamps.DATASET else {}
+            data |= {name: stamp} if len(data) < _MAX_NAMES or name == stamps.DATASET else {}
         elif data[name] == stamp:
             agreed |= name == stamps.DATASET
         elif founder and not known.finished and (own_disks or name == stamps.DATASET):

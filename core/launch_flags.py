@@ -1,4 +1,4 @@
-"""What the flags of `regrow launch` ask for."""
+"""Validates the flags of `regrow launch`, and turns them into options and job fields."""
 
 import re
 import shlex
@@ -34,6 +34,8 @@ _SET_BY_FLAGS = (
 
 
 class Endpoint(NamedTuple):
+    """The host and port at which a job's launchers meet."""
+
     host: str
     port: int  # 0 for a job that no other node can join
 
@@ -46,6 +48,8 @@ class Endpoint(NamedTuple):
 
 
 class Rendezvous(NamedTuple):
+    """How launchers find each other, and how many of them the job needs."""
+
     endpoint: Endpoint
     least: int
     most: int
@@ -58,6 +62,8 @@ class Rendezvous(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """Everything that the flags of `regrow launch` ask for."""
+
     command: list[str]
     rendezvous: Rendezvous
     procs_per_node: str  # a number, or torchrun's word for one
@@ -70,6 +76,7 @@ class Launch(NamedTuple):
 
 
 def interpret(line: CommandLine, variables: Mapping[str, str]) -> Launch:
+    """Validate a command line. The result's `notes` name the flags that have no effect."""
     flags, procs = line.flags, line.flags.get("nproc_per_node", "1")
     if procs not in ("auto", "cpu", "gpu"):
         procs = str(_number(flags, "nproc_per_node", 1, least=1, or_else=", auto, cpu or gpu"))
@@ -85,18 +92,18 @@ def interpret(line: CommandLine, variables: Mapping[str, str]) -> Launch:
         post_train=_hook(flags, "post_train"),
         signals=flags.get("signals_to_handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
         flags=flags,
-        notes=[f"{what} has no effect: {why}" for what, why in _idle(flags, rendezvous)],
+        notes=[f"{what} has no effect: {why}" for what, why in _ignored_flags(flags, rendezvous)],
     )
 
 
 def job_fields(launch: Launch, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` are those of `--job`. A flag that is given goes before them."""
+    """Merge the flags into `settings`, the fields of the `--job` file. A given flag wins."""
     if clashing := [key for key in _SET_BY_FLAGS if key in settings]:
         raise BadInput(
             f"--job {launch.flags['job']}: under `regrow launch`, the flags and the nodes settle "
             f"{', '.join(clashing)}. Remove {'them' if clashing[1:] else 'it'} from the file."
         )
-    flags, meeting, fields = launch.flags, launch.rendezvous, dict(settings)
+    flags, rendezvous, fields = launch.flags, launch.rendezvous, dict(settings)
 
     def merge(section: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         if isinstance(own := settings.get(section, {}), dict):  # else the job's check refuses it
@@ -106,11 +113,13 @@ def job_fields(launch: Launch, settings: Mapping[str, Any]) -> dict[str, Any]:
     if "shutdown_timeout" in flags:
         limits["stop_timeout"] = str(int(flags["shutdown_timeout"]) or 0.001)
     merge("recovery", {"max_restarts": 0}, {key: one for key, one in limits.items() if one})
-    if meeting.least < meeting.most:
-        merge("elastic", _ELASTIC, {"min_nodes": meeting.least, "max_nodes": meeting.most})
+    if rendezvous.least < rendezvous.most:
+        merge("elastic", _ELASTIC, {"min_nodes": rendezvous.least, "max_nodes": rendezvous.most})
     elif "elastic" in settings:
         raise BadInput(f"--job {flags['job']}: `elastic` needs a range. Give --nnodes MIN:MAX.")
-    return fields | {"nodes": meeting.most} | ({"name": flags["name"]} if "name" in flags else {})
+    return (
+        fields | {"nodes": rendezvous.most} | ({"name": flags["name"]} if "name" in flags else {})
+    )
 
 
 def _number(
@@ -167,7 +176,7 @@ def _rendezvous(flags: Mapping[str, str]) -> Rendezvous:
         )
     static = backend == "static" and endpoint.port != 0
     rank = _number(flags, "node_rank", 0) if static else None
-    is_host = rank == 0 if static else _truth(options.get("is_host"))
+    is_host = rank == 0 if static else _parse_bool(options.get("is_host"))
     made_up = "standalone" in flags or (backend == "static" and not static)
     return Rendezvous(
         endpoint=endpoint,
@@ -231,7 +240,7 @@ def _seconds(options: Mapping[str, str], key: str, default: float) -> float:
     return float(text)
 
 
-def _truth(text: str | None) -> bool | None:
+def _parse_bool(text: str | None) -> bool | None:
     if text is None:
         return None
     if text.lower() not in ("1", "true", "t", "yes", "y", "0", "false", "f", "no", "n"):
@@ -239,11 +248,11 @@ def _truth(text: str | None) -> bool | None:
     return text.lower()[0] in "1ty"
 
 
-def _idle(flags: Mapping[str, str], meeting: Rendezvous) -> Iterator[tuple[str, str]]:
+def _ignored_flags(flags: Mapping[str, str], rendezvous: Rendezvous) -> Iterator[tuple[str, str]]:
     yield from ((spelled(flag), why) for flag, why in _NO_EFFECT.items() if flag in flags)
     for key in sorted(_options(flags).keys() - set(_RENDEZVOUS_KEYS)):
         yield f"--rdzv-conf {key}", f"Regrow reads only {', '.join(_RENDEZVOUS_KEYS)}"
-    if meeting.node_rank is None and flags.get("node_rank", "0") != "0":
+    if rendezvous.node_rank is None and flags.get("node_rank", "0") != "0":
         yield "--node-rank", "only a static rendezvous has given ranks"
     if "standalone" in flags:
         unused, why = ["rdzv_backend", "rdzv_endpoint", "rdzv_id"], "--standalone is given"

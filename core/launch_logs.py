@@ -1,4 +1,4 @@
-"""Where torchrun's flags send each worker's output."""
+"""Routes each worker's output as torchrun's logging flags ask."""
 
 import re
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ _EVERY_RANK = -1
 
 
 class Route(NamedTuple):
+    """Where one output stream of one worker goes."""
+
     to_file: bool
     to_console: bool
     prefix: str  # of each line on the console
@@ -21,6 +23,8 @@ class Route(NamedTuple):
 
 
 class Logs(NamedTuple):
+    """The values of torchrun's logging flags."""
+
     folder: str | None
     role: str
     redirects: Mapping[int, int]
@@ -34,6 +38,7 @@ class Logs(NamedTuple):
         return any([*self.redirects.values(), *self.tee.values()])
 
     def route(self, stream: int, local_rank: int, rank: int) -> Route:
+        """Return where a worker's standard output or error goes."""
         redirected, teed = (
             bool(choice.get(local_rank, choice.get(_EVERY_RANK, 0)) & stream)
             for choice in (self.redirects, self.tee)
@@ -49,6 +54,7 @@ class Logs(NamedTuple):
 
 
 def parse_logs(flags: Mapping[str, str], variables: Mapping[str, str]) -> Logs:
+    """Validate torchrun's logging flags."""
     shown = flags.get("local_ranks_filter", "").replace(" ", "")
     if not re.fullmatch(r"([0-9]{1,9}(,[0-9]{1,9})*)?", shown):
         raise BadInput(
@@ -83,5 +89,5 @@ def _streams(flags: Mapping[str, str], flag: str) -> dict[int, int]:
 
 
 def _listed(text: str) -> list[str]:
-    """Two commas stand for one that is part of the text."""
+    """Split a text at commas. Two commas stand for one that is part of an item."""
     return [one.replace(",,", ",") for one in re.findall(r"(?:,,|[^,])+", text)]

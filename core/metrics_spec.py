@@ -1,4 +1,4 @@
-"""The `metrics` section of a job file: the tools that a job's numbers go to."""
+"""The `metrics` section of a job file: the tools that receive a job's metrics."""
 
 import re
 from typing import Annotated, Self
@@ -22,7 +22,7 @@ def _parse_address(value: object) -> str:
 
 
 def _switch(when_on: str) -> BeforeValidator:
-    """Or `true` would become the name of a folder."""
+    """Accept on and off for a text field, or `true` would become the name of a folder."""
     words = dict.fromkeys(["true", "yes", "on"], when_on) | dict.fromkeys(["false", "no", "off"])
     return BeforeValidator(lambda value: words.get(str(value).lower(), value))
 
@@ -45,6 +45,8 @@ def _check_tracking_uri(uri: str) -> str:
 
 
 class MetricsSpec(Section):
+    """The tools that receive a job's metrics."""
+
     prometheus: Annotated[str, BeforeValidator(_parse_address)] | None = None
     cloudwatch: Annotated[
         Annotated[str, AfterValidator(_check_namespace)] | None, _switch("Regrow")
@@ -61,6 +63,7 @@ class MetricsSpec(Section):
 
     @property
     def trackers(self) -> list[str]:
+        """The enabled sinks that store every step."""
         return [name for name in TRACKERS if getattr(self, name)]
 
     @property

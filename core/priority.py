@@ -1,4 +1,4 @@
-"""A job's or a claim's priority, as a file gives it."""
+"""The priority of a job or a claim on a shared cluster."""
 
 import re
 from typing import Annotated
@@ -10,7 +10,7 @@ NUMBER = re.compile(r"[+-]?[0-9]{1,30}")
 
 
 def parse_priority(value: object) -> int | str:
-    """A number, or else the name of a class."""
+    """Parse a priority: a number, or else the name of a priority class."""
     if not isinstance(value, int | str):
         raise ValueError("must be a whole number, or the name of a priority class")
     if not NUMBER.fullmatch(text := str(value).strip()):

@@ -15,8 +15,8 @@ from regrow.core.units import Whole, steps_in
 RECIPE_LIBRARIES = {"accelerate": "1", "peft": "0.17", "transformers": "5"}
 BYTE_TOKENIZER = "bytes"
 
-_USUAL_SHARE = "2%"
-_MOST_HELD_OUT = 1000
+_DEFAULT_HELD_OUT = "2%"
+_MAX_HELD_OUT = 1000
 _EVALUATIONS = 10
 # The rest of a device's memory is left to activations.
 _SHARE_FOR_STATE = 0.6
@@ -28,7 +28,7 @@ _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
 def _typed(value: Any) -> Any:
-    """A job file's scalars are all text, and a model's config says nothing of their types."""
+    """Guess the types of a model config's values, as a job file's scalars are all text."""
     if isinstance(value, dict):
         return {key: _typed(one) for key, one in value.items()}
     if isinstance(value, list):
@@ -69,7 +69,7 @@ def _parse_eval_every(value: object) -> int | Literal["auto"]:
 
 
 def _listed(value: object) -> object:
-    """A path may hold spaces and commas."""
+    """Wrap one path in a list. It is not split, as a path may hold spaces and commas."""
     return [value] if isinstance(value, str) else value
 
 
@@ -87,7 +87,7 @@ def _refuse_mapping(value: object) -> object:
     return value
 
 
-def _spell_out_lora(value: object) -> object:
+def _expand_lora_shorthand(value: object) -> object:
     word = str(value).lower()
     return {} if word in ("true", "yes") else None if word in ("false", "no") else value
 
@@ -100,11 +100,13 @@ def _check_betas(betas: list[float]) -> list[float]:
 
 Count = Annotated[Whole, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Places = Annotated[list[Annotated[Place, Field(min_length=1)]], BeforeValidator(_listed)]
+Locations = Annotated[list[Annotated[Place, Field(min_length=1)]], BeforeValidator(_listed)]
 _ANY_CASE = BeforeValidator(_lower)
 
 
 class Layout(NamedTuple):
+    """How a recipe distributes its model over the ranks."""
+
     strategy: Literal["plain", "ddp", "fsdp", "hsdp"]
     shards: int = 1  # the ranks that hold one replica between them
 
@@ -114,6 +116,8 @@ class Layout(NamedTuple):
 
 
 class LoraSpec(Section):
+    """The settings of LoRA fine-tuning."""
+
     rank: Count = 16
     alpha: Annotated[Amount, Field(gt=0)] = 32.0
     dropout: Annotated[Amount, Field(lt=1)] = 0.0
@@ -122,17 +126,19 @@ class LoraSpec(Section):
 
 
 class RecipeSpec(Section):
+    """A language model to train or fine-tune without a script: its weights, data and schedule."""
+
     model: Annotated[LocalPath | None, BeforeValidator(_refuse_mapping)] = None
     revision: Text | None = None
     config: Annotated[dict[str, Any], AfterValidator(_typed)] = {}
     from_scratch: bool = False
     tokenizer: Annotated[LocalPath, AfterValidator(_built_in_any_case)] | None = None
     chat_template: LocalPath | None = None
-    lora: Annotated[LoraSpec | None, BeforeValidator(_spell_out_lora)] = None
+    lora: Annotated[LoraSpec | None, BeforeValidator(_expand_lora_shorthand)] = None
 
-    data: Annotated[Places, Field(min_length=1)]
-    eval_data: Places = []
-    held_out: Annotated[str, PlainValidator(_parse_held_out)] = _USUAL_SHARE
+    data: Annotated[Locations, Field(min_length=1)]
+    eval_data: Locations = []
+    held_out: Annotated[str, PlainValidator(_parse_held_out)] = _DEFAULT_HELD_OUT
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
     context: Count | None = None
     num_workers: Whole = Field(default=0, ge=0)
@@ -159,7 +165,7 @@ class RecipeSpec(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        """These defaults depend on other keys, so no field's own validator can fill them in."""
+        """Fill in the defaults that depend on other keys, and refuse conflicting keys."""
         has_no_weights = self.model is None or self.model.endswith(".json")
         from_scratch = self.from_scratch or has_no_weights
         lr = 2e-4 if self.lora else 3e-4 if from_scratch else self.lr
@@ -181,16 +187,16 @@ class RecipeSpec(Section):
             yield f"min_lr {self.min_lr} above lr {self.lr}. Lower it"
         if self.shard_size and self.strategy != "hsdp":
             yield f"`shard_size`, which strategy {self.strategy} has no use for. Choose hsdp"
-        if self.eval_data and self.held_out not in ("0%", _USUAL_SHARE):
+        if self.eval_data and self.held_out not in ("0%", _DEFAULT_HELD_OUT):
             yield "both `eval_data` and `held_out`. Keep one"
 
     def to_json(self) -> str:
-        """Without what is at its default, so that a key added in a later release is no change."""
+        """Serialise without defaults, so that a key added in a later release is no change."""
         fields = self.model_dump(mode="json", exclude_defaults=True) | {"lr": self.lr}
         return json.dumps(fields, sort_keys=True)
 
     def paths(self) -> Iterator[tuple[str, str]]:
-        """Each key with a value that may be on a disk. A model or tokenizer may be a hub name."""
+        """Yield each key and value that may be a local path. A model may also be a hub name."""
         for key in ("model", "tokenizer", "chat_template", "data", "eval_data"):
             value = getattr(self, key)
             for one in value if isinstance(value, list) else [value]:
@@ -199,23 +205,25 @@ class RecipeSpec(Section):
 
     @property
     def evaluates_on_a_split(self) -> bool:
-        """If `data` has one for that. A share that the recipe names comes first."""
-        return self.held_out == _USUAL_SHARE
+        """Whether to use the data's own evaluation split. A stated `held_out` overrides that."""
+        return self.held_out == _DEFAULT_HELD_OUT
 
     def held_out_of(self, samples: int) -> int:
-        """At least one sample is left to train on."""
+        """Return how many samples to hold out. At least one is left to train on."""
         wanted = math.ceil(samples * (_percent(self.held_out) or 0) / 100)
-        return min(wanted, _MOST_HELD_OUT, samples - 1)
+        return min(wanted, _MAX_HELD_OUT, samples - 1)
 
     def total_steps(self, steps_per_epoch: int) -> int:
+        """Return the number of steps to train: the lower of `steps` and `epochs`."""
         return min(filter(None, [self.steps, (self.epochs or 0) * steps_per_epoch]))
 
     def evaluates_after(self, step: int, total: int) -> bool:
+        """Return whether an evaluation follows this step."""
         every = math.ceil(total / _EVALUATIONS) if self.eval_every == "auto" else self.eval_every
         return step % every == 0
 
     def lr_at(self, step: int, total: int) -> float:
-        """Steps count from 1. The rate would reach `min_lr` in the step after the last."""
+        """Return a step's learning rate. Steps count from 1, and `min_lr` is for `total + 1`."""
         warmup = self.warmup
         if isinstance(warmup, str):
             warmup = math.ceil(total * (_percent(warmup) or 0) / 100)
@@ -228,7 +236,7 @@ class RecipeSpec(Section):
     def layout(
         self, *, weight_bytes: int, trained: int, memory: int, world_size: int, node_size: int
     ) -> Layout:
-        """`auto` takes the first that fits in a rank's `memory`: the surest to recover."""
+        """Choose the layout. `auto` takes the easiest to recover that fits in a rank's `memory`."""
         state, room = weight_bytes + trained * _TRAINING_BYTES, memory * _SHARE_FOR_STATE
         if self.strategy == "hsdp":
             return Layout("hsdp", _divisor(world_size, self.shard_size or max(node_size, 2)))
@@ -243,22 +251,23 @@ class RecipeSpec(Section):
 
 
 def _divisor(number: int, least: int) -> int:
-    """After a resize, a replica is spread over more ranks rather than fewer, so it still fits."""
+    """Return the first divisor from `least` up, so that a replica still fits after a resize."""
     return next((one for one in range(least, number) if number % one == 0), number)
 
 
 def requirements(names: list[str]) -> str:
-    """As pip takes them in a shell."""
+    """Return the libraries as quoted arguments for `pip install`."""
     return " ".join(f"'{name}>={RECIPE_LIBRARIES[name]}'" for name in names)
 
 
 def must_be_a_path(key: str, value: str) -> bool:
-    """As opposed to what could be a model's name on the hub."""
+    """Return whether a value can only be a path, and not a model's name on the hub."""
     is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", value) and not value.endswith(".json")
     return key not in ("model", "tokenizer") or not is_name
 
 
 def differences(before: RecipeSpec, now: RecipeSpec) -> list[str]:
+    """Describe each key that differs between two recipes."""
     old, new = _flat(before.model_dump(mode="json")), _flat(now.model_dump(mode="json"))
     return [
         f"{key} was {json.dumps(old.get(key))} and is now {json.dumps(new.get(key))}"

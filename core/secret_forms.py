@@ -1,4 +1,4 @@
-"""The ways in which a program may write a secret: escaped, percent-encoded or in base64."""
+"""The ways in which a program may encode a secret: escaped, percent-encoded or in base64."""
 
 import base64
 import html
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from urllib.parse import quote
 
 # Each level of quoting doubles the backslashes. This allows three, as in JSON in a repr in JSON.
-_MOST_BACKSLASHES = 8
+_MAX_BACKSLASHES = 8
 _BACKSLASH = r"(?:\\|%(?:25)?5[Cc])"
 _LETTERS = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 _PARTS = re.compile(r"(?s)([A-Za-z0-9]+)|(\\+)([^A-Za-z0-9]?)|(.)")
@@ -17,12 +17,12 @@ _SHORTEST_PART = 6
 
 
 def pattern_for(text: str) -> str:
-    """Encoders disagree on which characters to escape, so each one may or may not be."""
+    """Return a regex for a text in which each character may or may not be escaped."""
     parts = []
     for word, backslashes, escaped, other in _PARTS.findall(text):
         if count := len(backslashes):
             # Atomic, as either of the two could take a backslash, and each way would be tried.
-            run = f"{_BACKSLASH}{{{count},{count * _MOST_BACKSLASHES}}}"
+            run = f"{_BACKSLASH}{{{count},{count * _MAX_BACKSLASHES}}}"
             parts.append(f"(?>{run}{escaped and _any_spelling(escaped)})")
         else:
             parts.append(word or _any_spelling(other))
@@ -31,8 +31,8 @@ def pattern_for(text: str) -> str:
 
 def _any_spelling(character: str) -> str:
     code, data = ord(character), _bytes_of(character)
-    slash = f"{_BACKSLASH}{{1,{_MOST_BACKSLASHES}}}"
-    maybe = f"{_BACKSLASH}{{0,{_MOST_BACKSLASHES}}}"
+    slash = f"{_BACKSLASH}{{1,{_MAX_BACKSLASHES}}}"
+    maybe = f"{_BACKSLASH}{{0,{_MAX_BACKSLASHES}}}"
     numbered = [
         maybe + "".join(f"%(?:25)?{byte:02x}" for byte in data),
         "".join(f"{slash}x{byte:02x}" for byte in data),
@@ -60,11 +60,12 @@ def _utf16_units(character: str) -> list[str]:
 
 
 def usual_spellings(text: str) -> set[str]:
-    """Those of `pattern_for` that are also looked for where text has been cut."""
+    """Return the common escaped forms of a text, which are also sought in truncated output."""
     return {text, repr(text)[1:-1], json.dumps(text)[1:-1], quote(_bytes_of(text), safe="")}
 
 
 def in_base64(text: str) -> set[str]:
+    """Return the base64 strings that a text can produce, alone or inside other text."""
     forms = set(_base64_forms(_bytes_of(text)))
     return forms | {form.replace("+", "-").replace("/", "_") for form in forms}
 
@@ -83,7 +84,7 @@ def _base64_forms(data: bytes) -> Iterator[str]:
 
 
 def _bytes_of(text: str) -> bytes:
-    """A variable that is not UTF-8 holds surrogates."""
+    """Encode a text, which has surrogates if it is from a variable that is not UTF-8."""
     try:
         return text.encode(errors="surrogateescape")
     except UnicodeError:

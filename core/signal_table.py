@@ -1,7 +1,7 @@
-"""What lines of the kernel's log and of a worker's output mean. The first row that fits counts.
+"""The table of known lines in kernel logs and workers' output. The first rule that matches counts.
 
-A row matches what the driver, the library or the C library calls a condition, as text or as a
-constant, since each program that reports it wraps that in words of its own.
+A rule matches the name that the driver, the library or the C library gives a condition, as text or
+as a constant, since each program that reports it wraps that in its own words.
 """
 
 import re
@@ -9,16 +9,19 @@ from typing import NamedTuple
 
 from regrow.core.actions import Action
 
-# Of several signals with one action, the one that says most about the cause is reported.
-VAGUE, OF_A_VICTIM, TELLING = range(3)
+# Of several signals with one action, the one with the highest weight is reported. A secondary error
+# is one that a fault on another rank usually causes.
+VAGUE, SECONDARY, TELLING = range(3)
 
 
 class Row(NamedTuple):
+    """A log pattern, with the cause that it shows and the action that it calls for."""
+
     cause: str
     action: Action
     pattern: str
     weight: int = TELLING
-    sure: bool = True  # or the node may well train on until it can be relieved
+    sure: bool = True  # if not, the node may train on until a replacement is ready
 
 
 _HARMLESS = [
@@ -120,7 +123,7 @@ _GPU = [
     Row("cuda_setup", "fail", r"driver version is insufficient|driver on your system is too old"),
     Row("cuda_illegal_access", "restart", r"an illegal (?:memory access|instruction) was encount"),
     Row("gpu_unavailable", "restart", r"busy or unavailable|Failed to initialize NVML"),
-    Row("cuda_error", "restart", r"CUDA error: |cuDNN error: |Cuda failure ", OF_A_VICTIM),
+    Row("cuda_error", "restart", r"CUDA error: |cuDNN error: |Cuda failure ", SECONDARY),
     Row("cuda_error", "restart", r"CUDA_ERROR_[A-Z]|cudaError[A-Z]|unspecified launch fail", VAGUE),
 ]
 
@@ -140,16 +143,16 @@ _COLLECTIVES = [
     Row("ib_port_error", "restart", r"NET/IB ?: .{0,40}Got (?:non-fatal )?async .{0,60}port error"),
     Row("ib_queue_error", "restart", r"async fatal event|work queue (?:catastrophic )?error"),
     Row("port_in_use", "restart", r"EADDRINUSE|ddress already in use"),
-    Row("nccl_timeout", "restart", r"Watchdog caught collective operation timeout", OF_A_VICTIM),
-    Row("nccl_timeout", "restart", r"ProcessGroupNCCL's watchdog got stuck", OF_A_VICTIM),
-    Row("nccl_remote", "restart", r"ncclRemoteError|remote process exited", OF_A_VICTIM),
-    Row("nccl_remote", "restart", r"Connection closed by remote peer", OF_A_VICTIM),
-    Row("nccl_remote", "restart", r"NET/IB ?: Got completion ", OF_A_VICTIM),
-    Row("efa_peer_error", "restart", r"efa_rdm_\w+_handle_error", OF_A_VICTIM),
-    Row("ofi_peer_error", "restart", r"NET/OFI Request \w+ completed with error", OF_A_VICTIM),
-    Row("gloo_timeout", "restart", r"gloo/transport\S+ Timed out", OF_A_VICTIM),
-    Row("gloo_peer_lost", "restart", r"gloo/transport|connectFullMesh failed", OF_A_VICTIM),
-    Row("store_lost", "restart", r"Dist(?:Network|Store)Error|Rendezvous\w+Error", OF_A_VICTIM),
+    Row("nccl_timeout", "restart", r"Watchdog caught collective operation timeout", SECONDARY),
+    Row("nccl_timeout", "restart", r"ProcessGroupNCCL's watchdog got stuck", SECONDARY),
+    Row("nccl_remote", "restart", r"ncclRemoteError|remote process exited", SECONDARY),
+    Row("nccl_remote", "restart", r"Connection closed by remote peer", SECONDARY),
+    Row("nccl_remote", "restart", r"NET/IB ?: Got completion ", SECONDARY),
+    Row("efa_peer_error", "restart", r"efa_rdm_\w+_handle_error", SECONDARY),
+    Row("ofi_peer_error", "restart", r"NET/OFI Request \w+ completed with error", SECONDARY),
+    Row("gloo_timeout", "restart", r"gloo/transport\S+ Timed out", SECONDARY),
+    Row("gloo_peer_lost", "restart", r"gloo/transport|connectFullMesh failed", SECONDARY),
+    Row("store_lost", "restart", r"Dist(?:Network|Store)Error|Rendezvous\w+Error", SECONDARY),
     Row("nccl_error", "restart", r"NCCL error|nccl(?:Internal|System|UnhandledCuda)Error", VAGUE),
     Row("nccl_error", "restart", r"NCCL communicator was aborted", VAGUE),
     Row("nccl_error", "restart", r"NCCL (?:failure|operations have failed)", VAGUE),
@@ -193,7 +196,7 @@ ONLY_HARDWARE = {
     *("gpu_off_bus", "edac_uncorrected", "mce_uncorrected"),
 }
 
-# What `regrow.core.gpus` makes of NVML's readings.
+# The actions for the causes that are found in NVML's readings.
 NVML: dict[str, Action] = {
     "gpu_missing": "reboot",
     "ecc_uncorrected": "restart",
@@ -205,5 +208,6 @@ NVML: dict[str, Action] = {
 
 
 def is_cause(name: str) -> bool:
+    """Return whether Regrow knows a cause by this name."""
     numbered = re.fullmatch(r"s?xid_[1-9]\d*|xid_(14[4-9]|150)_(non)?fatal", name)
     return bool(numbered) or name in NVML or any(row.cause == name for row in ROWS)

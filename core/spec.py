@@ -1,4 +1,4 @@
-"""The job, as a job file or the command line describes it."""
+"""The schema of a job, as a job file or the command line describes it."""
 
 import re
 import unicodedata
@@ -41,7 +41,7 @@ _SET_BY_REGROW = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_POR
 
 
 def check_name(name: str) -> str:
-    """A name becomes a folder, so it must not be able to leave its parent or pass for a flag."""
+    """Validate a name. It becomes a folder, so it must not leave its parent or look like a flag."""
     if not re.fullmatch(r"\w[\w.-]{0,62}", name := unicodedata.normalize("NFC", name)):
         raise ValueError(
             "must be 1 to 63 letters, digits, '_', '.' or '-', and not start with '.' or '-'"
@@ -50,6 +50,7 @@ def check_name(name: str) -> str:
 
 
 def name_from_stem(stem: str) -> str:
+    """Turn a file's stem into a valid job name."""
     return re.sub(r"[^\w.-]+", "-", unicodedata.normalize("NFC", stem)).strip(".-")[:63] or "job"
 
 
@@ -92,6 +93,8 @@ Variable = Annotated[str, AfterValidator(_check_variable)]
 
 
 class CheckpointSpec(Section):
+    """Where and how often checkpoints and in-memory snapshots are saved."""
+
     path: Place | None = None
     every: EveryOrAuto = None
     keep: Whole = Field(default=3, ge=1)
@@ -101,6 +104,8 @@ class CheckpointSpec(Section):
 
 
 class RecoverySpec(Section):
+    """The limits and timeouts of recovery from faults."""
+
     max_restarts: Whole = Field(default=3, ge=0)
     heartbeat_timeout: Annotated[Seconds, AfterValidator(_check_heartbeat)] = 3.0
     join_timeout: Seconds = 900.0
@@ -110,6 +115,8 @@ class RecoverySpec(Section):
 
 
 class RetrainSpec(Section):
+    """The data that triggers retraining, and the metric that decides whether to promote a model."""
+
     data: Place
     metric: Text
     mode: Literal["min", "max"] = "min"
@@ -119,6 +126,8 @@ class RetrainSpec(Section):
 
 
 class JobSpec(Section):
+    """A training job: what to run, on which nodes, and how to keep it healthy."""
+
     name: Annotated[str, AfterValidator(check_name)]
     command: Annotated[
         list[Text],
@@ -145,15 +154,16 @@ class JobSpec(Section):
     retrain: RetrainSpec | None = None
     team: Annotated[str, AfterValidator(check_name)] | None = None
     priority: Priority | None = None
-    pooled: bool = False  # on a shared cluster's nodes, whose provider it has. No file can set it
+    pooled: bool = False  # runs on a shared cluster, with its provider. No file can set this
     _env_secrets: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @property
     def env_secrets(self) -> dict[str, str]:
-        """Values of `secrets` that the file had under `env`. No dump of the spec has them."""
+        """The secret values that the file had under `env`. No dump of the spec includes them."""
         return self._env_secrets
 
     def with_env_secrets(self, values: Mapping[str, str]) -> Self:
+        """Return a copy in which these variables have moved from `env` to `secrets`."""
         env = {name: value for name, value in self.env.items() if name not in values}
         names = list(dict.fromkeys([*self.secrets, *values]))
         spec = self.model_copy(update={"env": env, "secrets": names} if values else {})
@@ -179,7 +189,7 @@ class JobSpec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _take_a_recipe_for_a_command(cls, fields: Any) -> Any:
+    def _default_command_for_recipe(cls, fields: Any) -> Any:
         if not isinstance(fields, dict) or fields.get("recipe") is None:
             return fields
         if "command" in fields:
@@ -193,7 +203,7 @@ class JobSpec(Section):
         return self
 
     @model_serializer(mode="wrap")
-    def _leave_out_what_no_file_has(self, serialize: SerializerFunctionWrapHandler) -> Any:
+    def _omit_internal_fields(self, serialize: SerializerFunctionWrapHandler) -> Any:
         fields = serialize(self)
         fields.pop("command" if self.recipe else "recipe", None)
         if not self.pooled:

@@ -1,4 +1,7 @@
-"""Checksums of the files that a script reads. It loads no library, as every worker's start does."""
+"""Checksums ("stamps") of the files that a script reads.
+
+Every worker imports this as it starts, so it imports no third-party library.
+"""
 
 import zlib
 from typing import BinaryIO
@@ -17,11 +20,12 @@ _WRITTEN_UNSEEN = (
 
 
 def of_bytes(content: bytes) -> str:
+    """Return the checksum of some bytes."""
     return f"{len(content)}-{zlib.crc32(content):08x}"
 
 
 def of_file(file: BinaryIO, size: int) -> str:
-    """A large file is known by its size and by blocks from all over it."""
+    """Return a file's checksum. Of a large file, only the size and evenly spaced blocks count."""
     if size <= WHOLE_BYTES:
         return of_bytes(file.read(size))
     checksum = 0
@@ -32,9 +36,11 @@ def of_file(file: BinaryIO, size: int) -> str:
 
 
 def may_be_written_unseen(name: str) -> bool:
+    """Return whether native code may write such a file, where Python's audit hook cannot see it."""
     return name.endswith(_WRITTEN_UNSEEN) or "." not in name.rpartition("/")[2]
 
 
 def listed(names: list[str]) -> str:
+    """Return the first three names, and how many more there are."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(names[:3]) + more

@@ -1,4 +1,4 @@
-"""Users' text: decoded as it was saved, and made safe to show and to store."""
+"""Decodes users' text, and makes text safe to show: no terminal controls, and no secrets."""
 
 import io
 import re
@@ -15,7 +15,7 @@ LONGEST_LINE = 2**26
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # Shorter text, such as the "}" that ends a key file, may turn up anywhere by chance.
-_TELLING_LENGTH = 8
+_MIN_SECRET_LENGTH = 8
 _WORD = re.compile("[A-Za-z0-9]+")
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 
@@ -41,47 +41,53 @@ def decoded_lines(stream: IO[bytes], source: str) -> Iterator[tuple[int, str]]:
 
 
 def decode(data: bytes, source: str) -> str:
+    """Decode a UTF-8 file's bytes, and normalise its line ends. `source` names it in an error."""
     return "".join(line for _, line in decoded_lines(io.BytesIO(data), source))
 
 
 def without_colours(text: str) -> str:
+    """Remove ANSI escape sequences."""
     return _ESCAPE.sub("", text)
 
 
 def printable(text: str) -> str:
-    """Without colours, and with nothing that could drive a terminal."""
+    """Remove colours, and escape every character that could control a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_colours(text))
 
 
 def encodable(text: str) -> str:
-    """A file name that is not UTF-8 holds surrogates, which no JSON message can."""
+    """Escape surrogates, which a non-UTF-8 file name has and a JSON message cannot hold."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def one_line(text: str, limit: int) -> str:
+    """Return printable text on one line of at most `limit` characters."""
     line = " ".join(printable(text).split())
     return line if len(line) <= limit else f"{line[: limit - 3]}..."
 
 
 def markdown_text(text: str) -> str:
-    """On one line, and with nothing that could become Markdown or HTML."""
+    """Return text on one line, with everything escaped that could become Markdown or HTML."""
     return re.sub(r"([\\`*_\[\]<>|&!#~])", r"\\\1", " ".join(text.split()))
 
 
 def gives_away(word: str, secret: str) -> bool:
-    if len(secret) >= _TELLING_LENGTH:
+    """Return whether a word of a command line reveals a secret."""
+    if len(secret) >= _MIN_SECRET_LENGTH:
         return secret in word
     return secret in (word, word.partition("=")[2])
 
 
 class Redactor:
+    """Masks secrets in text, also where they are escaped, in base64 or cut short."""
+
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         whole = {secret.strip() for secret in secrets} - {""}
         passwords = {one for secret in whole for one in _URL_PASSWORD.findall(secret)}
-        whole |= {one for one in map(unquote, passwords) if len(one) >= _TELLING_LENGTH}
+        whole |= {one for one in map(unquote, passwords) if len(one) >= _MIN_SECRET_LENGTH}
         # Output is handled a line at a time.
         lines = {line.strip() for secret in whole for line in secret.splitlines()}
-        plain = whole | {line for line in lines if len(line) >= _TELLING_LENGTH}
+        plain = whole | {line for line in lines if len(line) >= _MIN_SECRET_LENGTH}
         encoded = {form for secret in whole for form in secret_forms.in_base64(secret)}
         self._patterns = [
             # No escaping changes letters and digits, so most text is passed without a search.
@@ -97,9 +103,9 @@ class Redactor:
         for word, pattern in self._patterns:
             if word in text:
                 text = self._compiled(pattern).sub("***", text)
-        if len(text) >= _TELLING_LENGTH and _may_be_cut(text, self._any_spelling):
+        if len(text) >= _MIN_SECRET_LENGTH and _may_be_cut(text, self._any_spelling):
             for secret in self._spellings:
-                text = _without_stumps(text, secret)
+                text = _mask_cut_ends(text, secret)
         return text
 
 
@@ -108,14 +114,14 @@ def _longest_first(texts: Iterable[str]) -> list[str]:
 
 
 def _may_be_cut(text: str, secret: str) -> bool:
-    return text[:_TELLING_LENGTH] in secret or text[-_TELLING_LENGTH:] in secret
+    return text[:_MIN_SECRET_LENGTH] in secret or text[-_MIN_SECRET_LENGTH:] in secret
 
 
-def _without_stumps(text: str, secret: str) -> str:
-    """Long text is cut short before it comes here, perhaps in the middle of a secret."""
+def _mask_cut_ends(text: str, secret: str) -> str:
+    """Mask part of a secret at either end of a text, as long text is truncated before this."""
     if not _may_be_cut(text, secret):
         return text
-    sizes = range(min(len(secret), len(text)), _TELLING_LENGTH - 1, -1)
+    sizes = range(min(len(secret), len(text)), _MIN_SECRET_LENGTH - 1, -1)
     if size := next((size for size in sizes if text.startswith(secret[-size:])), 0):
         text = f"***{text[size:]}"
     if size := next((size for size in sizes if text.endswith(secret[:size])), 0):

@@ -1,4 +1,4 @@
-"""The command line of torchrun and hyperpodrun, split into its flags and its script."""
+"""Splits a torchrun or hyperpodrun command line into its flags and its script."""
 
 import difflib
 import re
@@ -32,16 +32,19 @@ ON = "1"
 
 
 class CommandLine(NamedTuple):
+    """A launcher's flags, and the script that follows them."""
+
     flags: dict[str, str]  # by torchrun's names, with underscores. A switch that is on holds ON
     script: list[str]  # with its arguments
 
 
 def spelled(flag: str) -> str:
+    """Return a flag as users type it, such as `--nproc-per-node`."""
     return f"--{flag.replace('_', '-')}"
 
 
 def parse(words: Sequence[str], variables: Mapping[str, str]) -> CommandLine:
-    """`words` follow the launcher's name. As in torchrun, `PET_NNODES` stands for `--nnodes`."""
+    """Parse the words after the launcher's name. As in torchrun, `PET_NNODES` sets `--nnodes`."""
     flags, rest = _from_variables(variables), list(words)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         flag, value = _split(word)

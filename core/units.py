@@ -1,4 +1,4 @@
-"""Numbers, durations and intervals, as users write them."""
+"""Parses and formats numbers, durations, sizes and prices, and defines their pydantic types."""
 
 import contextlib
 import math
@@ -17,16 +17,16 @@ _UNITS = {
 }
 _AMOUNT = re.compile(r"(\+?[\d_.]++(?:e[+-]?\d++)?)\s*([a-z]*)")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2}\.000")
-_MOST_DIGITS = 30
+_MAX_DIGITS = 30
 
 
 def whole_number(value: object) -> int | None:
-    """4, +4, 4.0, 1_000 or 1e3, in any script's digits. Not 1.000, which may mean a thousand."""
+    """Parse 4, +4, 4.0, 1_000 or 1e3, or return None. 1.000 is refused, as it may mean 1000."""
     if _THOUSANDS_OR_DECIMALS.fullmatch(text := str(value).strip()):
         return None
     with contextlib.suppress(ArithmeticError):
         number = Decimal(text)
-        if number.is_finite() and number.adjusted() < _MOST_DIGITS and number == int(number):
+        if number.is_finite() and number.adjusted() < _MAX_DIGITS and number == int(number):
             return int(number)
     return None
 
@@ -38,7 +38,7 @@ def _parse_whole(value: object) -> object:
 
 
 def _amount(value: object) -> tuple[str, str]:
-    """Its number and its unit."""
+    """Split a value into its number and its unit."""
     match = _AMOUNT.fullmatch(str(value).strip().lower())
     return (match[1], match[2]) if match else ("", "")
 
@@ -52,25 +52,27 @@ def _seconds(value: object) -> float:
 
 
 def parse_seconds(value: object) -> float:
+    """Parse a positive duration such as 90, 90s or 10m into seconds."""
     if 0 < (seconds := _seconds(value)) < math.inf:
         return seconds
     raise ValueError("must be a positive duration, in seconds or with a unit: 90, 90s, 10m, 2h")
 
 
 def parse_wait(value: object) -> float:
+    """Parse a duration that may be 0 into seconds."""
     if 0 <= (seconds := _seconds(value)) < math.inf:
         return seconds
     raise ValueError("must be a duration, in seconds or with a unit: 0, 90s, 10m")
 
 
 def steps_in(value: object, *, bare: bool) -> int | None:
-    """From `500 steps`, or from a `bare` 500."""
+    """Return the number in `500 steps`, or None. With `bare`, the unit may be left out."""
     number, unit = _amount(value)
     return whole_number(number) if unit in ("step", "steps") or (bare and not unit) else None
 
 
 class Interval(NamedTuple):
-    """So many steps, or else so many seconds."""
+    """How often something happens: in steps, or else in seconds."""
 
     steps: int | None = None
     seconds: float | None = None
@@ -80,6 +82,7 @@ class Interval(NamedTuple):
 
 
 def parse_interval(value: object) -> Interval:
+    """Parse an interval such as `500 steps` or `10m`."""
     if steps := steps_in(value, bare=False):
         return Interval(steps=steps)
     try:
@@ -104,6 +107,7 @@ def _parse_snapshot_interval(value: object) -> Interval | Literal["never"] | Non
 
 
 def parse_bytes(value: object) -> int:
+    """Parse a positive size such as 500MB into bytes."""
     number, unit = _amount(value)
     with contextlib.suppress(ValueError, OverflowError):
         if (size := TypeAdapter(ByteSize).validate_python(f"{float(number):f}{unit}")) > 0:
@@ -112,11 +116,12 @@ def parse_bytes(value: object) -> int:
 
 
 def _parse_bytes_with_unit(value: object) -> int:
-    """Whoever writes 64 for a node's memory does not mean bytes."""
+    """Parse a size that must have a unit, as 64 for a node's memory does not mean bytes."""
     return parse_bytes(value if _amount(value)[1] else None)
 
 
 def parse_price(value: object) -> float:
+    """Parse a price in dollars."""
     with contextlib.suppress(ValueError):
         if 0 <= (price := float(str(value).strip().removeprefix("$"))) < 1e6:
             return price
@@ -124,16 +129,19 @@ def parse_price(value: object) -> float:
 
 
 def format_money(amount: float) -> str:
+    """Format dollars as $1.25, $1,250 or $1.3M."""
     if abs(amount) >= 1e6:
         return f"{'-' * (amount < 0)}${abs(amount) / 1e6:,.1f}M"
     return f"{'-' * (amount < 0)}${abs(amount):,.{0 if abs(amount) >= 100 else 2}f}"
 
 
 def format_bytes(size: int) -> str:
+    """Format a size in decimal units, such as 1.5 GB."""
     return ByteSize(size).human_readable(decimal=True, separator=" ")
 
 
 def format_seconds(seconds: float) -> str:
+    """Format a duration in the unit that suits its length."""
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 120:
@@ -144,6 +152,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 node" or "2 nodes"."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 

@@ -1,4 +1,4 @@
-"""What `regrow verify` asks of its two runs, and how it compares them."""
+"""Plans the two runs of `regrow verify`, one calm and one disturbed, and compares them."""
 
 import math
 from collections import defaultdict
@@ -11,15 +11,15 @@ from regrow.core.model import Model
 from regrow.core.provider_spec import LocalSpec
 from regrow.core.spec import CheckpointSpec, JobSpec
 
-VARIABLE = "REGROW_VERIFY"  # holds a `Trial`
+VARIABLE = "REGROW_VERIFY"  # holds a `VerifyRun` as JSON
 FEWEST_STEPS = 4
 STATE = "run.state."
 FOUND = "script."  # before the name of a number that the loop keeps outside `state`
 
-# In a trial's folder. Rank 0 writes them.
+# Files in a run's folder. Rank 0 writes them.
 RECORDS, ENDED, AWAITS_RESIZE = "records", "ended", "resize"
 
-_MOST_STAND_INS = 2
+_MAX_LOCAL_NODES = 2
 _ROUNDING, _COARSE_ROUNDING, _NEAR_ZERO = 1e-3, 5e-2, 1e-6
 # Adam turns the rounding of a gradient that should be zero into whole steps, as for a bias before
 # a norm. So a few tensors may be far off in a sound run.
@@ -27,7 +27,7 @@ _SHARE_OFF = 0.25
 
 
 class Loss(NamedTuple):
-    """Files in a trial's folder: rank 0 waits to be killed, and it has been."""
+    """The names of two marker files: rank 0 waits to be killed, and it has been killed."""
 
     awaited: str
     done: str
@@ -37,7 +37,10 @@ FIRST_LOSS, SECOND_LOSS = Loss("loss", "lost"), Loss("second-loss", "lost-again"
 
 
 class Trial(Model):
-    """One of the two runs. Rank 0 waits before a step that is to be disturbed, however short."""
+    """One of the two runs, with the steps at which it loses a node or is resized.
+
+    Rank 0 waits at each such step, so that even a very short one is hit.
+    """
 
     folder: str
     steps: int
@@ -47,6 +50,7 @@ class Trial(Model):
 
     @classmethod
     def disturbed(cls, folder: str, steps: int, *, resizes: bool) -> "Trial":
+        """Plan the run that loses a node twice in one step, and may then be resized."""
         lose_in = steps // 3 + 1
         after = max(lose_in + 1, 2 * steps // 3) if resizes else None
         return cls(
@@ -55,7 +59,7 @@ class Trial(Model):
 
 
 class Summary(Model):
-    """Of a tensor."""
+    """A tensor's size, digest and a sample of its values."""
 
     size: int
     sha256: str
@@ -63,7 +67,7 @@ class Summary(Model):
 
 
 class Record(Model):
-    """The state after one step, as rank 0 has it."""
+    """The training state after one step, as rank 0 has it."""
 
     step: int
     ranks: int
@@ -74,34 +78,38 @@ class Record(Model):
 
 
 class Difference(NamedTuple):
+    """The first step at which the runs differ, with the values and the likely cause."""
+
     step: int
-    values: list[str]  # the most telling first
+    values: list[str]  # the most informative first
     cause: str
 
 
 class Sizes(NamedTuple):
+    """The number of nodes at the start, and after the resize if there is one."""
+
     first: int
     resized: int | None
 
 
 def tolerance(*, exact: bool, coarse: bool) -> float:
-    """`coarse` if it computes in less than float32."""
+    """Return the relative difference allowed. `coarse` means less precision than float32."""
     return 0.0 if exact else _COARSE_ROUNDING if coarse else _ROUNDING
 
 
 def sizes_for(spec: JobSpec) -> Sizes:
-    """It shrinks, as a job grows only if it has micro-batches for more ranks."""
+    """Choose the sizes to test. It shrinks, as growing needs micro-batches for more ranks."""
     allowed = list(spec.elastic.allowed) if spec.elastic else [spec.nodes]
     if not spec.provider.traits.local:  # this machine stands in for its nodes
-        return Sizes(min(allowed[-1], _MOST_STAND_INS), 1 if allowed[1:] else None)
+        return Sizes(min(allowed[-1], _MAX_LOCAL_NODES), 1 if allowed[1:] else None)
     if not allowed[1:]:
         return Sizes(spec.nodes, None)
     at = max(allowed.index(spec.nodes), 1)
     return Sizes(allowed[at], allowed[at - 1])
 
 
-def job_for(spec: JobSpec, name: str, trial: Trial) -> JobSpec:
-    """On this machine, and with no place or tracker in common with the job."""
+def job_for(spec: JobSpec, name: str, verify_run: Trial) -> JobSpec:
+    """Return the job for one run: local, with no checkpoints or tracker of the real job's."""
     sizes, elastic = sizes_for(spec), None
     if spec.elastic and sizes.resized:
         config = {size: one for size, one in spec.elastic.scale_config.items() if size in sizes}
@@ -116,9 +124,9 @@ def job_for(spec: JobSpec, name: str, trial: Trial) -> JobSpec:
     }
     changes = {
         "name": name,
-        "env": spec.env | {VARIABLE: trial.model_dump_json()},
+        "env": spec.env | {VARIABLE: verify_run.model_dump_json()},
         "nodes": sizes.first,
-        "spares": bool(trial.lose_in) + bool(trial.lose_after),
+        "spares": bool(verify_run.lose_in) + bool(verify_run.lose_after),
         "elastic": elastic,
         "provider": LocalSpec(),
         "checkpoints": CheckpointSpec().model_copy(update=snapshots),
@@ -132,7 +140,7 @@ def job_for(spec: JobSpec, name: str, trial: Trial) -> JobSpec:
 def first_difference(
     calm: Sequence[Record], disturbed: Sequence[Record], *, has_scale_config: bool = False
 ) -> Difference | None:
-    """In the order in which the disturbed run made its steps, redone ones included."""
+    """Find the first difference, in the disturbed run's order of steps, redone ones included."""
     expected = {record.step: record for record in calm}
     varying: set[str] = set()
     for record in disturbed:
@@ -193,13 +201,13 @@ def _tensors_off(
 
 
 def _group_of(name: str) -> str:
-    """The model, one kind of the optimizer's state, or one object of `state`."""
+    """Return a tensor's group: the model, one kind of optimizer state, or one object of `state`."""
     words = name.split(".")
     return {"model": "model", "optimizer": words[-1]}.get(words[0], ".".join(words[:2]))
 
 
 def _is_far(was: list[float], now: list[float], limit: float) -> bool:
-    """A mask may hold infinities, which must not hide the rest."""
+    """Compare two samples by relative norm, without the infinities that a mask may hold."""
     pairs = [(a, b) for a, b in zip(was, now, strict=True) if math.isfinite(a)]
     return not math.hypot(*(a - b for a, b in pairs)) <= limit * math.hypot(*(a for a, _ in pairs))
 

@@ -1,4 +1,4 @@
-"""A job's ledger, kept up with its files."""
+"""Computes a job's goodput from its journal and progress files."""
 
 import time
 
@@ -11,7 +11,7 @@ from regrow.infra.home import JobFolder
 
 
 class Accountant:
-    """Each call reads only what the journal has gained since the last."""
+    """Follows one job's journal. Each call reads only what has been added since the last."""
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
@@ -19,6 +19,7 @@ class Accountant:
         self._books = Books()
 
     def catch_up(self) -> JobState:
+        """Read the new events, and return the job's state."""
         with from_a_journal():
             self._books.add(self._reader.read())
         if not self._books.state.started:
@@ -26,7 +27,11 @@ class Accountant:
         return self._books.state
 
     def draw_up(self, price: float | None = None) -> Account:
-        # Asked on both sides of the reading, as the job may start or end meanwhile.
+        """Return the job's goodput account up to now.
+
+        `price` overrides the job's node-hour price.
+        """
+        # `running` is checked before and after the read, as the job may start or end meanwhile.
         controlled, tally = self._folder.running, live.read(self._folder).tally
         self.catch_up()
         now = time.time() if controlled or self._folder.running else None

@@ -1,7 +1,7 @@
-"""The timeline as a small PNG.
+"""Draws a job's timeline as a small PNG.
 
-It is drawn in the controller's process, where a plotting library would hold the interpreter for
-a second. This takes milliseconds.
+This runs in the controller's process, where a plotting library would hold the GIL for a second.
+Pillow takes milliseconds.
 """
 
 import io
@@ -13,16 +13,17 @@ from regrow.core.goodput.words import LOOKS
 from regrow.core.units import format_seconds
 
 _WIDTH, _LEFT, _RIGHT = 900, 76, 884
-_JOB_TOP, _LANES_TOP, _LANE, _MOST_LANES_HEIGHT = 40, 66, 16, 320
+_JOB_TOP, _LANES_TOP, _LANE, _MAX_LANES_HEIGHT = 40, 66, 16, 320
 _INK, _MARK = "#39414d", "#b3121b"
-_MOST_NUMBERED = 20
+_MAX_NUMBERED = 20
 
 
 def draw(account: Account) -> bytes:
+    """Return a PNG with one lane for the job, one for each node, and a dot for each incident."""
     ledger = account.ledger
     length = max(ledger.ended - ledger.began, 1e-3)
-    nodes = sorted({stay.node for stay in account.stays}, key=lambda node: (len(node), node))
-    each = min(_LANE, _MOST_LANES_HEIGHT / max(len(nodes), 1))
+    nodes = sorted({period.node for period in account.stays}, key=lambda node: (len(node), node))
+    each = min(_LANE, _MAX_LANES_HEIGHT / max(len(nodes), 1))
     tops = {node: _LANES_TOP + round(at * each) for at, node in enumerate(nodes)}
     bottom, thick = _LANES_TOP + round(len(nodes) * each), max(int(each) - 2, 1)
     image = Image.new("RGB", (_WIDTH, bottom + 50), "white")
@@ -35,25 +36,25 @@ def draw(account: Account) -> bytes:
     for span in account.spans:
         image.paste(LOOKS[span.part].colour, (x_of(span.start), _JOB_TOP, x_of(span.end), 58))
     job = image.crop((0, _JOB_TOP, _WIDTH, _JOB_TOP + thick))
-    for stay in account.stays:
-        left, right, top = x_of(stay.start), x_of(stay.end), tops[stay.node]
-        if stay.part == "as the job":
+    for period in account.stays:
+        left, right, top = x_of(period.start), x_of(period.end), tops[period.node]
+        if period.part == "as the job":
             image.paste(job.crop((left, 0, right, thick)), (left, top))
         else:
-            image.paste(LOOKS[stay.part].colour, (left, top, right, top + thick))
+            image.paste(LOOKS[period.part].colour, (left, top, right, top + thick))
     for name, top in [("job", _JOB_TOP + 2), *list(tops.items())[:: round(_LANE / each + 0.49)]]:
         pen.text((_LEFT - 6, top + 7), name, _INK, anchor="rm")
     for quarter in range(5):
         label = format_seconds(length * quarter / 4) if quarter else "0"
         anchor = "rm" if quarter == 4 else "mm"
         pen.text((x_of(ledger.began + length * quarter / 4), 9), label, _INK, anchor=anchor)
-    few = len(ledger.incidents) <= _MOST_NUMBERED
-    for story in ledger.incidents:
-        x = x_of(story.began)
+    few = len(ledger.incidents) <= _MAX_NUMBERED
+    for incident in ledger.incidents:
+        x = x_of(incident.began)
         _dot(pen, x, 29, 8 if few else 1)
         if few:
-            pen.text((x, 29), str(story.number), "white", anchor="mm")
-        for node in tops.keys() & story.culprits:
+            pen.text((x, 29), str(incident.number), "white", anchor="mm")
+        for node in tops.keys() & incident.culprits:
             _dot(pen, x, tops[node] + thick // 2, 4 if each == _LANE else 1)
     _legend(pen, bottom + 10)
     image.save(file := io.BytesIO(), "PNG")
