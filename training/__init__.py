@@ -1,1 +1,1 @@
-"""What runs inside a worker. Private: use the names that `regrow` exports."""
+"""What runs inside a worker process. Private: use the names that `regrow` exports."""

@@ -1,4 +1,4 @@
-"""One thread that does its jobs in order. An executor would refuse them as the process exits."""
+"""A thread for background work that, unlike an executor, still takes work as the process exits."""
 
 import threading
 from collections.abc import Callable
@@ -10,17 +10,21 @@ T = TypeVar("T")
 
 
 class Background:
+    """Runs functions one at a time, in order, on a daemon thread."""
+
     def __init__(self, name: str) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
     def run(self, work: Callable[[], T]) -> Future[T]:
+        """Queue `work`, and return a future for its result."""
         future: Future[T] = Future()
         self._jobs.put((work, future))
         return future
 
     def close(self, seconds: float | None = None) -> None:
+        """End the thread after the queued work, and wait up to `seconds` for that."""
         self._jobs.put(None)
         self._thread.join(seconds)
 
@@ -28,6 +32,6 @@ class Background:
         while job := self._jobs.get():
             try:
                 job[1].set_result(job[0]())
-            except Exception as error:  # noqa: BLE001 - raised again for whoever asks the future
+            except Exception as error:  # noqa: BLE001 - the future raises it again
                 job[1].set_exception(error)
             del job  # it may hold a model's tensors

@@ -1,4 +1,4 @@
-"""Stops a script in its first step, if a resize has changed its global batch."""
+"""Stops a script with its own loop in its first step, if a resize has changed its global batch."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from regrow.training.link import Link
 
 
 class BatchCheck:
-    """Counts what goes into the outermost modules, until the first update."""
+    """Counts the samples that go into the outermost modules, until the first update."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -29,7 +29,7 @@ class BatchCheck:
             self.hooks.append(modules.register_module_forward_hook(leave, always_call=True))
 
     def _enter(self, _: nn.Module, inputs: tuple[Any, ...]) -> None:
-        """A global hook is not shown keyword arguments, so an inner module may have to tell."""
+        """A global hook gets no keyword arguments, so an inner module may show the batch."""
         if not self._depth:
             self._awaiting = torch.is_grad_enabled()
         self._depth += 1
@@ -40,13 +40,14 @@ class BatchCheck:
         self._depth = max(self._depth - 1, 0)
 
     def finish(self) -> int:
-        """Returns the samples, or 0 while none has been seen."""
+        """Compare the batch with the job's first. Returns the samples counted, or 0 if none yet."""
         if self._samples and self.hooks:
             self.cancel()
             self._compare()
         return self._samples
 
     def cancel(self) -> None:
+        """Remove the hooks."""
         while self.hooks:
             self.hooks.pop().remove()
 

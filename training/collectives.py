@@ -1,8 +1,8 @@
-"""The script's own collectives inside the micro-batch loop, such as a VQ codebook's all-reduce.
+"""Checks the script's own collectives in the micro-batch loop, such as a VQ codebook's all-reduce.
 
 They pair each rank's nth micro-batch with the other ranks' nth, as they do under DDP. That works
-only if every rank has one, in every step. An epoch's short last step may be days away, so all that
-is to come is checked at the first call.
+only if every rank has one, in every step. An epoch's short last step may be days away, so all
+future steps are checked at the first call.
 """
 
 import functools
@@ -23,9 +23,9 @@ from regrow.training.data import Data
 from regrow.training.indexed import IndexedData
 from regrow.training.mesh import Mesh
 
-_SUMMARIZING = ("all_reduce", "broadcast", "barrier", "monitored_barrier")
-_GATHERING = ("all_gather", "gather", "scatter", "reduce", "all_to_all", "isend", "irecv")
-_ON_THE_WAY = (
+_FIXED_SHAPE_CALLS = ("all_reduce", "broadcast", "barrier", "monitored_barrier")
+_BATCH_SHAPE_CALLS = ("all_gather", "gather", "scatter", "reduce", "all_to_all", "isend", "irecv")
+_FORWARDING_MODULES = (
     "torch.distributed.distributed_c10d",
     "torch.distributed.c10d_logger",
     "torch.distributed.nn.",
@@ -35,7 +35,7 @@ _ON_THE_WAY = (
 
 
 class _Traced:
-    """torch.compile leaves no call to see, but it repeats an assignment after each run."""
+    """Records a compiled collective. torch.compile hides the call, but replays this assignment."""
 
     call: str | None = None
 
@@ -46,7 +46,7 @@ _listener: Callable[[FrameType, Any], None] | None = None
 
 @functools.cache
 def _install() -> None:
-    """Each of torch's collectives asks this first, by whatever name the script has imported it."""
+    """Hook the function that every collective calls first, however the script imported it."""
     torch_compat.wrap_membership_check(_with_listener)
 
 
@@ -62,68 +62,72 @@ def _with_listener(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 @functools.cache
 def _install_for_compiler() -> None:
-    """It swaps each collective for a functional one, which it looks up by name in their module."""
+    """Hook the functional collectives that torch.compile substitutes, and looks up by name."""
     module = sys.modules[torch_compat.FUNCTIONAL_COLLECTIVES]
 
-    def noting(name: str, functional: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(*args: Any, **kwargs: Any) -> Any:
+    def recording(name: str, functional: Callable[..., Any]) -> Callable[..., Any]:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
             _traced.call = name
             return functional(*args, **kwargs)
 
-        noted.__name__ = f"regrow_{name}"
-        setattr(module, noted.__name__, noted)
-        return noted
+        recorded.__name__ = f"regrow_{name}"
+        setattr(module, recorded.__name__, recorded)
+        return recorded
 
     swaps = module.traceable_collective_remaps
     for call, functional in list(swaps.items()):
         if call.__name__.startswith(("all_reduce", "all_gather")):
-            swaps[call] = noting(call.__name__, functional)
+            swaps[call] = recording(call.__name__, functional)
 
 
 def _caller_of(frame: FrameType | None) -> FrameType | None:
     return frame.f_back if frame else None
 
 
-def _is_the_script_s(call: FrameType) -> bool:
+def _is_called_by_script(call: FrameType) -> bool:
     frame: FrameType | None = call
-    while frame and frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
+    while frame and frame.f_globals.get("__name__", "").startswith(_FORWARDING_MODULES):
         frame = frame.f_back
     caller = frame.f_globals.get("__name__", "") if frame else ""
     return not caller.startswith(("torch.", "regrow.training."))
 
 
 class Collectives:
-    """`turns` says how many batches each rank is sure to be given of so many, with any padding."""
+    """Refuses a collective of the script's if some rank would have no micro-batch to call it in.
 
-    def __init__(self, mesh: Mesh, turns: Callable[[int], int] | None) -> None:
-        """With None, they are taken for those of a wrapper that Regrow does not know."""
+    `min_batches` gives how many of a step's micro-batches every rank is sure to run, with padding.
+    If it is None, collectives are taken for those of a wrapper that Regrow does not know.
+    """
+
+    def __init__(self, mesh: Mesh, min_batches: Callable[[int], int] | None) -> None:
         self.seen = False  # in any step so far
         self._mesh = mesh
-        self._turns = turns
+        self._min_batches = min_batches
         self._call: str | None = None  # in the micro-batch that was last watched
 
     @contextmanager
-    def watching(self, data: Data, turn: int, samples: int) -> Iterator[None]:
-        """Around the script's work on this rank's batch number `turn`, from 0."""
+    def watching(self, data: Data, position: int, samples: int) -> Iterator[None]:
+        """Check the collectives that the script calls for this rank's batch at `position`."""
         global _listener
-        self._data, self._turn, self._samples, self._call = data, turn, samples, None
+        self._data, self._position, self._samples, self._call = data, position, samples, None
         self._thread = threading.current_thread()
         _install()
         may_be_compiled = torch_compat.FUNCTIONAL_COLLECTIVES in sys.modules
-        compiled = self._turns and not self._mesh.tensor_groups and may_be_compiled
+        compiled = self._min_batches and not self._mesh.tensor_groups and may_be_compiled
         if compiled:
             _install_for_compiler()
         _traced.call = None
-        own = _listener = self._on_call if self._turns else None
+        own = _listener = self._on_call if self._min_batches else None
         try:
             yield
         finally:
             _listener = None if _listener is own else _listener
         if compiled and _traced.call:
-            self._check(_traced.call, of_samples=_traced.call.startswith("all_gather"))
+            self._check(_traced.call, per_sample=_traced.call.startswith("all_gather"))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Ignore the collectives that are called inside."""
         global _listener
         own, _listener = _listener, None
         try:
@@ -133,54 +137,57 @@ class Collectives:
 
     @property
     def in_last_batch(self) -> bool:
+        """Whether the script called a collective in the micro-batch that was last watched."""
         return self._call is not None
 
     def require_no_padding(self) -> None:
-        """The last batch's collective has moved a buffer, which would count padding as samples."""
-        self._require_turn(lambda count: count // self._mesh.data_size)
+        """Refuse a job that has padding, which the last collective would count as samples."""
+        self._require_batch(lambda count: count // self._mesh.data_size)
 
     def _on_call(self, call: FrameType, group: dist.ProcessGroup | None) -> None:
         name = call.f_code.co_name
-        if not name.startswith(_SUMMARIZING + _GATHERING) or not _is_the_script_s(call):
+        if not name.startswith(_FIXED_SHAPE_CALLS + _BATCH_SHAPE_CALLS) or not _is_called_by_script(
+            call
+        ):
             return
         in_backward = torch_compat.is_in_backward()
         if threading.current_thread() is not self._thread and not in_backward:
             return
         if group is not None and group in self._mesh.tensor_groups:  # they have the same batch
             return
-        gathers = name.startswith(_GATHERING) and "object" not in name
-        self._check(name, of_samples=gathers and self._has_a_row_a_sample(call))
+        gathers = name.startswith(_BATCH_SHAPE_CALLS) and "object" not in name
+        self._check(name, per_sample=gathers and self._has_row_per_sample(call))
 
-    def _check(self, name: str, *, of_samples: bool) -> None:
+    def _check(self, name: str, *, per_sample: bool) -> None:
         self.seen, self._call = True, name
-        assert self._turns
-        self._require_turn(self._turns)
-        if of_samples:
+        assert self._min_batches
+        self._require_batch(self._min_batches)
+        if per_sample:
             self.require_no_padding()
-            for sizes in self._steps():
+            for sizes in self._step_shapes():
                 if len(set(sizes)) > 1 and self._mesh.data_size > 1:
                     self._refuse(f"a step has micro-batches of {sizes[0]} and {sizes[-1]} samples")
 
-    def _has_a_row_a_sample(self, call: FrameType) -> bool:
-        """One number for each rank, as for a log, has the same shape whatever the batch."""
+    def _has_row_per_sample(self, call: FrameType) -> bool:
+        """Whether the call's tensors have one row for each sample, and not one for each rank."""
         inner = call.f_back is not None and "object" in call.f_back.f_code.co_name
         tensors = [one for one in call.f_locals.values() if isinstance(one, torch.Tensor)]
         rows = [len(one) for one in tensors if one.dim()]
         return bool(rows) and not inner and self._samples > 1 and min(rows) % self._samples == 0
 
-    def _require_turn(self, turns: Callable[[int], int]) -> None:
+    def _require_batch(self, min_batches: Callable[[int], int]) -> None:
         if (ranks := self._mesh.data_size) == 1:
             return
-        for sizes in self._steps():
-            if self._turn >= turns(len(sizes)):
+        for sizes in self._step_shapes():
+            if self._position >= min_batches(len(sizes)):
                 self._refuse(
                     f"a step has {len(sizes)} micro-batches for {ranks} ranks"
                     if sizes
                     else "a stream can end at any micro-batch, and leave a rank without one"
                 )
 
-    def _steps(self) -> list[list[int]]:
-        """The sizes of the micro-batches, for each kind of step that the job has."""
+    def _step_shapes(self) -> list[list[int]]:
+        """Return the sizes of the micro-batches, for each kind of step that the job has."""
         if not isinstance(data := self._data, IndexedData):
             return [[]]
         steps = {1, len(data)} if len(data) <= data._course.last_step else {1}

@@ -1,4 +1,4 @@
-"""The device of a worker, from its first use to its failure."""
+"""A worker's CPU or GPU: choosing it, warming it up, and exiting when it has failed."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from regrow.core.failure import DEVICE_UNUSABLE
 
 
 class Utilization(NamedTuple):
-    """Percentages of the time. A kernel that is stuck runs, but does not touch memory."""
+    """A GPU's busy time, in percent. A stuck kernel runs, but does not touch memory."""
 
     kernels: int = 0
     memory: int = 0
@@ -24,6 +24,7 @@ class Utilization(NamedTuple):
 
 
 def claim_device() -> torch.device:
+    """Return this rank's device, and make it the current one."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     torch.cuda.set_device(index := _own_gpu())
@@ -35,7 +36,7 @@ def _own_gpu() -> int:
 
 
 def utilization() -> Utilization | None:
-    """From NVML, so it works however stuck CUDA is. None if that has no answer, as under MIG."""
+    """Read the GPU's use from NVML, which works however stuck CUDA is. None under MIG, say."""
     if not torch.cuda.is_initialized():
         return Utilization()
     with suppress(Exception):  # NVML has errors of its own
@@ -45,7 +46,7 @@ def utilization() -> Utilization | None:
 
 
 def warm_up() -> None:
-    """A CUDA context and cuBLAS take seconds to start, which a spare can spend ahead of a fault."""
+    """Start CUDA and cuBLAS, which takes seconds that a spare can spend before a fault."""
     device = claim_device()
     if device.type == "cuda":
         square = torch.ones(8, 8, device=device)
@@ -53,7 +54,7 @@ def warm_up() -> None:
 
 
 def use_repeatable_kernels(device: torch.device) -> None:
-    """CPU kernels are so as they come. A script that has made its own choice keeps it."""
+    """Turn on deterministic GPU kernels, unless the script has made its own choice."""
     if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         return
     # Not `warn_only`, under which the attention kernels stay as they are and merely warn.
@@ -63,7 +64,7 @@ def use_repeatable_kernels(device: torch.device) -> None:
 
 
 def release_memory() -> None:
-    """Between two generations. NCCL allocates outside torch's cache, and may need the room."""
+    """Empty torch's cache between generations. NCCL allocates outside it, and may need the room."""
     device = claim_device()
     torch.get_device_module(device).synchronize(device)  # a broken context shows here at the latest
     if device.type == "cuda":
@@ -72,7 +73,7 @@ def release_memory() -> None:
 
 @contextmanager
 def exiting_if_broken() -> Iterator[None]:
-    """After an illegal access or an ECC error every CUDA call fails, until the process ends."""
+    """Exit if CUDA fails inside. After an illegal access or an ECC error, every call does."""
     try:
         yield
     except RuntimeError as error:
@@ -80,6 +81,6 @@ def exiting_if_broken() -> Iterator[None]:
 
 
 def exit_unusable(reason: str) -> NoReturn:
-    """From any thread. An orderly exit runs destructors that call CUDA, and abort or hang."""
+    """Exit at once, from any thread. A normal exit runs destructors that call CUDA, and hang."""
     print(f"This worker's device is unusable: {reason}", file=sys.stderr, flush=True)
     os._exit(DEVICE_UNUSABLE)

@@ -1,4 +1,4 @@
-"""Faults that `regrow fault` stages inside a worker. They act on its real gradients and links."""
+"""Injects the faults that `regrow fault` asks of a worker, into its real gradients and sockets."""
 
 import contextlib
 import os
@@ -14,11 +14,11 @@ from regrow.training import sockets
 
 _SLOWDOWN = 3
 _kind = ""
-_awake: float | None = None
+_last_woke: float | None = None
 
 
 def look() -> None:
-    """From the pulse's thread, so that no step waits for a file."""
+    """Read which drill is wanted. The watchdog's thread does, so that no step waits for a file."""
     global _kind
     if path := os.environ.get(DRILL_VARIABLE):
         with contextlib.suppress(OSError):
@@ -29,25 +29,25 @@ def look() -> None:
 
 @contextlib.contextmanager
 def tampering(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Around a backward pass."""
+    """Inject the current drill's fault into the backward pass inside."""
     if _kind == "hang":
         Path(os.environ[DRILL_VARIABLE]).unlink(missing_ok=True)
-        # A place of its own, or a second drill would pass for a pause of the script's.
+        # A new source location each time, or a second drill would pass for a known pause.
         stuck = compile("never.wait()", f"<fire drill at {time.time():.0f}>", "exec")
         exec(stuck, {"never": threading.Event()})
     elif _kind == "slow-node":
-        _dawdle()
-    spoil = {"nan": _with_nan, "flip-bits": _with_a_bit_flipped}.get(_kind)
+        _slow_down()
+    corrupt = {"nan": _with_nan, "flip-bits": _with_a_bit_flipped}.get(_kind)
     with contextlib.ExitStack() as hooks:
-        for parameter in parameters if spoil else ():
-            hooks.enter_context(parameter.register_hook(spoil))
+        for parameter in parameters if corrupt else ():
+            hooks.enter_context(parameter.register_hook(corrupt))
         yield
 
 
-def _dawdle() -> None:
-    global _awake
-    time.sleep((_SLOWDOWN - 1) * min(time.monotonic() - _awake, 1) if _awake else 0)
-    _awake = time.monotonic()
+def _slow_down() -> None:
+    global _last_woke
+    time.sleep((_SLOWDOWN - 1) * min(time.monotonic() - _last_woke, 1) if _last_woke else 0)
+    _last_woke = time.monotonic()
 
 
 def _with_nan(gradient: torch.Tensor) -> torch.Tensor:
@@ -55,7 +55,7 @@ def _with_nan(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def _with_a_bit_flipped(gradient: torch.Tensor) -> torch.Tensor:
-    """One of the mantissa's, which leaves the number finite and plausible."""
+    """Flip a bit of the mantissa, which leaves the number finite and plausible."""
     if gradient.is_sparse or not gradient.numel():
         return gradient
     flipped = gradient.clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""Takes gradients while the backward pass still runs, and tells if one has changed since."""
+"""Overlaps the gradient exchange with the backward pass, and detects gradients that change late."""
 
 import contextlib
 import functools
@@ -12,9 +12,10 @@ from regrow.training import torch_compat
 def backward_in_order(
     loss: torch.Tensor, parameters: Sequence[torch.Tensor], take: Callable[[int], None]
 ) -> None:
-    """Calls `take` once with each parameter's position, from the last to the first.
+    """Run the backward pass, and call `take` with each parameter's position, last to first.
 
-    That is as soon as it and all behind it have their gradients, or else when the pass has ended.
+    The call comes as soon as that parameter and all later ones have their gradients, or else when
+    the pass has ended.
     """
     ready, left = set(), len(parameters)
     device = torch.get_device_module(parameters[0].device)
@@ -43,10 +44,10 @@ def backward_in_order(
 
 
 class Taken:
-    """A gradient can change after its hook: under re-entrant checkpointing, or by the script.
+    """Detects a change to a gradient after its hook, by re-entrant checkpointing or by the script.
 
-    torch counts no version for a write to `.data`. But every write ends a copy-on-write, and
-    with the clone gone at once, it copies nothing.
+    torch counts no version for a write to `.data`. But every write ends a copy-on-write, and as the
+    clone is dropped at once, that copies nothing.
     """
 
     def __init__(self, gradient: torch.Tensor | None) -> None:

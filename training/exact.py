@@ -1,4 +1,4 @@
-"""Gradients summed in one fixed tree, for the same bits on any number of ranks."""
+"""Exact reduction: gradients summed in one fixed tree, for the same bits on any number of ranks."""
 
 import itertools
 from contextlib import AbstractContextManager, nullcontext
@@ -23,138 +23,150 @@ _ALIGNMENT = 128
 
 
 class ExactReducer:
-    """A micro-batch becomes one flat row: which gradients exist, the ledger, and the gradients.
+    """Sums the micro-batches' gradients in an order that does not depend on the world size.
 
-    A backward pass fills the row from its end. In a rank's last one, each bucket but the first is
-    sent as soon as it is full. If a gradient changes after that, the exchange is made again.
+    A micro-batch becomes one flat tensor, its row: which gradients exist, the accumulator's
+    numbers, and the gradients. A backward pass fills the row from its end. In a rank's last pass,
+    each bucket but the first is sent as soon as it is full. If a gradient changes after that, the
+    exchange is repeated.
     """
 
     def __init__(self, trained: Trained, place: Place, mesh: Mesh) -> None:
         self.trained = trained
         self.collectives = Collectives(mesh, lambda count: count // place.world_size)
         self._place = place
-        self._spare_rows: list[torch.Tensor] = []
+        self._free_rows: list[torch.Tensor] = []
         self._result = torch.empty(0)
-        self._edges: list[int] = []  # of the gradients in a row
-        self._exchange_for: int | None = None  # so many micro-batches
+        self._offsets: list[int] = []  # where each gradient starts in a row
+        self._exchange_for: int | None = None  # the number of micro-batches
         self._sends_early = place.world_size > 1 and place.device == place.wire
         self._last = False
         devices.use_repeatable_kernels(place.device)
 
     def turns(self, count: int) -> list[int | None]:
-        """This rank's micro-batches of `count`."""
+        """Return the indices of this rank's micro-batches, in a step that has `count`."""
         return list(tree.share(count, self._place.rank, self._place.world_size))
 
     def needs_batch(self, *, last: bool) -> bool:
+        """Whether a micro-batch that has no samples must be padded, and not left out."""
         return False
 
     def begin(
         self, count: int, *, first: bool, tallied: bool = False, disputed: bool = False
     ) -> list[int | None]:
+        """Start a pass over `count` micro-batches, and return this rank's."""
         self._count = count
         self._owned = tree.share(count, self._place.rank, self._place.world_size)
         self._subtrees = tree.subtrees(range(count), self._owned)
         self._sums: list[torch.Tensor] = []
         self._addends: list[torch.Tensor] = []  # earlier sums, which go into the newest
-        self._taken: dict[int, Taken] = {}
-        self._outdated: tuple[list[torch.Tensor | None], float] | None = None
-        self._ledger = Ledger(nn.ModuleList(self.trained.modules()), count * tallied)
+        self._sent: dict[int, Taken] = {}
+        self._stale: tuple[list[torch.Tensor | None], float] | None = None
+        self._accumulator = Ledger(nn.ModuleList(self.trained.modules()), count * tallied)
         self.parameters = self.trained.begin_pass(first=first)
-        self._lay_out()
+        self._plan_buffers()
         if not first:  # the script may have kept the last pass's gradients, which are views of it
             self._result = torch.zeros_like(self._result)
         self._unsent = len(self._buckets)
         return self.turns(count)
 
     def around(self, *, last: bool) -> AbstractContextManager[None]:
+        """Wrap one micro-batch's forward and backward pass."""
         self._last = last
         return nullcontext()
 
     def backward(self, loss: torch.Tensor, weight: float) -> None:
+        """Run one micro-batch's backward pass. The last one also starts sending buckets."""
         if not (self._last and self._may_send_early()):
             loss.backward()
             return
         self._open_row(self._owned[-1])
-        first = next(at for at, end in enumerate(self._edges[1:]) if end > self._buckets[1].start)
+        first = next(at for at, end in enumerate(self._offsets[1:]) if end > self._buckets[1].start)
 
         def take(number: int) -> None:
             at = first + number
             self._write(at, self.parameters[at].grad, weight)
-            self._taken[at] = Taken(self.parameters[at].grad)
-            while self._unsent > 1 and self._buckets[self._unsent - 1].start >= self._edges[at]:
+            self._sent[at] = Taken(self.parameters[at].grad)
+            while self._unsent > 1 and self._buckets[self._unsent - 1].start >= self._offsets[at]:
                 self._send_next()
 
         backward_in_order(loss, self.parameters[first:], take)
 
     @torch.no_grad()
     def add(self, entry: Entry) -> None:
+        """Move a finished micro-batch's gradients into this rank's partial sums."""
         assert entry.index is not None
-        if not self._taken:
+        if not self._sent:
             self._open_row(entry.index)
         gradients = [parameter.grad for parameter in self.parameters]
-        if not all(taken.is_still(gradients[at]) for at, taken in self._taken.items()):
-            self._outdated = gradients, entry.weight
+        if not all(guard.is_still(gradients[at]) for at, guard in self._sent.items()):
+            self._stale = gradients, entry.weight
         for at, parameter in enumerate(self.parameters):
-            if at not in self._taken:
+            if at not in self._sent:
                 self._write(at, gradients[at], entry.weight)
             parameter.grad = None
-        self._taken = {}
-        marks, ledger = self._header(self._sums[-1])
-        marks.copy_(torch.tensor([bool(self._outdated), *(one is not None for one in gradients)]))
-        self._ledger.write(ledger, entry)
-        self._fold(slice(self._buckets[self._unsent - 1].stop))
-        if not self._outdated:
-            self._spare_rows += self._addends
+        self._sent = {}
+        header_flags, totals_row = self._header(self._sums[-1])
+        header_flags.copy_(
+            torch.tensor([bool(self._stale), *(one is not None for one in gradients)])
+        )
+        self._accumulator.write(totals_row, entry)
+        self._add_earlier_sums(slice(self._buckets[self._unsent - 1].stop))
+        if not self._stale:
+            self._free_rows += self._addends
 
     @torch.no_grad()
     def finish(self, flags: Flags) -> Totals:
+        """Exchange the sums, and leave the global mean in each parameter's `.grad`."""
         if self._sums:
-            self._ledger.raise_flags(self._header(self._sums[0])[1], flags)
+            self._accumulator.raise_flags(self._header(self._sums[0])[1], flags)
         if self._place.world_size == 1:
             self._result, self._sums[0] = self._sums[0], self._result
         else:
             self._exchange_the_rest()
-        marks, ledger = self._header(self._result)
-        outdated, *used = marks.tolist()
-        if outdated:
+        header_flags, totals_row = self._header(self._result)
+        stale, *used = header_flags.tolist()
+        if stale:
             self._exchange_again()
-        self._spare_rows += self._sums
-        totals = self._ledger.settle(ledger)
-        gradients = self._result[self._edges[0] : self._edges[-1]].div_(totals.weight or 1)
+        self._free_rows += self._sums
+        totals = self._accumulator.settle(totals_row)
+        gradients = self._result[self._offsets[0] : self._offsets[-1]].div_(totals.weight or 1)
         pieces = gradients.split(self._sizes)
-        for parameter, cells, uses in zip(self.parameters, pieces, used, strict=True):
+        for parameter, segment, uses in zip(self.parameters, pieces, used, strict=True):
             # With no gradient at all the optimizer skips a parameter, as it would in one process.
-            parameter.grad = _shaped_like(parameter, cells) if uses else None
+            parameter.grad = _shaped_like(parameter, segment) if uses else None
         rounded = [one.grad for one in self.parameters if one.dtype != gradients.dtype]
         return totals._replace(gradients_finite=numbers.are_finite([gradients, *rounded]))
 
     def own_part_is_finite(self) -> bool:
+        """Whether this rank's own contribution to the last pass was free of NaN and Inf."""
         return numbers.are_finite(self._sums if self._place.world_size > 1 else [self._result])
 
     def discard_gradients(self) -> None:
+        """Drop the gradients of an audit's micro-batch."""
         self.trained.clear()
 
     def has_moved_buffers(self) -> bool:
-        return self._ledger.has_moved()
+        return self._accumulator.has_moved()
 
     def put_buffers_back(self) -> None:
-        self._ledger.put_back()
+        self._accumulator.put_back()
 
-    def _lay_out(self) -> None:
+    def _plan_buffers(self) -> None:
         place = self._place
         self._sizes = [parameter.numel() for parameter in self.parameters]
-        header = _round_up(1 + len(self.parameters) + self._ledger.size, _ALIGNMENT)
-        edges = list(itertools.accumulate(self._sizes, initial=header))
-        if edges != self._edges:
-            length = _round_up(edges[-1], place.world_size)
+        header = _round_up(1 + len(self.parameters) + self._accumulator.size, _ALIGNMENT)
+        offsets = list(itertools.accumulate(self._sizes, initial=header))
+        if offsets != self._offsets:
+            length = _round_up(offsets[-1], place.world_size)
             double = any(parameter.dtype == torch.float64 for parameter in self.parameters)
             dtype = torch.float64 if double else torch.float32
             self._result = torch.zeros(length, dtype=dtype, device=place.device)
             if self._result.is_cpu:  # each micro-batch's gradients are freed all at once
                 pages.keep_when_freed(self._result.nbytes)
-            self._edges, self._spare_rows, self._exchange_for = edges, [], None
+            self._offsets, self._free_rows, self._exchange_for = offsets, [], None
             size = _round_up(max(BUCKET_BYTES // dtype.itemsize, header), place.world_size)
-            self._buckets = [slice(start, start + size) for start in range(0, edges[-1], size)]
+            self._buckets = [slice(start, start + size) for start in range(0, offsets[-1], size)]
         if place.world_size > 1 and self._exchange_for != self._count:
             self._exchange_for = self._count
             self._exchange = Exchange(place, self._count, self._buckets, self._result)
@@ -168,38 +180,38 @@ class ExactReducer:
         return in_order and all(one.device == self._place.device for one in self.parameters)
 
     def _header(self, row: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Whether a bucket was outdated and which gradients exist, and the ledger."""
-        marks = 1 + len(self.parameters)
-        return row[:marks], row[marks : marks + self._ledger.size]
+        """Split off a row's flags (a stale bucket, each gradient's presence) and its totals."""
+        header_flags = 1 + len(self.parameters)
+        return row[:header_flags], row[header_flags : header_flags + self._accumulator.size]
 
     def _open_row(self, index: int) -> None:
-        row = self._spare_rows.pop() if self._spare_rows else torch.zeros_like(self._result)
-        row[: self._edges[0]].zero_()
+        row = self._free_rows.pop() if self._free_rows else torch.zeros_like(self._result)
+        row[: self._offsets[0]].zero_()
         subtree = next(subtree for subtree in self._subtrees if index in subtree)
         self._addends = [self._sums.pop() for _ in range(tree.additions_after(index, subtree))]
         self._sums.append(row)
 
     def _write(self, at: int, gradient: torch.Tensor | None, weight: float) -> None:
-        cells = self._sums[-1][self._edges[at] : self._edges[at + 1]]
+        segment = self._sums[-1][self._offsets[at] : self._offsets[at + 1]]
         if gradient is None or weight == 0:
-            cells.zero_()
+            segment.zero_()
         elif gradient.is_sparse or gradient.is_complex():
             raise BadInput(
                 "run.steps: the model has sparse or complex gradients, which exact reduction "
                 "cannot sum. Use dense, real ones, or wrap the model in DDP."
             )
-        elif (gradient.dtype, gradient.device) == (cells.dtype, cells.device):
-            torch.mul(gradient, weight, out=cells.view_as(gradient))
+        elif (gradient.dtype, gradient.device) == (segment.dtype, segment.device):
+            torch.mul(gradient, weight, out=segment.view_as(gradient))
         else:
-            cells.view_as(gradient).copy_(gradient).mul_(weight)
+            segment.view_as(gradient).copy_(gradient).mul_(weight)
 
-    def _fold(self, stretch: slice) -> None:
+    def _add_earlier_sums(self, region: slice) -> None:
         for addend in self._addends:
-            self._sums[-1][stretch].add_(addend[stretch])
+            self._sums[-1][region].add_(addend[region])
 
     def _send_next(self) -> None:
         self._unsent -= 1
-        self._fold(self._buckets[self._unsent])
+        self._add_earlier_sums(self._buckets[self._unsent])
         self._exchange.send(self._unsent, self._sums)
 
     def _exchange_the_rest(self) -> None:
@@ -208,14 +220,14 @@ class ExactReducer:
         self._exchange.finish(self._result)
 
     def _exchange_again(self) -> None:
-        """What has changed a gradient late will do so again, so no more is sent early."""
-        if self._outdated:
-            gradients, weight = self._outdated
+        """Repeat the exchange. What changed a gradient late will do so again, so overlap ends."""
+        if self._stale:
+            gradients, weight = self._stale
             for at, gradient in enumerate(gradients):
                 self._write(at, gradient, weight)
-            self._fold(slice(self._edges[0], None))
-            self._spare_rows += self._addends
-        self._sends_early, self._outdated, self._unsent = False, None, len(self._buckets)
+            self._add_earlier_sums(slice(self._offsets[0], None))
+            self._free_rows += self._addends
+        self._sends_early, self._stale, self._unsent = False, None, len(self._buckets)
         self._exchange_the_rest()
 
 
@@ -223,8 +235,8 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _shaped_like(parameter: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
-    alike = (cells.dtype, cells.device) == (parameter.dtype, parameter.device)
+def _shaped_like(parameter: torch.Tensor, segment: torch.Tensor) -> torch.Tensor:
+    alike = (segment.dtype, segment.device) == (parameter.dtype, parameter.device)
     if alike and parameter.is_contiguous():
-        return cells.view_as(parameter)
-    return torch.empty_like(parameter).copy_(cells.view_as(parameter))
+        return segment.view_as(parameter)
+    return torch.empty_like(parameter).copy_(segment.view_as(parameter))

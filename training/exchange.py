@@ -1,9 +1,9 @@
-"""How partial sums travel between the ranks.
+"""Sends partial sums of gradients between the ranks.
 
-Over gloo they are tagged messages, which copy nothing, and have no place in the order of the
-script's own collectives. NCCL knows no tags, so there they are collectives.
+Over gloo they are tagged messages, which copy nothing and cannot get out of order with the script's
+own collectives. NCCL has no tags, so there they are collectives.
 
-A send is waited for last. gloo never fails one that finds its connection just closed, whereas it
+Sends are waited for last. gloo never fails a send that finds its connection just closed, but it
 does fail the receive that waits for the answer.
 """
 
@@ -25,10 +25,12 @@ Works = list[dist.Work | None]
 
 
 def has_tags() -> bool:
+    """Whether the backend has tagged point-to-point messages."""
     return not nccl.is_in_use()
 
 
 def sum_small(row: torch.Tensor, place: Place) -> torch.Tensor:
+    """Sum a small tensor over all ranks."""
     row = row.to(place.wire)
     if not has_tags():
         dist.all_reduce(row)
@@ -37,7 +39,7 @@ def sum_small(row: torch.Tensor, place: Place) -> torch.Tensor:
 
 
 def _rows(positions: list[int], device: torch.device) -> slice | torch.Tensor:
-    """An index for these rows. Evenly spaced ones are a view, which needs no copy."""
+    """Return an index for these rows. Evenly spaced ones are a view, which needs no copy."""
     step = positions[1] - positions[0] if positions[1:] else 1
     if positions == list(range(positions[0], positions[-1] + 1, step)):
         return slice(positions[0], positions[-1] + 1, step)
@@ -45,17 +47,19 @@ def _rows(positions: list[int], device: torch.device) -> slice | torch.Tensor:
 
 
 class Exchange:
-    """Each rank is sent one slice of every partial sum, finishes the tree for it, and shares it.
+    """An all-reduce with a fixed order of addition.
 
-    That goes bucket by bucket. A bucket is a stretch of the row, which the ranks divide evenly.
+    Each rank receives one slice of every partial sum, finishes the tree for it, and shares the
+    result. That goes bucket by bucket. A bucket is a range of the row, which the ranks divide
+    evenly.
     """
 
     def __init__(
         self, place: Place, count: int, buckets: Sequence[slice], like: torch.Tensor
     ) -> None:
         self.tagged = has_tags()
-        self._rank, self._size, self._wire = place.rank, place.world_size, place.wire
-        # Each rank starts with another, so that they do not all queue for the same.
+        self._rank, self._size, self._device = place.rank, place.world_size, place.wire
+        # Each rank starts with a different peer, so that they do not all queue for the same.
         self._peers = [(self._rank + step) % self._size for step in range(1, self._size)]
         self._span = range(count)
         self._subtrees = [
@@ -64,22 +68,22 @@ class Exchange:
         ]
         self._spans = [span for of_rank in self._subtrees for span in of_rank]
         levels = [] if self.tagged else tree.levels(self._span, self._spans)
-        self._levels = [tuple(_rows(side, self._wire) for side in level) for level in levels]
+        self._levels = [tuple(_rows(side, self._device) for side in level) for level in levels]
         self._buckets = buckets
         self._incoming = [
-            like.new_empty(len(self._spans), len(like[one]) // self._size, device=self._wire)
+            like.new_empty(len(self._spans), len(like[one]) // self._size, device=self._device)
             for one in buckets
         ]
-        self._under_way: dict[int, tuple[dict[range, torch.Tensor], Works, Works]] = {}
+        self._in_flight: dict[int, tuple[dict[range, torch.Tensor], Works, Works]] = {}
 
     def send(self, bucket: int, sums: Sequence[torch.Tensor]) -> None:
-        """It waits for nothing. `sums`, of this rank's subtrees, must stay until `finish`."""
+        """Start sending a bucket of this rank's `sums`, which must not change until `finish`."""
         incoming = self._incoming[bucket]
         parts = dict(zip(self._spans, incoming, strict=True)) if self.tagged else {}
-        slices = [row[self._buckets[bucket]].to(self._wire).view(self._size, -1) for row in sums]
+        slices = [row[self._buckets[bucket]].to(self._device).view(self._size, -1) for row in sums]
         works: Works = []
         sends: Works = []
-        self._under_way[bucket] = parts, works, sends
+        self._in_flight[bucket] = parts, works, sends
         if self.tagged:
             tag = _SMALL_TAG + 1 + 2 * bucket
             for peer in self._peers:
@@ -97,34 +101,34 @@ class Exchange:
         works.append(dist.all_to_all_single(incoming, outgoing, *splits, async_op=True))
 
     def finish(self, result: torch.Tensor) -> None:
-        """Once every bucket has been sent. The ranks' own sums are left as they were."""
-        gathered = result.to(self._wire)
-        sharing: Works = []
+        """Put the total in `result`, once every bucket is sent. The rank's own sums stay intact."""
+        gathered = result.to(self._device)
+        gathers: Works = []
         all_sends: Works = []
-        for bucket, (parts, works, sends) in self._under_way.items():
+        for bucket, (parts, works, sends) in self._in_flight.items():
             whole = gathered[self._buckets[bucket]]
             slices, tag = whole.view(self._size, -1), _SMALL_TAG + 2 + 2 * bucket
             own = slices[self._rank]
             if self.tagged:
-                sharing += [dist.irecv(slices[peer], peer, tag=tag) for peer in self._peers]
+                gathers += [dist.irecv(slices[peer], peer, tag=tag) for peer in self._peers]
             self._wait(works)
             if self.tagged:
                 self._add_up(parts, own)
                 all_sends += sends + [dist.isend(own, peer, tag=tag) for peer in self._peers]
             else:
                 rows = self._incoming[bucket]
-                for left, right in self._levels:  # a kernel for each addition would be one a rank
+                for left, right in self._levels:  # one kernel for each level, not each rank
                     rows[left] += rows[right]
-                sharing.append(_all_gather(whole, rows[0], async_op=True))
-        self._wait(sharing + all_sends)
-        self._under_way.clear()
+                gathers.append(_all_gather(whole, rows[0], async_op=True))
+        self._wait(gathers + all_sends)
+        self._in_flight.clear()
         result.copy_(gathered)
 
     def _add_up(self, parts: dict[range, torch.Tensor], out: torch.Tensor) -> None:
         own = [parts[span] for span in self._subtrees[self._rank]]
 
         def add(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-            # Never are both a rank's own, as it would have added them itself.
+            # The two are never both this rank's own, or it would have added them already.
             return right.add_(left) if any(left is one for one in own) else left.add_(right)
 
         if self._span in parts:

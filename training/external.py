@@ -1,4 +1,6 @@
-"""Gradients averaged by the model's own wrapper, DDP or FSDP, and then weighted."""
+"""External reduction: gradients averaged by the model's own wrapper, DDP or FSDP, and then
+weighted.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -18,7 +20,10 @@ from regrow.training.trained import Trained
 
 
 class ExternalReducer:
-    """What the wrappers leave out, Regrow averages in the same way at the end of the pass."""
+    """Leaves the gradients' reduction to DDP or FSDP. Its methods are those of `ExactReducer`.
+
+    Parameters outside the wrappers are averaged in the same way at the end of the pass.
+    """
 
     def __init__(
         self, model: nn.Module, trained: Trained, place: Place, mesh: Mesh, micro_batch: int
@@ -36,25 +41,24 @@ class ExternalReducer:
             or any(map(shards.is_sharded, trained.parameters()))
         )
         is_known = bool(self._wrappers) or mesh.sharded
-        self.collectives = Collectives(mesh, self._fewest_turns if is_known else None)
+        self.collectives = Collectives(mesh, self._min_batches if is_known else None)
         # DDP takes a parameter for used if only padding or an audit's batch has used it.
         self._tracks_use = any(
             getattr(wrapper, "find_unused_parameters", False) for wrapper in self._wrappers
         )
 
     def turns(self, count: int) -> list[int | None]:
-        """This rank's micro-batches of `count`. None is padding."""
+        """Return the indices of this rank's micro-batches, of `count`. None stands for padding."""
         mesh = self._mesh
         owned: list[int | None] = list(tree.share(count, mesh.data_rank, mesh.data_size))
         # The wrapper's collectives need every rank: once a step, or else in every micro-batch.
         needed = len(tree.share(count, 0, mesh.data_size)) if self._in_lockstep else 1
         return owned + [None] * (needed - len(owned))
 
-    def _fewest_turns(self, count: int) -> int:
+    def _min_batches(self, count: int) -> int:
         return sys.maxsize if self._in_lockstep else max(count // self._mesh.data_size, 1)
 
     def needs_batch(self, *, last: bool) -> bool:
-        """Whether a micro-batch that has no samples must be padded, and not left out."""
         return last or self._in_lockstep
 
     def begin(
@@ -62,8 +66,10 @@ class ExternalReducer:
     ) -> list[int | None]:
         self._disputed, self._own_finite = disputed, True
         self._mesh.reshard()
-        self._ledger = Ledger(nn.ModuleList(self.trained.modules()), count * tallied)
-        self._row = torch.zeros(self._ledger.size, dtype=torch.float64, device=self._place.device)
+        self._accumulator = Ledger(nn.ModuleList(self.trained.modules()), count * tallied)
+        self._row = torch.zeros(
+            self._accumulator.size, dtype=torch.float64, device=self._place.device
+        )
         self.parameters = self.trained.begin_pass(first=first)
         self._unwrapped = [
             one
@@ -91,14 +97,14 @@ class ExternalReducer:
                     hooks.enter_context(parameter.register_hook(lambda _, at=at: touched.add(at)))
             for leaf in () if weight else self.receivers(loss):
                 hooks.enter_context(leaf.register_hook(torch.zeros_like))
-            # The wrapper mixes this rank's gradients with the others'. To look first takes time.
+            # The wrapper mixes in the other ranks' gradients. Checking before that is slow.
             for leaf in self.receivers(loss) if self._disputed and weight else ():
-                hooks.enter_context(leaf.register_hook(self._look_at))
+                hooks.enter_context(leaf.register_hook(self._check_finite))
             with self.collectives.paused():  # a hook of the script's may do DDP's reduction
                 (loss * (weight / self._unit)).backward()
 
     def receivers(self, loss: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Whose gradients the pass makes. Under FSDP those are gathered copies of the weights."""
+        """Yield the tensors that get gradients. Under FSDP they are gathered copies of weights."""
         if not self._mesh.sharded:
             yield from self.parameters
             return
@@ -110,27 +116,27 @@ class ExternalReducer:
                 if (leaf := getattr(node, "variable", None)) is not None:
                     yield leaf
 
-    def _look_at(self, gradient: torch.Tensor) -> None:
+    def _check_finite(self, gradient: torch.Tensor) -> None:
         self._own_finite &= numbers.are_finite([gradient])
 
     def own_part_is_finite(self) -> bool:
         return self._own_finite and numbers.are_finite([self._row])
 
     def discard_gradients(self) -> None:
-        """DDP insists on a gradient for each parameter that it has seen used in this step."""
+        """Zero them: DDP needs a gradient for each parameter that it has seen used in this step."""
         for parameter in self.parameters:
             if parameter.grad is not None:
                 parameter.grad.detach().zero_()
 
     def has_moved_buffers(self) -> bool:
-        return self._ledger.has_moved()
+        return self._accumulator.has_moved()
 
     def put_buffers_back(self) -> None:
-        self._ledger.put_back()
+        self._accumulator.put_back()
 
     def add(self, entry: Entry) -> None:
         row = torch.empty_like(self._row)
-        self._ledger.write(row, entry)
+        self._accumulator.write(row, entry)
         self._row += row
         for at in self._touched if entry.samples else ():
             self._used[at] = True
@@ -144,10 +150,10 @@ class ExternalReducer:
             gradients = numbers.part_of(gradients, self._place.rank, self._place.world_size)
         finite = numbers.are_finite(gradients)
         own = self._row if self._mesh.leads else torch.zeros_like(self._row)
-        self._ledger.raise_flags(own, flags, finite=finite)
+        self._accumulator.raise_flags(own, flags, finite=finite)
         own = torch.cat([own, own.new_tensor(self._used)]) if self._used else own
         row, used = exchange.sum_small(own, self._place).split([len(self._row), len(self._used)])
-        totals = self._ledger.settle(row)
+        totals = self._accumulator.settle(row)
         for parameter, uses in zip(self._tracked, used.tolist(), strict=True):
             parameter.grad = parameter.grad if uses else None
         scale = self._mesh.data_size * self._unit / (totals.weight or 1)
@@ -158,7 +164,7 @@ class ExternalReducer:
 
 
 def _find_wrappers(model: nn.Module, trained: Trained) -> tuple[list[nn.Module], set[torch.Tensor]]:
-    """Those that have `no_sync`, and the whole parameters that any wrapper reduces."""
+    """Return the modules that have `no_sync`, and the unsharded parameters that they reduce."""
     modules = nn.ModuleList([model, *trained.modules()]).modules()
     wrappers = [module for module in modules if hasattr(type(module), "no_sync")]
     inside = {one for wrapper in wrappers for one in wrapper.parameters()}

@@ -1,4 +1,4 @@
-"""The default process group of one generation: forming it, cutting it and leaving it."""
+"""The default process group of one generation: forming it, disconnecting it and destroying it."""
 
 import atexit
 import json
@@ -20,7 +20,7 @@ from regrow.training import nccl, sockets
 
 # Faults are found from exits and heartbeats, so a collective may wait as long as a rank works.
 _FOREVER = timedelta(days=7)
-_REACH_STORE = timedelta(seconds=20)
+_STORE_TIMEOUT = timedelta(seconds=20)
 _GIVE_UP_SECONDS = 0.5
 
 _releasing: list[threading.Thread] = []
@@ -28,27 +28,29 @@ _releasing: list[threading.Thread] = []
 
 @dataclass(frozen=True)
 class Place:
+    """A worker's rank, the world size and the worker's device."""
+
     rank: int
     world_size: int
     device: torch.device
 
     @property
     def wire(self) -> torch.device:
-        """Where a tensor must be for a collective."""
+        """The device that a tensor must be on for a collective."""
         return self.device if nccl.is_in_use() else torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Meeting:
-    """What the ranks learn of each other through the store, which is quicker than a collective."""
+    """What the ranks learn of each other through the c10d store, before they have a group."""
 
     store: dist.Store
     held_steps: list[int | None]
-    own_gpus: bool  # each rank has one to itself, as NCCL requires
+    own_gpus: bool  # each rank has a GPU to itself, as NCCL requires
 
 
 def start_unsupervised(device: torch.device) -> None:
-    """Under torchrun, or alone."""
+    """Initialize the default process group under torchrun or plain Python."""
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
         local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         distinct = device.type == "cuda" and local <= torch.cuda.device_count()
@@ -63,24 +65,25 @@ def _start_alone(backend: str) -> None:
 
 
 class Group:
-    """`cut` and `abort` may be called from another thread, at any time."""
+    """One generation's process group. Any thread may call `disconnect` and `abort`, at any time."""
 
     def __init__(self, store: Address) -> None:
         self._store = store
         self._earlier_sockets = sockets.open_sockets()
         self._lock = threading.Lock()
         self._closed = False
-        self._first_cut = math.inf
-        self.communicators: nccl.Communicators | None = None  # if the ranks use it
+        self._disconnected_at = math.inf
+        self.communicators: nccl.Communicators | None = None  # None over gloo alone
 
     @property
     def aborted(self) -> bool:
         return self.communicators is not None and self.communicators.aborted
 
     def form(self, place: Place, held_step: int | None) -> Meeting:
-        """A peer that dies while the ranks connect leaves no socket to cut.
+        """Meet the other ranks, and initialize the default process group.
 
-        So they connect in a thread, which is left behind if a cut does not end it.
+        A peer that dies while the ranks connect leaves no socket to shut down. So they connect in a
+        thread, which is abandoned if `disconnect` does not end it.
         """
         formed: Future[Meeting] = Future()
 
@@ -93,7 +96,7 @@ class Group:
         hook = sys.excepthook  # torch wraps it once more on every call
         threading.Thread(target=connect, name="regrow-connect", daemon=True).start()
         while not wait([formed], _GIVE_UP_SECONDS / 10).done:
-            if time.monotonic() > self._first_cut + _GIVE_UP_SECONDS:
+            if time.monotonic() > self._disconnected_at + _GIVE_UP_SECONDS:
                 raise dist.DistNetworkError("a peer was lost while the ranks were connecting")
         sys.excepthook = hook
         return formed.result()
@@ -101,15 +104,15 @@ class Group:
     def _connect(self, place: Place, held_step: int | None) -> Meeting:
         host, port = self._store.host, self._store.port
         try:  # torch would keep trying a store that has died
-            socket.create_connection((host, port), _REACH_STORE.total_seconds()).close()
+            socket.create_connection((host, port), _STORE_TIMEOUT.total_seconds()).close()
         except OSError as error:
             raise dist.DistNetworkError(f"the store at {host}:{port} is gone: {error}") from None
-        store = dist.TCPStore(host, port, is_master=False, timeout=_REACH_STORE)
+        store = dist.TCPStore(host, port, is_master=False, timeout=_STORE_TIMEOUT)
         store.set_timeout(_FOREVER)
-        self._require_uncut()  # by now the port may be another store's
+        self._require_connected()  # by now the port may be another store's
         meeting = _meet(store, place, held_step)
         self.communicators = nccl.Communicators(place.device) if meeting.own_gpus else None
-        self._require_uncut()
+        self._require_connected()
         dist.init_process_group(
             nccl.BACKEND if self.communicators else "gloo",
             store=store,
@@ -118,27 +121,29 @@ class Group:
             timeout=_FOREVER,
         )
         if self.communicators:
-            self._require_uncut()
+            self._require_connected()
             self.communicators.start()
         return meeting
 
-    def _require_uncut(self) -> None:
-        if self._first_cut < math.inf:
+    def _require_connected(self) -> None:
+        if self._disconnected_at < math.inf:
             raise dist.DistNetworkError("the generation ended before it had formed")
 
     def cut(self) -> None:
+        """Shut down the group's sockets, which frees any thread that is blocked in gloo."""
         with self._lock:
-            self._first_cut = min(self._first_cut, time.monotonic())
+            self._disconnected_at = min(self._disconnected_at, time.monotonic())
             if not self._closed:
                 sockets.cut_group(self._earlier_sockets, self._store.port)
 
     def abort(self) -> None:
+        """Abort the NCCL communicators, if there are any."""
         with self._lock:
             if self.communicators and not self._closed:
                 self.communicators.abort()
 
     def close(self) -> bool:
-        """False if NCCL does not let go, so that this process can form no other group."""
+        """Destroy the group. False if NCCL stays stuck, so that this process can form no other."""
         self.cut()
         self.abort()
         if self.aborted and self.communicators and not self.communicators.wait_for_abort():
@@ -176,7 +181,7 @@ def _wait_for_release() -> None:
 
 
 def _meet(store: dist.Store, place: Place, held_step: int | None) -> Meeting:
-    """Wait for every rank."""
+    """Wait until every rank has arrived at the store."""
     store.append("regrow/held", f"{json.dumps([place.rank, held_step])}\n")  # type: ignore[attr-defined]
     if (gpu := nccl.gpu_id(place.device)) and store.add(f"regrow/gpu/{gpu}", 1) == 1:
         store.add("regrow/gpus", 1)

@@ -1,7 +1,7 @@
-"""What is summed across micro-batches beside the gradients: loss, weight and buffers.
+"""What is summed across micro-batches beside the gradients: loss, weight, flags and buffers.
 
-Every micro-batch starts from the buffers that the step started with, so that none depends on
-which micro-batches its rank ran before it. The exception is a script that has collectives there.
+Every micro-batch starts from the buffers that the step started with, so that none depends on which
+micro-batches its rank ran before it. The exception is a script that has collectives there.
 """
 
 import math
@@ -20,31 +20,33 @@ _WEIGHT, _LOSS, _SAMPLES, _MOVED, _NOT_FINITE, _FLAGS = range(6)
 
 @dataclass(frozen=True)
 class Entry:
-    """One micro-batch. `index` is None for padding, which counts for nothing."""
+    """What one micro-batch adds to its step. `index` is None for padding, which adds nothing."""
 
     index: int | None
     samples: int
     weight: float
     loss: torch.Tensor
-    tally: int = 0  # what every rank must learn of how a stream's micro-batch went
-    collective: bool = False  # the script has called one for it
+    tally: int = 0  # the outcome of a stream's micro-batch, which every rank must learn
+    collective: bool = False  # the script called a collective for it
 
 
 class Flags(NamedTuple):
-    """They ride with the gradients, so ranks agree on them with no collective of their own."""
+    """Requests that any rank can raise. They travel with the gradients, at no extra collective."""
 
     stop: bool
-    audit: bool  # in the next step
-    save: bool = False  # a sharded model's checkpoint, after this step
-    busy: bool = False  # with its last snapshot
-    failed: bool = False  # at a snapshot
-    resting: bool = False  # the budget does not yet allow the next one
+    audit: bool  # audit the next step
+    save: bool = False  # save a sharded model's checkpoint after this step
+    busy: bool = False  # the last snapshot is still being copied
+    failed: bool = False  # the last snapshot has failed
+    resting: bool = False  # the budget does not yet allow the next snapshot
 
 
 _FIXED = _FLAGS + len(Flags._fields)
 
 
 class Totals(NamedTuple):
+    """The sums over all micro-batches of a pass, the same on every rank."""
+
     weight: float
     loss: float
     flags: Flags
@@ -76,9 +78,10 @@ class _Buffer:
 
 
 class Ledger:
-    """BatchNorm's statistics move by the mean of the micro-batches' changes, weighted by samples.
+    """Packs each micro-batch's loss, weight and buffer changes into a tensor to be summed.
 
-    Any other buffer ends as the first micro-batch left it. But a collective lets a buffer see all
+    BatchNorm's statistics move by the mean of the micro-batches' changes, weighted by samples. Any
+    other buffer ends as the first micro-batch left it. But a collective lets a buffer see all
     ranks' batches. After one, each batch goes on from the last, and rank 0's last wins, as in DDP.
     """
 
@@ -95,12 +98,12 @@ class Ledger:
                     kind = self._averaged if torch_compat.is_batch_norm(module) else self._others
                     kind.append(_Buffer(module, name, tensor.detach().clone()))
         self._sizes = [buffer.start.numel() for buffer in self._averaged]
-        self._counts = _FIXED + tallies  # the cells before the buffers' changes
+        self._counts = _FIXED + tallies  # the elements before the buffers' changes
         self.size = self._counts + sum(self._sizes)
 
     @torch.no_grad()
     def write(self, row: torch.Tensor, entry: Entry) -> None:
-        """Put the micro-batch's share into `row`, and put the buffers back."""
+        """Write the micro-batch's numbers into `row`, and restore the buffers."""
         row.zero_()
         if entry.index is not None and entry.tally:
             row[_FIXED + entry.index] = entry.tally
@@ -108,8 +111,8 @@ class Ledger:
             row[_WEIGHT], row[_SAMPLES] = entry.weight, entry.samples
             if entry.weight:  # the mean over no tokens is NaN
                 row[_LOSS] = entry.loss.to(row) * entry.weight
-            for buffer, cells in self._changes(row):
-                cells.copy_((buffer.now - buffer.start).view(-1)).mul_(entry.samples)
+            for buffer, segment in self._changes(row):
+                segment.copy_((buffer.now - buffer.start).view(-1)).mul_(entry.samples)
         self._chained |= entry.collective
         self._has_first |= entry.index == 0
         counts = self._has_first and (entry.index == 0 or (self._chained and entry.samples > 0))
@@ -124,26 +127,28 @@ class Ledger:
             buffer.set(buffer.start)
 
     def has_moved(self) -> bool:
-        """Whether a buffer other than BatchNorm's has."""
+        """Whether a buffer other than BatchNorm's has changed."""
         return not all(torch.equal(buffer.now, buffer.start) for buffer in self._others)
 
     @torch.no_grad()
     def put_back(self) -> None:
+        """Restore every buffer to its value at the start of the pass."""
         for buffer in self._averaged + self._others:
             buffer.set(buffer.start)
 
     @staticmethod
     def raise_flags(row: torch.Tensor, flags: Flags, *, finite: bool = True) -> None:
+        """Write this rank's flags into `row`."""
         if any(flags) or not finite:
             row[_NOT_FINITE:_FIXED] = torch.tensor([not finite, *flags])
 
     @torch.no_grad()
     def settle(self, row: torch.Tensor) -> Totals:
-        """`row` is the sum over every micro-batch of the step."""
+        """Update the buffers from `row`, the sum over all micro-batches, and return the totals."""
         counts = row[: self._counts].tolist()
         weight, loss, samples, moved, not_finite, *flags = counts[:_FIXED]
-        for buffer, cells in self._changes(row):
-            change = (cells / samples).view_as(buffer.start)
+        for buffer, segment in self._changes(row):
+            change = (segment / samples).view_as(buffer.start)
             change = change if buffer.start.is_floating_point() else change.round()
             buffer.set(buffer.start + change.to(buffer.start))
         for buffer in self._others if self._chained else ():
@@ -162,5 +167,5 @@ class Ledger:
         )
 
     def _changes(self, row: torch.Tensor) -> Iterable[tuple[_Buffer, torch.Tensor]]:
-        cells = row[self._counts :].split(self._sizes) if self._averaged else ()
-        return zip(self._averaged, cells, strict=True)
+        segment = row[self._counts :].split(self._sizes) if self._averaged else ()
+        return zip(self._averaged, segment, strict=True)

@@ -31,6 +31,8 @@ os.register_at_fork(after_in_child=_unlock)
 
 
 class Link:
+    """A worker's connection to its agent. Any thread may send on it."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._replies: queue.SimpleQueue[StoreReply] = queue.SimpleQueue()
@@ -38,7 +40,7 @@ class Link:
 
     @classmethod
     def inherited(cls) -> "Link | None":
-        """None outside `regrow run`, and in a program that a worker started."""
+        """Open the agent's socket. None outside `regrow run`, and in a worker's subprocess."""
         try:
             descriptor, inode = map(int, os.environ[WORKER_LINK_VARIABLE].split(":"))
             if os.fstat(descriptor).st_ino != inode:
@@ -54,7 +56,7 @@ class Link:
             self._connection.sendall(json_lines.encode(message))
 
     def ask(self, request: StoreRequest, while_waiting: Callable[[], None]) -> StoreReply:
-        """`while_waiting` may raise, to give up."""
+        """Send a request and wait for its reply. `while_waiting` may raise, to give up."""
         number = next(self._ids)
         self.send(request.model_copy(update={"id": number}))
         while True:
@@ -63,15 +65,16 @@ class Link:
                     return reply
             while_waiting()
 
-    def listen(self, on_order: Callable[[WorkerOrder], None]) -> None:
-        threading.Thread(target=self._read, args=[on_order], name="regrow", daemon=True).start()
+    def listen(self, on_command: Callable[[WorkerOrder], None]) -> None:
+        """Pass each of the agent's commands to `on_command`, from a new thread."""
+        threading.Thread(target=self._read, args=[on_command], name="regrow", daemon=True).start()
 
-    def _read(self, on_order: Callable[[WorkerOrder], None]) -> None:
+    def _read(self, on_command: Callable[[WorkerOrder], None]) -> None:
         try:
-            for order in json_lines.decode_all(TO_WORKER, self._connection.makefile("rb")):
-                if isinstance(order, StoreReply):
-                    self._replies.put(order)
+            for command in json_lines.decode_all(TO_WORKER, self._connection.makefile("rb")):
+                if isinstance(command, StoreReply):
+                    self._replies.put(command)
                 else:
-                    on_order(order)
+                    on_command(command)
         finally:
             os._exit(1)  # the agent is gone, and with it the node

@@ -19,7 +19,7 @@ from regrow.training import devices, recorder, torch_compat, transfer
 from regrow.training.background import Background
 
 BACKEND = "cpu:gloo,cuda:nccl"
-# After an abort, a worker gets this long to come out of NCCL, and its GPU to come to rest.
+# After an abort, a worker gets this long to return from NCCL, and its GPU to go idle.
 RELEASE_SECONDS = 10.0
 # Where no recovery waits for it, a slow abort does no harm.
 ABORT_SECONDS = 60.0
@@ -29,18 +29,22 @@ _BARRIER_TAG = 0x52660000  # far from a script's, and below those of the gradien
 
 
 def gpu_id(device: torch.device) -> str | None:
-    """NCCL refuses two ranks with the same. To it, another NCCL_HOSTID means another machine."""
+    """Identify a GPU as NCCL does, which refuses two ranks with the same ID.
+
+    To NCCL, another NCCL_HOSTID means another machine.
+    """
     if device.type != "cuda":
         return None
     return f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(device).uuid}"
 
 
 def is_in_use() -> bool:
+    """Whether the default process group has an NCCL backend."""
     return "nccl" in dist.get_backend_config()
 
 
 def has_failed() -> bool:
-    """NCCL has reported an error. With torch's handling off, nothing else would tell."""
+    """Whether NCCL has reported an error. With torch's handling off, nothing else would tell."""
     for group in torch_compat.all_process_groups():
         with contextlib.suppress(AttributeError, RuntimeError):  # a group over gloo alone
             if torch_compat.cuda_backend(group).get_error().name != "SUCCESS":
@@ -49,7 +53,7 @@ def has_failed() -> bool:
 
 
 class Communicators:
-    """Those of the default group and of all its sub-groups. Any thread may call `abort`."""
+    """The NCCL communicators of the default group and its sub-groups. Any thread may abort them."""
 
     def __init__(self, device: torch.device) -> None:
         self.warning = nccl.nvls_warning(os.environ)
@@ -64,7 +68,7 @@ class Communicators:
         os.environ.update(nccl.settings(os.environ))
 
     def start(self) -> None:
-        """Left to the first collective, it would wait for the slowest rank's set-up.
+        """Start the communicator now, and not at the first collective, after the slowest set-up.
 
         torch cannot abort a communicator that waits for its peers to start theirs.
         """
@@ -76,11 +80,11 @@ class Communicators:
 
     @property
     def is_confirmed(self) -> bool:
-        """This rank has queued no collective since `confirm`."""
+        """Whether this rank has queued no collective since `confirm`."""
         return bool(self._confirmed) and self._confirmed == _enqueued()
 
     def confirm(self) -> None:
-        """Returns only if no rank had aborted by the time that its collectives so far had ended."""
+        """Raise unless every rank has finished its collectives so far without an abort."""
         enqueued = _enqueued()
         self.finish()
         self.join_barrier()
@@ -88,7 +92,7 @@ class Communicators:
         self._confirmed = enqueued
 
     def join_barrier(self) -> None:
-        """Over gloo, which does report a lost peer. It answers the other ranks' `confirm`.
+        """Answer the other ranks' `confirm`, over gloo, which does report a lost peer.
 
         gloo's own barrier would mix with the collectives of the script's threads, such as those of
         `dcp.async_save`.
@@ -99,12 +103,12 @@ class Communicators:
         )
 
     def wait_for_barriers(self) -> None:
-        """Also before a rank returns, as a slower one may still need its part in them."""
+        """Wait for the barriers joined. A rank must before it returns, as a slower one needs it."""
         if self._last_barrier:
             transfer.wait_for_thread(self._last_barrier, self._require_unaborted)
 
     def finish(self) -> None:
-        """Waits for this rank's collectives on all streams, and raises if any was cut short."""
+        """Wait for this rank's collectives on all streams, and raise if any was cut short."""
         self._synchronize()
         self._require_unaborted()
         if has_failed():
@@ -115,7 +119,7 @@ class Communicators:
             raise dist.DistBackendError("NCCL communicator was aborted")
 
     def abort(self) -> None:
-        """Returns at once. One group's abort can wait for another's kernels, so all run together.
+        """Start aborting every group, all at once, as one abort can wait for another's kernels.
 
         The groups stay registered, so that the script's next collective fails as a victim's.
         """
@@ -125,12 +129,12 @@ class Communicators:
         self._draining = self._draining or _in_thread(self._synchronize)
 
     def wait_for_abort(self) -> bool:
-        """False if it takes too long."""
+        """Wait until the aborts have ended and the GPU is idle. False if that takes too long."""
         assert self._aborted_at
         while not self.is_drained or any(map(threading.Thread.is_alive, [*self._aborts.values()])):
             if time.monotonic() > self._aborted_at + ABORT_SECONDS:
                 return False
-            time.sleep(_POLL_SECONDS)  # in this file, where `WedgeWatch` looks for the thread
+            time.sleep(_POLL_SECONDS)  # in this file, where `StuckCollectiveDetector` looks
         return True
 
     def close(self) -> None:
@@ -139,12 +143,12 @@ class Communicators:
 
     @property
     def is_drained(self) -> bool:
-        """The GPU has finished all that was queued before the abort."""
+        """Whether the GPU has finished all that was queued before the abort."""
         return self._draining is not None and not self._draining.is_alive()
 
     @property
     def has_hung_gpu(self) -> bool:
-        """An abort ends every kernel that only waits for a peer, so what is left is stuck."""
+        """Whether a kernel is stuck. An abort ends every kernel that only waits for a peer."""
         waited = time.monotonic() - (self._aborted_at or time.monotonic())
         if waited < RELEASE_SECONDS or self.is_drained:
             return False

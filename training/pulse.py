@@ -1,4 +1,4 @@
-"""A thread in each worker that tells the agent where the main thread is, and how far it has got."""
+"""The watchdog: a thread that tells the agent where the main thread is, and how far it has got."""
 
 import atexit
 import contextlib
@@ -21,7 +21,7 @@ from regrow.training import devices, drills, frames, nccl, recorder, sockets, te
 from regrow.training.link import Link
 from regrow.training.step_hooks import StepCounter
 
-_PULSE_SECONDS = 0.25
+_REPORT_SECONDS = 0.25
 # A script with its own loop counts as past its set-up after so many collectives.
 _SETTLED_COLLECTIVES = 10
 _ALWAYS_BUSY = 99  # per cent
@@ -29,17 +29,17 @@ _ALWAYS_BUSY = 99  # per cent
 
 @dataclass
 class Board:
-    """What the main thread posts for the pulse to carry."""
+    """What the main thread publishes for the watchdog to report."""
 
     done: int = 0
     looping: bool | None = None  # None for a script with its own loop
     pace: Pace | None = None
-    sections: list[float] = field(default_factory=list)  # when each one's excuse runs out
+    long_sections: list[float] = field(default_factory=list)  # when each long section times out
     old_groups: frozenset[str] = frozenset()
-    beating_in: int = 0  # the process
+    watchdog_pid: int = 0  # the process that has a watchdog
     # Shared with the agent, which must read it when native code holds the interpreter.
     in_micro_batch: mmap.mmap | bytearray = field(default_factory=lambda: bytearray(1))
-    counter: StepCounter | None = None  # this and the hooks, for a script with its own loop
+    counter: StepCounter | None = None  # with `hooks`, for a script with its own loop
     hooks: list[RemovableHandle] = field(default_factory=list)
 
 
@@ -48,7 +48,7 @@ board = Board()
 
 @contextlib.contextmanager
 def long_section(timeout: float | str | None = None) -> Iterator[None]:
-    """Inside, this rank does not count as hung, however idle it looks.
+    """Mark a block in which this rank does not count as hung, however idle it looks.
 
     `timeout` is seconds, or has a unit (`"20m"`). After it the usual rules apply again.
     """
@@ -56,16 +56,16 @@ def long_section(timeout: float | str | None = None) -> Iterator[None]:
         until = float("inf") if timeout is None else time.monotonic() + parse_seconds(timeout)
     except ValueError as error:
         raise BadInput(f"regrow.long_section: timeout is {timeout!r}. It {error}.") from None
-    board.sections.append(until)
+    board.long_sections.append(until)
     try:
         yield
     finally:
-        board.sections.remove(until)
+        board.long_sections.remove(until)
 
 
 @contextlib.contextmanager
 def micro_batch() -> Iterator[None]:
-    """All that the script does inside counts as its forward pass."""
+    """Mark a block in which all that the script does counts as its forward pass."""
     board.in_micro_batch[0] = 1
     try:
         yield
@@ -74,18 +74,18 @@ def micro_batch() -> Iterator[None]:
 
 
 def start() -> None:
-    """Before the script, and again when it turns out to use the training API."""
-    if board.beating_in != os.getpid() and (link := Link.inherited()):
-        board.beating_in, over = os.getpid(), threading.Event()
+    """Start the watchdog. Call it before the script, and again if that uses the training API."""
+    if board.watchdog_pid != os.getpid() and (link := Link.inherited()):
+        board.watchdog_pid, stopped = os.getpid(), threading.Event()
         os.ftruncate(flag := os.memfd_create("in-micro-batch"), 1)
         board.in_micro_batch = mmap.mmap(flag, 1)
         thread = threading.Thread(
-            target=_beat, args=[link, over, flag], name="regrow-pulse", daemon=True
+            target=_watch, args=[link, stopped, flag], name="regrow-pulse", daemon=True
         )
         thread.start()
         # A thread that is inside torch when the interpreter ends takes the process down.
         atexit.register(thread.join, 1)
-        atexit.register(over.set)  # the last to be registered runs first
+        atexit.register(stopped.set)  # the last to be registered runs first
         board.counter = StepCounter(link)
         board.hooks = [teardown.keep_groups(), *board.counter.hooks]
     if board.looping is not None:
@@ -95,22 +95,22 @@ def start() -> None:
 
 
 def begin_generation() -> None:
-    """A collective that a fault has cut short stays on record as pending."""
+    """Reset the status, and ignore earlier groups, whose interrupted collectives stay pending."""
     board.done, board.looping, board.pace = 0, False, None
     board.in_micro_batch[0] = 0
     board.old_groups = frozenset(recorder.read("gloo") | recorder.read("nccl"))
 
 
-def _beat(link: Link, over: threading.Event, flag: int) -> None:
+def _watch(link: Link, stopped: threading.Event, flag: int) -> None:
     descriptor = os.memfd_create("stacks")
     faulthandler.register(STACK_SIGNAL, descriptor)
     thread = threading.get_native_id()
     source = Source(pid=os.getpid(), thread=thread, descriptor=descriptor, flag=flag)
     before = None
     with contextlib.suppress(OSError):  # the agent is gone, or the script has closed the link
-        while not over.wait(_PULSE_SECONDS):
+        while not stopped.wait(_REPORT_SECONDS):
             drills.look()
-            pulse = _take(source, before)
+            pulse = _observe(source, before)
             link.send(pulse)
             before = pulse.progress
             _report_steps()
@@ -125,7 +125,7 @@ def _report_steps() -> None:
         counter.flush()
 
 
-def _take(source: Source, before: int | None) -> Pulse:
+def _observe(source: Source, before: int | None) -> Pulse:
     over_gloo, over_nccl = _current(recorder.read("gloo")), _current(recorder.read("nccl"))
     completed = sum(max(one.completed, 0) for one in over_gloo + over_nccl)
     pulse = Pulse(
@@ -133,7 +133,7 @@ def _take(source: Source, before: int | None) -> Pulse:
         progress=completed + board.done,
         done=board.done,
         looping=completed >= _SETTLED_COLLECTIVES if board.looping is None else board.looping,
-        excused=max(board.sections, default=0) > time.monotonic(),
+        excused=max(board.long_sections, default=0) > time.monotonic(),
         pace=board.pace,
     )
     frame = sys._current_frames().get(threading.main_thread().ident or 0)

@@ -1,4 +1,4 @@
-"""`elastic.scale_config`'s learning rate, laid over whatever schedule the script has."""
+"""Applies `elastic.scale_config`'s learning rate on top of whatever schedule the script has."""
 
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -7,7 +7,7 @@ from regrow.core.errors import BadInput
 
 
 def factor(optimizer: Optimizer, wanted: float | None) -> float:
-    """From the optimizer as the script has built it. A scheduler moves `lr` as it is made."""
+    """Return the ratio of `wanted` to the script's base rate, which a scheduler moves from `lr`."""
     if wanted is None:
         return 1.0
     group = optimizer.param_groups[0]
@@ -21,7 +21,7 @@ def factor(optimizer: Optimizer, wanted: float | None) -> float:
 
 
 def scale(optimizer: Optimizer, by: float) -> list[RemovableHandle]:
-    """Only while the optimizer runs, so that neither a scheduler nor a checkpoint sees it."""
+    """Scale the rate only while the optimizer runs, so that no scheduler or checkpoint sees it."""
     # A subclass's `step` that calls its parent's runs the hooks twice.
     rates: list[list[float]] = []
 

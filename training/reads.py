@@ -1,7 +1,7 @@
-"""Notes the files that a worker reads and writes, and refuses data that has changed under the run.
+"""Tracks the files that a worker reads and writes, and refuses data that changes during the run.
 
-The notes go to a file that the agent passes on, and the agent leaves the run's record beside it.
-Only the standard library is loaded, as this starts before the script does.
+Each use is appended to a file that the agent passes on, and the agent leaves the run's record
+beside it. No torch is loaded, as this starts before the script does.
 """
 
 import contextlib
@@ -23,18 +23,19 @@ from regrow.core.package import path_suffix
 _CODE = (".py", ".pyc", ".so", ".sh")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/run/", "/var/run/")
 # Hidden files, libraries, and Regrow's checkpoints.
-_NO_INPUT = re.compile(r"/(\.|site-packages/|dist-packages/|__pycache__/|step-\d{8})")
-_LOADING = (path_suffix("regrow.training.indexed"), path_suffix("regrow.training.lanes"))
+_NOT_INPUT = re.compile(r"/(\.|site-packages/|dist-packages/|__pycache__/|step-\d{8})")
+_LOADER_FILES = (path_suffix("regrow.training.indexed"), path_suffix("regrow.training.lanes"))
 
 
 @functools.lru_cache(4 * stamps.MOST_FILES)
 def stamp_of(path: str, size: int, changed: int) -> str:
-    """`changed` is only there to tell one version from another."""
+    """Return a file's fingerprint. `changed` only keeps its versions apart in the cache."""
     with Path(path).open("rb") as file:
         return stamps.of_file(file, size)
 
 
 def refusal(what: str) -> BadInput:
+    """Return the error for an input that has changed during the run."""
     return BadInput(
         f"{what} has changed since this run began, so its steps would not all have the same data "
         "and settings. No node is at fault. Put it back and run the job again, or run it again as "
@@ -43,14 +44,16 @@ def refusal(what: str) -> BadInput:
 
 
 class Reads:
+    """Compares the files that this worker uses with those that the run began with."""
+
     def __init__(self, folder: str, workdir: str) -> None:
         self._folder, self._workdir = Path(folder), f"{workdir.rstrip('/')}/"
         home = Path(os.environ.get("REGROW_HOME") or "~/.regrow").expanduser().resolve()
         own = [self._folder.parent, home / "jobs", home / "models", os.environ.get("REGROW_CACHE")]
-        self._own = tuple(f"{place}/" for place in own if place)
-        self._foreign = (*_SYSTEM, f"{sys.prefix}/", f"{sys.base_prefix}/")
-        self._inside = threading.local()
-        self._noted: set[tuple[str, str, str]] = set()
+        self._own = tuple(f"{path}/" for path in own if path)
+        self._system = (*_SYSTEM, f"{sys.prefix}/", f"{sys.base_prefix}/")
+        self._reentered = threading.local()
+        self._recorded: set[tuple[str, str, str]] = set()
         self._read: dict[str, str] = {}  # each as it was last read
         self._set_up: set[str] = set()  # read before the first step
         self._declared: dict[str, str] = {}
@@ -60,9 +63,10 @@ class Reads:
         self._finished = False
 
     def hear(self, path: Any, *, writes: bool) -> None:
-        if isinstance(path, int) or getattr(self._inside, "now", False):
+        """Note that the script opens a file."""
+        if isinstance(path, int) or getattr(self._reentered, "now", False):
             return
-        self._inside.now = True
+        self._reentered.now = True
         try:
             (self._on_write if writes else self._on_read)(os.fsdecode(path))
         except BadInput:
@@ -70,21 +74,26 @@ class Reads:
         except (OSError, ValueError, TypeError):
             pass  # the call itself is about to say what is wrong
         finally:
-            self._inside.now = False
+            self._reentered.now = False
 
     def imported(self, path: str, content: bytes) -> None:
-        self._note(self._name(path), "imported", stamps.of_bytes(content))
+        """Note that the script has imported this source."""
+        self._record(self._name(path), "imported", stamps.of_bytes(content))
 
     def rewritten(self, path: str) -> None:
+        """Note that the script writes this file itself, so that it may change."""
         self._exempt(self._name(path))
 
     def declare(self, path: str, stamp: str) -> None:
-        """For what is known to be training data, wherever it is."""
+        """Note a file that is known to be training data, wherever it is."""
         self._declared[name := self._name(path)] = stamp
-        self._note(name, "read", stamp)
+        self._record(name, "read", stamp)
 
     def check(self, checksum: Callable[[], str | None], *, plain: bool) -> None:
-        """Before each generation's first step. A `plain` dataset holds nothing but its samples."""
+        """Refuse changed inputs, before a generation's first step.
+
+        A `plain` dataset holds nothing but its samples.
+        """
         record: dict[str, Any] = {"data": {}, "dataset_agreed": False}
         with contextlib.suppress(OSError, ValueError):
             record = json.loads((self._folder / "record.json").read_bytes())
@@ -96,11 +105,11 @@ class Reads:
         dataset = checksum() if suspects or self._entries == 1 else None
         differs = bool(dataset) and known.get(stamps.DATASET, dataset) != dataset
         if dataset and self._entries == 1:
-            self._note(stamps.DATASET, "read", dataset)
+            self._record(stamps.DATASET, "read", dataset)
         changed = [name for name, now in self._declared.items() if known.get(name, now) != now]
         for name in suspects:
             # Any other file may be the script's own checkpoint, or a machine's own settings.
-            is_given = not name.startswith("/") or any(name in word for word in sys.argv)
+            is_given = not name.startswith("/") or any(name in argument for argument in sys.argv)
             if differs or (is_given and not stamps.may_be_written_unseen(name)):
                 changed.append(name)
         if changed:
@@ -114,9 +123,9 @@ class Reads:
     def _input(self, path: str) -> str | None:
         full = os.path.abspath(path)  # noqa: PTH100 - it also takes `..` out
         name = self._name(full)
-        outside = name == full and full.startswith(self._foreign)
+        outside = name == full and full.startswith(self._system)
         return (
-            None if outside or full.startswith(self._own) or _NO_INPUT.search(f"/{name}") else name
+            None if outside or full.startswith(self._own) or _NOT_INPUT.search(f"/{name}") else name
         )
 
     def _on_write(self, path: str) -> None:
@@ -135,18 +144,18 @@ class Reads:
         stamp = stamp_of(str(Path(path).absolute()), facts.st_size, facts.st_ctime_ns)
         if not self._entries:
             self._set_up.add(name)
-        elif _is_called_from(_LOADING):
+        elif _is_called_from(_LOADER_FILES):
             if self._known.get(name, stamp) != stamp:
                 raise self._refusal(name)
         elif name in self._read and is_looping():
             self._exempt(name)  # the loop's body reads it again, so it is meant to change
             return
         self._read[name] = stamp
-        self._note(name, "read", stamp)
+        self._record(name, "read", stamp)
 
     def _exempt(self, name: str) -> None:
         self._written.add(name)
-        self._note(name, "written", "")
+        self._record(name, "written", "")
 
     def _refusal(self, what: str) -> BadInput:
         if not self._finished:
@@ -156,10 +165,10 @@ class Reads:
             "run aside, or --resume to go on from its state."
         )
 
-    def _note(self, name: str, how: str, stamp: str) -> None:
-        if (name, how, stamp) in self._noted or len(self._noted) > 64 * stamps.MOST_FILES:
+    def _record(self, name: str, how: str, stamp: str) -> None:
+        if (name, how, stamp) in self._recorded or len(self._recorded) > 64 * stamps.MOST_FILES:
             return
-        self._noted.add((name, how, stamp))
+        self._recorded.add((name, how, stamp))
         line = json.dumps({"name": name, "how": how, "stamp": stamp})
         with contextlib.suppress(OSError), (self._folder / "uses.jsonl").open("ab", 0) as file:
             file.write(f"{line}\n".encode())
@@ -170,6 +179,7 @@ class Reads:
 
 
 def is_looping() -> bool:
+    """Whether this worker has made a step of `run.steps`, and is still in that loop."""
     pulse = sys.modules.get("regrow.training.pulse")
     return bool(pulse and pulse.board.looping)
 
@@ -185,7 +195,7 @@ watched: Reads | None = None  # only under `regrow run`
 
 
 def start(workdir: str) -> Reads:
-    """The caller tells it of each file that is opened, through `hear`."""
+    """Create this process's tracker. The caller tells it of each file that is opened."""
     global watched
     watched = Reads(os.environ[stamps.FOLDER_VARIABLE], workdir)
     return watched

@@ -13,7 +13,7 @@ from regrow.training.link import Link
 
 
 def elastic_event_detected() -> bool:
-    """True when the script should save and exit: for a resize, a node's notice, or a stop.
+    """Return True when the script should save and exit: for a resize, a preemption or a stop.
 
     It is a collective. Call it on every rank at the same point, such as the end of each step.
     Outside `regrow run` it is always False.
@@ -32,7 +32,7 @@ def elastic_event_detected() -> bool:
 
 
 def _own_gpu() -> str:
-    """A script may move its tensors there and never call `set_device`."""
+    """Return this rank's GPU. A script may move its tensors there and never call `set_device`."""
     by_rank = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
     return f"cuda:{torch.cuda.current_device() or by_rank}"
 

@@ -1,4 +1,4 @@
-"""How far each process group's collectives have come, from torch's flight recorder."""
+"""Reads how far each process group's collectives have come, from torch's flight recorder."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ from regrow.training import torch_compat
 
 
 class Status(NamedTuple):
-    """The numbers of a group's latest collectives, or -1."""
+    """The sequence numbers of a group's latest collectives, or -1."""
 
     enqueued: int
     started: int  # on the GPU. Known only for NCCL, and with TORCH_NCCL_ENABLE_TIMING
@@ -16,10 +16,10 @@ class Status(NamedTuple):
 
 
 def read(backend: Literal["gloo", "nccl"]) -> dict[str, Status]:
-    """Empty if the recorder is off, or if torch has changed these private names.
+    """Return each group's status. Empty if the recorder is off, or torch has changed its format.
 
     It leaves out the single collectives. To list those, torch would query the GPU while it holds
-    the interpreter, and no thread could abort a collective if that query hung.
+    the GIL, and no thread could abort a collective if that query hung.
     """
     with contextlib.suppress(AttributeError, TypeError, KeyError, ValueError, RuntimeError):
         record = json.loads(torch_compat.dump_flight_recorder(backend))

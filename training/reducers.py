@@ -1,4 +1,4 @@
-"""Who reduces the model's gradients: Regrow or a wrapper."""
+"""Chooses what reduces the model's gradients: Regrow, or a wrapper such as DDP."""
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -18,6 +18,7 @@ Reducer = ExactReducer | ExternalReducer
 def choose_reducer(
     reduce: str, model: nn.Module, parts: Parts, place: Place, mesh: Mesh, micro_batch: int
 ) -> Reducer:
+    """Return the reducer that `run.steps(reduce=...)` asks for, or refuse one that cannot work."""
     if reduce not in ("auto", "exact", "external"):
         raise BadInput(f"run.steps: reduce is {reduce!r}. It must be auto, exact or external.")
     if mesh.sharded and reduce == "exact":
@@ -29,9 +30,9 @@ def choose_reducer(
     is_ddp = any(isinstance(layer, DistributedDataParallel) for layer in wrappers(model))
     if reduce == "external" or (reduce == "auto" and (is_ddp or mesh.sharded)):
         return ExternalReducer(model, trained, place, mesh, micro_batch)
-    if doubt := _other_reducer(model, trained):
+    if conflict := _other_reducer(model, trained):
         raise BadInput(
-            f"run.steps: reduce is {reduce!r}, but {doubt}. Pass a plain model for exact "
+            f"run.steps: reduce is {reduce!r}, but {conflict}. Pass a plain model for exact "
             "reduction, or the whole wrapper with reduce='external'."
         )
     return ExactReducer(trained, place, mesh)

@@ -7,6 +7,7 @@ import torch
 
 
 def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed the global generators of torch, NumPy and `random`, and that of `device`."""
     # `torch.manual_seed` visits every kind of device, which is too slow to do for each sample.
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
@@ -17,7 +18,7 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 
 class Generators:
-    """Their states at one moment."""
+    """A copy of the global generators' states, from the moment when it was made."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""SIGTERM to a worker asks for the job to stop, and leaves the worker alive to save."""
+"""Turns SIGTERM to a worker into a request to stop the job, so that the worker lives to save."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from regrow.training.link import Link
 
 
 def guard(link: Link) -> bool:
-    """False if the script has a handler of its own, or this thread may not set one."""
+    """Install the handler. False if the script has its own, or this thread may not set one."""
 
     def ask() -> None:
         link.send(ev.StopRequested(reason=f"worker {pid} received SIGTERM"))

@@ -1,4 +1,4 @@
-"""Frees a rank that is blocked on a lost peer.
+"""Finds gloo's sockets in this process, to free a rank that is blocked on a lost peer.
 
 gloo tells only a dead rank's neighbours, and its `abort()` does not end a pending collective.
 Shutting down the group's connections does, within milliseconds.
@@ -19,22 +19,23 @@ _BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_receiv
 
 
 def open_sockets() -> frozenset[int]:
+    """Return the inodes of this process's sockets."""
     return frozenset(inode for inode, _ in _descriptors())
 
 
-def cut_group(spared: frozenset[int], store_port: int) -> None:
-    """Shut down gloo's and the store's connections, but none whose inode is in `spared`."""
+def cut_group(exempt: frozenset[int], store_port: int) -> None:
+    """Shut down gloo's and the store's connections, but none whose inode is in `exempt`."""
     for inode, descriptor in _descriptors():
-        if inode not in spared:
-            with contextlib.suppress(OSError), _borrowed(descriptor, inode) as connection:
+        if inode not in exempt:
+            with contextlib.suppress(OSError), _duplicated(descriptor, inode) as connection:
                 if _belongs_to_group(connection, store_port):
                     connection.shutdown(socket.SHUT_RDWR)
 
 
 def deafen_group() -> None:
-    """For a fire drill."""
+    """Make gloo's sockets drop all that they receive, for a network partition drill."""
     for inode, descriptor in _descriptors():
-        with contextlib.suppress(OSError), _borrowed(descriptor, inode) as connection:
+        with contextlib.suppress(OSError), _duplicated(descriptor, inode) as connection:
             if _belongs_to_group(connection, store_port=0):
                 connection.setsockopt(*DEAF)
 
@@ -48,7 +49,7 @@ def _descriptors() -> Iterator[tuple[int, int]]:
 
 
 @contextlib.contextmanager
-def _borrowed(descriptor: int, inode: int) -> Iterator[socket.socket]:
+def _duplicated(descriptor: int, inode: int) -> Iterator[socket.socket]:
     # The number may be closed and reused at any moment. A duplicate keeps hold of one socket.
     duplicate = os.dup(descriptor)
     try:
@@ -76,10 +77,13 @@ def _belongs_to_group(connection: socket.socket, store_port: int) -> bool:
 
 
 def bytes_moved() -> int:
-    """Over the TCP connections that are open. A process's own I/O counts leave sockets out."""
+    """Return the traffic of the open TCP connections, which a process's I/O counts leave out."""
     total = 0
     for inode, descriptor in _descriptors():
-        with contextlib.suppress(OSError, struct.error), _borrowed(descriptor, inode) as connection:
+        with (
+            contextlib.suppress(OSError, struct.error),
+            _duplicated(descriptor, inode) as connection,
+        ):
             facts = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.size)
             total += sum(_BYTE_COUNTS.unpack(facts))
     return total

@@ -1,4 +1,4 @@
-"""Sees the steps of a script with its own loop, through torch's global optimizer hooks."""
+"""Counts the steps of a script with its own loop, through torch's global optimizer hooks."""
 
 import contextlib
 import os
@@ -29,8 +29,8 @@ _PRIMING_DEPTH = 10
 _WEIGHTS_SAMPLED = 16  # of each of three parameters
 
 
-class _Sample:
-    """A few weights. From a GPU they are copied in its own time, so that no step waits."""
+class _WeightSample:
+    """A few weights, to identify a step by. A GPU's are copied asynchronously, so no step waits."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._parts: list[torch.Tensor] = []
@@ -66,7 +66,7 @@ class _Sample:
         return self._copied is None or self._copied.query()
 
     def fingerprint(self) -> int:
-        """0 if there is none."""
+        """Return the weights' hash, or 0 if none could be taken."""
         if parts := self._parts:
             self._parts = []
             # Unlike a string's, a number's hash is the same in every process.
@@ -75,7 +75,10 @@ class _Sample:
 
 
 class StepCounter:
-    """A step begins with an optimizer that has already had its turn in the last one."""
+    """Reports a script's optimizer steps to the agent.
+
+    With several optimizers, a new step begins when one of them runs for the second time.
+    """
 
     def __init__(self, link: Link) -> None:
         self.loop: list[stacks.Call] = []  # the frames around the first step
@@ -85,7 +88,7 @@ class StepCounter:
         self._entered = self._primed = False
         self._stepped: set[int] = set()
         self._first: StepsSeen | None = None
-        self._samples: deque[_Sample] = deque()  # whose copies may be under way
+        self._samples: deque[_WeightSample] = deque()  # whose copies may be under way
         self._fingerprints: list[int] = []
         self._made = self._reported = 0
         self._next_report = 0.0
@@ -127,7 +130,7 @@ class StepCounter:
         has_state = any(optimizer.state.values()) and not self._primed
         return StepsSeen(
             made=0,
-            first_fingerprint=_Sample(optimizer).wait(),
+            first_fingerprint=_WeightSample(optimizer).wait(),
             optimizer_step=step,
             has_optimizer_state=has_state,
         )
@@ -145,7 +148,7 @@ class StepCounter:
         if not self._made:
             self._batch.finish()  # the forward pass may have been in a closure
             self._batch.cancel()
-        self._samples.append(_Sample(optimizer))
+        self._samples.append(_WeightSample(optimizer))
         with self._lock:
             self._made += 1
             while self._samples and self._samples[0].is_ready():
@@ -156,22 +159,22 @@ class StepCounter:
             self.flush()
 
     def flush(self) -> None:
-        """Any thread may call it. It never touches a GPU."""
+        """Report the steps not yet reported. Any thread may call it, as it never touches a GPU."""
         with self._lock, contextlib.suppress(OSError):  # the script may have closed the link
             if self._made == self._reported or not (self._first and self._batch):
                 return
-            news = {
+            update = {
                 "made": self._made,
                 "fingerprints": self._fingerprints,
                 "pending": len(self._samples),
                 "samples": self._batch.finish(),
             }
             self._reported, self._fingerprints = self._made, []
-            self._link.send(self._first.model_copy(update=news))
+            self._link.send(self._first.model_copy(update=update))
 
 
 def _is_priming(optimizer: Optimizer) -> bool:
-    """DCP's `get_state_dict` makes an update that changes nothing, to allocate the state."""
+    """Whether this is the dummy update with which DCP's `get_state_dict` allocates the state."""
     rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
     if optimizer.state or (isinstance(rate, float) and rate):
         return False

@@ -1,4 +1,4 @@
-"""Times a rank's steps, apart from its waits for other ranks."""
+"""Times a rank's steps, apart from its waits for other ranks, so that stragglers can be found."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ class _Clock(Protocol):
     def now(self) -> Any: ...
 
     def seconds(self, start: Any, end: Any) -> float | None:
-        """None while the device has not reached `end`."""
+        """Return the time between two readings. None while the device has not reached `end`."""
 
     def close(self) -> None: ...
 
@@ -45,7 +45,7 @@ class _HostClock:
 
 
 class _GpuClock:
-    """Events in the GPU's stream, so that the host never waits for it."""
+    """Times by events in the GPU's stream, so that the host never waits for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -63,6 +63,8 @@ class _GpuClock:
 
 
 class Stopwatch:
+    """Splits each step's time into micro-batches, other work and waiting, and averages it."""
+
     def __init__(self, device: torch.device, *, shared_machine: bool) -> None:
         on_gpu = device.type == "cuda"
         self._clock: _Clock = (
@@ -74,11 +76,11 @@ class Stopwatch:
         self._began, self._last = time.monotonic(), self._clock.now()
 
     def lap(self, kind: Lap, batches: int = 0) -> None:
-        """The time since the last lap was of this kind."""
+        """Attribute the time since the last lap to `kind`."""
         self._steps[-1].append((kind, batches, self._clock.now()))
 
     def step(self) -> Pace | None:
-        """A step has ended. Returns the pace when there is a new one."""
+        """End a step. Returns the rank's pace, when there is a new figure for it."""
         self.lap("other")
         while self._steps and self._count(self._steps[0]):
             self._steps.popleft()
@@ -96,7 +98,7 @@ class Stopwatch:
         self._clock.close()
 
     def _count(self, laps: list[tuple[Lap, int, Any]]) -> bool:
-        """Adds a step to the sums, unless the device is still at it."""
+        """Add a step to the sums, unless the device is still working on it."""
         step: Counter[str] = Counter(steps=1)
         last = self._last
         for kind, batches, end in laps:

@@ -18,12 +18,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 _POLL_SECONDS = 0.002
-_MOST_POLLS = 500
+_MAX_POLLS = 500
 
 _groups: list[tuple[weakref.ref[nn.Module], object]] = []
 
 
 def keep_groups() -> RemovableHandle:
+    """Keep a reference to the process group of every DDP wrapper that is made from now on."""
     atexit.register(_let_gloo_finish)
     return register_module_module_registration_hook(_keep)
 
@@ -38,12 +39,12 @@ def _keep(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
 
 
 def _let_gloo_finish() -> None:
-    """Also, a thread that asks for the GIL once the interpreter is ending aborts the process."""
-    calm = 0
-    for _ in range(_MOST_POLLS if _groups else 0):
+    """Wait until gloo's threads are idle. One that takes the GIL at exit aborts the process."""
+    idle_polls = 0
+    for _ in range(_MAX_POLLS if _groups else 0):
         time.sleep(_POLL_SECONDS)
-        calm = 0 if any(map(_is_busy, Path("/proc/self/task").iterdir())) else calm + 1
-        if calm == 2:  # once, it may have been waiting for this very thread's GIL
+        idle_polls = 0 if any(map(_is_busy, Path("/proc/self/task").iterdir())) else idle_polls + 1
+        if idle_polls == 2:  # once, it may have been waiting for this very thread's GIL
             return
 
 

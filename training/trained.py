@@ -9,7 +9,7 @@ from regrow.training.parts import Parts
 
 
 class Trained:
-    """The model's parameters, and any other that an optimizer holds. A script may add to them."""
+    """The model's parameters, and any others that an optimizer holds. A script may add to them."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
@@ -23,24 +23,25 @@ class Trained:
         return self._parts.optimizers
 
     def parameters(self) -> list[torch.Tensor]:
-        """Frozen ones too, in the same order on every rank."""
+        """Return all of them, frozen ones too, in the same order on every rank."""
         own = {id(one): one for one in self._parts.module.parameters()}
         return list((own | _held_by(self.optimizers)).values())
 
     def modules(self) -> list[nn.Module]:
-        """The model, and the other modules that an optimizer updates. An EMA is not one of them."""
+        """Return the model, and the other modules that an optimizer updates (so not an EMA)."""
         model, *others = self._parts.modules
         held = _held_by(self.optimizers) if others else {}
         return [model, *(one for one in others if any(id(p) in held for p in one.parameters()))]
 
     def note_update(self, optimizer: Optimizer) -> None:
+        """Note that `optimizer` is applying the gradients, and refuse any that were not reduced."""
         self._applied.add(optimizer)
         held = _held_by([optimizer]) if self._known else {}
         if any(held[late].grad is not None for late in held.keys() - self._known):
             raise _too_late("was added to its optimizer")
 
     def begin_pass(self, *, first: bool) -> list[torch.Tensor]:
-        """Returns those that get gradients in it. None has one until then.
+        """Clear the gradients, and return the parameters that get one in this pass.
 
         Passes of one step add up, as backward passes do, until an optimizer has applied the sum.
         """
@@ -55,6 +56,7 @@ class Trained:
 
     @torch.no_grad()
     def end_pass(self) -> None:
+        """Add the earlier passes' gradients back."""
         if any(one.grad is not None for one in self._frozen):
             raise _too_late("was unfrozen")
         for one, earlier in self._earlier:
@@ -62,6 +64,7 @@ class Trained:
         self._earlier = []
 
     def clear(self) -> None:
+        """Set every gradient to None."""
         for one in self.parameters():
             one.grad = None
 

@@ -1,4 +1,7 @@
-"""Snapshots and small JSON values, from rank to rank."""
+"""Sends snapshots and small JSON values from rank to rank.
+
+A rank whose stack is in this file counts as waiting for its peers, and not as hung.
+"""
 
 import itertools
 import json
@@ -15,17 +18,17 @@ from regrow.training.encoding import as_bytes
 from regrow.training.snapshot import Head, Snapshot
 
 _SMALL_BYTES = 64 * 2**10
-_BOARD_BYTES = 4 * 2**20
+_STORE_VALUE_BYTES = 4 * 2**20
 _FAN_OUT = 8
 _VALUES_TAG = 0x52620000  # far from a script's, and below Regrow's others
 _POLL_SECONDS = 0.05
-_ALIKE = ("model.", "optimizer.")
+_REPLICATED = ("model.", "optimizer.")
 
 
 class Board:
-    """Texts by way of the generation's store, which needs no process group.
+    """Exchanges text through the generation's c10d store, which needs no process group.
 
-    Every rank makes the same calls. One that is found in this file counts as waiting, not as hung.
+    Every rank makes the same calls.
     """
 
     def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
@@ -35,6 +38,7 @@ class Board:
         self._keys = (f"regrow/board/{number}" for number in itertools.count())
 
     def from_rank(self, source: int, text: str | None) -> bytes:
+        """Return the text of rank `source`."""
         key = next(self._keys)
         if self.rank == source:
             assert text is not None
@@ -42,7 +46,7 @@ class Board:
         return self._get(key)
 
     def from_all(self, line: str) -> list[bytes]:
-        """In the order of the ranks."""
+        """Return each rank's line, in the order of the ranks."""
         key = next(self._keys)
         self._set(f"{key}/{self.rank}", line.encode())
         ranks = range(self._world_size) if self.rank == 0 else ()
@@ -51,9 +55,9 @@ class Board:
 
     def _set(self, key: str, data: bytes) -> None:
         """The store takes no value above 8 MB."""
-        starts = range(0, len(data), _BOARD_BYTES)
+        starts = range(0, len(data), _STORE_VALUE_BYTES)
         for number, start in enumerate(starts):
-            self._store.set(f"{key}:{number}", data[start : start + _BOARD_BYTES])  # type: ignore[arg-type]
+            self._store.set(f"{key}:{number}", data[start : start + _STORE_VALUE_BYTES])  # type: ignore[arg-type]
         self._store.set(key, str(len(starts)))
 
     def _get(self, key: str) -> bytes:
@@ -62,11 +66,12 @@ class Board:
 
 
 def from_rank_zero(value: Any) -> Any:
+    """Return rank 0's JSON value, on every rank."""
     return from_all(None if dist.get_rank() else value)[0]
 
 
 def from_all(value: Any) -> list[Any]:
-    """Each rank's value, in the order of the ranks.
+    """Return each rank's JSON value, in the order of the ranks.
 
     Not an all-gather, which would mix with the collectives of a script's thread, as in async_save.
     """
@@ -82,20 +87,20 @@ def from_all(value: Any) -> list[Any]:
 
 
 def tree_sum(row: torch.Tensor, tag: int, group: dist.ProcessGroup | None = None) -> torch.Tensor:
-    """Up a wide tree and down again. gloo's all-reduce goes twice round a ring, at any size.
+    """Sum a small tensor up a wide tree and down again. gloo's ring takes longer at this size.
 
-    Tagged messages have no place in the order of collectives, so any thread may send them.
+    Tagged messages cannot get out of order with collectives, so any thread may send them.
     """
     rank, size = dist.get_rank(group), dist.get_world_size(group)
-    below = range(size)[rank * _FAN_OUT + 1 :][:_FAN_OUT]
-    parts = {child: torch.empty_like(row) for child in below}
+    children = range(size)[rank * _FAN_OUT + 1 :][:_FAN_OUT]
+    parts = {child: torch.empty_like(row) for child in children}
     wait_for([dist.irecv(part, child, group, tag) for child, part in parts.items()])
     total = sum(parts.values(), row)
     if rank:
-        above, part, total = (rank - 1) // _FAN_OUT, total, torch.empty_like(row)
-        answer = dist.irecv(total, above, group, tag)
-        wait_for([answer, dist.isend(part, above, group, tag)])
-    wait_for([dist.isend(total, child, group, tag) for child in below])
+        parent, part, total = (rank - 1) // _FAN_OUT, total, torch.empty_like(row)
+        answer = dist.irecv(total, parent, group, tag)
+        wait_for([answer, dist.isend(part, parent, group, tag)])
+    wait_for([dist.isend(total, child, group, tag) for child in children])
     return total
 
 
@@ -113,13 +118,13 @@ def spread(snapshot: Snapshot | None, holders: Iterable[int]) -> Snapshot:
 
 
 def _send(snapshot: Snapshot, senders: list[int], receiver: int) -> None:
-    turn = senders.index(dist.get_rank())
-    if turn == 0:
+    position = senders.index(dist.get_rank())
+    if position == 0:
         head = _tensor_of(snapshot.described().model_dump_json())
         dist.send(torch.tensor([len(head)]), receiver)
         dist.send(head, receiver)
     small, large = _pieces(snapshot, len(senders))
-    own = [torch.cat(small), *large[0]] if turn == 0 else large[turn]
+    own = [torch.cat(small), *large[0]] if position == 0 else large[position]
     wait_for([dist.isend(piece, receiver) for piece in own])
 
 
@@ -143,30 +148,35 @@ def _receive(senders: list[int]) -> Snapshot:
 def _pieces(
     snapshot: Snapshot, senders: int
 ) -> tuple[list[torch.Tensor], list[list[torch.Tensor]]]:
-    """Small tensors share one message, which is never empty. Large ones go without a copy.
+    """Return the small tensors, which share one message, and each sender's large ones.
 
-    The model's and the optimizer's are dealt out to the senders. Anything else may differ from
-    rank to rank, and so comes from the first.
+    The shared message is never empty, and large tensors go without a copy. The model's and the
+    optimizer's are divided among the senders. Anything else may differ from rank to rank, and so
+    comes from the first.
     """
     pieces = {path: as_bytes(tensor) for path, tensor in snapshot.tensors.items()}
     small = [piece for piece in pieces.values() if len(piece) < _SMALL_BYTES]
     sizes = {path: len(piece) for path, piece in pieces.items() if len(piece) >= _SMALL_BYTES}
-    alike = {path: size for path, size in sizes.items() if path.startswith(_ALIKE)}
-    helpful = min(max(sum(alike.values()) // healing.LEAST_BYTES_A_SENDER, 1), senders)
-    dealt = boxes.deal(alike, helpful) + [[] for _ in range(senders - helpful)]
-    dealt[0] += [path for path in sizes if path not in alike]
-    return [torch.zeros(1, dtype=torch.uint8), *small], [[pieces[p] for p in own] for own in dealt]
+    replicated = {path: size for path, size in sizes.items() if path.startswith(_REPLICATED)}
+    useful_senders = min(max(sum(replicated.values()) // healing.LEAST_BYTES_A_SENDER, 1), senders)
+    assigned = boxes.deal(replicated, useful_senders) + [
+        [] for _ in range(senders - useful_senders)
+    ]
+    assigned[0] += [path for path in sizes if path not in replicated]
+    return [torch.zeros(1, dtype=torch.uint8), *small], [
+        [pieces[p] for p in own] for own in assigned
+    ]
 
 
 def wait_for(works: Iterable[dist.Work | None]) -> None:
-    """For gloo's messages. A rank that is found here counts as waiting, not as hung."""
+    """Wait for gloo's messages."""
     for work in works:
         assert work
         work.wait()
 
 
 def wait_for_thread(messages: Future[Any], while_waiting: Callable[[], None]) -> None:
-    """As `wait_for`, for those that another thread sends. `while_waiting` may raise, to give up."""
+    """Wait for messages that another thread sends. `while_waiting` may raise, to give up."""
     while not wait([messages], _POLL_SECONDS).done:
         while_waiting()
     messages.result()

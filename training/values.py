@@ -1,4 +1,4 @@
-"""`run.state`: small values that go with the model, of which rank 0's count."""
+"""`run.state`: small values that are saved with the model. Rank 0's are the ones that count."""
 
 import hashlib
 from collections import deque
@@ -51,22 +51,26 @@ def _fill(old: Any, value: Any, filled: set[int]) -> bool:
 
 
 class Values:
+    """The dict behind `run.state`, with the means to save, restore and compare it."""
+
     def __init__(self, rank: int) -> None:
         self.live: dict[str, Any] = {}
         self._rank = rank
         self._shared: tuple[int, EncodedValues] | None = None  # rank 0's last, with its digest
 
     def replace(self, values: Mapping[str, Any]) -> None:
+        """Replace the contents, and keep the dict."""
         values = dict(values)
         self.live.clear()
         self.live.update(values)
 
     def load(self, encoded: EncodedValues) -> None:
-        """In place where it can be, as the script may hold on to a list or a dict from set-up."""
+        """Restore saved values, in place if possible: the script may hold a list from set-up."""
         _update(self.live, {key: decode(value, {}) for key, value in encoded.items()}, set())
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
+        """Undo whatever the block changes in the values."""
         before = self._encode()
         yield
         if self._encode() != before:
@@ -75,7 +79,7 @@ class Values:
             self.load(before)
 
     def share(self) -> EncodedValues:
-        """Waits for every rank to call it, and returns rank 0's. They travel only if they must."""
+        """Wait for every rank, and return rank 0's values. They are sent only if they differ."""
         own = self._encode()
         digest = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=5).digest())
         row = torch.tensor([0 if self._rank else digest, digest], device="cpu")
@@ -87,7 +91,7 @@ class Values:
         return self._shared[1]
 
     def mark(self) -> HeldValues:
-        """This rank's own."""
+        """Return this rank's own values, encoded."""
         return HeldValues(now=self._encode())
 
     def _encode(self) -> EncodedValues:
