@@ -53,7 +53,7 @@ def test_fresh_keeps_the_last_three_runs_of_its_own_job():
 
 def test_in_s3_the_oldest_go_with_their_uploads(aws, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "user")
-    monkeypatch.setattr(layout, "_SAME_OCCASION_SECONDS", -1)
+    monkeypatch.setattr(layout, "_SAME_ROLLBACK_SECONDS", -1)
     remote, disk = (
         S3CheckpointStore(Account(None), "s3://team-bucket/a"),
         store_in(tmp_path / "disk"),

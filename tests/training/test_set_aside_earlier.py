@@ -48,7 +48,7 @@ def test_in_a_folder(tmp_path):
 
 def test_in_s3(aws, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "user")
-    monkeypatch.setattr(layout, "_SAME_OCCASION_SECONDS", -1)
+    monkeypatch.setattr(layout, "_SAME_ROLLBACK_SECONDS", -1)
     remote, disk = (
         S3CheckpointStore(Account(None), "s3://team-bucket/a"),
         store_in(tmp_path / "disk"),
