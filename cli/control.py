@@ -7,7 +7,6 @@ from pathlib import Path
 import httpx
 
 from regrow.core import checkpoint as layout
-from regrow.core import recovery
 from regrow.core.errors import BadInput, ServerError
 from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec
@@ -87,7 +86,7 @@ def _stop_all(folders: list[JobFolder], command: str, *, force: bool) -> bool:
         elif folder in running:
             status = read_status(folder)
             line = f"{folder.name} {status.state}: {status.reason}"
-            lost = recovery.unsaved(errands.state_of(folder.name))
+            lost = errands.state_of(folder.name).progress.unsaved
             if status.state == "failed" and lost and not force:
                 problems.append(line)
             else:

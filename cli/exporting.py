@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from regrow.core import export as layout
-from regrow.core import recovery
 from regrow.core.errors import BadInput
 from regrow.core.text import printable
 from regrow.core.units import count, format_bytes, parse_bytes
@@ -64,10 +63,10 @@ def _refuse_if_behind(name: str, source: CheckpointStore) -> None:
         job = errands.state_of(JobFolder.existing(name).name)
     except BadInput:  # it is a folder or a URL
         return
-    lost = recovery.unsaved(job)
+    lost = job.progress.unsaved
     reached = lost.step if lost else 0
     if job.ended and job.ended.outcome == "succeeded" and job.adapter.reports_steps:
-        reached = max(reached, job.step)
+        reached = max(reached, job.progress.step)
     if 0 < (saved := max(source.checkpoints(), default=0)) < reached:
         advice = f"Export {lost.kept_in}, or add" if lost and lost.kept_in else "Add"
         sys.exit(

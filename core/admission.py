@@ -134,7 +134,7 @@ def _admit(state: JobState, node: Node, check: ev.NodeChecked) -> ev.Event:
     if doubts := check.having("doubtful"):
         why = "it has passed before" if _unanswered(check) else "that does not count against it"
         found.append(f"doubtful ({_listed(doubts)}), but {why}")
-    gpus, platform = node.standing.gpus, node.standing.platform
+    gpus, platform = node.platform_check.gpus, node.platform_check.platform
     if gpus != (usual := _usual_gpus(state, gpus)):
         return _refused(node, f"has {count(gpus, 'GPU')} where the others have {usual}")
     if state.membership.platform not in ("", platform):

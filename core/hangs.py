@@ -183,7 +183,7 @@ def earlier_hang(state: JobState, hang: ev.WorkerFailed) -> str | None:
         telling = one.place not in elsewhere and (moved or not (one.place and hang.place))
         if one.node == hang.node and len(one.ranks) <= len(state.ranks_of(node.id)) and telling:
             return f"in generation {one.generation}"
-    past = node.past.hangs if node.past else []
+    past = node.history.hangs if node.history else []
     return "in an earlier job" if any(not one or one != hang.place for one in past) else None
 
 

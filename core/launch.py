@@ -19,7 +19,7 @@ def plan_for(
     assert state.started
     progress, health, generation = state.progress, state.health, state.generation
     latest = progress.checkpoint
-    saved_step = latest.step if latest else 0
+    keeps_own_batch = spec.elastic and not state.adapter.owns_data_order
     return msg.GenerationPlan(
         job=spec.name,
         run_id=state.started.run_id,
@@ -28,9 +28,7 @@ def plan_for(
         output_dir=output_dir,
         retraining=retraining,
         overrides=scaling.overrides(spec, len(state.members)),
-        first_batch=state.elasticity.first_batch
-        if spec.elastic and not state.adapter.owns_data_order
-        else None,
+        first_batch=state.elasticity.first_batch if keeps_own_batch else None,
         rendezvous=msg.RendezvousPlan(
             store=store,
             nodes=len(state.members),
@@ -41,7 +39,7 @@ def plan_for(
         ),
         restore=msg.RestorePlan(
             start_from=progress.start_from,
-            recorded_step=saved_step if progress.own_steps else progress.step,
+            recorded_step=progress.saved_step if progress.own_steps else progress.step,
             began_fresh=state.began_fresh,
             donors=[vaults[node] for node in state.live_donors()],
             trusted_from=progress.trusted_from,
@@ -50,7 +48,7 @@ def plan_for(
             spec=spec.checkpoints,
             last_save_seconds=recovery.save_seconds(state, spec),
             disks_persist=spec.provider.kind in ("local", "slurm", "launch"),
-            latest_step=saved_step,
+            latest_step=progress.saved_step,
             latest_time=latest.time if latest else None,
             latest_seconds=latest.seconds if latest else None,
             run_began=state.started.time,

@@ -36,7 +36,7 @@ def awaits_witness(state: JobState) -> bool:
     """The third node that was asked for is on its way."""
     coming = any(not node.delay for node in state.having("requested", "joined"))
     return (
-        state.generation.witness
+        state.generation.needs_tiebreaker
         and coming
         and not (state.free_nodes() or state.membership.join_failures)
     )
@@ -68,7 +68,7 @@ def judge(state: JobState, results: Results, earlier: Results | None) -> list[ev
         return [_lost(node, results[node]) for node in culprits]
     seen = {result for of_node in links.values() for result in of_node.values()}
     if "failed" in seen and len(results) < _SMALLEST_RING:
-        if not state.generation.witness:
+        if not state.generation.needs_tiebreaker:
             why = "NCCL fails between the two nodes, and one more is asked for to tell whose fault"
             return [ev.WitnessWanted(reason=f"{why} it is")]
         if awaits_witness(state) or state.free_nodes():

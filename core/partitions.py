@@ -57,7 +57,7 @@ def judge(
         reason = (
             "the nodes cannot reach each other, and one more is asked for to tell whose fault it is"
         )
-        return [] if state.generation.witness else [ev.WitnessWanted(reason=reason)]
+        return [] if state.generation.needs_tiebreaker else [ev.WitnessWanted(reason=reason)]
     # With all connected by way of others, either end of a broken path would do.
     ends = Counter(node for pair in broken for node in pair)
     out = [node for node in state.members if node not in largest]

@@ -23,14 +23,8 @@ def why_waiting(state: JobState) -> str | None:
     """Between two generations."""
     if not (state.pause and state.elasticity.resize):
         return None
-    saved = (
-        state.progress.checkpoint
-        and f"; the newest checkpoint is at step {state.progress.checkpoint.step}"
-    )
-    failed, newest = (
-        state.progress.failed_save,
-        state.progress.checkpoint.step if state.progress.checkpoint else 0,
-    )
-    if failed and failed.step > newest:
-        saved = f"; step {failed.step} could not be saved ({failed.error.rstrip('.')}){saved or ''}"
-    return f"{state.pause.reason}{saved or ''}"
+    newest, failed = state.progress.checkpoint, state.progress.unsaved
+    saved = f"; the newest checkpoint is at step {newest.step}" if newest else ""
+    if failed:
+        saved = f"; step {failed.step} could not be saved ({failed.error.rstrip('.')}){saved}"
+    return f"{state.pause.reason}{saved}"

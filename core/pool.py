@@ -36,7 +36,7 @@ def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequeste
     # A refill competes with the recovery for the controller, so it waits until steps flow.
     needed, goal = scaling.needed(state, spec), scaling.target(state, spec)
     reasons = ["the job needs a node"] * needed
-    reasons += ["a third opinion is wanted"] * state.generation.witness
+    reasons += ["a third opinion is wanted"] * state.generation.needs_tiebreaker
     if state.is_calm:
         more = 0 if scaling.is_wary(state, spec, now) else goal - needed
         reasons += ["the job can grow"] * more + ["a spare is wanted"] * spec.spares
@@ -50,7 +50,7 @@ def to_withdraw(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
     """A request that the provider has not met, and that an elastic job no longer has a use for."""
     delayed = [node for node in state.having("requested") if node.delay]
     have = _serving(state, spec)
-    if spec.elastic and delayed and have > _room(state, spec) + state.generation.witness:
+    if spec.elastic and delayed and have > _room(state, spec) + state.generation.needs_tiebreaker:
         return ev.NodeRetired(node=delayed[-1].id, reason="is no longer needed")
     return None
 
@@ -68,7 +68,7 @@ def to_retire(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
             return ev.NodeRetired(node=node.id, reason=node.warning.reason)
     # A machine that stood in for a suspect costs money, so one goes when the suspect is cleared.
     thrifty = spec.elastic or (spec.remote and state.health.tiebreaker_requested)
-    needed = _room(state, spec) + (state.benched is not None) + state.generation.witness
+    needed = _room(state, spec) + (state.benched is not None) + state.generation.needs_tiebreaker
     idle = [node for node in idle if node.id != state.benched]
     if thrifty and idle and sum(not one.warning for one in present) > needed:
         # One that has come back from a stall stays, and its stand-in goes.
@@ -109,7 +109,7 @@ def _will_serve(spec: JobSpec, node: Node) -> bool:
 def repair_for(spec: JobSpec, node: Node) -> ev.Repair:
     """What becomes of a node's machine once it is out of the job. Each gets one reboot."""
     repair = _repair_in_this_job(spec, node)
-    return "replace" if repair == "reboot" and node.past and node.past.reboots else repair
+    return "replace" if repair == "reboot" and node.history and node.history.reboots else repair
 
 
 def rebooted(state: JobState, node: str, life: str | None) -> ev.NodeRebooted | None:

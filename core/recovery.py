@@ -87,26 +87,11 @@ def _while_running(state: JobState) -> ev.Event | None:
 
 def _when_finished(state: JobState) -> ev.Event:
     """Success means that the result is stored."""
-    if not (lost := unsaved(state)):
+    if not (lost := state.progress.unsaved):
         return ev.JobEnded(outcome="succeeded", reason="every worker finished")
     if not (state.adapter.reentrant or state.generation.saved or state.closing or lost.stage):
         return ev.SaveRequested(reason=f"the script has ended, and step {lost.step} is in memory")
     return ev.JobEnded(outcome="failed", reason=f"every worker finished, but {explain_loss(state)}")
-
-
-def unsaved(state: JobState) -> ev.CheckpointFailed | None:
-    """The failed save that no checkpoint has made up for."""
-    saved = state.progress.checkpoint.step if state.progress.checkpoint else 0
-    return (
-        state.progress.failed_save
-        if state.progress.failed_save and state.progress.failed_save.step > saved
-        else None
-    )
-
-
-def awaited_save(state: JobState) -> ev.CheckpointFailed | None:
-    lost = unsaved(state)
-    return lost if lost and lost.stage == "retrying" and not state.ended else None
 
 
 def save_seconds(state: JobState, spec: JobSpec) -> float:
@@ -117,7 +102,7 @@ def save_seconds(state: JobState, spec: JobSpec) -> float:
 
 
 def explain_loss(state: JobState) -> str:
-    lost = unsaved(state)
+    lost = state.progress.unsaved
     assert lost
     failed = f"step {lost.step} could not be saved ({lost.error.rstrip('.')})"
     if lost.kept_in:
@@ -185,14 +170,14 @@ def _recovered(state: JobState, incident: Incident) -> ev.Recovered:
 
 def savers(state: JobState, held: Mapping[int, int]) -> list[int]:
     """Which ranks to ask, in turn, for the last checkpoint, given the step that each holds."""
-    saved = state.progress.checkpoint.step if state.progress.checkpoint else 0
+    saved = state.progress.saved_step
     useful = [rank for rank, step in held.items() if step > saved]
     return sorted(useful, key=lambda rank: (-held[rank], rank))
 
 
 def last_step(state: JobState, reported: int) -> int:
     """Where the job stands. After a fall to storage, that may be short of where it has been."""
-    saved = state.progress.checkpoint.step if state.progress.checkpoint else 0
+    saved = state.progress.saved_step
     return max(reported, saved) if reported else state.progress.step
 
 
@@ -200,12 +185,12 @@ def ending(state: JobState) -> ev.JobEnded:
     """How a job ends that is closing for a verdict or on request."""
     if verdict := state.verdict:
         reason = verdict.reason
-        if (lost := unsaved(state)) and lost.stage:
+        if (lost := state.progress.unsaved) and lost.stage:
             reason = f"{reason.rstrip('.')}; {explain_loss(state)}"
         return ev.JobEnded(outcome=_OUTCOMES.get(verdict.cause, "failed"), reason=reason)
     assert state.stop
     reason = state.stop.reason
-    if unsaved(state) and not state.stop.force:  # which asks for no save
+    if state.progress.unsaved and not state.stop.force:  # which asks for no save
         # A suspended job is run again unasked, and then makes the lost steps anew.
         outcome: ev.Outcome = "stopped" if reason.startswith(SUSPENDED) else "failed"
         return ev.JobEnded(outcome=outcome, reason=f"{reason}, but {explain_loss(state)}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from regrow.core import events as ev
 from regrow.core.adapters import OWN_LOOP, AdapterTraits
@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # mypy checks the names and types that are passed to this one
 else:
 
     def replace(old, /, **changes):
-        """As `dataclasses.replace`, whose `__init__` of 60 fields took half of a simulation."""
+        """As `dataclasses.replace`, but without calling `__init__`, which dominates a fold."""
         new, fields = object.__new__(type(old)), old.__dict__ | changes
         if len(fields) > len(old.__dict__):
             raise TypeError(f"{type(old).__name__} has no {changes.keys() - old.__dict__.keys()}")
@@ -45,14 +45,14 @@ class Node:
     delay: str | None = None  # why the provider has not started it yet
     warning: ev.NodeWarned | None = None
     rebooted: float | None = None
-    past: ev.NodeRecalled | None = None
+    history: ev.NodeRecalled | None = None  # of its machine, in earlier jobs
     admitted: ev.NodeChecked | None = None  # the check that last let it in, since it booted
     released: float = 0.0
     kept: bool = False  # it is lost, and may yet come back
     stalls: tuple[float, ...] = ()  # the latest times at which it was kept
 
     @property
-    def standing(self) -> ev.NodeChecked:
+    def platform_check(self) -> ev.NodeChecked:
         """The check that tells its platform and GPUs: an earlier one, if the last could not."""
         last, before = self.checks[-1], self.admitted
         return before if before and (not last.platform or (before.gpus and not last.gpus)) else last
@@ -92,12 +92,12 @@ class Generation:
     returned: frozenset[int] = frozenset()
     dismissed: bool = False
     finished: frozenset[int] = frozenset()
-    ran_out: bool = False  # a rank has finished that cannot have been told to
+    finished_unasked: bool = False  # a rank has finished that cannot have been told to exit
     signs: tuple[Sign, ...] = ()
     signals: tuple[ev.SignalSeen, ...] = ()
     ended: float | None = None
     diagnosis: ev.Diagnosed | None = None
-    witness: bool = False  # one more node is wanted, to settle who is cut off
+    needs_tiebreaker: bool = False  # one more node, to settle which is cut off from the network
     links_probed: bool = False
     saved: bool = False  # its last step, since it ended
 
@@ -133,6 +133,17 @@ class ProgressState:
     holders: frozenset[str] = frozenset()  # the nodes whose workers last had the state
     donors: frozenset[str] = frozenset()  # lost their ranks since the last step, but have snapshots
     trusted_from: int = 0  # the snapshots of earlier generations may be of steps that were undone
+
+    @property
+    def saved_step(self) -> int:
+        """The step of the newest checkpoint, or 0."""
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def unsaved(self) -> ev.CheckpointFailed | None:
+        """The failed save that no checkpoint has made up for."""
+        failed = self.failed_save
+        return failed if failed and failed.step > self.saved_step else None
 
 
 @dataclass(frozen=True)
@@ -183,6 +194,17 @@ class IncidentState:
     crash: ev.Diagnosed | None = None  # the job's own last crash, until a new step follows it
 
 
+_Part = Generation | MembershipState | ProgressState | HealthState | ElasticityState | IncidentState
+_FIELD_OF: dict[type[_Part], str] = {
+    Generation: "generation",
+    MembershipState: "membership",
+    ProgressState: "progress",
+    HealthState: "health",
+    ElasticityState: "elasticity",
+    IncidentState: "incidents",
+}
+
+
 @dataclass(frozen=True)
 class JobState:
     """All that the journal says about a job at one moment. Every decision is made from it."""
@@ -210,6 +232,11 @@ class JobState:
     stop: ev.StopRequested | None = None
     ended: ev.JobEnded | None = None
 
+    def with_parts(self, *parts: _Part) -> Self:
+        """Return a copy in which each given part replaces the one of its type."""
+        changes: dict[str, Any] = {_FIELD_OF[type(part)]: part for part in parts}
+        return replace(self, **changes)
+
     @property
     def nodes(self) -> Mapping[str, Node]:
         return self.membership.nodes
@@ -217,10 +244,6 @@ class JobState:
     @property
     def members(self) -> tuple[str, ...]:
         return self.membership.members
-
-    @property
-    def step(self) -> int:
-        return self.progress.step
 
     @property
     def epoch(self) -> int:
@@ -242,16 +265,16 @@ class JobState:
     def is_finishing(self) -> bool:
         """Ranks with their own loop are told to exit for a resize, so one exit may not count."""
         if self.pausing and not self.adapter.reentrant:
-            return self.generation.ran_out or len(self.generation.finished) == self.world_size
+            return (
+                self.generation.finished_unasked or len(self.generation.finished) == self.world_size
+            )
         return bool(self.generation.returned or self.generation.finished)
 
     @property
     def is_resizing(self) -> bool:
         """By plan, or because a fault has left it with other nodes than it had."""
-        return self.elasticity.resize is not None or self.elasticity.size not in (
-            0,
-            len(self.members),
-        )
+        elasticity = self.elasticity
+        return elasticity.resize is not None or elasticity.size not in (0, len(self.members))
 
     @property
     def verdict(self) -> ev.Diagnosed | None:
@@ -263,6 +286,12 @@ class JobState:
     def closing(self) -> bool:
         """No further generation will start."""
         return bool(self.ended or self.stop or self.verdict)
+
+    @property
+    def awaited_save(self) -> ev.CheckpointFailed | None:
+        """The failed final save that is still being retried."""
+        lost = self.progress.unsaved
+        return lost if lost and lost.stage == "retrying" and not self.ended else None
 
     @property
     def is_calm(self) -> bool:
@@ -298,9 +327,8 @@ class JobState:
 
     def is_warm(self, node: Node) -> bool:
         # Where no worker can be loaded ahead, the agent's preloaded parent is as warm as it gets.
-        nothing_to_load = self.progress.flowing_since is not None and not (
-            self.adapter.reentrant and self.membership.can_warm
-        )
+        can_load_ahead = self.adapter.reentrant and self.membership.can_warm
+        nothing_to_load = self.progress.flowing_since is not None and not can_load_ahead
         return node.warmth == "loaded" or nothing_to_load
 
     @property
@@ -317,11 +345,8 @@ class JobState:
 
     def is_needed_as_donor(self, node: str) -> bool:
         """It may be the only one with some shards, until the next generation has read them."""
-        return (
-            self.layout.sharded
-            and not self.generation.saved
-            and node in (*self.progress.donors, *self.members)
-        )
+        at_risk = self.layout.sharded and not self.generation.saved
+        return at_risk and node in (*self.progress.donors, *self.members)
 
     def ranks_of(self, node: str) -> range:
         first = self.members.index(node) * self.generation.procs_per_node
@@ -331,6 +356,5 @@ class JobState:
         return self.members[rank // self.generation.procs_per_node]
 
     def is_new_step(self, step: int) -> bool:
-        return step > max(
-            self.progress.step, (self.incidents.crash and self.incidents.crash.crash_step) or 0
-        )
+        crash = self.incidents.crash
+        return step > max(self.progress.step, (crash and crash.crash_step) or 0)

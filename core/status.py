@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-from regrow.core import recovery
 from regrow.core.state import JobState, Node
 
 State = Literal[
@@ -17,7 +16,7 @@ def state_of(job: JobState, *, controlled: bool) -> State:
         return "failed" if job.ended.outcome == "refused" else job.ended.outcome
     if not controlled:
         return "failed"
-    if recovery.awaited_save(job):
+    if job.awaited_save:
         return "waiting"
     if job.phase == "training":
         return "training"

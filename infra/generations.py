@@ -209,7 +209,7 @@ def _save(job: Controller, order: msg.Pause, wait: Callable[[Replies], list[msg.
         for rank in _held(_answered([reply]))
     }
     for rank in recovery.savers(job.state, held):
-        lost = recovery.unsaved(job.state)
+        lost = job.state.progress.unsaved
         rescued = lost and lost.kept_in and lost.step >= held[rank]
         if rank in recovery.savers(job.state, held) and not rescued:  # by no earlier one
             saving = job.call(places[rank], _save_order(job, rank, last=order.final))
@@ -234,7 +234,7 @@ def _save_order(job: Controller, rank: int, *, last: bool) -> msg.Save:
     state = job.state
     return msg.Save(
         rank=rank,
-        saved_step=state.progress.checkpoint.step if state.progress.checkpoint else 0,
+        saved_step=state.progress.saved_step,
         own_loop=not state.adapter.reentrant,
         last=last,
         patient=not _has_given_up(state),
@@ -246,7 +246,7 @@ def _save_order(job: Controller, rank: int, *, last: bool) -> msg.Save:
 
 
 def _has_given_up(state: JobState) -> bool:
-    lost = recovery.unsaved(state)
+    lost = state.progress.unsaved
     return lost is not None and lost.stage == "given_up"
 
 
@@ -273,13 +273,9 @@ def save_and_halt(job: Controller) -> None:
 def _note_overdue(job: Controller, patience: float) -> None:
     """A store that hangs reports no failure, and the steps are lost all the same."""
     state, step = job.state, job.meter.latest.step
-    if not (state.ended or recovery.unsaved(state)) and step > _saved_step(state):
+    if not (state.ended or state.progress.unsaved) and step > state.progress.saved_step:
         error = f"no checkpoint within {format_seconds(patience)} (recovery.stop_timeout)"
         job.record(ev.CheckpointFailed(step=step, error=error, stage="given_up"))
-
-
-def _saved_step(state: JobState) -> int:
-    return state.progress.checkpoint.step if state.progress.checkpoint else 0
 
 
 def _halt(job: Controller, grace_seconds: float) -> None:
@@ -296,7 +292,7 @@ def _await(job: Controller, replies: Replies, deadline: float) -> list[msg.Reply
         if _forced(state):
             return True
         # A worker that has been dismissed takes no orders, and may still be saving the result.
-        awaited = recovery.awaited_save(state)
+        awaited = state.awaited_save
         if awaited and time.time() < awaited.time + recovery.save_seconds(state, job.spec):
             return False
         return time.monotonic() > deadline or all(reply.done() for reply in replies)

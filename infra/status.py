@@ -1,6 +1,5 @@
 """What `regrow status` knows, from the job's files alone."""
 
-from regrow.core import recovery
 from regrow.core.fold import fold
 from regrow.core.model import Model
 from regrow.core.narrate import narrate
@@ -108,7 +107,7 @@ def _reason(job: JobState, *, controlled: bool) -> str | None:
         return job.ended.reason
     if not controlled:
         return "its controller is gone, and its nodes may still train. Run it again to take over."
-    if awaited := recovery.awaited_save(job):
+    if awaited := job.awaited_save:
         return narrate(awaited)
     if job.stop:
         return f"stopping: {job.stop.reason}"

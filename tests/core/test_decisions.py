@@ -200,7 +200,11 @@ def test_a_failed_collective_gets_a_second_try_and_a_wrong_answer_does_not(train
 
 
 def test_a_node_that_would_round_differently_is_not_admitted(training):
-    verdict = checked(replace(training, platform="AVX512"), ("compute", True), platform="AVX2")
+    verdict = checked(
+        training.with_parts(replace(training.membership, platform="AVX512")),
+        ("compute", True),
+        platform="AVX2",
+    )
     assert narrate(verdict) == "new runs AVX2 where the job has run AVX512"
 
 

@@ -30,7 +30,12 @@ def state():
     journal = World(0, 2, 0).run(0, 0).journal
     api = fold(journal[: [event.kind for event in journal].index("worker_returned")])
     generation = replace(api.generation, reports_steps=False, restored=None)
-    return replace(api, adapter=OWN_LOOP, generation=generation, step=0, checkpoint=None)
+    return replace(
+        api,
+        adapter=OWN_LOOP,
+        generation=generation,
+        progress=replace(api.progress, step=0, checkpoint=None),
+    )
 
 
 def rank(number, seconds, since_own_code=None, idle=None, **pulse):
