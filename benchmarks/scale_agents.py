@@ -16,7 +16,7 @@ from regrow.core import events as ev
 from regrow.core import messages as msg
 from regrow.core.vitals import Pace, Pulse, RankVitals
 from regrow.infra.agent.settings import Dial, Settings
-from regrow.infra.agent.uplink import Uplink
+from regrow.infra.agent.uplink import ControllerClient
 
 RANKS = 8
 _PACE = Pace(batches=1, batch_seconds=0.9, other_seconds=0.1, best_seconds=1)
@@ -64,25 +64,25 @@ class Agent:
         self._swarm, self._node = swarm, node
         dial = dial.model_copy(update={"post": None})
         settings = Settings(node=node, host="127.0.0.1", dial=dial, scratch="", kernel_log="")
-        self._uplink = Uplink(settings, self._answer)
-        self._uplink.vault = msg.Vault(node=node, host="127.0.0.1", port=1)
+        self._client = ControllerClient(settings, self._answer)
+        self._client.snapshot_address = msg.Vault(node=node, host="127.0.0.1", port=1)
         self._place: msg.Assign | None = None
         self._restored_in = 0
         self._tasks = [
-            asyncio.create_task(one) for one in (self._uplink.keep_linked(), self._run())
+            asyncio.create_task(one) for one in (self._client.stay_connected(), self._run())
         ]
 
     def die(self) -> None:
-        if self._uplink._connection:
-            self._uplink._connection.transport.abort()
+        if self._client._connection:
+            self._client._connection.transport.abort()
         for task in self._tasks:
             task.cancel()
 
     def _answer(self, call: msg.Call) -> None:
-        send, reply, pids = self._uplink.send, msg.Reply(id=call.id), [*range(RANKS)]
+        send, reply, pids = self._client.send, msg.Reply(id=call.id), [*range(RANKS)]
         match order := call.order:
             case msg.Welcome():
-                self._uplink.heartbeat_seconds = order.heartbeat_seconds
+                self._client.heartbeat_seconds = order.heartbeat_seconds
             case msg.OpenStore():
                 reply = msg.Reply(id=call.id, store=msg.Address(host="127.0.0.1", port=1))
             case msg.Check():
@@ -102,7 +102,7 @@ class Agent:
 
     async def _run(self) -> None:
         """A step takes a second, and each node tells of its ranks once in that time."""
-        swarm, send = self._swarm, self._uplink.send
+        swarm, send = self._swarm, self._client.send
         while True:
             await asyncio.sleep(1)
             if not (place := self._place):

@@ -16,6 +16,9 @@ def main() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         # The imports are in here, so that an early Ctrl-C is quiet.
+        from regrow.infra import debug_log
+
+        debug_log.level_from(os.environ)  # refuses a bad value before anything starts
         if sys.argv[1:2] == ["launch"]:  # its flags follow torchrun's rules, not Typer's
             from regrow.cli.launching import launch
 

@@ -1,5 +1,6 @@
 """The process that the governor starts for a submitted job: `regrow run` on the pool's nodes."""
 
+import os
 import sys
 import time
 from typing import NoReturn
@@ -11,6 +12,7 @@ from regrow.core import leaving, scaling
 from regrow.core.errors import BadInput
 from regrow.core.sharing.records import SUSPENDED
 from regrow.core.spec import JobSpec
+from regrow.infra import debug_log
 from regrow.infra.controller import Controller
 from regrow.infra.providers.base import Grievances
 from regrow.infra.sharing import submitting
@@ -23,6 +25,8 @@ def main(name: str) -> NoReturn:
     store = Office()
     if not (submission := store.queue.read(name)):
         running.leave(0)
+    if submission.log_level:  # this process has the governor's environment
+        os.environ[debug_log.LEVEL_VARIABLE] = submission.log_level
     try:
         spec, for_nodes, code = submitting.specs_for_pool(submission, store)
         claimed = submitting.open_submitted(spec, submission)

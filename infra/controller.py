@@ -18,7 +18,7 @@ from regrow.core import pool, reports
 from regrow.core.cautions import cautions
 from regrow.core.errors import BadInput
 from regrow.core.kubernetes_volumes import submitted_output
-from regrow.infra import history, ownership, processes
+from regrow.infra import debug_log, history, ownership, processes
 from regrow.infra.agent.settings import Dial
 from regrow.infra.claim import Claim
 from regrow.infra.home import replace_file
@@ -42,6 +42,7 @@ class Controller(JobRecorder):
     def __init__(
         self, opened: Claim, open_provider: Callable[[Grievances], Provider] | None = None
     ) -> None:
+        log_level = debug_log.level_from(opened.environment)
         super().__init__(opened)
         self.retraining, self.environment = opened.retraining, opened.environment
         self.journal_offset = opened.journal_offset
@@ -56,6 +57,8 @@ class Controller(JobRecorder):
         host = self.provider.controller_host
         self.agents = MessageHandler(self, opened, self._files, host, self.output_store)
         self.dial = self._publish_endpoint()
+        secrets = [self.dial.token, *(self.environment[name] for name in self.spec.secrets)]
+        debug_log.configure_controller(log_level, self.folder.controller_log, secrets)
         if self.taken_over:
             self._adopt_nodes()
         self.agents.start()

@@ -33,6 +33,7 @@ class Submission(Model):
     fresh: bool = False
     start_from: str | None = None
     env_secrets: dict[str, str] = Field(default={}, repr=False)  # kept only while it is queued
+    log_level: str | None = None  # the submitter's `REGROW_LOG_LEVEL`
 
     def has_begun(self, state: JobState) -> bool:
         """Return whether the journal's latest run belongs to this submission."""

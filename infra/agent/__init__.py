@@ -1,1 +1,1 @@
-"""What runs on a node, beside its workers."""
+"""The agent: one process on each node, which runs and watches its workers."""

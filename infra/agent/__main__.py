@@ -1,4 +1,7 @@
-"""The agent of a node that has a machine to itself. Its argument is a descriptor to read."""
+"""Runs the agent of a node that has a whole machine.
+
+Its argument is a descriptor of its settings.
+"""
 
 import os
 import sys
@@ -8,8 +11,8 @@ from regrow.infra.agent import preload
 from regrow.infra.agent.main import run_agent
 from regrow.infra.agent.settings import Settings
 
-with os.fdopen(int(sys.argv[1]), "rb") as handover:
-    handover.seek(0)
-    settings = Settings.model_validate_json(handover.readline())
-    spec = JobSpec.model_validate_json(handover.readline())
+with os.fdopen(int(sys.argv[1]), "rb") as settings_file:
+    settings_file.seek(0)
+    settings = Settings.model_validate_json(settings_file.readline())
+    spec = JobSpec.model_validate_json(settings_file.readline())
 run_agent(settings, spec, preload.preload(spec))

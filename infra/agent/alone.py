@@ -1,33 +1,33 @@
-"""A node's check with no job around it: two processes of this machine are the pair."""
+"""Runs a node's health check with no job, for `regrow check`. Two local processes are the pair."""
 
 import asyncio
+import logging
 import os
 import socket
 import tempfile
-import traceback
 
 from regrow.core import admission
 from regrow.core import messages as msg
 from regrow.core.check_spec import CheckSpec
 from regrow.infra import forker
 from regrow.infra.agent.children import Template
-from regrow.infra.agent.examiner import Examiner
+from regrow.infra.agent.examiner import ProbeRunner
 from regrow.infra.agent.runner import run_child
-from regrow.infra.agent.stores import open_store
+from regrow.infra.agent.stores import RendezvousStores
 
-_HOST = "127.0.0.1"
+_LOG = logging.getLogger(__name__)
 
 
 def check_machine(spec: CheckSpec, secrets: dict[str, str]) -> msg.Findings:
-    """For a process that has no thread yet, and has not computed."""
+    """Probe this machine. The caller must have started no thread and done no torch computation."""
     ours, theirs = forker.channel()
     if (server := os.fork()) == 0:
         try:
             ours.close()
             os.setsid()  # it must outlive a Ctrl-C, to end the probes
             run_child(forker.serve(theirs, outlive_client=False), [])
-        except Exception:  # noqa: BLE001 - the examiner reports it as a doubtful probe
-            traceback.print_exc()
+        except Exception:  # noqa: BLE001 - `ProbeRunner` reports it as a doubtful probe
+            _LOG.exception("A probe has failed")
         finally:
             os._exit(1)
     theirs.close()
@@ -42,14 +42,14 @@ def check_machine(spec: CheckSpec, secrets: dict[str, str]) -> msg.Findings:
 async def _check(
     channel: socket.socket, spec: CheckSpec, secrets: dict[str, str], scratch: str
 ) -> msg.Findings:
-    template = Template(channel, on_lost=asyncio.get_running_loop().stop)
-    examiner = Examiner(template, spec, socket.gethostname(), scratch, dedicated=True)
-    examiner.secrets = secrets
+    fork_server = Template(channel, on_lost=asyncio.get_running_loop().stop)
+    probe_runner = ProbeRunner(fork_server, spec, socket.gethostname(), scratch, dedicated=True)
+    probe_runner.secrets = secrets
+    stores = RendezvousStores("127.0.0.1")
     for attempt in range(admission.CHECK_ATTEMPTS):
-        store = open_store(_HOST)
-        address = msg.Address(host=_HOST, port=store.port)
-        order = msg.Check(store=address, ranks=[0, 1], on_trial=True, again=attempt > 0)
-        found = await examiner.check(order)
+        address = stores.open(f"check {attempt}")
+        command = msg.Check(store=address, ranks=[0, 1], on_trial=True, again=attempt > 0)
+        found = await probe_runner.check(command)
         # On GPUs the floor is meant for NCCL between two machines.
         probes = admission.with_floor(found.probes, spec, over_nccl=found.gpus > 0)
         failed = [probe for probe in probes if probe.result == "failed"]

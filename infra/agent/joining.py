@@ -1,5 +1,6 @@
-"""The last steps of a machine that is to be a node: run `setup`, and become the agent."""
+"""The last steps in starting a node: run the job's `setup`, and become the agent."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -17,10 +18,11 @@ from regrow.infra import network, processes
 from regrow.infra.agent.settings import RANK_VARIABLES, WORKER_DEFAULTS, Dial, Settings
 
 _NOT_PASSED_ON = ("_", "SHLVL", "OLDPWD", *RANK_VARIABLES)
+_LOG = logging.getLogger(__name__)
 
 
 def join(node: str, dial: Dial, spec: JobSpec, scratch: Path) -> NoReturn:
-    """For a node that has the code and the libraries already, in its current folder.
+    """Run `setup` and exec the agent, on a node that has the libraries and the code's folder.
 
     The workers get the variables that `setup` sets, and start in the folder where it ends.
     """
@@ -34,30 +36,30 @@ def join(node: str, dial: Dial, spec: JobSpec, scratch: Path) -> NoReturn:
 
 
 def _after_setup(setup: str, environment: dict[str, str], limit: float) -> dict[str, str]:
-    with os.fdopen(os.memfd_create("variables"), "rb") as left:
-        dump = f"command -p env -0 >&{left.fileno()}"
+    with os.fdopen(os.memfd_create("variables"), "rb") as variables_file:
+        dump = f"command -p env -0 >&{variables_file.fileno()}"
         # The trap is for a script that exits early, and the last line for one with its own trap.
         last = f'{{ set -- $?; set +x; }} 2>/dev/null; {dump}; exit "$1"'
         script = f"trap '{dump}' EXIT; set -a\n{setup}\n\n{last}"
-        run("setup", ["bash", "-ec", script], ".", environment, limit, left.fileno())
-        left.seek(0)
-        pairs = [os.fsdecode(one).partition("=") for one in left.read().split(b"\0") if one]
+        run("setup", ["bash", "-ec", script], ".", environment, limit, variables_file.fileno())
+        variables_file.seek(0)
+        pairs = [
+            os.fsdecode(one).partition("=") for one in variables_file.read().split(b"\0") if one
+        ]
     if not pairs:
-        print(
+        _LOG.warning(
             "regrow: `setup` ended in `exec`, or in `exit` under its own trap, so the workers get "
-            "neither its variables nor its folder",
-            file=sys.stderr,
+            "neither its variables nor its folder"
         )
         return environment
     return {name: value for name, _, value in pairs if name not in _NOT_PASSED_ON}
 
 
 def run(
-    what: str, words: list[str], folder: str, variables: dict[str, str], limit: float, *keep: int
+    what: str, argv: list[str], folder: str, variables: dict[str, str], limit: float, *keep: int
 ) -> None:
-    process = psutil.Popen(
-        words, cwd=folder, env=variables, stdin=subprocess.DEVNULL, pass_fds=keep
-    )
+    """Run a start-up command, and exit with a message if it fails or takes over `limit` seconds."""
+    process = psutil.Popen(argv, cwd=folder, env=variables, stdin=subprocess.DEVNULL, pass_fds=keep)
     try:
         code = process.wait(limit)
     except BaseException as error:
@@ -72,14 +74,15 @@ def run(
 def become_agent(
     node: str, dial: Dial, spec: JobSpec, scratch: Path, environment: Mapping[str, str]
 ) -> NoReturn:
+    """Replace this process with the node's agent."""
     host = network.address_towards(str(urlsplit(dial.url).hostname))
     kernel_log = spec.health.kernel_log or "/dev/kmsg"
     settings = Settings(
         node=node, host=host, dial=dial, scratch=str(scratch), kernel_log=kernel_log
     )
     # A new interpreter, as `setup` may have changed the libraries. The token stays in memory.
-    handover = os.memfd_create("settings", 0)
-    os.write(handover, f"{settings.model_dump_json()}\n{spec.model_dump_json()}".encode())
+    settings_file = os.memfd_create("settings", 0)
+    os.write(settings_file, f"{settings.model_dump_json()}\n{spec.model_dump_json()}".encode())
     os.chdir(spec.workdir)
-    agent = [sys.executable, "-P", "-u", "-m", "regrow.infra.agent", str(handover)]
+    agent = [sys.executable, "-P", "-u", "-m", "regrow.infra.agent", str(settings_file)]
     os.execve(agent[0], agent, {**WORKER_DEFAULTS, **network.socket_names(host), **environment})

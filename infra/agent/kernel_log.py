@@ -6,11 +6,11 @@ import stat
 from pathlib import Path
 
 _READ_BYTES = 2**16
-_MOST_READS = 256
+_MAX_READS = 256
 
 
 class KernelLog:
-    """Only what comes from now on: older lines may be of faults that a reset has cured."""
+    """Reads new kernel messages only, as older ones may be about faults that a reset has cured."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -20,18 +20,18 @@ class KernelLog:
             os.lseek(self._descriptor, 0, os.SEEK_END)
 
     def read(self) -> str:
-        """The whole lines that have come since the last call."""
+        """Return the complete lines that have arrived since the last call."""
         data = self._unfinished
-        for _ in range(_MOST_READS):  # /dev/kmsg gives one line to each
+        for _ in range(_MAX_READS):  # /dev/kmsg gives one line to each
             try:
-                piece = os.read(self._descriptor, _READ_BYTES)
+                chunk = os.read(self._descriptor, _READ_BYTES)
             except BrokenPipeError:  # the kernel has overwritten lines, and goes on with the next
                 continue
             except OSError:
                 break
-            if not (piece or self._start_over()):
+            if not (chunk or self._start_over()):
                 break
-            if len(data := data + piece) > _READ_BYTES:
+            if len(data := data + chunk) > _READ_BYTES:
                 break
         lines, _, rest = data.rpartition(b"\n")
         self._unfinished = rest[-_READ_BYTES:]
@@ -41,7 +41,7 @@ class KernelLog:
         return os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
 
     def _start_over(self) -> bool:
-        """If the file has been rotated or emptied."""
+        """Reopen the file if it has been rotated or emptied."""
         with contextlib.suppress(OSError):
             now, ours = self._path.stat(), os.fstat(self._descriptor)
             if not stat.S_ISREG(now.st_mode):

@@ -1,4 +1,4 @@
-"""One node's half of a pair's check: all-reduces with a known sum, timed."""
+"""One node's half of a check by a pair of nodes: timed all-reduces with a known sum."""
 
 import math
 import time
@@ -16,10 +16,12 @@ from regrow.core.model import Model
 
 COLLECTIVE_SECONDS = 30.0
 BYTES = {"gloo": 4 * 2**20, "nccl": 256 * 2**20}
-_LEAST_ROUNDS = 3  # the first one also connects
+_MIN_ROUNDS = 3  # the first one also connects
 
 
 class Link(Model):
+    """Describes one rank's part in a pair's probe."""
+
     kind: Literal["link"] = "link"
     name: Literal["collective", "nccl"]
     store: Address
@@ -28,11 +30,16 @@ class Link(Model):
 
 
 def count_gpus() -> int:
+    """Return the number of GPUs that torch can use."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def run(link: Link) -> list[ev.Probe]:
-    """Nothing for NCCL, unless both have GPUs. Then each meets its twin, and the slowest counts."""
+    """Measure the link to the peer.
+
+    NCCL is tried only if both have GPUs. Each GPU is paired with the peer's of the same index, and
+    the slowest pair counts.
+    """
     timeout = timedelta(seconds=COLLECTIVE_SECONDS)
     try:
         client = dist.TCPStore(link.store.host, link.store.port, is_master=False, timeout=timeout)
@@ -74,9 +81,12 @@ def _swap(store: dist.Store, rank: int, key: str, number: int) -> int:
 
 
 def measure(device: torch.device, size: int, seconds: float) -> float | None:
-    """Bytes a second in the quickest round, which other work disturbed least. None if wrong."""
+    """Return the bytes per second of the fastest all-reduce, or None if a sum is wrong.
+
+    The fastest round is the one that other work disturbed least.
+    """
     ramp = torch.arange(size // 8, device=device)
-    known, quickest, rounds = sum(range(dist.get_world_size() + 1)) * ramp, math.inf, 0
+    known, fastest, rounds = sum(range(dist.get_world_size() + 1)) * ramp, math.inf, 0
     deadline = time.monotonic() + seconds
     while True:
         values = ramp * (dist.get_rank() + 1)
@@ -85,11 +95,11 @@ def measure(device: torch.device, size: int, seconds: float) -> float | None:
         values[-1].item()  # waits for a GPU
         took = time.perf_counter() - began
         rounds += 1
-        more = rounds < _LEAST_ROUNDS or time.monotonic() < deadline
+        more = rounds < _MIN_ROUNDS or time.monotonic() < deadline
         # All must stop in the same round, and should report the same.
         agreed = torch.tensor([took, more, not torch.equal(values, known)], device=device)
         dist.all_reduce(agreed, dist.ReduceOp.MAX)
         took, more, wrong = agreed.tolist()
-        quickest = min(quickest, took)
+        fastest = min(fastest, took)
         if wrong or not more:
-            return None if wrong else size / quickest
+            return None if wrong else size / fastest

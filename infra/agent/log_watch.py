@@ -1,4 +1,4 @@
-"""Holds the workers' output against the job's log rules, in a thread, so that none stalls it."""
+"""Checks the workers' output against the job's log rules."""
 
 import asyncio
 import time
@@ -11,19 +11,21 @@ from regrow.core import messages as msg
 from regrow.core.health_spec import LogRule
 
 _POLL_SECONDS = 0.1
-_MOST_WAITING = 20_000
+_MAX_BACKLOG = 20_000
 
 Line = tuple[int, str, float]
 
 
-class LogWatch:
+class LogMonitor:
+    """Matches lines in a thread, so that a slow pattern does not stall the agent."""
+
     def __init__(self, rules: Sequence[LogRule], send: Callable[[msg.NodeMessage], None]) -> None:
         self._rules = list(rules)
         self._send = send
         self._generation = 0
         self._rounds = 0
         self._trackers: list[log_rules.Tracker] = []
-        self._lines: deque[Line] = deque(maxlen=_MOST_WAITING)
+        self._lines: deque[Line] = deque(maxlen=_MAX_BACKLOG)
         self._done: set[int] = set()
 
     @property
@@ -31,34 +33,38 @@ class LogWatch:
         return bool(self._trackers)
 
     def begin(self, generation: int) -> None:
+        """Start every rule afresh for a new generation."""
         if generation > self._generation:
             self._generation, self._done = generation, set()
             self._trackers = [log_rules.Tracker(rule, time.monotonic()) for rule in self._rules]
             self._lines.clear()
 
     def end(self) -> None:
-        """A script that has been told to save or to leave owes no more lines."""
+        """Stop checking: a script that has been told to save or exit need print no more lines."""
         self._trackers = []
 
-    def hear(self, rank: int, line: str) -> None:
+    def add_line(self, rank: int, line: str) -> None:
+        """Queue a line of a worker's output."""
         self._lines.append((rank, line, time.monotonic()))
 
-    def excuse(self, rank: int) -> None:
+    def mark_done(self, rank: int) -> None:
+        """Expect no more lines from a rank that has finished."""
         self._done.add(rank)
 
     async def catch_up(self) -> None:
-        """Returns once every line so far has been judged. A last line may break a rule too."""
+        """Wait until every queued line has been checked, as a last line may break a rule too."""
         enough = self._rounds + 2  # one may be under way
         while self.active and self._rules and self._rounds < enough:
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def keep_watch(self) -> None:
+    async def run(self) -> None:
+        """Check the queued lines, and report broken rules, for as long as there are rules."""
         while self._rules:
             before = time.monotonic()
             await asyncio.sleep(_POLL_SECONDS)
             trackers, lines, now = self._trackers, list(self._lines), time.monotonic()
             self._lines.clear()
-            # If this agent was held up, the lines that it missed are still in their pipes.
+            # If this agent was delayed, the lines that it missed are still in their pipes.
             on_time = now - before < 3 * _POLL_SECONDS
             limit = now if on_time else before
             found = await asyncio.to_thread(self._judge, trackers, lines, limit, set(self._done))
@@ -75,11 +81,11 @@ class LogWatch:
         found: list[msg.NodeMessage] = []
         for tracker in trackers:
             name = tracker.rule.name
-            if len(lines) == _MOST_WAITING:
+            if len(lines) == _MAX_BACKLOG:
                 tracker.excuse(now)
             try:
-                told = ((line[0], tracker.read(*line)) for line in lines)
-                fault = next(((rank, how) for rank, how in told if how), None)
+                results = ((line[0], tracker.read(*line)) for line in lines)
+                fault = next(((rank, how) for rank, how in results if how), None)
             except TimeoutError:
                 tracker.stop()
                 self._rules = [rule for rule in self._rules if rule.name != name]

@@ -1,6 +1,7 @@
-"""Reports the node's hardware signals: from the kernel's log, NVML, and a failed worker."""
+"""Reports hardware signals from the kernel's log, from NVML, and from a failed worker's output."""
 
 import asyncio
+import logging
 from importlib import import_module
 from pathlib import Path
 
@@ -10,81 +11,85 @@ from regrow.core import messages as msg
 from regrow.core.errors import BadInput
 from regrow.core.health_spec import HealthSpec
 from regrow.core.signal_table import TELLING
+from regrow.infra.agent import lazy_modules
 from regrow.infra.agent.kernel_log import KernelLog
-from regrow.infra.agent.uplink import Uplink
+from regrow.infra.agent.uplink import ControllerClient
 
 _KERNEL_SECONDS = 0.1
 _NVML_SECONDS = 10.0
 _PATTERN_SECONDS = 0.2
+_LOG = logging.getLogger(__name__)
 
 
-class Lookout:
-    def __init__(self, spec: HealthSpec, uplink: Uplink) -> None:
+class HardwareMonitor:
+    """Classifies a node's hardware errors, and reports each kind once in a generation."""
+
+    def __init__(self, spec: HealthSpec, client: ControllerClient) -> None:
         self._table = classify.Table(spec.signals, _PATTERN_SECONDS)
-        self._uplink = uplink
-        self._send = uplink.send
+        self._client = client
+        self._send = client.send
         self._generation = 0
-        self._told: set[tuple[str, str, str]] = set()
-        self._standing: dict[tuple[str, str], msg.NodeMessage] = {}
+        self._reported: set[tuple[str, str, str]] = set()
+        self._persistent: dict[tuple[str, str], msg.NodeMessage] = {}
 
     def begin(self, generation: int) -> None:
+        """Let every signal be reported again in a new generation."""
         if generation > self._generation:
-            self._generation, self._told = generation, set()
+            self._generation, self._reported = generation, set()
 
-    def repeat(self) -> None:
-        """What is sent with no link is lost, and only a reboot cures these."""
-        for message in self._standing.values():
+    def resend_persistent(self) -> None:
+        """Send again the signals that only a reboot cures, as a new controller has missed them."""
+        for message in self._persistent.values():
             self._send(message)
 
     async def follow_kernel(self, path: Path) -> None:
+        """Report the signals in the kernel's log as they appear."""
         try:
             log = KernelLog(path)
         except OSError as error:
             advice = "Let the agent read it, or name another in health.kernel_log"
             notice = ev.Notice(reason=f"{path} is not followed: {error.strerror}. {advice}")
-            self._standing["kernel_log", ""] = notice
+            self._persistent["kernel_log", ""] = notice
             return
         while True:
             await asyncio.sleep(_KERNEL_SECONDS)
             for signal in self._read(log.read()):
-                self._tell(signal)
+                self._report(signal)
 
     async def follow_gpus(self) -> None:
-        """In a thread, as a driver that is stuck blocks its callers."""
-        nvml, watch = (
-            await asyncio.to_thread(import_module, "regrow.infra.agent.nvml"),
-            gpus.Watch(),
-        )
+        """Poll NVML, in a thread, as a stuck driver blocks its callers."""
+        nvml, watch = await asyncio.to_thread(import_module, lazy_modules.NVML), gpus.Watch()
         if not await asyncio.to_thread(nvml.start):
             return
         while True:
             for signal in watch.note(await asyncio.to_thread(nvml.read)):
-                self._tell(self._table.adjust(signal))
+                self._report(self._table.adjust(signal))
             await asyncio.sleep(_NVML_SECONDS)
 
-    def examine(self, last_words: str) -> None:
-        """Only a worker that has failed is believed. One that trains on may print anything."""
-        signal = classify.strongest(self._read(last_words, of_a_worker=True))
+    def examine_failure(self, output: str) -> None:
+        """Look for signals in a failed worker's output. A healthy worker may print anything."""
+        signal = classify.strongest(self._read(output, of_a_worker=True))
         if signal.action in ("reboot", "replace"):
-            self._tell(signal._replace(sure=True), lasting=False)
+            self._report(signal._replace(sure=True), persistent=False)
         elif signal.action == "fail" and signal.sure:
-            self._tell(signal)
+            self._report(signal)
 
     def _read(self, text: str, *, of_a_worker: bool = False) -> list[classify.Signal]:
         # Redacted first, as a secret that is cut in two would no longer be found.
         while text:
             try:
-                return self._table.read(self._uplink.redact(text), of_a_worker=of_a_worker)
+                return self._table.read(self._client.redact(text), of_a_worker=of_a_worker)
             except BadInput as error:  # that pattern is now left out
                 self._send(ev.Notice(reason=f"{error} It is off on this node"))
         return []
 
-    def _tell(self, signal: classify.Signal, *, lasting: bool = True) -> None:
-        """Once in each generation, as a broken GPU can print a line a millisecond."""
+    def _report(self, signal: classify.Signal, *, persistent: bool = True) -> None:
+        """Report once in each generation, as a broken GPU can print a line every millisecond."""
         key = (signal.cause, signal.device, signal.action)
-        if signal.action == "ignore" or signal.weight < TELLING or key in self._told:
+        if signal.action == "ignore" or signal.weight < TELLING or key in self._reported:
             return
-        self._told.add(key)
+        _LOG.info("Hardware signal %s on %r calls for: %s", *key)
+        self._reported.add(key)
         seen = ev.SignalSeen(
             generation=self._generation,
             cause=signal.cause,
@@ -93,6 +98,6 @@ class Lookout:
             evidence=classify.shown(signal),
             sure=signal.sure,
         )
-        if lasting and signal.action in ("reboot", "replace"):
-            self._standing[signal.cause, signal.device] = seen
+        if persistent and signal.action in ("reboot", "replace"):
+            self._persistent[signal.cause, signal.device] = seen
         self._send(seen)

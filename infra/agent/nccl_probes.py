@@ -30,6 +30,8 @@ _DEVICES = Path("/dev/infiniband")
 
 
 class AllReduce(Model):
+    """Describes one rank's part in an NCCL probe."""
+
     kind: Literal["all_reduce"] = "all_reduce"
     name: str
     store: Address
@@ -45,7 +47,10 @@ class AllReduce(Model):
 
 
 def run(probe: AllReduce) -> list[ev.Probe]:
-    """Doubtful if it could not be tried. Once all the ranks have met, to hang is to fail."""
+    """Run the all-reduce.
+
+    The result is doubtful if it could not be tried. Once all ranks have met, a hang is a failure.
+    """
     os.environ["NCCL_NVLS_ENABLE"] = "0"  # it is slow to start, and no probe needs it
     os.environ.pop("NCCL_ALGO", None)
     if not probe.over_network:
@@ -65,14 +70,14 @@ def _try(probe: AllReduce) -> ev.Probe:
         try:
             outcome.set_result(_all_reduce(probe, device, store))
         except RuntimeError as error:
-            tried = not any(words in str(error) for words in _NOT_TRIED)
+            tried = not any(text in str(error) for text in _NOT_TRIED)
             grade = grading.failed if tried else grading.doubtful
             outcome.set_result(grade(probe.name, str(error)))
 
     try:
         device = _open_gpu(probe.gpu)
         store = _connect(probe)
-        _meet(probe, store, "ready")
+        _barrier(probe, store, "ready")
     except RuntimeError as error:
         return grading.doubtful(probe.name, str(error))
     threading.Thread(target=all_reduce, daemon=True).start()
@@ -94,7 +99,7 @@ def _connect(probe: AllReduce) -> dist.Store:
     return dist.PrefixStore(probe.group, client)
 
 
-def _meet(probe: AllReduce, store: dist.Store, key: str) -> None:
+def _barrier(probe: AllReduce, store: dist.Store, key: str) -> None:
     store.set(f"{key}/{probe.rank}", "")
     store.wait([f"{key}/{rank}" for rank in range(probe.ranks)])
 
@@ -104,7 +109,7 @@ def _all_reduce(probe: AllReduce, device: torch.device, store: dist.Store) -> ev
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # or an error ends the process unreported
     dist.init_process_group(_BACKEND, store=store, rank=probe.rank, world_size=probe.ranks)
     rate = link_probes.measure(device, probe.size, probe.seconds)
-    _meet(probe, store, "done")  # leaving early would fail a peer's part
+    _barrier(probe, store, "done")  # leaving early would fail a peer's part
     if rate is None:
         return grading.failed(probe.name, "an all-reduce gave a wrong sum")
     if probe.ranks == 1:
@@ -114,7 +119,10 @@ def _all_reduce(probe: AllReduce, device: torch.device, store: dist.Store) -> ev
 
 
 def _fabric() -> str | None:
-    """A container sees all of its host's adapters in /sys, but only its own in /dev."""
+    """Name the machine's fast network, if it has one.
+
+    A container sees all of its host's adapters in /sys, but only its own in /dev.
+    """
     for device in _DEVICES.glob("uverbs*"):
         adapter = _VERBS / device.name / "device"
         if (adapter / "driver").resolve().name == "efa":

@@ -10,23 +10,24 @@ from regrow.core.gpus import Gpu
 
 
 def start() -> bool:
-    return _unless_refused(lambda: pynvml.nvmlInit() or True) is not None
+    """Initialize NVML, and return whether it is available."""
+    return _or_none(lambda: pynvml.nvmlInit() or True) is not None
 
 
 def read() -> dict[str, Gpu]:
-    """By PCI address. A GPU that cannot be opened is left out."""
+    """Return each GPU's state by its PCI address. A GPU that cannot be opened is left out."""
     found = {}
-    for index in range(_unless_refused(pynvml.nvmlDeviceGetCount) or 0):
+    for index in range(_or_none(pynvml.nvmlDeviceGetCount) or 0):
         with contextlib.suppress(pynvml.NVMLError):
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            place = pynvml.nvmlDeviceGetPciInfo(handle)
-            found[f"{place.domain:04x}:{place.bus:02x}:{place.device:02x}"] = _describe(handle)
+            pci = pynvml.nvmlDeviceGetPciInfo(handle)
+            found[f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}"] = _describe(handle)
     return found
 
 
 def _describe(handle: Any) -> Gpu:
     def ask(question: Callable[..., Any], *arguments: int) -> Any:
-        return _unless_refused(lambda: question(handle, *arguments))
+        return _or_none(lambda: question(handle, *arguments))
 
     errors = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
     *_, pending, failed = ask(pynvml.nvmlDeviceGetRemappedRows) or (None, None)
@@ -42,7 +43,7 @@ def _describe(handle: Any) -> Gpu:
     )
 
 
-def _unless_refused(call: Callable[[], Any]) -> Any:
+def _or_none(call: Callable[[], Any]) -> Any:
     try:
         return call()
     except pynvml.NVMLError:

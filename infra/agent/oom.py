@@ -1,4 +1,4 @@
-"""How much memory is left, and whether a `kill -9` was the kernel's, for lack of it."""
+"""Measures free memory, and tells whether a SIGKILL came from the kernel's OOM killer."""
 
 import contextlib
 import re
@@ -16,15 +16,18 @@ _ACCOUNTS = (
 
 
 class OomWatch:
+    """Follows the kernel's count of OOM kills."""
+
     def __init__(self) -> None:
         self._files = _counter_files()
         self._seen = self._count()
 
     def reset(self) -> None:
+        """Forget the kills so far."""
         self._seen = self._count()
 
     def fired(self) -> bool:
-        """Whether the kernel has killed for memory since the last look."""
+        """Return whether there has been an OOM kill since the last call or reset."""
         before = self._seen
         self.reset()
         return self._seen > before
@@ -38,7 +41,7 @@ class OomWatch:
 
 
 def spare_bytes() -> int:
-    """On the machine, and under the limit of each cgroup that this process is in."""
+    """Return the memory that is free both on the machine and in each of this process's cgroups."""
     machine = psutil.virtual_memory()
     spare = machine.available - _HEADROOM * machine.total
     for folder in {up for file in _counter_files() for up in file.parents}:
@@ -52,7 +55,7 @@ def spare_bytes() -> int:
 
 
 def _counter_files() -> list[Path]:
-    """This process's own cgroup first. The whole machine's count also has others' kills."""
+    """List this process's own cgroup first, as the machine's count includes others' kills."""
     root, files = Path("/sys/fs/cgroup"), []
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

@@ -1,4 +1,4 @@
-"""Workers' lines on their way to the controller, at a pace that leaves it time for the rest."""
+"""Sends the workers' output to the controller, at a rate that leaves it time for other messages."""
 
 import asyncio
 import contextlib
@@ -10,61 +10,64 @@ from regrow.core import messages as msg
 from regrow.infra import logs
 from regrow.infra.agent.spool import Line, Spool, size_of
 
-_PER_MESSAGE = 8 * 2**10  # an allowance for the work on it, in bytes
-_PIECE = 2**16
-_JOBS_RATE = 8 * 2**20  # a second, for all nodes together
+_MESSAGE_COST = 8 * 2**10  # in bytes, for the controller's work on a message
+_BATCH_BYTES = 2**16
+_JOB_BYTES_PER_SECOND = 8 * 2**20  # for all nodes together
 _FLUSH_SPEEDUP = 4
 _FLUSH_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
 
 
-class Outlet:
-    """What cannot be sent yet, for want of time or of a link, waits in a spool."""
+class OutputSender:
+    """Rate-limits lines. Those that cannot be sent yet wait in a spool."""
 
-    def __init__(self, send: Callable[[msg.Output], bool], is_linked: Callable[[], bool]) -> None:
+    def __init__(
+        self, send: Callable[[msg.Output], bool], is_connected: Callable[[], bool]
+    ) -> None:
         self.nodes = 1  # that share the rate
         self._send = send
-        self._is_linked = is_linked
+        self._is_connected = is_connected
         self._spool = Spool()
-        self._piece: list[Line] = []  # taken from the spool, and not yet sent
+        self._batch: list[Line] = []  # taken from the spool, and not yet sent
         self._due = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._flushing = asyncio.Lock()
 
     def add(self, lines: list[Line]) -> None:
-        if not self._is_linked():  # there may never be a controller again
+        """Queue lines. With no connection, they also go to the node's own log."""
+        if not self._is_connected():  # there may never be a controller again
             _write_to_own_log(lines)
         self._spool.add(lines)
         if not self._timer:
-            self._drip()
+            self._send_when_due()
 
     async def flush(self, seconds: float = _FLUSH_SECONDS) -> None:
-        """Before the node may be released. If the time runs out, only the last lines follow."""
+        """Send the backlog before the node is released. Out of time, send only its last lines."""
         deadline, goal = time.monotonic() + seconds, self._spool.added
-        rate = _JOBS_RATE * max(_FLUSH_SPEEDUP / self.nodes, 1)
-        while self._is_linked() and (self._piece or self._spool.gone < goal):
+        rate = _JOB_BYTES_PER_SECOND * max(_FLUSH_SPEEDUP / self.nodes, 1)
+        while self._is_connected() and (self._batch or self._spool.gone < goal):
             if time.monotonic() > deadline:
-                self._piece += self._spool.take_last(_PIECE)
-                self._send_piece()
+                self._batch += self._spool.take_last(_BATCH_BYTES)
+                self._send_batch()
                 return
             async with self._flushing:  # each of the node's ranks may have just finished
-                size = self._send_piece()
-                await asyncio.sleep(_RETRY_SECONDS if self._piece else size / rate)
+                size = self._send_batch()
+                await asyncio.sleep(_RETRY_SECONDS if self._batch else size / rate)
 
-    def _drip(self) -> None:
+    def _send_when_due(self) -> None:
         self._timer = None
         if (now := time.monotonic()) >= self._due:
-            pause = (self._send_piece() + _PER_MESSAGE) * self.nodes / _JOBS_RATE
-            self._due = now + (_RETRY_SECONDS if self._piece else pause)
-        if self._piece or self._spool:
+            pause = (self._send_batch() + _MESSAGE_COST) * self.nodes / _JOB_BYTES_PER_SECOND
+            self._due = now + (_RETRY_SECONDS if self._batch else pause)
+        if self._batch or self._spool:
             loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(self._due - time.monotonic(), self._drip)
+            self._timer = loop.call_later(self._due - time.monotonic(), self._send_when_due)
 
-    def _send_piece(self) -> int:
-        piece = self._piece = self._piece or self._spool.take(_PIECE)
-        if piece and self._send(msg.Output(lines=piece)):
-            self._piece = []
-        return size_of(piece)
+    def _send_batch(self) -> int:
+        batch = self._batch = self._batch or self._spool.take(_BATCH_BYTES)
+        if batch and self._send(msg.Output(lines=batch)):
+            self._batch = []
+        return size_of(batch)
 
 
 def _write_to_own_log(lines: list[Line]) -> None:

@@ -1,4 +1,4 @@
-"""Makes an interpreter run the job's code as it was when the run began, under its usual paths.
+"""Pins a job's code: runs it as it was when the run began, but under its usual paths.
 
 A node also puts this file on its workers' path as `sitecustomize`, for the interpreters that they
 start. Those may have no Regrow, so it needs only the standard library.
@@ -28,13 +28,15 @@ ARCHIVE_VARIABLE = "REGROW_CODE"
 WORKDIR_VARIABLE = "REGROW_WORKDIR"
 WATCH_VARIABLE = "REGROW_WATCH"  # set for a command that is no Python script
 RUN_VARIABLE = "REGROW_RUN"
-_MARK_SECONDS = 90 * 86400  # another run may still need its own
+_MARKER_SECONDS = 90 * 86400  # another run may still need its own
 _SOURCES = (".py", ".sh")  # any other file of the archive holds settings
 _OWN_READ = os.O_NOCTTY  # it does nothing to a file, and tells our reads from the script's
 _open = io.open
 
 
 class Code:
+    """The run's archive of source and settings files, served in place of those on the disk."""
+
     def __init__(self) -> None:
         self.on_use: Callable[[str, bytes], None] = lambda *_: None
         self.on_rewrite: Callable[[str], None] = lambda _: None
@@ -52,7 +54,7 @@ class Code:
         self._folders = {part for path in self._names for part in Path(path).parent.parts}
 
     def source(self, path: object) -> bytes | None:
-        """None for a file that is not the run's."""
+        """Return a source file's pinned content, or None if the file is not pinned."""
         if (
             not (full := self._pinned(path))
             or full in self._rewritten
@@ -60,8 +62,8 @@ class Code:
         ):
             return None
         text, content = _text(path), self._archive.read(self._names[full])
-        # The mark is sought only now, as NFS would remember that there was none.
-        if _on_disk(full) != content and os.path.exists(self._mark(full)):  # noqa: PTH110
+        # The marker is looked up only now, as NFS would cache its absence.
+        if _on_disk(full) != content and os.path.exists(self._marker(full)):  # noqa: PTH110
             return None
         self.on_use(full, content)
         with contextlib.suppress(SyntaxError, UnicodeError):
@@ -75,16 +77,17 @@ class Code:
         return content
 
     def if_changed(self, path: object) -> bytes | None:
+        """Return a source file's pinned content only if the disk now has something else."""
         content = self.source(path)
         return None if content is None or _on_disk(str(path)) == content else content
 
     def _settings(self, path: object) -> Path | None:
-        """A copy of the file as the run first read it, if somebody has edited it since."""
+        """Return a copy of a settings file as the run first read it, if it has been edited."""
         full = self._pinned(path)
         if not full or full.endswith(_SOURCES) or self.is_looping():
             return None
         content = self._archive.read(self._names[full])
-        if _on_disk(full) == content or os.path.exists(self._mark(full)):  # noqa: PTH110
+        if _on_disk(full) == content or os.path.exists(self._marker(full)):  # noqa: PTH110
             return None
         folder, stamp = Path(os.environ[ARCHIVE_VARIABLE]).parent, f"{zlib.crc32(content):08x}"
         # Or it was made or edited between the packing and the first read.
@@ -99,7 +102,7 @@ class Code:
         return None
 
     def before_write(self, path: object, moved_from: object = None) -> None:
-        """Leaves a mark beside a file of the run's, which any worker that sees the file sees."""
+        """Unpin a file that the job itself writes, with a marker beside it for other workers."""
         if full := self._pinned(path):
             self._unpin(full, full)
         elif (draft := _text(moved_from)) and _text(path).rpartition("/")[2] in self._folders:
@@ -108,26 +111,26 @@ class Code:
                 self._unpin(full, str(Path(draft, full[len(folder) :])))
 
     def _unpin(self, full: str, now_at: str) -> None:
-        mark = self._mark(now_at)
+        marker = self._marker(now_at)
         try:
-            mark.parent.mkdir(exist_ok=True)
-            mark.touch()
+            marker.parent.mkdir(exist_ok=True)
+            marker.touch()
         except OSError as error:
             if not os.access(now_at, os.W_OK):  # the call itself is about to say what is wrong
                 return
             raise self.refusal(
                 f"The job writes {full}, which is part of the run's code, and its other workers "
-                f"cannot be told to use the new one: {mark.parent}: {error.strerror}. Make that "
+                f"cannot be told to use the new one: {marker.parent}: {error.strerror}. Make that "
                 "folder writable, or delete the file before the run."
             ) from None
         self._rewritten.add(full)
         self.on_rewrite(full)
         with contextlib.suppress(OSError):
-            for old in mark.parent.glob("*.regrow-*"):
-                if old.stat().st_mtime < time.time() - _MARK_SECONDS:
+            for old in marker.parent.glob("*.regrow-*"):
+                if old.stat().st_mtime < time.time() - _MARKER_SECONDS:
                     old.unlink()
 
-    def _mark(self, full: str) -> Path:
+    def _marker(self, full: str) -> Path:
         return Path(full).parent / "__pycache__" / f"{Path(full).name}.regrow-{self._run}"
 
     def _pinned(self, path: object) -> str | None:
@@ -138,6 +141,7 @@ class Code:
         return full if full in self._names else None
 
     def install(self) -> None:
+        """Make imports, `runpy` and `open` use the pinned files."""
         if not self._names:
             return
         if not all(name.endswith(_SOURCES) for name in self._files):
@@ -165,7 +169,7 @@ class Code:
         path: Sequence[str] | None = None,
         target: object = None,
     ) -> ModuleSpec | None:
-        """Finds a module that has since been deleted or moved."""
+        """Find a pinned module that has since been deleted or moved."""
         last = name.rpartition(".")[2]
         if f"{last}.py" not in self._files and last not in self._folders:
             return None
@@ -186,6 +190,7 @@ class Code:
         return spec
 
     def run_as_main(self, script: str, main: types.ModuleType) -> None:
+        """Run a script's pinned source in the module `main`."""
         path = Path(script).absolute()
         sys.path.insert(0, str(path.resolve().parent))
         main.__file__ = str(path)
@@ -194,7 +199,7 @@ class Code:
         exec(compile(content, path, "exec", dont_inherit=True), vars(main))
 
     def _open(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        """For settings, and for `exec(open("config.py").read())`."""
+        """Replace `open`, for settings files and for `exec(open("config.py").read())`."""
         if mode not in ("r", "rt", "rb"):
             return _open(file, mode, *args, **options)
         if not self._has_exec or (content := self.if_changed(file)) is None:
@@ -215,7 +220,7 @@ def _on_disk(path: str) -> bytes | None:
 
 
 def _first_read(folder: Path, name: str) -> str | None:
-    """Its stamp, by the run's record or this node's notes. None if it is meant to change."""
+    """Return a file's stamp from when the run first read it, or None if it is meant to change."""
     record = json.loads(_on_disk(f"{folder}/record.json") or "{}")
     lines = (_on_disk(f"{folder}/uses.jsonl") or b"").split(b"\n")[:-1]
     stamps = [record["data"][name]] if name in record.get("data", ()) else []
@@ -226,16 +231,16 @@ def _first_read(folder: Path, name: str) -> str | None:
     return stamps[0] if is_fixed else None
 
 
-def _watch_files(code: Code, hear: Callable[..., None]) -> None:
+def _watch_files(code: Code, on_access: Callable[..., None]) -> None:
     def opened(_: object, args: Any) -> None:
         if writes := args[2] & (os.O_WRONLY | os.O_RDWR):
             code.before_write(args[0])
         if writes or not args[2] & _OWN_READ:
-            hear(args[0], writes=writes)
+            on_access(args[0], writes=writes)
 
     def moved(_: object, args: Any) -> None:
         code.before_write(args[1], args[0])
-        hear(args[1], writes=True)
+        on_access(args[1], writes=True)
 
     def linked(_: object, args: Any) -> None:
         code.before_write(args[1])
@@ -249,12 +254,14 @@ def _watch_files(code: Code, hear: Callable[..., None]) -> None:
 
 
 def start(*, watch: bool) -> Code:
+    """Pin the job's code in this interpreter. With `watch`, also record the files that it reads."""
     code, reads = Code(), None
     code.install()
     if watch:
         with contextlib.suppress(ImportError, KeyError):
-            # By name, as the agent and the code that runs in a worker share nothing but `core`.
-            module = importlib.import_module("regrow.training.reads")
+            from regrow.infra.agent import lazy_modules
+
+            module = importlib.import_module(lazy_modules.FILE_READS)
             reads = module.start(os.environ[WORKDIR_VARIABLE])
             code.on_use, code.on_rewrite = reads.imported, reads.rewritten
             code.refusal, code.is_looping = module.BadInput, module.is_looping
@@ -263,11 +270,19 @@ def start(*, watch: bool) -> Code:
 
 
 def _customize() -> None:
-    """Python reads a script by itself, so one that has changed is run through this file."""
-    code, here = start(watch=WATCH_VARIABLE in os.environ), Path(__file__).parent
-    words = getattr(sys, "orig_argv", None)
-    if words and code.if_changed(sys.argv[0]) is not None:
-        os.execv(sys.executable, [*words[: -len(sys.argv)], __file__, *sys.argv])
+    """Act as `sitecustomize`.
+
+    Python reads a script by itself, so one that has changed is run through this file.
+    """
+    if is_worker := WATCH_VARIABLE in os.environ:
+        with contextlib.suppress(ImportError):
+            from regrow.infra import debug_log
+
+            debug_log.configure_worker()
+    code, here = start(watch=is_worker), Path(__file__).parent
+    argv = getattr(sys, "orig_argv", None)
+    if argv and code.if_changed(sys.argv[0]) is not None:
+        os.execv(sys.executable, [*argv[: -len(sys.argv)], __file__, *sys.argv])
     others = [entry for entry in sys.path if Path(entry) != here]
     if (spec := PathFinder.find_spec("sitecustomize", others)) and spec.loader:  # it is hidden
         module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)

@@ -1,4 +1,4 @@
-"""The controller's post, as a node reads it that shares the home."""
+"""Reads the leader record (`post.json`), from which an agent learns of a new controller."""
 
 import contextlib
 import os
@@ -10,22 +10,24 @@ from regrow.core.messages import Dial
 from regrow.core.model import Model
 
 
-class _Certified(Model):
+class _Identity(Model):
     certificate: str
 
 
-class Holder(Model):
+class Leader(Model):
+    """The part of the leader record that an agent needs."""
+
     url: str
     term: int
-    identity: _Certified
+    identity: _Identity
 
 
-def read(dial: Dial) -> Holder | None:
-    """Who leads this node's run. None if the post is not there, or is another run's."""
+def read(dial: Dial) -> Leader | None:
+    """Return the controller that leads this node's run, or None if no record names that run."""
     assert dial.post
     path = Path(dial.post)
     with contextlib.suppress(OSError, ValidationError):
         os.close(os.open(path.parent, os.O_RDONLY))  # or NFS may show the old file for a minute
-        holder = Holder.model_validate_json(path.read_bytes())
-        return holder if holder.identity.certificate == dial.certificate else None
+        leader = Leader.model_validate_json(path.read_bytes())
+        return leader if leader.identity.certificate == dial.certificate else None
     return None

@@ -1,4 +1,4 @@
-"""Loads what every worker needs before any is forked. The user's own code is read, never run."""
+"""Imports what workers need before any is forked. The user's own code is parsed, never run."""
 
 import ast
 import contextlib
@@ -12,6 +12,7 @@ from regrow.core import batches, messages
 from regrow.core.command import parse_command
 from regrow.core.spec import JobSpec
 from regrow.infra import imports, sources
+from regrow.infra.agent import lazy_modules
 
 _ALWAYS = (
     "encodings.idna",  # the first connection imports it
@@ -22,8 +23,7 @@ _ALWAYS = (
     "torch._dynamo",  # the first optimizer imports it
     "torch.utils.serialization",
     "torch.profiler._cupti_monitor",
-    "regrow.training.entry",
-    "regrow.training.recall",
+    *lazy_modules.PRELOADED,
 )
 # Slow to import, and known to start no computation and no CUDA context as they load.
 _HEAVY = {
@@ -32,13 +32,11 @@ _HEAVY = {
     *("numpy", "scipy", "sklearn", "pandas", "PIL"),
 }
 _MAX_FILES = 200
-# It imports transformers, peft and FSDP, and runs nothing.
-_FOR_RECIPES = "regrow.training.recipes.fitting"
 
 
 @dataclass(frozen=True)
-class Script:
-    """What the source suggests. Each can be wrong, which costs time and nothing else."""
+class ScriptTraits:
+    """What the script's source suggests about it. A wrong guess costs only time."""
 
     looks_resilient: bool = False
     reads_rank_on_import: bool = False
@@ -48,9 +46,10 @@ class Script:
     code: str | None = None  # packed, for a run whose controller cannot do that
 
 
-def preload(spec: JobSpec) -> Script:
+def preload(spec: JobSpec) -> ScriptTraits:
+    """Import torch and the heavy libraries that the script uses, and return the script's traits."""
     code = sources.Sources(spec).pack() if sources.is_packed_on_node(spec) else None
-    trees, libraries = ([], [_FOR_RECIPES]) if spec.recipe else _read_sources(spec)
+    trees, libraries = ([], [lazy_modules.RECIPE_LOOP]) if spec.recipe else _read_sources(spec)
     with imports.for_good():
         for name in (*_ALWAYS, *libraries):
             # The worker imports it again, and shows the error if the script does need it.
@@ -58,7 +57,7 @@ def preload(spec: JobSpec) -> Script:
                 importlib.import_module(name)
         messages.build_schemas()
     names = {_name_in(node) for tree in trees for node in ast.walk(tree)}
-    return Script(
+    return ScriptTraits(
         code=code,
         looks_resilient="resilient" in names or spec.recipe is not None,
         is_program=parse_command(spec.command).kind == "program",
@@ -69,13 +68,13 @@ def preload(spec: JobSpec) -> Script:
 
 
 def uses_the_api(spec: JobSpec) -> bool:
-    """As far as the source tells. Nothing is imported."""
+    """Guess from its source whether the job uses `@regrow.resilient`. Nothing is imported."""
     nodes = (node for tree in _read_sources(spec)[0] for node in ast.walk(tree))
     return spec.recipe is not None or "resilient" in map(_name_in, nodes)
 
 
 def _read_sources(spec: JobSpec) -> tuple[list[ast.Module], list[str]]:
-    """The script with the modules beside it that it imports, and the heavy libraries they use."""
+    """Parse the script and the local modules that it imports, and list their heavy libraries."""
     command, root = parse_command(spec.command), Path(spec.workdir)
     if command.kind == "script":
         files = [(root / command.target).resolve()]
@@ -84,7 +83,7 @@ def _read_sources(spec: JobSpec) -> tuple[list[ast.Module], list[str]]:
         files = (
             _files_of(command.target, [str(root), *sys.path]) if command.kind == "module" else []
         )
-    trees, libraries, settled = [], [], False
+    trees, libraries, sets_environment = [], [], False
     for file in files:  # grows as imports are found
         try:
             trees.append(ast.parse(file.read_bytes()))
@@ -92,11 +91,11 @@ def _read_sources(spec: JobSpec) -> tuple[list[ast.Module], list[str]]:
             continue
         for node in _top_level(trees[-1]):
             # A library imported after the script sets a variable may be meant to see it.
-            settled = settled or _sets_environment(node)
+            sets_environment = sets_environment or _sets_environment(node)
             for name in _imported(node):
                 if own := _files_of(name, [str(root)]):
                     files += [one for one in own if one not in files and len(files) < _MAX_FILES]
-                elif name.partition(".")[0] in _HEAVY and not settled:
+                elif name.partition(".")[0] in _HEAVY and not sets_environment:
                     libraries.append(name)
     return trees, libraries
 
@@ -109,7 +108,7 @@ def _files_of(module: str, folders: list[str]) -> list[Path]:
 
 
 def _top_level(node: ast.AST) -> Iterator[ast.AST]:
-    """What runs on import, in order."""
+    """Yield the syntax nodes that run on import, in order."""
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             yield child

@@ -1,4 +1,4 @@
-"""What a node keeps on its disk for its workers: the run's code, a cache, a mailbox and more."""
+"""The folder that a node keeps for its workers."""
 
 import asyncio
 import base64
@@ -16,14 +16,19 @@ from regrow.core import stamps
 from regrow.core.inputs import Use
 from regrow.infra.agent import pinning
 
-_STAND_IN = {
+_HYPERPOD_PACKAGE = {
     # Whatever else a real package of that name has can still be imported.
     "__init__.py": "import pkgutil\n__path__ = pkgutil.extend_path(__path__, __name__)\n",
     "elastic_event_handler.py": "from regrow import elastic_event_detected\n",
 }
 
 
-class Premises:
+class NodeScratch:
+    """Holds the run's code, the record of its input files, a cache, and flag files.
+
+    The agent and a script with its own loop signal each other through the flag files.
+    """
+
     def __init__(self, scratch: Path, *, drills: bool = False) -> None:
         self.run = ""
         self._drills = drills
@@ -33,13 +38,14 @@ class Premises:
         self._inputs = scratch / "inputs"
         self._code: str | None = None
         self._workdir = ""
-        self._passed_on = 0  # bytes of the workers' notes
+        self._uses_offset = 0  # in uses.jsonl
 
     def prepare(self) -> None:
+        """Create the folders, and the modules that go on the workers' path."""
         shutil.rmtree(self._mailbox, ignore_errors=True)  # from before a reboot
         self._mailbox.mkdir(parents=True, exist_ok=True)
         (package := self.imports / "hyperpod_elastic_agent").mkdir(parents=True, exist_ok=True)
-        for name, source in _STAND_IN.items():
+        for name, source in _HYPERPOD_PACKAGE.items():
             (package / name).write_text(source, encoding="utf-8")
         shutil.copyfile(pinning.__file__, self.imports / "sitecustomize.py")
         shutil.rmtree(self._inputs, ignore_errors=True)
@@ -47,6 +53,7 @@ class Premises:
         (self._inputs / "uses.jsonl").touch()
 
     def on_new_uses(self, call: Callable[[], None]) -> None:
+        """Call back whenever a worker has recorded the use of a file."""
         os.mkfifo(self._inputs / "wake", 0o600)
         pipe = os.open(self._inputs / "wake", os.O_RDWR | os.O_NONBLOCK)
 
@@ -57,37 +64,42 @@ class Premises:
 
         asyncio.get_running_loop().add_reader(pipe, wake)
 
-    def keep_code(self, given: str | None, own: str | None, workdir: str) -> msg.InputsUsed | None:
-        """Returns this node's `own` code if the controller has none, for the nodes to come."""
+    def write_code(self, given: str | None, own: str | None, workdir: str) -> msg.InputsUsed | None:
+        """Store the run's code.
+
+        If the controller has none, return this node's for it to pass on.
+        """
         self._workdir = os.path.realpath(workdir)
         if self._code is None and (code := given or own):
             self._code = code
-            self._put("code.zip", base64.b64decode(code))
+            self._write("code.zip", base64.b64decode(code))
         return msg.InputsUsed(code=self._code) if self._code and not given else None
 
-    def keep_record(self, record: str) -> None:
-        self._put("record.json", record.encode())
+    def write_record(self, record: str) -> None:
+        """Store the controller's record of the files that the run has read."""
+        self._write("record.json", record.encode())
 
     def new_uses(self) -> msg.InputsUsed | None:
-        """Of files, as the workers have noted them since the last call."""
-        notes, uses = self._inputs / "uses.jsonl", []
+        """Return the uses of files that the workers have recorded since the last call."""
+        uses_file, uses = self._inputs / "uses.jsonl", []
         with contextlib.suppress(OSError):
-            if notes.stat().st_size > self._passed_on:
-                with notes.open("rb") as file:
-                    file.seek(self._passed_on)
-                    whole = file.read(2**20).split(b"\n")[:-1]
-                self._passed_on += sum(len(line) + 1 for line in whole)
-                for line in whole:
+            if uses_file.stat().st_size > self._uses_offset:
+                with uses_file.open("rb") as file:
+                    file.seek(self._uses_offset)
+                    lines = file.read(2**20).split(b"\n")[:-1]
+                self._uses_offset += sum(len(line) + 1 for line in lines)
+                for line in lines:
                     with contextlib.suppress(ValidationError):  # a name that is not UTF-8
                         uses.append(Use.model_validate_json(line))
         return msg.InputsUsed(uses=uses) if uses else None
 
-    def _put(self, name: str, content: bytes) -> None:
-        with contextlib.suppress(OSError):  # the node's check reports a disk that is unfit
+    def _write(self, name: str, content: bytes) -> None:
+        with contextlib.suppress(OSError):  # the disk probe reports a disk that is unfit
             (draft := self._inputs / f".{name}").write_bytes(content)
             draft.replace(self._inputs / name)
 
     def variables(self, generation: int, local_rank: int) -> dict[str, str]:
+        """Return the environment variables by which a worker finds these files."""
         drill = str(self._scratch / msg.DRILL_FILE) if self._drills and not local_rank else ""
         return {
             msg.DRILL_VARIABLE: drill,
@@ -99,16 +111,19 @@ class Premises:
             stamps.FOLDER_VARIABLE: str(self._inputs),
         }
 
-    def has(self, generation: int, flag: msg.Flag) -> bool:
+    def has_flag(self, generation: int, flag: msg.Flag) -> bool:
+        """Return whether the agent or a worker has set the flag in this generation."""
         return self._file(generation, flag).exists()
 
     def has_handled(self, generation: int, number: signal.Signals) -> bool:
+        """Return whether a worker's Python handler has received the signal in this generation."""
         try:
             return number in self._file(generation, "signals").read_bytes()
         except OSError:
             return False
 
-    def post(self, generation: int, flag: msg.Flag) -> None:
+    def set_flag(self, generation: int, flag: msg.Flag) -> None:
+        """Set a flag for this generation's workers."""
         with contextlib.suppress(OSError):  # the workers are then ended when their grace is over
             self._file(generation, flag).touch()
 

@@ -1,4 +1,4 @@
-"""The checks that a node passes before it joins. They run in a forked child, never in the agent."""
+"""The probes of a node's compute, memory and disk. They run in a forked child, not the agent."""
 
 import contextlib
 import os
@@ -33,6 +33,8 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 class Machine(Model):
+    """Describes the probes that need no peer."""
+
     kind: Literal["machine"] = "machine"
     spec: CheckSpec
     scratch: str
@@ -43,10 +45,13 @@ Assignment = Machine | link_probes.Link | nccl_probes.AllReduce | program_probes
 
 
 class ProbeFailed(Exception):
+    """A probe has shown that the machine is faulty."""
+
     pass
 
 
 def run(assignment: Assignment) -> Findings:
+    """Run a probe of any kind in this process."""
     match assignment:
         case Machine():
             return _examine(assignment)
@@ -87,7 +92,7 @@ def _attempt(name: str, probe: Callable[[], str]) -> ev.Probe:
 
 
 def is_fitted(*, dedicated: bool) -> bool:
-    """Whether torch ought to see a GPU, found out without the driver, which may be down."""
+    """Return whether the machine has a GPU for torch, without asking a driver that may be down."""
     if not torch.version.cuda or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     # A container sees its host's bus, so the bus tells only on a machine of the node's own.
@@ -100,7 +105,7 @@ def is_fitted(*, dedicated: bool) -> bool:
 
 
 def compute(devices: list[torch.device], seconds: float = 0.0) -> str:
-    """Keeps all devices busy at once, as a weak power supply or fan shows only then."""
+    """Check matrix products on all devices at once, as weak power or cooling shows only then."""
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     problems = [(device, problem) for device in devices for problem in _problems(device)]
     deadline, products = time.monotonic() + seconds, 0
@@ -116,7 +121,7 @@ def compute(devices: list[torch.device], seconds: float = 0.0) -> str:
 
 
 def _problems(device: torch.device) -> list[list[torch.Tensor]]:
-    """Two factors and their product. Each sum is a whole number below 2**24, exact in any order."""
+    """Make factors and their products. Each sum is an integer below 2**24, and so is exact."""
     # Entry (i, j) is the sum over k of (i + k)(k - j), which has a closed form and uses many bits.
     n = _MATRIX_SIZE
     index = torch.arange(n)
@@ -133,6 +138,7 @@ def _problems(device: torch.device) -> list[list[torch.Tensor]]:
 
 
 def memory(devices: list[torch.device], *, thorough: bool = False) -> str:
+    """Check that memory is free, and that each device keeps bit patterns."""
     free = psutil.virtual_memory().available
     if free < _MIN_FREE_BYTES:
         raise ProbeFailed(f"only {free // _MIB} MiB of memory is free")
@@ -147,7 +153,7 @@ def memory(devices: list[torch.device], *, thorough: bool = False) -> str:
 
 
 def _keep_patterns(device: torch.device, size: int) -> None:
-    """All blocks are written before any is read, and differ, so that two which overlap show."""
+    """Write distinct values to all blocks before reading any, so that an overlap shows."""
     cells = min(size, _BLOCK_BYTES) // 8
     number = max(size // _BLOCK_BYTES, 1)
     blocks = [torch.empty(cells, dtype=torch.int64, device=device) for _ in range(number)]
@@ -159,6 +165,7 @@ def _keep_patterns(device: torch.device, size: int) -> None:
 
 
 def disk(scratch: Path) -> str:
+    """Check that the folder has room, and that a file reads back as it was written."""
     scratch.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(scratch).free
     if free < _MIN_FREE_BYTES:

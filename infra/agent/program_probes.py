@@ -26,6 +26,8 @@ _GRACE_SECONDS = 2.0
 
 
 class Diag(Model):
+    """Describes a run of `dcgmi diag`."""
+
     kind: Literal["diag"] = "diag"
     level: int
 
@@ -35,34 +37,35 @@ class Diag(Model):
 
 
 def run_user_probe(probe: UserProbe) -> ev.Probe:
-    """As with the job's own command, Python is the one that the agent runs on."""
-    words = list(probe.command)
-    if words[0] in ("python", "python3"):
-        words[0] = sys.executable
-    elif parse_command(words).kind != "program":
-        words.insert(0, sys.executable)
-    return _run(probe.name, words, probe.timeout, partial(grading.of_exit, probe.name))
+    """Run a probe from the job file. As for the job's command, Python is the agent's own."""
+    argv = list(probe.command)
+    if argv[0] in ("python", "python3"):
+        argv[0] = sys.executable
+    elif parse_command(argv).kind != "program":
+        argv.insert(0, sys.executable)
+    return _run(probe.name, argv, probe.timeout, partial(grading.of_exit, probe.name))
 
 
 def run_diag(diag: Diag) -> ev.Probe:
+    """Run `dcgmi diag` and grade its report."""
     return _run("dcgm", ["dcgmi", "diag", "-r", str(diag.level), "-j"], diag.timeout, dcgm.read)
 
 
 def _run(
-    name: str, words: list[str], seconds: float, grade: Callable[[int, str], ev.Probe]
+    name: str, argv: list[str], seconds: float, grade: Callable[[int, str], ev.Probe]
 ) -> ev.Probe:
-    """For a forked child only: it ends every process below the one that calls it."""
+    """Run a program and grade it. Only for a forked child: it kills all of its descendants."""
     processes.adopt_orphans()
     try:
         process = subprocess.Popen(
-            words,
+            argv,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # or a script's `kill 0` would end the node
         )
     except OSError as error:
-        return grading.doubtful(name, f"{words[0]} could not be started: {error.strerror}")
+        return grading.doubtful(name, f"{argv[0]} could not be started: {error.strerror}")
     output = _follow(process, seconds)
     if (code := process.returncode) is None:
         process.terminate()  # dcgmi then calls off the run, which is the host engine's child
@@ -75,7 +78,7 @@ def _run(
 
 
 def _follow(process: subprocess.Popen[bytes], seconds: float) -> str:
-    """The end of its output. What it leaves running may hold the pipe open, so its exit decides."""
+    """Return the end of the output. The exit ends the wait, as a descendant may hold the pipe."""
     assert process.stdout
     pipes, kept, deadline = [process.stdout.fileno()], b"", time.monotonic() + seconds
     exited = False

@@ -1,4 +1,4 @@
-"""Under `regrow launch`: torchrun's further variables, and the workers' output for the launcher."""
+"""Serves `regrow launch`: sets torchrun's further variables, and relays the workers' output."""
 
 import contextlib
 import os
@@ -10,38 +10,47 @@ from typing import NamedTuple
 
 from regrow.infra.agent.settings import Launcher
 
-_HEAD = struct.Struct("iiii")
+_HEADER = struct.Struct("iiii")
 _PACKET_BYTES = 2**16
 
 
-class Piece(NamedTuple):
+class OutputChunk(NamedTuple):
+    """Bytes that a worker wrote to its stdout (stream 1) or stderr (stream 2)."""
+
     stream: int
     attempt: int
     local_rank: int
     rank: int
-    data: bytes  # none, when the worker has ended
+    data: bytes  # empty when the worker has ended
 
 
-def receive(outlet: socket.socket) -> Piece | None:
-    if not (packet := outlet.recv(_HEAD.size + _PACKET_BYTES)):
+def receive(connection: socket.socket) -> OutputChunk | None:
+    """Read one chunk in the launcher, or None once the agent has gone."""
+    if not (packet := connection.recv(_HEADER.size + _PACKET_BYTES)):
         return None
-    stream, attempt, local_rank, rank = _HEAD.unpack_from(packet)
-    return Piece(stream, attempt, local_rank, rank, packet[_HEAD.size :])
+    stream, attempt, local_rank, rank = _HEADER.unpack_from(packet)
+    return OutputChunk(stream, attempt, local_rank, rank, packet[_HEADER.size :])
 
 
-class Relay:
+class LauncherRelay:
+    """The agent's connection to the launcher that started it."""
+
     def __init__(self, launcher: Launcher, redact: Callable[[str], str]) -> None:
         self._launcher = launcher
         self._redact = redact
-        self._inlet = socket.socket(fileno=launcher.output)
+        self._connection = socket.socket(fileno=launcher.output)
 
-    def send(self, piece: Piece) -> None:
-        data = os.fsencode(self._redact(os.fsdecode(piece.data)))
+    def send(self, chunk: OutputChunk) -> None:
+        """Pass a worker's output to the launcher, with secrets redacted."""
+        data = os.fsencode(self._redact(os.fsdecode(chunk.data)))
         with contextlib.suppress(OSError):  # the launcher has died, and this node goes with it
             for start in range(0, len(data) or 1, _PACKET_BYTES):
-                self._inlet.send(_HEAD.pack(*piece[:4]) + data[start : start + _PACKET_BYTES])
+                self._connection.send(
+                    _HEADER.pack(*chunk[:4]) + data[start : start + _PACKET_BYTES]
+                )
 
     def variables(self, attempt: int, local_rank: int) -> dict[str, str]:
+        """Return the variables that torchrun sets beyond those that every worker gets."""
         launcher, error_file = self._launcher, ""
         if launcher.logs:
             folder = Path(launcher.logs, f"attempt_{attempt}", str(local_rank))

@@ -1,7 +1,8 @@
-"""The first moments of a forked child: it becomes a worker that runs the script, or a helper."""
+"""The entry point of every child of the agent's fork server."""
 
 import contextlib
 import importlib
+import logging
 import os
 import random
 import runpy
@@ -9,6 +10,7 @@ import shlex
 import signal
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,22 +21,32 @@ from regrow.core import failure, json_lines
 from regrow.core import messages as msg
 from regrow.core.command import Command, parse_command
 from regrow.core.model import Model
-from regrow.infra import forker, processes
-from regrow.infra.agent import pinning, probes
+from regrow.infra import debug_log, forker, processes
+from regrow.infra.agent import lazy_modules, pinning, probes
+
+_LOG = logging.getLogger(__name__)
 
 
 class Errand(Model):
+    """What a forked child is to be: a probe, a shard writer, a job's agent, or else a worker."""
+
     environment: dict[str, str] = {}
     imports: str | None = None  # a folder to put on the script's path
     probe: probes.Assignment | None = None
     scribe: bool = False
-    tenant: bool = False
-    local_rank: int | None = None  # for `${local_rank}` in the arguments, as torchrun has it
+    job_agent: bool = False
+    local_rank: int | None = None  # for `${local_rank}` in the arguments, as in torchrun
+    log_level: str | None = None  # if set, the last descriptor is a pipe for log lines
 
 
-def run_child(request: forker.Request, words: list[str]) -> NoReturn:
-    errand = Errand.model_validate_json(request.body)
+def run_child(
+    request: forker.Request, argv: list[str], run_job_agent: Callable[[int], NoReturn] | None = None
+) -> NoReturn:
+    """Set up a new child's signals, output and environment, and run what its spec names."""
+    spec = Errand.model_validate_json(request.body)
     link, *outputs = request.descriptors
+    if spec.log_level:
+        debug_log.export_pipe(spec.log_level, outputs.pop())
     processes.on_parent_death(signal.SIGKILL)
     # A detached controller inherits these as ignored, and a worker should not.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -43,31 +55,32 @@ def run_child(request: forker.Request, words: list[str]) -> NoReturn:
     os.dup2(outputs[-1], 2)
     for output in outputs:
         os.close(output)
-    os.environ.update(errand.environment)
-    if errand.probe:
-        _send(link, probes.run(errand.probe))
+    os.environ.update(spec.environment)
+    if spec.probe:
+        _send(link, probes.run(spec.probe))
         os._exit(0)
-    if errand.scribe:
-        _send(link, importlib.import_module("regrow.training.dictation").take_dictation(link))
+    if spec.scribe:
+        _send(link, importlib.import_module(lazy_modules.SHARD_WRITER).take_dictation(link))
         os._exit(0)
-    if errand.tenant:
-        importlib.import_module("regrow.infra.agent.tenant").move_in(link)
+    if spec.job_agent:
+        assert run_job_agent
+        run_job_agent(link)
     os.set_inheritable(link, True)  # a shell script passes it on to Python
     os.environ[msg.WORKER_LINK_VARIABLE] = f"{link}:{os.fstat(link).st_ino}"
-    if errand.imports:
-        sys.path.insert(0, errand.imports)
-        folders = [errand.imports, os.environ.get("PYTHONPATH")]
+    if spec.imports:
+        sys.path.insert(0, spec.imports)
+        folders = [spec.imports, os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     _reseed()
-    _note_signals()
+    _record_signals()
     _correct_lightning()
-    if errand.local_rank is not None:
-        words = [word.replace("${local_rank}", str(errand.local_rank)) for word in words]
+    if spec.local_rank is not None:
+        argv = [arg.replace("${local_rank}", str(spec.local_rank)) for arg in argv]
     pid = os.getpid()
     try:
-        _run(parse_command(words))
+        _run(parse_command(argv))
     except Exception as error:  # noqa: BLE001 - the controller decides what follows
-        # Said now, because tearing the process down makes its peers fail first.
+        # Reported now, because tearing the process down makes its peers fail first.
         report = failure.from_exception(error, generation=0, step=None)
         print(report.traceback or report.error, file=sys.stderr)
         if os.getpid() == pid:
@@ -82,14 +95,14 @@ def _send(link: int, message: Model) -> None:
 
 
 def _reseed() -> None:
-    """Forks would otherwise all draw the same numbers."""
+    """Seed the generators afresh, or all forks would draw the same numbers."""
     random.seed()
     np.random.seed()
     torch.default_generator.seed()
 
 
-def _note_signals() -> None:
-    """Python writes each signal's number to the wakeup file, whoever has set the handler."""
+def _record_signals() -> None:
+    """Record handled signals for the agent, through the wakeup file that Python writes them to."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
     with contextlib.suppress(OSError):
         signal.set_wakeup_fd(os.open(f"{os.environ[msg.MAILBOX_VARIABLE]}.signals", flags, 0o600))
@@ -98,7 +111,7 @@ def _note_signals() -> None:
 
 
 def _correct_lightning() -> None:
-    """It reads RANK as it is imported, which was before the fork."""
+    """Set Lightning's rank. It reads RANK as it is imported, which was before the fork."""
     if (module := sys.modules.get("lightning_utilities.core.rank_zero")) and "RANK" in os.environ:
         module.rank_zero_only.rank = int(os.environ["RANK"])
 
@@ -111,10 +124,11 @@ def _run(command: Command) -> None:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
             signal.signal(number, signal.SIG_DFL)
         os.environ[pinning.WATCH_VARIABLE] = "1"
-        words = _as_it_began([program, *command.args])
-        os.execvp(words[0], words)
-    # By name, as the agent and the code that runs in a worker share nothing but `core`.
-    importlib.import_module("regrow.training.pulse").start()
+        argv = _with_pinned_script([program, *command.args])
+        os.execvp(argv[0], argv)
+    debug_log.configure_worker()
+    _LOG.debug("Running the %s %s as pid %d", command.kind, command.target, os.getpid())
+    importlib.import_module(lazy_modules.WATCHDOG).start()
     code = pinning.start(watch=True)
     # The script's names must stay in `__main__` to the end, for pickle and for exit handlers.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -125,14 +139,14 @@ def _run(command: Command) -> None:
     code.run_as_main(command.target, main)
 
 
-def _as_it_began(words: list[str]) -> list[str]:
-    """A shell script that has changed is given to its shell as text, under its own name."""
-    at = next((index for index, word in enumerate(words) if word.endswith(".sh")), None)
-    if at is None or (content := pinning.Code().if_changed(words[at])) is None:
-        return words
+def _with_pinned_script(argv: list[str]) -> list[str]:
+    """Pass a shell script that has since changed to its shell as text, under its own name."""
+    at = next((index for index, arg in enumerate(argv) if arg.endswith(".sh")), None)
+    if at is None or (content := pinning.Code().if_changed(argv[at])) is None:
+        return argv
     text = os.fsdecode(content)
     first = shlex.split(text.partition("\n")[0][2:]) if text.startswith("#!") else ["sh"]
-    shell = words[:at] or first
-    if "-c" in shell or not any(Path(word).name.endswith("sh") for word in shell):
-        return words
-    return [*shell, "-c", text, *words[at:]]
+    shell = argv[:at] or first
+    if "-c" in shell or not any(Path(arg).name.endswith("sh") for arg in shell):
+        return argv
+    return [*shell, "-c", text, *argv[at:]]

@@ -1,4 +1,4 @@
-"""What an agent is started with. It arrives over a socket, never on a command line."""
+"""An agent's settings. They hold the job's token, so they are never put on a command line."""
 
 from regrow.core.messages import Dial as Dial
 from regrow.core.model import Model
@@ -6,7 +6,7 @@ from regrow.core.model import Model
 WORKER_DEFAULTS = {
     "OMP_NUM_THREADS": "1",  # read when torch is imported, so it cannot wait for the fork
     "PYTHONUNBUFFERED": "1",
-    # A preloaded library may ask whether there is a GPU. Asked of CUDA, that spoils every fork.
+    # A preloaded library may ask whether there is a GPU. Asking CUDA would break it in every fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # Records which collectives have started, which tells a hung GPU from those that wait for it.
     "TORCH_NCCL_ENABLE_TIMING": "1",
@@ -16,7 +16,7 @@ RANK_VARIABLES = ("RANK", "ROLE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT
 
 
 class Launcher(Model):
-    """The `regrow launch` that the agent runs under."""
+    """The settings of the `regrow launch` that an agent runs under."""
 
     output: int  # an inherited socket, for what the workers write
     role: str
@@ -27,6 +27,8 @@ class Launcher(Model):
 
 
 class Settings(Model):
+    """What an agent needs to know before it has reached the controller."""
+
     node: str
     host: str  # where peers reach this node
     dial: Dial

@@ -1,4 +1,4 @@
-"""Workers' lines that wait to be sent, in order. A long backlog is kept on the node's disk."""
+"""A bounded queue of workers' lines that wait to be sent. A long backlog is kept on disk."""
 
 import contextlib
 import pickle
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import IO
 
 # A line's size is its length, plus this allowance for the work on it.
-_PER_LINE = 50
+_LINE_COST = 50
 _PART_SIZE = 4 * 2**20
 MOST_BYTES = 256 * 2**20
 
@@ -16,18 +16,19 @@ Line = tuple[int | None, str]
 
 
 def size_of(lines: list[Line]) -> int:
-    return sum(len(text) + _PER_LINE for _, text in lines)
+    """Return the lines' size, as the rate limit counts it."""
+    return sum(len(text) + _LINE_COST for _, text in lines)
 
 
 @dataclass
 class _Part:
     count: int
-    file: IO[bytes] | None = None  # nameless. With none, the lines are lost
+    file: IO[bytes] | None = None  # a temporary file; None if the lines are lost
     size: int = 0
 
 
 class Spool:
-    """When it is full, the oldest lines make room, and a line in their place says how many."""
+    """A queue of lines. When it is full, the oldest are replaced by a line that counts them."""
 
     def __init__(self) -> None:
         self.added = 0
@@ -41,6 +42,7 @@ class Spool:
         return self.added - self.gone
 
     def add(self, lines: list[Line]) -> None:
+        """Append lines, moving earlier ones to the disk if too many are in memory."""
         self.added += len(lines)
         if self._newest_size > _PART_SIZE:
             self._store(self._take_newest())
@@ -48,27 +50,27 @@ class Spool:
         self._newest_size += size_of(lines)
 
     def take(self, size: int) -> list[Line]:
-        """The oldest lines, up to about this size."""
-        piece: list[Line] = []
+        """Remove and return the oldest lines, up to about this size."""
+        batch: list[Line] = []
         while size > 0 and self:
             if self._oldest:
-                piece.append(self._oldest.popleft())
-                size -= len(piece[-1][1]) + _PER_LINE
+                batch.append(self._oldest.popleft())
+                size -= len(batch[-1][1]) + _LINE_COST
                 self.gone += 1
             elif not self._parts:
                 self._oldest.extend(self._take_newest())
             elif lost := self._load():
-                piece.append(_missing(lost, "as this node had no room to keep them until sent"))
+                batch.append(_missing(lost, "as this node had no room to keep them until sent"))
                 self.gone += lost
-        return piece
+        return batch
 
     def take_last(self, size: int) -> list[Line]:
-        """Drops all before them."""
+        """Return the newest lines, up to about this size, and drop all others."""
         count, kept = len(self), deque[Line]()
         lines = self._take_newest() if self._parts else [*self._oldest, *self._take_newest()]
         while lines and size > 0:
             kept.appendleft(lines.pop())
-            size -= len(kept[0][1]) + _PER_LINE
+            size -= len(kept[0][1]) + _LINE_COST
         for part in self._parts:
             _discard(part)
         self._parts.clear()
@@ -102,7 +104,7 @@ class Spool:
         self._parts = merged
 
     def _load(self) -> int:
-        """The oldest part. Returns how many of its lines are lost."""
+        """Load the oldest part, and return how many of its lines are lost."""
         part = self._parts.popleft()
         if part.file:
             with contextlib.suppress(OSError), part.file:

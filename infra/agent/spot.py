@@ -1,4 +1,4 @@
-"""EC2's notices to a Spot instance, which only the instance itself can read."""
+"""Polls the instance metadata for EC2's Spot interruption notices and rebalance recommendations."""
 
 import asyncio
 import contextlib
@@ -18,35 +18,36 @@ _TIMEOUT_SECONDS = 2.0
 _TOKEN_SECONDS = 60
 
 
-async def keep_watch(tell: Callable[[Leaving], None]) -> None:
-    """The two variables mean what they do to boto3."""
+async def watch(on_notice: Callable[[Leaving], None]) -> None:
+    """Call back with each new notice. The two variables mean what they do to boto3."""
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
         return
     endpoint = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") or _ENDPOINT
-    told = None
+    last = None
     while True:
         # A service that is busy, or whose answer makes no sense, has given no notice.
         with contextlib.suppress(OSError, HTTPException, ValueError, KeyError, TypeError):
             notice = await asyncio.to_thread(read_notice, endpoint.rstrip("/"))
-            if notice and notice != told:
-                tell(told := notice)
+            if notice and notice != last:
+                on_notice(last := notice)
         await asyncio.sleep(_POLL_SECONDS)
 
 
 def read_notice(endpoint: str) -> Leaving | None:
+    """Return the instance's current notice, if it has one."""
     lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": str(_TOKEN_SECONDS)}
-    token = {"X-aws-ec2-metadata-token": _ask("PUT", f"{endpoint}/latest/api/token", lifetime)}
-    if text := _ask("GET", f"{endpoint}/latest/meta-data/spot/instance-action", token):
-        order = json.loads(text)
-        when = datetime.fromisoformat(order["time"])
-        detail = f"has a Spot interruption notice ({order['action']} at {when:%H:%M:%S %Z})"
+    token = {"X-aws-ec2-metadata-token": _request("PUT", f"{endpoint}/latest/api/token", lifetime)}
+    if text := _request("GET", f"{endpoint}/latest/meta-data/spot/instance-action", token):
+        action = json.loads(text)
+        when = datetime.fromisoformat(action["time"])
+        detail = f"has a Spot interruption notice ({action['action']} at {when:%H:%M:%S %Z})"
         return Leaving(detail=detail, deadline=when.timestamp())
-    if _ask("GET", f"{endpoint}/latest/meta-data/events/recommendations/rebalance", token):
+    if _request("GET", f"{endpoint}/latest/meta-data/events/recommendations/rebalance", token):
         return Leaving(detail="has a Spot rebalance recommendation")
     return None
 
 
-def _ask(method: str, url: str, headers: dict[str, str]) -> str:
+def _request(method: str, url: str, headers: dict[str, str]) -> str:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     request = urllib.request.Request(url, headers=headers, method=method)
     try:

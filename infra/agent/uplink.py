@@ -1,9 +1,11 @@
-"""The agent's link to the controller. Sending never blocks, whatever state the link is in."""
+"""The agent's connection to the controller."""
 
 import asyncio
 import contextlib
+import logging
 import os
 import socket
+import sys
 import time
 import uuid
 from collections import deque
@@ -18,18 +20,20 @@ from regrow.core.logbook import Logbook
 from regrow.core.text import Redactor
 from regrow.infra import network
 from regrow.infra.agent import post
-from regrow.infra.agent.output import Outlet
+from regrow.infra.agent.output import OutputSender
 from regrow.infra.agent.settings import Dial, Settings
 
-_REDIAL_SECONDS = 0.5
+_RECONNECT_SECONDS = 0.5
 _OPEN_SECONDS = 10.0
-_POST_SECONDS = 1.0
+_LEADER_POLL_SECONDS = 1.0
 # Beyond this backlog, output waits in the spool and progress reports are skipped.
 _MAX_BACKLOG = 500
 _TEXT_FIELDS = ("error", "traceback", "reason", "evidence")
+_LOG = logging.getLogger(__name__)
 
 
 def dial(to: Dial) -> connect:
+    """Open a WebSocket to the controller, trusting only its certificate."""
     return connect(
         to.url,
         ssl=network.pinned_to(to.certificate),
@@ -46,36 +50,48 @@ def _is_soon_outdated(message: msg.NodeMessage) -> bool:
     return isinstance(message, msg.Progress | msg.Vitals | msg.StepsSeen)
 
 
-class Uplink:
+class ControllerClient:
+    """Receives commands, sends reports and heartbeats, and reconnects, also to a new controller."""
+
     def __init__(self, settings: Settings, on_call: Callable[[msg.Call], None]) -> None:
         self.redact = Redactor()
-        self.outlet = Outlet(self._send_output, lambda: self.connected)
+        self.output = OutputSender(self._send_output, lambda: self.connected)
         self.heartbeat_seconds = 0.5
         self.orphan_seconds = 60.0  # until a controller has said otherwise
         self.connected = False
-        self.beacon: msg.Address | None = None
-        self.vault: msg.Vault | None = None
-        self.trouble = ""  # why the last attempt to dial failed
-        self._life = uuid.uuid4().hex
+        self.reachability_address: msg.Address | None = None
+        self.snapshot_address: msg.Vault | None = None
+        self.last_error = ""  # why the last attempt to connect failed
+        self._agent_id = uuid.uuid4().hex
         self._settings = settings
-        self._dial, self._term = settings.dial, 0
+        self._controller, self._term = settings.dial, 0
         self._connection: ClientConnection | None = None
         self._attempt: asyncio.Timeout | None = None
-        self._logbook = Logbook(settings.node)
+        self._sent_reports = Logbook(settings.node)
         self._on_call = on_call
         self._backlog: deque[str] = deque()
         self._pending = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
 
     def send(self, message: msg.NodeMessage) -> None:
+        """Redact and queue a message. This never blocks, whatever the state of the connection."""
         if isinstance(message, msg.Output):
-            self.outlet.add([(rank, self.redact(line)) for rank, line in message.lines])
+            self.output.add([(rank, self.redact(line)) for rank, line in message.lines])
             return
         if isinstance(message, ev.Event):
             texts = {k: self.redact(v) for k, v in message if k in _TEXT_FIELDS}
             message = message.model_copy(update=texts)
-        message = self._logbook.note(message, time.monotonic())
+        message = self._sent_reports.note(message, time.monotonic())
         if self._is_keeping_up or (self.connected and not _is_soon_outdated(message)):
             self._queue(message)
+
+    def write_log(self, text: str, level: int) -> None:
+        """Send one of the agent's log records to the controller. Any thread may call this."""
+        if level >= logging.WARNING or not self.connected:
+            print(text, file=sys.stderr)  # to the node's own log
+        if self.connected and not self._loop.is_closed():
+            output = msg.Output(lines=[(None, line) for line in text.splitlines()])
+            self._loop.call_soon_threadsafe(self.send, output)
 
     @property
     def _is_keeping_up(self) -> bool:
@@ -90,38 +106,46 @@ class Uplink:
         self._backlog.append(message.model_dump_json())
         self._pending.set()
 
-    async def follow_post(self) -> None:
-        """A successor may have another address, and a controller that hangs drops no link."""
-        while self._dial.post:
-            await asyncio.sleep(_POST_SECONDS)
-            found = await asyncio.to_thread(post.read, self._dial)
-            if found and found.term > self._term:
-                # A link that has yet to be welcomed at that address is to the successor itself.
-                is_old = self.connected or found.url != self._dial.url
-                self._dial = self._dial.model_copy(update={"url": found.url})
-                self._term = found.term
+    async def follow_leader(self) -> None:
+        """Watch the leader record, and switch to a controller that has taken the job over.
+
+        It may have another address, and a controller that hangs does not close its connections.
+        """
+        while self._controller.post:
+            await asyncio.sleep(_LEADER_POLL_SECONDS)
+            leader = await asyncio.to_thread(post.read, self._controller)
+            if leader and leader.term > self._term:
+                # A connection to that address that awaits its welcome is already to the new one.
+                is_old = self.connected or leader.url != self._controller.url
+                self._controller = self._controller.model_copy(update={"url": leader.url})
+                self._term = leader.term
+                _LOG.info("The controller of term %d is at %s", leader.term, leader.url)
                 if self._connection and is_old:
                     self._connection.transport.abort()
                 if self._attempt and is_old and not self.connected:
                     self._attempt.reschedule(0)  # its old machine may never answer
 
-    async def keep_linked(self) -> None:
-        """Returns when there has been no controller for `orphan_seconds`."""
-        alone_since = time.monotonic()
-        while time.monotonic() < alone_since + self.orphan_seconds:
+    async def stay_connected(self) -> None:
+        """Connect and reconnect, until there has been no controller for `orphan_seconds`."""
+        disconnected_since = time.monotonic()
+        while time.monotonic() < disconnected_since + self.orphan_seconds:
             try:
-                async with asyncio.timeout(None) as self._attempt, dial(self._dial) as connection:
-                    await self._converse(connection)
+                async with (
+                    asyncio.timeout(None) as self._attempt,
+                    dial(self._controller) as connection,
+                ):
+                    await self._serve_connection(connection)
             except (OSError, WebSocketException) as error:
-                self.trouble = str(error) or type(error).__name__
+                self.last_error = str(error) or type(error).__name__
+                _LOG.debug("No connection to %s: %s", self._controller.url, self.last_error)
             finally:
                 self._attempt = None
             if self.connected:
-                self.connected, alone_since = False, time.monotonic()
+                self.connected, disconnected_since = False, time.monotonic()
                 self._backlog.clear()
-            await asyncio.sleep(_REDIAL_SECONDS)
+            await asyncio.sleep(_RECONNECT_SECONDS)
 
-    async def _converse(self, connection: ClientConnection) -> None:
+    async def _serve_connection(self, connection: ClientConnection) -> None:
         node, epoch = self._settings.node, self._settings.dial.epoch
         hello = msg.Hello(
             node=node,
@@ -129,14 +153,14 @@ class Uplink:
             pid=os.getpid(),
             epoch=epoch,
             term=self._term,
-            life=self._life,
-            reports=self._logbook.count,
-            beacon=self.beacon,
-            vault=self.vault,
+            life=self._agent_id,
+            reports=self._sent_reports.count,
+            beacon=self.reachability_address,
+            vault=self.snapshot_address,
         )
         self._connection = connection
         await connection.send(hello.model_dump_json())
-        sender = asyncio.create_task(self._drain(connection))
+        sender = asyncio.create_task(self._send_backlog(connection))
         try:
             async for text in connection:
                 call = msg.Call.model_validate_json(text)
@@ -144,13 +168,13 @@ class Uplink:
                     return
                 self.connected, self._term = True, call.term
                 if isinstance(call.order, msg.Welcome) and call.order.heard is not None:
-                    for missed in self._logbook.since(call.order.heard, time.monotonic()):
+                    for missed in self._sent_reports.since(call.order.heard, time.monotonic()):
                         self._queue(missed)
                 self._on_call(call)
         finally:
             sender.cancel()
 
-    async def _drain(self, connection: ClientConnection) -> None:
+    async def _send_backlog(self, connection: ClientConnection) -> None:
         with contextlib.suppress(WebSocketException):
             while True:
                 while self._backlog:

@@ -1,4 +1,4 @@
-"""What the kernel knows of a worker: cheap enough to read twice a second while it stands still."""
+"""Reads a stalled worker's CPU use, I/O and stack from /proc, cheaply enough for twice a second."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ _LONGEST_DUMP = 2**18
 
 
 def read(pid: int) -> Usage | None:
-    """None once it has exited."""
+    """Return the counters of a process and its descendants, or None once it has exited."""
     try:
         state, main = _stat(pid)[0], Path(f"/proc/{pid}/task/{pid}")
     except (OSError, IndexError):
@@ -45,7 +45,7 @@ def _stat(pid: int) -> list[bytes]:
 
 
 def _io_bytes(folder: Path) -> list[int]:
-    """Read, and written."""
+    """Return the bytes read and the bytes written."""
     with contextlib.suppress(OSError):
         return list(map(int, (folder / "io").read_bytes().split()[1:4:2]))
     return [0, 0]
@@ -61,19 +61,27 @@ def _family(pid: int) -> Iterator[int]:
 
 
 def ask_for_stacks(source: Source) -> None:
-    """The signal goes to the pulse's own thread, so that no call of the script's is cut short."""
+    """Have a worker dump its stacks.
+
+    The signal goes to its watchdog thread, so that it interrupts no call of the script's.
+    """
     if processes.handles(source.pid, STACK_SIGNAL):
         with contextlib.suppress(AttributeError):  # not every C library has it
             ctypes.CDLL(None).tgkill(source.pid, source.thread, STACK_SIGNAL)
 
 
 def dumped_stack(source: Source) -> list[str]:
-    """The main thread's, which comes last, with the innermost frame at the end."""
+    """Return the stack of the worker's main thread, which is the last in its dump."""
     with (
         contextlib.suppress(OSError),
         Path(f"/proc/{source.pid}/fd/{source.descriptor}").open("rb") as dump,
     ):
         dump.seek(max(dump.seek(0, os.SEEK_END) - _LONGEST_DUMP, 0))
-        last = dump.read().decode(errors="replace").rpartition("(most recent call first):\n")[2]
-        return list(takewhile(lambda line: _RUNNER not in line, last.splitlines()))[::-1]
+        return script_frames(dump.read().decode(errors="replace"))
     return []
+
+
+def script_frames(dump: str) -> list[str]:
+    """Return the script's frames from the last stack in a `faulthandler` dump, innermost last."""
+    last = dump.rpartition("(most recent call first):\n")[2]
+    return list(takewhile(lambda line: _RUNNER not in line, last.splitlines()))[::-1]

@@ -40,7 +40,7 @@ class Console:
         self._logs = logs
         self._outlet, self._inlet = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.inlet = self._inlet.fileno()
-        self._pieces: queue.SimpleQueue[relay.Piece | None] = queue.SimpleQueue()
+        self._pieces: queue.SimpleQueue[relay.OutputChunk | None] = queue.SimpleQueue()
         self._taken = self._written = self._dropped = 0
         self._unfinished: dict[tuple[int, int], bytes] = {}
         self._writer = threading.Thread(target=self._write_pieces, daemon=True)
@@ -81,7 +81,7 @@ class Console:
                     self._append(piece, f"filtered_{name}", b"".join(kept))
             self._written += len(piece.data)
 
-    def _next_piece(self) -> relay.Piece | None:
+    def _next_piece(self) -> relay.OutputChunk | None:
         """A prompt or a progress bar has no end of line, and is shown once nothing follows it."""
         with contextlib.suppress(queue.Empty):
             return self._pieces.get(timeout=_PAUSE_SECONDS)
@@ -90,7 +90,7 @@ class Console:
                 _write(stream, self._unfinished.pop((stream, local_rank)))
         return self._pieces.get()
 
-    def _lines(self, piece: relay.Piece, route: Route) -> list[bytes]:
+    def _lines(self, piece: relay.OutputChunk, route: Route) -> list[bytes]:
         """Whole lines only, so that the ranks' do not run into each other."""
         source = (piece.stream, piece.local_rank)
         lines = (self._unfinished.pop(source, b"") + piece.data).splitlines(keepends=True)
@@ -98,7 +98,7 @@ class Console:
             self._unfinished[source] = lines.pop()
         return [os.fsencode(route.prefix) + line for line in lines]
 
-    def _append(self, piece: relay.Piece, name: str, data: bytes) -> None:
+    def _append(self, piece: relay.OutputChunk, name: str, data: bytes) -> None:
         if self.folder:
             path = self.folder / f"attempt_{piece.attempt}" / name
             with contextlib.suppress(OSError):  # a full disk must not end the job

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from regrow.core.sharing.records import ClaimRequest, Submission
 from regrow.core.sharing.refusals import claim_rejections, priority_of, rejections
 from regrow.core.spec import JobSpec
 from regrow.core.units import count
-from regrow.infra import journal, specs
+from regrow.infra import debug_log, journal, specs
 from regrow.infra.claim import Claim, check_resumable, claim
 from regrow.infra.default_store import with_default_store, without_default_store
 from regrow.infra.home import JobFolder, is_locked, make_folder, take_lock
@@ -71,6 +72,7 @@ def submit(
             fresh=fresh,
             start_from=start_from,
             env_secrets=spec.env_secrets,
+            log_level=debug_log.level_from(os.environ),
         )
         store.queue.write(name, submission)
 

@@ -10,7 +10,7 @@ import pytest
 from regrow.core import generated
 from regrow.core.state import JobState
 from regrow.infra import inputs, specs
-from regrow.infra.agent.premises import Premises
+from regrow.infra.agent.premises import NodeScratch
 from regrow.infra.home import JobFolder
 
 
@@ -21,15 +21,15 @@ def begun(files, *command):
     spec = specs.from_command(command, {"name": "job"})
     inputs.begin(spec, folder, finished=False)
     controller = inputs.RunInputs(spec, folder)
-    (premises := Premises(Path("node/scratch").absolute())).prepare()
-    premises.keep_code(controller.code, None, ".")
+    (scratch := NodeScratch(Path("node/scratch").absolute())).prepare()
+    scratch.write_code(controller.code, None, ".")
 
     def worker(*words):
-        premises.keep_record(controller.for_workers())
-        own = {"PYTHONPATH": str(premises.imports), "REGROW_WATCH": "1", "PYTHON": sys.executable}
-        env = os.environ | premises.variables(1, 0) | own
+        scratch.write_record(controller.for_workers())
+        own = {"PYTHONPATH": str(scratch.imports), "REGROW_WATCH": "1", "PYTHON": sys.executable}
+        env = os.environ | scratch.variables(1, 0) | own
         said = subprocess.check_output(words, env=env, text=True)
-        if news := premises.new_uses():
+        if news := scratch.new_uses():
             assert controller.hear("one", news, JobState()) == []
         return said
 

@@ -21,7 +21,7 @@ from regrow.core.errors import BadInput
 from regrow.core.inputs import Inputs, Use, merge
 from regrow.core.state import JobState
 from regrow.infra import inputs, sources, specs
-from regrow.infra.agent.premises import Premises
+from regrow.infra.agent.premises import NodeScratch
 from regrow.infra.home import JobFolder
 from regrow.infra.retraining import Retrainer
 from regrow.training import cache, contents
@@ -59,12 +59,12 @@ def test_the_code_is_what_imports_lead_to_and_a_large_folder_is_not_read_through
 
 
 def node(name, given, own):
-    (premises := Premises(Path(name).absolute() / "scratch")).prepare()
-    return premises, premises.keep_code(given, own, ".")
+    (scratch := NodeScratch(Path(name).absolute() / "scratch")).prepare()
+    return scratch, scratch.write_code(given, own, ".")
 
 
-def python(premises, *words):
-    variables = premises.variables(1, 0) | {"PYTHONPATH": str(premises.imports)}
+def python(scratch, *words):
+    variables = scratch.variables(1, 0) | {"PYTHONPATH": str(scratch.imports)}
     env = os.environ | variables | {"REGROW_WATCH": "1"}
     return subprocess.run([sys.executable, *words], env=env, capture_output=True, text=True)
 
@@ -102,12 +102,12 @@ def test_changed_settings_are_refused_and_the_script_s_own_files_are_not():
     spec, folder = job()
     inputs.begin(spec, folder, finished=False)
     controller = inputs.RunInputs(spec, folder)
-    premises, _ = node("one", controller.code, None)
+    scratch, _ = node("one", controller.code, None)
 
     def worker():
-        premises.keep_record(controller.for_workers())
-        said = python(premises, "train.py").stderr
-        return said, controller.hear("one", premises.new_uses(), JobState())
+        scratch.write_record(controller.for_workers())
+        said = python(scratch, "train.py").stderr
+        return said, controller.hear("one", scratch.new_uses(), JobState())
 
     assert worker() == ("", [])
     write({"own.pt": "2"})

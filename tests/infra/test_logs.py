@@ -9,7 +9,7 @@ from regrow.core import events as ev
 from regrow.core import messages as msg
 from regrow.infra import logs
 from regrow.infra.agent.settings import Dial, Settings
-from regrow.infra.agent.uplink import Uplink
+from regrow.infra.agent.uplink import ControllerClient
 
 
 @pytest.fixture
@@ -46,12 +46,14 @@ def test_a_report_does_not_wait_behind_a_flood_and_no_line_is_lost():
 
     async def flood():
         dial = Dial(url="", certificate="", token="", epoch=1)
-        uplink = Uplink(Settings(node="n", host="", dial=dial, scratch="", kernel_log=""), print)
-        uplink.connected, uplink.outlet.nodes = True, 1024
+        uplink = ControllerClient(
+            Settings(node="n", host="", dial=dial, scratch="", kernel_log=""), print
+        )
+        uplink.connected, uplink.output.nodes = True, 1024
         for at in range(0, len(lines), 500):
             uplink.send(msg.Output(lines=lines[at : at + 500]))
         uplink.send(ev.Notice(reason="urgent"))
-        await uplink.outlet.flush()
+        await uplink.output.flush()
         return list(map(msg.FROM_NODE.validate_json, uplink._backlog))
 
     sent = asyncio.run(flood())

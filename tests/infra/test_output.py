@@ -9,7 +9,7 @@ import pytest
 import unattended
 from regrow.infra import logs
 from regrow.infra.agent import spool
-from regrow.infra.agent.output import Outlet
+from regrow.infra.agent.output import OutputSender
 
 LINES = [(0, f"{number:0100}") for number in range(30_000)]
 
@@ -22,12 +22,14 @@ def small_parts(monkeypatch):
 def after_an_outage(seconds=60):
     async def lose_and_regain():
         sent, linked = [], False
-        outlet = Outlet(lambda output: linked and not sent.extend(output.lines), lambda: linked)
+        sender = OutputSender(
+            lambda output: linked and not sent.extend(output.lines), lambda: linked
+        )
         for at in range(0, len(LINES), 500):
-            outlet.add(LINES[at : at + 500])
-        await outlet.flush()
+            sender.add(LINES[at : at + 500])
+        await sender.flush()
         linked = True
-        await outlet.flush(seconds)
+        await sender.flush(seconds)
         return sent
 
     return asyncio.run(lose_and_regain())

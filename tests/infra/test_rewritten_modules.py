@@ -9,7 +9,7 @@ import pytest
 
 import unattended
 from regrow.infra import sources, specs
-from regrow.infra.agent.premises import Premises
+from regrow.infra.agent.premises import NodeScratch
 
 SCRIPT = """
 import os, pathlib, shutil, sys
@@ -32,10 +32,10 @@ def begin(write):
     code = sources.Sources(specs.from_command(["train.py"], {"name": "job"})).pack()
 
     def rank(number, *, run="first", watched=True):
-        (premises := Premises(Path(f"node-{number}/scratch").absolute())).prepare()
-        premises.run = run
-        premises.keep_code(code, None, ".")
-        env = os.environ | premises.variables(1, 0) | {"PYTHONPATH": str(premises.imports)}
+        (scratch := NodeScratch(Path(f"node-{number}/scratch").absolute())).prepare()
+        scratch.run = run
+        scratch.write_code(code, None, ".")
+        env = os.environ | scratch.variables(1, 0) | {"PYTHONPATH": str(scratch.imports)}
         env |= {"REGROW_WATCH": "1"} if watched else {}
         words = [sys.executable, "train.py", str(number)]
         return subprocess.run(words, env=env, capture_output=True, text=True)

@@ -10,7 +10,7 @@ import pytest
 from harness import PATIENCE_SECONDS, wait_for
 from regrow.infra import specs, takeover
 from regrow.infra.agent.settings import Dial, Settings
-from regrow.infra.agent.uplink import Uplink
+from regrow.infra.agent.uplink import ControllerClient
 from regrow.infra.claim import claim
 from regrow.infra.controller import Controller
 from regrow.infra.coordinator import Coordinator
@@ -68,14 +68,18 @@ def test_an_agent_gives_up_dialling_an_address_that_the_post_no_longer_names(mon
         dialled = asyncio.Event()
         old = f"wss://127.0.0.1:{mute.getsockname()[1]}"
         dial = Dial(url=old, certificate=identity.certificate, token="", epoch=1, post="post.json")
-        uplink = Uplink(Settings(node="n", host="", dial=dial, scratch="", kernel_log=""), print)
+        uplink = ControllerClient(
+            Settings(node="n", host="", dial=dial, scratch="", kernel_log=""), print
+        )
         async with await asyncio.start_server(
             lambda _, writer: (dialled.set(), writer.close()), "127.0.0.1"
         ) as server:
             url = f"wss://127.0.0.1:{server.sockets[0].getsockname()[1]}"
             post = Post(url=url, epoch=1, term=1, identity=identity)
             Path("post.json").write_text(post.model_dump_json())
-            tasks = [asyncio.create_task(one()) for one in (uplink.keep_linked, uplink.follow_post)]
+            tasks = [
+                asyncio.create_task(one()) for one in (uplink.stay_connected, uplink.follow_leader)
+            ]
             await asyncio.wait_for(dialled.wait(), PATIENCE_SECONDS)
         assert not any(task.done() for task in tasks)
 

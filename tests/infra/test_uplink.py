@@ -12,7 +12,7 @@ from regrow.infra.identity import Post, new_identity
 def test_a_node_that_reads_a_successor_s_post_as_it_awaits_its_welcome_keeps_its_link(monkeypatch):
     """The controller has recorded it by then, and would take the dropped link for its loss."""
     identity, readings, read = new_identity(), [], post.read
-    monkeypatch.setattr(uplink, "_POST_SECONDS", 0.01)
+    monkeypatch.setattr(uplink, "_LEADER_POLL_SECONDS", 0.01)
     monkeypatch.setattr(post, "read", lambda dial: readings.append(read(dial)) or readings[-1])
 
     async def count_greetings():
@@ -32,8 +32,10 @@ def test_a_node_that_reads_a_successor_s_post_as_it_awaits_its_welcome_keeps_its
             place = {"url": f"wss://127.0.0.1:{server.sockets[0].getsockname()[1]}", "epoch": 1}
             dial = Dial(**place, certificate=identity.certificate, token="any", post="post")
             settings = Settings(node="node-1", host="", dial=dial, scratch="", kernel_log="")
-            link = uplink.Uplink(settings, lambda _: called.set())
-            tasks = [asyncio.create_task(work) for work in (link.keep_linked(), link.follow_post())]
+            link = uplink.ControllerClient(settings, lambda _: called.set())
+            tasks = [
+                asyncio.create_task(work) for work in (link.stay_connected(), link.follow_leader())
+            ]
             await called.wait()
             for task in tasks:
                 task.cancel()

@@ -7,7 +7,7 @@ from pathlib import Path
 from regrow.infra.agent import examiner, link_probes, probes
 
 examine = probes._examine
-probe = examiner.Examiner._probe
+probe = examiner.ProbeRunner._probe
 
 
 def ailments(node):
@@ -39,4 +39,4 @@ def probe_impatiently(self, name, assignment, limit):
     return probe(self, name, assignment, limit)
 
 
-probes._examine, examiner.Examiner._probe = examine_ailing, probe_impatiently
+probes._examine, examiner.ProbeRunner._probe = examine_ailing, probe_impatiently
