@@ -197,7 +197,8 @@ def test_two_nodes_wait_for_a_third_only_if_one_is_coming():
 
 def test_nodes_are_not_given_up_one_after_another_with_no_step_between():
     lost = ev.NodeLost(node="gone", how="isolated", cause="partition", reason="")
-    state = replace(stuck(training(8)), evicted=(lost, lost))
+    state = stuck(training(8))
+    state = state.with_parts(replace(state.health, evicted=(lost, lost)))
     assert probed(state, broken=[0]) == ["links_probed"]
     for age, found in [(60, ["links_probed"]), (7200, [0])]:  # a script that reports no steps
         own_loop = replace(
