@@ -1,1 +1,1 @@
-"""The `regrow` command. Private."""
+"""The `regrow` command line."""

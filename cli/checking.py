@@ -1,4 +1,4 @@
-"""`regrow check`: this machine, put through the checks that a node must pass."""
+"""`regrow check`: runs the checks that a node must pass, on this machine."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from regrow.infra.agent.settings import WORKER_DEFAULTS
 
 
 def check_this_machine(job: Path | None, seconds: str | None, *, as_json: bool) -> int:
-    """Returns the exit code."""
+    """Run the checks and print their results. Return the exit code."""
     stress = {} if seconds is None else {"stress": _parse(seconds)}
     spec, secrets = _enter(job) if job else (CheckSpec(), {})
     os.environ.update(WORKER_DEFAULTS | dict(os.environ) | {"GLOO_SOCKET_IFNAME": "lo"})
@@ -34,7 +34,7 @@ def _parse(seconds: str) -> float:
 
 
 def _enter(job: Path) -> tuple[CheckSpec, dict[str, str]]:
-    """Takes on the job's folder and variables, and returns its checks and its secrets."""
+    """Adopt the job's working folder and variables, and return its checks and secrets."""
     from regrow.infra import specs
 
     spec = specs.from_file(job)

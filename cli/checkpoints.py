@@ -1,4 +1,4 @@
-"""`regrow checkpoints`."""
+"""`regrow checkpoints`: lists a job's checkpoints and verifies their checksums."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ _ROW = "{:>8}  {:<19}  {:>8}  {:<10}  {}"
 
 
 def list_checkpoints(wanted: str, *, verify: bool, as_json: bool) -> int:
-    """Returns the exit code."""
+    """Print the checkpoints of a job, folder or S3 URL, and return the exit code."""
     source = locate(wanted)
     with source.explaining_errors():
         found = take_inventory(source, verify=verify)

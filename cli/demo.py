@@ -23,7 +23,7 @@ from regrow.infra.controller import Controller
 NAME = "regrow-demo"
 _RECIPE = "regrow.training.recipes.byte_gpt"
 _DIGEST = "weights.sha256"
-_SHORTEST_TEXT = 1024
+_MIN_TEXT_BYTES = 1024
 _LOSS_LINES = 10
 _NODES = 4
 
@@ -44,11 +44,11 @@ class _Drill:
         if live.loss is not None and (not self.losses or live.step >= self.losses[-1][0] + every):
             self.losses.append((live.step, live.loss))
         has_spare = any(role_of(state, node) == "spare" for node in state.nodes.values())
-        calm = state.phase == "training" and not (
+        steady = state.phase == "training" and not (
             state.incidents.current or state.is_resizing or state.stop
         )
         settled = state.elasticity.requested_size in (None, state.elasticity.size)
-        if self._acts and has_spare and calm and settled and live.step >= self._acts[0][0]:
+        if self._acts and has_spare and steady and settled and live.step >= self._acts[0][0]:
             with contextlib.suppress(BadInput):  # another fault came first, so try again
                 done = self._acts[0][1](job)
                 self._view.say(f"{clock()} drill at step {live.step}: {done}", style="magenta")
@@ -64,6 +64,7 @@ def _scale(nodes: int) -> Callable[[Controller], str]:
 
 
 def run_demo(data: Path | None, steps: int) -> NoReturn:
+    """Run the demo job with its drills, and compare its weights with an undisturbed run."""
     words = ["-m", _RECIPE, "--steps", str(steps), *(["--data", _checked(data)] if data else [])]
     # The two runs must round alike, and CPU kernels are deterministic as they come.
     env = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -72,13 +73,13 @@ def run_demo(data: Path | None, steps: int) -> NoReturn:
     # Away from the user's folder, whose modules `-m` would put first on the path.
     spec = specs.from_command(words, {**settings, "workdir": str(Path(__file__).parent)})
     prefect_server.require_users_server()
-    claimed = claim(spec, fresh=True)
-    view = View(claimed, with_output=False)
+    opened = claim(spec, fresh=True)
+    view = View(opened, with_output=False)
     source = data or "Python's own documentation and library source"
     view.say(f"Training a small byte-level GPT on {source}, on {_NODES} nodes with a spare.")
     drill = _Drill(steps, view)
-    state = running.control(claimed, view, drill)
-    if code := running.report_end(state, claimed.folder, view):
+    state = running.control(opened, view, drill)
+    if code := running.report_end(state, opened.folder, view):
         running.leave(code)
 
     view.say("", "Loss: " + ", ".join(f"{loss:.2f} at step {step}" for step, loss in drill.losses))
@@ -90,13 +91,15 @@ def run_demo(data: Path | None, steps: int) -> NoReturn:
         view.say(f"Resize {number}: {narrate(resized)}.")
     view.say("", "Training again in one undisturbed process, to compare...")
     try:
-        undisturbed = _train_alone(words, claimed.environment | env)
+        undisturbed = _train_alone(words, opened.environment | env)
     except KeyboardInterrupt:
         running.leave(running.EXIT_CODES["stopped"])
-    healed_digest = (claimed.folder.output / _DIGEST).read_text()
+    healed_digest = (opened.folder.output / _DIGEST).read_text()
     resizes = count(len(state.elasticity.resizes), "resize")
-    upsets = f"{count(len(view.incidents), 'incident')}, {resizes}"
-    view.say(f"  sha256 {healed_digest}  with {upsets}", f"  sha256 {undisturbed}  undisturbed")
+    disturbances = f"{count(len(view.incidents), 'incident')}, {resizes}"
+    view.say(
+        f"  sha256 {healed_digest}  with {disturbances}", f"  sha256 {undisturbed}  undisturbed"
+    )
     if healed_digest != undisturbed:
         running.complain("The final weights DIFFER from those of the undisturbed run.")
         running.leave(running.EXIT_CODES["failed"])
@@ -109,8 +112,10 @@ def run_demo(data: Path | None, steps: int) -> NoReturn:
 def _checked(data: Path) -> str:
     if not (data.is_file() and os.access(data, os.R_OK)):
         raise BadInput(f"--data {data}: that is not a file that can be read. Name a text file.")
-    if (size := data.stat().st_size) < _SHORTEST_TEXT:
-        raise BadInput(f"--data {data}: it has {size} bytes. Name one of {_SHORTEST_TEXT} or more.")
+    if (size := data.stat().st_size) < _MIN_TEXT_BYTES:
+        raise BadInput(
+            f"--data {data}: it has {size} bytes. Name one of {_MIN_TEXT_BYTES} or more."
+        )
     return str(data.resolve())
 
 

@@ -1,4 +1,4 @@
-"""The commands that work through a lasting Prefect server, and `regrow retrain`.
+"""`regrow serve`, `schedule`, `unschedule`, `send` and `retrain`.
 
 Prefect reads its settings as it is imported, so the flows are imported after the server is known.
 """
@@ -20,6 +20,7 @@ _NO_WORKER = (
 
 
 def serve_deployments(port: int | None) -> None:
+    """Create the deployments, and keep a Prefect worker running for them."""
     own = not prefect_server.users_api()
     if port and not own:
         raise BadInput(
@@ -44,17 +45,18 @@ def serve_deployments(port: int | None) -> None:
 
 
 def schedule_retraining(file: Path, cron: str, timezone: str | None, *, send: bool) -> None:
+    """Create a deployment that retrains a job on a cron schedule."""
     spec = specs.from_file(file)
     require_section(spec)
-    _refuse_general_name(spec.name)
-    ui = prefect_server.ui_of(_lasting_server())
+    _refuse_reserved_name(spec.name)
+    ui = prefect_server.ui_of(_persistent_server())
     from regrow.flows import deployments
 
     when = deployments.cron_schedule(cron, timezone)
     data = spec.retrain.data if spec.retrain else ""
     if not (send or is_s3(data) or Path(data).exists()):
         print(f"Warning: retrain.data: {data} does not exist yet.", file=sys.stderr)
-    job_file = _sent(spec) if send else str(file.absolute())
+    job_file = _upload(spec) if send else str(file.absolute())
     with deployments.server() as client:
         made = deployments.schedule(client, spec.name, job_file, when)
         print(
@@ -66,7 +68,8 @@ def schedule_retraining(file: Path, cron: str, timezone: str | None, *, send: bo
 
 
 def unschedule_retraining(name: str) -> None:
-    _refuse_general_name(name)
+    """Delete a job's retraining deployment."""
+    _refuse_reserved_name(name)
     prefect_server.require_users_server()
     prefect_server.connect()
     from regrow.flows import deployments
@@ -77,8 +80,9 @@ def unschedule_retraining(name: str) -> None:
 
 
 def send_job(spec: JobSpec, parameters: dict[str, Any]) -> None:
-    _lasting_server()
-    job_file = _sent(spec)
+    """Upload a job to the controller host, start its flow run, and wait until that begins."""
+    _persistent_server()
+    job_file = _upload(spec)
     from regrow.cli.retraining import report_outcome
     from regrow.flows import deployments
     from regrow.flows.control import run_link
@@ -96,6 +100,7 @@ def send_job(spec: JobSpec, parameters: dict[str, Any]) -> None:
 
 
 def retrain_now(file: Path, *, force: bool) -> None:
+    """Connect to Prefect, and run the retraining flow in this process."""
     require_section(specs.from_file(file))
     prefect_server.require_users_server()
     api = prefect_server.connect()
@@ -104,21 +109,21 @@ def retrain_now(file: Path, *, force: bool) -> None:
     run_retraining_flow(file, api, force=force)
 
 
-def _refuse_general_name(name: str) -> None:
+def _refuse_reserved_name(name: str) -> None:
     if name == "retrain":
         raise BadInput(
             "The name `retrain` belongs to the deployment for all jobs. Give this job a `name`."
         )
 
 
-def _sent(spec: JobSpec) -> str:
+def _upload(spec: JobSpec) -> str:
     from regrow.infra.aws import sending
 
     return sending.send(spec)
 
 
-def _lasting_server() -> str:
-    """The server that `regrow run` starts goes away when it is idle, and has no worker."""
+def _persistent_server() -> str:
+    """Connect to a server that stays up. That of `regrow run` has no worker, and exits if idle."""
     prefect_server.require_users_server()
     if not (prefect_server.users_api() or is_locked(serve_lock())):
         raise BadInput(

@@ -1,4 +1,4 @@
-"""`regrow diagnose`: what a log calls for."""
+"""`regrow diagnose`: finds known faults in a log, and prints the action that they call for."""
 
 import codecs
 import json
@@ -17,6 +17,7 @@ _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"PK\x03\
 
 
 def diagnose_log(file: str, job: Path | None, *, each: bool, as_json: bool) -> None:
+    """Print the most serious signal in a log, or with `each` every one as it is read."""
     overrides = {}
     if job:
         from regrow.infra import specs
@@ -43,7 +44,7 @@ def _blocks(file: str) -> Iterator[str]:
 
 
 def _whole_lines(log: BufferedReader, file: str) -> Iterator[str]:
-    """As they come, so that a pipe which stays open is read too."""
+    """Yield blocks of whole lines as they arrive, so that a pipe which stays open is read too."""
     if (head := log.peek(8)).startswith(_COMPRESSED):
         raise BadInput(
             f"{file} is compressed. Unpack it into a pipe: zcat FILE | regrow diagnose -"

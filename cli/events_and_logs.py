@@ -13,24 +13,26 @@ from regrow.infra.home import JobFolder
 from regrow.infra.sharing.office import Office
 
 _FOLLOW_SECONDS = 0.1
-_LONGEST_EVENT = 1000
+_MAX_EVENT_CHARS = 1000
 
 
 def print_events(name: str, *, as_json: bool, follow: bool) -> None:
+    """Print a job's journal, one event per line."""
     folder = JobFolder.existing(name)
     reader = journal.Reader(folder.journal)
-    for _ in _rounds(folder, follow=follow):
+    for _ in _polls(folder, follow=follow):
         for event in reader.read():
             fields = event.model_dump(mode="json")
-            text = one_line(narrate(event), _LONGEST_EVENT)
+            text = one_line(narrate(event), _MAX_EVENT_CHARS)
             when = clock(event.time, date=True)
             print(json.dumps(fields) if as_json else f"{when}  {fields['kind']:<18}  {text}")
 
 
 def print_logs(name: str, rank: int | None, *, follow: bool) -> None:
+    """Print the output of one rank, or of all."""
     folder = JobFolder.existing(name)
     reader, shown = LogReader(folder.log, rank), False
-    for _ in _rounds(folder, follow=follow):
+    for _ in _polls(folder, follow=follow):
         for line in reader.read():
             print(line)
             shown = True
@@ -40,7 +42,8 @@ def print_logs(name: str, rank: int | None, *, follow: bool) -> None:
         )
 
 
-def _rounds(folder: JobFolder, *, follow: bool) -> Iterator[None]:
+def _polls(folder: JobFolder, *, follow: bool) -> Iterator[None]:
+    """Yield once per poll while a followed job runs or is queued, and once more at the end."""
     queue = Office().queue
     while follow and (folder.running or queue.has(folder.name)):
         yield

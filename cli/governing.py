@@ -1,4 +1,4 @@
-"""`regrow govern`: the governor's flow in this process, with its decisions on the terminal."""
+"""`regrow govern`: runs the governor's flow in this process, and prints its decisions."""
 
 import logging
 import threading
@@ -21,6 +21,7 @@ _VIEW_SECONDS = 0.1
 
 
 def run_governor(file: Path) -> NoReturn:
+    """Govern the cluster in a cluster file until it is stopped, and exit."""
     prefect_server.require_users_server()
     governor = Governor(file)
     cluster, pool = governor.cluster, governor.pool

@@ -39,7 +39,10 @@ def demo(
 
 
 class RunCommand(TyperCommand):
-    """What follows a script is the script's. What follows a job file is ours."""
+    """Parses `regrow run`, where options after a script are the script's own.
+
+    Options after a job file are Regrow's.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         valued = {

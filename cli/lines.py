@@ -1,4 +1,4 @@
-"""Lines of text that several commands print."""
+"""Formats times, progress and tables for the terminal, and follows a job's log."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from regrow.infra.live import Figures
 
 
 def clock(when: float | None = None, *, date: bool = False) -> str:
+    """Format a Unix time, by default now, in the local time zone."""
     when = time.time() if when is None else when
     if date:
         return (
@@ -22,6 +23,7 @@ def clock(when: float | None = None, *, date: bool = False) -> str:
 
 
 def progress_line(live: Figures) -> str:
+    """Format a job's step, loss, metrics and throughput as one line."""
     parts = [f"step {live.step}/{live.total}" if live.total else f"step {live.step}"]
     numbers = {**({} if live.loss is None else {"loss": live.loss}), **live.metrics}
     parts += [f"{name} {value:.4g}" for name, value in numbers.items()]
@@ -31,13 +33,14 @@ def progress_line(live: Figures) -> str:
 
 
 def table(header: list[str], rows: Sequence[Sequence[object]]) -> str:
+    """Format rows as left-aligned columns."""
     cells = [header, *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 class LogReader:
-    """Each `read` goes on from where the last one stopped, through the log's rotations."""
+    """Follows the workers' log through its rotations, for one rank or for all."""
 
     def __init__(self, path: Path, rank: int | None, *, from_start: bool = True) -> None:
         self._parts = logs.parts(path)
@@ -47,6 +50,7 @@ class LogReader:
             self._inode, self._offset = (now := path.stat()).st_ino, now.st_size
 
     def read(self) -> Iterator[str]:
+        """Yield the complete lines that were added since the last call."""
         with contextlib.ExitStack() as stack:
             unread: dict[int, BinaryIO] = {}
             for part in reversed(self._parts):

@@ -29,6 +29,10 @@ StartFrom = Annotated[
 
 
 def parsed(flag: str, text: str | None, parse: Callable[[str], T]) -> T | None:
+    """Parse an option's text, if it is given.
+
+    A `ValueError` becomes an error that names the flag.
+    """
     try:
         return None if text is None else parse(text)
     except ValueError as error:
@@ -36,9 +40,10 @@ def parsed(flag: str, text: str | None, parse: Callable[[str], T]) -> T | None:
 
 
 def given(**options: object) -> dict[str, object]:
+    """Return the options that were given."""
     return {key: value for key, value in options.items() if value is not None}
 
 
 def is_job_file(word: str) -> bool:
-    """A manifest with placeholders is often named `job.yaml-template`."""
+    """Return whether an argument names a job file or a manifest, such as `job.yaml-template`."""
     return bool(re.search(r"(?i)\.(ya?ml|json)([.-](template|tmpl|tpl))?$|\.template$", word))

@@ -1,4 +1,4 @@
-"""The commands that only read: validate, status, events and logs."""
+"""`regrow status`: prints one job with its nodes, or a table of all jobs."""
 
 import json
 import sys
@@ -15,6 +15,7 @@ _OUT_NODES_SHOWN = 5
 
 
 def print_status(name: str | None, *, as_json: bool) -> None:
+    """Print the named job's status, or every job's."""
     if name is not None:
         one = read_status(JobFolder.existing(name))
         print(json.dumps(_strict(one), indent=2) if as_json else _details(one))
@@ -35,7 +36,7 @@ def print_status(name: str | None, *, as_json: bool) -> None:
 
 
 def _strict(job: Status) -> object:
-    """JSON has no NaN, so a loss that is not a number is null."""
+    """Return a status as strict JSON data, in which a NaN loss is null."""
     return json.loads(job.model_dump_json(), parse_constant=lambda _: None)
 
 

@@ -1,4 +1,4 @@
-"""`regrow metrics`: sends the trackers what they missed while the job ran."""
+"""`regrow metrics`: sends experiment trackers what they missed while the job ran."""
 
 import sys
 import threading
@@ -11,6 +11,7 @@ from regrow.infra.metrics import feed, sinks
 
 
 def resend_metrics(name: str) -> int:
+    """Send the rest of an ended job's curve, and return the exit code."""
     folder = JobFolder.existing(name)
     if folder.running:
         raise BadInput(f"The job {name} is running, and sends its metrics itself.")

@@ -1,4 +1,4 @@
-"""`regrow retrain`: the retraining flow in this process, with its jobs shown on the terminal.
+"""`regrow retrain`: runs the retraining flow in this process, and shows its jobs.
 
 Prefect reads its settings as it is imported, so this module is loaded after the server is known.
 """
@@ -28,6 +28,7 @@ _POLL_SECONDS = 0.5
 
 
 def run_retraining_flow(file: Path, api: str, *, force: bool) -> NoReturn:
+    """Run the retraining flow for a job file, and exit with its code."""
     # Prefect's own lines are in its UI. On the terminal they would bury the job's.
     logging.basicConfig(handlers=[logging.NullHandler()], force=True)
     audience.set(terminal := _Terminal(api))
@@ -38,7 +39,7 @@ def run_retraining_flow(file: Path, api: str, *, force: bool) -> NoReturn:
 
 
 def report_outcome(state: State[Any]) -> int:
-    """Returns the exit code."""
+    """Print a flow run's final state, and return the exit code."""
     if (outcome := outcome_of(state)) in ("succeeded", "stopped"):
         print(printable(f"{state.name}: {state.message}"), flush=True)
     else:
@@ -52,12 +53,12 @@ class _Terminal(Audience):
         self._api = api
 
     @contextmanager
-    def watching(self, claimed: Claim, job: Controller) -> Iterator[None]:
+    def watching(self, opened: Claim, job: Controller) -> Iterator[None]:
         def follow() -> None:
             while not job.closed.wait(_VIEW_SECONDS):
                 view.update(job.state)
 
-        view, follower = View(claimed), threading.Thread(target=follow, daemon=True)
+        view, follower = View(opened), threading.Thread(target=follow, daemon=True)
         follower.start()
         try:
             yield
@@ -69,9 +70,9 @@ class _Terminal(Audience):
 
     def hear(self, state: State[Any]) -> None:
         self.code = report_outcome(state)
-        threading.Thread(target=self._leave_without_prefect, args=[self.code], daemon=True).start()
+        threading.Thread(target=self._exit_if_prefect_stalls, args=[self.code], daemon=True).start()
 
-    def _leave_without_prefect(self, code: int) -> None:
+    def _exit_if_prefect_stalls(self, code: int) -> None:
         deadline = time.monotonic() + LAST_REPORT_SECONDS
         while time.monotonic() < deadline and prefect_server.answers(self._api, 5):
             time.sleep(_POLL_SECONDS)

@@ -31,29 +31,30 @@ _SWITCH_SECONDS = 0.0005
 def run_job(
     spec: JobSpec, *, detach: bool, resume: bool, fresh: bool, start_from: str | None
 ) -> None:
+    """Open a job, control it until it ends, and exit with its code."""
     if spec.team or spec.priority is not None:
         complain("Warning: `team` and `priority` count only under `regrow submit`.")
     prefect_server.require_users_server()
-    claimed = claim(spec, resume=resume, fresh=fresh, start_from=start_from)
-    if detach and _fork_controller(claimed.folder):
-        claimed.lock.close()  # the controller holds it now
-        sys.exit(_announce(claimed))
-    view = View(claimed, with_output=not detach)
-    leave(report_end(control(claimed, view), claimed.folder, view))
+    opened = claim(spec, resume=resume, fresh=fresh, start_from=start_from)
+    if detach and _fork_controller(opened.folder):
+        opened.lock.close()  # the controller holds it now
+        sys.exit(_announce(opened))
+    view = View(opened, with_output=not detach)
+    leave(report_end(control(opened, view), opened.folder, view))
 
 
 def control(
-    claimed: Claim,
+    opened: Claim,
     view: View,
     on_poll: Callable[[Controller], None] = lambda _: None,
     open_provider: Callable[[Grievances], Provider] | None = None,
 ) -> JobState:
-    """Run the job to its end. The flow has a thread, and this one has the view and the signals."""
-    # Prefect prints its own troubles, at length, and none of them stops the job.
-    sys.stderr = claimed.folder.controller_log.open("a", buffering=1, errors="backslashreplace")
+    """Run a job to its end. The flow gets a thread, and this one handles the view and signals."""
+    # Prefect prints long errors of its own, and none of them stops the job.
+    sys.stderr = opened.folder.controller_log.open("a", buffering=1, errors="backslashreplace")
     sys.setswitchinterval(_SWITCH_SECONDS)
     with signals.stop_requests() as requests:
-        job = Controller(claimed, open_provider)
+        job = Controller(opened, open_provider)
         flow = HostedFlow(job)
         try:
             while not job.closed.wait(_POLL_SECONDS):
@@ -79,6 +80,7 @@ def control(
 
 
 def report_end(state: JobState, folder: JobFolder, view: View) -> int:
+    """Print how the job ended, and return the exit code."""
     ended = state.ended
     assert ended
     if ended.outcome in ("succeeded", "stopped"):
@@ -94,19 +96,20 @@ def report_end(state: JobState, folder: JobFolder, view: View) -> int:
 
 
 def complain(text: str) -> None:
+    """Print to the real standard error, even while `sys.stderr` goes to the controller's log."""
     with contextlib.suppress(OSError):
         print(printable(text), file=sys.__stderr__, flush=True)
 
 
 def leave(code: int) -> NoReturn:
-    """Prefect's exit handlers would wait for a server that may be down."""
+    """Exit without running exit handlers, as Prefect's would wait for a server that may be down."""
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(code)
 
 
 def _fork_controller(folder: JobFolder) -> bool:
-    """True in the caller. The controller has no terminal, so it outlives a logout."""
+    """Fork a controller with no terminal, which outlives a logout. Return True in the caller."""
     sys.stdout.flush()
     if child := os.fork():
         os.waitpid(child, 0)
@@ -122,12 +125,12 @@ def _fork_controller(folder: JobFolder) -> bool:
     return False
 
 
-def _announce(claimed: Claim) -> int:
-    """Wait for the run's link, which is also the sign that the job has started."""
-    folder, name = claimed.folder, claimed.folder.name
+def _announce(opened: Claim) -> int:
+    """Wait for the Prefect run's link, which shows that the job has started, and print it."""
+    folder, name = opened.folder, opened.folder.name
     print(f"{name} is starting in the background. Ctrl-C here does not stop it.", flush=True)
     reader = journal.Reader(folder.journal)
-    reader.offset = claimed.journal_offset
+    reader.offset = opened.journal_offset
     running = True
     while running:
         running = folder.running

@@ -8,6 +8,7 @@ from regrow.infra.status import read_status
 
 
 def print_ui_address(name: str | None) -> None:
+    """Print the address of a job's Prefect run, or of the list of runs."""
     link = read_status(JobFolder.existing(name)).url if name is not None else None
     prefect_server.require_users_server()
     own = not prefect_server.users_api()

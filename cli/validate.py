@@ -10,6 +10,7 @@ from regrow.core.model import Model
 
 
 def validate_file(file: Path, overrides: Mapping[str, object], *, as_json: bool) -> None:
+    """Print a job or cluster file with its defaults filled in, and any warnings."""
     from regrow.core.cautions import cautions
     from regrow.infra import specs
     from regrow.infra.sharing import cluster_file

@@ -1,4 +1,4 @@
-"""`regrow verify`: a job's first steps, once calmly and once through a lost node and a resize."""
+"""`regrow verify`: runs a job's first steps calmly, then with faults and a resize, and compares."""
 
 import contextlib
 import multiprocessing
@@ -33,10 +33,11 @@ _OUTPUT = "output"
 
 
 class _Unverified(Exception):
-    """Says why the two runs cannot be compared."""
+    """The two runs cannot be compared. The message says why."""
 
 
 def verify_job(spec: JobSpec, steps: int) -> int:
+    """Run and compare both runs, and return the exit code."""
     if steps < verification.FEWEST_STEPS:
         raise BadInput(
             f"--steps is {steps}. It must be {verification.FEWEST_STEPS} or more, so that steps "
@@ -72,14 +73,14 @@ def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
         fewest = verification.FEWEST_STEPS
         raise _Unverified(f"Regrow saw {count(steps, 'step')} of run.steps, and needs {fewest}.")
 
-    trial = Trial.disturbed(str(scratch / "disturbed"), steps, resizes=bool(sizes.resized))
-    upsets = f"a lost node before and after the update of step {trial.lose_in}"
+    verify_run = Trial.disturbed(str(scratch / "disturbed"), steps, resizes=bool(sizes.resized))
+    disturbances = f"a lost node before and after the update of step {verify_run.lose_in}"
     if sizes.resized:
-        upsets += (
-            f", and a resize to {count(sizes.resized, 'node')} after step {trial.resize_after}"
+        disturbances += (
+            f", and a resize to {count(sizes.resized, 'node')} after step {verify_run.resize_after}"
         )
-    _say(f"Running {steps} steps again, through {upsets}.")
-    disturbed, state = _run(spec, trial, "disturbed")
+    _say(f"Running {steps} steps again, through {disturbances}.")
+    disturbed, state = _run(spec, verify_run, "disturbed")
 
     has_config = bool(spec.elastic and spec.elastic.scale_config)
     if found := verification.first_difference(calm, disturbed, has_scale_config=has_config):
@@ -98,36 +99,38 @@ def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
     return 0
 
 
-def _run(spec: JobSpec, trial: Trial, label: str) -> tuple[list[Record], JobState]:
-    place, name = Path(trial.folder), f"verify-{uuid.uuid4().hex[:8]}-{label}"
-    place.mkdir()
-    job = with_default_store(verification.job_for(spec, name, trial))
+def _run(spec: JobSpec, verify_run: Trial, label: str) -> tuple[list[Record], JobState]:
+    run_dir, name = Path(verify_run.folder), f"verify-{uuid.uuid4().hex[:8]}-{label}"
+    run_dir.mkdir()
+    job = with_default_store(verification.job_for(spec, name, verify_run))
     folder = JobFolder(name)
-    with _started(job, folder, place / _OUTPUT) as controller:
-        while controller.is_alive() and not (place / verification.ENDED).exists():
-            _disturb(folder, place, verification.sizes_for(spec).resized)
+    with _started(job, folder, run_dir / _OUTPUT) as controller:
+        while controller.is_alive() and not (run_dir / verification.ENDED).exists():
+            _disturb(folder, run_dir, verification.sizes_for(spec).resized)
             time.sleep(_POLL_SECONDS)
         state = _state_of(folder)
-    if not (place / verification.ENDED).exists() and controller.exitcode:
-        said = (place / _OUTPUT).read_text(errors="replace").splitlines()[-_LINES_SHOWN:]
+    if not (run_dir / verification.ENDED).exists() and controller.exitcode:
+        said = (run_dir / _OUTPUT).read_text(errors="replace").splitlines()[-_LINES_SHOWN:]
         # The workers' log is gone with the run.
         _say(*(f"  {line}" for line in said if str(folder.log) not in line))
         if controller.exitcode == running.EXIT_CODES["refused"]:
             raise BadInput(f"The {label} run of {spec.name} was refused, for the reason above.")
         raise _Unverified(f"Its {label} run ended early, for the reason above.")
-    records = place / verification.RECORDS
+    records = run_dir / verification.RECORDS
     lines = records.read_bytes().splitlines() if records.exists() else []
     return [Record.model_validate_json(line) for line in lines], state
 
 
-def _disturb(folder: JobFolder, place: Path, resized: int | None) -> None:
+def _disturb(folder: JobFolder, run_dir: Path, resized: int | None) -> None:
     losses = (verification.FIRST_LOSS, verification.SECOND_LOSS)
-    if due := [o for o in losses if (place / o.awaited).exists() and not (place / o.done).exists()]:
+    if due := [
+        o for o in losses if (run_dir / o.awaited).exists() and not (run_dir / o.done).exists()
+    ]:
         # A job of one node has nowhere else to recover from.
         if (state := _state_of(folder)).progress.checkpoint or state.progress.failed_save:
-            (place / due[0].done).touch()
+            (run_dir / due[0].done).touch()
             drills.inject(folder, "kill-node", state.members[0])
-    elif resized and (place / verification.AWAITS_RESIZE).exists():
+    elif resized and (run_dir / verification.AWAITS_RESIZE).exists():
         state = _state_of(folder)
         if not (state.elasticity.requested_size or state.closing):
             resizing.request(folder, resized)
@@ -141,7 +144,7 @@ def _state_of(folder: JobFolder) -> JobState:
 def _started(
     job: JobSpec, folder: JobFolder, output: Path
 ) -> Iterator[multiprocessing.process.BaseProcess]:
-    """Each run has a process, as the one that controls a job ends with it."""
+    """Run the job in a child process, since a controller's process exits with its job."""
     controller = multiprocessing.get_context("fork").Process(target=_control, args=(job, output))
     controller.start()
     try:

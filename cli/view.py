@@ -47,17 +47,20 @@ _NODES_SHOWN = 32
 
 
 class View:
-    """It reads the job's files, so a slow or closed terminal cannot hold the job up."""
+    """Shows a running job's events, output and progress.
+
+    It reads the job's files, so a slow or closed terminal cannot delay the job.
+    """
 
     def __init__(
-        self, claim: Claim, *, with_output: bool = True, say: Callable[[str], None] | None = None
+        self, opened: Claim, *, with_output: bool = True, say: Callable[[str], None] | None = None
     ) -> None:
-        """With `say`, the lines go to that, and there is no live view."""
-        self._say = say
-        self._folder = claim.folder
-        self._events = journal.Reader(claim.folder.journal)
-        self._events.offset = claim.journal_offset
-        self._output = LogReader(claim.folder.log, 0, from_start=False) if with_output else None
+        """With `say`, lines go to that function, and there is no live display."""
+        self._write = say
+        self._folder = opened.folder
+        self._events = journal.Reader(opened.folder.journal)
+        self._events.offset = opened.journal_offset
+        self._output = LogReader(opened.folder.log, 0, from_start=False) if with_output else None
         self._console = Console(highlight=False, soft_wrap=True)
         self._live: Live | None = None
         if sys.stdout.isatty() and not (say or self._console.is_dumb_terminal):
@@ -75,12 +78,13 @@ class View:
         self.incidents: list[tuple[str, ev.Recovered]] = []
 
     def say(self, *lines: str, style: str = "") -> None:
+        """Print lines above the live display."""
         if not lines:
             return
         text = printable("\n".join(lines))
         try:
-            if self._say:
-                self._say(text)
+            if self._write:
+                self._write(text)
             elif self._live:
                 self._console.print(Text(text, style))
             else:
@@ -89,6 +93,7 @@ class View:
             self._live = None
 
     def update(self, state: JobState, *, last: bool = False) -> None:
+        """Print new output and events, and redraw the progress if that is due."""
         self.say(*(self._output.read() if self._output else ()))
         for event in self._events.read():
             self._show(event)
@@ -97,19 +102,20 @@ class View:
         self._due = time.monotonic() + _DRAW_SECONDS
         status = status_of(self._folder, state, controlled=True, most_nodes=_NODES_SHOWN)
         if self._live and not last:
-            self._draw(self._picture(status))
+            self._draw(self._render(status))
         elif status.loss is not None and status.step != self._shown_step:
             self._due, self._shown_step = time.monotonic() + _PLAIN_PROGRESS_SECONDS, status.step
             self.say(f"{clock()} {progress_line(status)}")
 
     def close(self, state: JobState) -> None:
+        """Print what is left, and remove the live display."""
         self.update(state, last=True)
         self._draw(None)
 
-    def _draw(self, picture: RenderableType | None) -> None:
+    def _draw(self, renderable: RenderableType | None) -> None:
         try:
-            if self._live and picture:
-                self._live.update(picture, refresh=True)
+            if self._live and renderable:
+                self._live.update(renderable, refresh=True)
             elif self._live:
                 self._live.stop()
         except OSError:
@@ -126,7 +132,7 @@ class View:
         if (style := _STYLES.get(type(event))) is not None:
             self.say(f"{clock(event.time)} {narrate(event)}", style=style)
 
-    def _picture(self, status: Status) -> RenderableType:
+    def _render(self, status: Status) -> RenderableType:
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(total=status.total, completed=status.step, width=30)
         state = Text(status.state, "green" if status.state == "training" else "yellow")

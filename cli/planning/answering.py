@@ -1,4 +1,4 @@
-"""Works out what `regrow plan` was asked, and prints it."""
+"""Runs the study that `regrow plan` was asked for, and prints the results."""
 
 import json
 import math
@@ -21,6 +21,7 @@ _MIN_SAVING_SHOWN = 0.01
 
 
 def print_plan(request: PlanRequest, *, as_json: bool) -> None:
+    """Print a request's estimates and simulation, and write its plot."""
     question = request.question
     found = _study(question) if question else None
     if as_json:
@@ -57,7 +58,7 @@ def _days(days: float) -> str:
 
 
 def _money(amount: float) -> str:
-    """Finer than elsewhere, as the simulated ways may differ by less than a percent."""
+    """Format dollars more finely than elsewhere, as scenarios may differ by under a percent."""
     return f"${amount / 1e6:,.2f}M" if amount >= 1e6 else format_money(amount)
 
 

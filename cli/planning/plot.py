@@ -1,4 +1,4 @@
-"""The planner's plot: the ways side by side, and what spares and the interval change."""
+"""The planner's plot: the scenarios side by side, and the effect of spares and the interval."""
 
 from pathlib import Path
 
@@ -20,6 +20,7 @@ _SHARES = {
 
 
 def plot(found: StudyResult, path: Path) -> None:
+    """Write a study's plot to an image file."""
     figure = Figure(figsize=(11, 7), layout="constrained")
     axes = figure.subplot_mosaic([["ways", "ways"], ["spares", "interval"]])
     best = found.recommended

@@ -1,4 +1,4 @@
-"""From the options of `regrow plan` to what is asked, with where each assumption comes from."""
+"""Turns the options of `regrow plan` into a request, with the source of each assumption."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -29,6 +29,8 @@ _BY_HAND = Timings(600, 14400, None, 1800)
 
 
 class Assumption(NamedTuple):
+    """An input of the simulation, and where its value comes from."""
+
     value: float
     source: str
 
@@ -72,6 +74,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 
 @dataclass
 class PlanRequest:
+    """What `regrow plan` was asked: the formula's estimates, and any study to simulate."""
+
     estimates: list[formula.Estimate]
     downtime: float | None
     versus: float | None
@@ -86,6 +90,7 @@ def _flag(name: str) -> str:
 
 
 def read_request(options: Mapping[str, Any]) -> PlanRequest:
+    """Parse and cross-check the command's options."""
     given = {
         name: parsed(_flag(name), value, _PARSERS[name]) if name in _PARSERS else value
         for name, value in options.items()

@@ -1,4 +1,4 @@
-"""The numbers that the report's timeline draws, as few as will do."""
+"""The data that the report's timeline draws, reduced to keep the page small."""
 
 import math
 from collections import defaultdict
@@ -11,26 +11,28 @@ from regrow.core.goodput.spans import Span
 from regrow.core.text import one_line
 from regrow.infra.curve import Point
 
-_MOST_POINTS = 6000
-_MOST_OTHER_SERIES = 12
-_MOST_OTHER_POINTS = 1000
+_MAX_POINTS = 6000
+_MAX_OTHER_SERIES = 12
+_MAX_OTHER_POINTS = 1000
 
 Series = list[tuple[float, float]]
 
 
-def plotted(account: Account, points: Sequence[Point]) -> dict[str, Any]:
-    """Times are seconds since the job began."""
+def timeline_data(account: Account, points: Sequence[Point]) -> dict[str, Any]:
+    """Return the data for `timeline.js`. Times are seconds since the job began."""
     ledger = account.ledger
 
     def since(time: float) -> float:
         return round(time - ledger.began, 3)
 
     def drawn(series: Series, most: int) -> Series:
-        return [(since(time), float(f"{value:.5g}")) for time, value in _thinned(series, most)]
+        return [(since(time), float(f"{value:.5g}")) for time, value in _downsample(series, most)]
 
     lanes: dict[str, list[tuple[float, float, str, str]]] = defaultdict(list)
-    for stay in sorted(account.stays, key=lambda one: (len(one.node), one.node, one.start)):
-        lanes[stay.node].append((since(stay.start), since(stay.end), stay.role, stay.part))
+    for period in sorted(account.stays, key=lambda one: (len(one.node), one.node, one.start)):
+        lanes[period.node].append(
+            (since(period.start), since(period.end), period.role, period.part)
+        )
     logged: dict[str, Series] = defaultdict(list, loss=[])
     for point in points:
         for name, value in point.logged.items():
@@ -47,10 +49,10 @@ def plotted(account: Account, points: Sequence[Point]) -> dict[str, Any]:
             for one in ledger.incidents
         ],
         "logged": [
-            (name, drawn(series, _MOST_POINTS if name == "loss" else _MOST_OTHER_POINTS))
-            for name, series in list(logged.items())[: 1 + _MOST_OTHER_SERIES]
+            (name, drawn(series, _MAX_POINTS if name == "loss" else _MAX_OTHER_POINTS))
+            for name, series in list(logged.items())[: 1 + _MAX_OTHER_SERIES]
         ],
-        "throughput": drawn(rates, _MOST_POINTS),
+        "throughput": drawn(rates, _MAX_POINTS),
         "sizes": [(since(time), size) for time, size in account.sizes],
     }
 
@@ -64,8 +66,8 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
     return merged
 
 
-def _thinned(series: Series, most: int) -> Series:
-    """The lowest and the highest of each stretch, so that no spike is lost."""
+def _downsample(series: Series, most: int) -> Series:
+    """Keep the lowest and highest point of each stretch, so that no spike is lost."""
     if len(series) <= most:
         return series
     size = math.ceil(2 * len(series) / most)

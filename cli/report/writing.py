@@ -1,4 +1,4 @@
-"""Fills the report's page, and writes it."""
+"""Renders the report's HTML page, and writes it."""
 
 import base64
 import hashlib
@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup, escape
 
-from regrow.cli.report.plotted import plotted
+from regrow.cli.report.plotted import timeline_data
 from regrow.core.errors import BadInput
 from regrow.core.goodput import words
 from regrow.core.goodput.incidents import Story
@@ -25,10 +25,11 @@ _HERE = Path(__file__).parent
 _POINTS_READ = 60_000
 # Shared out among the incidents, so that 500 of them leave the page under 5 MB.
 _TEXT_BYTES = 2_400_000
-_LEAST_TEXT_BYTES = 1200
+_MIN_TEXT_BYTES = 1200
 
 
 def write_report(name: str, output: Path | None, price: float | None, *, as_json: bool) -> None:
+    """Write a job's report and print its summary, or print its goodput ledger as JSON."""
     folder = JobFolder.existing(name)
     account = Accountant(folder).draw_up(price)
     if output or not as_json:
@@ -56,6 +57,7 @@ def _write(output: Path, page: str, folder: JobFolder) -> None:
 
 
 def render(account: Account, points: list[curve.Point]) -> str:
+    """Return the report as one self-contained HTML page."""
     ledger, started = account.ledger, account.state.started
     assert started
     zone = datetime.fromtimestamp(ledger.began).astimezone()
@@ -64,8 +66,8 @@ def render(account: Account, points: list[curve.Point]) -> str:
     def moment(time: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
         return datetime.fromtimestamp(time, zone.tzinfo).strftime(form)
 
-    def told(story: Story) -> str:
-        return "\n".join(f"{moment(time, '%H:%M:%S')} {line}" for time, line in story.events)
+    def told(incident: Story) -> str:
+        return "\n".join(f"{moment(time, '%H:%M:%S')} {line}" for time, line in incident.events)
 
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE),
@@ -85,16 +87,16 @@ def render(account: Account, points: list[curve.Point]) -> str:
         told=told,
         parts=PARTS,
         advice=words.advice(ledger, started.spares),
-        room=max(_TEXT_BYTES // max(len(ledger.incidents), 1), _LEAST_TEXT_BYTES),
+        room=max(_TEXT_BYTES // max(len(ledger.incidents), 1), _MIN_TEXT_BYTES),
         zone=zone.tzname(),
-        data=plotted(account, points) | {"offset": offset.total_seconds() if offset else 0},
+        data=timeline_data(account, points) | {"offset": offset.total_seconds() if offset else 0},
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
 def _within(text: str, size: int) -> str:
-    """Its beginning and its end, in so many bytes of HTML."""
+    """Shorten a text to `size` bytes of HTML, keeping its beginning and its end."""
     text = printable(text)
     keep, shown = min(len(text), size), text
     while len(escape(shown).encode()) > size:
