@@ -33,6 +33,8 @@ _cached = functools.lru_cache(maxsize=16384)
 
 
 class Role(IntEnum):
+    """How strongly a variable affects the training."""
+
     USED = 0  # the loop names it
     INVOLVED = 1  # it goes into a call with the model, or decides on one or on the loop's end
     DRIVING = 2  # it goes into the loss, the optimizer or an assignment to the model
@@ -48,6 +50,8 @@ class _Statement(NamedTuple):
 
 @dataclass(frozen=True)
 class Flow:
+    """The statements of a loop or a function, with the names that each reads and changes."""
+
     body: Sequence[_Statement]
     after: Sequence[_Statement]
     read_first: Names  # in a step, before anything is surely assigned to them
@@ -74,7 +78,11 @@ class Flow:
         return _union(one.reads for one in self.after)
 
     def roles(self, trained: Set[str], optimizers: Set[str]) -> dict[str, Role]:
-        """`trained` are the names that lead to a model or an optimizer, `optimizers` the latter."""
+        """Give each name in the loop its role.
+
+        `trained` are the names that lead to a model or an optimizer, and `optimizers` those that
+        lead to an optimizer.
+        """
         trained, optimizers = self._with_views(trained), self._with_views(optimizers)
         driving = self._sources(_union(_drives(one, trained, optimizers) for one in self.body))
         involved = self._sources(_union(_involves(s, trained) for s in (*self.body, *self.after)))
@@ -85,7 +93,7 @@ class Flow:
         return roles | dict.fromkeys(driving, Role.DRIVING)
 
     def iterators(self, trained: Set[str], optimizers: Set[str]) -> list[str]:
-        """What the loop calls `next` on, for a value that drives the training."""
+        """List what the loop calls `next` on, for a value that drives the training."""
         trained, optimizers = self._with_views(trained), self._with_views(optimizers)
         return [
             ast.unparse(call.args[0])
@@ -96,7 +104,7 @@ class Flow:
         ]
 
     def feeding_calls(self, trained: Set[str], optimizers: Set[str]) -> list[ast.Call]:
-        """Those whose result drives the training, or is returned. Saving a model drives nothing."""
+        """List the calls whose result drives the training or is returned, except saves."""
         body = [s for s in self.body if not any("save" in _called(c) for c in _calls(s.node))]
         flow = Flow(body, [], self.read_first)
         trained, optimizers = self._with_views(trained), self._with_views(optimizers)
@@ -109,7 +117,7 @@ class Flow:
         ]
 
     def attributes(self, owner: str) -> tuple[Names, Names]:
-        """Of a method's `self`: those whose earlier value it returns, and those that it changes."""
+        """Return the attributes of `owner` that reach the method's result, and those it changes."""
         returned: set[str] = set()
         changed: set[str] = set()
         assigned: set[str] = set()
@@ -122,9 +130,10 @@ class Flow:
         return frozenset(returned), frozenset(changed)
 
     def recurrent_attributes(self, owner: str) -> Names:
-        """Of a method's `self`: those that carry earlier calls' values, which no cache does.
+        """Return the attributes of a method's `owner` that carry values from earlier calls.
 
-        A cache is refilled only under a test of what the method has stored, and from scratch.
+        A cache does not count: it is refilled from scratch, and only under a test of what the
+        method has stored.
         """
         returned, changed = self.attributes(owner)
         tests = [one.node for one in self.body if isinstance(one.node, ast.expr)]
@@ -147,7 +156,11 @@ class Flow:
         return isinstance(self.body[at].node, ast.Return)
 
     def counter_drives(self, trained: Set[str], optimizers: Set[str]) -> bool:
-        """Strictly, as a script is refused for it: not if it only decides when to log or save."""
+        """Tell whether an `enumerate` around the steps drives the training.
+
+        This is strict, as a script is refused for it: a count that only decides when to log or save
+        does not.
+        """
         if self.counter is None or self.counter in self.assigned:
             return False
         trained, optimizers = self._with_views(trained), self._with_views(optimizers)
@@ -161,7 +174,7 @@ class Flow:
         return False
 
     def callees(self, name: str) -> list[str]:
-        """What the loop calls, to assign the result to `name`."""
+        """List the functions whose result the loop assigns to `name`."""
         return [
             ast.unparse(one.node.value.func)
             for one in self.body
@@ -170,7 +183,7 @@ class Flow:
         ]
 
     def hooked(self, trained: Set[str]) -> list[str]:
-        """What gets a hook that the loop never removes."""
+        """List the modules and parameters that get a hook which the loop never removes."""
         calls = [
             c for one in self.body if not isinstance(one.node, _SCOPES) for c in _calls(one.node)
         ]
@@ -185,7 +198,7 @@ class Flow:
         ]
 
     def copied_on_some_ranks(self, trained: Set[str]) -> list[str]:
-        """Names that keep a copy of the weights, and that only a test of the rank lets it bind."""
+        """List the copies and averages of the weights that only some ranks keep."""
         trained = self._with_views(trained)
         copies = _union(
             one.binds
@@ -199,7 +212,7 @@ class Flow:
         return sorted(((copies & self.read_after) - everywhere) | (some - others))
 
     def installed(self) -> list[tuple[str, str]]:
-        """Each attribute or item that gets the result of a call, and what is called."""
+        """List each attribute or item that is assigned a call's result, with the callee."""
         return [
             (ast.unparse(target), ast.unparse(one.node.value.func))
             for one in self.body
@@ -234,7 +247,7 @@ class Flow:
 
 
 def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
-    """Of the loop that draws its next item at `line`, or else the one that is to draw the steps."""
+    """Analyse the loop that draws its next item at `line`, or else the next loop over the steps."""
     if not (function := _function_at(module, first_line)):
         return None
     own = list(_own_statements(function.body))
@@ -252,7 +265,7 @@ def read_flow(module: ast.Module, first_line: int, line: int) -> Flow | None:
 
 
 def read_all_flows(module: ast.Module) -> None:
-    """Fills the caches for each loop that may be the training's, so that no recovery has to."""
+    """Analyse every loop that may be the training loop, so that a recovery finds it cached."""
     for function in (one for one in ast.walk(module) if isinstance(one, ast.FunctionDef)):
         loops = (one for one in _own_statements(function.body) if isinstance(one, ast.For))
         for loop in (one for one in loops if "micro_batches" in map(_called, _calls(one))):
@@ -303,7 +316,7 @@ def _picks_a_rank(test: ast.expr, flags: Set[str]) -> bool:
 
 
 def read_function(module: ast.Module, first_line: int) -> Flow | None:
-    """Of the whole body of a function that the loop calls."""
+    """Analyse the whole body of a function that the loop calls."""
     for one in ast.walk(module):
         if isinstance(one, ast.Lambda) and one.lineno == first_line:
             block: list[ast.stmt] = [ast.Return(one.body)]

@@ -1,4 +1,4 @@
-"""Places in which a script keeps values, each of which can tell what has changed in it."""
+"""Trackers, which tell what the loop has changed in a dict, an object, a module or a variable."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -18,14 +18,14 @@ from regrow.training import scopes, shards
 ABSENT: Any = object()
 SCALARS = (bool, int, float, str, type(None))
 # A longer container is taken for data, and only its length is looked at.
-MOST_ITEMS = 256
+MAX_ITEMS = 256
 LAYER = "_modules."
 _SAMPLES = 256
 MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 
 
-class Holder(ABC):
-    """Values by key. `first` are those that the script's set-up left there."""
+class Tracker(ABC):
+    """Reads and writes one object's values by key. `first` are those that set-up left there."""
 
     by_rank = False  # the script may change it on some ranks only, as with the best score so far
 
@@ -33,7 +33,7 @@ class Holder(ABC):
         self.path, self.role = path, role
         self.first = self.read()
         self.kept: set[Any] = set(always)  # saved even where they are as at first
-        self._looked_at = self._glance()
+        self._last_identities = self._identities()
         self._changed: set[Any] = set()
 
     @abstractmethod
@@ -46,28 +46,29 @@ class Holder(ABC):
         return f"{self.path}.{key}" if self.path and key != "" else f"{self.path}{key}"
 
     def changes(self) -> dict[Any, Any]:
-        glance, before = self._glance(), self._looked_at
-        if len(glance) != len(before) or not all(map(is_, glance, before)):
-            self._looked_at, self._changed = glance, self._changed_keys()
+        """Return the values that differ from set-up's, or once did."""
+        identities, before = self._identities(), self._last_identities
+        if len(identities) != len(before) or not all(map(is_, identities, before)):
+            self._last_identities, self._changed = identities, self._changed_keys()
         if not (self._changed or self.kept):
             return {}
         now = self.read()
         return {key: now.get(key, ABSENT) for key in sorted(self._changed | self.kept, key=str)}
 
-    def put_back(self, values: dict[Any, Any]) -> None:
+    def restore_values(self, values: dict[Any, Any]) -> None:
         now = self.read()
         for key in now.keys() | values.keys():
             if now.get(key, ABSENT) is not values.get(key, ABSENT):
                 self.write(key, values.get(key, ABSENT))
 
     def rewind(self) -> None:
-        """Numbers, flags and text become what set-up left."""
+        """Reset numbers, flags and text to what set-up left."""
         for key in self.changes():
             if type(first := self.first.get(key, ABSENT)) in SCALARS:
                 self.write(key, first)
 
-    def _glance(self) -> list[Any]:
-        """Objects that stay the same while nothing changes. It is taken in every step."""
+    def _identities(self) -> list[Any]:
+        """List objects that stay the same while nothing changes. It runs in every step."""
         return list(self.read().values())
 
     def _changed_keys(self) -> set[Any]:
@@ -76,8 +77,8 @@ class Holder(ABC):
         return {key for key in keys if not _is_same(now.get(key, ABSENT), first.get(key, ABSENT))}
 
 
-class Entries(Holder):
-    """A dict, or an object's attributes. `only` and `without` choose among the keys."""
+class Entries(Tracker):
+    """Tracks a dict or an object's attributes. `only` and `without` choose among the keys."""
 
     def __init__(
         self,
@@ -106,11 +107,11 @@ class Entries(Holder):
 
 
 class Carried(Entries):
-    """The attributes that an object's methods change, and compute their results from."""
+    """Tracks the attributes that an object's methods change and compute their results from."""
 
 
 class LibraryData(Entries):
-    """The attributes of a library's object, less the private ones that it adds later."""
+    """Tracks the attributes of a library's object, except private ones that it adds later."""
 
     def read(self) -> dict[Any, Any]:
         first = getattr(self, "first", self._entries)
@@ -118,7 +119,7 @@ class LibraryData(Entries):
 
 
 class Fields(MutableMapping[str, Any]):
-    """These attributes of something whose `vars` cannot be written: a class, or one with slots."""
+    """A mapping over the attributes of a class, or of an object with slots."""
 
     def __init__(self, owner: Any, names: Iterable[str]) -> None:
         self._owner, self._names = owner, list(names)
@@ -139,8 +140,8 @@ class Fields(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
-class Attributes(Holder):
-    """A module's plain attributes, non-persistent buffers and submodules."""
+class Attributes(Tracker):
+    """Tracks a module's plain attributes, non-persistent buffers and submodules."""
 
     def __init__(self, path: str, module: nn.Module) -> None:
         self._module = module
@@ -169,7 +170,7 @@ class Attributes(Holder):
         else:
             vars(self._module)[key] = value
 
-    def _glance(self) -> list[Any]:
+    def _identities(self) -> list[Any]:
         module = self._module
         return [*vars(module).values(), *module._buffers.values(), *module._modules.values()]
 
@@ -177,8 +178,8 @@ class Attributes(Holder):
         return super().name(key.removeprefix(LAYER))
 
 
-class Trainable(Holder):
-    """`requires_grad`, of each of a module's parameters."""
+class Trainable(Tracker):
+    """Tracks `requires_grad` of each of a module's parameters."""
 
     def __init__(self, path: str, parameters: Mapping[str, torch.Tensor]) -> None:
         self._parameters = {
@@ -194,8 +195,8 @@ class Trainable(Holder):
             self._parameters[key].requires_grad_(value)
 
 
-class Items(Holder):
-    """A list, a deque, a set, a long dict or a small array, which is saved whole."""
+class Items(Tracker):
+    """Tracks a list, a deque, a set, a long dict or a small array, which is saved whole."""
 
     def __init__(self, path: str, role: Role, items: Any) -> None:
         self._items = items
@@ -213,20 +214,20 @@ class Items(Holder):
             items[...] = value
 
     def changes(self) -> dict[Any, Any]:
-        if not self.kept and not all(map(_is_same, self._glance(), self._looked_at)):
+        if not self.kept and not all(map(_is_same, self._identities(), self._last_identities)):
             self.kept.add("")
         return self.read() if self.kept else {}
 
-    def _glance(self) -> list[Any]:
+    def _identities(self) -> list[Any]:
         items = self._items
         if isinstance(items, np.ndarray):
             return [items.tobytes().hex()]
         values = items.values() if isinstance(items, dict) else items
-        return [len(items), *(values if len(items) <= MOST_ITEMS else ())]
+        return [len(items), *(values if len(items) <= MAX_ITEMS else ())]
 
 
-class Cells(Holder):
-    """The variables that a function shares with the one that it was defined in."""
+class Cells(Tracker):
+    """Tracks the variables that a closure shares with the function that defined it."""
 
     def __init__(
         self, path: str, role: Role, cells: Mapping[str, CellType], always: Iterable[str]
@@ -242,8 +243,8 @@ class Cells(Holder):
             self._cells[key].cell_contents = value
 
 
-class Variable(Holder):
-    """One of the running function's own, which the loop carries from step to step."""
+class Variable(Tracker):
+    """Tracks a local variable that the running loop carries from step to step."""
 
     by_rank = True
 
@@ -264,12 +265,12 @@ class Variable(Holder):
     def changes(self) -> dict[Any, Any]:
         return self.read()
 
-    def _glance(self) -> list[Any]:
+    def _identities(self) -> list[Any]:
         return []
 
 
 class Contents:
-    """Tensors that may be written in place. Those of a group are saved once any of them is."""
+    """Tracks tensors that may be written in place. A group is saved once any of it changes."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
@@ -289,13 +290,16 @@ class Contents:
         for path in self.groups.pop(group, ()):
             del self.tensors[path]
 
-    def settle(self) -> None:
-        """Once the tensors are added."""
+    def record_fingerprints(self) -> None:
+        """Record the first fingerprint of each group that was added since the last call."""
         for group in self.groups.keys() - self._first.keys():
             self._first[group] = self.fingerprint(group)
 
     def changed(self) -> list[str]:
-        """A sharded group is left to the ranks' vote, as a change may show in one shard alone."""
+        """List the changed tensors.
+
+        The ranks vote on sharded ones, as one shard may hide a change.
+        """
         own = self.groups.keys() - self.kept - self.sharded
         self.kept |= set(filter(self.has_changed, own))
         return [path for group in sorted(self.kept) for path in self.groups[group]]
@@ -305,7 +309,7 @@ class Contents:
         return versions != were or len(rows) != len(first) or not all(map(torch.equal, rows, first))
 
     def fingerprint(self, group: str) -> list[Any]:
-        """Versions, then samples, because torch counts no version for a write to `.data`."""
+        """Return versions and sampled values, as torch counts no version for a write to `.data`."""
         versions, rows = [], dict[Any, list[torch.Tensor]]()
         for path in self.groups[group]:
             whole = self.tensors[path]
@@ -321,6 +325,7 @@ class Contents:
 
 
 def filled(cells: Mapping[str, CellType]) -> dict[Any, Any]:
+    """Return the contents of the closure cells that have been assigned."""
     found = {}
     for name, cell in cells.items():
         with suppress(ValueError):  # it is not yet assigned

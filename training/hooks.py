@@ -12,7 +12,7 @@ _OF_MODULES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 
 
 class Hooks:
-    """A library's hooks, such as a profiler's or a wrapper's, may come and go."""
+    """The script's own hooks on modules and parameters. A library's hooks may come and go."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         modules = {path: one for path, one in objects.items() if isinstance(one, nn.Module)}
@@ -32,6 +32,7 @@ class Hooks:
 
 
 def changed_in_the_loop(name: str) -> BadInput:
+    """Make the error for a hook that the loop adds or removes."""
     return BadInput(
         f"run.steps: the loop adds or removes a hook of `{name}` for the steps that follow, which "
         "could not be restored after a fault. Register it before the loop, and let it look at a "

@@ -26,7 +26,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from regrow.training import holders, scopes
-from regrow.training.holders import MOST_ITEMS, SCALARS
+from regrow.training.holders import MAX_ITEMS, SCALARS
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 DICTS = (dict, OrderedDict, defaultdict, Counter)
@@ -42,11 +42,11 @@ _OF_THE_PROCESS = (
 
 
 def members(value: Any) -> dict[Any, Any] | None:
-    """What a container, a function or an object of the script's holds. None for anything else."""
+    """Return what a container, a function or a script's object holds, or else None."""
     if type(value) in (*DICTS, *SEQUENCES):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
-        most = MOST_ITEMS * (16 if isinstance(first, torch.Tensor) else 1)
+        most = MAX_ITEMS * (16 if isinstance(first, torch.Tensor) else 1)
         return dict(items) if len(value) <= most and not isinstance(value, set) else {}
     if isinstance(value, MethodType):
         return {"self": value.__self__, "function": value.__func__}
@@ -80,6 +80,7 @@ def _constants(owner: type | ModuleType) -> dict[Any, Any] | None:
 
 
 def visible_to(function: FunctionType) -> dict[Any, Any] | None:
+    """Return the globals, defaults and closure variables that a function uses."""
     if scopes.is_library(function.__code__.co_filename):  # perhaps a decorator's wrapper
         return {"function": function.__wrapped__} if hasattr(function, "__wrapped__") else None
     names = sorted(names_used(function.__code__, "LOAD_GLOBAL") & function.__globals__.keys())
@@ -89,11 +90,13 @@ def visible_to(function: FunctionType) -> dict[Any, Any] | None:
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:
+    """Return a function's closure cells by name."""
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 @functools.lru_cache(maxsize=1024)
 def names_used(code: CodeType, operation: str) -> frozenset[str]:
+    """Return the names that a bytecode operation is applied to, nested functions included."""
     own = {one.argval for one in dis.get_instructions(code) if one.opname == operation}
     inner = [names_used(one, operation) for one in code.co_consts if isinstance(one, CodeType)]
     return frozenset(own).union(*inner)
@@ -112,7 +115,7 @@ def _is_open(kind: type) -> bool:
 
 
 def leads_to(value: Any, depth: int = 0) -> set[type]:
-    """Optimizer, Module, both or neither."""
+    """Return which of `Optimizer` and `Module` can be reached from a value."""
     if isinstance(value, Optimizer | LRScheduler):
         return {Optimizer}
     if isinstance(value, nn.Module):
@@ -134,7 +137,7 @@ def trained_names(values: Mapping[str, Any]) -> tuple[set[str], set[str]]:
 
 
 def data_attributes(value: Any, *, drives: bool) -> dict[str, Any] | None:
-    """The data in a library's object, such as a running mean. None if it has none to restore.
+    """Return the data in a library's object, such as a running mean, or else None.
 
     One that also holds other things may be a connection or a progress bar, which belongs to its
     process, so it counts only if it `drives` the training.

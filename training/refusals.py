@@ -20,7 +20,7 @@ from regrow.training.introspection import members, trained_names, visible_to
 
 _WITH_WEIGHTS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # A recursive helper can be given new objects without end.
-_MOST_CALLS = 500
+_MAX_CALLS = 500
 
 
 def require_restorable(*, ranks_can_be_lost: bool) -> None:
@@ -84,6 +84,7 @@ def _refuse_additions(flow: Flow, trained: set[str], values: Mapping[str, Any]) 
 
 
 def made_in_the_loop(name: str, kind: type) -> BadInput:
+    """Make the error for a stateful object that the loop creates and keeps."""
     return BadInput(
         f"run.steps: `{name}` ({kind.__name__}) is made inside the loop and kept from step to "
         "step, so it could not be restored after a fault. Make it before run.steps, and let the "
@@ -106,7 +107,7 @@ def _refuse_iterators_in_helpers(
             passed = dict(zip(function.__code__.co_varnames, (*bound, *arguments), strict=False))
             passed |= {name: one for name, one in keywords.items() if name}
             key = (function, *map(id, passed.values()))
-            if key in seen or len(seen) >= _MOST_CALLS:
+            if key in seen or len(seen) >= _MAX_CALLS:
                 continue
             if inner := scopes.flow_in(function.__code__):
                 seen[key] = passed

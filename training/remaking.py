@@ -18,8 +18,8 @@ from regrow.training.holders import MODULE_INTERNALS
 _FUNCTIONS = (FunctionType, BuiltinFunctionType)
 
 
-def take_apart(value: Any) -> tuple[list[str], dict[str, Any]] | None:
-    """Where its definition is, and what it holds. None if that would not give it back."""
+def deconstruct(value: Any) -> tuple[list[str], dict[str, Any]] | None:
+    """Return where a value is defined and what it holds, or None if it could not be rebuilt."""
     made_by: Any = value if isinstance(value, _FUNCTIONS) else type(value)
     name = getattr(made_by, "__name__", "")
     modules = (made_by.__module__, "torch.nn.functional")
@@ -36,10 +36,11 @@ def take_apart(value: Any) -> tuple[list[str], dict[str, Any]] | None:
     return [found[0], name], own | {"_buffers": dict(value._buffers)}
 
 
-def make(place: list[str], attributes: dict[str, Any]) -> Any:
-    if (made_by := _definition(*place)) is None:
+def reconstruct(where: list[str], attributes: dict[str, Any]) -> Any:
+    """Rebuild a value from the result of `deconstruct`."""
+    if (made_by := _definition(*where)) is None:
         raise BadInput(
-            f"The saved loop had begun to use `{place[1]}`, which {place[0]} no longer defines. "
+            f"The saved loop had begun to use `{where[1]}`, which {where[0]} no longer defines. "
             "Put it back, or start anew with --fresh."
         )
     if isinstance(made_by, _FUNCTIONS):

@@ -1,4 +1,4 @@
-"""The running function that holds the script's loop: its source, and its variables."""
+"""Reads the source and the variables of the running function that holds the script's loop."""
 
 import ast
 import ctypes
@@ -9,26 +9,29 @@ import linecache
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 from regrow.core.dataflow import Flow, read_all_flows, read_flow, read_function
+from regrow.core.package import PACKAGE_ROOT
 
-_OWN = str(Path(__file__).parent)
+_OWN = f"{PACKAGE_ROOT}/"
+# A recipe is a training script like any other.
+_RECIPES = f"{_OWN}training/recipes/"
 _STANDARD = sysconfig.get_path("stdlib")
 
 
 def is_library(filename: str) -> bool:
+    """Tell whether a file belongs to Regrow, Python or an installed package."""
     installed = "site-packages" in filename or "dist-packages" in filename
     return installed or filename.startswith((_OWN, _STANDARD, "<frozen"))
 
 
 def loop_frames() -> Iterator[FrameType]:
-    """Regrow's caller and, if that is a generator around the steps, whoever draws from it."""
+    """Yield the script's frame that called Regrow and, if it is a generator, its consumers."""
     for frame in _stack():
         code = frame.f_code
-        if str(Path(code.co_filename).parent) == _OWN:
+        if code.co_filename.startswith(_OWN) and not code.co_filename.startswith(_RECIPES):
             continue
         if not code.co_flags & inspect.CO_GENERATOR:
             yield frame
@@ -38,12 +41,18 @@ def loop_frames() -> Iterator[FrameType]:
 
 
 def running(code: CodeType) -> FrameType | None:
-    """A frame that was kept would keep the steps' generator, which must close when it returns."""
+    """Find the frame that runs `code`.
+
+    It is looked up each time, as a kept frame would keep the steps' generator from closing.
+    """
     return next((frame for frame in _stack() if frame.f_code is code), None)
 
 
 def before_code_after_the_loop(action: Callable[[], None]) -> None:
-    """A `break` or a `return` tells the steps' generator nothing, or no more than an error does."""
+    """Call `action` when the script moves past its loop without an exception.
+
+    A generator cannot tell a `break` or a `return` from an error, so the frame is traced.
+    """
     frame = [*loop_frames()][-1]
     flow = flow_of(frame)
     last = (flow and flow.last_line) or sys.maxsize
@@ -61,6 +70,7 @@ def before_code_after_the_loop(action: Callable[[], None]) -> None:
 
 
 def flow_of(frame: FrameType) -> Flow | None:
+    """Analyse the loop that a frame is running."""
     code = frame.f_code
     module = _parsed("".join(linecache.getlines(code.co_filename, frame.f_globals)))
     return read_flow(module, code.co_firstlineno, frame.f_lineno) if module else None
@@ -75,7 +85,7 @@ def read_ahead(function: Callable[..., Any]) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def flow_in(code: CodeType) -> Flow | None:
-    """Of one of the script's own functions."""
+    """Analyse one of the script's own functions. None for a library's."""
     if is_library(code.co_filename):
         return None
     module = _parsed("".join(linecache.getlines(code.co_filename)))
@@ -91,7 +101,7 @@ def _parsed(source: str) -> ast.Module | None:
 
 
 def has_source(frame: FrameType) -> bool:
-    """Not under `python -c`, nor if the file has been edited since it was loaded."""
+    """Tell whether a frame's source is at hand, which it is not under `python -c`."""
     code = frame.f_code
     lines = linecache.getlines(code.co_filename, frame.f_globals)
     is_anonymous = code.co_name.startswith("<")
@@ -101,10 +111,12 @@ def has_source(frame: FrameType) -> bool:
 
 
 def own_names(code: CodeType) -> set[str]:
+    """Return the names of a function's local and closure variables."""
     return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
 def read(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
+    """Return the values of those of `names` that are bound in a frame."""
     own, variables = own_names(frame.f_code), frame.f_locals
     found = {}
     for name in names:
@@ -118,6 +130,7 @@ def read(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
 
 
 def write(frame: FrameType, name: str, value: Any) -> None:
+    """Assign to a variable of a running frame."""
     if name not in own_names(frame.f_code):
         frame.f_globals[name] = value
         return

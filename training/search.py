@@ -1,4 +1,4 @@
-"""Looks through the model and the loop's variables for state that `run.steps` was not given."""
+"""Searches the model and the loop's variables for state that `run.steps` was not given."""
 
 import argparse
 import dis
@@ -26,7 +26,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from regrow.core.dataflow import Role
 from regrow.core.errors import BadInput
 from regrow.training import holders, scopes, shards, zero
-from regrow.training.holders import SCALARS, Holder
+from regrow.training.holders import SCALARS, Tracker
 from regrow.training.introspection import (
     DICTS,
     GENERATORS,
@@ -38,20 +38,23 @@ from regrow.training.introspection import (
     trained_names,
 )
 
-_DEEPEST = 6
+_MAX_DEPTH = 6
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")
 # More tensors than these in one container are taken for samples, unless they are like the model's.
-_MOST_SEARCHED = 16
-_MOST_ARRAY_BYTES = 2**16
+_MAX_SEARCHED = 16
+_MAX_ARRAY_BYTES = 2**16
 _OPTIMIZER_INTERNALS = ("state", "param_groups", "defaults", "step", "_opt_called")
 
 
 class Search:
-    """Each object is visited once, under the first path that leads to it."""
+    """Walks the script's objects, and makes a tracker for each that may hold training state.
+
+    Each object is visited once, under the first path that leads to it.
+    """
 
     def __init__(self, model: nn.Module, listed: Mapping[str, Any]) -> None:
         self.model = model
-        self.holders: list[Holder] = []
+        self.trackers: list[Tracker] = []
         self.contents = holders.Contents()
         self.generators: dict[str, Any] = {}
         self.parts: dict[str, Any] = {}  # optimizers, schedulers and scalers
@@ -63,7 +66,7 @@ class Search:
         self.takes_parts = True
         self._in_the_loop = False  # what is found now is not part of a listed object
         self._visited: dict[int, tuple[Role, Any]] = {}
-        self._variables: dict[tuple[CodeType, str], Holder] = {}
+        self._variables: dict[tuple[CodeType, str], Tracker] = {}
         self._listed = {id(one) for one in listed.values()}
         trained = [one for one in model.parameters() if one.requires_grad]
         self._shapes, self._trained = {one.shape for one in model.parameters()}, len(trained)
@@ -76,22 +79,25 @@ class Search:
         }
         for name, one in (modules | dict(listed)).items():
             self._visit(one, name, Role.INVOLVED)
-        self.contents.settle()
+        self.contents.record_fingerprints()
 
     def pass_over(self, wrappers: Iterable[nn.Module]) -> None:
-        """A script may put DDP or `torch.compile` around the model in one run, and not the next."""
+        """Register DDP and `torch.compile` wrappers under paths of their own.
+
+        A script may use them in one run and not the next, which must not change the model's paths.
+        """
         for number, wrapper in enumerate(wrappers):
             self._visit_module(wrapper, f"wrapper{number}", 0)
 
     def look_at_the_loop(self) -> None:
-        """From within a call that the script has made. A second look adds what is new."""
+        """Search the variables of the script's running loop. A second call adds what is new."""
         self._in_the_loop = True
         for frame in scopes.loop_frames():
-            self._look_at(frame)
-        self.contents.settle()
+            self._scan_frame(frame)
+        self.contents.record_fingerprints()
 
     def take_trained_modules(self, optimizers: Iterable[Optimizer]) -> dict[str, nn.Module]:
-        """Those that were found and that an optimizer updates. The caller saves them whole."""
+        """Return the modules that an optimizer updates, which the caller saves whole."""
         updated = {id(p) for one in optimizers for g in one.param_groups for p in g["params"]}
         trained = {
             path: module
@@ -103,11 +109,11 @@ class Search:
         return trained
 
     def are_weights(self, values: Iterable[Any]) -> bool:
-        """They have the shapes of most of the model's, as an average of its weights has."""
+        """Tell whether these have the shapes of most of the model's weights, as an EMA has."""
         alike = [v for v in values if isinstance(v, torch.Tensor) and v.shape in self._shapes]
         return 2 * len(alike) > self._trained and any(one.dim() > 1 for one in alike)
 
-    def _look_at(self, frame: FrameType) -> None:
+    def _scan_frame(self, frame: FrameType) -> None:
         code = frame.f_code
         if flow := scopes.flow_of(frame):
             values = scopes.read(frame, flow.used)
@@ -144,10 +150,10 @@ class Search:
     def _watch_variable(self, code: CodeType, name: str, role: Role) -> None:
         if (code, name) not in self._variables:
             self._variables[code, name] = holders.Variable(code, name, role)
-            self.holders.append(self._variables[code, name])
+            self.trackers.append(self._variables[code, name])
 
     def _visit(self, value: Any, path: str, role: Role, depth: int = 0, group: str = "") -> None:
-        if type(value) in SCALARS or depth > _DEEPEST:
+        if type(value) in SCALARS or depth > _MAX_DEPTH:
             return
         if isinstance(value, torch.Tensor):
             self._visit_tensor(value, path, role, group)
@@ -162,9 +168,9 @@ class Search:
 
     def _visit_other(self, value: Any, path: str, role: Role, depth: int) -> None:
         if isinstance(value, np.ndarray):
-            small = value.nbytes <= _MOST_ARRAY_BYTES and value.dtype.kind in "biuf"
+            small = value.nbytes <= _MAX_ARRAY_BYTES and value.dtype.kind in "biuf"
             if role > Role.USED and small and value.flags.writeable and self._is_new(value, path):
-                self.holders.append(holders.Items(path, role, value))
+                self.trackers.append(holders.Items(path, role, value))
             return
         if isinstance(value, Optimizer | LRScheduler | torch.amp.GradScaler) and (
             self.takes_parts or id(value) in self.paths or isinstance(value, Optimizer)
@@ -181,10 +187,10 @@ class Search:
         data = data_attributes(value, drives=role == Role.DRIVING)
         if data is None or not self._is_new(value, path):
             return
-        self.holders.append(
+        self.trackers.append(
             holders.LibraryData(path, role, vars(value), without=vars(value).keys() - data.keys())
         )
-        self.holders[-1].by_rank = self._in_the_loop
+        self.trackers[-1].by_rank = self._in_the_loop
         for key, one in data.items():
             self._visit(one, f"{path}.{key}", role, depth + 1)
 
@@ -202,14 +208,14 @@ class Search:
         if not is_container:
             self._is_new(value, path)
         if role > Role.USED:
-            for holder in _holders_of(value, inside, path, role):
-                holder.by_rank = self._in_the_loop and not _is_settings(value)
-                self.holders.append(holder)
+            for tracker in _trackers_of(value, inside, path, role):
+                tracker.by_rank = self._in_the_loop and not _is_settings(value)
+                self.trackers.append(tracker)
         if role == Role.DRIVING and not is_container:
             self._visit_carried(value, path, depth)
         # An object's attributes are many, and the analysis cannot tell which of them drive.
         role = role if is_container else min(role, Role.INVOLVED)
-        is_data = is_container and not weights and len(inside) > _MOST_SEARCHED
+        is_data = is_container and not weights and len(inside) > _MAX_SEARCHED
         for key, one in inside.items():
             if is_data and isinstance(one, (torch.Tensor, np.ndarray, *DICTS, *SEQUENCES)):
                 continue
@@ -226,7 +232,7 @@ class Search:
         if group or role == Role.DRIVING or isinstance(tensor, nn.Parameter):
             self.weights.add(path)
         if isinstance(tensor, nn.Parameter) and not group:
-            self.holders.append(holders.Trainable(path, {"": tensor}))
+            self.trackers.append(holders.Trainable(path, {"": tensor}))
 
     def _visit_module(self, root: nn.Module, path: str, depth: int) -> None:
         if id(root) in self.paths:
@@ -238,16 +244,16 @@ class Search:
         }
         if id(root) not in self._listed and len(parameters) == len(list(root.parameters())):
             self._modules[path] = root
-        self.holders.append(holders.Trainable(path, parameters))
+        self.trackers.append(holders.Trainable(path, parameters))
         for name, parameter in parameters.items():
             self._visit_tensor(parameter, f"{path}.{name}", Role.INVOLVED, path)
-        found: list[Holder] = []
+        found: list[Tracker] = []
         owners: list[tuple[nn.Module, str]] = []
         for name, module in root.named_modules():
             own = plain_name(f"{path}.{name}.").rstrip(".")
             if _is_wrapper(module):
                 self._is_new(module, f"{own}.wrapper")
-                self.holders.append(
+                self.trackers.append(
                     holders.Entries(
                         f"{own}.wrapper", Role.INVOLVED, vars(module), only=["training"]
                     )
@@ -257,12 +263,12 @@ class Search:
                 self._visit_buffers(module, own, path)
                 found[-1].by_rank = bool(_carried_by(module)[0])
                 owners.append((module, own))
-        self.holders += found
+        self.trackers += found
         for module, own in owners:
             self._visit_carried(module, own, depth)
-        for holder in found:
-            for key, one in holder.first.items():
-                self._visit(one, holder.name(key), Role.INVOLVED, depth + 1)
+        for tracker in found:
+            for key, one in tracker.first.items():
+                self._visit(one, tracker.name(key), Role.INVOLVED, depth + 1)
 
     def _visit_carried(self, owner: Any, path: str, depth: int) -> None:
         """A running mean, a pool of samples or a hidden state, as opposed to a cache."""
@@ -275,7 +281,7 @@ class Search:
             or (name in recurrent and type(one) in (torch.Tensor, tuple, type(None)))
         ]
         if names:
-            self.holders.append(holders.Carried(path, Role.DRIVING, own, only=names))
+            self.trackers.append(holders.Carried(path, Role.DRIVING, own, only=names))
         for name in names:
             if type(own[name]) in (list, deque) or name in recurrent:
                 self._visit(own[name], f"{path}.{name}", Role.DRIVING, depth + 1)
@@ -313,14 +319,14 @@ class Search:
         if zero.is_partitioned(optimizer):
             return
         own = [key for key in vars(optimizer) if key.startswith("_optimizer_")]
-        holder = holders.Entries(
+        tracker = holders.Entries(
             path, Role.INVOLVED, vars(optimizer), without=[*own, *_OPTIMIZER_INTERNALS]
         )
-        self.holders.append(holder)
-        for key, one in holder.first.items():
+        self.trackers.append(tracker)
+        for key, one in tracker.first.items():
             if isinstance(one, Optimizer) and id(one) not in self.paths:
-                self.inner.add(holder.name(key))
-            self._visit(one, holder.name(key), Role.INVOLVED, depth + 1)
+                self.inner.add(tracker.name(key))
+            self._visit(one, tracker.name(key), Role.INVOLVED, depth + 1)
 
     def _is_new(self, value: Any, path: str) -> bool:
         if id(value) in self.paths:
@@ -331,7 +337,7 @@ class Search:
 
 
 def plain_name(name: str) -> str:
-    """As `state_dict` has it, so that activation checkpointing can be turned on in mid-run."""
+    """Return a name as `state_dict` has it, with or without activation checkpointing."""
     return name.replace("_checkpoint_wrapped_module.", "")
 
 
@@ -342,11 +348,11 @@ def _is_settings(value: Any) -> bool:
     return is_shared or kind.__name__.endswith(("Config", "Options", "Args", "Arguments"))
 
 
-def _holders_of(value: Any, inside: dict[Any, Any], path: str, role: Role) -> list[Holder]:
+def _trackers_of(value: Any, inside: dict[Any, Any], path: str, role: Role) -> list[Tracker]:
     if isinstance(value, tuple | MethodType | functools.partial):
         return []
     if isinstance(value, FunctionType):
-        code, found = value.__code__, list[Holder]()
+        code, found = value.__code__, list[Tracker]()
         if names := names_used(code, "STORE_GLOBAL"):
             found.append(holders.Entries(path, role, value.__globals__, only=names, always=names))
         if names := names_used(code, "STORE_DEREF") & set(code.co_freevars):

@@ -26,14 +26,14 @@ from regrow.training.encoding import Tensors, decode, describe, encode
 from regrow.training.holders import (
     ABSENT,
     LAYER,
-    MOST_ITEMS,
+    MAX_ITEMS,
     SCALARS,
     Attributes,
     Carried,
     Cells,
     Entries,
-    Holder,
     LibraryData,
+    Tracker,
     Variable,
 )
 from regrow.training.hooks import Hooks
@@ -43,15 +43,15 @@ from regrow.training.search import Search
 from regrow.training.settings import carried_over
 from regrow.training.snapshot import FOUND
 
-# By holder's path, then by key: the value, and under "first" the one that set-up gave.
+# By tracker, then by key: the value, and under "first" the one that set-up gave.
 Saved = dict[str, dict[str, Any]]
 
 _EXCHANGE_TAG = 0x52640000
-_MOST_INLINE_BYTES = 2**16
+_MAX_INLINE_BYTES = 2**16
 # Of a value that does not drive the training: room for a score, and not for weights or a history.
-_MOST_SCORE_BYTES = 2**6
+_MAX_SCORE_BYTES = 2**6
 # Beyond this, a list that does not drive the training is taken for a log.
-_MOST_NUMBERS = 4096
+_MAX_NUMBERS = 4096
 _STATEFUL = (nn.Module, Optimizer, LRScheduler)
 _GENERATORS: dict[str, Any] = dict(
     zip(("torch", "numpy", "legacy", "random"), GENERATORS, strict=True)
@@ -63,47 +63,55 @@ class _Unsavable(Exception):
 
 
 class Unlisted:
-    """Generators and the loop's variables may differ by rank, so the ranks tell one another."""
+    """The state that a `Search` has found, as one part of the snapshot.
+
+    Generators and the loop's variables may differ by rank, so the ranks exchange them after each
+    step.
+    """
 
     def __init__(self, search: Search) -> None:
         self.search = search
         self.exchanges: bool | None = None  # on any rank. None until the ranks have agreed
         self.compares = False
-        self._of_ranks: list[Saved] = []  # one for all, if they are the same
+        self._by_rank: list[Saved] = []  # one for all, if they are the same
         self._digest: int | None = None  # of this rank's, at the last exchange
         self._first: dict[str, Any] = {}  # by name, from the run's first entry
         self._pending: tuple[Saved, Tensors, bool] | None = None
-        self._alike: dict[str, torch.Tensor] = {}
+        self._replicated: dict[str, torch.Tensor] = {}
         self._captures = 0
         self.hooks = Hooks({})
         self._since: dict[tuple[int, Any], int] = {}  # the capture that first saw a change
 
     def start_alike(self) -> None:
-        """A collective, for a new job: weights that differ by rank are taken from rank 0."""
+        """Mark weights that differ by rank in a new job, so that rank 0's are used.
+
+        A collective.
+        """
         contents, own = self.search.contents, {}
         for group, paths in contents.groups.items():
             if group not in paths and group not in contents.sharded:
                 own[group] = numbers.checksum(contents.fingerprint(group)[1:])
-        told = transfer.from_all(own)
+        gathered = transfer.from_all(own)
         contents.kept |= {
             group
             for group in own
-            if all(group in one for one in told) and any(one[group] != own[group] for one in told)
+            if all(group in one for one in gathered)
+            and any(one[group] != own[group] for one in gathered)
         }
 
     def agree(self) -> None:
-        """A collective. A script with no state of these kinds then needs none in its steps."""
+        """Agree on whether steps must exchange or compare any state. A collective."""
         search = self.search
         private = bool(search.generators or search.contents.sharded)
-        private |= any(map(_is_private, search.holders))
+        private |= any(map(_is_private, search.trackers))
         weights = bool(search.weights) or any(
-            isinstance(one, Variable | Carried | LibraryData) for one in search.holders
+            isinstance(one, Variable | Carried | LibraryData) for one in search.trackers
         )
-        told = transfer.from_all([private, weights])
-        self.exchanges, self.compares = (any(column) for column in zip(*told, strict=True))
+        gathered = transfer.from_all([private, weights])
+        self.exchanges, self.compares = (any(column) for column in zip(*gathered, strict=True))
 
     def exchange(self) -> None:
-        """A collective, at the end of a step. The values travel only if they differ and are new."""
+        """Share each rank's own values at the end of a step, if they are new. A collective."""
         own = self._private()
         digest = int(_digest(own), 16)
         contents = self.search.contents
@@ -111,55 +119,58 @@ class Unlisted:
         is_new, self._digest = digest != self._digest, digest
         cells = [0 if dist.get_rank() else digest, digest, is_new]
         row = torch.tensor([*cells, *map(contents.has_changed, groups)], device="cpu")
-        of_rank_zero, total, news, *votes = transfer.tree_sum(row, _EXCHANGE_TAG).tolist()
+        of_rank_zero, total, any_new, *votes = transfer.tree_sum(row, _EXCHANGE_TAG).tolist()
         contents.kept |= {group for group, vote in zip(groups, votes, strict=True) if vote}
         same = total == of_rank_zero * dist.get_world_size()
-        if news:
-            self._of_ranks = [own] if same else transfer.from_all(own)
+        if any_new:
+            self._by_rank = [own] if same else transfer.from_all(own)
 
     def leave(self) -> None:
-        """At a `break`, where no collective can be counted on. What was alike is taken to be."""
+        """Update the shared values at a `break`, where no collective is possible.
+
+        Values that were equal on all ranks are assumed to be equal still.
+        """
         if not self.exchanges:
             return
-        own, ranks = self._private(), self._of_ranks or [{}]
-        apart = {p for one in ranks for p in one if any(o.get(p) != one[p] for o in ranks)}
-        alike = {path: one for path, one in own.items() if path not in apart}
-        self._of_ranks = [alike | {p: one[p] for p in apart & one.keys()} for one in ranks]
+        own, ranks = self._private(), self._by_rank or [{}]
+        differing = {p for one in ranks for p in one if any(o.get(p) != one[p] for o in ranks)}
+        replicated = {path: one for path, one in own.items() if path not in differing}
+        self._by_rank = [replicated | {p: one[p] for p in differing & one.keys()} for one in ranks]
 
     def rewind(self) -> None:
-        """Module-level objects outlive an entry, and must not keep what a lost step did to them."""
-        for holder in self.search.holders:
-            if isinstance(holder, Entries | Cells):
-                holder.rewind()
+        """Undo what a lost step did to module-level objects, which outlive the function's call."""
+        for tracker in self.search.trackers:
+            if isinstance(tracker, Entries | Cells):
+                tracker.rewind()
 
     def unlike(self) -> tuple[str | None, bool]:
-        """A collective. Names saved weights that differ by rank, and so would go with one.
+        """Name saved weights that differ by rank, and so would be lost with one. A collective.
 
-        It also says whether the script means them to: a rank has none, or they are a pool's.
+        It also says whether the script intends that: a rank has none, or they are a pool's.
         """
         own = {
             name: "" if shards.is_sharded(one) else numbers.checksum([one])
-            for name, one in self._alike.items()
+            for name, one in self._replicated.items()
         }
-        told = transfer.from_all(own)
-        names = {name for one in told for name in one}
-        if lacking := [name for name in names if any(name not in one for one in told)]:
+        gathered = transfer.from_all(own)
+        names = {name for one in gathered for name in one}
+        if lacking := [name for name in names if any(name not in one for one in gathered)]:
             return min(lacking), True
-        name = min((n for n in names if len({one[n] for one in told}) > 1), default=None)
-        pools = [h.name(k) for h in self.search.holders if isinstance(h, Carried) for k in h.first]
+        name = min((n for n in names if len({one[n] for one in gathered}) > 1), default=None)
+        pools = [h.name(k) for h in self.search.trackers if isinstance(h, Carried) for k in h.first]
         return name, any(f"{name}.".startswith(f"{pool}.") for pool in pools)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        """Around an audit's batch, which counts for nothing. Lists stay, for a later pass."""
+        """Undo the changes made by an audit's batch. Lists keep theirs, for a later pass."""
         search = self.search
-        before = [(holder, dict(holder.read())) for holder in search.holders]
-        small = [t for t in search.contents.tensors.values() if t.nbytes <= _MOST_INLINE_BYTES]
+        before = [(tracker, dict(tracker.read())) for tracker in search.trackers]
+        small = [t for t in search.contents.tensors.values() if t.nbytes <= _MAX_INLINE_BYTES]
         copies = [(one, one.detach().clone()) for one in small]
         states = [(one, _state_of(one)) for one in search.generators.values()]
         yield
-        for holder, values in before:
-            holder.put_back(values)
+        for tracker, values in before:
+            tracker.restore_values(values)
         for tensor, was in copies:
             if not torch.equal(tensor, was):
                 tensor.data.copy_(was)
@@ -167,14 +178,15 @@ class Unlisted:
             _set_state(generator, state)
 
     def capture(self, tensors: Tensors) -> dict[str, Any]:
-        search, self._alike = self.search, {}
+        """Return what has changed since set-up, and add its tensors to `tensors`."""
+        search, self._replicated = self.search, {}
         self._captures += 1
-        saved = self._changes([one for one in search.holders if not _is_private(one)], tensors)
-        large = self._changes(filter(_has_large, filter(_is_private, search.holders)), tensors)
+        saved = self._changes([one for one in search.trackers if not _is_private(one)], tensors)
+        large = self._changes(filter(_has_large, filter(_is_private, search.trackers)), tensors)
         for path in search.contents.changed():
             tensor = search.contents.tensors[path]
             saved.setdefault("contents", {})[path] = _pack(tensor.detach(), path, tensors)
-            self._alike |= {path: tensor} if path in search.weights else {}
+            self._replicated |= {path: tensor} if path in search.weights else {}
         for path, entries in large.items():
             saved.setdefault(path, {}).update(entries)
         if self._pending:  # the loop has not begun, and some of its objects may be yet to come
@@ -184,41 +196,41 @@ class Unlisted:
                 tensors |= {
                     p: held[p] for one in waiting[path].values() for p in one.get("uses", ())
                 }
-        return {"changes": saved, "ranks": self._of_ranks, "needs": [self.exchanges, self.compares]}
+        return {"changes": saved, "ranks": self._by_rank, "needs": [self.exchanges, self.compares]}
 
     def numbers(self) -> dict[str, float]:
-        """This rank's, by name, of those that are saved."""
+        """Return this rank's saved numbers, by name."""
         return {
-            holder.name(key): value
-            for holder in self.search.holders
-            for key, value in holder.changes().items()
+            tracker.name(key): value
+            for tracker in self.search.trackers
+            for key, value in tracker.changes().items()
             if type(value) in (bool, int, float)
         }
 
     def expect(self, saved: Mapping[str, Any]) -> None:
-        """So that a capture shows how the saved tensors are sharded here."""
+        """Mark the saved entries as changed, so that a capture shows how they are sharded here."""
         contents, changes = self.search.contents, saved["changes"]
         stored = changes.get("contents", {})
         contents.kept |= {g for g, paths in contents.groups.items() if paths[0] in stored}
-        for holder in self.search.holders:
-            for entry in changes.get(_place(holder), {}).values():
-                holder.kept.add(decode(entry["key"], {}))
+        for tracker in self.search.trackers:
+            for entry in changes.get(_storage_key(tracker), {}).values():
+                tracker.kept.add(decode(entry["key"], {}))
 
     def load(self, saved: Mapping[str, Any], tensors: Tensors, *, new_run: bool) -> list[str]:
-        """Returns the settings that the script now gives differently."""
+        """Restore the saved state, and return a notice for each setting that the script changed."""
         self.expect(saved)
-        self._of_ranks = saved["ranks"]
+        self._by_rank = saved["ranks"]
         if not new_run:
             self.exchanges, self.compares = saved["needs"]
-        own = _own_of(self._of_ranks, dist.get_rank() if dist.is_initialized() else 0)
+        own = _state_for_rank(self._by_rank, dist.get_rank() if dist.is_initialized() else 0)
         changes = {
             p: saved["changes"].get(p, {}) | own.get(p, {}) for p in {*saved["changes"], *own}
         }
         held = {path: one for path, one in tensors.items() if path.startswith(FOUND)}
         known = {
             "contents",
-            *map(_place, self.search.holders),
-            *map(_place, self.search.generators),
+            *map(_storage_key, self.search.trackers),
+            *map(_storage_key, self.search.generators),
         }
         late = {path: entries for path, entries in changes.items() if path not in known}
         if rest := {
@@ -228,75 +240,75 @@ class Unlisted:
         }:
             late["contents"] = rest
         self._pending = late, held, new_run
-        said = self._put(changes, held, new_run=new_run)
-        if said and len(self._of_ranks) == 1:
-            self._of_ranks = [self._private()]
-        return said
+        notices = self._restore(changes, held, new_run=new_run)
+        if notices and len(self._by_rank) == 1:
+            self._by_rank = [self._private()]
+        return notices
 
     def begin(self) -> list[str]:
-        """At the first step. A script may have made more since it called `run.steps`."""
+        """Search again at the first step, and restore what was made after `run.steps`."""
         self.search.takes_parts = False
         self.search.look_at_the_loop()
         (late, held, new_run), self._pending = self._pending or ({}, {}, False), None
         self.expect({"changes": late})
-        said = self._put(late, held, new_run=new_run)
+        notices = self._restore(late, held, new_run=new_run)
         self.hooks = Hooks(self.search.objects)
         for path, one in self.search.objects.items():
             # As it was made, it set the restored optimizer's rate back.
             if isinstance(one, LRScheduler) and f"Entries {path}" in late:
                 for group, rate in zip(one.optimizer.param_groups, one.get_last_lr(), strict=False):
                     group["lr"] = rate
-        return said
+        return notices
 
     def _private(self) -> Saved:
-        private = list(filter(_is_private, self.search.holders))
+        private = list(filter(_is_private, self.search.trackers))
         large = list(filter(_has_large, private))
         saved = self._changes([one for one in private if one not in large], None)
-        for holder in large:  # such as the best score, beside a history
-            for key, value in holder.changes().items():
+        for tracker in large:  # such as the best score, beside a history
+            for key, value in tracker.changes().items():
                 if type(value) in (int, float) and type(key) in SCALARS:
-                    entry = self._entry(holder, key, value, None)
-                    saved.setdefault(_place(holder), {})[repr(key)] = entry
+                    entry = self._entry(tracker, key, value, None)
+                    saved.setdefault(_storage_key(tracker), {})[repr(key)] = entry
         return saved | self._generator_states()
 
     def _generator_states(self) -> Saved:
         return {
-            _place(path): {"": {"value": encode(_state_of(one), path, None)}}
+            _storage_key(path): {"": {"value": encode(_state_of(one), path, None)}}
             for path, one in self.search.generators.items()
         }
 
-    def _changes(self, holders: Iterable[Holder], tensors: Tensors | None) -> Saved:
+    def _changes(self, trackers: Iterable[Tracker], tensors: Tensors | None) -> Saved:
         saved: Saved = {}
-        for holder in holders:
-            if not (changes := holder.changes()):
+        for tracker in trackers:
+            if not (changes := tracker.changes()):
                 continue
-            if len(changes) > MOST_ITEMS + len(holder.first) and holder.role < Role.DRIVING:
+            if len(changes) > MAX_ITEMS + len(tracker.first) and tracker.role < Role.DRIVING:
                 continue
             entries, unsaved = {}, set()
             for key, value in changes.items():
-                since = self._since.setdefault((id(holder), key), self._captures)
+                since = self._since.setdefault((id(tracker), key), self._captures)
                 try:
-                    entries[repr(key)] = self._entry(holder, key, value, tensors)
+                    entries[repr(key)] = self._entry(tracker, key, value, tensors)
                 except _Unsavable:
-                    _refuse_if_stateful(holder, key, value)
+                    _refuse_if_stateful(tracker, key, value)
                     if not isinstance(value, (torch.Tensor, *SEQUENCES, *DICTS)):
                         unsaved.add(since)
             # A flag that rose in the step that made such an object may say that it is there.
             for key, value in changes.items() if unsaved else ():
-                if value is True and key != "training" and self._since[id(holder), key] in unsaved:
+                if value is True and key != "training" and self._since[id(tracker), key] in unsaved:
                     entries.pop(repr(key), None)
             if entries:
-                saved.setdefault(_place(holder), {}).update(entries)
+                saved.setdefault(_storage_key(tracker), {}).update(entries)
         return saved
 
-    def _entry(self, holder: Holder, key: Any, value: Any, tensors: Tensors | None) -> Any:
-        name, search = holder.name(key), self.search
+    def _entry(self, tracker: Tracker, key: Any, value: Any, tensors: Tensors | None) -> Any:
+        name, search = tracker.name(key), self.search
         if type(key) not in SCALARS:
             raise _Unsavable
         entry: dict[str, Any] = {"key": encode(key, name, None)}
-        if type(first := holder.first.get(key, ABSENT)) in SCALARS:
+        if type(first := tracker.first.get(key, ABSENT)) in SCALARS:
             entry["first"] = self._first.get(name, encode(first, name, None))
-        if isinstance(holder, Attributes) and key.startswith(LAYER) and value is not first:
+        if isinstance(tracker, Attributes) and key.startswith(LAYER) and value is not first:
             _refuse_other_weights(name, first, value, known=id(value) in search.paths)
         if value is ABSENT:
             return entry
@@ -304,10 +316,10 @@ class Unlisted:
             return entry | {"value": encode(value, name, None)}
         if key != "" and id(value) in search.paths:
             return entry | {"object": search.paths[id(value)]}
-        return entry | self._contents(holder, key, value, tensors)
+        return entry | self._contents(tracker, key, value, tensors)
 
-    def _contents(self, holder: Holder, key: Any, value: Any, tensors: Tensors | None) -> Any:
-        name, search, first = holder.name(key), self.search, holder.first.get(key)
+    def _contents(self, tracker: Tracker, key: Any, value: Any, tensors: Tensors | None) -> Any:
+        name, search, first = tracker.name(key), self.search, tracker.first.get(key)
         entry: dict[str, Any] = {}
         if kind := next((n for n, one in _GENERATORS.items() if type(value) is one), None):
             return {"generator": kind, "value": encode(_state_of(value), name, None)} | (
@@ -317,11 +329,11 @@ class Unlisted:
             trains = [one.requires_grad for one in value.parameters()]
             entry["copy"] = [[one.training for one in value.modules()], trains]
             value = dict(value.state_dict())
-        elif value is not first and (parts := remaking.take_apart(value)):
+        elif value is not first and (parts := remaking.deconstruct(value)):
             entry["made"], value = parts
-            if _holds_much(value) and (tensors is None or holder.role < Role.DRIVING):
+            if _has_large_tensors(value) and (tensors is None or tracker.role < Role.DRIVING):
                 raise _Unsavable
-        if not _is_worth_saving(value, holder.role, search):
+        if not _is_worth_saving(value, tracker.role, search):
             raise _Unsavable
         packed = _pack(value, name, tensors)
         if tensors is not None:
@@ -331,13 +343,13 @@ class Unlisted:
                     f"`{name}` holds a DTensor that was not there when the loop began, so Regrow "
                     "could not reshard it. Make it before run.steps."
                 )
-            if holder.role == Role.DRIVING or search.are_weights(held):
-                self._alike |= {f"{name}.{at}" if at else name: t for at, t in enumerate(held)}
+            if tracker.role == Role.DRIVING or search.are_weights(held):
+                self._replicated |= {f"{name}.{at}" if at else name: t for at, t in enumerate(held)}
         return entry | packed
 
     @torch.no_grad()
-    def _put_contents(self, saved: Saved, tensors: Tensors) -> list[str]:
-        search, said = self.search, []
+    def _restore_contents(self, saved: Saved, tensors: Tensors) -> list[str]:
+        search, notices = self.search, []
         for path, entry in saved.get("contents", {}).items():
             if (own := search.contents.tensors.get(path)) is not None:
                 value = decode(entry["value"], tensors)
@@ -345,32 +357,32 @@ class Unlisted:
                 if value.shape == own.shape:
                     own.copy_(value)
                 else:
-                    said.append(f"`{path}` has another shape now, so it starts anew")
+                    notices.append(f"`{path}` has another shape now, so it starts anew")
         for path, generator in search.generators.items():
-            if entries := saved.get(_place(path)):
+            if entries := saved.get(_storage_key(path)):
                 _set_state(generator, decode(entries[""]["value"], {}))
-        return said
+        return notices
 
-    def _put(self, saved: Saved, tensors: Tensors, *, new_run: bool) -> list[str]:
-        search, said = self.search, self._put_contents(saved, tensors)
-        for holder in search.holders:
-            for entry in saved.get(_place(holder), {}).values():
+    def _restore(self, saved: Saved, tensors: Tensors, *, new_run: bool) -> list[str]:
+        search, notices = self.search, self._restore_contents(saved, tensors)
+        for tracker in search.trackers:
+            for entry in saved.get(_storage_key(tracker), {}).values():
                 key = decode(entry["key"], {})
                 if "object" in entry and entry["object"] not in search.objects:
                     continue
-                value, name = self._value(entry, tensors), holder.name(key)
-                first = holder.first.get(key, ABSENT)
+                value, name = self._value(entry, tensors), tracker.name(key)
+                first = tracker.first.get(key, ABSENT)
                 if "first" in entry and not new_run:
                     self._first[name] = entry["first"]
                 elif "first" in entry and type(first) in SCALARS:
                     was = decode(entry["first"], {})
                     if repr(was) != repr(first) and repr(value) != repr(first):
                         value = carried_over(name, was, first, value)
-                        if holder.role == Role.DRIVING or isinstance(holder, Attributes):
-                            said.append(f"`{name}` was {was!r} and is now {first!r}")
-                holder.write(key, value)
-                holder.kept.add(key)
-        return said
+                        if tracker.role == Role.DRIVING or isinstance(tracker, Attributes):
+                            notices.append(f"`{name}` was {was!r} and is now {first!r}")
+                tracker.write(key, value)
+                tracker.kept.add(key)
+        return notices
 
     def _value(self, entry: Mapping[str, Any], tensors: Tensors) -> Any:
         if "object" in entry:
@@ -384,7 +396,7 @@ class Unlisted:
             device = "cuda" if entry["cuda"] and torch.cuda.is_available() else "cpu"
             value = tree_map_only(torch.Tensor, lambda one: one.to(device, copy=True), value)
         if "made" in entry:
-            return remaking.make(entry["made"], value)
+            return remaking.reconstruct(entry["made"], value)
         if "copy" not in entry:
             return value
         module = copy.deepcopy(self.search.model)
@@ -396,39 +408,42 @@ class Unlisted:
         return module
 
 
-def _place(holder: Holder | str) -> str:
-    """A function's globals and its cells share a path, and variables have none."""
-    if isinstance(holder, str):
-        return f"Generator {holder}"
-    path = next(iter(holder.kept)) if isinstance(holder, Variable) else holder.path
-    return f"{type(holder).__name__} {path}"
+def _storage_key(tracker: Tracker | str) -> str:
+    """Return a tracker's key in a checkpoint, which is why trackers keep their class names.
+
+    The path alone is not enough: a function's globals and cells share one, and variables have none.
+    """
+    if isinstance(tracker, str):
+        return f"Generator {tracker}"
+    path = next(iter(tracker.kept)) if isinstance(tracker, Variable) else tracker.path
+    return f"{type(tracker).__name__} {path}"
 
 
-def _is_private(holder: Holder) -> bool:
-    return holder.role == Role.DRIVING or holder.by_rank
+def _is_private(tracker: Tracker) -> bool:
+    return tracker.role == Role.DRIVING or tracker.by_rank
 
 
-def _has_large(holder: Holder) -> bool:
+def _has_large(tracker: Tracker) -> bool:
     """Tensors that are too large to be sent round in every step."""
-    values = [one for one in holder.changes().values() if type(one) not in SCALARS]
+    values = [one for one in tracker.changes().values() if type(one) not in SCALARS]
     if any(isinstance(one, nn.Module) for one in values):
         return True
-    most = _MOST_INLINE_BYTES if holder.role == Role.DRIVING else _MOST_SCORE_BYTES
+    most = _MAX_INLINE_BYTES if tracker.role == Role.DRIVING else _MAX_SCORE_BYTES
     containers = [one for one in values if type(one) in (*DICTS, *SEQUENCES)]
-    if holder.role < Role.DRIVING and sum(map(len, containers)) > MOST_ITEMS // 8:
+    if tracker.role < Role.DRIVING and sum(map(len, containers)) > MAX_ITEMS // 8:
         return True
-    if holder.role == Role.DRIVING:
-        values += [parts[1] for parts in map(remaking.take_apart, values) if parts]
+    if tracker.role == Role.DRIVING:
+        values += [parts[1] for parts in map(remaking.deconstruct, values) if parts]
     found = [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
     return any(map(shards.is_sharded, found)) or sum(t.nbytes for t in found) > most
 
 
-def _own_of(of_ranks: list[Saved], rank: int) -> Saved:
+def _state_for_rank(by_rank: list[Saved], rank: int) -> Saved:
     """A rank that a resize has added takes what all agree on, and the rest from its set-up."""
-    if rank < len(of_ranks):
-        return of_ranks[rank]
-    first = of_ranks[0] if of_ranks else {}
-    return {p: one for p, one in first.items() if all(other.get(p) == one for other in of_ranks)}
+    if rank < len(by_rank):
+        return by_rank[rank]
+    first = by_rank[0] if by_rank else {}
+    return {p: one for p, one in first.items() if all(other.get(p) == one for other in by_rank)}
 
 
 def _is_worth_saving(value: Any, role: Role, search: Search) -> bool:
@@ -438,11 +453,11 @@ def _is_worth_saving(value: Any, role: Role, search: Search) -> bool:
     if type(value) not in (*DICTS, *SEQUENCES):
         return isinstance(value, np.ndarray | np.generic | bytes | torch.dtype | torch.Size)
     items = value.values() if isinstance(value, dict) else value
-    if role < Role.DRIVING and len(items) > _MOST_NUMBERS:
+    if role < Role.DRIVING and len(items) > _MAX_NUMBERS:
         return False
     if set(map(type, items)).issubset(SCALARS):
         return True
-    if role < Role.DRIVING and len(items) > MOST_ITEMS // 8 and not search.are_weights(items):
+    if role < Role.DRIVING and len(items) > MAX_ITEMS // 8 and not search.are_weights(items):
         return False
     return all(
         type(one) in SCALARS
@@ -473,9 +488,9 @@ def _is_copy(module: nn.Module, model: nn.Module) -> bool:
     return shapes[0] == shapes[1] and not any(map(shards.is_sharded, model.parameters()))
 
 
-def _holds_much(attributes: dict[str, Any]) -> bool:
+def _has_large_tensors(attributes: dict[str, Any]) -> bool:
     found = [one for one in tree_leaves(attributes) if isinstance(one, torch.Tensor)]
-    return sum(one.nbytes for one in found) > _MOST_INLINE_BYTES
+    return sum(one.nbytes for one in found) > _MAX_INLINE_BYTES
 
 
 def _refuse_other_weights(name: str, first: Any, value: Any, *, known: bool) -> None:
@@ -485,23 +500,23 @@ def _refuse_other_weights(name: str, first: Any, value: Any, *, known: bool) -> 
         raise made_in_the_loop(name, type(first if value is ABSENT else value))
 
 
-def _refuse_if_stateful(holder: Holder, key: Any, value: Any) -> None:
-    if value is (first := holder.first.get(key)):
+def _refuse_if_stateful(tracker: Tracker, key: Any, value: Any) -> None:
+    if value is (first := tracker.first.get(key)):
         return
-    is_layer = isinstance(holder, Attributes) and key.startswith(LAYER)
-    replaces = callable(first) and callable(value) and holder.role == Role.DRIVING
+    is_layer = isinstance(tracker, Attributes) and key.startswith(LAYER)
+    replaces = callable(first) and callable(value) and tracker.role == Role.DRIVING
     if is_layer or replaces:
-        raise made_in_the_loop(holder.name(key), type(value))
+        raise made_in_the_loop(tracker.name(key), type(value))
     if not isinstance(value, _STATEFUL):
-        parts = remaking.take_apart(value) if holder.role == Role.DRIVING else None
+        parts = remaking.deconstruct(value) if tracker.role == Role.DRIVING else None
         if parts and any(isinstance(one, _STATEFUL) for one in tree_leaves(parts[1])):
-            raise made_in_the_loop(holder.name(key), type(value))
+            raise made_in_the_loop(tracker.name(key), type(value))
         return
     if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
         return
     # A name that set-up has not bound may be a temporary that the analysis could not see through.
-    if key in holder.first or holder.role == Role.DRIVING:
-        raise made_in_the_loop(holder.name(key), type(value))
+    if key in tracker.first or tracker.role == Role.DRIVING:
+        raise made_in_the_loop(tracker.name(key), type(value))
 
 
 def _make_generator(entry: Mapping[str, Any], state: Any) -> Any:
