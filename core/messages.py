@@ -151,6 +151,7 @@ class Welcome(Model):
     code: str | None = Field(default=None, repr=False)  # the run's, unless this node is to pack it
     run: str = ""  # tells this run from every other, of any job
     inputs: str = ""  # as in `Assign`, for a spare that loads the script before it has a rank
+    log_level: str | None = None  # the controller's `REGROW_LOG_LEVEL`
 
 
 class InputsUsed(Model):

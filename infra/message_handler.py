@@ -15,6 +15,7 @@ from regrow.core import events as ev
 from regrow.core import launch, leaving, log_rules, pool, reports, succession, survey
 from regrow.core import messages as msg
 from regrow.core.adapters import RUN_STEPS
+from regrow.infra import debug_log
 from regrow.infra.claim import Claim
 from regrow.infra.coordinator import Coordinator
 from regrow.infra.inputs import RunInputs
@@ -140,6 +141,7 @@ class MessageHandler:
             code=self._inputs.code,
             inputs=self._inputs.for_workers(),
             run=f"{state.started and state.started.run_id}-{state.epoch}",
+            log_level=debug_log.level_from(self._opened.environment),
         )
 
     def on_superseded(self) -> None:

@@ -17,7 +17,7 @@ from regrow.core import messages as msg
 from regrow.core.fields import is_s3
 from regrow.core.spec import JobSpec
 from regrow.core.text import Redactor
-from regrow.infra import forker
+from regrow.infra import debug_log, forker
 from regrow.infra.agent import lazy_modules, preload, spot, tenant
 from regrow.infra.agent.beacon import ReachabilityPort
 from regrow.infra.agent.bedside import WorkerMonitor
@@ -255,6 +255,9 @@ class Agent:
         client.heartbeat_seconds = welcome.heartbeat_seconds
         client.orphan_seconds = welcome.orphan_seconds
         client.redact = Redactor(secrets.values())
+        hidden = [*secrets.values(), self._settings.dial.token, self._snapshots.key]
+        debug_log.configure(welcome.log_level, client.write_log, hidden)
+        self._factory.log_level = welcome.log_level
         self._factory.secrets = self._probes.secrets = secrets
         self._workers.rejoin_seconds = welcome.rejoin_seconds
         os.environ.update({name: secrets[name] for name in welcome.env_secrets})
