@@ -8,12 +8,12 @@ from torch.optim import LBFGS, Optimizer
 
 from regrow.core.errors import BadInput
 from regrow.training import transfer
-from regrow.training.host import Host
+from regrow.training.host import Session
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def follow(call: Call, host: Host, then: Callable[[Optimizer], None]) -> Call | None:
+def follow(call: Call, session: Session, then: Callable[[Optimizer], None]) -> Call | None:
     """The same call of `step`, with `then` after each run of its closure. None if it has none."""
     (optimizer, *rest), keywords = call
     closure = keywords.get("closure", rest[0] if rest else None)
@@ -23,7 +23,7 @@ def follow(call: Call, host: Host, then: Callable[[Optimizer], None]) -> Call | 
     def evaluate() -> Any:
         loss = closure()
         if isinstance(optimizer, LBFGS):
-            _require_same(loss, host)
+            _require_same(loss, session)
         then(optimizer)
         return loss
 
@@ -32,11 +32,11 @@ def follow(call: Call, host: Host, then: Callable[[Optimizer], None]) -> Call | 
     return (optimizer, evaluate, *rest[1:]), keywords
 
 
-def _require_same(loss: Any, host: Host) -> None:
+def _require_same(loss: Any, session: Session) -> None:
     """LBFGS decides by this number how far to go, and how many passes to make."""
-    with host.collective():
+    with session.collective():
         told = transfer.from_all(repr(float(loss.detach() if torch.is_tensor(loss) else loss)))
-        host.confirm()
+        session.confirm()
     if len(set(told)) > 1:
         raise BadInput(
             f"The closure returned {told[0]} on rank 0 and another loss elsewhere, so LBFGS would "

@@ -142,7 +142,7 @@ class Collectives:
 
     def require_no_padding(self) -> None:
         """Refuse a job that has padding, which the last collective would count as samples."""
-        self._require_batch(lambda count: count // self._mesh.data_size)
+        self._require_batch(lambda count: count // self._mesh.layout.data_size)
 
     def _on_call(self, call: FrameType, group: dist.ProcessGroup | None) -> None:
         name = call.f_code.co_name
@@ -165,7 +165,7 @@ class Collectives:
         if per_sample:
             self.require_no_padding()
             for sizes in self._step_shapes():
-                if len(set(sizes)) > 1 and self._mesh.data_size > 1:
+                if len(set(sizes)) > 1 and self._mesh.layout.data_size > 1:
                     self._refuse(f"a step has micro-batches of {sizes[0]} and {sizes[-1]} samples")
 
     def _has_row_per_sample(self, call: FrameType) -> bool:
@@ -176,7 +176,7 @@ class Collectives:
         return bool(rows) and not inner and self._samples > 1 and min(rows) % self._samples == 0
 
     def _require_batch(self, min_batches: Callable[[int], int]) -> None:
-        if (ranks := self._mesh.data_size) == 1:
+        if (ranks := self._mesh.layout.data_size) == 1:
             return
         for sizes in self._step_shapes():
             if self._position >= min_batches(len(sizes)):
@@ -197,7 +197,7 @@ class Collectives:
         ]
 
     def _refuse(self, why: str) -> NoReturn:
-        multiple = self._data.options.micro_batch * self._mesh.data_size
+        multiple = self._data.options.micro_batch * self._mesh.layout.data_size
         raise BadInput(
             f"The script calls {self._call} inside step.micro_batches(), where every rank must "
             f"take part alike, but {why}. Give run.data a map-style dataset, drop_last=True and a "

@@ -17,7 +17,7 @@ from regrow.core.boxes import Box
 from regrow.core.errors import BadInput
 from regrow.training import scribe, unpickling
 from regrow.training.chunk_reads import ChunkRead, plan_reads
-from regrow.training.host import outputs_alone
+from regrow.training.host import standalone_output_dir
 from regrow.training.own_loop import this_worker
 from regrow.training.pulling import SnapshotReader
 from regrow.training.starts import InMemory, OnDisk, Start, reading, vault_of
@@ -31,9 +31,11 @@ def storage_reader() -> dcp.StorageReader | None:
     Call it on every rank.
     """
     if worker := this_worker():
-        start = worker.find_state().start
+        start = worker.find_state()
         return _TieredReader(start) if start else None
-    saved = (path.parent for path in (outputs_alone() / "checkpoints").glob("step-*/.metadata"))
+    saved = (
+        path.parent for path in (standalone_output_dir() / "checkpoints").glob("step-*/.metadata")
+    )
     newest = max(saved, key=lambda folder: layout.step_of(folder.name) or 0, default=None)
     return unpickling.FolderReader(newest) if newest else None
 

@@ -18,7 +18,7 @@ from regrow.core.errors import BadInput
 from regrow.core.healing import HeldValues
 from regrow.training.data import whole_number
 from regrow.training.encoding import Tensors
-from regrow.training.host import outputs_alone
+from regrow.training.host import standalone_output_dir
 from regrow.training.manifest import Manifest, lay_out, pieces_of
 from regrow.training.own_loop import OwnLoop, this_worker
 from regrow.training.shards import Shard
@@ -35,7 +35,7 @@ def storage_writer(step: int) -> dcp.StorageWriter:
     if worker := this_worker():
         worker.begin_save(step)
         return _TieredWriter(worker, step)
-    return dcp.FileSystemWriter(outputs_alone() / "checkpoints" / layout.folder_name(step))
+    return dcp.FileSystemWriter(standalone_output_dir() / "checkpoints" / layout.folder_name(step))
 
 
 class _TieredWriter(dcp.StorageWriter):

@@ -4,18 +4,21 @@ import functools
 import os
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from regrow.core.adapters import RUN_STEPS
 from regrow.core.errors import BadInput
 from regrow.training import loaders, scopes, transfer
 from regrow.training.devices import claim_device
 from regrow.training.group import Place, start_unsupervised
-from regrow.training.host import Host, outputs_alone
+from regrow.training.host import Session, standalone_output_dir
 from regrow.training.link import Link
 from regrow.training.run import Run
+from regrow.training.supervised import SupervisedSession
 from regrow.training.worker import Worker
 
 P = ParamSpec("P")
@@ -59,7 +62,17 @@ def _supervised(link: Link, enter: Callable[[Run], R]) -> R:
             "recovery can repeat it. Remove the call: the group is ready inside the function."
         )
     _served = True
-    result: R = Worker(link, enter).serve()
+
+    def enter_generation(session: SupervisedSession, place: Place) -> R:
+        run = Run(session.plan.run_id, Path(session.plan.output_dir), place, session)
+        try:
+            return enter(run)
+        except BaseException as error:
+            if not isinstance(error, SystemExit):
+                run._rewind()
+            raise
+
+    result: R = Worker(link, RUN_STEPS, enter_generation).serve()
     if isinstance(result, SystemExit):
         raise result
     return result
@@ -74,8 +87,8 @@ def _unsupervised(enter: Callable[[Run], R]) -> R:
         start_unsupervised(device)
     try:
         place = Place(dist.get_rank(), dist.get_world_size(), device)
-        output_dir = outputs_alone()
-        return enter(Run(transfer.from_rank_zero(uuid.uuid4().hex), output_dir, place, Host()))
+        output_dir = standalone_output_dir()
+        return enter(Run(transfer.from_rank_zero(uuid.uuid4().hex), output_dir, place, Session()))
     finally:
         if ours and dist.is_initialized():
             dist.destroy_process_group()

@@ -19,11 +19,11 @@ _WEIGHT = "weight"
 
 
 def evaluate(loop: Loop, data: IndexedData, score: Callable[[Any], Any]) -> dict[str, float]:
-    host, rows = loop.host, []
-    data.start(Course(1, loop.reducer.turns, host.leave_if_interrupted))
-    with closing(data), _untraced(loop) as buffers, host.collective():
+    session, rows = loop.session, []
+    data.start(Course(1, loop.reducer.turns, session.leave_if_interrupted))
+    with closing(data), _untraced(loop) as buffers, session.collective():
         for index in loop.reducer.turns(data.count(1)):
-            host.leave_if_interrupted()
+            session.leave_if_interrupted()
             batch, samples, _ = data.draw(1, index or 0)
             seed_all(data.seed_for(0, index or 0), data.device)
             row = {_WEIGHT: float(samples)} | _numbers(score(batch))
@@ -47,7 +47,7 @@ def _untraced(loop: Loop) -> Iterator[Ledger]:
         for module, training in modes:
             module.training = training
         generators.put_back()
-        loop.mesh.reshard()
+        loop.state.mesh.reshard()
 
 
 def _numbers(scores: Any) -> dict[str, float]:

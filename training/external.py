@@ -40,7 +40,7 @@ class ExternalReducer:
             or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
             or any(map(shards.is_sharded, trained.parameters()))
         )
-        is_known = bool(self._wrappers) or mesh.sharded
+        is_known = bool(self._wrappers) or mesh.layout.sharded
         self.collectives = Collectives(mesh, self._min_batches if is_known else None)
         # DDP takes a parameter for used if only padding or an audit's batch has used it.
         self._tracks_use = any(
@@ -49,14 +49,14 @@ class ExternalReducer:
 
     def turns(self, count: int) -> list[int | None]:
         """Return the indices of this rank's micro-batches, of `count`. None stands for padding."""
-        mesh = self._mesh
-        owned: list[int | None] = list(tree.share(count, mesh.data_rank, mesh.data_size))
+        layout = self._mesh.layout
+        owned: list[int | None] = list(tree.share(count, layout.data_rank, layout.data_size))
         # The wrapper's collectives need every rank: once a step, or else in every micro-batch.
-        needed = len(tree.share(count, 0, mesh.data_size)) if self._in_lockstep else 1
+        needed = len(tree.share(count, 0, layout.data_size)) if self._in_lockstep else 1
         return owned + [None] * (needed - len(owned))
 
     def _min_batches(self, count: int) -> int:
-        return sys.maxsize if self._in_lockstep else max(count // self._mesh.data_size, 1)
+        return sys.maxsize if self._in_lockstep else max(count // self._mesh.layout.data_size, 1)
 
     def needs_batch(self, *, last: bool) -> bool:
         return last or self._in_lockstep
@@ -105,7 +105,7 @@ class ExternalReducer:
 
     def receivers(self, loss: torch.Tensor) -> Iterator[torch.Tensor]:
         """Yield the tensors that get gradients. Under FSDP they are gathered copies of weights."""
-        if not self._mesh.sharded:
+        if not self._mesh.layout.sharded:
             yield from self.parameters
             return
         seen, nodes = set(), [loss.grad_fn]
@@ -146,7 +146,7 @@ class ExternalReducer:
         if self._unwrapped:
             unwrapped.average(self._unwrapped, self._place, self._mesh)
         gradients = [one.grad for one in self.parameters if one.grad is not None]
-        if not self._mesh.sharded:  # the wrapper has given every rank the same
+        if not self._mesh.layout.sharded:  # the wrapper has given every rank the same
             gradients = numbers.part_of(gradients, self._place.rank, self._place.world_size)
         finite = numbers.are_finite(gradients)
         own = self._row if self._mesh.leads else torch.zeros_like(self._row)
@@ -156,7 +156,7 @@ class ExternalReducer:
         totals = self._accumulator.settle(row)
         for parameter, uses in zip(self._tracked, used.tolist(), strict=True):
             parameter.grad = parameter.grad if uses else None
-        scale = self._mesh.data_size * self._unit / (totals.weight or 1)
+        scale = self._mesh.layout.data_size * self._unit / (totals.weight or 1)
         for parameter in self.parameters if scale != 1 else ():
             if parameter.grad is not None:
                 shards.local(parameter.grad).mul_(scale)

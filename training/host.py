@@ -1,148 +1,200 @@
-"""What a loop needs from the process that runs it."""
+"""The `Session`, through which every adapter saves and restores a script's training state."""
 
-import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 
 from regrow.core.elastic_spec import Overrides
-from regrow.core.errors import Diverged
-from regrow.core.messages import EncodedValues, Progress, Retraining
+from regrow.core.errors import BadInput, Diverged
+from regrow.core.messages import EncodedValues, Retraining
 from regrow.core.spec import name_from_stem
-from regrow.training.ledger import Flags, Totals
+from regrow.training.audits import Auditor
+from regrow.training.data import Data
+from regrow.training.ledger import Flags
 from regrow.training.mesh import Mesh
-from regrow.training.snapshot import Mark, Snapshot
-from regrow.training.starts import Start
+from regrow.training.parts import Misfit, Parts
+from regrow.training.referee import Doubt
+from regrow.training.registered_state import RegisteredState
+from regrow.training.reporter import Reporter
+from regrow.training.snapshot import Head, Mark
+from regrow.training.starts import OnDisk, Start
 from regrow.training.stopwatch import Lap
 from regrow.training.values import Values
 
-# How far rank 0's agent may be behind with its reports when it dies, with no step's numbers lost.
-_STEPS_REMEMBERED = 20
+# Stands for the length of a loop that ends when a stream does, whenever that may be.
+UNKNOWN_TOTAL = sys.maxsize
 
 
-def outputs_alone() -> Path:
-    """The script's folder when there is no job to give it one."""
+def standalone_output_dir() -> Path:
+    """Return the script's output folder when it runs outside `regrow run`."""
     return Path.cwd() / "outputs" / name_from_stem(Path(sys.argv[0]).stem)
 
 
-class Doubt(NamedTuple):
-    how: Literal["nonfinite", "corruption"]
-    step: int
-    ranks: list[int]
-    error: str
-    evidence: str = ""
-    steady: bool = False
+class Session:
+    """One rank's training state, from its restore to its last step, for one generation.
 
+    An adapter calls `register_state` and `restore`; then `begin_step`, `before_update` and
+    `end_step` in each step; and `save` after the last. Whoever made the session calls `close`.
+    Every rank makes the same calls. None of them needs `run.data` or Regrow's gradient reduction.
 
-class Host:
-    """Under plain Python or torchrun, where nothing is kept and nothing interrupts.
-
-    `regrow.training.supervised.SupervisedHost` is the one under `regrow run`.
+    This class serves plain Python and torchrun, where nothing is stored and nothing interrupts.
+    `SupervisedSession` serves `regrow run`.
     """
 
-    # Whether the loop should capture its state after every step.
+    # Whether the state is captured after every step.
     keeps_state = False
-    # Whether the ranks compare their numbers now and then.
-    audits = False
 
     def __init__(self) -> None:
-        self.start: Start | None = None
+        self.start: Start | None = None  # what `restore` will load; None in a new job
+        self.mark: Mark | None = None  # the state of the last step that counts
+        self.run_label = ""  # tells a recovery from a later `regrow run`
         self.retraining = Retraining()
         self.overrides = Overrides()
-        self.metrics: dict[str, float] = {}
-        self.logged: dict[str, float] = {}  # since they were last reported
-        self._earlier: Mapping[int, dict[str, float]] = {}
+        self.reporter = Reporter()
+        self.auditor = Auditor()
 
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        for name, value in metrics.items():
-            try:
-                number = float(value.detach() if hasattr(value, "detach") else value)
-            except (TypeError, ValueError, RuntimeError):
-                raise TypeError(f"log: {name} is {value!r:.60}. It must be one number.") from None
-            self.metrics[name] = self.logged[name] = number
+    # The life cycle.
 
-    def logged_up_to(self, step: int) -> dict[int, dict[str, float]]:
-        recent = {at: one for at, one in self._earlier.items() if at > step - _STEPS_REMEMBERED}
-        return recent | {step: recent.get(step, {}) | self.logged}
+    def register_state(
+        self, parts: Parts, mesh: Mesh, values: Values, data: Data | None = None
+    ) -> RegisteredState:
+        """Name the objects to save and restore. The caller keeps the result, and passes it back.
+
+        The session does not, because it outlives a model that must be freed before the next one.
+        """
+        return RegisteredState(parts, mesh, values, data, self.run_label, self.reporter)
+
+    @property
+    def resumes_earlier_run(self) -> bool:
+        """Whether `restore` will load a checkpoint of another run, whose script may differ."""
+        return isinstance(self.start, OnDisk) and self.start.head.run != self.run_label
+
+    def restore(
+        self,
+        state: RegisteredState,
+        total: int,
+        *,
+        first_step: int = 0,
+        on_loaded: Callable[[Head], None] = lambda _: None,
+    ) -> Head:
+        """Load the newest state into the registered objects, and return its metadata.
+
+        A new job starts at `first_step`, with rank 0's state. `total` is the number of the last
+        step. Whatever `on_loaded` changes is part of the state that the first step starts from.
+        """
+        start = self.start or state.broadcast_initial(first_step, self.collective)
+        if state.data is not None:
+            self._check_sample_order(state.data.layout)
+        try:
+            with self.collective():
+                tensors = state.read(start, self.leave_if_interrupted, is_new=self.start is None)
+            changes = state.load(start.head, tensors, new_run=self.resumes_earlier_run)
+        except Misfit as mismatch:
+            raise BadInput(self._explain_mismatch(str(mismatch))) from None
+        del tensors  # or an optimizer's state may be in memory twice
+        for change in changes:
+            self.notice(change)
+        state.find_finite_weights(self.collective)
+        head = start.head
+        on_loaded(head)
+        first = state.capture(head.step).with_values(head.values.now)
+        mark = Mark(first.but(broke_out_of=total if head.broke_out_of == total else None))
+        self.confirm()
+        self.mark, self.start = mark, None
+        self._on_restored(state, start, total)
+        return head
+
+    def begin_step(self, step: int) -> None:
+        """Enter a step, unless the generation has ended."""
+
+    def before_update(self, optimizers: Sequence[Optimizer]) -> None:
+        """Give up the last step's tensors, which an optimizer is about to overwrite."""
+        if self.mark:
+            self.copy_for_undo(optimizers)
+            self.mark.void()
+
+    def end_step(self, state: RegisteredState, step: int, loss: float | None = None) -> None:
+        """Wait until every rank has left the step's body. Only then does the step count."""
+        if not self.keeps_state:
+            state.values.mark()  # refuses now what `regrow run` would refuse later
+            return
+        # Captured first, so that state which cannot be saved keeps the step from counting.
+        snapshot = state.capture(step)
+        self.mark = mark = Mark(snapshot.with_values(self._meet_at_step_end(state, step)))
+        self._on_step_counted(mark, loss)
+
+    def save(self) -> None:
+        """Store the last step as the job's result."""
+
+    def save_early_exit(self, state: RegisteredState, step: int, total: int) -> None:
+        """Keep the state of a loop that was left early, in case that turns out to be a `break`."""
+
+    def close(self) -> None:
+        """End the session, once the training code has been left."""
+
+    # For an adapter whose gradient reduction can carry the flags. Otherwise `end_step` sends them.
+
+    def flags(self, step: int) -> Flags:
+        """Return this rank's requests for the step, such as to pause after it."""
+        return Flags(stop=False, audit=False)
+
+    def flags_agreed(self, step: int, flags: Flags) -> None:
+        """Take the flags that any rank has raised."""
+
+    def copy_for_undo(self, optimizers: Sequence[Optimizer]) -> None:
+        """Copy what the update will overwrite, so that a step that does not count can be undone."""
+
+    # Collectives and interrupts.
 
     @contextmanager
     def collective(self) -> Iterator[None]:
-        """Around Regrow's own collectives."""
+        """Wrap Regrow's own collectives, so that a lost peer ends the generation cleanly."""
         yield
 
     def confirm(self) -> None:
-        """Leaves the function unless the collectives so far gave true results. All ranks call."""
+        """Leave the training code if an abort may have spoiled a collective. Every rank calls."""
 
     def leave_if_interrupted(self) -> None:
-        """A point at which it is safe to leave the user's function."""
+        """Leave the training code if the generation has ended. Call it where that is safe."""
 
     def is_asked_to_pause(self) -> bool:
         return False
 
-    def check_fit(self, schedule: Mapping[str, Any]) -> None:
-        """Before `start` is loaded."""
+    # Reporting.
 
-    def explain_misfit(self, difference: str) -> str:
-        return f"rank 0's model does not fit this rank's: {difference}. Build the same on all."
-
-    def restored(
-        self, mark: Mark, progress: Progress, micro_batch: int, weights: frozenset[str], mesh: Mesh
-    ) -> None:
-        """The model holds the state that the loop starts from. `micro_batch` is the script's."""
-
-    def stepping(self, number: int | None) -> None:
-        """A step begins, or the loop is over."""
-
-    def flags(self, step: int) -> Flags:
-        """This rank's, for the step's reduction."""
-        return Flags(stop=False, audit=False)
-
-    def reduced(self, step: int, flags: Flags) -> None:
-        """With the flags that any rank has raised. The optimizer comes next."""
-
-    def updating(self, optimizers: Sequence[Optimizer]) -> None:
-        """One of them is about to change the weights."""
-
-    def end_step(self, values: Values) -> EncodedValues:
-        """This rank has left a step's body. Returns rank 0's `run.state` once all have."""
-        return values.mark().now
-
-    def stepped(self, mark: Mark, totals: Totals) -> None:
-        """The step counts."""
-
-    def lap(self, kind: Lap, batches: int = 0) -> None:
-        """What the rank has been doing since the last call."""
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Record the script's metrics."""
+        self.reporter.log(metrics)
 
     def notice(self, text: str) -> None:
-        """Every rank calls this with the same words."""
-        if os.environ.get("RANK", "0") == "0":
-            print(f"regrow: {text}", file=sys.stderr)
+        """Tell the user something, once. Every rank calls this with the same text."""
+        self.reporter.notice(text)
 
-    def may_skip(self, step: int) -> bool:
-        """Its NaN is the job's own, or there is no other node to try it on."""
-        return True
-
-    def is_disputed(self, step: int) -> bool:
-        """It is being made again, after NaN."""
-        return False
+    def lap(self, kind: Lap, batches: int = 0) -> None:
+        """Attribute the time since the last call to `kind`, for finding stragglers."""
 
     def doubt(self, doubt: Doubt) -> NoReturn:
-        """Every rank leaves the step, and the controller decides what follows."""
+        """Leave the step because its numbers are wrong. Every rank calls."""
         raise Diverged(doubt.error)
 
-    def begin_audit(self, step: int, *, wanted: bool) -> bool:
-        """False if the step is to have none."""
-        return False
+    # What a subclass adds to the life cycle.
 
-    def verified(self, mark: Mark) -> None:
-        """An audit has found nothing wrong."""
+    def _check_sample_order(self, schedule: Mapping[str, Any]) -> None:
+        """Refuse saved state whose samples were drawn in another order."""
 
-    def finished(self, snapshot: Snapshot) -> None:
-        """The loop has run out. `snapshot` shares memory with the model, as in `left`."""
+    def _explain_mismatch(self, difference: str) -> str:
+        return f"rank 0's model does not fit this rank's: {difference}. Build the same on all."
 
-    def left(self, snapshot: Snapshot) -> None:
-        """The loop was left early. If every rank goes on to return, that was a `break`."""
+    def _on_restored(self, state: RegisteredState, start: Start, total: int) -> None:
+        """The registered objects hold the state that training starts from."""
+
+    def _meet_at_step_end(self, state: RegisteredState, step: int) -> EncodedValues:
+        """Return rank 0's `run.state`, once every rank has called."""
+        return state.values.mark().now
+
+    def _on_step_counted(self, mark: Mark, loss: float | None) -> None:
+        """Every rank has left the step's body."""

@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import hashlib
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import NamedTuple
 
 import torch
 
@@ -14,7 +12,8 @@ from regrow.core import memory
 from regrow.core import vault_messages as vm
 from regrow.core.memory import Label, SetKey
 from regrow.core.messages import GenerationPlan
-from regrow.training import pulse, transfer
+from regrow.core.parallel_layout import ParallelLayout
+from regrow.training import pulse
 from regrow.training.depositor import Depositor, Room
 from regrow.training.encoding import Tensors
 from regrow.training.ledger import Flags
@@ -24,23 +23,6 @@ from regrow.training.snapshot import Mark, Snapshot, dealt
 _POLL_SECONDS = 0.02
 
 
-class Share(NamedTuple):
-    """Which of a set's parts this rank's snapshots are."""
-
-    part: int
-    parts: int
-    sharded: bool
-
-
-def share_of(snapshot: Snapshot, rank: int, procs_per_node: int) -> Share:
-    """For a sharded model it is a collective."""
-    if not snapshot.shards:
-        return Share(rank % procs_per_node, procs_per_node, sharded=False)
-    own = hashlib.sha256(repr(sorted(snapshot.shards.items())).encode()).hexdigest()[:16]
-    layouts = list(dict.fromkeys(transfer.from_all(own)))
-    return Share(layouts.index(own), len(layouts), sharded=True)
-
-
 class Keeper:
     """A shard also goes to the buddy. A replica is on every node anyway, dealt out to its ranks."""
 
@@ -48,15 +30,15 @@ class Keeper:
         self,
         plan: GenerationPlan,
         rank: int,
-        share: Share,
+        layout: ParallelLayout,
         device: torch.device,
         restored_from: SetKey | None,
         while_waiting: Callable[[], None],
     ) -> None:
         node_rank = rank // plan.rendezvous.procs_per_node
-        buddy = memory.buddy_of(node_rank, plan.rendezvous.nodes) if share.sharded else None
+        buddy = memory.buddy_of(node_rank, plan.rendezvous.nodes) if layout.sharded else None
         self.step: int | None = None  # of its newest snapshot
-        self._plan, self._rank, self.share, self._device = plan, rank, share, device
+        self._plan, self._rank, self.layout, self._device = plan, rank, layout, device
         self._every = "never" if plan.retraining.score_only else plan.checkpoint.spec.snapshot_every
         self._buddy = (
             None if buddy is None or self._every == "never" else plan.restore.vaults[buddy]
@@ -123,7 +105,7 @@ class Keeper:
         if self._every == "never":
             return False
         if (
-            self.share.sharded
+            self.layout.sharded
             and self._progress.is_behind(self._plan.generation)
             and not flags.resting
         ):
@@ -133,18 +115,19 @@ class Keeper:
         return not (flags.busy or flags.resting)
 
     def _own(self, snapshot: Snapshot) -> Tensors:
-        tensors, (part, parts, sharded) = snapshot.tensors, self.share
-        if sharded or parts == 1:
+        tensors, layout = snapshot.tensors, self.layout
+        if layout.sharded or layout.parts == 1:
             return tensors
         if (paths := list(tensors)) != self._dealt[0]:
-            self._dealt = paths, dealt(tensors, part, parts)
+            self._dealt = paths, dealt(tensors, layout.part, layout.parts)
         return {path: tensors[path] for path in self._dealt[1]}
 
     def _reserve(
         self, snapshot: Snapshot, key: SetKey, *, optional: bool, live: bool = False
     ) -> Future[Room]:
         own = self._own(snapshot)
-        label = Label(key=key, rank=self._rank, live=live, **self.share._asdict())
+        part, parts, sharded = self.layout.part, self.layout.parts, self.layout.sharded
+        label = Label(key=key, rank=self._rank, live=live, part=part, parts=parts, sharded=sharded)
         size, keep = lay_out(own)[1], self._progress.keep
         return self._depositor.reserve(
             vm.Reserve(label=label, size=size, keep=keep, optional=optional), own
@@ -188,7 +171,7 @@ class Keeper:
             return
         if self._every != "never":
             cost += cpu_seconds if self._device.type == "cpu" else 0  # the steps want those cores
-            budget = memory.BUDGET if self.share.sharded else memory.REPLICA_BUDGET
+            budget = memory.BUDGET if self.layout.sharded else memory.REPLICA_BUDGET
             self._next = ended + memory.rest_seconds(self._every, cost, budget)
 
     def _fail(self) -> None:

@@ -1,5 +1,6 @@
 """How a model is spread over the ranks. What Regrow could not recover is refused here."""
 
+import hashlib
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,24 +10,22 @@ import torch.distributed as dist
 from torch import nn
 
 from regrow.core.errors import BadInput
-from regrow.training import shards, torch_compat
+from regrow.core.parallel_layout import ParallelLayout
+from regrow.training import shards, torch_compat, transfer
 from regrow.training.group import Place
+from regrow.training.snapshot import Snapshot
 
 _HANDLED = "Regrow handles fully_shard over all ranks, also as HSDP and over tensor parallelism."
 
 
 @dataclass(frozen=True)
 class Mesh:
-    data_rank: int
-    data_size: int
+    """A model's `ParallelLayout`, with the FSDP modules and process groups that carry it out."""
+
+    layout: ParallelLayout
     units: list[Any] = field(default_factory=list)  # the modules that `fully_shard` was given
     # The ranks that work on one micro-batch with this one, along each axis that has any.
     tensor_groups: list[dist.ProcessGroup] = field(default_factory=list)
-    partitioned: bool = False  # the optimizer's state is, though every rank has the whole model
-
-    @property
-    def sharded(self) -> bool:
-        return bool(self.units) or self.partitioned
 
     @property
     def leads(self) -> bool:
@@ -61,8 +60,8 @@ def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, place: Place) -
     given = set(dist.get_process_group_ranks(group or dist.group.WORLD))
     if not units:
         _require_whole(model, len(given), place)
-        return Mesh(place.rank, place.world_size)
-    Mesh(0, 0, units).reshard()
+        return Mesh(ParallelLayout(data_size=place.world_size, data_rank=place.rank))
+    Mesh(ParallelLayout(), units).reshard()
     ranks = _data_ranks(model, units)
     if given != set(ranks):
         has = f"run.data's `group` has {len(given)}" if group else "run.data has no `group`"
@@ -73,7 +72,26 @@ def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, place: Place) -
         )
     for name, parameter in model.named_parameters():
         shards.box_of(parameter, name)
-    return Mesh(ranks.index(place.rank), len(ranks), units, _tensor_groups(model, ranks, place))
+    layout = ParallelLayout(
+        data_size=len(ranks),
+        data_rank=ranks.index(place.rank),
+        ranks_per_batch=place.world_size // len(ranks),
+        sharded=True,
+    )
+    return Mesh(layout, units, _tensor_groups(model, ranks, place))
+
+
+def divide_snapshot(
+    layout: ParallelLayout, snapshot: Snapshot, rank: int, procs_per_node: int
+) -> ParallelLayout:
+    """Add to `layout` which part of each snapshot this rank copies. Every rank calls.
+
+    Each node keeps a whole copy of a replica, so its ranks divide that among them.
+    """
+    if not snapshot.shards:
+        return layout.with_replica_split(procs_per_node, rank)
+    own = hashlib.sha256(repr(sorted(snapshot.shards.items())).encode()).hexdigest()[:16]
+    return layout.with_shards(transfer.from_all(own), rank)
 
 
 def _require_whole(model: nn.Module, data_size: int, place: Place) -> None:

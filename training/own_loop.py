@@ -1,4 +1,4 @@
-"""What a worker needs to use the tiers when its script keeps its own loop."""
+"""The adapter behind `regrow.storage_reader` and `storage_writer`, for a script's own loop."""
 
 import atexit
 import functools
@@ -16,20 +16,18 @@ from regrow.core import events as ev
 from regrow.core import memory
 from regrow.core import messages as msg
 from regrow.core import vault_messages as vm
+from regrow.core.adapters import OWN_LOOP
 from regrow.core.checkpoint import is_due_since
 from regrow.core.errors import BadInput
 from regrow.core.memory import Label, SetKey
+from regrow.core.parallel_layout import ParallelLayout
 from regrow.training import pulse, unpickling
 from regrow.training.depositor import Depositor
 from regrow.training.encoding import Tensors
-from regrow.training.ladder import Found, Ladder
 from regrow.training.link import Link
 from regrow.training.manifest import Manifest, lay_out
-from regrow.training.scattered import Scattered
-from regrow.training.starts import InMemory, vault_of
-from regrow.training.tiers import Tiers
-from regrow.training.transfer import Board
-from regrow.training.writer import Writer
+from regrow.training.starts import InMemory, Start, vault_of
+from regrow.training.supervised import SupervisedSession
 
 _FOREVER = timedelta(days=7)
 _POLL_SECONDS = 0.01
@@ -40,60 +38,50 @@ Outcome = Literal["nowhere", "on its node", "with its buddy"]
 
 
 class OwnLoop:
-    """Such a worker lasts for one generation."""
+    """Saves and restores DCP state dicts through a session, which lasts as long as the process.
+
+    The ranks coordinate through DCP's own planning, as the script has its own process group.
+    """
 
     def __init__(self, link: Link) -> None:
         joined: Future[msg.Join] = Future()
         link.listen(lambda order: joined.set_result(order) if isinstance(order, msg.Join) else None)
-        # A node that has lost its rank is not kept waiting for such a script.
-        self.plan = plan = joined.result().plan.with_restore(donors=[])
-        self.rank, self.world_size = (
-            joined.result().rank,
-            plan.rendezvous.nodes * plan.rendezvous.procs_per_node,
-        )
-        self._secured: SetKey | None = None  # the last that is with the buddies, as rank 0 knows
-        self._last_step: int | None = None
-        self._calls = itertools.count()
-        self._tried_values: set[str] = set()
         self._link = link
-        self._writer = Writer(plan, link.send)
-        self._writer.enter(plan, shut_out_others=self.rank == 0)
-        self._tiers = Tiers(self._writer.store, plan.checkpoint.upload_to, self._ask)
-        self._c10d = self._connect()
-        self._board = Board(self._c10d, self.rank, self.world_size)
+        self._session = session = SupervisedSession(joined.result(), link, OWN_LOOP)
+        self.plan, self.rank = session.plan, session.rank
+        rendezvous = self.plan.rendezvous
+        self.world_size = rendezvous.nodes * rendezvous.procs_per_node
+        self._c10d = dist.TCPStore(
+            rendezvous.store.host, rendezvous.store.port, is_master=False, timeout=_FOREVER
+        )
         self._depositor: Depositor | None = None
         self._one_save = threading.Lock()
-        self._stored_step = plan.checkpoint.latest_step
+        self._calls = itertools.count()
+        self._tried_values: set[str] = set()
+        self._newest: SetKey | None = None  # known to rank 0 alone
+        self._secured: SetKey | None = None  # the newest that the buddies have too
         self._start_step = 0
-        self._rolls_back = plan.restore.start_from is not None
-        self._newest: SetKey | None = None
+        self._last_step: int | None = None
+        self._stored_step = self.plan.checkpoint.latest_step
+        self._rolls_back = self.plan.restore.start_from is not None
         atexit.register(self._finish)
 
-    def find_state(self) -> Found:
-        plan = self.plan
+    def find_state(self) -> Start | None:
+        """Return the newest complete save, or None in a new job. Every rank calls."""
         self._await_the_others()
-        ladder = Ladder(plan, self._board, self._writer, self._tiers, self._link.send, lambda: None)
-        found = ladder.from_tiers()
-        if isinstance(found.start, InMemory):
-            key = found.start.copies[0].label.key
+        start = self._session.find_state(self._c10d)
+        if isinstance(start, InMemory):
+            key = start.copies[0].label.key
             self._secured, self._newest = key, key if self.rank == 0 else None
-        self._last_step = found.start.step if found.start else None
-        if found.start and self.rank == 0:
-            self._start_step = found.start.step
-            why = "" if found.rung == "memory" or not found.why else ", as memory had nothing newer"
-            self._link.send(
-                ev.StateRestored(
-                    generation=plan.generation,
-                    step=found.start.step,
-                    rung=found.rung,
-                    reason=f"state from {found.source}{why}",
-                    own_loop=True,
-                )
-            )
-        return found
+        self._last_step = start.step if start else None
+        if start:
+            self._start_step = start.step
+            self._session.report_restored(start.step, ParallelLayout(data_size=self.world_size))
+        return start
 
     @property
     def keep(self) -> list[SetKey] | None:
+        """The snapshots that the next save must not replace."""
         return [key for key in (self._secured, self._newest) if key] or None
 
     def begin_save(self, step: int) -> None:
@@ -103,17 +91,16 @@ class OwnLoop:
                 f"regrow.storage_writer: step is {step}, but step {last} has been saved. It must "
                 "rise, also across restarts. Keep it in the state that you load."
             )
-        if step == last and self.rank == 0:
-            reason = (
+        if step == last:
+            self._session.notice(
                 f"step {step} is saved a second time, and only the first save of a step is kept"
             )
-            self._link.send(ev.Notice(reason=reason))
 
     def _is_due_on_disk(self, step: int) -> bool:
         if self.plan.checkpoint.spec.snapshot_every == "never" or self._rolls_back:
             return True
         passed = is_due_since(self.plan.checkpoint.spec, self._stored_step, step)
-        return passed or self._writer.is_due(step)
+        return passed or self._session.writer.is_due(step)
 
     def deposit(self, tensors: Tensors, manifest: Manifest, keep: list[SetKey] | None) -> Outcome:
         plan, key = self.plan, SetKey(self.plan.generation, manifest.head.step)
@@ -163,17 +150,17 @@ class OwnLoop:
         plan = self.plan
         if self._rolls_back:
             first = min(self._start_step + 1, key.step)
-            self._tiers.undo(first, "is undone by --from", plan.restore.start_from, self._link.send)
+            self._session.tiers.undo(
+                first, "is undone by --from", plan.restore.start_from, self._link.send
+            )
         self._rolls_back, self._stored_step = False, key.step
-        scattered = Scattered(key, plan.restore.vault_key, plan.restore.vaults)
-        scattered.hold()
-        self._writer.save_due(scattered)
+        self._session.save_snapshots(key)
 
     def _finish(self) -> None:
         """The last save may be the job's result, and memory goes with the nodes."""
         if self._newest and self._newest.step > self._stored_step:
             self._store(self._newest)
-        self._writer.wait()
+        self._session.close()
         if self._depositor:
             self._depositor.close()
 
@@ -189,14 +176,6 @@ class OwnLoop:
                 f"rank {self.rank} waits in regrow.storage_reader for rank {there.index(False)}"
             )
             self._link.send(ev.Notice(reason=f"{waiting}. Every rank must call it"))
-
-    def _connect(self) -> dist.Store:
-        address = self.plan.rendezvous.store
-        return dist.TCPStore(address.host, address.port, is_master=False, timeout=_FOREVER)
-
-    def _ask(self, request: msg.StoreRequest) -> msg.StoreReply:
-        with pulse.long_section():
-            return self._link.ask(request, lambda: None)
 
 
 @functools.cache

@@ -28,7 +28,7 @@ _has_used_autocast = False
 
 def steps_of(loop: Loop, place: Place) -> Iterator[Step]:
     """Restores the loop. Outside a verification, these are its steps as they are."""
-    text, resumed = os.environ.get(verification.VARIABLE), loop.host.start is not None
+    text, resumed = os.environ.get(verification.VARIABLE), loop.session.start is not None
     steps = loop.restore()
     if not text:
         return steps
@@ -76,7 +76,7 @@ class _Recorder:
             number == self._trial.resize_after
             and not (self._folder / verification.AWAITS_RESIZE).exists()
         ):
-            self._wait(verification.AWAITS_RESIZE, self._loop.host.is_asked_to_pause)
+            self._wait(verification.AWAITS_RESIZE, self._loop.session.is_asked_to_pause)
 
     def _await_loss(self, number: int, planned: int | None, loss: verification.Loss) -> None:
         if self._place.rank == 0 and number == planned and not (self._folder / loss.done).exists():
@@ -87,16 +87,16 @@ class _Recorder:
             (self._folder / sign).touch()
         with long_section():
             while not is_over():
-                self._loop.host.leave_if_interrupted()
+                self._loop.session.leave_if_interrupted()
                 time.sleep(_POLL_SECONDS)
 
     def _record(self, step: Step | None) -> None:
         loop, is_first = self._loop, self._place.rank == 0
-        if (step is None and self._resumed) or not (is_first or loop.mesh.sharded):
+        if (step is None and self._resumed) or not (is_first or loop.state.layout.sharded):
             return
         parts, tensors = loop.parts.capture()
         summaries: dict[str, Summary] = {}
-        with long_section(), loop.host.collective(), torch.no_grad():
+        with long_section(), loop.session.collective(), torch.no_grad():
             for name, tensor in tensors.items():
                 whole = shards.gathered(tensor)
                 summaries |= {name: _summary(whole, exact=self._exact)} if is_first else {}
@@ -108,7 +108,7 @@ class _Recorder:
                 values[f"optimizer{at or ''}.param_groups.{number}.lr"] = group.get("lr")
         values |= {n: decode(one, tensors) for n, one in parts.items() if n.startswith("state.")}
         values |= {"loss": step and step.loss}
-        values |= {verification.STATE + key: one for key, one in loop.values.live.items()}
+        values |= {verification.STATE + key: one for key, one in loop.state.values.live.items()}
         values |= {verification.FOUND + n: one for n, one in loop.parts.unlisted.numbers().items()}
         coarse = self._place.device.type != "cpu" or any(t.dtype in _HALF for t in tensors.values())
         record = Record(

@@ -21,14 +21,14 @@ def choose_reducer(
     """Return the reducer that `run.steps(reduce=...)` asks for, or refuse one that cannot work."""
     if reduce not in ("auto", "exact", "external"):
         raise BadInput(f"run.steps: reduce is {reduce!r}. It must be auto, exact or external.")
-    if mesh.sharded and reduce == "exact":
+    if mesh.layout.sharded and reduce == "exact":
         raise BadInput(
             "run.steps: reduce is 'exact', but the model is sharded, and FSDP reduces its "
             "gradients. Leave `reduce` out."
         )
     trained = Trained(parts)
     is_ddp = any(isinstance(layer, DistributedDataParallel) for layer in wrappers(model))
-    if reduce == "external" or (reduce == "auto" and (is_ddp or mesh.sharded)):
+    if reduce == "external" or (reduce == "auto" and (is_ddp or mesh.layout.sharded)):
         return ExternalReducer(model, trained, place, mesh, micro_batch)
     if conflict := _other_reducer(model, trained):
         raise BadInput(

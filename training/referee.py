@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 import torch
 
 from regrow.core import disputes
 from regrow.core.errors import Diverged
-from regrow.training import numbers, shards, transfer
-from regrow.training.host import Doubt, Host
+from regrow.training import numbers, transfer
+from regrow.training.audits import Auditor
 from regrow.training.ledger import Totals
-from regrow.training.parts import Parts, plain_name
+from regrow.training.parts import Parts
 from regrow.training.reducers import Reducer
 from regrow.training.snapshot import Mark
 
@@ -20,6 +21,29 @@ _MOST_REPLAYS = 100
 _AUDITED_OVERFLOWS = (2, 4, 8, 16)
 
 Replay = Callable[[], Generator[Any, None, str]]
+
+
+class Doubt(NamedTuple):
+    """Wrong numbers in a step, and the ranks that had them. The controller decides what follows."""
+
+    how: Literal["nonfinite", "corruption"]
+    step: int
+    ranks: list[int]
+    error: str
+    evidence: str = ""
+    steady: bool = False  # those ranks gave the same wrong answer in every replay
+
+
+class CheckedSession(Protocol):
+    """What the checks need from a `Session`."""
+
+    auditor: Auditor
+
+    def collective(self) -> AbstractContextManager[None]: ...
+
+    def notice(self, text: str) -> None: ...
+
+    def doubt(self, doubt: Doubt) -> NoReturn: ...
 
 
 class _Streak:
@@ -37,29 +61,28 @@ class _Streak:
 
 
 class Referee:
+    """Checks each pass for NaN and Inf, and audits steps by comparing the ranks' checksums.
+
+    `weights` are the paths of the weights that must stay finite.
+    """
+
     def __init__(
-        self, parts: Parts, reducer: Reducer, scaler: torch.amp.GradScaler | None, host: Host
+        self,
+        parts: Parts,
+        weights: frozenset[str],
+        reducer: Reducer,
+        scaler: torch.amp.GradScaler | None,
+        session: CheckedSession,
     ) -> None:
-        """For a model that holds its restored state."""
         self._parts = parts
+        self._weights = weights
         self._reducer = reducer
         self._scaler = scaler if scaler and scaler.is_enabled() else None
-        self._host = host
+        self._session = session
         self._skipped, self._overflows = _Streak(), _Streak()
         self._rounds = 0  # of replays, in the first pass of the last audit
         self._compares = self._replays = True
         self._deviated: Counter[int] = Counter()
-        named = {plain_name(name): one for name, one in parts.module.named_parameters()}
-        # A script may mask some weights with Inf, for good.
-        masked = {
-            name
-            for name, one in named.items()
-            if not numbers.are_finite([one]) and not shards.local(one).isnan().any()
-        }
-        if any(map(shards.is_sharded, named.values())):
-            with host.collective():
-                masked = masked.union(*transfer.from_all(sorted(masked)))
-        self.weights = frozenset(f"model.{name}" for name in named.keys() - masked)
 
     def check(self, step: int, totals: Totals) -> None:
         """After each pass's reduction. If this returns, an optimizer may run."""
@@ -71,21 +94,21 @@ class Referee:
         if self._is_sound(totals):
             return
         state = self._parts.capture()[1]
-        own = self._reducer.own_part_is_finite(), numbers.spoiled(state, self.weights)
-        with self._host.collective():
+        own = self._reducer.own_part_is_finite(), numbers.spoiled(state, self._weights)
+        with self._session.collective():
             told = transfer.from_all(own)
         if spoiled := {rank: path for rank, (_, path) in enumerate(told) if path}:
             path = next(iter(spoiled.values()))
             what = f"`{path}` holds NaN or Inf before step {step}"
-            if len(spoiled) < len(told) and self._host.audits:
-                self._host.doubt(
+            if len(spoiled) < len(told) and self._session.auditor.enabled:
+                self._session.doubt(
                     Doubt("corruption", step, list(spoiled), f"{what}, on {_ranks(list(spoiled))}")
                 )
             raise Diverged.in_update(path, step - 1)
         ranks = [rank for rank, (finite, _) in enumerate(told) if not finite]
         what = f"step {step} made NaN or Inf" + (f" on {_ranks(ranks)}" if ranks else "")
-        if not self._skipped.up_to(step - 1) and not self._host.may_skip(step):
-            self._host.doubt(Doubt("nonfinite", step, ranks, what))
+        if not self._skipped.up_to(step - 1) and not self._session.auditor.may_skip(step):
+            self._session.doubt(Doubt("nonfinite", step, ranks, what))
         self._skip(step, what)
 
     def wants_audit(self, step: int) -> bool:
@@ -109,7 +132,7 @@ class Referee:
             )
         self._skipped.add(step)
         self._drop_pass()
-        self._host.notice(f"{what}, so its update is skipped")
+        self._session.notice(f"{what}, so its update is skipped")
 
     def _drop_pass(self) -> None:
         self._reducer.put_buffers_back()
@@ -125,12 +148,14 @@ class Referee:
         held = [
             one
             for path, one in tensors.items()
-            if path in self.weights or path.startswith("optimizer.")
+            if path in self._weights or path.startswith("optimizer.")
         ]
         answers = [{one} for one in self._gather(numbers.checksum(held))]
         if not self._agree(step, answers, "weights or optimizer state"):
             self._compares = False
-            self._host.notice("the replicas all differ, so silent data corruption cannot be found")
+            self._session.notice(
+                "the replicas all differ, so silent data corruption cannot be found"
+            )
             return
         on_gpu = any(one.is_cuda for one in held)
         # With a collective, a rank's gradients may rightly depend on its number.
@@ -139,7 +164,7 @@ class Referee:
             self._stop_replays()
         if self._replays and not (yield from self._compare_gradients(step, replay, 1)):
             self._stop_replays()
-        self._host.verified(mark)
+        self._session.auditor.passed(mark)
 
     def audit_again(self, step: int, replay: Replay) -> Iterator[Any]:
         """In a later pass. It has as many replays as the first had, whatever they show.
@@ -156,7 +181,7 @@ class Referee:
     def _stop_replays(self) -> None:
         if self._replays:
             self._replays = False
-            self._host.notice(
+            self._session.notice(
                 "one micro-batch need not give the same gradients twice, so only the replicas' "
                 "checksums are compared. Deterministic kernels, and no random generator or "
                 "collective of the script's own in that loop, would let more be found"
@@ -183,14 +208,14 @@ class Referee:
                 sets = list(map(set, answers))
                 return whose != "the job" and self._agree(step, sets, "gradients for a micro-batch")
         self._deviated += deviated
-        self._host.notice(
+        self._session.notice(
             f"in step {step}, {_ranks(sorted(deviated))} had other gradients than the rest in "
             f"{deviated.total()} of {len(rounds)} replays, too few to tell a fault from chance"
         )
         return True
 
     def _gather(self, answer: str) -> list[str]:
-        with self._host.collective():
+        with self._session.collective():
             return transfer.from_all(answer)
 
     def _agree(self, step: int, answers: list[set[str]], what: str) -> bool:
@@ -204,7 +229,7 @@ class Referee:
                 for rank in sorted({*found.ranks[:4], *range(min(len(answers), 4))})
             )
             steady = found.steady and what.startswith("gradients")
-            self._host.doubt(
+            self._session.doubt(
                 Doubt("corruption", step, found.ranks, error, f"checksums of {evidence}", steady)
             )
         return found is not None

@@ -1,7 +1,6 @@
 """The handle that a `@regrow.resilient` function is given."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,9 +13,9 @@ from regrow.training import recording
 from regrow.training.data import Data, Options, whole_number
 from regrow.training.evaluation import evaluate
 from regrow.training.group import Place
-from regrow.training.host import Host
+from regrow.training.host import UNKNOWN_TOTAL, Session
 from regrow.training.indexed import IndexedData, is_indexed
-from regrow.training.loop import UNKNOWN, Loop
+from regrow.training.loop import Loop
 from regrow.training.mesh import read_mesh
 from regrow.training.parts import Parts, Stateful, check_types
 from regrow.training.reducers import choose_reducer
@@ -28,21 +27,23 @@ from regrow.training.values import Values
 class Run:
     """One entry into the function. A recovery makes a new one."""
 
-    def __init__(self, run_id: str, output_dir: Path, place: Place, host: Host) -> None:
+    def __init__(self, run_id: str, output_dir: Path, place: Place, session: Session) -> None:
         self.id = run_id
         self.rank = place.rank
         self.world_size = place.world_size
         self.device = place.device
-        self.resuming = host.start is not None
-        self.data_path = host.retraining.data_path
-        self.init_from = Path(host.retraining.init_from) if host.retraining.init_from else None
+        self.resuming = session.start is not None
+        self.data_path = session.retraining.data_path
+        self.init_from = (
+            Path(session.retraining.init_from) if session.retraining.init_from else None
+        )
         self._values = Values(place.rank)
-        self._values.load(host.start.head.values.now if host.start else {})
+        self._values.load(session.start.head.values.now if session.start else {})
         self._output_dir = output_dir
         self._place = place
-        self._host = host
+        self._session = session
         self._loop: Loop | None = None
-        self._resumed_at = host.start.step if host.start else 0
+        self._resumed_at = session.start.step if session.start else 0
 
     @property
     def state(self) -> dict[str, Any]:
@@ -84,7 +85,7 @@ class Run:
         own = whole_number("run.data: micro_batch", micro_batch, least=1)
         options = Options(
             global_batch=whole_number("run.data: global_batch", global_batch, least=1),
-            micro_batch=self._host.overrides.micro_batch or own,
+            micro_batch=self._session.overrides.micro_batch or own,
             own_micro_batch=own,
             seed=whole_number("run.data: seed", seed),
             shuffle=bool(shuffle),
@@ -126,10 +127,8 @@ class Run:
         parts = Parts(model, optimizer, scaler, state or {}, in_loop=True)
         reducer = choose_reducer(reduce, model, parts, self._place, mesh, data.options.micro_batch)
         last = _last_step(total, epochs, data)
-        mesh = replace(mesh, partitioned=bool(parts.partitions))  # of no concern to the reducer
-        self._loop = Loop(
-            last, epochs, data, parts, mesh, reducer, scaler, self._values, self._host
-        )
+        registered = self._session.register_state(parts, mesh, self._values, data)
+        self._loop = Loop(last, epochs, data, registered, reducer, scaler, self._session)
         return recording.steps_of(self._loop, self._place)
 
     def _rewind(self) -> None:
@@ -177,13 +176,13 @@ class Run:
 
     def log(self, **metrics: float | torch.Tensor) -> None:
         """As `step.log`, outside the loop."""
-        self._host.log(metrics)
+        self._session.log(metrics)
 
 
 def _last_step(total: int | None, epochs: int | None, data: Data) -> int:
     if total is None and epochs is None:
         raise BadInput("run.steps: neither total nor epochs is given. Say when the loop ends.")
-    limits = [UNKNOWN]
+    limits = [UNKNOWN_TOTAL]
     if total is not None:
         limits.append(whole_number("run.steps: total", total, least=0))
     if epochs is not None:

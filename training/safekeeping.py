@@ -34,7 +34,7 @@ class Safekeeping:
     while_waiting: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self.sharded = self.keeper.share.sharded
+        self.sharded = self.keeper.layout.sharded
         self.broke_at: int | None = None  # the step after which the loop was left early
         self._broken_off: Snapshot | SetKey | None = None
         self._spoiled: str | None = None

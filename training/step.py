@@ -10,12 +10,11 @@ import torch
 from regrow.training import drills, numbers, pulse, shards, torch_compat
 from regrow.training.data import Data, Drawn
 from regrow.training.external import ExternalReducer
-from regrow.training.host import Host
+from regrow.training.host import Session
 from regrow.training.ledger import Entry, Totals
 from regrow.training.reducers import Reducer
 from regrow.training.referee import Referee
 from regrow.training.seeds import seed_all
-from regrow.training.snapshot import Mark
 from regrow.training.values import Values
 
 _ONE_BACKWARD = (
@@ -35,20 +34,18 @@ class Step:
         reducer: Reducer,
         scaler: torch.amp.GradScaler | None,
         values: Values,
-        host: Host,
+        session: Session,
         referee: Referee,
-        start: Mark,
     ) -> None:
         self.number = number
         self.epoch = data.epoch(number)
         self.replaying = False  # the batch is only for an audit, and counts for nothing
         self._referee = referee
-        self._start: Mark | None = start
         self._data = data
         self._reducer = reducer
         self._scaler = scaler
         self._values = values
-        self._host = host
+        self._session = session
         self._stage: Literal["new", "drawing", "reduced"] = "new"
         self._awaited: Entry | None = None  # a batch that has had no backward pass yet
         self._entry: Entry | None = None
@@ -60,9 +57,9 @@ class Step:
 
     def micro_batches(self) -> Iterator[Any]:
         """One pass over this rank's share of the global batch. Gradients end as the global mean."""
-        host, earlier, made = self._host, self._totals, 0
+        session, earlier, made = self._session, self._totals, 0
         indices = self._begin_pass()
-        host.lap("other")
+        session.lap("other")
         yield from self._audit()
         for turn, index in enumerate(indices, start=1):
             batch, samples, tally = self._draw(index)
@@ -73,10 +70,10 @@ class Step:
             batch = batch if samples else self._data.padding(self.number)
             self._reducer.add((yield from self._offer(batch, entry, made, last=last)))
             self._witness, made = self._find_witness(), made + 1
-        host.lap("batch", made)
-        with host.collective():
-            totals = self._reducer.finish(host.flags(self.number))
-            host.confirm()
+        session.lap("batch", made)
+        with session.collective():
+            totals = self._reducer.finish(session.flags(self.number))
+            session.confirm()
             self._data.settle(self.number, totals.tallies)
         self._end_pass(totals, earlier)
 
@@ -89,35 +86,38 @@ class Step:
         self._stage, self._totals, self._witness = "drawing", None, None
         self._passes += 1
         self._has_gradients = torch.is_grad_enabled()
-        first, disputed = self._passes == 1, self._host.is_disputed(self.number)
+        first, disputed = (
+            self._passes == 1,
+            self._session.auditor.is_disputed(self.number, "nonfinite"),
+        )
         count, tallied = self._data.count(self.number), self._data.tallied
         return self._reducer.begin(count, first=first, tallied=tallied, disputed=disputed)
 
     def _audit(self) -> Iterator[Any]:
-        referee, start, self._start = self._referee, self._start, None
+        referee, start, auditor = self._referee, self._session.mark, self._session.auditor
         if self._passes > 1:
             yield from referee.audit_again(self.number, self._replay) if self._audited else ()
-        elif start and self._host.begin_audit(self.number, wanted=referee.wants_audit(self.number)):
+        elif start and auditor.begin(self.number, wanted=referee.wants_audit(self.number)):
             self._audited = True
             yield from referee.audit(self.number, start, self._replay)
         if self._audited:
-            self._host.lap("waiting")
+            self._session.lap("waiting")
 
     def _end_pass(self, totals: Totals, earlier: Totals | None) -> None:
         """The step's flags are those of its first pass, and so is the loss that it reports."""
         self._reducer.trained.end_pass()
         self._referee.check(self.number, totals)
         if earlier is None:
-            self._host.reduced(self.number, totals.flags)
+            self._session.flags_agreed(self.number, totals.flags)
             # Not left to an optimizer's hook, as SAM moves the weights before any runs.
-            self._host.updating(self._reducer.trained.optimizers)
+            self._session.copy_for_undo(self._reducer.trained.optimizers)
         self._totals = earlier or totals
         if self._has_gradients:
             if self._loss is None:
-                self._host.logged.setdefault("loss", totals.loss)
+                self._session.reporter.logged.setdefault("loss", totals.loss)
                 self._totals = totals._replace(flags=self._totals.flags)
             self._loss = totals.loss
-        self._host.lap("waiting")
+        self._session.lap("waiting")
         self._stage = "reduced"
         self._seed("after")
 
@@ -136,16 +136,16 @@ class Step:
             raise ValueError(f"step.backward: weight is {weight}. It must be a count, 0 or more.")
         weight = weight if entry.samples else 0.0
         self._require_gradients()
-        self._host.leave_if_interrupted()
+        self._session.leave_if_interrupted()
         scaled = self._scaler.scale(loss) if self._scaler else loss
         wrapped = self._reducer if isinstance(self._reducer, ExternalReducer) else None
         receivers = wrapped.receivers(scaled) if wrapped else self._reducer.parameters
         if wrapped and scaled.requires_grad:
             scaled.register_hook(self._time_backward)
-        with self._host.collective(), drills.tampering(receivers):
+        with self._session.collective(), drills.tampering(receivers):
             self._reducer.backward(scaled, weight)
         if wrapped:
-            self._host.lap("waiting")
+            self._session.lap("waiting")
         self._witness = self._find_witness()
         value = loss.detach()
         value = value.full_tensor() if shards.is_sharded(value) else value
@@ -160,7 +160,7 @@ class Step:
 
     def log(self, **metrics: float | torch.Tensor) -> None:
         """Rank 0's numbers go to the live view, the report and the job's `metrics`."""
-        self._host.log(metrics)
+        self._session.log(metrics)
 
     def _offer(
         self, batch: Any, entry: Entry, turn: int, *, last: bool
@@ -195,10 +195,10 @@ class Step:
 
     def _time_backward(self, _: torch.Tensor) -> None:
         """DDP waits for the other ranks in a callback at the pass's end. This one runs before."""
-        torch_compat.call_after_backward(lambda: self._host.lap("batch"))
+        torch_compat.call_after_backward(lambda: self._session.lap("batch"))
 
     def _draw(self, index: int | None) -> Drawn:
-        self._host.leave_if_interrupted()
+        self._session.leave_if_interrupted()
         if index is None:
             return Drawn(None, 0)
         return self._data.draw(self.number, index)

@@ -1,7 +1,6 @@
-"""The loop's host for one generation under `regrow run`."""
+"""The `Session` of a worker under `regrow run`."""
 
 import logging
-import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,320 +8,243 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from regrow.core import events as ev
-from regrow.core.errors import BadInput
-from regrow.core.fault_signs import mentions_lost_peer
+from regrow.core.adapters import AdapterTraits
 from regrow.core.memory import SetKey
 from regrow.core.messages import EncodedValues, Join, Progress, StoreReply, StoreRequest
-from regrow.training import pulse, torch_compat
-from regrow.training.audits import Audits
+from regrow.core.parallel_layout import ParallelLayout
+from regrow.training import pulse, transfer
+from regrow.training.audits import Auditor, AuditSchedule
 from regrow.training.group import Group, Place
-from regrow.training.host import Doubt, Host
-from regrow.training.keeper import Keeper, Share, share_of
-from regrow.training.ladder import Ladder
-from regrow.training.ledger import Flags, Totals
+from regrow.training.host import UNKNOWN_TOTAL, Session
+from regrow.training.interrupts import Interrupted, interrupt_on_lost_peer
+from regrow.training.keeper import Keeper
+from regrow.training.ledger import Flags
 from regrow.training.link import Link
-from regrow.training.mesh import Mesh
+from regrow.training.mesh import divide_snapshot
+from regrow.training.referee import Doubt
+from regrow.training.registered_state import RegisteredState
+from regrow.training.reporter import AgentReporter
 from regrow.training.safekeeping import Safekeeping
+from regrow.training.scattered import Scattered
 from regrow.training.snapshot import Mark, Snapshot
-from regrow.training.starts import Held, InMemory
+from regrow.training.starts import Held, InMemory, Start
+from regrow.training.state_finder import StateFinder
 from regrow.training.stopwatch import Lap, Stopwatch
 from regrow.training.tiers import Tiers
-from regrow.training.transfer import Board
-from regrow.training.undo import UndoCopy, undo_share
-from regrow.training.values import Values
+from regrow.training.undo import UndoCopy
 from regrow.training.writer import Writer
 
-
-class Interrupted(BaseException):
-    """Leaves the user's function. Not an `Exception`, so that `except Exception` lets it pass."""
+_log = logging.getLogger(__name__)
 
 
-def _is_lost_peer(error: BaseException) -> bool:
-    return mentions_lost_peer(f"{type(error).__name__}: {error}")
+class SupervisedSession(Session):
+    """A session that takes snapshots and checkpoints, and that a fault or a resize can interrupt.
 
+    A `StateFinder` finds its state, a `CheckpointManager` saves it, an `Auditor` schedules audits
+    and an `AgentReporter` reports progress. A re-entrant worker passes in what outlives a
+    generation: the `writer`, the `audit_schedule` and the event that asks for a `pause`.
+    """
 
-class SupervisedHost(Host):
     keeps_state = True
+    reporter: AgentReporter
 
     def __init__(
-        self, join: Join, link: Link, writer: Writer, stop: threading.Event, audits: Audits
+        self,
+        join: Join,
+        link: Link,
+        adapter: AdapterTraits,
+        writer: Writer | None = None,
+        audit_schedule: AuditSchedule | None = None,
+        pause: threading.Event | None = None,
     ) -> None:
         super().__init__()
-        self.plan, self.rank = join.plan, join.rank
-        self.retraining = join.plan.retraining
-        self.overrides = join.plan.overrides
-        self.group = Group(join.plan.rendezvous.store)
+        # A node that has lost its rank is kept waiting only for a script that is entered again.
+        self.plan = plan = join.plan if adapter.reentrant else join.plan.with_restore(donors=[])
+        self.rank, self.run_label = join.rank, f"{plan.run_id}/{plan.epoch}"
+        self.retraining, self.overrides = plan.retraining, plan.overrides
+        self.reporter = AgentReporter(link, self.rank)
+        self.auditor = Auditor(plan.checks, audit_schedule)
+        self.writer = writer or Writer(plan, link.send)
+        all_paused = adapter.reentrant and plan.rendezvous.after_pause
+        self.writer.enter(plan, shut_out_others=self.rank == 0 and not all_paused)
+        self.tiers = Tiers(self.writer.store, plan.checkpoint.upload_to, self._ask_agent)
+        self.group = Group(plan.rendezvous.store)  # formed only by `join`
         self.interrupted = False
         self.paused = False  # at a step that all ranks have agreed on
-        self.mark: Mark | None = None
-        self.step_in_vaults: int | None = None  # of a sharded model, as far as this rank knows
-        self.step: int | None = None
-        self._link = link
-        self._writer = writer
-        self._tiers = Tiers(writer.store, join.plan.checkpoint.upload_to, self._ask)
-        self._stop = stop
-        self.audits = (
-            self.plan.checks.audit_budget > 0
-            and self.plan.rendezvous.nodes * self.plan.rendezvous.procs_per_node > 1
-        )
-        self._audits = audits
-        self._audit_in, self._audit_began = 0, 0.0
-        self._stopwatch: Stopwatch | None = None
-        self._letting_go = threading.Lock()
-        self._kept: Safekeeping | None = None
-        self._progress: Progress | None = None
+        self.step: int | None = None  # that is under way
+        self.step_in_store: int | None = None  # of a sharded model's newest known snapshots
+        self._link, self._adapter = link, adapter
+        self._pause = pause or threading.Event()
+        self._finder = StateFinder(plan, self.rank, adapter, self.writer, self.tiers, link.send)
+        self._manager: Safekeeping | None = None  # once the state is restored
         self._undo: UndoCopy | None = None
+        self._timer: Stopwatch | None = None
+        self._flags: Flags | None = None  # of the step under way, once the ranks have agreed
         self._stall_seconds = 0.0
+        self._releasing = threading.Lock()
+
+    # Finding and restoring the state.
 
     def join(self, place: Place, held: Snapshot | None) -> None:
-        """Form the group, and get the state that this generation starts from."""
+        """Form the generation's process group, and find the state that it starts from."""
         self._device = place.device
         pulse.begin_generation()
         with self.collective():
             meeting = self.group.form(place, held.step if held else None)
-            ladder = Ladder(
-                self.plan,
-                Board(meeting.store, place.rank, place.world_size),
-                self._writer,
-                self._tiers,
-                self._link.send,
-                self.leave_if_interrupted,
-            )
-            found = ladder.find_state(held, meeting.held_steps)
-        if (
-            self.group.communicators
-            and self.group.communicators.warning
-            and not self.plan.rendezvous.attempt
-        ):
-            self.notice(self.group.communicators.warning)
-        self.start, self._rung, self._source, self._why = found
-        self._earlier = found.start.head.logged if found.start else {}
-        self.mark = Mark(found.start.snapshot) if isinstance(found.start, Held) else None
-        if isinstance(found.start, InMemory) and found.start.copies[0].label.sharded:
-            self.step_in_vaults = found.start.step
+            nccl = self.group.communicators
+            backend = "NCCL" if nccl else "gloo"
+            _log.debug("rank %d formed a %s group of %d", self.rank, backend, place.world_size)
+            start = self.find_state(meeting.store, held, meeting.held_steps)
+        if nccl and nccl.warning and not self.plan.rendezvous.attempt:
+            self.notice(nccl.warning)
+        self.start = start
+        self.reporter.history = start.head.logged if start else {}
+        self.mark = Mark(start.snapshot) if isinstance(start, Held) else None
+        if isinstance(start, InMemory) and start.copies[0].label.sharded:
+            self.step_in_store = start.step
 
-    def dismissed(self) -> None:
-        if (kept := self._kept) and kept.broke_at is not None and self.rank == 0:
-            with suppress(Interrupted):  # a forced stop
-                kept.dismissed()
-            self._report(step=kept.broke_at)
-            self._writer.wait()
+    def find_state(
+        self, store: dist.Store, held: Snapshot | None = None, held_steps: Sequence[int | None] = ()
+    ) -> Start | None:
+        """Agree on the newest state, by way of the generation's c10d store. Every rank calls."""
+        return self._finder.find(store, held, held_steps, self.leave_if_interrupted)
 
-    @contextmanager
-    def interrupting_collectives(self) -> Iterator[None]:
-        """The script's own collective, when a fault ends it, must also pass `except Exception`.
-
-        torch logs a collective's error before raising it, and a filter on that log may raise.
-        """
-        thread = threading.current_thread()
-
-        def interrupt(_: logging.LogRecord) -> bool:
-            error = sys.exception()
-            if error and threading.current_thread() is thread and _is_lost_peer(error):
-                raise Interrupted from error
-            return True
-
-        logger = torch_compat.collective_error_logger()
-        logger.addFilter(interrupt)
-        try:
-            yield
-        finally:
-            logger.removeFilter(interrupt)
-
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        super().log(metrics)
-        if self.step is None or (self._kept and self._kept.broke_at is not None):
-            self._report()
-
-    @contextmanager
-    def collective(self) -> Iterator[None]:
-        with self._leaving_if_a_peer_is_lost():
-            yield
-        if self.group.aborted:
-            raise Interrupted
-
-    @contextmanager
-    def _leaving_if_a_peer_is_lost(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            if _is_lost_peer(error):
-                raise Interrupted from error
-            raise
-
-    def confirm(self) -> None:
-        if not (communicators := self.group.communicators):
-            return
-        if communicators.is_confirmed:
-            communicators.join_barrier()  # no wait, so that a fault now costs this rank nothing
-            return
-        with self.collective():
-            communicators.confirm()
-
-    def leave_if_interrupted(self) -> None:
-        if self.interrupted:
-            raise Interrupted
-
-    def is_asked_to_pause(self) -> bool:
-        return self._stop.is_set()
-
-    def check_fit(self, schedule: Mapping[str, Any]) -> None:
-        saved = self.start.head.schedule if self.start else schedule
-        changed = [name for name, value in schedule.items() if saved.get(name) != value]
-        if not changed:
-            return
-        changes = ", ".join(
-            f"{'the dataset length' if name == 'length' else name} was {saved.get(name)} "
-            f"and is now {schedule[name]}"
-            for name in changed
-        )
-        if changed == ["micro_batch"] and "shards" in schedule:
-            effect = "each sample is still used once, but in another order"
-        elif changed == ["micro_batch"]:
-            effect = "each step has the same samples, but other rounding and random numbers"
-        elif self.plan.restore.start_from:
-            effect = "the order of samples starts anew from this step"
-        else:
-            raise BadInput(
-                f"{self._source} does not fit the script: {changes}, so samples would be skipped "
-                "or repeated. Change it back, accept that with --from CHECKPOINT, or use --fresh."
-            )
-        self.notice(f"{changes}: {effect}")
-
-    def explain_misfit(self, difference: str) -> str:
-        if self.plan.restore.start_from:
-            advice = "Name a checkpoint of this script, or leave --from out."
-        elif self._rung == "storage":
-            advice = "Change the script back, or start over with --fresh."
-        else:
-            advice = "Build the same objects on every rank, each time the function is entered."
-        source = "rank 0's state" if self._rung == "new" else self._source
-        return f"{source} does not fit the script: {difference}. {advice}"
-
-    def restored(
-        self, mark: Mark, progress: Progress, micro_batch: int, weights: frozenset[str], mesh: Mesh
+    def report_restored(
+        self, step: int, layout: ParallelLayout, batch: tuple[int, int] | None = None
     ) -> None:
-        snapshot, plan = mark.taken, self.plan
-        came_from = self.start.copies[0].label.key if isinstance(self.start, InMemory) else None
-        self.logged = dict(snapshot.head.logged[snapshot.step])
-        self.mark, self.start = mark, None
-        self._writer.weights = weights
+        """Tell the controller which step the ranks start from, and where they found it."""
+        if self.rank == 0:
+            self._link.send(
+                ev.StateRestored(
+                    generation=self.plan.generation,
+                    step=step,
+                    rung=self._finder.tier,
+                    reason=self._finder.explain(),
+                    batch=batch,
+                    sharded=layout.sharded,
+                    own_loop=not self._adapter.reports_steps,
+                    ranks_per_batch=layout.ranks_per_batch,
+                )
+            )
+
+    def _check_sample_order(self, schedule: Mapping[str, Any]) -> None:
+        saved = self.start.head.schedule if self.start else schedule
+        if change := self._finder.compare_sample_order(saved, schedule):
+            self.notice(change)
+
+    def _explain_mismatch(self, difference: str) -> str:
+        return self._finder.explain_mismatch(difference)
+
+    def _on_restored(self, state: RegisteredState, start: Start, total: int) -> None:
+        assert self.mark
+        snapshot, plan, layout = self.mark.taken, self.plan, state.layout
+        self.writer.weights = state.finite_weights
         # Under FSDP every layer waits for the other ranks, so a slow one looks like the rest.
-        if not mesh.sharded:
-            self._stopwatch = Stopwatch(self._device, shared_machine=plan.checks.shared_machine)
-        self.audits &= not mesh.sharded  # no two ranks need have the same numbers to compare
-        self._audits.enter(snapshot if self.audits and self.rank == 0 else None)
+        if not layout.sharded:
+            self._timer = Stopwatch(self._device, shared_machine=plan.checks.shared_machine)
+        self.auditor.start(snapshot, layout, self.rank, total)
         with self.collective():
-            share = share_of(snapshot, self.rank, plan.rendezvous.procs_per_node)
-        if part := undo_share(
-            share, self.rank, plan.rendezvous.nodes * plan.rendezvous.procs_per_node
-        ):
-            self._undo = UndoCopy(part, self._device)
-        self._kept = Safekeeping(
+            divided = divide_snapshot(layout, snapshot, self.rank, plan.rendezvous.procs_per_node)
+        if undo_layout := divided.for_undo(self.rank):
+            self._undo = UndoCopy(undo_layout, self._device)
+        came_from = start.copies[0].label.key if isinstance(start, InMemory) else None
+        self._manager = Safekeeping(
             plan,
             self.rank,
-            self._make_keeper(share, self._device, came_from),
-            self._writer,
-            self._tiers,
+            self._make_snapshotter(divided, self._device, came_from),
+            self.writer,
+            self.tiers,
             self._link.send,
             lambda: self.interrupted,
             self.leave_if_interrupted,
         )
-        self._kept.restored(snapshot, self._rung)
-        if self.rank != 0:
-            self.logged = {}
-            return
-        self._link.send(
-            ev.StateRestored(
-                generation=plan.generation,
-                step=snapshot.step,
-                rung=self._rung,
-                reason=self._explain_start(),
-                batch=(progress.samples_per_step, micro_batch),
-                sharded=mesh.sharded,
-                ranks_per_batch=plan.rendezvous.nodes
-                * plan.rendezvous.procs_per_node
-                // mesh.data_size,
-            )
+        self._manager.restored(snapshot, self._finder.tier)
+        options = None if state.data is None else state.data.options
+        batch = (options.global_batch, options.own_micro_batch) if options else None
+        self.report_restored(snapshot.step, layout, batch)
+        progress = Progress(
+            generation=plan.generation,
+            step=snapshot.step,
+            total=None if total == UNKNOWN_TOTAL else total,
+            samples_per_step=batch[0] if batch else 0,
         )
-        for step in sorted(snapshot.head.logged)[:-1]:  # of no generation, so only for the curve
-            self._link.send(Progress(generation=0, step=step, logged=snapshot.head.logged[step]))
-        self._progress = progress.model_copy(update={"generation": plan.generation})
-        self._report()
+        self.reporter.begin(snapshot.head, progress)
 
-    def stepping(self, number: int | None) -> None:
-        self.step = number
-        pulse.board.looping = pulse.board.looping and number is not None
+    # Steps.
+
+    def begin_step(self, step: int) -> None:
+        self.leave_if_interrupted()
+        self.step, self._flags = step, None
 
     def flags(self, step: int) -> Flags:
-        assert self._kept
-        return self._kept.flags(step, Flags(self._stop.is_set(), self._wants_audit(step)))
+        assert self._manager
+        return self._manager.flags(step, Flags(self._pause.is_set(), self.auditor.wants_next(step)))
 
-    def reduced(self, step: int, flags: Flags) -> None:
-        assert self._kept
+    def flags_agreed(self, step: int, flags: Flags) -> None:
+        assert self._manager
+        self._flags = flags
         with self._stalling():
-            self._kept.keeper.reduced(step, flags, self.mark)
+            self._manager.keeper.reduced(step, flags, self.mark)
 
-    def updating(self, optimizers: Sequence[Optimizer]) -> None:
+    def copy_for_undo(self, optimizers: Sequence[Optimizer]) -> None:
         if self._undo and self.mark:
             self._undo.take(self.mark, optimizers)
 
-    def end_step(self, values: Values) -> EncodedValues:
+    def _meet_at_step_end(self, state: RegisteredState, step: int) -> EncodedValues:
         self.lap("other")
-        communicators = self.group.communicators
-        # An abort is no reason to leave by itself: the ranks' meeting is what confirms the results.
-        with self._leaving_if_a_peer_is_lost():
-            if communicators and not communicators.is_confirmed:
-                communicators.finish()
-            shared = values.share()
+        nccl = self.group.communicators
+        # An abort is no reason to leave by itself: this exchange is what confirms the results.
+        with interrupt_on_lost_peer():
+            if nccl and not nccl.is_confirmed:
+                nccl.finish()
+            if self._flags is None:
+                votes = zip(*transfer.from_all(self.flags(step)), strict=True)
+                self.flags_agreed(step, Flags(*map(any, votes)))
+            shared = state.values.share()
         self.lap("waiting")
         return shared
 
-    def stepped(self, mark: Mark, totals: Totals) -> None:
-        assert self._kept
+    def _on_step_counted(self, mark: Mark, loss: float | None) -> None:
+        assert self._manager
+        assert self._flags
+        snapshot, flags = mark.taken, self._flags
         if self._undo:
             self._undo.release()
-        self.mark, snapshot = mark, mark.taken
-        self._earlier = snapshot.head.logged
+        self.reporter.history = snapshot.head.logged
         with self._stalling():
-            self._kept.stepped(snapshot, totals.flags)
-        self._report(self._stall_seconds, step=snapshot.step, loss=totals.loss)
+            self._manager.stepped(snapshot, flags)
+        self.reporter.report(self._stall_seconds, step=snapshot.step, loss=loss)
         board = pulse.board
-        board.done, board.looping = mark.taken.step, True
-        board.pace = (self._stopwatch.step() or board.pace) if self._stopwatch else None
-        self._audit_in = mark.taken.step + 1 if totals.flags.audit else 0
-        if totals.flags.stop:
+        board.done, board.looping = snapshot.step, True
+        board.pace = (self._timer.step() or board.pace) if self._timer else None
+        if flags.audit:
+            self.auditor.agree_on(snapshot.step + 1)
+        if flags.stop:
             self.paused = True
             raise Interrupted
 
     def lap(self, kind: Lap, batches: int = 0) -> None:
-        if self._stopwatch:
-            self._stopwatch.lap(kind, batches)
+        if self._timer:
+            self._timer.lap(kind, batches)
 
-    def notice(self, text: str) -> None:
-        if self.rank == 0:
-            self._link.send(ev.Notice(reason=text))
-
-    def may_skip(self, step: int) -> bool:
-        return step in self.plan.checks.skipped_steps
-
-    def is_disputed(self, step: int) -> bool:
-        return self._disputes("nonfinite", step)
-
-    def _disputes(self, cause: str, step: int) -> bool:
-        dispute = self.plan.checks.dispute
-        return dispute is not None and (dispute.cause, dispute.step) == (cause, step)
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        super().log(metrics)
+        if self._manager and self._manager.broke_at is not None:
+            self.reporter.report_latest()  # the step that ended in `break` is yet to be reported
+        elif self._manager and self.step is None:
+            self.reporter.report()
 
     def doubt(self, doubt: Doubt) -> NoReturn:
         self.paused, error = True, doubt.error
         if doubt.how == "corruption":
             self.mark = None  # one rank's wrong gradients are in every replica by now
-            if self._kept and (verified := self._audits.verified):
+            if self._manager and (verified := self.auditor.schedule.verified):
                 why = "may hold corrupted data"
-                self._kept.start_history_at(verified, why, verified.step + 1)
+                self._manager.start_history_at(verified, why, verified.step + 1)
                 error += f", so the job goes back to step {verified.step}"
         if self.rank == 0:
             self._link.send(
@@ -338,126 +260,134 @@ class SupervisedHost(Host):
             )
         raise Interrupted
 
-    def _wants_audit(self, step: int) -> bool:
-        """In the step after this one. Only rank 0 ever does."""
-        if not (self.audits and self._progress):
-            return False
-        last = self._progress.total == step + 1
-        return self._audits.is_due(self.plan.checks.audit_budget, before_last_step=last)
+    # Collectives and interrupts.
 
-    def begin_audit(self, step: int, *, wanted: bool) -> bool:
-        self._audit_began = time.monotonic()
-        wanted |= step == self._audit_in or self._disputes("corruption", step)
-        return self.audits and wanted
+    @contextmanager
+    def collective(self) -> Iterator[None]:
+        with interrupt_on_lost_peer():
+            yield
+        if self.group.aborted:
+            raise Interrupted
 
-    def verified(self, mark: Mark) -> None:
-        if self.rank == 0:
-            self._audits.passed(mark.snapshot(), self._audit_began)
+    def confirm(self) -> None:
+        if not (nccl := self.group.communicators):
+            return
+        if nccl.is_confirmed:
+            nccl.join_barrier()  # no wait, so that a fault now costs this rank nothing
+            return
+        with self.collective():
+            nccl.confirm()
 
-    def close(self) -> None:
+    def leave_if_interrupted(self) -> None:
+        if self.interrupted:
+            raise Interrupted
+
+    def is_asked_to_pause(self) -> bool:
+        return self._pause.is_set()
+
+    # Saving, and the end of the generation.
+
+    def save(self) -> None:
+        assert self._manager
+        if self.mark and (snapshot := self.mark.snapshot()):
+            copy = self._manager.finished(snapshot)
+            self.mark = Mark(copy) if copy else None
+        self.step, pulse.board.looping = None, False
+
+    def save_early_exit(self, state: RegisteredState, step: int, total: int) -> None:
+        assert self._manager
+        snapshot = state.capture(step).but(broke_out_of=total)
         pulse.board.looping = False
-        if self._stopwatch:
-            self._stopwatch.close()
+        if not self.interrupted:  # or the function will not return
+            self._manager.left(snapshot)
+
+    def save_snapshots(self, key: SetKey) -> None:
+        """On rank 0, write a checkpoint from snapshots that are in the nodes' snapshot stores."""
+        snapshots = Scattered(key, self.plan.restore.vault_key, self.plan.restore.vaults)
+        snapshots.hold()
+        self.writer.save_due(snapshots)
 
     def returned(self) -> None:
-        """Its peers' last results are true if every rank gets past this, as the job requires."""
-        if self.group.communicators:
+        """Check this rank's result. The job succeeds only if every rank gets past this."""
+        if nccl := self.group.communicators:
             with self.collective():
-                self.group.communicators.finish()
-                self.group.communicators.wait_for_barriers()
-        if self._kept:
-            self._kept.returned()
+                nccl.finish()
+                nccl.wait_for_barriers()
+        if self._manager:
+            self._manager.returned()
 
-    def finished(self, snapshot: Snapshot) -> None:
-        assert self._kept
-        kept = self._kept.finished(snapshot)
-        self.mark = Mark(kept) if kept else None
+    def all_returned(self) -> None:
+        """Store the result of a loop that was left early, now known to be by a `break`."""
+        if (manager := self._manager) and manager.broke_at is not None and self.rank == 0:
+            with suppress(Interrupted):  # a forced stop
+                manager.dismissed()
+            self.reporter.report(step=manager.broke_at)
+            self.writer.wait()
 
-    def left(self, snapshot: Snapshot) -> None:
-        assert self._kept
-        pulse.board.looping = False
-        if not self.interrupted:  # or it will not return
-            self._kept.left(snapshot)
+    def close(self) -> None:
+        if self._adapter.reports_steps:
+            pulse.board.looping = False
+        if self._timer:
+            self._timer.close()
+        if not self._adapter.reentrant:  # the writer's thread ends with the process
+            self.writer.wait()
 
-    def let_go(self) -> Snapshot | None:
-        """The function has been left. Shards go to the vault, and a replica to the worker."""
-        with self._letting_go:
-            return self._let_go()
+    def release_state(self) -> Snapshot | None:
+        """Give up the last complete step: shards to the snapshot store, a replica to the caller."""
+        with self._releasing:
+            snapshot = (self.mark.snapshot() or self._undo_update()) if self.mark else None
+            manager = self._manager
+            self.mark = self.start = self._undo = None
+            if manager and manager.sharded:
+                if snapshot:
+                    manager.keeper.hand_in(snapshot, broke=False)
+                snapshot, self.step_in_store = None, manager.keeper.step or self.step_in_store
+            if manager:
+                manager.keeper.close()
+            return snapshot
 
     def rescue(self, held: Snapshot | None, *, gpu_works: bool) -> None:
-        """From another thread, as the process's last act. The main one must change nothing now."""
-        if self._kept and not gpu_works:
+        """From another thread, put a stuck process's state in the snapshot store before it exits.
+
+        The locks are never released, so that the main thread changes nothing from here on.
+        """
+        if self._manager and not gpu_works:
             return
-        self._letting_go.acquire()
+        self._releasing.acquire()
         if snapshot := (self.mark.freeze() or self._undo_update()) if self.mark else held:
-            # Until the model has been restored, the state is in host memory.
-            whole, host = Share(0, 1, sharded=False), torch.device("cpu")
-            keeper = self._kept.keeper if self._kept else self._make_keeper(whole, host, None)
-            keeper.hand_in(snapshot, broke=False)
-
-    def _make_keeper(self, share: Share, device: torch.device, came_from: SetKey | None) -> Keeper:
-        return Keeper(self.plan, self.rank, share, device, came_from, self.leave_if_interrupted)
-
-    def _let_go(self) -> Snapshot | None:
-        snapshot = (self.mark.snapshot() or self._undo_update()) if self.mark else None
-        kept = self._kept
-        self.mark = self.start = self._undo = None
-        if kept and kept.sharded:
-            if snapshot:
-                kept.keeper.hand_in(snapshot, broke=False)
-            snapshot, self.step_in_vaults = None, kept.keeper.step or self.step_in_vaults
-        if kept:
-            kept.keeper.close()
-        return snapshot
+            if self._manager:
+                snapshotter = self._manager.keeper
+            else:  # until the model has been restored, the whole state is in host memory
+                snapshotter = self._make_snapshotter(ParallelLayout(), torch.device("cpu"), None)
+            snapshotter.hand_in(snapshot, broke=False)
 
     def _undo_update(self) -> Snapshot | None:
-        """The last step that counts. A part of it goes to the vault, to be joined with the rest."""
+        """Return the last step that counts, or put this rank's part of it in the snapshot store."""
         undo = self._undo
         snapshot = undo.snapshot(self.mark) if undo and self.mark else None
         if not (undo and snapshot and undo.is_partial):
             return snapshot
-        keeper = self._make_keeper(undo.share, self._device, None)
-        keeper.hand_in(snapshot, broke=False, undone=True)
-        keeper.close()
-        self.step_in_vaults = keeper.step
+        snapshotter = self._make_snapshotter(undo.layout, self._device, None)
+        snapshotter.hand_in(snapshot, broke=False, undone=True)
+        snapshotter.close()
+        self.step_in_store = snapshotter.step
         return None
 
-    def _explain_start(self) -> str:
-        plan = self.plan
-        if self._rung == "new" and self.retraining.score_only:
-            return "scoring a model, with no training"
-        if self._rung == "new":
-            warm = ", from the current model's weights" if self.retraining.init_from else ""
-            return f"starting at step 0{warm}"
-        corrupted = (
-            plan.checks.dispute
-            and plan.checks.dispute.cause == "corruption"
-            and self._rung == "storage"
-        )
-        why = "later steps may hold corrupted data" if corrupted else self._why
-        return f"state from {self._source}" + (f", as {why}" if why else "")
+    def _make_snapshotter(
+        self, layout: ParallelLayout, device: torch.device, came_from: SetKey | None
+    ) -> Keeper:
+        return Keeper(self.plan, self.rank, layout, device, came_from, self.leave_if_interrupted)
 
-    def _ask(self, request: StoreRequest) -> StoreReply:
-        def unless_called_away() -> None:
-            if self.interrupted or (self._stop.is_set() and not self.paused):
+    def _ask_agent(self, request: StoreRequest) -> StoreReply:
+        def leave_if_needed_elsewhere() -> None:
+            if self.interrupted or (self._pause.is_set() and not self.paused):
                 raise Interrupted
 
         with pulse.long_section():
-            return self._link.ask(request, unless_called_away)
+            return self._link.ask(request, leave_if_needed_elsewhere)
 
     @contextmanager
     def _stalling(self) -> Iterator[None]:
         began = time.monotonic()
         yield
         self._stall_seconds += time.monotonic() - began
-
-    def _report(self, stalled: float | None = None, **changes: Any) -> None:
-        logged: dict[str, float] = {}
-        # What was logged before the loop, or in a step that ended in `break`, waits for its step.
-        if self._kept and (self._kept.broke_at is None or "step" in changes):
-            logged, self.logged = self.logged, {}
-        if self._progress is None:
-            return
-        self._progress = self._progress.model_copy(update={**changes, "metrics": self.metrics})
-        once = {"logged": logged, "stall_seconds": stalled}
-        self._link.send(self._progress.model_copy(update=once))

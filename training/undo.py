@@ -10,29 +10,18 @@ import psutil
 import torch
 from torch.optim import Optimizer
 
-from regrow.training import shards
+from regrow.core.parallel_layout import ParallelLayout
+from regrow.training import shards, torch_compat
 from regrow.training.encoding import Tensors
-from regrow.training.keeper import Share
 from regrow.training.snapshot import Mark, Snapshot, dealt
 
 # So many times the copy's size must be free, which leaves room for the optimizer's temporaries.
 _HEADROOM = 3
 
 
-def undo_share(of_snapshots: Share, rank: int, world_size: int) -> Share | None:
-    """A replica is dealt out so that two ranks, half of the job apart, copy each part.
-
-    None where a lost rank's state is on no other, so that a snapshot is needed anyway.
-    """
-    if of_snapshots.sharded:
-        return of_snapshots if of_snapshots.parts < world_size else None
-    parts = world_size // 2
-    return Share(rank % parts, parts, sharded=False) if parts else None
-
-
 class UndoCopy:
-    def __init__(self, share: Share, device: torch.device) -> None:
-        self.share = share
+    def __init__(self, layout: ParallelLayout, device: torch.device) -> None:
+        self.layout = layout
         self._device = device
         self._of: Mark | None = None
         self._copies: Tensors = {}
@@ -43,7 +32,7 @@ class UndoCopy:
     @property
     def is_partial(self) -> bool:
         """The other parts of this rank's state are with other ranks."""
-        return not self.share.sharded and self.share.parts > 1
+        return not self.layout.sharded and self.layout.parts > 1
 
     def take(self, mark: Mark, optimizers: Sequence[Optimizer]) -> None:
         """Before the step's first update. It is left out if the memory is short."""
@@ -55,7 +44,7 @@ class UndoCopy:
         if not self._copies and _HEADROOM * sum(one.nbytes for one in sources) < self._free_bytes():
             self._copies = {path: torch.empty_like(tensors[path]) for path in self._updated}
         if self._copies:
-            torch._foreach_copy_(list(self._copies.values()), sources)
+            torch_compat.copy_all(list(self._copies.values()), sources)
             self._of = mark
 
     def release(self) -> None:
@@ -81,7 +70,7 @@ class UndoCopy:
             form := (len(trained), [(p, one.nbytes) for p, one in tensors.items()])
         ) == self._chosen_for:
             return
-        own = dealt(tensors, self.share.part, self.share.parts) if self.is_partial else tensors
+        own = dealt(tensors, self.layout.part, self.layout.parts) if self.is_partial else tensors
         states = [one for o in optimizers for values in o.state.values() for one in values.values()]
         live = {_address(one) for one in (*trained, *states) if isinstance(one, torch.Tensor)}
         self._chosen_for, self._own, self._copies = form, list(own), {}

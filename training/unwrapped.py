@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from regrow.core.errors import BadInput
+from regrow.training import torch_compat
 from regrow.training.group import Place
 from regrow.training.mesh import Mesh
 
@@ -26,13 +27,10 @@ def wrappers_of(parameters: Iterable[torch.Tensor]) -> list[DistributedDataParal
 def reduced_by(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
     """DDP reduces what was trainable when it was made, whatever has been unfrozen since."""
     trainable: list[torch.Tensor] = [one for one in wrapper.parameters() if one.requires_grad]
-    facts = wrapper._get_ddp_logging_data()
-    made_with = facts["num_parameter_tensors"], facts["total_parameter_size_bytes"]
-    if made_with == (len(trainable), sum(one.nbytes for one in trainable)):
+    totals = len(trainable), sum(one.nbytes for one in trainable)
+    if torch_compat.ddp_parameter_totals(wrapper) == totals:
         return trainable
-    # This allocates as much as all the gradients take.
-    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
-    return [one for bucket in buckets for one in bucket.parameters()]
+    return torch_compat.ddp_parameters(wrapper)
 
 
 @torch.no_grad()
@@ -51,6 +49,6 @@ def average(parameters: Sequence[torch.Tensor], place: Place, mesh: Mesh) -> Non
             )
         if one.grad is not None and mesh.leads:
             cells.view_as(one).copy_(one.grad)
-    dist.all_reduce(row.div_(mesh.data_size))
+    dist.all_reduce(row.div_(mesh.layout.data_size))
     for one, cells in zip(parameters, row.split(sizes), strict=True):
         one.grad = torch.empty_like(one).copy_(cells.view_as(one))

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import os
 import queue
 import signal
@@ -10,24 +11,26 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 from regrow.core import events as ev
 from regrow.core import failure, fault_signs
 from regrow.core import messages as msg
+from regrow.core.adapters import AdapterTraits
 from regrow.core.units import format_seconds
 from regrow.training import devices, nccl, pulse, shards, sigterm
-from regrow.training.audits import Audits
+from regrow.training.audits import AuditSchedule
 from regrow.training.group import Place
+from regrow.training.interrupts import Interrupted, interrupt_script_collectives
 from regrow.training.link import Link
-from regrow.training.run import Run
 from regrow.training.scattered import newest_in_vaults
 from regrow.training.seeds import Generators
 from regrow.training.snapshot import Snapshot
-from regrow.training.supervised import Interrupted, SupervisedHost
+from regrow.training.supervised import SupervisedSession
 from regrow.training.wedge import WedgeWatch
 from regrow.training.writer import Writer
+
+_log = logging.getLogger(__name__)
 
 _CUT_AGAIN_SECONDS = 0.02
 # A rank that is not blocked gets this long to finish its step, before NCCL's results turn void.
@@ -37,21 +40,29 @@ _LINGER_SECONDS = 2.0
 
 
 class Worker:
-    def __init__(self, link: Link, function: Callable[[Run], Any]) -> None:
+    """Carries out its agent's commands, and calls `function` with each generation's session."""
+
+    def __init__(
+        self,
+        link: Link,
+        adapter: AdapterTraits,
+        function: Callable[[SupervisedSession, Place], Any],
+    ) -> None:
         self._link = link
+        self._adapter = adapter
         self._function = function
         self._orders: queue.SimpleQueue[msg.WorkerOrder] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._ended_generation = 0
-        self._host: SupervisedHost | None = None
-        self._freeing: SupervisedHost | None = None
-        self._returned_from: SupervisedHost | None = None
+        self._session: SupervisedSession | None = None
+        self._freeing: SupervisedSession | None = None
+        self._returned_from: SupervisedSession | None = None
         self._writer: Writer | None = None
         self._generators: Generators | None = None
         self._held: Snapshot | None = None
         self._step_in_vaults: int | None = None
         self._plan: msg.GenerationPlan | None = None
-        self._audits = Audits()
+        self._audits = AuditSchedule()
         self._orders_done = 0
         self._result: Any = None
 
@@ -75,7 +86,7 @@ class Worker:
                     case msg.Pause(flush=True) if self._writer:
                         self._writer.wait()
                     case msg.Dismiss() if self._returned_from:
-                        self._returned_from.dismissed()
+                        self._returned_from.all_returned()
                         self._save_unfinished_loop(self._returned_from)
                         self._close_group()
                         return self._result
@@ -102,10 +113,10 @@ class Worker:
             save(scattered)
         self._writer.wait()
 
-    def _save_unfinished_loop(self, host: SupervisedHost) -> None:
+    def _save_unfinished_loop(self, session: SupervisedSession) -> None:
         """The function may return from the middle of a step, or keep the loop's iterator open."""
         holds = self._held or self._step_in_vaults
-        if holds and host.rank == 0 and self._writer and not self._writer.has_result:
+        if holds and session.rank == 0 and self._writer and not self._writer.has_result:
             self._save(msg.Save(rank=0))
 
     def _on_order(self, order: msg.WorkerOrder) -> None:
@@ -124,34 +135,36 @@ class Worker:
 
     def _interrupt(self, generation: int) -> None:
         self._ended_generation = max(self._ended_generation, generation)
-        host = self._host or self._freeing
-        if host and host.plan.generation <= generation and not host.interrupted:
-            host.interrupted = True
-            threading.Thread(target=self._free, args=[host], daemon=True).start()
+        session = self._session or self._freeing
+        if session and session.plan.generation <= generation and not session.interrupted:
+            session.interrupted = True
+            threading.Thread(target=self._free, args=[session], daemon=True).start()
 
-    def _free(self, host: SupervisedHost) -> None:
+    def _free(self, session: SupervisedSession) -> None:
         """No exception is ever injected, so the optimizer is never cut short."""
         began, watch = time.monotonic(), WedgeWatch()
-        while host in (self._host, self._freeing):  # the rank may yet open more connections
-            host.group.cut()
+        while session in (self._session, self._freeing):  # the rank may yet open more connections
+            session.group.cut()
             waited = time.monotonic() - began
             if waited > _ABORT_AFTER_SECONDS:
-                host.group.abort()
-            comms = host.group.communicators
-            wedged = watch.is_wedged(freeing=self._freeing is host, over_nccl=comms is not None)
+                session.group.abort()
+            comms = session.group.communicators
+            wedged = watch.is_wedged(freeing=self._freeing is session, over_nccl=comms is not None)
             if (comms and comms.has_hung_gpu) or (wedged and (not comms or comms.is_drained)):
-                self._hand_over(host)
+                self._hand_over(session)
             time.sleep(min(_CUT_AGAIN_SECONDS + waited / 10, 1))
 
-    def _hand_over(self, host: SupervisedHost) -> NoReturn:
+    def _hand_over(self, session: SupervisedSession) -> NoReturn:
         """This process is lost. Its state is not, and the next worker finds it in the vault."""
-        hung = host.group.communicators is not None and not host.group.communicators.is_drained
+        hung = (
+            session.group.communicators is not None and not session.group.communicators.is_drained
+        )
         try:
             if hung:
-                self._link.send(_hung_gpu(host))
-            host.rescue(self._held, gpu_works=not hung)
+                self._link.send(_hung_gpu(session))
+            session.rescue(self._held, gpu_works=not hung)
         finally:
-            if hung or not host.interrupted:
+            if hung or not session.interrupted:
                 devices.exit_unusable("NCCL was aborted, and did not let go of it")
             os._exit(failure.WEDGED)
 
@@ -159,83 +172,81 @@ class Worker:
         self._close_group()
         self._returned_from, plan = None, join.plan
         self._plan = plan
-        self._writer = self._writer or Writer(plan, self._link.send)
-        self._writer.enter(plan, shut_out_others=join.rank == 0 and not plan.rendezvous.after_pause)
-        host = self._host = SupervisedHost(join, self._link, self._writer, self._stop, self._audits)
+        _log.debug("rank %d enters generation %d", join.rank, plan.generation)
+        session = self._session = SupervisedSession(
+            join, self._link, self._adapter, self._writer, self._audits, self._stop
+        )
+        self._writer = session.writer
         os.environ.update(join.environment)
-        returned = plan.generation > self._ended_generation and self._enter(host)
-        host.close()
-        self._returned_from = host if returned else None
+        returned = plan.generation > self._ended_generation and self._enter(session)
+        session.close()
+        self._returned_from = session if returned else None
         if returned:
             self._writer.wait()
             self._link.send(ev.WorkerReturned(generation=plan.generation, rank=join.rank))
-        elif not host.paused:  # or a peer may still be reading the last step's sum
+        elif not session.paused:  # or a peer may still be reading the last step's sum
             self._close_group()
-        self._keep_state(host)
+        self._keep_state(session)
+        held = self._held.step if self._held else self._step_in_vaults
+        _log.debug("rank %d left generation %d, holding step %s", join.rank, plan.generation, held)
 
-    def _enter(self, host: SupervisedHost) -> bool:
-        plan = host.plan
+    def _enter(self, session: SupervisedSession) -> bool:
+        plan = session.plan
         try:
-            place = Place(
-                host.rank,
-                plan.rendezvous.nodes * plan.rendezvous.procs_per_node,
-                devices.claim_device(),
-            )
-            host.join(place, self._held)
+            world_size = plan.rendezvous.nodes * plan.rendezvous.procs_per_node
+            place = Place(session.rank, world_size, devices.claim_device())
+            session.join(place, self._held)
             self._held = self._step_in_vaults = None
             # Set-up draws the same numbers at each entry, say for a random split of the data.
             self._generators = self._generators or Generators(place.device)
             self._generators.put_back()
-            with host.interrupting_collectives():
-                self._call(Run(plan.run_id, Path(plan.output_dir), place, host))
-            host.returned()
+            with interrupt_script_collectives():
+                self._call(session, place)
+            session.returned()
         except Interrupted as interrupt:
             if interrupt.__cause__:
-                self._report(interrupt.__cause__, host)
+                self._report(interrupt.__cause__, session)
         except Exception as error:  # noqa: BLE001 - the controller decides what follows
-            self._report(error, host)
+            self._report(error, session)
         else:
             return True
         return False
 
-    def _call(self, run: Run) -> None:
+    def _call(self, session: SupervisedSession, place: Place) -> None:
         self._result = None
         try:
-            self._result = self._function(run)
+            self._result = self._function(session, place)
         except SystemExit as request:
             if request.code:
                 raise
             self._result = request  # carried out once every rank has returned
-        except BaseException:
-            run._rewind()
-            raise
 
-    def _report(self, error: BaseException, host: SupervisedHost) -> None:
-        if host.group.aborted:
+    def _report(self, error: BaseException, session: SupervisedSession) -> None:
+        if session.group.aborted:
             return  # an aborted collective leaves garbage, from which any error can follow
-        report = failure.from_exception(error, host.plan.generation, host.step)
+        report = failure.from_exception(error, session.plan.generation, session.step)
         if not fault_signs.is_victim(report):
             print(report.traceback or report.error, file=sys.stderr, flush=True)
-        elif host.interrupted:
+        elif session.interrupted:
             return
         self._link.send(report)
 
     def _close_group(self) -> None:
-        if host := self._host:
+        if session := self._session:
             with devices.exiting_if_broken():
-                if not host.group.close():
-                    self._hand_over(host)
-            self._host = None
+                if not session.group.close():
+                    self._hand_over(session)
+            self._session = None
 
-    def _keep_state(self, host: SupervisedHost) -> None:
+    def _keep_state(self, session: SupervisedSession) -> None:
         """Keep the last whole step, and let go of the old model."""
         with devices.exiting_if_broken():
-            had_mark = host.mark is not None
-            snapshot = host.let_go()
-            self._step_in_vaults = host.step_in_vaults or self._step_in_vaults
-            self._held, self._freeing = snapshot if had_mark else self._held, host
-            if host.interrupted:
-                threading.Thread(target=self._free, args=[host], daemon=True).start()
+            had_mark = session.mark is not None
+            snapshot = session.release_state()
+            self._step_in_vaults = session.step_in_store or self._step_in_vaults
+            self._held, self._freeing = snapshot if had_mark else self._held, session
+            if session.interrupted:
+                threading.Thread(target=self._free, args=[session], daemon=True).start()
             shards.forget_meshes()
             gc.collect()  # first, so that a tensor is freed as soon as it has been copied
             self._freeing = None
@@ -253,13 +264,13 @@ class Worker:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _hung_gpu(host: SupervisedHost) -> ev.WorkerFailed:
+def _hung_gpu(session: SupervisedSession) -> ev.WorkerFailed:
     seconds = format_seconds(nccl.RELEASE_SECONDS)
     return ev.WorkerFailed(
-        generation=host.plan.generation,
+        generation=session.plan.generation,
         how="hang",
         error=f"has a GPU that still runs a kernel {seconds} after NCCL was aborted",
-        ranks=[host.rank],
+        ranks=[session.rank],
         gpu=True,
     )
 

@@ -5,9 +5,9 @@ import torch
 
 import unattended
 from harness import Site, fault
-from regrow.training.keeper import Share
+from regrow.core.parallel_layout import ParallelLayout
 from regrow.training.snapshot import Mark
-from regrow.training.undo import UndoCopy, undo_share
+from regrow.training.undo import UndoCopy
 from saving import snapshot_at
 
 SCRIPT = """
@@ -79,7 +79,7 @@ def test_a_job_that_fails_after_an_update_saves_the_step_before_it(site):
 @pytest.mark.parametrize(("nodes", "procs"), [(2, 1), (3, 1), (2, 8), (3, 8), (5, 3), (64, 8)])
 def test_every_part_outlives_any_one_node(nodes, procs):
     size = nodes * procs
-    shares = [undo_share(Share(0, 1, sharded=False), rank, size) for rank in range(size)]
+    shares = [ParallelLayout(data_size=size).for_undo(rank) for rank in range(size)]
     for lost in range(nodes):
         left = {share.part for rank, share in enumerate(shares) if rank // procs != lost}
         assert left == set(range(shares[0].parts))
@@ -91,7 +91,7 @@ def test_the_copy_stands_for_its_step_only_if_nothing_else_was_written(written):
     snapshot = snapshot_at(1)
     snapshot.tensors.clear()
     snapshot.tensors.update({"model.trained": trained.detach(), "model.frozen": frozen.detach()})
-    mark, undo = Mark(snapshot), UndoCopy(Share(0, 1, sharded=False), torch.device("cpu"))
+    mark, undo = Mark(snapshot), UndoCopy(ParallelLayout(), torch.device("cpu"))
     trained.data.mul_(2 if written == "before the copy" else 1)
     undo.take(mark, [torch.optim.SGD([trained, frozen])])
     trained.data.add_(5)

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness import ENDLESS, ROOT, SCRIPTS, fault, undisturbed, wait_for
-from regrow.training.host import Host
+from regrow.training.host import Session
 
 TOKEN = "a-token-that-must-stay-unseen"
 DASHBOARD = ROOT / "infra" / "metrics" / "grafana.json"
@@ -19,13 +19,13 @@ DASHBOARD = ROOT / "infra" / "metrics" / "grafana.json"
 def undisturbed_curve(options, steps):
     curve = {"loss": [], "lr": []}
 
-    def log(host, metrics):
-        for name, value in {**host.logged, **metrics}.items():
+    def log(session, metrics):
+        for name, value in {**session.reporter.logged, **metrics}.items():
             curve[name].append((len(curve[name]) + 1, value))
-        host.logged.clear()
+        session.reporter.logged.clear()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Host, "log", log)
+        patch.setattr(Session, "log", log)
         undisturbed(options | {"steps": steps})
     return curve
 

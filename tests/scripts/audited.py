@@ -1,9 +1,9 @@
 """The trainer with an audit in every step, which no budget would allow."""
 
 import trainer
-from regrow.training.host import Host
+from regrow.training.audits import Auditor
 
 
 def main(text):
-    Host.begin_audit = lambda *_, **__: True
+    Auditor.begin = lambda *_, **__: True
     trainer.main(text)

@@ -10,7 +10,7 @@ from torch import nn
 
 from reentry import Keeping, basics, enter, learn, state_after
 from regrow.core.errors import BadInput
-from regrow.training.host import Host
+from regrow.training.host import Session
 from regrow.training.starts import Held
 
 
@@ -110,7 +110,7 @@ def check_tensors_in_attributes():
 
     heads = [state_after(small, 3)]
     dist.broadcast_object_list(heads, 0)
-    healed, calm = enter(small, Keeping(Held(heads[0]))), enter(small, Host())
+    healed, calm = enter(small, Keeping(Held(heads[0]))), enter(small, Session())
     torch.testing.assert_close(healed, calm, rtol=0, atol=0)
     with pytest.raises(BadInput, match=r"`model\.1\.hidden` differs between the ranks"):
         enter(remembers_its_batches, Keeping(fail_after=2), make=lambda: Recurrent(copies=5000))
@@ -124,7 +124,7 @@ def check():
     dist.init_process_group("gloo")
     heads = [state_after(keeps_its_own, 3)]
     dist.broadcast_object_list(heads, 0)
-    healed, calm = enter(keeps_its_own, Keeping(Held(heads[0]))), enter(keeps_its_own, Host())
+    healed, calm = enter(keeps_its_own, Keeping(Held(heads[0]))), enter(keeps_its_own, Session())
     torch.testing.assert_close(healed, calm, rtol=0, atol=0)
     with pytest.raises(BadInput, match=r"`pool\.images.*differs between the ranks"):
         enter(keeps_its_own, Keeping(fail_after=2), copies=2000)

@@ -275,7 +275,7 @@ def train_through_faults(run, out, faults, stream):
 
 
 if __name__ == "__main__":
-    from regrow.training.audits import Audits
+    from regrow.training.audits import AuditSchedule
 
-    Audits.is_due = lambda *_, **__: True  # they are otherwise 10 s apart
+    AuditSchedule.is_due = lambda *_, **__: True  # they are otherwise 10 s apart
     train_through_faults(*json.loads(sys.argv[1]))

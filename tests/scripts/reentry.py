@@ -9,7 +9,7 @@ from torch import nn
 
 from regrow.core.errors import BadInput
 from regrow.training.group import Place
-from regrow.training.host import Host
+from regrow.training.host import Session
 from regrow.training.run import Run
 from regrow.training.snapshot import Head, Snapshot
 from regrow.training.starts import Held, OnDisk
@@ -27,14 +27,14 @@ class Stored(OnDisk):
         return self.snapshot
 
 
-class Keeping(Host):
+class Keeping(Session):
     keeps_state = True
 
     def __init__(self, start=None, fail_after=None):
         super().__init__()
         self.start, self.fail_after, self.notices = start, fail_after, []
 
-    def stepped(self, mark, totals):
+    def _on_step_counted(self, mark, loss):
         head = Head.model_validate_json(mark.taken.described().model_dump_json())
         self.kept = Snapshot(head, mark.taken.on_host(copy=True).tensors)
         if head.step == self.fail_after:
@@ -44,16 +44,16 @@ class Keeping(Host):
         self.notices.append(text)
 
 
-def enter(script, host, **options):
+def enter(script, session, **options):
     torch.manual_seed(0)
     place = Place(dist.get_rank(), dist.get_world_size(), CPU)
-    return script(Run("id", Path(), place, host), **options)
+    return script(Run("id", Path(), place, session), **options)
 
 
 def state_after(script, step, **options):
     with pytest.raises(Fault):
-        enter(script, host := Keeping(fail_after=step), **options)
-    return host.kept
+        enter(script, session := Keeping(fail_after=step), **options)
+    return session.kept
 
 
 def as_new_run(snapshot):
@@ -118,12 +118,12 @@ def check_on_two_ranks():
     dist.init_process_group("gloo")
     heads = [state_after(draws_by_rank, 3)]
     dist.broadcast_object_list(heads, 0)
-    healed, calm = enter(draws_by_rank, Keeping(Held(heads[0]))), enter(draws_by_rank, Host())
+    healed, calm = enter(draws_by_rank, Keeping(Held(heads[0]))), enter(draws_by_rank, Session())
     torch.testing.assert_close(healed, calm, rtol=0, atol=0)
     heads = [state_after(keeps_the_best_on_rank_zero, 3)]
     dist.broadcast_object_list(heads, 1)
     healed = enter(keeps_the_best_on_rank_zero, Keeping(Held(heads[0])))
-    assert healed == enter(keeps_the_best_on_rank_zero, Host())
+    assert healed == enter(keeps_the_best_on_rank_zero, Session())
     with pytest.raises(BadInput, match=r"`ema\..*differs between the ranks"):
         enter(averages_where_told, Keeping(fail_after=4), averages=dist.get_rank() == 0)
     dist.destroy_process_group()

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from regrow.training.group import Place
-from regrow.training.host import Host
+from regrow.training.host import Session
 from regrow.training.run import Run
 
 TRIALS = 100
@@ -20,22 +20,25 @@ class Stopped(BaseException):
     pass
 
 
-class SignalledHost(Host):
+class SignalledSession(Session):
     keeps_state = True
     stop_wanted = False
 
     def flags(self, step):
         return super().flags(step)._replace(stop=self.stop_wanted)
 
-    def stepped(self, mark, totals):
-        if totals.flags.stop:
+    def flags_agreed(self, step, flags):
+        self.stop_agreed = flags.stop
+
+    def _on_step_counted(self, mark, loss):
+        if self.stop_agreed:
             raise Stopped(mark.taken.step)
 
 
 def last_step(place, victim, delay):
-    host = SignalledHost()
-    signal.signal(signal.SIGTERM, lambda *_: setattr(host, "stop_wanted", True))
-    run, model = Run("id", Path(), place, host), torch.nn.Linear(1, 1)
+    session = SignalledSession()
+    signal.signal(signal.SIGTERM, lambda *_: setattr(session, "stop_wanted", True))
+    run, model = Run("id", Path(), place, session), torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     data = run.data(torch.ones(6, 1), global_batch=6, micro_batch=2)
     steps = run.steps(10**6, data=data, model=model, optimizer=optimizer)

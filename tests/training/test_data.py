@@ -20,7 +20,7 @@ from harness import ROOT, assert_same, wait_for
 from regrow.core.errors import BadInput
 from regrow.training import loaders, rate, store
 from regrow.training.group import Place
-from regrow.training.host import Host
+from regrow.training.host import Session
 from regrow.training.run import Run
 from regrow.training.starts import Held
 from saving import FENCE, store_in
@@ -30,14 +30,14 @@ class Left(BaseException):
     pass
 
 
-class Leaving(Host):
+class Leaving(Session):
     keeps_state = True
 
     def __init__(self, start, after):
         super().__init__()
         self.start, self.after, self.held = start and Held(start), after, None
 
-    def stepped(self, mark, totals):
+    def _on_step_counted(self, mark, loss):
         self.held = mark.taken.on_host(copy=True)
         if self.held.step == self.after:
             raise Left
@@ -53,8 +53,8 @@ def _group_of_one():
 
 def enter(dataset, *, start=None, after=None, epochs=3, body=None, **options):
     """The batches that were drawn, and the state after the last step."""
-    host, batches = Leaving(start, after), []
-    run, model = Run("id", Path(), Place(0, 1, torch.device("cpu")), host), nn.Linear(1, 1)
+    session, batches = Leaving(start, after), []
+    run, model = Run("id", Path(), Place(0, 1, torch.device("cpu")), session), nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     data = run.data(dataset, **{"global_batch": 4, "micro_batch": 2, **options})
     try:
@@ -67,7 +67,7 @@ def enter(dataset, *, start=None, after=None, epochs=3, body=None, **options):
             optimizer.step()
     except Left:
         pass
-    return batches, host.held
+    return batches, session.held
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])

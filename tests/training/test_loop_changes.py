@@ -13,7 +13,7 @@ from harness import assert_same, on_ranks
 from reentry import CPU, SAMPLES, Fault, Keeping, basics, enter, learn, state_after
 from regrow.core.errors import BadInput
 from regrow.training.group import start_unsupervised
-from regrow.training.host import Host
+from regrow.training.host import Session
 from regrow.training.starts import Held
 
 
@@ -44,7 +44,7 @@ def test_a_replaced_loss_and_layer_come_through_two_recoveries(make):
     with pytest.raises(Fault):
         enter(replaces, second, make=make)
     healed = enter(replaces, Keeping(Held(copy.deepcopy(second.kept))), make=make)
-    assert_same(healed, enter(replaces, Host(), make=make))
+    assert_same(healed, enter(replaces, Session(), make=make))
 
 
 def adds_a_hook(run):
@@ -177,7 +177,7 @@ def test_a_replaced_object_with_weights_is_restored_or_refused(make):
         with pytest.raises(BadInput, match="`teacher`"):
             state_after(script, 3)
     else:
-        assert_same(enter(script, Keeping(Held(state_after(script, 3)))), enter(script, Host()))
+        assert_same(enter(script, Keeping(Held(state_after(script, 3)))), enter(script, Session()))
 
 
 def test_what_differs_by_rank_comes_back_to_its_rank_or_is_refused():
@@ -196,7 +196,7 @@ def test_a_zip_that_leaves_a_pass_unfinished_is_told_its_fix(updates):
                 optimizer.step()
 
     with pytest.raises(RuntimeError, match=r"zip\(step.micro_batches\(\), other\)"):
-        enter(script, Host())
+        enter(script, Session())
 
 
 @pytest.mark.usefixtures("_group")
@@ -226,4 +226,4 @@ def test_a_library_s_object_with_no_state_dict_is_restored():
             learn(step, model, optimizer, noise.sample() * mixing.sample())
         return model.state_dict()
 
-    assert_same(enter(script, Keeping(Held(state_after(script, 3)))), enter(script, Host()))
+    assert_same(enter(script, Keeping(Held(state_after(script, 3)))), enter(script, Session()))

@@ -32,7 +32,7 @@ from reentry import (
 from regrow.core.errors import BadInput
 from regrow.training import store
 from regrow.training.group import start_unsupervised
-from regrow.training.host import Host
+from regrow.training.host import Session
 from regrow.training.snapshot import Head, Snapshot
 from regrow.training.starts import Held
 
@@ -211,7 +211,7 @@ SCRIPTS = [
 @pytest.mark.usefixtures("_group")
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_two_recoveries_or_a_new_run_give_the_undisturbed_result(script):
-    expected = enter(script, Host())
+    expected = enter(script, Session())
     with pytest.raises(Fault):
         enter(script, second := Keeping(Held(state_after(script, 3)), fail_after=5))
     assert_same(enter(script, Keeping(Held(copy.deepcopy(second.kept)))), expected)
@@ -357,12 +357,12 @@ def scheduled(run, kind, total=6, listed=True, **settings):
 )
 def test_a_changed_setting_wins_in_a_new_run_and_is_told(kind, change):
     saved = state_after(scheduled, 4, kind=kind, listed=change.get("listed", True))
-    used, updates = enter(scheduled, host := as_new_run(saved), kind=kind, **change)
-    wanted, _ = enter(scheduled, Host(), kind=kind, **change)
+    used, updates = enter(scheduled, session := as_new_run(saved), kind=kind, **change)
+    wanted, _ = enter(scheduled, Session(), kind=kind, **change)
     later = [str(number) for number in range(5, change.get("total", 6) + 1)]
     assert_same([used[number] for number in later], [wanted[number] for number in later])
     assert updates == change.get("total", 6)
-    assert bool(host.notices) == (kind != "none" or "total" not in change)
+    assert bool(session.notices) == (kind != "none" or "total" not in change)
 
 
 @pytest.mark.usefixtures("_group")

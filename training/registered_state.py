@@ -1,0 +1,110 @@
+"""The objects that a session saves and restores: capturing their state, and loading it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from regrow.training import numbers, shards, transfer
+from regrow.training.data import Data
+from regrow.training.encoding import Tensors
+from regrow.training.mesh import Mesh
+from regrow.training.pages import about_to_fill
+from regrow.training.parts import Parts, plain_name
+from regrow.training.reporter import Reporter
+from regrow.training.snapshot import Head, Snapshot
+from regrow.training.starts import Held, Start
+from regrow.training.values import Values
+
+Collective = Callable[[], AbstractContextManager[None]]
+
+
+@dataclass
+class RegisteredState:
+    """The script's model, optimizers and other state, as given to `Session.register_state`."""
+
+    parts: Parts
+    mesh: Mesh
+    values: Values
+    data: Data | None  # None if the script decides the order of its samples
+    run_label: str
+    reporter: Reporter
+
+    def __post_init__(self) -> None:
+        # ZeRO shards the optimizer's state, though every rank has the whole model.
+        sharded = self.mesh.layout.sharded or bool(self.parts.partitions)
+        self.layout = replace(self.mesh.layout, sharded=sharded)
+        self.finite_weights: frozenset[str] = frozenset()  # the paths of those that must stay so
+        if sharded:
+            self.parts.require_reshardable(self.parts.capture()[1])
+
+    def capture(self, step: int) -> Snapshot:
+        """Return this rank's state as of `step`. It shares its large tensors with the model."""
+        self.mesh.reshard()
+        parts, tensors = self.parts.capture()
+        if not self.layout.sharded:
+            return Snapshot(self._metadata(step, parts), tensors)
+        self.parts.require_reshardable(tensors)
+        wrappers = list(filter(shards.is_sharded, tensors.values()))
+        local, chunks = shards.split(tensors)
+        chunks |= self.parts.mark_as_partitioned(local) if self.parts.partitions else {}
+        return Snapshot(self._metadata(step, parts), local, chunks, wrappers)
+
+    def broadcast_initial(self, step: int, collective: Collective) -> Start:
+        """Return a new job's state. Whatever is replicated comes from the first rank with it."""
+        with collective():
+            self.parts.unlisted.start_alike()
+        parts, tensors = self.parts.capture()
+        sharded = {path: one for path, one in tensors.items() if shards.is_sharded(one)}
+        replicated = {path: one for path, one in tensors.items() if path not in sharded}
+        with collective(), torch.no_grad():
+            first = transfer.spread(Snapshot(self._metadata(step, parts), replicated), [0])
+            for tensor in sharded.values():
+                self.mesh.equalize(tensor)
+        return Held(Snapshot(first.head, first.tensors | sharded))
+
+    def read(self, start: Start, while_waiting: Callable[[], None], *, is_new: bool) -> Tensors:
+        """Read the saved tensors, or this rank's shards of them. Every rank calls."""
+        self.parts.check_fit(start.head)
+        if whole := start.whole() if is_new or not self.layout.sharded else None:
+            return whole.tensors
+        tensors = self.parts.places_for(start.head)
+        targets = {
+            path: (shards.box_of(one, path), about_to_fill(shards.local(one)))
+            for path, one in tensors.items()
+            if not one.is_meta
+        }
+        start.fill(targets, while_waiting)
+        return tensors
+
+    def load(self, head: Head, tensors: Tensors, *, new_run: bool) -> list[str]:
+        """Load what `read` returned. Returns notices of the settings that the script changed."""
+        changes = self.parts.load(head, tensors, new_run=new_run)
+        self.values.load(head.values.now)
+        return changes
+
+    def find_finite_weights(self, collective: Collective) -> None:
+        """Note which weights to check for NaN. A script may mask some with Inf, for good."""
+        named = {plain_name(name): one for name, one in self.parts.module.named_parameters()}
+        masked = {
+            name
+            for name, one in named.items()
+            if not numbers.are_finite([one]) and not shards.local(one).isnan().any()
+        }
+        if any(map(shards.is_sharded, named.values())):
+            with collective():
+                masked = masked.union(*transfer.from_all(sorted(masked)))
+        self.finite_weights = frozenset(f"model.{name}" for name in named.keys() - masked)
+
+    def _metadata(self, step: int, parts: dict[str, Any]) -> Head:
+        return Head(
+            step=step,
+            run=self.run_label,
+            schedule=self.data.layout if self.data is not None else {},
+            positions=self.data.positions if self.data is not None else None,
+            parts=parts,
+            values=self.values.mark(),
+            logged=self.reporter.logged_up_to(step),
+        )
