@@ -19,7 +19,7 @@ from regrow.flows.restarts import CANCELLED
 from regrow.infra import prefect_compat, prefect_server
 from regrow.infra.controller import Controller
 from regrow.tasks import artifacts
-from regrow.tasks.announcing import Announcer
+from regrow.tasks.announcing import EventForwarder
 
 _POLL_SECONDS = 0.5
 _WATCH_SECONDS = 3.0
@@ -37,7 +37,9 @@ def synced_with_prefect(
     with_artifacts: bool,
     trains: bool = True,
 ) -> Iterator[None]:
-    def pass_on_stops() -> None:
+    """Pass stops, cancellations and pauses to the job, and its events and artifacts to Prefect."""
+
+    def forward_stops() -> None:
         passed = 0
         while not job.closed.wait(_POLL_SECONDS):
             for stop in stops[passed:]:
@@ -45,54 +47,56 @@ def synced_with_prefect(
                 passed += 1
             job.folder.look_afresh()  # for `regrow stop` on another machine
 
-    def announce() -> None:
-        announcer, over = Announcer(job), False
+    def forward_events() -> None:
+        forwarder, over = EventForwarder(job), False
         while not over:
             over = job.closed.wait(_POLL_SECONDS)
-            announcer.catch_up()
+            forwarder.catch_up()
 
     # Tasks are on the recovery path. Colouring their log lines is a fifth of what they cost, and
     # Prefect's handler raises SystemExit once a worker's pipe has broken.
     if any(isinstance(one, PrefectConsoleHandler) for one in logging.root.handlers):
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
-    in_background(pass_on_stops)
-    in_background(_watch_the_run, job, on_cancel, trains)
-    in_background(_close_predecessor, job)
-    announcing = in_background(announce)
+    in_background(forward_stops)
+    in_background(_follow_flow_run, job, on_cancel, trains)
+    in_background(_close_previous_run, job)
+    forwarding = in_background(forward_events)
     showing = in_background(artifacts.keep_current, job) if with_artifacts else None
     try:
         yield
     finally:
-        announcing.join()
+        forwarding.join()
         if showing:
             showing.join(_LAST_ARTIFACTS_SECONDS)
 
 
-def _watch_the_run(
+def _follow_flow_run(
     job: Controller, on_cancel: Callable[[ev.StopRequested], None], trains: bool
 ) -> None:
-    """With no worker, a cancellation or a pause changes the run's state and nothing else.
+    """Poll the flow run's state, which is all that a cancellation changes without a worker.
 
-    A run that is taken for dead, as when its heartbeats are late, is put right.
+    A live run that was marked as dead, as when its heartbeats are late, is set to Running again.
     """
     with get_client(sync_client=True) as client:
-        follower = pauses.Follower(job, client, trains=trains)
+        follower = pauses.PauseFollower(job, client, trains=trains)
         while not job.closed.wait(_WATCH_SECONDS) and not job.state.closing:
             with contextlib.suppress(Exception):  # the job does not need the server
                 if not (state := client.read_flow_run(flow_run.id).state):
                     continue
                 if state.is_cancelling() or state.is_cancelled():
                     on_cancel(ev.StopRequested(reason=CANCELLED))
-                elif not follower.follow(state) and _says_dead(state) and not job.state.closing:
+                elif (
+                    not follower.follow(state) and _is_marked_dead(state) and not job.state.closing
+                ):
                     client.set_flow_run_state(flow_run.id, Running(message="its controller lives"))
 
 
-def _says_dead(state: State[Any]) -> bool:
+def _is_marked_dead(state: State[Any]) -> bool:
     return state.is_crashed() or state.is_failed() or state.is_scheduled()
 
 
-def _close_predecessor(job: Controller) -> None:
-    """A retry has the same run, whose old tasks are closed as it begins."""
+def _close_previous_run(job: Controller) -> None:
+    """Mark the previous controller's flow run as crashed, unless this is a retry of that run."""
     if (link := job.state.abandoned_url) and not link.endswith(str(flow_run.id)):
         message = f"{dead_runs.DIED}, and the job goes on in {run_link(str(flow_run.id))}"
         dead_runs.insist(
@@ -101,6 +105,7 @@ def _close_predecessor(job: Controller) -> None:
 
 
 def run_link(run_id: str) -> str:
+    """Return the URL of a flow run's page in Prefect's UI."""
     settings = get_current_settings()
     ui = prefect_server.ui_of(str(settings.ui_url or settings.api.url))
     version = "" if settings.connected_to_cloud else "/v2"

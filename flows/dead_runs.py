@@ -1,4 +1,4 @@
-"""Prefect's record of a controller that has died, which would say Running for ever."""
+"""Closes the flow run of a dead controller, which Prefect would show as Running forever."""
 
 import contextlib
 import threading
@@ -15,15 +15,19 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed
 
 DIED = "its controller has died"
-_AGAIN_SECONDS = 10.0
+_RETRY_SECONDS = 10.0
 
 
 def run_of(link: str) -> UUID:
+    """Return the id of the flow run that a link leads to."""
     return UUID(link.rpartition("/")[2])
 
 
 def close_run(client: SyncPrefectClient, run_id: UUID, message: str = DIED) -> None:
-    """Hooks are run by workers and not by the server, so this sets off no restart."""
+    """Mark a dead flow run and its tasks as crashed.
+
+    Only workers run hooks, so this causes no restart.
+    """
     with contextlib.suppress(ObjectNotFound):  # it was another server's
         state = client.read_flow_run(run_id).state
         if state and state.is_cancelling():
@@ -34,11 +38,13 @@ def close_run(client: SyncPrefectClient, run_id: UUID, message: str = DIED) -> N
 
 
 def close_link(link: str, message: str) -> None:
+    """Close the dead flow run that a link leads to."""
     with get_client(sync_client=True) as client:
         close_run(client, run_of(link), message)
 
 
 def close_tasks(client: SyncPrefectClient, run_id: UUID, before: datetime | None = None) -> None:
+    """Mark a flow run's unfinished tasks as crashed, or only those last updated `before` a time."""
     unfinished = [StateType.SCHEDULED, StateType.PENDING, StateType.RUNNING]
     wanted = filters.TaskRunFilter(
         flow_run_id=filters.TaskRunFilterFlowRunId(any_=[run_id]),
@@ -50,10 +56,10 @@ def close_tasks(client: SyncPrefectClient, run_id: UUID, before: datetime | None
 
 
 def insist(work: Callable[[SyncPrefectClient], None], until: threading.Event) -> None:
-    """For a thread of its own, as the server may be down."""
+    """Call `work` again until the server answers or `until` is set. Run it in its own thread."""
     while True:
         with contextlib.suppress(httpx.HTTPError), get_client(sync_client=True) as client:
             work(client)
             return
-        if until.wait(_AGAIN_SECONDS):
+        if until.wait(_RETRY_SECONDS):
             return

@@ -31,6 +31,7 @@ _POLL_SECONDS = 0.5
 
 @contextmanager
 def server() -> Iterator[SyncPrefectClient]:
+    """Yield a Prefect client, and turn the server's errors into `BadInput`."""
     try:
         with get_client(sync_client=True) as client:
             yield client
@@ -40,7 +41,7 @@ def server() -> Iterator[SyncPrefectClient]:
 
 
 def set_up(client: SyncPrefectClient) -> None:
-    """What is there already is left as its owner made it."""
+    """Create the work pool and the three deployments, leaving those that exist as they are."""
     template = ProcessWorker.get_default_base_job_template()
     with contextlib.suppress(ObjectAlreadyExists):
         client.create_work_pool(
@@ -52,6 +53,7 @@ def set_up(client: SyncPrefectClient) -> None:
 
 
 def cron_schedule(cron: str, timezone: str | None) -> Schedule:
+    """Check `--cron` and `--timezone`, and return their schedule."""
     try:
         Cron(cron)
     except ValueError:
@@ -65,11 +67,13 @@ def cron_schedule(cron: str, timezone: str | None) -> Schedule:
 
 
 def schedule(client: SyncPrefectClient, name: str, job_file: str, when: Schedule) -> UUID:
+    """Create a deployment that retrains a job on a schedule, and return its id."""
     set_up(client)
     return _deploy(retrain_job, name, schedule=when, parameters={"job_file": job_file})
 
 
 def unschedule(client: SyncPrefectClient, name: str) -> None:
+    """Delete a scheduled retraining."""
     if not (deployment := _find(client, retrain_job, name)):
         names = [
             one.name
@@ -82,6 +86,7 @@ def unschedule(client: SyncPrefectClient, name: str) -> None:
 
 
 def start_training(client: SyncPrefectClient, name: str, parameters: dict[str, Any]) -> UUID:
+    """Create a run of the `train` deployment, and return its id."""
     set_up(client)
     deployment = _find(client, train_job, train_job.name)
     assert deployment
@@ -89,11 +94,12 @@ def start_training(client: SyncPrefectClient, name: str, parameters: dict[str, A
 
 
 def has_worker(client: SyncPrefectClient) -> bool:
+    """Return whether a Prefect worker is online in Regrow's work pool."""
     return any(one.status.value == "ONLINE" for one in client.read_workers_for_work_pool(POOL))
 
 
 def wait_until_begun(client: SyncPrefectClient, run_id: UUID) -> FlowRun:
-    """A job that is refused ends before its first task, and one that is accepted logs its start."""
+    """Wait until a flow run has logged its job's start, or has ended as a refused job does."""
     of_the_run = LogFilter(flow_run_id=LogFilterFlowRunId(any_=[run_id]))
     while True:
         run = client.read_flow_run(run_id)

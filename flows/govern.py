@@ -18,7 +18,7 @@ from regrow.flows import dead_runs
 from regrow.flows.control import run_link, synced_with_prefect
 from regrow.flows.outcomes import final_state, refusal
 from regrow.flows.pool import in_background, refilling_nodes, releasing_lost_nodes
-from regrow.flows.restarts import Turn, after_death, as_errand
+from regrow.flows.restarts import RunAttempt, after_death, as_run_request
 from regrow.infra import errands, signals
 from regrow.infra.controller import Controller
 from regrow.infra.home import JobFolder
@@ -29,7 +29,7 @@ from regrow.tasks.sharing import share, suspend
 # `regrow govern` opens the cluster itself, to refuse bad input before Prefect is up.
 opened_cluster: ContextVar[Governor | None] = ContextVar("opened_cluster", default=None)
 LEFT = "the governor has left. Its nodes and jobs go on: start it again, or run `regrow down`"
-_LOOK_SECONDS = 3.0
+_POLL_SECONDS = 3.0
 
 
 @flow(name="govern", persist_result=False, on_cancellation=[after_death], on_crashed=[after_death])
@@ -39,17 +39,17 @@ def govern_cluster(cluster_file: str) -> State[Any]:
     Args:
         cluster_file: The cluster file's full path on the worker's machine.
     """
-    return as_errand(lambda turn: _open_and_govern(turn, cluster_file))
+    return as_run_request(lambda attempt: _open_and_govern(attempt, cluster_file))
 
 
-def _open_and_govern(turn: Turn, cluster_file: str) -> State[Any]:
+def _open_and_govern(attempt: RunAttempt, cluster_file: str) -> State[Any]:
     try:
         path = Path(os.path.expanduser(cluster_file.strip()))  # noqa: PTH111
         governor = opened_cluster.get() or Governor(path)
     except BadInput as error:
         return refusal(error)
     pool = governor.pool
-    turn.begin(pool.spec.name)
+    attempt.begin(pool.spec.name)
     in_background(_close_dead_jobs_runs, pool)
     with (
         signals.stop_requests() as stops,
@@ -66,10 +66,10 @@ def _open_and_govern(turn: Turn, cluster_file: str) -> State[Any]:
 
 
 def _close_dead_jobs_runs(pool: Controller) -> None:
-    """A job whose controller has died may wait long for its next run, or never get one."""
+    """Close the flow runs of jobs whose controller has died, as their next run may never come."""
     queue = Office().queue
     watched = set(queue.all())
-    while not pool.closed.wait(_LOOK_SECONDS):
+    while not pool.closed.wait(_POLL_SECONDS):
         running = {name for name in watched | set(queue.all()) if JobFolder(name).running}
         for name in watched - running:
             with contextlib.suppress(BadInput):  # the governor refuses a damaged journal
@@ -84,7 +84,10 @@ def _close_if_dead(name: str, link: str, pool: Controller) -> None:
 
 
 def _govern(governor: Governor, stops: Sequence[ev.StopRequested]) -> None:
-    """Only Ctrl-C and `regrow down` stop the jobs. A restart of the governor must not."""
+    """Schedule until stopped.
+
+    Only Ctrl-C and `regrow down` stop the jobs, and a restart must not.
+    """
     pool = governor.pool
     while not (stops or pool.state.closing):
         if (plan := governor.review()).moves:

@@ -13,6 +13,8 @@ _POLL_SECONDS = 0.5
 
 
 class HostedFlow:
+    """The training flow, running in a background thread for a job that is already open."""
+
     def __init__(self, job: Controller) -> None:
         self._job = job
         self._api: str | None = None
@@ -20,7 +22,10 @@ class HostedFlow:
         self._thread.start()
 
     def wait_until_reported(self) -> bool:
-        """Prefect blocks on a run's last state while its server is down. We do not."""
+        """Wait briefly for the flow to report its end, and return whether it has, or never began.
+
+        Prefect itself would block for as long as its server is down.
+        """
         deadline = time.monotonic() + LAST_REPORT_SECONDS
         while self._api and self._job.state.url and time.monotonic() < deadline:
             self._thread.join(_POLL_SECONDS)
@@ -58,6 +63,7 @@ class HostedFlow:
 
 
 def drain_reports() -> None:
+    """Send the logs and events that Prefect has queued."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 

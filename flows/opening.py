@@ -8,7 +8,7 @@ from regrow.core.errors import BadInput
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.flows.outcomes import final_state, load_job, refusal
-from regrow.flows.restarts import Turn
+from regrow.flows.restarts import RunAttempt
 from regrow.infra import errands, takeover
 from regrow.infra.claim import Claim, claim
 from regrow.infra.controller import Controller
@@ -16,7 +16,7 @@ from regrow.infra.home import JobFolder
 
 
 def open_controller(
-    turn: Turn,
+    attempt: RunAttempt,
     job_file: str,
     overrides: dict[str, Any],
     *,
@@ -26,17 +26,17 @@ def open_controller(
 ) -> Controller | State[Any]:
     """Return the job's controller, or the flow run's final state if the job is refused or over."""
     try:
-        spec = _load(turn, job_file, overrides)
-        before = errands.state_of(spec.name) if turn.begun else None
+        spec = _load(attempt, job_file, overrides)
+        before = errands.state_of(spec.name) if attempt.begun else None
         if not before:
             opened = claim(spec, resume=resume, fresh=fresh, start_from=start_from)
-        elif before.ended and turn.must_respect(before.ended):
+        elif before.ended and attempt.must_respect(before.ended):
             return final_state(before.ended)
         else:
-            opened = _reopen(spec, before, turn, resume=resume or bool(fresh or start_from))
-        stop = before.stop if before and turn.jobs else None
-        turn.note(env_secrets=opened.spec.env_secrets)
-        turn.begin(spec.name)
+            opened = _reopen(spec, before, attempt, resume=resume or bool(fresh or start_from))
+        stop = before.stop if before and attempt.jobs else None
+        attempt.update(env_secrets=opened.spec.env_secrets)
+        attempt.begin(spec.name)
         job = Controller(opened)
     except BadInput as error:
         return refusal(error)
@@ -45,22 +45,22 @@ def open_controller(
     return job
 
 
-def _load(turn: Turn, job_file: str, overrides: dict[str, Any]) -> JobSpec:
+def _load(attempt: RunAttempt, job_file: str, overrides: dict[str, Any]) -> JobSpec:
     """Load the job file. A job that is under way falls back on its stored spec and secrets."""
-    if not turn.jobs:
+    if not attempt.jobs:
         return load_job(job_file, overrides)
-    secrets = turn.errand.env_secrets if turn.errand else {}
+    secrets = attempt.request.env_secrets if attempt.request else {}
     try:
-        spec = load_job(job_file, {**overrides, "name": turn.jobs[0]})
+        spec = load_job(job_file, {**overrides, "name": attempt.jobs[0]})
     except BadInput:
-        if not (stored := JobFolder(turn.jobs[0]).spec).exists():
+        if not (stored := JobFolder(attempt.jobs[0]).spec).exists():
             raise
         return JobSpec.model_validate_json(stored.read_bytes()).with_env_secrets(secrets)
     lost = {name: one for name, one in secrets.items() if name not in {*spec.env, *spec.secrets}}
     return spec.with_env_secrets(lost | spec.env_secrets)
 
 
-def _reopen(spec: JobSpec, state: JobState, turn: Turn, *, resume: bool) -> Claim:
+def _reopen(spec: JobSpec, state: JobState, attempt: RunAttempt, *, resume: bool) -> Claim:
     """Reopen a job after its controller died.
 
     `fresh` is not applied again, and `start_from` only if no newer checkpoint exists.
@@ -69,5 +69,5 @@ def _reopen(spec: JobSpec, state: JobState, turn: Turn, *, resume: bool) -> Clai
     if state.started and not takeover.has_nodes(JobFolder(spec.name)):
         saved = state.progress.checkpoint and state.progress.checkpoint.time > state.started.time
         source = None if saved else state.started.start_from
-    succession: takeover.Succession = "restart" if turn.jobs else "same job"
+    succession: takeover.Succession = "restart" if attempt.jobs else "same job"
     return claim(spec, resume=resume, start_from=source, succession=succession)

@@ -1,4 +1,4 @@
-"""How a flow run's input is read, and how its end is put to Prefect."""
+"""Converts between a flow run's parameters and states, and a job's spec and outcome."""
 
 import os
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ _REFUSED = "Refused"
 
 
 def load_job(job_file: str, given: Mapping[str, Any] | None = None) -> JobSpec:
+    """Load the job file that a flow run names, from disk or S3, with the run's overrides."""
     overrides = {key: value for key, value in (given or {}).items() if value not in (None, "")}
     if not is_s3(job_file):
         full = os.path.expanduser(job_file.strip())  # noqa: PTH111 - Path's raises on `~nobody`
@@ -38,10 +39,12 @@ def _warn(line: str) -> None:
 
 
 def refusal(error: BadInput) -> State[Any]:
+    """Return the final state of a flow run whose input is bad."""
     return Failed(name=_REFUSED, message=printable(str(error)))
 
 
 def final_state(ended: ev.JobEnded, job: str | None = None) -> State[Any]:
+    """Return the flow run's final state for the way that its job has ended."""
     message = printable(f"{job or ''} {narrate(ended)}".strip())
     if ended.outcome == "stopped":
         return Cancelled(name="Stopped", message=message)
@@ -51,6 +54,7 @@ def final_state(ended: ev.JobEnded, job: str | None = None) -> State[Any]:
 
 
 def outcome_of(state: State[Any]) -> ev.Outcome:
+    """Return the job's outcome that a flow run's final state stands for."""
     if state.name == _REFUSED:
         return "refused"
     return "succeeded" if state.is_completed() else "stopped" if state.is_cancelled() else "failed"

@@ -1,4 +1,4 @@
-"""Prefect's Pause and Suspend, which its UI does not tell apart. Both keep the controller alive."""
+"""Pauses a job when its flow run is paused or suspended. Either way its controller stays alive."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -17,15 +17,15 @@ TIMED_OUT = "the pause has timed out, so training goes on"
 _NO_TRAINING = "A governor cannot be paused. Pause or stop its jobs."
 
 
-class Follower:
-    """Keeps the job paused for as long as its run is."""
+class PauseFollower:
+    """Keeps a job paused for as long as its flow run is."""
 
     def __init__(self, job: Controller, client: SyncPrefectClient, *, trains: bool) -> None:
         self._job, self._client, self._trains = job, client, trains
         self._is_shown = False  # a successor's run knows nothing of its predecessor's pause
 
     def follow(self, state: State[Any]) -> bool:
-        """Returns whether the run is paused."""
+        """Align the job with its flow run's `state`, and return whether the run is paused."""
         pause = self._job.state.pause
         if state.is_paused() and not self._trains:
             self._client.set_flow_run_state(flow_run.id, Running(message=_NO_TRAINING), force=True)
@@ -41,7 +41,7 @@ class Follower:
             self._is_shown = True
             if not pause:
                 self._job.record(ev.PauseRequested(reason=PAUSED, until=until))
-        elif pause and (not self._is_shown or _is_taken_for_dead(state)):
+        elif pause and (not self._is_shown or _is_marked_dead(state)):
             self._show(pause.until)
             self._is_shown = True
         else:
@@ -57,5 +57,5 @@ class Follower:
         self._client.set_flow_run_state(flow_run.id, paused, force=True)
 
 
-def _is_taken_for_dead(state: State[Any]) -> bool:
+def _is_marked_dead(state: State[Any]) -> bool:
     return state.is_crashed() or state.name == "AwaitingRetry"

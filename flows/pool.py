@@ -32,7 +32,7 @@ def refilling_nodes(job: Controller) -> Iterator[None]:
     """Run `provision` and `health_check` in the background whenever the job lacks a node."""
     if job.spec.remote or job.spec.pooled:
         seconds = job.spec.remote.status_interval if job.spec.remote else job.provider.poll_seconds
-        in_background(watch.keep_surveying, job, seconds)
+        in_background(watch.monitor_provider, job, seconds)
     threads = [
         in_background(_repeat, job, lambda _: nodes.wanted(job), provision),
         in_background(_repeat, job, admission.pairs_to_check, health_check),

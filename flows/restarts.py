@@ -1,7 +1,8 @@
-"""A deployment's run after its controller has died: Prefect's retry of it, or a restart.
+"""Restarts a deployment's run after its controller has died.
 
-A restart is a new flow run. A worker marks a run Crashed both before and after its hooks, so a hook
-cannot schedule the same run again.
+Each deployment run writes a run request, which lasts until some process reports an end for it.
+Prefect may retry the same flow run. Otherwise a restart is a new flow run: a worker marks a run
+Crashed both before and after its hooks, so a hook cannot schedule the same run again.
 """
 
 import contextlib
@@ -37,129 +38,140 @@ from regrow.infra.providers.base import ProviderError
 CANCELLED = "the run was cancelled in Prefect"
 _SUPERSEDED = "another run has taken its job over"
 _RESTART = "regrow-restart"
-_LOOK_SECONDS = 2.0
+_POLL_SECONDS = 2.0
 _PROBE_SECONDS = 0.2
-# How long a live process may be in each state before it has taken its errand's lock.
+# How long a live process may be in each state before it has locked its run request.
 _RUNNING_GRACE = timedelta(seconds=10)
 _PENDING_GRACE = timedelta(minutes=5)
 
 
 @dataclass
-class Turn:
-    """One process's part in an errand."""
+class RunAttempt:
+    """One process's attempt to carry out a run request."""
 
-    errand: Errand | None = None  # None outside a deployment
+    request: Errand | None = None  # None outside a deployment
     begun: bool = False  # what is done once, such as starting over, has been done
-    unasked_since: float | None = None  # the errand's start, unless a person has asked for this try
+    automatic_since: float | None = None  # the request's start, unless a person asked for this try
 
     def __post_init__(self) -> None:
-        self._changing = threading.Lock()
+        self._lock = threading.Lock()
 
     @property
     def jobs(self) -> Sequence[str]:
-        return self.errand.jobs if self.errand else ()
+        """The jobs that the request has begun so far."""
+        return self.request.jobs if self.request else ()
 
     def must_respect(self, ended: ev.JobEnded) -> bool:
-        return self.unasked_since is not None and ended.time > self.unasked_since
+        """Return whether a job ended during this request, so that no restart may undo that."""
+        return self.automatic_since is not None and ended.time > self.automatic_since
 
-    def note(self, **changes: Any) -> None:
-        with self._changing:
-            if self.errand:
-                self.errand = self.errand.model_copy(update=changes)
-                errands.write(self.errand)
+    def update(self, **changes: Any) -> None:
+        """Change fields of the run request, and store it."""
+        with self._lock:
+            if self.request:
+                self.request = self.request.model_copy(update=changes)
+                errands.write(self.request)
 
     def begin(self, job: str) -> None:
-        self.note(jobs=tuple(dict.fromkeys([*self.jobs, job])))
+        """Record that the request has begun a job."""
+        self.update(jobs=tuple(dict.fromkeys([*self.jobs, job])))
 
     def end(self) -> None:
-        with self._changing:
-            if self.errand:
-                errands.forget(self.errand.id)
-            self.errand = None
+        """Delete the run request, so that nothing restarts it."""
+        with self._lock:
+            if self.request:
+                errands.forget(self.request.id)
+            self.request = None
 
 
-def as_errand(work: Callable[[Turn], State[Any]]) -> State[Any]:
-    """The body of a flow. If `work` does not return, the errand stays for `after_death`."""
+def as_run_request(work: Callable[[RunAttempt], State[Any]]) -> State[Any]:
+    """Run a flow's body under a run request, which stays stored unless `work` returns."""
     context = FlowRunContext.get()
     assert context
     assert context.flow_run
     if not (run := context.flow_run).deployment_id:
-        return work(Turn())
+        return work(RunAttempt())
     try:
-        return _take_up(context, run, work)
+        return _run_request(context, run, work)
     except BadInput as error:
         return refusal(error)
 
 
-def _take_up(
-    context: FlowRunContext, run: FlowRun, work: Callable[[Turn], State[Any]]
+def _run_request(
+    context: FlowRunContext, run: FlowRun, work: Callable[[RunAttempt], State[Any]]
 ) -> State[Any]:
-    errand_id = _errand_of(run)
+    request_id = _request_id(run)
     with errands.turn():
-        lock, errand = (
-            take_lock(errands.lock_of(errand_id), _PROBE_SECONDS),
-            errands.read(errand_id),
+        lock, request = (
+            take_lock(errands.lock_of(request_id), _PROBE_SECONDS),
+            errands.read(request_id),
         )
     if not lock:
-        if errand and errand.runs[-1] != str(run.id):
+        if request and request.runs[-1] != str(run.id):
             return _superseded()
         get_run_logger().warning("This run's first process still controls the job, and goes on.")
         raise Abort("the run is alive")  # the only way out that leaves its state to that process
     with lock:
-        turn = Turn()
+        attempt = RunAttempt()
         with get_client(sync_client=True) as client:
-            state = _recall(client, run, context.start_time, errand, turn)
+            state = _load_history(client, run, context.start_time, request, attempt)
         if not state:
-            (steady := threading.Timer(STEADY_SECONDS, partial(turn.note, crashes=0))).daemon = True
+            steady = threading.Timer(STEADY_SECONDS, partial(attempt.update, crashes=0))
+            steady.daemon = True
             steady.start()
-            state = work(turn)
-        turn.end()
-        errands.forget(errand_id)
+            state = work(attempt)
+        attempt.end()
+        errands.forget(request_id)
         return state
 
 
-def _recall(
-    client: SyncPrefectClient, run: FlowRun, began: datetime, errand: Errand | None, turn: Turn
+def _load_history(
+    client: SyncPrefectClient,
+    run: FlowRun,
+    began: datetime,
+    request: Errand | None,
+    attempt: RunAttempt,
 ) -> State[Any] | None:
-    """Fills in `turn`, or returns the end of an errand that is not to go on."""
+    """Fill in `attempt` from earlier attempts, or return the final state if the request is over."""
     history = client.read_flow_run_states(run.id) if run.run_count > 1 else []
     history.sort(key=lambda state: state.timestamp)
     sent = max((at for at, state in enumerate(history) if state.is_scheduled()), default=0)
     before = [state for state in history[:sent] if not state.is_scheduled()]
-    asked = bool(before) and _is_report(before[-1])  # Retry, on a run that had ended in order
-    is_restart = _errand_of(run) != str(run.id)
+    asked = bool(before) and _is_reported_end(before[-1])  # Retry, on a run that had ended cleanly
+    is_restart = _request_id(run) != str(run.id)
     if history:
         close = partial(dead_runs.close_tasks, run_id=run.id, before=began)
         in_background(dead_runs.insist, close, threading.Event())
-    if reports := [state for state in history[sent:] if _is_report(state)]:
+    if reports := [state for state in history[sent:] if _is_reported_end(state)]:
         last = reports[-1]  # its first process ended while this one was starting
         return State(type=last.type, name=last.name, message=last.message)
-    if is_restart and not (errand or history):
+    if is_restart and not (request or history):
         return _superseded()
 
-    refusals = sum(_is_report(state) and outcome_of(state) == "refused" for state in history)
-    turn.begun = bool(errand.jobs) if errand else is_restart or run.run_count - 1 > refusals
-    if turn.begun and not asked:
-        turn.unasked_since = (run.start_time or began).timestamp()
-    if errand and not asked:
-        errand = errands.after_crash(errand) if errand.taken_up else errand
-        if errands.is_superseded(errand):
+    refusals = sum(_is_reported_end(state) and outcome_of(state) == "refused" for state in history)
+    attempt.begun = bool(request.jobs) if request else is_restart or run.run_count - 1 > refusals
+    if attempt.begun and not asked:
+        attempt.automatic_since = (run.start_time or began).timestamp()
+    if request and not asked:
+        request = errands.after_crash(request) if request.taken_up else request
+        if errands.is_superseded(request):
             return _superseded()
-        if ended := _ending(errand, client, run):
-            errands.wind_up(errand, ended)
+        if ended := _final_outcome(request, client, run):
+            errands.wind_up(request, ended)
             return final_state(ended)
     else:
-        errand = Errand(id=_errand_of(run))
-    turn.errand = errand.given_to(str(run.id), taken_up=True)
-    turn.note()
+        request = Errand(id=_request_id(run))
+    attempt.request = request.given_to(str(run.id), taken_up=True)
+    attempt.update()
     return None
 
 
-def _is_report(state: State[Any]) -> bool:
+def _is_reported_end(state: State[Any]) -> bool:
+    """Return whether the flow itself has reported this end."""
     return state.is_final() and not state.is_crashed()
 
 
-def _errand_of(run: FlowRun) -> str:
+def _request_id(run: FlowRun) -> str:
     kind, _, rest = (run.idempotency_key or "").partition(" ")
     return str(UUID(rest.partition(" ")[0]) if kind == _RESTART else run.id)
 
@@ -168,59 +180,66 @@ def _superseded() -> State[Any]:
     return Cancelled(name="Superseded", message=_SUPERSEDED)
 
 
-def _ending(errand: Errand, client: SyncPrefectClient, run: FlowRun) -> ev.JobEnded | None:
+def _final_outcome(request: Errand, client: SyncPrefectClient, run: FlowRun) -> ev.JobEnded | None:
     several_jobs = client.read_flow(run.flow_id).name == "retrain"
-    return errands.ending(errand, several_jobs=several_jobs) or giving_up(errand)
+    return errands.ending(request, several_jobs=several_jobs) or giving_up(request)
 
 
 def after_death(_flow: Any, run: FlowRun, _state: Any) -> None:
-    """A worker calls this in a new process, also when it has killed a cancelled run after 30 s."""
-    if errands.read(errand_id := _errand_of(run)):
+    """Restart or end the request of a flow run that has crashed or was cancelled.
+
+    A worker calls this hook in a new process, also when it has killed a cancelled run after 30 s.
+    """
+    if errands.read(request_id := _request_id(run)):
         with get_client(sync_client=True) as client:
-            _settle(client, errand_id)
+            _restart_or_end(client, request_id)
 
 
 def supervise() -> None:
-    """For what no hook sees: a run that has died together with its worker."""
-    looking: dict[str, threading.Thread] = {}
+    """Keep restarting the runs that have died together with their worker, which no hook sees."""
+    threads: dict[str, threading.Thread] = {}
     while True:
-        looking = {key: thread for key, thread in looking.items() if thread.is_alive()}
-        for errand in errands.unattended():
-            if errand.id not in looking:  # a thread each, as nodes may take long to save
-                looking[errand.id] = in_background(_look_at, errand.id)
-        time.sleep(_LOOK_SECONDS)
+        threads = {key: thread for key, thread in threads.items() if thread.is_alive()}
+        for request in errands.unattended():
+            if request.id not in threads:  # a thread each, as nodes may take long to save
+                threads[request.id] = in_background(_supervise_one, request.id)
+        time.sleep(_POLL_SECONDS)
 
 
-def _look_at(errand_id: str) -> None:
+def _supervise_one(request_id: str) -> None:
     try:
         with contextlib.suppress(httpx.HTTPError), get_client(sync_client=True) as client:
-            _settle(client, errand_id)
+            _restart_or_end(client, request_id)
     except (BadInput, ProviderError) as error:
-        logging.getLogger("prefect.workers").error("The run %s: %s", errand_id, error)
+        logging.getLogger("prefect.workers").error("The run %s: %s", request_id, error)
         time.sleep(_PENDING_GRACE.total_seconds())
 
 
-def _settle(client: SyncPrefectClient, errand_id: str) -> None:
-    """Restarts or ends an errand that no process has."""
+def _restart_or_end(client: SyncPrefectClient, request_id: str) -> None:
+    """Restart or end a run request that no process holds."""
     with errands.turn():
-        if not (errand := errands.read(errand_id)) or is_locked(errands.lock_of(errand_id)):
+        if not (request := errands.read(request_id)) or is_locked(errands.lock_of(request_id)):
             return
         try:
-            run = client.read_flow_run(UUID(errand.runs[-1]))
+            run = client.read_flow_run(UUID(request.runs[-1]))
         except ObjectNotFound:
-            errands.forget(errand_id)
+            errands.forget(request_id)
             return
         if not (state := run.state) or _may_be_starting(state):
             return
-        if errands.is_superseded(errand):
+        if errands.is_superseded(request):
             dead_runs.close_run(client, run.id, f"{dead_runs.DIED}, and {_SUPERSEDED}")
-            errands.forget(errand_id)
+            errands.forget(request_id)
             return
-        errand = errands.after_crash(errand)
-        ended = _called_off(state) or _ending(errand, client, run) or _restart(client, run, errand)
+        request = errands.after_crash(request)
+        ended = (
+            _cancellation(state)
+            or _final_outcome(request, client, run)
+            or _restart(client, run, request)
+        )
     if ended:
-        errands.wind_up(errand, ended)
-        if not _is_report(state):
+        errands.wind_up(request, ended)
+        if not _is_reported_end(state):
             client.set_flow_run_state(run.id, final_state(ended), force=True)
         dead_runs.close_tasks(client, run.id)
 
@@ -232,15 +251,15 @@ def _may_be_starting(state: State[Any]) -> bool:
     return datetime.now(UTC) < state.timestamp + grace
 
 
-def _called_off(state: State[Any]) -> ev.JobEnded | None:
+def _cancellation(state: State[Any]) -> ev.JobEnded | None:
     if state.is_cancelling() or state.is_cancelled():
         return ev.JobEnded(outcome="stopped", reason=CANCELLED)
-    if _is_report(state):
+    if _is_reported_end(state):
         return ev.JobEnded(outcome="failed", reason=f"its run is {state.name} in Prefect")
     return None
 
 
-def _restart(client: SyncPrefectClient, dead: FlowRun, errand: Errand) -> ev.JobEnded | None:
+def _restart(client: SyncPrefectClient, dead: FlowRun, request: Errand) -> ev.JobEnded | None:
     dead_runs.close_run(client, dead.id)
     with contextlib.suppress(ObjectNotFound):
         if dead.deployment_id:
@@ -252,8 +271,8 @@ def _restart(client: SyncPrefectClient, dead: FlowRun, errand: Errand) -> ev.Job
                 tags=dead.tags,
                 job_variables=dead.job_variables,
                 work_queue_name=dead.work_queue_name,
-                idempotency_key=f"{_RESTART} {errand.id} {dead.id} {dead.run_count}",
+                idempotency_key=f"{_RESTART} {request.id} {dead.id} {dead.run_count}",
             )
-            errands.write(errand.given_to(str(successor.id), taken_up=False))
+            errands.write(request.given_to(str(successor.id), taken_up=False))
             return None
     return ev.JobEnded(outcome="failed", reason=f"{dead_runs.DIED}, and its deployment is gone")

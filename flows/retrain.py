@@ -19,7 +19,7 @@ from regrow.core.text import printable
 from regrow.flows import dead_runs
 from regrow.flows.outcomes import final_state, load_job, refusal
 from regrow.flows.pool import in_background
-from regrow.flows.restarts import Turn, after_death, as_errand
+from regrow.flows.restarts import RunAttempt, after_death, as_run_request
 from regrow.flows.train import run_job
 from regrow.infra import errands, signals
 from regrow.infra.claim import Claim
@@ -27,25 +27,26 @@ from regrow.infra.controller import Controller
 from regrow.infra.retraining import Candidate, Retrainer
 from regrow.tasks.retraining import Scores, check_data, promote, publish
 
-# The data may change while it is scored. After so many rounds, the next retraining has a go.
+# The data may change while it is scored. After this many rounds, the next retraining tries again.
 _SCORING_ROUNDS = 2
 
 
 class Audience:
-    """Nobody, unless `regrow retrain` runs the flow."""
+    """Follows a retraining's progress. This one does nothing, and `regrow retrain` sets its own."""
 
     @contextmanager
-    def watching(self, claimed: Claim, job: Controller) -> Iterator[None]:
+    def watching(self, opened: Claim, job: Controller) -> Iterator[None]:
+        """Follow one of the retraining's jobs while it runs."""
         yield
 
     def hear(self, state: State[Any]) -> None:
-        """The end, before Prefect is told of it, which blocks while its server is down."""
+        """Receive the final state before Prefect does, which blocks while its server is down."""
 
 
 audience: ContextVar[Audience] = ContextVar("audience", default=Audience())  # noqa: B039
 
 
-class _JobFellShort(Exception):
+class _JobUnsuccessful(Exception):
     def __init__(self, state: State[Any]) -> None:
         self.state = state
 
@@ -58,15 +59,17 @@ def retrain_job(job_file: str, force: bool = False) -> State[Any]:
         job_file: The full path, on the worker's machine, of a job file with a `retrain` section.
         force: Train anew, although nothing has changed or an earlier run is unfinished.
     """
-    return as_errand(lambda turn: _retrain(turn, job_file, force=force and not turn.begun))
+    return as_run_request(
+        lambda attempt: _retrain(attempt, job_file, force=force and not attempt.begun)
+    )
 
 
-def _retrain(turn: Turn, job_file: str, *, force: bool) -> State[Any]:
+def _retrain(attempt: RunAttempt, job_file: str, *, force: bool) -> State[Any]:
     state: State[Any]
     scores = None
     try:
         spec = load_job(job_file)
-        retrainer = Retrainer(spec, force=force, begun=turn.jobs)
+        retrainer = Retrainer(spec, force=force, begun=attempt.jobs)
         with retrainer.registry.exclusively() as other:
             if not other:
                 _close_dead_runs(retrainer)
@@ -75,15 +78,15 @@ def _retrain(turn: Turn, job_file: str, *, force: bool) -> State[Any]:
                 state = Completed(name="Skipped", message=printable(skip))
             else:
                 with signals.stop_requests() as stops:
-                    found = _Jobs(retrainer, stops, turn).train_and_score()
-                attempt, scores = promote(retrainer, found), found
+                    found = _Jobs(retrainer, stops, attempt).train_and_score()
+                result, scores = promote(retrainer, found), found
                 state = Completed(
-                    name=str(attempt.outcome).title(), message=printable(attempt.reason)
+                    name=str(result.outcome).title(), message=printable(result.reason)
                 )
     except BadInput as error:
         state = refusal(error)
-    except _JobFellShort as short:
-        state = short.state
+    except _JobUnsuccessful as unsuccessful:
+        state = unsuccessful.state
     audience.get().hear(state)
     if scores:
         publish(spec.name, retrainer, scores)
@@ -91,7 +94,7 @@ def _retrain(turn: Turn, job_file: str, *, force: bool) -> State[Any]:
 
 
 def _close_dead_runs(retrainer: Retrainer) -> None:
-    """If the data has changed, no controller succeeds theirs."""
+    """Close the flow runs of unfinished jobs. If the data has changed, no later controller will."""
     for spec in retrainer.unfinished_jobs():
         with contextlib.suppress(BadInput):  # its journal may be damaged
             job = errands.state_of(spec.name)
@@ -101,16 +104,18 @@ def _close_dead_runs(retrainer: Retrainer) -> None:
 
 
 class _Jobs:
-    def __init__(self, retrainer: Retrainer, stops: list[ev.StopRequested], turn: Turn) -> None:
+    def __init__(
+        self, retrainer: Retrainer, stops: list[ev.StopRequested], attempt: RunAttempt
+    ) -> None:
         self._retrainer = retrainer
         self._stops = stops
-        self._turn = turn
+        self._attempt = attempt
 
     def train_and_score(self) -> Scores:
-        """The current model goes first, so that a script that cannot score it costs no training."""
+        """Score the current model first, so that a script that cannot do that costs no training."""
         retrainer, old = self._retrainer, self._retrainer.incumbent
         current = self._score(old) if old and not retrainer.is_training else None
-        job = self._run(retrainer.claim_training)
+        job = self._run(retrainer.open_training)
         if old and current is None:
             current = self._score(old)
         files = job.folder.output / records.EXPORT
@@ -119,11 +124,9 @@ class _Jobs:
                 f"{job.spec.name} has left no model in {files}. To be retrained, a script must use "
                 f"@regrow.resilient and run.steps. If it does, see `regrow events {job.spec.name}`."
             )
-        place, step = (
-            f"{job.output_store or job.folder.output}/{records.EXPORT}",
-            job.state.progress.step,
-        )
-        new = Candidate(place, step, ended_early=step < (job.meter.latest.total or 0))
+        location = f"{job.output_store or job.folder.output}/{records.EXPORT}"
+        step = job.state.progress.step
+        new = Candidate(location, step, ended_early=step < (job.meter.latest.total or 0))
         candidate = job.meter.latest.metrics.get(retrainer.policy.metric)
         if candidate is None:  # logged before a crash, perhaps
             candidate = self._score(new)
@@ -138,7 +141,7 @@ class _Jobs:
         return Scores(files, new, candidate, current)
 
     def _score(self, model: Candidate) -> float:
-        metrics = self._run(lambda: self._retrainer.claim_scoring(model)).meter.latest.metrics
+        metrics = self._run(lambda: self._retrainer.open_scoring(model)).meter.latest.metrics
         if (metric := self._retrainer.policy.metric) not in metrics:
             raise BadInput(
                 f"retrain.metric: the script did not log {metric!r} in its last step or after its "
@@ -147,19 +150,22 @@ class _Jobs:
             )
         return metrics[metric]
 
-    def _run(self, claim: Callable[[], Claim]) -> Controller:
-        """A job that was stopped or got no nodes is resumed next time. A failed script is not."""
+    def _run(self, opener: Callable[[], Claim]) -> Controller:
+        """Run one job.
+
+        If it is stopped or gets no nodes it is resumed next time, but not if it fails.
+        """
         if self._stops:  # it came as the job before this one was ending
-            raise _JobFellShort(
+            raise _JobUnsuccessful(
                 final_state(ev.JobEnded(outcome="stopped", reason=self._stops[0].reason))
             )
-        self._turn.begin((claimed := claim()).spec.name)
-        job = Controller(claimed)
-        with audience.get().watching(claimed, job):
+        self._attempt.begin((opened := opener()).spec.name)
+        job = Controller(opened)
+        with audience.get().watching(opened, job):
             ended = run_job(job, self._stops)
         if ended.outcome == "succeeded":
             self._stops += filter(None, [job.state.stop])
             return job
         if job.state.verdict:
             self._retrainer.note(outcome="failed", reason=ended.reason)
-        raise _JobFellShort(final_state(ended, job.spec.name))
+        raise _JobUnsuccessful(final_state(ended, job.spec.name))

@@ -18,7 +18,7 @@ from regrow.flows.control import run_link, synced_with_prefect
 from regrow.flows.opening import open_controller
 from regrow.flows.outcomes import final_state
 from regrow.flows.pool import refilling_nodes, releasing_lost_nodes
-from regrow.flows.restarts import Turn, after_death, as_errand
+from regrow.flows.restarts import RunAttempt, after_death, as_run_request
 from regrow.infra import generations, signals
 from regrow.infra.controller import Controller
 from regrow.tasks.nodes import health_check, provision, release
@@ -64,14 +64,14 @@ def train_job(
         with signals.stop_requests() as stops:
             return final_state(run_job(job, stops))
 
-    def open_and_run(turn: Turn) -> State[Any]:
+    def open_and_run(attempt: RunAttempt) -> State[Any]:
         overrides = {"name": name, "nodes": nodes, "spares": spares}
         opened = open_controller(
-            turn, job_file, overrides, resume=resume, fresh=fresh, start_from=start_from
+            attempt, job_file, overrides, resume=resume, fresh=fresh, start_from=start_from
         )
         return run(opened) if isinstance(opened, Controller) else opened
 
-    return run(job) if (job := opened_job.get()) else as_errand(open_and_run)
+    return run(job) if (job := opened_job.get()) else as_run_request(open_and_run)
 
 
 def run_job(job: Controller, stops: Sequence[ev.StopRequested]) -> ev.JobEnded:

@@ -16,9 +16,9 @@ from prefect.workers.process import ProcessWorker
 from regrow.flows import restarts
 from regrow.infra.serving import POOL
 
-with warnings.catch_warnings(action="ignore"):  # it takes the place of the type `process`
+with warnings.catch_warnings(action="ignore"):  # it replaces the worker type `process`
 
-    class PatientWorker(ProcessWorker):
+    class ReconnectingWorker(ProcessWorker):
         async def get_and_submit_flow_runs(self) -> list[FlowRun]:
             with contextlib.suppress(httpx.HTTPError):
                 return await super().get_and_submit_flow_runs()
@@ -31,4 +31,4 @@ with warnings.catch_warnings(action="ignore"):  # it takes the place of the type
 
 if __name__ == "__main__":
     threading.Thread(target=restarts.supervise, daemon=True).start()
-    asyncio.run(PatientWorker(POOL).start(printer=lambda *words: print(*words, flush=True)))
+    asyncio.run(ReconnectingWorker(POOL).start(printer=lambda *words: print(*words, flush=True)))

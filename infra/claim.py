@@ -1,4 +1,4 @@
-"""Taking charge of a job's name: what is resumed, what is set aside, and what is refused."""
+"""Opens a job: locks its name, and takes over, resumes, archives or refuses its earlier run."""
 
 import contextlib
 import os
@@ -33,11 +33,13 @@ from regrow.infra.stored import FolderCheckpointStore, prune_runs
 from regrow.infra.stores import job_checkpoint_store, open_checkpoint_store
 
 # `regrow status` holds the lock for an instant to test it, and a job that just ended for longer.
-_LOCK_PATIENCE_SECONDS = 2.0
+_LOCK_TIMEOUT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
 class Claim:
+    """A job whose name is locked and whose run is journaled, from which a `Controller` is made."""
+
     spec: JobSpec
     folder: JobFolder
     lock: BinaryIO
@@ -46,7 +48,7 @@ class Claim:
     journal_offset: int  # where this run's events begin
     environment: dict[str, str]  # before Prefect's settings are added to it
     retraining: Retraining
-    asked: str  # see `Post`
+    asked: str  # see `LeaderRecord`
     post: Post | None = None  # of the controller whose nodes it takes over
     last_event: ev.Event | None = None  # which that controller may not have followed up
 
@@ -60,7 +62,7 @@ def claim(
     retraining: Retraining | None = None,
     succession: takeover.Succession = "same job",
 ) -> Claim:
-    """Takes over the nodes that a dead controller has left, where it can, or starts a new run.
+    """Lock a job's name, and take over a dead controller's nodes or else start a new run.
 
     It starts no thread, so the caller may still fork.
     """
@@ -68,7 +70,7 @@ def claim(
     specs.check_secrets(spec)
     folder = JobFolder(spec.name)
     make_folder(folder.lock.parent, "REGROW_HOME")
-    if not (lock := take_lock(folder.lock, _LOCK_PATIENCE_SECONDS)):
+    if not (lock := take_lock(folder.lock, _LOCK_TIMEOUT_SECONDS)):
         raise BadInput(
             f"The job {spec.name} is already running. Stop it with `regrow stop {spec.name}`, "
             "or give this one another name."
@@ -79,10 +81,10 @@ def claim(
         reader = journal.Reader(folder.journal)
         before = JobState() if fresh else fold(reader.read())
         if fresh and folder.post.exists():
-            before = _only_its_dead_run(folder)
-        anew = fresh or start_from
-        if not anew and (legacy := takeover.legacy(folder, before, spec, succession)):
-            spec, post = legacy[0].with_env_secrets(spec.env_secrets), legacy[1]
+            before = _dead_run_only(folder)
+        starts_over = fresh or start_from
+        if not starts_over and (found := takeover.adoptable_run(folder, before, spec, succession)):
+            spec, post = found[0].with_env_secrets(spec.env_secrets), found[1]
             specs.check_secrets(spec)  # the file may since have lost one that the nodes need
             asked = post.asked  # the run goes on as it was, whatever its file says by now
             journal.seize(folder.journal)
@@ -119,8 +121,8 @@ def claim(
     )
 
 
-def _only_its_dead_run(folder: JobFolder) -> JobState:
-    """Nothing else of a run that is set aside counts, and its journal may be damaged."""
+def _dead_run_only(folder: JobFolder) -> JobState:
+    """Keep only the link to the flow run of a run that is archived. Its journal may be damaged."""
     with contextlib.suppress(BadInput):
         if not (last := fold(journal.Reader(folder.journal).read())).ended:
             return JobState(abandoned_url=last.url or last.abandoned_url)
@@ -130,7 +132,7 @@ def _only_its_dead_run(folder: JobFolder) -> JobState:
 def check_resumable(
     spec: JobSpec, *, resume: bool, fresh: bool, start_from: str | None
 ) -> str | None:
-    """What `claim` would refuse, as far as the journal tells. Returns `start_from` for later."""
+    """Refuse what `open_job` would, as far as the journal tells. Return `start_from`, resolved."""
     _refuse_both(resume=resume, fresh=fresh, start_from=start_from)
     if not (resume or fresh or start_from):
         before = fold(journal.Reader((folder := JobFolder(spec.name)).journal).read())
@@ -155,6 +157,7 @@ def _open(
     fresh: bool,
     start_from: str | None,
 ) -> ev.JobStarted:
+    """Check that a new run may start, prepare its folder and store, and return its first event."""
     store = job_checkpoint_store(spec)
     stored = store.contents()
     _refuse_another_jobs_store(spec, stored)
@@ -179,8 +182,8 @@ def _open(
     reason = f"from {source}" if source else "resuming" if earlier else "a new job"
     if changed:
         reason += f", with the changes to {stamps.listed(changed)}"
-    if fresh and (place := _set_aside(folder, spec, store)):
-        reason = f"starting over; the earlier run is now in {place}"
+    if fresh and (location := _archive(folder, spec, store)):
+        reason = f"starting over; the earlier run is now in {location}"
     if orphans:
         reason += f", after ending {count(orphans, 'node')} that had no controller"
     started = ev.JobStarted(
@@ -248,13 +251,13 @@ def _changed_files(spec: JobSpec, folder: JobFolder, before: JobState) -> list[s
 
 
 def _has_finished(folder: JobFolder, before: JobState) -> bool:
-    """A run that was refused since does not undo that."""
+    """Return whether the job has succeeded. A run that was refused since does not undo that."""
     outcome = before.ended and before.ended.outcome
     return outcome == "succeeded" or (outcome == "refused" and inputs.read(folder).finished)
 
 
 def _refuse_changed_result(folder: JobFolder, before: JobState, changed: list[str]) -> None:
-    """With no step left to make, it would succeed with the old model."""
+    """Refuse a finished job whose inputs have changed, as it would succeed with the old model."""
     if changed and _has_finished(folder, before):
         raise BadInput(
             f"The job {folder.name} has finished, and {stamps.listed(changed)} "
@@ -276,17 +279,17 @@ def _refuse_another_jobs_store(spec: JobSpec, stored: StoreContents) -> None:
 def _find_checkpoint(spec: JobSpec, wanted: str, stored: StoreContents) -> str:
     traits = spec.provider.traits
     own = stored.locations.get(int(wanted) if wanted.isdecimal() else layout.step_of(wanted) or -1)
-    for place in filter(None, [own, wanted] if wanted.isdecimal() else [wanted, own]):
-        if not open_checkpoint_store(place, spec).is_checkpoint():
+    for location in filter(None, [own, wanted] if wanted.isdecimal() else [wanted, own]):
+        if not open_checkpoint_store(location, spec).is_checkpoint():
             continue
-        if is_s3(place):
-            return place.rstrip("/")
+        if is_s3(location):
+            return location.rstrip("/")
         if traits.code != "shared" and is_s3(spec.checkpoints.path):
             raise BadInput(
                 f"--from {wanted}: the nodes cannot read this machine's disk. Copy the folder "
                 "to S3 with `aws s3 sync`, and name its URL."
             )
-        return str(Path(place).resolve())
+        return str(Path(location).resolve())
     if traits.private_mounts and not (
         stored.locations or is_s3(wanted) or is_s3(spec.checkpoints.path)
     ):
@@ -311,15 +314,16 @@ def _unseen_checkpoint(spec: JobSpec, wanted: str) -> str:
     return wanted
 
 
-def _set_aside(folder: JobFolder, spec: JobSpec, store: CheckpointStore) -> str:
+def _archive(folder: JobFolder, spec: JobSpec, store: CheckpointStore) -> str:
+    """Archive the job's folder and checkpoints, and return where they are now."""
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     inside = Path(str(spec.checkpoints.path)).is_relative_to(folder.path)
-    places = []
+    locations = []
     begun = folder.journal.exists() and folder.journal.stat().st_size  # a queued job's is empty
     if begun or (inside and store.contents().locations):
-        shelf = make_folder(home() / "set-aside", "REGROW_HOME")
+        archive = make_folder(home() / "set-aside", "REGROW_HOME")
         kept = folder.path.glob(f"*/{layout.SET_ASIDE}/*")  # it would be deleted with the folder
         ending = layout.EXPIRES if all(one.suffix == layout.EXPIRES for one in kept) else ""
-        places.append(str(folder.path.rename(shelf / f"{folder.name}-{stamp}{ending}")))
-        prune_runs(shelf, folder.name)
-    return " and ".join(filter(None, [*places, store.archive_all(stamp + layout.EXPIRES)]))
+        locations.append(str(folder.path.rename(archive / f"{folder.name}-{stamp}{ending}")))
+        prune_runs(archive, folder.name)
+    return " and ".join(filter(None, [*locations, store.archive_all(stamp + layout.EXPIRES)]))

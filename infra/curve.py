@@ -17,7 +17,7 @@ from regrow.core.state import JobState
 # Unless a sink wants every step, points are this share of the run's age apart, up to a minute.
 _SPACING = 1 / 2000
 _WIDEST_SECONDS = 60.0
-_MOST_UNWRITTEN = 100_000
+_MAX_UNWRITTEN = 100_000
 _TAIL_BYTES = 2**20
 
 
@@ -26,7 +26,7 @@ class _Header(Model):
 
 
 class Point(Model):
-    """A step can have several, each with other names."""
+    """The numbers logged at one step. A step can have several points, each with other names."""
 
     time: float
     step: int
@@ -36,6 +36,8 @@ class Point(Model):
 
 
 class Writer:
+    """Appends points to a job's curve, skipping redone steps and thinning out a long run."""
+
     def __init__(self, path: Path, state: JobState, *, whole: bool) -> None:
         assert state.started
         self._path, self._began, self._whole = path, state.started.time, whole
@@ -51,11 +53,11 @@ class Writer:
         self._step = tail[-1].step if tail else -1
         self._names = {name for one in tail if one.step == self._step for name in one.logged}
         self._last_written: dict[str, float] = {}
-        self._unwritten: deque[Point] = deque(maxlen=_MOST_UNWRITTEN)
+        self._unwritten: deque[Point] = deque(maxlen=_MAX_UNWRITTEN)
         self._rest = b""  # what a full disk did not take
 
     def note(self, progress: Progress, now: float, samples_per_second: float | None) -> None:
-        """It touches no disk."""
+        """Queue a point for a progress report if one is due, without touching the disk."""
         if self.refusal or progress.step < self._step:
             return
         opens_history = self._step < 0
@@ -64,15 +66,16 @@ class Writer:
         logged = {name: one for name, one in progress.logged.items() if name not in self._names}
         self._names.update(logged)
         spacing = 0.0 if self._whole else min((now - self._began) * _SPACING, _WIDEST_SECONDS)
-        rested = [now >= self._last_written.get(name, -math.inf) + spacing for name in logged]
-        if opens_history or any(rested) or (logged and progress.step == progress.total):
+        due = [now >= self._last_written.get(name, -math.inf) + spacing for name in logged]
+        if opens_history or any(due) or (logged and progress.step == progress.total):
             self._last_written.update(dict.fromkeys(logged, now))
-            place = {"step": progress.step, "history": self._history}
+            position = {"step": progress.step, "history": self._history}
             self._unwritten.append(
-                Point(time=now, **place, logged=logged, samples_per_second=samples_per_second)
+                Point(time=now, **position, logged=logged, samples_per_second=samples_per_second)
             )
 
     def flush(self) -> None:
+        """Write the queued points."""
         if not (self._unwritten or self._rest):
             return
         with self._path.open("a+b", buffering=0) as file:
@@ -94,12 +97,13 @@ def _line(model: Model) -> bytes:
 
 
 def check_format(path: Path) -> None:
+    """Raise `BadInput` if a later release has written the curve."""
     with contextlib.suppress(OSError), _opened(path):
         pass
 
 
 def read(path: Path, offset: int, most: int) -> tuple[list[Point], int]:
-    """The next points from `offset` on, and the offset that follows them."""
+    """Return up to `most` points from `offset` on, and the offset that follows them."""
     lines: list[bytes] = []
     with contextlib.suppress(FileNotFoundError), _opened(path) as file:
         offset = file.seek(max(offset, file.tell()))
@@ -109,7 +113,7 @@ def read(path: Path, offset: int, most: int) -> tuple[list[Point], int]:
 
 
 def sample(path: Path, most: int) -> list[Point]:
-    """All points, or about `most` from evenly spaced places in the file."""
+    """Return all points, or about `most` that are evenly spaced in the file."""
     lines: list[bytes] = []
     with contextlib.suppress(FileNotFoundError), _opened(path) as file:
         stride = path.stat().st_size // most

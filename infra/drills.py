@@ -1,4 +1,4 @@
-"""Fire drills: real faults in a running job's processes. The controller is not told."""
+"""Drills: injects real faults into a running job's processes, without telling its controller."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _SIGNALS = {
     "freeze-worker": signal.SIGSTOP,
     "freeze-node": signal.SIGSTOP,
 }
-# `regrow.training.drills` carries these out, in the node's first worker.
+# The node's first worker carries these out, inside a step.
 _IN_A_STEP = {
     "hang": "will hang in its next backward pass",
     "slow-node": "is three times as slow from now on",
@@ -33,7 +33,7 @@ _XID = "NVRM: Xid (PCI:0000:00:00): 79, pid=0, name=drill, GPU has fallen off th
 
 
 def inject(folder: JobFolder, kind: str, node_id: str | None = None) -> str:
-    """Returns what was done."""
+    """Cause a fault of this kind on a node, by default the last, and return what was done."""
     if kind not in KINDS:
         raise BadInput(f"{kind!r} is not a kind of fault. Choose one of: {', '.join(KINDS)}.")
     node = _choose(folder, node_id)
@@ -45,7 +45,7 @@ def inject(folder: JobFolder, kind: str, node_id: str | None = None) -> str:
                 print(_XID, file=log)
                 return f"wrote an Xid 79 to the kernel log of {node.id}"
         elif kind == "cut-node":
-            _post(folder, kind, node)
+            _leave_drill_file(folder, kind, node)
             return f"{node.id} drops what its peers send from now on"
         elif kind in _IN_A_STEP:
             return _in_a_step(folder, kind, node)
@@ -65,11 +65,11 @@ def _in_a_step(folder: JobFolder, kind: str, node: NodeStatus) -> str:
             f"{kind} acts inside step.backward, and the job {folder.name} has not reached a "
             "@regrow.resilient function. For a script with its own loop, try freeze-worker."
         )
-    _post(folder, kind, node)
+    _leave_drill_file(folder, kind, node)
     return f"the first worker of {node.id} {_IN_A_STEP[kind]}"
 
 
-def _post(folder: JobFolder, kind: str, node: NodeStatus) -> None:
+def _leave_drill_file(folder: JobFolder, kind: str, node: NodeStatus) -> None:
     try:
         replace_file(folder.nodes / node.id / DRILL_FILE, kind)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The errands under this home. Each has a file until it ends, and a lock while a process has it."""
+"""Stores run requests. Each has a file until it ends, and a lock while a process is running it."""
 
 import contextlib
 import time
@@ -20,74 +20,84 @@ from regrow.infra.home import JobFolder, home, is_locked, make_folder, replace_f
 from regrow.infra.providers import lookup
 from regrow.infra.sharing.office import Office, is_pool
 
-_TURN_SECONDS = 60.0
-# A process that is dying lets go of its locks one by one.
-_LOCK_PATIENCE_SECONDS = 2.0
+_EXCLUSIVE_TIMEOUT_SECONDS = 60.0
+# A dying process releases its locks one by one.
+_LOCK_TIMEOUT_SECONDS = 2.0
 
 
 def _folder() -> Path:
     return home() / "prefect" / ".errands"
 
 
-def lock_of(errand_id: str) -> Path:
-    return _folder() / f"{errand_id}.lock"
+def lock_of(request_id: str) -> Path:
+    """Return the file that a process keeps locked while it runs a request."""
+    return _folder() / f"{request_id}.lock"
 
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """A hook, `regrow serve` and a retry may all come for one errand at the same time."""
+    """Lock all run requests, since a hook, `regrow serve` and a retry may handle one at once."""
     path = make_folder(_folder(), "REGROW_HOME") / "turn.lock"
-    with take_lock(path, _TURN_SECONDS) or contextlib.nullcontext():
+    with take_lock(path, _EXCLUSIVE_TIMEOUT_SECONDS) or contextlib.nullcontext():
         yield
 
 
-def read(errand_id: str) -> Errand | None:
-    path = _folder() / f"{errand_id}.json"
+def read(request_id: str) -> Errand | None:
+    """Return a stored run request, or None if it is missing or damaged."""
+    path = _folder() / f"{request_id}.json"
     with contextlib.suppress(FileNotFoundError, ValidationError):
         return read_versioned(Errand, path.read_bytes(), str(path), "errand")
     return None
 
 
-def write(errand: Errand) -> None:
+def write(request: Errand) -> None:
+    """Store a run request."""
     with contextlib.suppress(OSError):  # a full disk must not end the job
-        replace_file(_folder() / f"{errand.id}.json", errand.model_dump_json(), durable=True)
+        replace_file(_folder() / f"{request.id}.json", request.model_dump_json(), durable=True)
 
 
-def forget(errand_id: str) -> None:
-    (_folder() / f"{errand_id}.json").unlink(missing_ok=True)
-    lock_of(errand_id).unlink(missing_ok=True)
+def forget(request_id: str) -> None:
+    """Delete a run request and its lock."""
+    (_folder() / f"{request_id}.json").unlink(missing_ok=True)
+    lock_of(request_id).unlink(missing_ok=True)
 
 
 def every() -> list[Errand]:
+    """Return every stored run request that this release can read."""
     found = []
     for path in _folder().glob("*.json"):
         with contextlib.suppress(BadInput):  # a later release's, which is left to that one
             found.append(read(path.stem))
-    return [errand for errand in found if errand]
+    return [request for request in found if request]
 
 
 def unattended() -> list[Errand]:
-    return [errand for errand in every() if not is_locked(lock_of(errand.id))]
+    """Return the run requests that no process is running."""
+    return [request for request in every() if not is_locked(lock_of(request.id))]
 
 
 def state_of(name: str) -> JobState:
+    """Return a job's state, from its journal."""
     return fold(journal.Reader(JobFolder(name).journal).read())
 
 
-def after_crash(errand: Errand) -> Errand:
-    steps = (live.read(JobFolder(name)).step for name in errand.jobs)
-    return errand.after_crash(max(steps, default=0))
+def after_crash(request: Errand) -> Errand:
+    """Return the request with one more crash counted, at the step that its jobs have reached."""
+    steps = (live.read(JobFolder(name)).step for name in request.jobs)
+    return request.after_crash(max(steps, default=0))
 
 
-def is_superseded(errand: Errand) -> bool:
+def is_superseded(request: Errand) -> bool:
+    """Return whether another run has taken over one of the request's jobs."""
     return any(
-        errand.has_lost(state_of(folder.name)) or (not _stop_of(folder) and _is_led(folder))
-        for folder in map(JobFolder, errand.jobs)
+        request.has_lost(state_of(folder.name))
+        or (not _stop_of(folder) and _has_controller(folder))
+        for folder in map(JobFolder, request.jobs)
     )
 
 
-def _is_led(folder: JobFolder) -> bool:
-    if lock := take_lock(folder.lock, _LOCK_PATIENCE_SECONDS):
+def _has_controller(folder: JobFolder) -> bool:
+    if lock := take_lock(folder.lock, _LOCK_TIMEOUT_SECONDS):
         lock.close()
     return not lock
 
@@ -98,10 +108,14 @@ def _stop_of(folder: JobFolder) -> str | None:
     return None
 
 
-def ending(errand: Errand, *, several_jobs: bool) -> ev.JobEnded | None:
-    """The end that its jobs have come to. With `several_jobs`, one's success is not the end."""
-    for folder in map(JobFolder, errand.jobs):
-        # A stop that was under way is finished by a successor, which a pool has none for.
+def ending(request: Errand, *, several_jobs: bool) -> ev.JobEnded | None:
+    """Return how the request's jobs have ended, if they have.
+
+    With `several_jobs`, success is no end.
+    """
+    for folder in map(JobFolder, request.jobs):
+        # A stop that was under way is finished by the next controller, but not for a shared
+        # cluster.
         has_nodes = takeover.has_nodes(folder) and not is_pool(folder)
         ended = job_ending(state_of(folder.name), has_nodes=has_nodes, stop=_stop_of(folder))
         if ended and not (several_jobs and ended.outcome == "succeeded"):
@@ -109,27 +123,27 @@ def ending(errand: Errand, *, several_jobs: bool) -> ev.JobEnded | None:
     return None
 
 
-def wind_up(errand: Errand, ended: ev.JobEnded) -> None:
-    """Its nodes save and are released, and the journal is told why."""
-    for folder in map(JobFolder, errand.jobs):
+def wind_up(request: Errand, ended: ev.JobEnded) -> None:
+    """End a request: its nodes save and are released, and its jobs' journals record why."""
+    for folder in map(JobFolder, request.jobs):
         if folder.journal.exists() and not _serves_other_jobs(folder):
-            _end_job(folder, errand, ended)
-    forget(errand.id)
+            _end_job(folder, request, ended)
+    forget(request.id)
 
 
 def _serves_other_jobs(folder: JobFolder) -> bool:
-    """A pool's jobs go on with no governor, until somebody stops the pool."""
+    """Return whether this is a shared cluster in use. Its jobs go on without a governor."""
     if not is_pool(folder) or _stop_of(folder) or state_of(folder.name).closing:
         return False
     return bool((allocations := Office().allocations.read()) and allocations.in_use)
 
 
-def _end_job(folder: JobFolder, errand: Errand, ended: ev.JobEnded) -> None:
-    if not (lock := take_lock(folder.lock, _LOCK_PATIENCE_SECONDS)):
+def _end_job(folder: JobFolder, request: Errand, ended: ev.JobEnded) -> None:
+    if not (lock := take_lock(folder.lock, _LOCK_TIMEOUT_SECONDS)):
         return
     with lock:
         reader = journal.Reader(folder.journal)
-        if errand.has_lost(state := fold(reader.read())):
+        if request.has_lost(state := fold(reader.read())):
             return
         lookup.end_orphans(folder)
         if state.ended or not state.started:

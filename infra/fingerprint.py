@@ -17,6 +17,7 @@ _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 
 
 def fingerprint(place: str, spec: JobSpec) -> str:
+    """Return a checksum of the data in a file, a folder or an S3 prefix."""
     files = _in_s3(place, spec) if is_s3(place) else _on_disk(Path(place))
     if not files:
         raise BadInput(f"retrain.data: {place} does not exist, or holds no file. Check the path.")
@@ -24,7 +25,7 @@ def fingerprint(place: str, spec: JobSpec) -> str:
 
 
 def code_fingerprint(spec: JobSpec) -> str:
-    """Of the script, the modules of its own that it imports, and the settings that it is given."""
+    """Return a checksum of the script, its own modules and the settings files that it is given."""
     sources = Sources(spec)
     files = {path: hashlib.sha256(content).hexdigest() for path, content in sources.used.items()}
     for word in spec.command:
@@ -36,7 +37,7 @@ def code_fingerprint(spec: JobSpec) -> str:
 
 
 def _in_s3(url: str, spec: JobSpec) -> dict[str, str]:
-    """An ETag stands for the content, so nothing is downloaded."""
+    """Return each object's size and ETag, so that nothing is downloaded."""
     from regrow.infra.aws.account import Account
     from regrow.infra.aws.s3 import Prefix
 
@@ -48,16 +49,16 @@ def _in_s3(url: str, spec: JobSpec) -> dict[str, str]:
 
 
 def _on_disk(root: Path) -> dict[str, str]:
-    """A file is read again only if its size or times have changed, and only its content counts."""
-    shelf = FolderShelf(root)
+    """Return each file's checksum. A file is read again only if its size or times have changed."""
+    store = FolderShelf(root)
     folder = make_folder(home() / "fingerprints", "REGROW_HOME")
     cache = folder / hashlib.sha256(bytes(root)).hexdigest()[:20]
     known, now = {}, {}
     with contextlib.suppress(OSError, ValueError):
         known = json.loads(cache.read_bytes())
-    with shelf.as_bad_input("retrain.data"):
+    with store.as_bad_input("retrain.data"):
         single = entry_of(root)
-        for name, entry in ({"": single} if single else _visible(shelf.entries())).items():
+        for name, entry in ({"": single} if single else _visible(store.entries())).items():
             tag, digest = known.get(name, (None, None))
             now[name] = entry.tag, digest if tag == entry.tag else sha256_of(root / name)
     replace_file(cache, json.dumps(now))
@@ -65,5 +66,5 @@ def _on_disk(root: Path) -> dict[str, str]:
 
 
 def _visible(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """Editors, sync tools and libraries keep hidden files beside the data."""
+    """Leave out the hidden files that editors, sync tools and libraries keep beside the data."""
     return {name: one for name, one in entries.items() if "/." not in f"/{name}"}

@@ -1,4 +1,4 @@
-"""What each machine has done, across the jobs of one home: a file of JSON lines for each."""
+"""Remembers each machine's faults across the jobs of one home, in a file of JSON lines for each."""
 
 import contextlib
 from pathlib import Path
@@ -19,6 +19,8 @@ What = Literal["lost", "hang", "pause", "reboot"]
 
 
 class Entry(Model):
+    """One line of a machine's history."""
+
     format: Literal[1] = 1
     time: float
     job: str
@@ -32,7 +34,7 @@ def _file(machine: str) -> Path:
 
 
 def note(state: JobState, event: ev.Event) -> None:
-    """`state` includes the event."""
+    """Add an event to its machine's history, if it is a fault. `state` already includes it."""
     match event:
         case ev.NodeLost(node=node):
             _append(state, event, node, "lost")
@@ -56,6 +58,7 @@ def _append(state: JobState, event: ev.Event, node: str, what: What, place: str 
 
 
 def recall(launched: ev.NodeLaunched, now: float) -> ev.NodeRecalled | None:
+    """Return an event with the recent reboots and hangs of a new node's machine, if it has any."""
     entries = []
     with contextlib.suppress(OSError):
         for line in _file(launched.machine).read_bytes().splitlines():

@@ -1,4 +1,4 @@
-"""Where Regrow keeps its state."""
+"""The layout of REGROW_HOME, where Regrow keeps its state, and the locks on files there."""
 
 import contextlib
 import fcntl
@@ -22,21 +22,25 @@ _FOLDERS = (
 
 
 def home() -> Path:
+    """Return REGROW_HOME, which is `~/.regrow` by default."""
     return Path(os.environ.get("REGROW_HOME") or "~/.regrow").expanduser().resolve()
 
 
 def serve_lock() -> Path:
+    """Return the file that `regrow serve` keeps locked."""
     return home() / "locks" / ".serve"
 
 
 def sent_jobs() -> Path:
+    """Return the folder in which jobs from `regrow send` are unpacked."""
     return home() / "sent"
 
 
 def make_folder(path: Path, setting: str) -> Path:
+    """Create a writable folder, or raise a `BadInput` that names the `setting` it came from."""
     try:
-        if path.is_relative_to(place := home()):
-            _close_home(place, path)
+        if path.is_relative_to(root := home()):
+            _make_private(root, path)
         path.mkdir(parents=True, exist_ok=True)
         if not os.access(path, os.W_OK | os.X_OK):
             raise PermissionError(0, "Permission denied")
@@ -46,24 +50,24 @@ def make_folder(path: Path, setting: str) -> Path:
     return path
 
 
-def _close_home(place: Path, wanted: Path) -> None:
-    """Whoever can write there can control the jobs. The umask has no say in this."""
-    for missing in reversed([one for one in (place, *place.parents) if not one.exists()]):
-        missing.mkdir(0o700 if missing == place else 0o755, exist_ok=True)
-    if not place.stat().st_mode & stat.S_ISVTX:  # as in /tmp, where none can move another's files
-        _take_away(place, 0o022)
-    for folder in (place / name for name in _FOLDERS):
+def _make_private(root: Path, wanted: Path) -> None:
+    """Close the home to other users, whatever the umask, as writing there controls the jobs."""
+    for missing in reversed([one for one in (root, *root.parents) if not one.exists()]):
+        missing.mkdir(0o700 if missing == root else 0o755, exist_ok=True)
+    if not root.stat().st_mode & stat.S_ISVTX:  # as in /tmp, where none can move another's files
+        _remove_permissions(root, 0o022)
+    for folder in (root / name for name in _FOLDERS):
         if wanted.is_relative_to(folder):
             folder.mkdir(0o700, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
             _require_own(folder)
-            _take_away(folder, 0o077)
+            _remove_permissions(folder, 0o077)
 
 
-def _take_away(folder: Path, rights: int) -> None:
-    if (mode := folder.stat().st_mode) & rights:
+def _remove_permissions(folder: Path, bits: int) -> None:
+    if (mode := folder.stat().st_mode) & bits:
         with contextlib.suppress(OSError):  # a volume's top is root's, and some have no modes
-            folder.chmod(stat.S_IMODE(mode) & ~rights)
+            folder.chmod(stat.S_IMODE(mode) & ~bits)
 
 
 def _require_own(folder: Path) -> None:
@@ -80,7 +84,7 @@ def _require_own(folder: Path) -> None:
 
 
 def replace_file(path: Path, text: str, *, durable: bool = False) -> None:
-    """Readers see the old text or the new. Only the owner may read it."""
+    """Write a file atomically, so that only its owner can read it."""
     with atomic_write(
         path, path.with_name(f".{path.name}.{os.getpid()}"), durable=durable
     ) as draft:
@@ -88,9 +92,9 @@ def replace_file(path: Path, text: str, *, durable: bool = False) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def take_lock(path: Path, patience_seconds: float) -> BinaryIO | None:
-    """The kernel lets go of it when the last holder dies, however that happens."""
-    file, deadline = path.open("ab"), time.monotonic() + patience_seconds
+def take_lock(path: Path, timeout_seconds: float) -> BinaryIO | None:
+    """Lock a file and return it, or None on timeout. The kernel unlocks it when its holders die."""
+    file, deadline = path.open("ab"), time.monotonic() + timeout_seconds
     while True:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -108,6 +112,7 @@ def take_lock(path: Path, patience_seconds: float) -> BinaryIO | None:
 
 
 def is_locked(path: Path) -> bool:
+    """Return whether some process holds the lock on a file."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -132,6 +137,8 @@ def _is_one_folder(name: str) -> bool:
 
 
 class JobFolder:
+    """The paths of one job's files under REGROW_HOME."""
+
     def __init__(self, name: str) -> None:
         if not _is_one_folder(name):  # for a name that has come past `check_name`
             raise BadInput(f"{name!r:.80} is no job's name. Leave out any '/' and a leading '.'.")
@@ -159,11 +166,13 @@ class JobFolder:
 
     @classmethod
     def all(cls) -> list["JobFolder"]:
+        """Return the folder of every job that has a journal."""
         names = (path.parent.name for path in sorted(home().glob("jobs/*/journal.jsonl")))
         return [cls(name) for name in names if _is_one_folder(name)]
 
     @classmethod
     def existing(cls, name: str) -> "JobFolder":
+        """Return a job's folder, or raise a `BadInput` that lists the jobs there are."""
         try:
             if (folder := cls(check_name(name))).journal.is_file():
                 return folder
@@ -179,10 +188,11 @@ class JobFolder:
         raise BadInput(f"There is no job named {name!r} under {home()}. {known}")
 
     def look_afresh(self) -> None:
-        """Until a folder is opened, NFS may hide for a minute what another machine put there."""
+        """Refresh NFS's cache, which may hide for a minute what another machine has put here."""
         with contextlib.suppress(OSError):
             os.close(os.open(self.path, os.O_RDONLY | os.O_DIRECTORY))
 
     @property
     def running(self) -> bool:
+        """Whether a controller holds the job's lock."""
         return is_locked(self.lock)

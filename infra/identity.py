@@ -1,4 +1,4 @@
-"""The certificate that agents pin, the token that they show and the vaults' key, for one run."""
+"""A run's credentials: the controller's certificate and token, and the snapshot stores' key."""
 
 import datetime
 import os
@@ -16,16 +16,19 @@ from regrow.core.model import Model
 
 
 class Identity(Model):
+    """A controller's TLS certificate and key, and the token that its agents must show."""
+
     certificate: str
     key: str = Field(repr=False)
     token: str = Field(repr=False)
 
     def context(self) -> ssl.SSLContext:
+        """Return the TLS context for the controller's server."""
         return tls_context(self.key + self.certificate, server=True, mutual=False)
 
 
 class Post(Model):
-    """All that a successor needs for the agents to take it for their controller."""
+    """A controller's address and credentials, with which its successor takes over its agents."""
 
     format: int = 1
     url: str
@@ -37,7 +40,7 @@ class Post(Model):
 
 
 def tls_context(pem: str, *, server: bool, mutual: bool = True) -> ssl.SSLContext:
-    """`pem` is a private key and its certificate. If `mutual`, the peer must have the same."""
+    """Return a TLS 1.3 context for a key and certificate. If `mutual`, the peer needs the same."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     # `ssl` reads keys only from a path. This one is never on a disk.
@@ -51,7 +54,7 @@ def tls_context(pem: str, *, server: bool, mutual: bool = True) -> ssl.SSLContex
 
 
 def vault_key(token: str) -> str:
-    """A private key and its certificate. Every agent derives the same, so none has to send it."""
+    """Derive the snapshot stores' key and certificate from the token, so that none is sent."""
     seed = HKDF(hashes.SHA256(), 32, salt=None, info=b"regrow vault").derive(token.encode())
     key = ed25519.Ed25519PrivateKey.from_private_bytes(seed)  # whose signatures are repeatable
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "regrow vault")])
@@ -71,6 +74,7 @@ def vault_key(token: str) -> str:
 
 
 def own_release() -> str:
+    """Return the installed version of Regrow, or "" if it is not installed."""
     try:
         return version("regrow")
     except PackageNotFoundError:
@@ -78,6 +82,7 @@ def own_release() -> str:
 
 
 def new_identity() -> Identity:
+    """Generate the credentials for a new run."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "regrow controller")])
     now = datetime.datetime.now(datetime.UTC)

@@ -1,4 +1,4 @@
-"""A run's code, and the record of what it has read, as kept in the job's folder."""
+"""Keeps a run's code and the checksums of the files it has read, and finds what has changed."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _READ_UNSEEN = (".parquet", ".arrow", ".feather", ".h5", ".hdf5")
 
 
 def begin(spec: JobSpec, folder: JobFolder, *, finished: bool) -> None:
-    """For a new run. That of a `finished` job must find the data that the last one had."""
+    """Pack a new run's code and record its inputs. A `finished` job keeps its last run's record."""
     began, sources = time.time(), Sources(spec)
     if is_packed_on_node(spec):
         folder.code.unlink(missing_ok=True)
@@ -39,6 +39,7 @@ def begin(spec: JobSpec, folder: JobFolder, *, finished: bool) -> None:
 
 
 def read(folder: JobFolder) -> inputs.Inputs:
+    """Return the record of what a job's last run has read."""
     with contextlib.suppress(OSError, ValidationError):
         text = folder.inputs.read_bytes()
         return read_versioned(inputs.Inputs, text, str(folder.inputs), "inputs")
@@ -46,14 +47,17 @@ def read(folder: JobFolder) -> inputs.Inputs:
 
 
 def changed_code(spec: JobSpec, folder: JobFolder) -> list[str]:
-    """Since the job's last run began."""
+    """Return the source files that have changed since the job's last run began."""
     record = read(folder)
     code = {name: stamp for name, stamp in record.code.items() if name not in record.varying}
     return [name for name, _, same in _compare(spec, code, record.began) if not same]
 
 
 def changed_env(spec: JobSpec, folder: JobFolder) -> list[str]:
-    """Since the job's last run. A secret decides no result, and earlier releases stored some."""
+    """Return the `env` keys that differ from the last run's, other than secrets.
+
+    A secret decides no result, and earlier releases stored some.
+    """
     with contextlib.suppress(OSError, ValidationError):
         last = JobSpec.model_validate_json(folder.spec.read_bytes())
         names = {*last.env, *spec.env} - {*last.secrets, *spec.secrets}
@@ -62,13 +66,16 @@ def changed_env(spec: JobSpec, folder: JobFolder) -> list[str]:
 
 
 def changed_data(spec: JobSpec, folder: JobFolder, ended: float) -> list[str]:
-    """What changed before the run `ended` may be its own work, such as a checkpoint."""
+    """Return the data files that have changed since the job's last run read them.
+
+    A change before the run `ended` may be its own work, such as a checkpoint.
+    """
     record, changed = read(folder), []
     is_copy = Path(spec.workdir).is_relative_to(sent_jobs())
-    for name, facts, same in _compare(spec, record.fixed, record.began):
-        own = stamps.may_be_written_unseen(name) and facts.st_ctime <= ended
-        # The stamp of a large file leaves most of it out.
-        rewritten = facts.st_size > stamps.WHOLE_BYTES and facts.st_mtime > ended and not is_copy
+    for name, stat, same in _compare(spec, record.fixed, record.began):
+        own = stamps.may_be_written_unseen(name) and stat.st_ctime <= ended
+        # The checksum of a large file covers only parts of it.
+        rewritten = stat.st_size > stamps.WHOLE_BYTES and stat.st_mtime > ended and not is_copy
         changed += [name] if rewritten or not (same or own) else []
     return changed
 
@@ -76,12 +83,15 @@ def changed_data(spec: JobSpec, folder: JobFolder, ended: float) -> list[str]:
 def _compare(
     spec: JobSpec, known: dict[str, str], began: float
 ) -> Iterator[tuple[str, os.stat_result, bool]]:
-    """Leaves out what this machine lacks, and an old file of which the nodes may have another."""
+    """Yield whether each file is unchanged.
+
+    Skip missing ones, and old ones that nodes have their own of.
+    """
     for name, stamp in known.items():
         with contextlib.suppress(OSError):
-            facts = (path := Path(spec.workdir, name)).stat()
-            if (not spec.own_machines or facts.st_ctime > began) and (now := _stamp(path)):
-                yield name, facts, now == stamp
+            stat = (path := Path(spec.workdir, name)).stat()
+            if (not spec.own_machines or stat.st_ctime > began) and (now := _stamp(path)):
+                yield name, stat, now == stamp
 
 
 def _stamp(path: Path) -> str | None:
@@ -93,7 +103,7 @@ def _stamp(path: Path) -> str | None:
 
 
 class RunInputs:
-    """The controller's. A successor finds all of it in the folder."""
+    """A running job's code and record of inputs, kept in its folder to survive a takeover."""
 
     def __init__(self, spec: JobSpec, folder: JobFolder) -> None:
         self._spec, self._folder = spec, folder
@@ -104,13 +114,14 @@ class RunInputs:
             self.code = folder.code.read_bytes().decode()
 
     def for_workers(self) -> str:
+        """Return, as JSON, the part of the record that workers compare their files with."""
         known = self._known
         varying = [name for name in known.varying if name.endswith(stamps.SETTINGS)]
         own = {"code": {}, "data": known.fixed, "varying": varying, "changed": []}
         return known.model_copy(update=own).model_dump_json()
 
     def hear(self, node: str, news: msg.InputsUsed, state: JobState) -> list[str]:
-        """Returns what the user should be told."""
+        """Merge what a node has read into the record, and return warnings for the user."""
         with self._lock:
             if news.code and not self.code:
                 self.code = news.code

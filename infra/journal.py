@@ -1,4 +1,4 @@
-"""A job's events, as append-only JSON Lines."""
+"""Reads and writes a job's journal: its events, as append-only JSON Lines."""
 
 import contextlib
 import errno
@@ -26,7 +26,7 @@ _EVENT: TypeAdapter[ev.Event] = TypeAdapter(_ANY_EVENT, config=ConfigDict(defer_
 
 
 class Reader:
-    """Each `read` goes on from where the last one stopped."""
+    """Reads a journal incrementally."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -35,6 +35,7 @@ class Reader:
         self.last: ev.Event | None = None
 
     def read(self) -> Iterator[ev.Event]:
+        """Yield the events that were appended since the last call."""
         if not self._path.exists():
             return
         with self._path.open("rb") as file:
@@ -60,7 +61,10 @@ class Reader:
 
 
 def parse(line: bytes) -> ev.Event:
-    """Raises `BadInput` for a later release's line, and `ValueError` for a damaged one."""
+    """Parse one line.
+
+    Raise `BadInput` if a later release wrote it, and `ValueError` if it is damaged.
+    """
     try:
         event = _EVENT.validate_json(line)
         version = event.format if isinstance(event, _OPENING) else ev.JOURNAL_FORMAT
@@ -84,9 +88,10 @@ def _version_of(line: bytes) -> int:
 
 
 def seize(path: Path) -> None:
-    """Put a copy in the file's place, so that nothing that its last writer appends counts.
+    """Fence off the journal's last writer, by replacing the file with a copy.
 
-    A writer looks after each append whether it is `superseded`. If it was not, the line is here.
+    A writer checks after each append whether it is `superseded`. If it was not, the copy has the
+    line.
     """
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     with path.open("rb") as old, draft.open("wb") as new:
@@ -98,7 +103,10 @@ def seize(path: Path) -> None:
 
 
 class Writer:
-    """There is one at a time, under the job's lock, so appends cannot interleave even on NFS."""
+    """Appends events to a journal.
+
+    The job's lock allows only one, so that it is safe even on NFS.
+    """
 
     def __init__(self, path: Path, whole_bytes: int) -> None:
         self._path = path
@@ -106,12 +114,13 @@ class Writer:
         os.ftruncate(self._descriptor, whole_bytes)
         self._unwritten = b""
         self._dirty = False
-        # Given back when the disk is full, so that the journal can still say so.
+        # Freed when the disk is full, so that the journal can still record that.
         self._reserve = tempfile.TemporaryFile(dir=path.parent, buffering=0)  # noqa: SIM115
         with contextlib.suppress(OSError):
             self._reserve.write(os.urandom(_RESERVE_BYTES))  # zeros might be compressed
 
     def append(self, event: ev.Event) -> None:
+        """Append an event. On a full disk, it is kept and written with the next one."""
         failing = bool(self._unwritten)
         self._unwritten += event.model_dump_json().encode() + b"\n"
         for last_try in (False, True):
@@ -127,14 +136,14 @@ class Writer:
 
     @property
     def superseded(self) -> bool:
-        """Another controller has seized the journal, as it can if the job's lock was lost."""
+        """Whether another controller has seized the journal, as one can if the lock was lost."""
         try:
             return not os.path.samestat(os.fstat(self._descriptor), self._path.stat())
         except OSError as error:  # NFS forgets an open file that another machine has replaced
             return error.errno == errno.ESTALE and os.path.exists(self._path)  # noqa: PTH110
 
     def sync(self) -> None:
-        """Kept apart from `append`, so that no recovery waits for a disk."""
+        """Flush to disk. `append` does not, so that no recovery waits for a disk."""
         if self._dirty:
             self._dirty = False
             os.fsync(self._descriptor)

@@ -1,4 +1,4 @@
-"""A job's latest step. It is kept out of the journal, so that a month-long job stays small."""
+"""A job's latest step and speed, which stay out of the journal so that a long job's stays small."""
 
 import contextlib
 import time
@@ -17,6 +17,8 @@ _RATE_WINDOW_STEPS = 20
 
 
 class Figures(Model):
+    """A job's latest step, loss, metrics and throughput."""
+
     step: int = 0
     total: int | None = None
     loss: float | None = None
@@ -25,16 +27,21 @@ class Figures(Model):
 
 
 class Live(Figures):
+    """The contents of a job's `progress.json`."""
+
     tally: Tally | None = None
 
 
 def read(folder: JobFolder) -> Live:
+    """Return a job's stored progress, or an empty one."""
     with contextlib.suppress(OSError, ValidationError):
         return Live.model_validate_json(folder.progress.read_bytes())
     return Live()
 
 
 class Meter:
+    """Tracks a running job's latest progress, and its speed over the last steps."""
+
     def __init__(self, latest: Live | None = None) -> None:
         self.latest = latest or Live()
         self._generation = 0
@@ -42,11 +49,12 @@ class Meter:
 
     @property
     def step_seconds(self) -> float:
-        """The median, which one long evaluation does not move. 0 while it is not known."""
+        """The median time of a step, which one long evaluation does not move. 0 while unknown."""
         each = [(b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(self._seen)]
         return median(each or [0.0])
 
     def note(self, progress: Progress, now: float) -> None:
+        """Take in a progress report that was made at the monotonic time `now`."""
         if progress.generation != self._generation:
             self._generation = progress.generation
             self._seen.clear()
@@ -58,9 +66,9 @@ class Meter:
                 rate = (progress.step - step) * progress.samples_per_step / (now - then)
         tally = self.latest.tally
         if (stalled := progress.stall_seconds) is not None:
-            place = {"generation": progress.generation, "step": progress.step}
+            position = {"generation": progress.generation, "step": progress.step}
             ended = time.time() - (time.monotonic() - now)
-            tally = Tally(**place, time=ended, stall_seconds=stalled)
+            tally = Tally(**position, time=ended, stall_seconds=stalled)
         self.latest = Live(
             step=progress.step,
             total=progress.total if progress.samples_per_step else self.latest.total,

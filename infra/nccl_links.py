@@ -12,7 +12,7 @@ from regrow.core.state import JobState
 
 
 class LinkProber:
-    """Never blocks, as it is polled from the coordinator's thread."""
+    """Runs NCCL probes between neighbouring nodes, to find which one is cut off."""
 
     def __init__(self, call: Callable[[str, msg.Order], Future[msg.Reply]]) -> None:
         self._call = call
@@ -22,11 +22,15 @@ class LinkProber:
         self._replies: dict[str, Future[msg.Reply]] = {}
 
     def poll(self, state: JobState) -> list[ev.Event]:
+        """Advance the probes and return their verdict.
+
+        It never blocks, as the server's thread calls it.
+        """
         if not diagnosis.awaits_link_probes(state) or nccl_links.awaits_witness(state):
             return []
         if self._generation != state.generation.number:
             self._generation, self._opening, self._earlier = state.generation.number, None, None
-            # News of a killed worker often comes just after its victims' errors.
+            # The report of a killed worker often comes just after the errors of its peers.
             self._begin_at = time.monotonic() + diagnosis.SETTLE_SECONDS
         if time.monotonic() < self._begin_at:
             return []
@@ -45,13 +49,13 @@ class LinkProber:
 
     def _begin(self, state: JobState, store: msg.Address) -> None:
         for node, peers in nccl_links.neighbours(nccl_links.ring_of(state)).items():
-            order = msg.ProbeLinks(
+            command = msg.ProbeLinks(
                 store=store,
                 peers=peers,
                 gpus=min(state.generation.procs_per_node, state.membership.gpus_per_node or 1),
                 halt=node in state.members and not state.adapter.reentrant,
             )
-            self._replies[node] = self._call(node, order)
+            self._replies[node] = self._call(node, command)
 
 
 def _answer(reply: Future[msg.Reply]) -> msg.Reply:

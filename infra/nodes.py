@@ -1,5 +1,6 @@
-"""Carrying out the decisions about nodes: acquire, check and release them."""
+"""Carries out the decisions about nodes: acquires, checks and releases them."""
 
+import logging
 import time
 from functools import partial
 
@@ -8,30 +9,32 @@ from regrow.core import leaving, pool
 from regrow.core import messages as msg
 from regrow.core.state import JobState
 from regrow.infra.controller import Controller
-from regrow.infra.trials import Trials
+from regrow.infra.trials import NodeChecker
 
 _FIRST_RETRY_SECONDS = 1.0
 _RETRY_POLLS = 6  # the longest wait before a provider with no machine is asked again
 
+_LOG = logging.getLogger(__name__)
+
 
 def wanted(job: Controller) -> list[str]:
-    """The nodes that `acquire` would work on now."""
+    """Return the nodes that `acquire` would work on now."""
     state = job.state
     new = [request.node for request in pool.requests(state, job.spec, time.time())]
     return [node.id for node in state.having("requested")] + new
 
 
 def acquire(job: Controller) -> None:
-    """Returns when each requested node has dialled in or is lost.
+    """Ask the provider for the missing nodes, and wait until each has connected or is lost.
 
-    A node's name is in the journal before the provider hears of it, and the provider starts one
-    node for a name, so a retry never launches a second.
+    A node's name is journaled before the provider is given it, and the provider starts one node for
+    a name, so a retry never launches a second.
     """
 
     def next_request(state: JobState) -> ev.Event | None:
         return next(iter(pool.requests(state, job.spec, time.time())), None)
 
-    def is_news(state: JobState) -> object:
+    def has_changed(state: JobState) -> object:
         changed = next_request(state) or pool.to_withdraw(state, job.spec)
         return state.closing or not state.having("requested") or changed
 
@@ -51,11 +54,11 @@ def acquire(job: Controller) -> None:
             if job.state.delay:
                 ask_at = time.monotonic() + pause
                 pause = min(2 * pause, _RETRY_POLLS * job.provider.poll_seconds)
-        _give_up_the_dead(job)
-        job.wait_for(is_news, job.provider.poll_seconds)
+        _give_up_exited(job)
+        job.wait_for(has_changed, job.provider.poll_seconds)
 
 
-def _give_up_the_dead(job: Controller) -> None:
+def _give_up_exited(job: Controller) -> None:
     if started := {node.id for node in job.state.having("requested") if not node.delay}:
         for node in sorted(started - job.provider.running()):
             give_up(job, node, f"exited before it joined: {job.provider.why_gone(node)}")
@@ -63,43 +66,46 @@ def _give_up_the_dead(job: Controller) -> None:
 
 def _launch(job: Controller) -> None:
     unplaced = [node.id for node in job.state.having("requested") if not node.machine]
-    for news in job.provider.acquire(unplaced, job.dial):
-        if isinstance(news, ev.NodeLaunched) or job.state.nodes[news.node].delay != news.reason:
-            job.record(news)
+    _LOG.debug("asking the provider for %s", unplaced)
+    for event in job.provider.acquire(unplaced, job.dial):
+        if isinstance(event, ev.NodeLaunched) or job.state.nodes[event.node].delay != event.reason:
+            job.record(event)
 
 
 def give_up(job: Controller, node: str, reason: str) -> None:
+    """Record a node as lost, unless it has joined by now."""
     lost = ev.NodeLost(node=node, how="never_joined", reason=reason)
     job.decide(lambda state: lost if state.nodes[node].status == "requested" else None)
 
 
 def check(job: Controller) -> list[str]:
-    """Returns the nodes that it has checked, once all that have joined are admitted or lost.
+    """Check the nodes that have joined until each is admitted or lost, and return their names.
 
     A job that has yet to start does not wait long for nodes that it can start without.
     """
     # A pod that had to wait may start at any time, and so may a node of a shared cluster.
     if job.spec.provider.kind == "kubernetes" or job.spec.pooled:
         unplaced = [node.id for node in job.state.having("joined") if not node.machine]
-        for news in job.provider.acquire(unplaced, job.dial):
-            if isinstance(news, ev.NodeLaunched):
-                job.record(news)
-    (trials := Trials(job)).run()
-    return list(trials.seen)
+        for event in job.provider.acquire(unplaced, job.dial):
+            if isinstance(event, ev.NodeLaunched):
+                job.record(event)
+    (checker := NodeChecker(job)).run()
+    return list(checker.seen)
 
 
 def release(job: Controller) -> None:
-    """Each lost node's machine is rebooted, replaced or simply given back."""
+    """Have the provider reboot, replace or take back the machine of each lost node."""
     lost = {
         node: pool.repair_for(job.spec, job.state.nodes[node])
         for node in pool.to_release(job.state)
     }
-    lives = {node: job.state.nodes[node].life for node in lost}
-    _see_off(job, [node for node in lost if job.state.nodes[node].status == "retired"])
+    _LOG.debug("asking the provider to repair or release %s", lost)
+    incarnations = {node: job.state.nodes[node].life for node in lost}
+    _retire(job, [node for node in lost if job.state.nodes[node].status == "retired"])
     for node in [node for node, repair in lost.items() if repair == "reboot"]:
         job.agents.ban(node)
         if job.provider.reboot(node):
-            job.decide(partial(pool.rebooted, node=node, life=lives[node]))
+            job.decide(partial(pool.rebooted, node=node, life=incarnations[node]))
             del lost[node]
     job.provider.replace([node for node, repair in lost.items() if repair != "release"])
     job.provider.release([node for node, repair in lost.items() if repair == "release"])
@@ -107,7 +113,8 @@ def release(job: Controller) -> None:
         job.decide(partial(pool.released, node=node))
 
 
-def _see_off(job: Controller, retired: list[str]) -> None:
+def _retire(job: Controller, retired: list[str]) -> None:
+    """Tell retired nodes to exit, and give them their grace period."""
     for node in retired:
         job.agents.ban(node)
     replies = [job.call(node, msg.Retire()) for node in retired]

@@ -22,15 +22,17 @@ from regrow.infra import live, picture
 from regrow.infra.accounts import Accountant
 from regrow.infra.home import JobFolder
 
-# The ledger holds every incident. That of a longer journal is drawn up in a process of its own,
-# which takes the memory with it.
+# The ledger holds every incident. For a longer journal it is built in a child process, whose memory
+# is then freed.
 LONG_JOURNAL_BYTES = 2**20
 _MOST_ROWS = 200
-_PATIENCE_SECONDS = 600.0
+_TIMEOUT_SECONDS = 600.0
 
 
 class Overview(Model):
-    standing: str
+    """The contents of a job's three artifacts."""
+
+    headline: str
     percent: float
     incidents: str  # rows, as JSON
     page: str
@@ -38,20 +40,21 @@ class Overview(Model):
 
 
 class Source:
-    """Its memory is bounded, however long the job."""
+    """Builds a job's overview, in bounded memory however long the job runs."""
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
         self._accountant: Accountant | None = Accountant(folder)
 
     def read(self) -> Overview:
+        """Return the overview as of now."""
         if self._accountant and self._folder.journal.stat().st_size < LONG_JOURNAL_BYTES:
             return _overview(self._accountant.draw_up(), self._folder)
         self._accountant = None
         printed = subprocess.check_output(
             [sys.executable, "-P", "-m", __name__, self._folder.name],
             stdin=subprocess.DEVNULL,
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
         return Overview.model_validate_json(printed)
 
@@ -61,7 +64,7 @@ def _overview(account: Account, folder: JobFolder) -> Overview:
     done = 100.0 if ledger.state == "succeeded" else 100 * ledger.step / (total or math.inf)
     step = f", step {ledger.step}{f' of {total}' if total else ''}" if ledger.step else ""
     return Overview(
-        standing=f"{ledger.state}{step}",
+        headline=f"{ledger.state}{step}",
         percent=min(done, 100.0),
         incidents=json.dumps(_rows(ledger)),
         page=_page(account),
@@ -69,29 +72,29 @@ def _overview(account: Account, folder: JobFolder) -> Overview:
 
 
 def _rows(ledger: Ledger) -> list[dict[str, object]]:
-    """The newest first."""
-    return [_row(story, ledger.ended) for story in reversed(ledger.incidents[-_MOST_ROWS:])]
+    """Return the table of incidents, the newest first."""
+    return [_row(incident, ledger.ended) for incident in reversed(ledger.incidents[-_MOST_ROWS:])]
 
 
-def _row(story: Story, now: float) -> dict[str, object]:
-    phases = ", ".join(f"{name} {format_seconds(one)}" for name, one in story.phases.items())
+def _row(incident: Story, now: float) -> dict[str, object]:
+    phases = ", ".join(f"{name} {format_seconds(one)}" for name, one in incident.phases.items())
     return {  # Prefect wraps no cell, so the short ones come first
-        "Incident": story.number,
-        "Time (UTC)": f"{datetime.fromtimestamp(story.began, UTC):%Y-%m-%d %H:%M:%S}",
-        "Cause": words.cause_in_words(story.cause),
-        "Culprit": words.culprit_of(story),
-        "Down for": format_seconds(max((story.ended or now) - story.began, 0)),
-        "What happened": one_line(story.reason, 300),
-        "Action": one_line(": ".join(filter(None, [story.action, story.remedy])), 160),
-        "Rung": story.rung or "",
-        "Phases": phases or story.outcome,
-        "Evidence": one_line(story.evidence.rstrip().rpartition("\n")[2], 200),
+        "Incident": incident.number,
+        "Time (UTC)": f"{datetime.fromtimestamp(incident.began, UTC):%Y-%m-%d %H:%M:%S}",
+        "Cause": words.cause_in_words(incident.cause),
+        "Culprit": words.culprit_of(incident),
+        "Down for": format_seconds(max((incident.ended or now) - incident.began, 0)),
+        "What happened": one_line(incident.reason, 300),
+        "Action": one_line(": ".join(filter(None, [incident.action, incident.remedy])), 160),
+        "Rung": incident.rung or "",
+        "Phases": phases or incident.outcome,
+        "Evidence": one_line(incident.evidence.rstrip().rpartition("\n")[2], 200),
     }
 
 
 def _page(account: Account) -> str:
     ledger = account.ledger
-    drawn = base64.b64encode(picture.draw(account)).decode()
+    image = base64.b64encode(picture.draw(account)).decode()
     rows = [
         f"| {words.LOOKS[part].label} | {format_seconds(ledger.seconds[part])} "
         f"| {ledger.seconds[part] / (ledger.wall_seconds or 1):.1%} "
@@ -102,7 +105,7 @@ def _page(account: Account) -> str:
     return "\n\n".join(
         [
             markdown_text(" ".join(words.summary(ledger))),
-            f"![The timeline](data:image/png;base64,{drawn})",
+            f"![The timeline](data:image/png;base64,{image})",
             "\n".join(["| Part | Time | Share | Node-hours |", "| --- " * 4 + "|", *rows]),
             f"`regrow report {ledger.name}` writes the whole report, with all the evidence.",
         ]

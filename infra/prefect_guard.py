@@ -1,6 +1,7 @@
-"""Prefect's server, for one user. Run as a module, with the descriptor of a listening socket.
+"""Runs Prefect's server so that only its own user can reach it.
 
-Prefect's own password would shut out the user's scripts and browser too, until each was given it.
+Run it as a module, with the descriptor of a listening socket. Prefect's own password would shut out
+the user's scripts and browser too, until each was given it.
 """
 
 import socket
@@ -27,7 +28,7 @@ class _Listener(loopback.OwnListener):
 
 
 def _is_from_here(headers: Headers) -> bool:
-    """The user's browser is the user, whoever wrote the page, and Prefect allows any origin."""
+    """Reject other sites' pages, which run as the user in a browser. Prefect allows any origin."""
     try:
         host = urlsplit(f"//{headers.get('host', loopback.HOST)}")
         page = urlsplit(headers["origin"]) if "origin" in headers else host

@@ -1,6 +1,7 @@
-"""The Prefect server that a run reports to: the user's, or one of Regrow's own on loopback.
+"""Finds the Prefect server that a run reports to: the user's, or one of Regrow's own on loopback.
 
-Run as a module, this is the process that keeps Regrow's own server, and ends it when it is idle.
+Run as a module, this is the supervisor process, which starts Regrow's server and ends it when idle.
+The supervisor's files are `supervisor.lock` and `supervisor.pid`.
 """
 
 import contextlib
@@ -42,10 +43,12 @@ _QUIET = {
 
 
 def users_api() -> str | None:
+    """Return PREFECT_API_URL, if the user has set it."""
     return os.environ.get("PREFECT_API_URL", "").rstrip("/") or None
 
 
 def require_users_server() -> None:
+    """Refuse to go on if PREFECT_API_URL is set and no server answers there."""
     if (api := users_api()) and not answers(api):
         raise BadInput(
             f"PREFECT_API_URL is {_without_password(api)}, and no server answers there. Start "
@@ -54,7 +57,10 @@ def require_users_server() -> None:
 
 
 def answers(api: str, seconds: float = 10.0) -> bool:
-    """Whether anything is there. Nothing secret is sent, so the certificate is not checked."""
+    """Return whether a server answers.
+
+    Nothing secret is sent, so its certificate is not checked.
+    """
     try:
         url = f"{_without_password(api)}/health"
         direct = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
@@ -66,6 +72,7 @@ def answers(api: str, seconds: float = 10.0) -> bool:
 
 
 def ui_of(api: str) -> str:
+    """Return the URL of the UI that belongs to an API."""
     return _without_password(api).removesuffix("/api")
 
 
@@ -75,7 +82,7 @@ def _without_password(url: str) -> str:
 
 
 def connect(port: int | None = None) -> str:
-    """Point this process at a running server, before Prefect is imported. Returns its API."""
+    """Point this process at a running server and return its API, before Prefect is imported."""
     if api := users_api():
         return api
     if port and not is_locked(make_folder(_folder(), "REGROW_HOME") / "keeper.lock"):
@@ -95,6 +102,7 @@ def connect(port: int | None = None) -> str:
 
 
 def stop_own() -> bool:
+    """Stop Regrow's own server, and return whether it was running."""
     usual = _usual_folder(home())
     return any([_stop(folder) for folder in (usual, *usual.glob("net-*"))])  # noqa: C419
 
@@ -108,8 +116,8 @@ def _stop(folder: Path) -> bool:
     everything = [process for one in running for process in processes.family(one)]
     processes.send_signal(everything, signal.SIGCONT)
     server = processes.recall(folder / "server.pid")
-    keepers = [one for one in running if one != server]
-    processes.send_signal(keepers or running, signal.SIGTERM)
+    supervisors = [one for one in running if one != server]
+    processes.send_signal(supervisors or running, signal.SIGTERM)
     if not processes.wait_gone(everything, _EXIT_SECONDS + 2):
         for one in running:
             processes.kill_family(one)
@@ -117,14 +125,14 @@ def _stop(folder: Path) -> bool:
 
 
 def _folder() -> Path:
-    is_keeper = __name__ == "__main__"
-    return Path(os.environ["PREFECT_HOME"]) if is_keeper else _folder_in(home())
+    is_supervisor = __name__ == "__main__"
+    return Path(os.environ["PREFECT_HOME"]) if is_supervisor else _folder_in(home())
 
 
 @functools.cache
-def _folder_in(place: Path) -> Path:
-    """Containers can share a home and a host name, and yet not their loopback."""
-    usual = _usual_folder(place)
+def _folder_in(root: Path) -> Path:
+    """Return the server's folder. Containers can share a home and a host name, but not loopback."""
+    usual = _usual_folder(root)
     with contextlib.suppress(OSError):
         if (usual / "network").read_text() != _network() and is_locked(usual / "keeper.lock"):
             return usual / _network()
@@ -136,13 +144,13 @@ def _network() -> str:
     return f"net-{boot}-{Path('/proc/self/ns/net').stat().st_ino}"
 
 
-def _usual_folder(place: Path) -> Path:
-    """The server is on loopback, so each machine that shares the home has one of its own."""
-    return place / "prefect" / (socket.gethostname() if mounts.is_shared(place) else "")
+def _usual_folder(root: Path) -> Path:
+    """Return one folder for each machine that shares the home, since the server is on loopback."""
+    return root / "prefect" / (socket.gethostname() if mounts.is_shared(root) else "")
 
 
 def _database() -> dict[str, str]:
-    """Prefect puts SQLite in WAL mode, which is not safe on a network's file system."""
+    """Put the database on a local disk, as SQLite's WAL mode is unsafe on a network file system."""
     if not mounts.is_shared(home()):
         return {}
     link = _folder() / "database"
@@ -165,26 +173,28 @@ def _last_port() -> int:
 
 
 def start_own() -> str:
-    """Unless it is running. Returns its API."""
+    """Start Regrow's own server unless it is running, and return its API."""
     folder = make_folder(_folder(), "REGROW_HOME")
     (folder / "last-used").touch()
     deadline, attempts = time.monotonic() + _START_SECONDS, 0
-    keeper: subprocess.Popen[bytes] | None = None
+    supervisor: subprocess.Popen[bytes] | None = None
     while time.monotonic() < deadline:
         if is_locked(folder / "keeper.lock"):
             api = f"http://127.0.0.1:{_last_port()}/api"
             if processes.recall(_pid_file("server")) and answers(api, 2):
                 return api
-        elif keeper is None or keeper.poll() is not None:
+        elif supervisor is None or supervisor.poll() is not None:
             if (attempts := attempts + 1) > _START_ATTEMPTS:
                 break
-            keeper = _spawn_keeper(folder)
-            processes.remember(_pid_file("starting"), keeper.pid)  # `regrow down` may come first
+            supervisor = _spawn_supervisor(folder)
+            processes.remember(
+                _pid_file("starting"), supervisor.pid
+            )  # `regrow down` may come first
         time.sleep(0.2)
     raise ServerError(f"the Prefect server did not start; see {folder / 'server.log'}")
 
 
-def _spawn_keeper(folder: Path) -> subprocess.Popen[bytes]:
+def _spawn_supervisor(folder: Path) -> subprocess.Popen[bytes]:
     # The server outlives this job, so it gets none of the job's variables, secrets among them.
     kept = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH")
     environment = {name: os.environ[name] for name in kept if name in os.environ}
@@ -202,7 +212,7 @@ def _spawn_keeper(folder: Path) -> subprocess.Popen[bytes]:
 
 
 def _listen() -> socket.socket:
-    """At the last port if it can be had, so that the links to earlier runs keep working."""
+    """Listen on the last port if it is free, so that the links to earlier runs keep working."""
     try:
         return loopback.listen(_last_port())
     except OSError:
@@ -210,7 +220,7 @@ def _listen() -> socket.socket:
 
 
 def _spawn_server(listener: socket.socket) -> subprocess.Popen[bytes]:
-    """It is handed the socket, so that nobody can take the port while it loads."""
+    """Start the server on an open socket, so that nobody can take the port while it loads."""
     port = listener.getsockname()[1]
     replace_file(_folder() / "port", str(port))
     return subprocess.Popen(
@@ -228,6 +238,7 @@ def _spawn_server(listener: socket.socket) -> subprocess.Popen[bytes]:
 
 
 def is_wanted(now: float) -> bool:
+    """Return whether the server is in use, or was a short while ago."""
     last_used = _folder() / "last-used"
     try:
         if is_locked(serve_lock()) or any(job.running for job in JobFolder.all()):
@@ -237,19 +248,19 @@ def is_wanted(now: float) -> bool:
         return False
 
 
-def _keep() -> None:
+def _supervise() -> None:
     if not (lock := take_lock(_folder() / "keeper.lock", 1.0)):
         return
     with contextlib.suppress(OSError):
         replace_file(_folder() / "network", _network())
-    told = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: told.set())
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     processes.remember(_pid_file("keeper"), os.getpid())
     with _listen() as listener:
         server = _spawn_server(listener)
     processes.remember(_pid_file("server"), server.pid)
     with lock:
-        while server.poll() is None and is_wanted(time.time()) and not told.wait(0.5):
+        while server.poll() is None and is_wanted(time.time()) and not terminated.wait(0.5):
             pass
         server.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -259,4 +270,4 @@ def _keep() -> None:
 
 
 if __name__ == "__main__":
-    _keep()
+    _supervise()

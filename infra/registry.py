@@ -1,4 +1,4 @@
-"""A job's numbered models, and the record of its retrainings."""
+"""Stores a job's numbered models, and the record of its retrainings."""
 
 import contextlib
 import hashlib
@@ -35,17 +35,19 @@ class _Lease(Model):
 
 
 class Registry:
+    """A job's model versions and retraining attempts, in a folder or in S3."""
+
     def __init__(self, spec: JobSpec) -> None:
         assert spec.retrain
         default = spec.provider.storage_url or home()
         self.place = spec.retrain.registry or f"{default}/models/{spec.name}"
-        self._shelf = open_object_store(self.place, spec)
+        self._store = open_object_store(self.place, spec)
 
     @contextmanager
     def exclusively(self) -> Iterator[str | None]:
-        """Yields who is retraining into this registry already, or None if that is now us.
+        """Lock the registry and yield None, or yield who is already retraining into it.
 
-        A lock shuts out this home, and ends with a crash. A lease shuts out other machines.
+        A file lock shuts out this home, and ends with a crash. A lease shuts out other machines.
         """
         name = f".registry-{hashlib.sha256(self.place.encode()).hexdigest()[:20]}"
         us = f"{home()} on {socket.gethostname()}"
@@ -68,6 +70,7 @@ class Registry:
                 renewing.join()
 
     def current(self) -> records.Version | None:
+        """Return the version that `latest` points to, if there is one."""
         latest, _ = self._read(records.Latest, records.LATEST)
         if latest is None:
             return None
@@ -80,24 +83,27 @@ class Registry:
         return version
 
     def last_attempt(self) -> records.Attempt | None:
+        """Return the newest retraining attempt, if there is one."""
         numbers = self._numbers("runs", r"runs/(\d+)\.json")
         return self._read(records.Attempt, _attempt_name(max(numbers)))[0] if numbers else None
 
     def record(self, attempt: records.Attempt) -> None:
-        with self._explained():
-            self._shelf.write(_attempt_name(attempt.number), _text(attempt))
+        """Store a retraining attempt."""
+        with self._as_bad_input():
+            self._store.write(_attempt_name(attempt.number), _text(attempt))
 
     def place_of(self, version: int) -> str:
+        """Return the folder or S3 URL of a version."""
         return f"{self.place}/{records.folder_name(version)}"
 
     def number_for(self, job: str) -> int:
-        """After a crash, the job's model may have a number already."""
+        """Return the version number for a job's model, which after a crash may have one already."""
         newest = max(self._numbers("", rf"v(\d+)/{records.LINEAGE}"), default=0)
         version, _ = self._read(records.Version, f"{records.folder_name(newest)}/{records.LINEAGE}")
         return newest if version and version.job == job else newest + 1
 
     def promote(self, files: Path, version: records.Version) -> None:
-        """`latest` moves last, and only from the version that was beaten."""
+        """Upload a model and then move `latest` to it, but only from the version it has beaten."""
         folder = records.folder_name(version.number)
         paths = sorted(files.glob("*.safetensors"))
         version = version.model_copy(update={"sha256": {p.name: sha256_of(p) for p in paths}})
@@ -105,13 +111,13 @@ class Registry:
         now = latest and latest.folder
         if now == folder:
             return
-        with self._explained():
+        with self._as_bad_input():
             if now == (version.replaced and records.folder_name(version.replaced)):
                 for path in paths:
-                    self._shelf.upload(f"{folder}/{path.name}", path)
-                self._shelf.write(f"{folder}/{records.LINEAGE}", _text(version))
+                    self._store.upload(f"{folder}/{path.name}", path)
+                self._store.write(f"{folder}/{records.LINEAGE}", _text(version))
                 pointer = records.Latest(folder=folder)
-                if self._shelf.swap(records.LATEST, _text(pointer), tag):
+                if self._store.swap(records.LATEST, _text(pointer), tag):
                     return
         raise BadInput(
             f"{self.place}/{records.LATEST} was changed while {version.job} trained, so it is "
@@ -123,14 +129,14 @@ class Registry:
             lease, tag = self._read(_Lease, _LEASE)
             if lease and lease.holder != us and lease.until > time.time():
                 return lease.holder
-            with self._explained():
-                if self._shelf.swap(
+            with self._as_bad_input():
+                if self._store.swap(
                     _LEASE, _text(_Lease(holder=us, until=time.time() + seconds)), tag
                 ):
                     return None
 
     def _renew(self, us: str, done: threading.Event) -> None:
-        """A renewal that fails ends nothing. At worst, `promote` finds `latest` changed."""
+        """Keep renewing the lease. If that fails, at worst `promote` finds `latest` changed."""
         over = False
         while not over:
             over = done.wait(_LEASE_SECONDS / _RENEWALS_PER_LEASE)
@@ -138,13 +144,13 @@ class Registry:
                 self._lease(us, 0 if over else _LEASE_SECONDS)
 
     def _numbers(self, under: str, pattern: str) -> list[int]:
-        with self._explained():
-            names = self._shelf.entries(under)
+        with self._as_bad_input():
+            names = self._store.entries(under)
         return [int(match[1]) for name in names if (match := re.fullmatch(pattern, name))]
 
     def _read(self, kind: type[M], name: str) -> tuple[M | None, str | None]:
-        with self._explained():
-            found = self._shelf.read(name)
+        with self._as_bad_input():
+            found = self._store.read(name)
         if found is None:
             return None, None
         try:
@@ -155,8 +161,8 @@ class Registry:
                 "name another registry."
             ) from None
 
-    def _explained(self) -> AbstractContextManager[None]:
-        return self._shelf.as_bad_input("retrain.registry")
+    def _as_bad_input(self) -> AbstractContextManager[None]:
+        return self._store.as_bad_input("retrain.registry")
 
 
 def _attempt_name(number: int) -> str:

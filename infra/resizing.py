@@ -1,4 +1,4 @@
-"""Asking a running job for another size, from another process."""
+"""Asks a running job for another size, from another process."""
 
 import time
 
@@ -13,11 +13,11 @@ from regrow.infra import journal
 from regrow.infra.home import JobFolder, replace_file
 
 _POLL_SECONDS = 0.02
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 
 def request(folder: JobFolder, nodes: int) -> str:
-    """Returns what will come of it, once the controller has the request."""
+    """Ask a job's controller for a number of nodes, and return a sentence on what will happen."""
     name, reader = folder.name, journal.Reader(folder.journal)
     running, state = folder.running, fold(reader.read())
     if not running or state.closing:
@@ -42,7 +42,7 @@ def request(folder: JobFolder, nodes: int) -> str:
         raise BadInput(f"{name} cannot go to {count(nodes, 'node')}: {why}.")
     asked = ev.ScaleRequested(nodes=nodes, reason=f"`regrow scale` asks for {count(nodes, 'node')}")
     replace_file(folder.scale_request, asked.model_dump_json())
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not any(isinstance(event, ev.ScaleRequested) for event in reader.read()):
         if not folder.running:
             return f"{name} has ended meanwhile."

@@ -1,4 +1,4 @@
-"""One retraining: what it finds in the registry, the jobs that it needs, and what it leaves."""
+"""The steps of one retraining: decides whether it is due, opens its jobs and promotes its model."""
 
 import contextlib
 import shutil
@@ -29,12 +29,15 @@ _SCORING = "-score"
 
 
 class Candidate(NamedTuple):
+    """A model to score: where its weights are, and the step that it was trained to."""
+
     place: str
     step: int
     ended_early: bool
 
 
 def require_section(spec: JobSpec) -> None:
+    """Refuse a job that has no `retrain` section."""
     if spec.retrain is None:
         raise BadInput(
             f"The job {spec.name} has no `retrain` section. Add one, such as "
@@ -43,8 +46,10 @@ def require_section(spec: JobSpec) -> None:
 
 
 class Retrainer:
+    """One attempt to retrain a job's model, recorded in the registry so that it can resume."""
+
     def __init__(self, spec: JobSpec, *, force: bool, begun: Collection[str] = ()) -> None:
-        """`begun` has the jobs of the attempt that this run was at when its controller died."""
+        """`begun` names the jobs that this run had begun when its controller died."""
         require_section(spec)
         assert spec.retrain
         self.policy = spec.retrain
@@ -65,10 +70,11 @@ class Retrainer:
             )
 
     def fingerprint(self) -> str:
+        """Return the checksum of the data as it is now."""
         return fingerprint(self.policy.data, self._spec)
 
     def begin(self) -> str | None:
-        """Returns why there is nothing to do, or else records the attempt."""
+        """Record a new or resumed attempt, or return the reason why there is nothing to do."""
         spec = self._spec
         specs.check_secrets(spec)
         unfinished = self.unfinished_jobs()
@@ -101,7 +107,7 @@ class Retrainer:
         return reason
 
     def _has_other_changes(self, job: str) -> bool:
-        """To modules and settings that only running the script has shown it to use."""
+        """Look for changes to modules and settings that only running the script has revealed."""
         with contextlib.suppress(BadInput):  # its journal may be damaged
             if ended := errands.state_of(job).ended:
                 spec, folder = self._spec, JobFolder(job)
@@ -111,7 +117,10 @@ class Retrainer:
         return False
 
     def _clear(self, job: str) -> bool:
-        """Deletes its checkpoints and its unpromoted model. False if that must be tried again."""
+        """Delete a job's checkpoints and unpromoted model.
+
+        Return False if that must be tried again.
+        """
         try:
             for name in (job, f"{job}{_SCORING}"):
                 if (folder := JobFolder(name)).running:
@@ -125,7 +134,7 @@ class Retrainer:
         return True
 
     def _end_unless_resumed(self, jobs: list[JobSpec]) -> None:
-        """Their nodes may still run. Scoring is not taken over: it may be of either model."""
+        """End these jobs' nodes. Scoring is never taken over, since it may be of either model."""
         for job in jobs:
             try:
                 if not (self.is_training and job.name == self.attempt.job):
@@ -135,35 +144,41 @@ class Retrainer:
 
     @property
     def is_training(self) -> bool:
-        """The attempt's nodes have outlived their controller."""
+        """Whether the attempt's nodes have outlived their controller."""
         return self.resuming and takeover.has_nodes(JobFolder(self.attempt.job))
 
     def unfinished_jobs(self) -> list[JobSpec]:
+        """Return the training and scoring jobs of the last attempt, if it has no outcome."""
         last = self.registry.last_attempt()
         names = [last.job, f"{last.job}{_SCORING}"] if last and not last.outcome else []
         return [self._job_named(name) for name in names]
 
     def note(self, **changes: Any) -> records.Attempt:
+        """Change fields of the attempt, and store it in the registry."""
         self.attempt = self.attempt.model_copy(update=changes)
         self.registry.record(self.attempt)
         return self.attempt
 
     @property
     def incumbent(self) -> Candidate | None:
+        """The registry's current model, which the new one must beat."""
         if not (old := self.current):
             return None
         return Candidate(self.registry.place_of(old.number), old.step, old.ended_early)
 
-    def claim_training(self) -> Claim:
+    def open_training(self) -> Claim:
+        """Open the job that trains the new model."""
         start = self.incumbent.place if self.incumbent and self.attempt.warm_start else None
-        return self._claim(self.attempt.job, Retraining(init_from=start, export=True))
+        return self._open(self.attempt.job, Retraining(init_from=start, export=True))
 
-    def claim_scoring(self, model: Candidate) -> Claim:
+    def open_scoring(self, model: Candidate) -> Claim:
+        """Open a job that only evaluates a model."""
         last = model.step if model.ended_early else None
         task = Retraining(init_from=model.place, score_only=True, last_step=last)
-        return self._claim(f"{self.attempt.job}{_SCORING}", task)
+        return self._open(f"{self.attempt.job}{_SCORING}", task)
 
     def promote(self, files: Path, model: Candidate, value: float, beaten: float | None) -> int:
+        """Store the new model as the current version, and return its number."""
         attempt = self.attempt
         version = records.Version(
             number=self.registry.number_for(attempt.job),
@@ -182,7 +197,7 @@ class Retrainer:
         shutil.rmtree(files, ignore_errors=True)
         return version.number
 
-    def _claim(self, name: str, task: Retraining) -> Claim:
+    def _open(self, name: str, task: Retraining) -> Claim:
         spec = self._job_named(name)
         if task.score_only:
             spec = spec.model_copy(update={"spares": 0, "elastic": None, "metrics": MetricsSpec()})

@@ -17,15 +17,16 @@ from regrow.infra.home import JobFolder, home, make_folder, replace_file, serve_
 from regrow.infra.providers.base import ProviderError
 
 POOL = "regrow"
-_LOOK_SECONDS = 2.0
+_POLL_SECONDS = 2.0
 _REPORT_SECONDS = 10.0
 _EXIT_SECONDS = 60.0
-_MARK = "REGROW_SERVED"
+_SERVED_VARIABLE = "REGROW_SERVED"
 _WORKER_DEFAULTS = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_PREFETCH_SECONDS": "0"}
 
 
 @contextmanager
 def alone() -> Iterator[None]:
+    """Hold the lock that allows one `regrow serve` for each home."""
     make_folder(serve_lock().parent, "REGROW_HOME")
     if not (lock := take_lock(serve_lock(), 1.0)):
         raise BadInput(f"`regrow serve` is already running for {home()}. `regrow down` stops it.")
@@ -36,12 +37,12 @@ def alone() -> Iterator[None]:
 
 
 def keep_worker(*, own_server: bool) -> None:
-    """Returns after SIGTERM or Ctrl-C, when the jobs that were served have saved and stopped."""
-    told = threading.Event()
+    """Keep a worker running until SIGTERM or Ctrl-C, and then have its jobs save and stop."""
+    stopping_asked = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: told.set())
+        signal.signal(number, lambda *_: stopping_asked.set())
     worker = _start_worker()
-    while not told.wait(_LOOK_SECONDS):
+    while not stopping_asked.wait(_POLL_SECONDS):
         if own_server:
             with contextlib.suppress(ServerError):  # its log says why, and the jobs go on
                 prefect_server.start_own()
@@ -58,15 +59,15 @@ def keep_worker(*, own_server: bool) -> None:
 
 
 def _stop_served_jobs() -> list[psutil.Process]:
-    """They are known by a variable, as a job outlives the worker that started it."""
+    """Stop the jobs that a worker has started. They may outlive it, so a variable marks them."""
     served = {}
     for folder in JobFolder.all():
         with contextlib.suppress(psutil.Error):
             controller = processes.recall(folder.controller_pid)
-            if folder.running and controller and _MARK in controller.environ():
+            if folder.running and controller and _SERVED_VARIABLE in controller.environ():
                 stopping.request_stop(folder, "`regrow serve` is stopping", force=False)
                 served[folder] = controller
-    unattended = [JobFolder(name) for errand in errands.unattended() for name in errand.jobs]
+    unattended = [JobFolder(name) for request in errands.unattended() for name in request.jobs]
     for folder in [*served, *(folder for folder in unattended if not folder.running)]:
         with contextlib.suppress(ProviderError):  # the job's journal says what is left
             stopping.wait_stopped(folder, force=False)
@@ -74,6 +75,7 @@ def _stop_served_jobs() -> list[psutil.Process]:
 
 
 def stop() -> bool:
+    """Stop `regrow serve`, and return whether it was running."""
     if not (server := processes.recall(home() / "serve.pid")):
         return False
     processes.send_signal([server], signal.SIGTERM)
@@ -85,7 +87,7 @@ def stop() -> bool:
 def _start_worker() -> psutil.Popen:
     return psutil.Popen(
         [sys.executable, "-P", "-m", "regrow.flows.worker"],
-        env={**_WORKER_DEFAULTS, **os.environ, "REGROW_HOME": str(home()), _MARK: "1"},
+        env={**_WORKER_DEFAULTS, **os.environ, "REGROW_HOME": str(home()), _SERVED_VARIABLE: "1"},
         stdin=subprocess.DEVNULL,
         start_new_session=True,  # or Ctrl-C would reach it before the jobs have saved
         preexec_fn=lambda: processes.on_parent_death(signal.SIGKILL),

@@ -39,26 +39,27 @@ _QUOTED = re.compile(r"""["']([\w./ -]{1,200})["']""")
 
 
 def name_of(path: Path, workdir: str) -> str:
+    """Return a file's name in the archive: relative, if the file is in the working folder."""
     return str(path.relative_to(workdir) if path.is_relative_to(workdir) else path)
 
 
 def is_packed_on_node(spec: JobSpec) -> bool:
-    """The code may be in an image, or be fetched or patched by `setup`."""
+    """Return whether a node must pack the code, as it may be in an image or come from `setup`."""
     return bool(spec.provider.traits.code != "shared" or (spec.own_machines and spec.setup))
 
 
 class Sources:
-    """`used` has the command's files, and all that their import statements lead to."""
+    """A job's source files. `used` has the command's files, and all that their imports lead to."""
 
     def __init__(self, spec: JobSpec) -> None:
         self._workdir, self._spec = Path(spec.workdir), spec
         given = spec.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
         self._roots = [self._at(one) for one in [".", *given.split(os.pathsep)]]
         self._packages: list[Path] = []
-        self._sought: set[tuple[Path, str]] = set()
+        self._searched: set[tuple[Path, str]] = set()
         self._installed: dict[str, list[Path]] = {}
         self._pending: list[Path] = []
-        self._room = _MOST_BYTES
+        self._bytes_left = _MOST_BYTES
         self.used: dict[Path, bytes] = {}
         self.written: set[Path] = set()  # by the job itself, as its code says
         self._patched: set[Path] = set()
@@ -78,9 +79,9 @@ class Sources:
                 self._note_writes(text, shell=path.suffix != ".py")
 
     def pack(self) -> str:
-        """As a zip archive in base64, with the files nearby, which may be imported by any means."""
+        """Return a base64 zip archive, with nearby files too, for any dynamic imports."""
         files = {**self.used}
-        self._room = min(self._room, _NEARBY_BYTES)
+        self._bytes_left = min(self._bytes_left, _NEARBY_BYTES)
         for path in islice(self._nearby(), _NEARBY_FILES if self.used else 0):
             if path not in files and (content := self._read(path)) is not None:
                 files[path] = content
@@ -95,13 +96,13 @@ class Sources:
         return base64.b64encode(packed.getvalue()).decode()
 
     def checksum(self) -> str:
-        """It leaves out the names, as another machine may have the files elsewhere."""
+        """Return a checksum of the contents alone, as the paths may differ on another machine."""
         own = (one for path, one in self.used.items() if path not in self.written)
         digests = sorted(hashlib.sha256(content).digest() for content in own)
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def named_files(self, words: list[str], endings: tuple[str, ...]) -> list[Path]:
-        """Files that the code or these words name outright."""
+        """Return the files with these endings that the code or `words` name literally."""
         texts = [content.decode(errors="replace") for content in self.used.values()]
         names = [name for text in texts for name in _QUOTED.findall(text)]
         names += [word.rpartition("=")[2] for word in words]
@@ -109,7 +110,7 @@ class Sources:
         return sorted(filter(os.path.isfile, paths))
 
     def _settings(self) -> dict[Path, bytes]:
-        """Only for the training API: a loop of the script's own may read them again on purpose."""
+        """Return the settings files, but none for an own loop, which may mean to reread them."""
         if not any(b"resilient" in content for content in self.used.values()):
             return {}
         named = self.named_files(self._spec.command, stamps.SETTINGS)
@@ -131,8 +132,8 @@ class Sources:
 
     def _read(self, path: Path) -> bytes | None:
         with contextlib.suppress(OSError):
-            if path.is_file() and path.stat().st_size <= min(self._room, _MOST_FILE_BYTES):
-                self._room -= len(content := path.read_bytes())
+            if path.is_file() and path.stat().st_size <= min(self._bytes_left, _MOST_FILE_BYTES):
+                self._bytes_left -= len(content := path.read_bytes())
                 return content
         return None
 
@@ -155,7 +156,7 @@ class Sources:
             if word.endswith(_ENDINGS):
                 self._add_script(self._at(word, folder))
             elif before == "-m":
-                self._seek(f"{word}.__main__")
+                self._find_module(f"{word}.__main__")
 
     def _follow_imports(self, text: str, folder: Path) -> None:
         for line in (line for line in text.splitlines() if "sys.path" in line):
@@ -167,15 +168,15 @@ class Sources:
             level = len(module) - len(module.lstrip("."))
             within = self._at("../" * (level - 1), folder) if level else None
             for name in ["", *re.findall(r"[\w.]+", names)]:
-                self._seek(f"{module}.{name}", within)
+                self._find_module(f"{module}.{name}", within)
 
-    def _seek(self, module: str, within: Path | None = None) -> None:
+    def _find_module(self, module: str, within: Path | None = None) -> None:
         if not (parts := [part for part in module.split(".") if part]) or "/" in module:
             return
         for root in [within] if within else [*self._roots, *self._editable(parts[0])]:
-            if (root, module) in self._sought or (parts[0] == "regrow" and not within):
+            if (root, module) in self._searched or (parts[0] == "regrow" and not within):
                 continue
-            self._sought.add((root, module))
+            self._searched.add((root, module))
             for depth in range(1, len(parts) + 1):
                 stem = root.joinpath(*parts[:depth])
                 self._pending += filter(os.path.isfile, [Path(f"{stem}.py"), stem / "__init__.py"])
@@ -184,7 +185,7 @@ class Sources:
                 self._packages += [stem] if stem not in self._packages else []
 
     def _editable(self, name: str) -> list[Path]:
-        """Where a package is that `pip install -e` has installed. Finding it runs none of it."""
+        """Locate a package that `pip install -e` has installed, without running any of it."""
         if name not in self._installed:
             self._installed[name] = []
             with contextlib.suppress(ImportError, ValueError):
@@ -195,7 +196,7 @@ class Sources:
         return self._installed[name]
 
     def _nearby(self) -> Iterator[Path]:
-        """The nearest first."""
+        """Yield the source files around those that are used, the nearest first."""
         folders = [*{path.parent: None for path in self.used}, self._workdir, *self._packages]
         seen, left = {home()}, _ENTRIES
         for folder in folders:  # grows

@@ -1,4 +1,4 @@
-"""From a job file, a HyperPod manifest or a script to a spec whose paths are absolute and exist."""
+"""Turns a job file, HyperPod manifest or script into a spec whose paths are absolute and exist."""
 
 import importlib.util
 import os
@@ -34,12 +34,16 @@ _LONGEST_REMARK = 600
 
 
 class InvalidJob(BadInput):
+    """A job file or command line has problems, all of which are listed."""
+
     def __init__(self, source: str, problems: list[str]) -> None:
         super().__init__("\n  ".join([f"{source} is not valid:", *problems]))
         self.problems = problems
 
 
 class Loaded(NamedTuple):
+    """A job's spec, with what loading it has found."""
+
     spec: JobSpec
     remarks: Sequence[str] = ()  # lines for the user
     obstacles: Sequence[str] = ()  # what must change before it can run
@@ -47,11 +51,12 @@ class Loaded(NamedTuple):
 
 
 def from_file(path: Path, overrides: Mapping[str, Any] | None = None) -> JobSpec:
+    """Return the spec of a job file or manifest."""
     return load(path, overrides).spec
 
 
 def to_run(path: Path, overrides: Mapping[str, Any], say: Callable[[str], object]) -> JobSpec:
-    """A manifest's secrets go into this process's environment, where a controller looks."""
+    """Load a job that is about to run, and export a manifest's secrets for its controller."""
     loaded = load(path, overrides)
     if loaded.obstacles:
         raise BadInput("\n  ".join([f"{path} cannot run yet:", *loaded.obstacles]))
@@ -62,6 +67,7 @@ def to_run(path: Path, overrides: Mapping[str, Any], say: Callable[[str], object
 
 
 def load(path: Path, overrides: Mapping[str, Any] | None = None) -> Loaded:
+    """Read and check a job file or manifest."""
     text = files.read_text(path, "the job file")
     if objects := documents.read(text, str(path)):
         return _from_manifest(objects, path, overrides or {})
@@ -73,7 +79,7 @@ def load(path: Path, overrides: Mapping[str, Any] | None = None) -> Loaded:
 
 
 def read_fields(path: Path) -> dict[str, Any]:
-    """A job file's, not yet checked."""
+    """Return a job file's fields without checking them."""
     return jobfile.parse_yaml(files.read_text(path, "the job file"), str(path))
 
 
@@ -106,6 +112,7 @@ def _from_manifest(
 
 
 def from_command(words: Sequence[str], overrides: Mapping[str, Any]) -> JobSpec:
+    """Return the spec of a job that is given as a command, with no job file."""
     fields = {"name": name_from_stem(command_stem(words)), "command": list(words), **overrides}
     return _resolve(fields, Path.cwd(), "The command line")
 
@@ -113,11 +120,11 @@ def from_command(words: Sequence[str], overrides: Mapping[str, Any]) -> JobSpec:
 def _resolve(fields: Mapping[str, Any], base: Path, source: str) -> JobSpec:
     spec, problems = _checked(fields)
     if spec is None:
-        # A wrong path is worth hearing of together with the rest.
+        # A wrong path is reported together with the other problems.
         paths = {key: fields[key] for key in ("command", "workdir", "env") if key in fields}
         part, _ = jobfile.check_spec({"name": "part", **paths})
         raise InvalidJob(source, problems + (_missing_code(part, base) if part else []))
-    spec = _with_secrets_apart(spec)
+    spec = _separate_secrets(spec)
     if problems := _misplaced_secrets(spec) or _missing_code(spec, base) + _missing_inputs(
         spec, base
     ) + _missing_for_recipe(spec, base) + _missing_for_metrics(spec):
@@ -132,8 +139,8 @@ def _resolve(fields: Mapping[str, Any], base: Path, source: str) -> JobSpec:
     return with_default_store(spec.model_copy(update=changes))
 
 
-def _with_secrets_apart(spec: JobSpec) -> JobSpec:
-    """A name that is in `secrets` too has the exported value, if there is one."""
+def _separate_secrets(spec: JobSpec) -> JobSpec:
+    """Separate the secrets in `env`. A name that is in `secrets` too gets its exported value."""
     found = secrets_among(spec.env | secret_values(spec), spec.secrets)
     return spec.with_env_secrets({name: found[name] for name in spec.env if name in found})
 
@@ -169,7 +176,7 @@ def _checked(fields: Mapping[str, Any]) -> tuple[JobSpec | None, list[str]]:
 
 
 def data_path(spec: JobSpec) -> str | None:
-    """On a remote node, what was in the working folder is somewhere else."""
+    """Return `retrain.data` as the nodes see it, whose working folder may be somewhere else."""
     data = spec.retrain.data if spec.retrain else None
     if data and spec.provider.traits.code == "uploaded" and Path(data).is_relative_to(spec.workdir):
         return os.path.relpath(data, spec.workdir)
@@ -182,12 +189,13 @@ def _absolute(base: Path, path: str) -> Path:
 
 
 def secret_values(spec: JobSpec) -> dict[str, str]:
-    """Of those that are set."""
+    """Return the values of those of the job's secrets that are set."""
     exported = {name: os.environ[name] for name in spec.secrets if os.environ.get(name)}
     return exported | spec.env_secrets
 
 
 def missing_secrets(spec: JobSpec, given: Container[str] = ()) -> list[str]:
+    """Return a problem for each of the job's secrets that is neither set nor `given`."""
     values = secret_values(spec)
     return [
         f"secrets: {name} is not set here. Export it, or take it off the list."
@@ -197,6 +205,7 @@ def missing_secrets(spec: JobSpec, given: Container[str] = ()) -> list[str]:
 
 
 def check_secrets(spec: JobSpec) -> None:
+    """Refuse a job whose secret is not set, or appears in its command."""
     if problems := missing_secrets(spec):
         raise InvalidJob(f"The job {spec.name}", problems)
     for name, value in secret_values(spec).items():
@@ -222,7 +231,7 @@ def _missing_inputs(spec: JobSpec, base: Path) -> list[str]:
 
 
 def _advice(path: Path) -> str:
-    """For one that does not exist. macOS writes an accent as a character of its own."""
+    """Return advice for a missing path. macOS writes an accent as a separate character."""
     for form in ("NFC", "NFD"):
         other = unicodedata.normalize(form, str(path))
         if other != str(path) and os.path.exists(other):  # noqa: PTH110

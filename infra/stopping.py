@@ -1,4 +1,4 @@
-"""Stopping a job from another process."""
+"""Stops a job from another process."""
 
 import contextlib
 import signal
@@ -15,6 +15,7 @@ _FORCE_SECONDS = 15.0
 
 
 def request_stop(folder: JobFolder, reason: str, *, force: bool) -> None:
+    """Ask a job's controller to stop, without waiting for it."""
     request = ev.StopRequested(reason=reason, force=force)
     controller = processes.recall(folder.controller_pid)
     try:
@@ -28,7 +29,7 @@ def request_stop(folder: JobFolder, reason: str, *, force: bool) -> None:
 
 
 def wait_stopped(folder: JobFolder, *, force: bool, for_good: bool = True) -> int:
-    """Returns the number of nodes that had no controller, and were ended here.
+    """Wait for the controller to exit, end the nodes that it has left, and return their number.
 
     With `for_good`, no deployment restarts the job.
     """
@@ -40,7 +41,7 @@ def wait_stopped(folder: JobFolder, *, force: bool, for_good: bool = True) -> in
         if overdue and (controller := processes.recall(folder.controller_pid)):
             processes.send_signal([controller], signal.SIGKILL)
     with lock:
-        if for_good and any(folder.name in errand.jobs for errand in errands.every()):
+        if for_good and any(folder.name in request.jobs for request in errands.every()):
             _forbid_restart(folder)
         return lookup.end_orphans(folder, save=not force)
 
@@ -52,7 +53,7 @@ def _forbid_restart(folder: JobFolder) -> None:
 
 
 def end_strays(spec: JobSpec, *, force: bool) -> int:
-    """As `wait_stopped`, and also the job's remote nodes that this home has never known."""
+    """Do as `wait_stopped`, and also end the job's remote nodes that this home does not know of."""
     ended = wait_stopped(JobFolder(spec.name), force=force, for_good=False)
     if spec.remote:
         ended += lookup.remote(lookup.completed(spec)).end_strays(save=not force, for_good=True)

@@ -1,7 +1,7 @@
-"""Whether the live nodes of a controller that has gone can be taken over.
+"""Decides whether a new controller can take over the live nodes of one that has died.
 
-Its agents trust only its certificate, and go on dialling its address. So both are kept, with the
-token, in its *post*: a file that only the owner can read.
+The agents trust only the old controller's certificate, and keep connecting to its address. So both
+are kept, with the token, in the leader record: a file that only its owner can read.
 """
 
 import hashlib
@@ -20,14 +20,20 @@ from regrow.infra.home import JobFolder, sent_jobs
 from regrow.infra.identity import Post, own_release
 from regrow.infra.providers import lookup
 
-# same job: somebody runs it again. If it was stopping, or is now another job, it starts anew.
-# restart: nobody has asked, so the run goes on as it was, also to finish a stop.
-# pool: a shared cluster's, at its new size.
 Succession = Literal["same job", "restart", "pool"]
+"""Why a job is being opened, which decides whether live nodes are taken over.
+
+- same job: somebody runs it again. If it was stopping, or its spec has changed, a new run starts.
+- restart: an automatic restart, so the run goes on as it was, if only to finish a stop.
+- pool: a shared cluster's nodes, which are taken over at the cluster's new size.
+"""
 
 
 def digest(spec: JobSpec) -> str:
-    """Each copy of a job that is sent has its files in another folder."""
+    """Return a checksum of a spec.
+
+    It leaves out the folder of a sent job, which differs each time.
+    """
     text = spec.model_dump_json()
     if Path(spec.workdir).is_relative_to(sent_jobs()):
         text = text.replace(Path(spec.workdir).relative_to(sent_jobs()).parts[0], "")
@@ -35,25 +41,26 @@ def digest(spec: JobSpec) -> str:
 
 
 def has_nodes(folder: JobFolder) -> bool:
+    """Return whether a job may still have nodes from a controller that has died."""
     return folder.post.exists() and lookup.has_nodes(folder)
 
 
-def legacy(
+def adoptable_run(
     folder: JobFolder, state: JobState, asked: JobSpec, succession: Succession
 ) -> tuple[JobSpec, Post] | None:
-    """The job as its nodes know it, and the post. None if a new run must start."""
-    found = _legacy(folder, state, asked, succession)
+    """Return the live nodes' spec and leader record, or None if a new run must start."""
+    found = _adoptable_run(folder, state, asked, succession)
     launched = asked.provider.traits.started_by_user
     if launched and succession == "restart" and not found:  # nobody has asked for a new run
         raise BadInput(f"The job {folder.name} has no run to take over.")
-    # Launched nodes follow only one of their own launchers, which can lead no other nodes.
+    # Nodes from `regrow launch` accept only one of their launchers, which controls no other nodes.
     if found and (launched or found[0].provider.traits.started_by_user):
         ours = succession == "restart" and found[0].provider.kind == asked.provider.kind
         return found if ours else None
     return found
 
 
-def _legacy(
+def _adoptable_run(
     folder: JobFolder, state: JobState, asked: JobSpec, succession: Succession
 ) -> tuple[JobSpec, Post] | None:
     if not has_nodes(folder) or state.ended or (state.closing and succession != "restart"):

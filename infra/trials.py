@@ -1,4 +1,4 @@
-"""Runs the checks of the nodes that have joined, side by side, and records what they find."""
+"""Runs the health checks of the nodes that have joined, in parallel, and records their results."""
 
 import math
 import time
@@ -13,114 +13,119 @@ from regrow.infra.controller import Controller
 
 _POLL_SECONDS = 0.25
 # A job's first nodes have only each other to be compared with, so the quickest wait this long.
-_COMPANY_SECONDS = 5.0
+_PEER_WAIT_SECONDS = 5.0
 # A job that has enough nodes to start waits this long for the checks of its spares.
-_STRAGGLER_SECONDS = 10.0
-_CROWD = 4
+_SPARE_WAIT_SECONDS = 10.0
+_LARGE_BATCH = 4
 
 
-class Trials:
+class NodeChecker:
+    """Checks new nodes in pairs, and admits or rejects each."""
+
     def __init__(self, job: Controller) -> None:
         self._job = job
-        self._running: list[_Trial] = []
-        self.seen: dict[str, None] = {}  # the nodes that it has put on trial
+        self._running: list[_PairCheck] = []
+        self.seen: dict[str, None] = {}  # the nodes that it has begun to check
         self._unjudged: dict[str, float] = {}  # since when
 
     def run(self) -> None:
+        """Check nodes until none is waiting, or the job can start without those that are."""
         job, leave_at = self._job, math.inf
-        holds_up_the_start = not self._can_start(job.state)
+        blocks_start = not self._can_start(job.state)
         while not job.state.closing:
-            for trial in self._running:
-                self._unjudged |= dict.fromkeys(trial.advance(), time.monotonic())
-            self._running = [trial for trial in self._running if trial.engaged]
+            for check in self._running:
+                self._unjudged |= dict.fromkeys(check.advance(), time.monotonic())
+            self._running = [check for check in self._running if check.busy]
             self._judge()
             state = job.state
-            # One task sees a crowd of newcomers through, however far apart they arrive.
-            crowd = (state.members or state.waiting) and len(state.having("requested")) >= _CROWD
-            if not (self._any_on_trial() or crowd or admission.pairs_to_check(state)):
+            # One task checks a large batch of new nodes, however far apart they arrive.
+            batch = (state.members or state.waiting) and len(
+                state.having("requested")
+            ) >= _LARGE_BATCH
+            if not (self._any_candidate() or batch or admission.pairs_to_check(state)):
                 return
-            if holds_up_the_start and self._can_start(state):
+            if blocks_start and self._can_start(state):
                 if time.monotonic() > leave_at:
-                    return  # the rest are checked anew, beside the training
-                leave_at = min(leave_at, time.monotonic() + _STRAGGLER_SECONDS)
-            engaged = set(self._unjudged).union(*(trial.engaged for trial in self._running))
-            pairs = admission.pairs_due(state, engaged, time.time())
+                    return  # the rest are checked again, during training
+                leave_at = min(leave_at, time.monotonic() + _SPARE_WAIT_SECONDS)
+            busy = set(self._unjudged).union(*(check.busy for check in self._running))
+            pairs = admission.pairs_due(state, busy, time.time())
             for pair in pairs:
-                self._running.append(trial := _Trial(job, pair))
-                self.seen |= dict.fromkeys(node for node in pair if node in trial.on_trial)
+                self._running.append(check := _PairCheck(job, pair))
+                self.seen |= dict.fromkeys(node for node in pair if node in check.candidates)
             self._wait(state)
 
     def _wait(self, seen: JobState) -> None:
-        def is_news(state: JobState) -> bool:
-            return state is not seen or any(trial.has_news for trial in self._running)
+        def has_changed(state: JobState) -> bool:
+            return state is not seen or any(check.has_reply for check in self._running)
 
-        self._job.wait_for(is_news, _POLL_SECONDS)
+        self._job.wait_for(has_changed, _POLL_SECONDS)
 
     def _can_start(self, state: JobState) -> bool:
         enough = len(state.usable_nodes()) >= scaling.needed(state, self._job.spec)
         return enough and not state.members
 
-    def _any_on_trial(self) -> bool:
-        return any(trial.engaged & trial.on_trial for trial in self._running)
+    def _any_candidate(self) -> bool:
+        return any(check.busy & check.candidates for check in self._running)
 
     def _judge(self) -> None:
         job = self._job
         waited = time.monotonic() - min(self._unjudged.values(), default=math.inf)
-        if job.state.having("admitted") or not self._any_on_trial() or waited > _COMPANY_SECONDS:
+        if job.state.having("admitted") or not self._any_candidate() or waited > _PEER_WAIT_SECONDS:
             self._unjudged.clear()
             while job.decide(lambda state: admission.judge_checks(state, job.spec)):
                 pass
 
 
-class _Trial:
-    """One pair's check. Each node's findings count as they come, however long the other takes."""
+class _PairCheck:
+    """One pair's check. Each node's result counts as it arrives, however long the other takes."""
 
     def __init__(self, job: Controller, pair: admission.Pair) -> None:
         self._job = job
         self._pair = pair
         self._before = {node: job.state.nodes[node] for node in pair}
-        self.on_trial = {node for node, seen in self._before.items() if seen.status == "joined"}
+        self.candidates = {node for node, seen in self._before.items() if seen.status == "joined"}
         # One may have come back with the workers of an old generation.
-        for node in sorted(self.on_trial):
+        for node in sorted(self.candidates):
             job.call(node, msg.Halt(grace_seconds=0))
         self._opening = job.call(pair.node, msg.OpenStore(purpose=f"check {uuid.uuid4().hex}"))
         self._replies: dict[str, Future[msg.Reply]] = {pair.node: self._opening}
 
     @property
-    def engaged(self) -> set[str]:
+    def busy(self) -> set[str]:
         return set(self._pair if self._opening in self._replies.values() else self._replies)
 
     @property
-    def has_news(self) -> bool:
+    def has_reply(self) -> bool:
         return any(reply.done() for reply in self._replies.values())
 
     def advance(self) -> list[str]:
-        """Returns the nodes that have answered for themselves since the last call."""
+        """Take the next step, and return the nodes whose results have just arrived."""
         done = {node: reply for node, reply in self._replies.items() if reply.done()}
         if any(reply.exception() for reply in done.values()):
-            self._replies.clear()  # one was lost. The other is paired anew, with no mark against it
+            self._replies.clear()  # one was lost. The other gets a new peer, and is not blamed
             return []
         if self._opening in done.values() and (store := self._opening.result().store):
             self._begin(store)
             return []
         for node, reply in done.items():
             del self._replies[node]
-            if node in self.on_trial:
+            if node in self.candidates:
                 self._record(node, reply.result())
-        return [node for node in done if node in self.on_trial]
+        return [node for node in done if node in self.candidates]
 
     def _begin(self, store: msg.Address) -> None:
         job, pair = self._job, self._pair
         for node in self._before:
-            order = msg.Check(
+            command = msg.Check(
                 store=store,
                 ranks=[rank for rank, holder in enumerate(pair) if holder == node],
-                on_trial=node in self.on_trial,
+                on_trial=node in self.candidates,
                 nccl=admission.tries_nccl(job.state, job.spec, pair) and not {*pair} & {*job.lent},
                 several_nodes=scaling.sizes(job.spec)[-1] > 1,
                 again=any(seen.checks for seen in self._before.values()),
             )
-            self._replies[node] = job.call(node, order)
+            self._replies[node] = job.call(node, command)
 
     def _record(self, node: str, reply: msg.Reply) -> None:
         job, pair = self._job, self._pair

@@ -1,4 +1,4 @@
-"""The controller's watch over its ranks. Their vitals are kept out of the journal."""
+"""Finds hung ranks, stragglers and network partitions. Only its conclusions are journaled."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -14,36 +14,39 @@ from regrow.core.vitals import RankVitals
 from regrow.infra.nccl_links import LinkProber
 
 _FRESH_SECONDS = 2.0
-_LOOK_SECONDS = 0.2
-_LOOK_SHARE = 0.02  # of a core, however many ranks there are
+_CHECK_SECONDS = 0.2
+_CPU_SHARE = 0.02  # of a core, however many ranks there are
 _REPLY_SECONDS = 2.0
 
 
 class Vigil:
-    """For the coordinator's thread."""
+    """Keeps each node's latest health report and judges them together, in the server's thread."""
 
     def __init__(self, spec: JobSpec, call: Callable[[str, msg.Order], Future[msg.Reply]]) -> None:
         self.beacons: dict[str, msg.Address] = {}
         self._spec = spec
         self._call = call
         self._prober = LinkProber(call)
-        self._vitals: dict[str, tuple[float, msg.Vitals]] = {}
+        self._reports: dict[str, tuple[float, msg.Vitals]] = {}
         self._unheard: set[str] = set()
-        self._next_look = self._next_round = self._round_ends = 0.0
+        self._next_check = self._next_round = self._round_ends = 0.0
         self._round_of = 0
-        self._dialled: dict[str, list[str]] = {}
+        self._peers_tried: dict[str, list[str]] = {}
         self._replies: dict[str, Future[msg.Reply]] = {}
 
-    def hear(self, node: str, vitals: msg.Vitals) -> None:
-        self._vitals[node] = time.monotonic(), vitals
+    def hear(self, node: str, report: msg.Vitals) -> None:
+        """Keep a node's latest health report."""
+        self._reports[node] = time.monotonic(), report
 
     def forget(self, node: str) -> None:
-        self._vitals.pop(node, None)
+        """Drop a node's health report."""
+        self._reports.pop(node, None)
 
     def look(self, state: JobState, step_seconds: float) -> list[ev.Event]:
+        """Return events for any hang, straggler, partition or broken NCCL link found by now."""
         if found := self._end_round(state) or self._prober.poll(state):
             return found
-        if (now := time.monotonic()) < self._next_look:
+        if (now := time.monotonic()) < self._next_check:
             return []
         began, ranks = time.thread_time(), self._ranks(state, now)
         due = not self._replies and now > self._next_round
@@ -52,11 +55,11 @@ class Vigil:
         paces = {one.rank: one.pulse.pace for one in ranks if one.pulse and one.pulse.pace}
         event = hangs.judge(state, self._spec, ranks, step_seconds)
         event = event or stragglers.judge(state, self._spec, paces, step_seconds)
-        self._next_look = now + max(_LOOK_SECONDS, (time.thread_time() - began) / _LOOK_SHARE)
+        self._next_check = now + max(_CHECK_SECONDS, (time.thread_time() - began) / _CPU_SHARE)
         return [event] if event else []
 
     def out_of_touch(self, state: JobState, unheard: Mapping[str, float]) -> list[ev.Notice]:
-        """`unheard` has the nodes that only their peers' steps show to be alive."""
+        """Return notices of nodes that only their peers' steps show to be alive, or are back."""
         limit = 1.5 * self._spec.recovery.heartbeat_timeout
         before, self._unheard = (
             self._unheard,
@@ -75,7 +78,7 @@ class Vigil:
         return [ev.Notice(reason=reason) for reason in reasons]
 
     def _ranks(self, state: JobState, now: float) -> list[RankVitals]:
-        """Empty unless every node has just reported, as the culprit may be the one missing."""
+        """Return the ranks' reports, or none if a node's is stale, as that one may be at fault."""
         generation, ranks = state.generation, []
         over = generation.finished
         if not (generation.dismissed and over):  # after that, they are past the function
@@ -83,21 +86,26 @@ class Vigil:
         for node in state.members if state.running else ():
             if over and over.issuperset(state.ranks_of(node)):
                 continue
-            heard, vitals = self._vitals.get(node, (0.0, None))
-            if not vitals or vitals.generation != generation.number or now > heard + _FRESH_SECONDS:
+            received, report = self._reports.get(node, (0.0, None))
+            if (
+                not report
+                or report.generation != generation.number
+                or now > received + _FRESH_SECONDS
+            ):
                 return []
-            ranks += [one for one in vitals.ranks if one.rank not in over]
+            ranks += [one for one in report.ranks if one.rank not in over]
         return ranks
 
     def _begin_round(self, state: JobState, next_round: float) -> None:
+        """Have the nodes try to connect to each other, to find a network partition."""
         nodes = [one.id for one in state.having("joined", "admitted") if one.id in self.beacons]
         seconds = partitions.dial_seconds(self._spec)
-        self._dialled, self._round_of = partitions.whom_to_dial(nodes), state.generation.number
+        self._peers_tried, self._round_of = partitions.whom_to_dial(nodes), state.generation.number
         self._round_ends = time.monotonic() + seconds + _REPLY_SECONDS
         self._next_round = next_round + seconds
-        for node, peers in self._dialled.items():
-            order = msg.Reach(peers={peer: self.beacons[peer] for peer in peers}, seconds=seconds)
-            self._replies[node] = self._call(node, order)
+        for node, peers in self._peers_tried.items():
+            command = msg.Reach(peers={peer: self.beacons[peer] for peer in peers}, seconds=seconds)
+            self._replies[node] = self._call(node, command)
 
     def _end_round(self, state: JobState) -> list[ev.Event]:
         done = {node: one for node, one in self._replies.items() if one.done()}
@@ -113,7 +121,7 @@ class Vigil:
             state, self._spec, ranks, 0
         ):
             return []
-        return partitions.judge(state, self._spec, self._dialled, reached)
+        return partitions.judge(state, self._spec, self._peers_tried, reached)
 
 
 def _others(nodes: list[str]) -> str:

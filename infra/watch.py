@@ -1,5 +1,6 @@
-"""Asks the provider about its machines, and records what it warns of."""
+"""Polls the provider for the status of its machines, and records its warnings."""
 
+import logging
 import time
 from collections import Counter
 from functools import partial
@@ -9,31 +10,34 @@ from regrow.core import survey
 from regrow.infra.controller import Controller
 from regrow.infra.providers.base import ProviderError
 
-_FAILURES_WORTH_A_WORD = 3
+_FAILURES_BEFORE_NOTICE = 3
+
+_LOG = logging.getLogger(__name__)
 
 
-def keep_surveying(job: Controller, seconds: float) -> None:
-    """A provider that does not answer says nothing against a node, however long that lasts."""
+def monitor_provider(job: Controller, seconds: float) -> None:
+    """Poll until the job closes. A provider that does not answer is never held against a node."""
     failures, end = 0, None
-    starved: Counter[int] = Counter()  # by the highest step at the time
+    oom_kills: Counter[int] = Counter()  # by the highest step at the time
     while not job.state.closing:
         try:
             found = job.provider.survey()
         except ProviderError as error:
-            if (failures := failures + 1) == _FAILURES_WORTH_A_WORD:
+            if (failures := failures + 1) == _FAILURES_BEFORE_NOTICE:
                 job.record(
                     ev.Notice(reason=f"the nodes' status is unknown, and the job goes on: {error}")
                 )
         else:
-            news = [found.end.detail] if found.end and found.end != end else []
+            _LOG.debug("the provider has %d findings about its machines", len(found.findings))
+            ending = [found.end.detail] if found.end and found.end != end else []
             failures, end = 0, found.end
-            for note in [*news, *found.notes]:
+            for note in [*ending, *found.notes]:
                 job.record(ev.Notice(reason=note))
             for finding in found.findings:
                 job.decide(partial(survey.judge, finding=finding, now=time.time()))
             for detail in found.out_of_memory:
-                earlier = starved[step := job.state.progress.step]
-                starved[step] += 1
+                earlier = oom_kills[step := job.state.progress.step]
+                oom_kills[step] += 1
                 job.decide(
                     partial(survey.after_starving, spec=job.spec, detail=detail, earlier=earlier)
                 )

@@ -1,1 +1,1 @@
-"""One retryable, idempotent Prefect task per stage of a job. Private."""
+"""The Prefect tasks that the flows call: one for each stage, each safe to retry."""

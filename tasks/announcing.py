@@ -1,4 +1,4 @@
-"""Tells Prefect what the journal records: events for automations, and lines for the run's log."""
+"""Forwards journal events to Prefect, as events for automations and as lines of the run's log."""
 
 import logging
 from typing import Any
@@ -37,7 +37,7 @@ _WARNINGS = (
     ev.WitnessWanted,
     ev.LinksProbed,
 )
-_NEWS = (
+_INFO = (
     ev.JobStarted,
     ev.NodeLaunched,
     ev.NodeRebooted,
@@ -56,16 +56,18 @@ _NEWS = (
 )
 
 
-def announce(name: str, job: str, message: str, **facts: Any) -> None:
-    """It only joins a queue, so it is as quick while the server is down."""
+def announce(name: str, job: str, message: str, **payload: Any) -> None:
+    """Queue the Prefect event `regrow.NAME`. It does not block while the server is down."""
     emit_event(
         event=f"regrow.{name}",
         resource={"prefect.resource.id": f"regrow.job.{job}", "prefect.resource.name": job},
-        payload={**facts, "job": job, "message": one_line(message, _LONGEST_MESSAGE)},
+        payload={**payload, "job": job, "message": one_line(message, _LONGEST_MESSAGE)},
     )
 
 
-class Announcer:
+class EventForwarder:
+    """Reads a job's journal, and forwards this run's events to Prefect."""
+
     def __init__(self, job: Controller) -> None:
         self._job = job
         self._reader = journal.Reader(job.folder.journal)
@@ -73,20 +75,21 @@ class Announcer:
         self._delay = ""
 
     def catch_up(self) -> None:
+        """Forward the events that were recorded since the last call."""
         for event in self._reader.read():
             if isinstance(event, ev.NodeDelayed):  # a thousand nodes may wait for one reason
                 if event.reason == self._delay:
                     continue
                 self._delay = event.reason
-            self._tell(event)
+            self._forward(event)
 
-    def _tell(self, event: ev.Event) -> None:
-        if type(event) in (*_NEWS, *_WARNINGS):
-            level = logging.INFO if isinstance(event, _NEWS) else logging.WARNING
+    def _forward(self, event: ev.Event) -> None:
+        if type(event) in (*_INFO, *_WARNINGS):
+            level = logging.INFO if isinstance(event, _INFO) else logging.WARNING
             get_run_logger().log(level, "%s", printable(narrate(event)))
         name = _EVENTS.get(type(event))
         if isinstance(event, ev.JobEnded):
             name = f"job.{'failed' if event.outcome == 'refused' else event.outcome}"
         if name:
-            facts = event.model_dump(mode="json", exclude={"kind", "evidence"})
-            announce(name, self._job.spec.name, narrate(event), **facts, url=self._job.state.url)
+            payload = event.model_dump(mode="json", exclude={"kind", "evidence"})
+            announce(name, self._job.spec.name, narrate(event), **payload, url=self._job.state.url)

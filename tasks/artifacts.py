@@ -16,30 +16,33 @@ from regrow.infra import overview
 from regrow.infra.controller import Controller
 
 _POLL_SECONDS = 1.0
-_ROUND_SECONDS = 15.0
-# Of a large job's time, a round may take this share.
+_UPDATE_SECONDS = 15.0
+# The share of a core that updating a large job's artifacts may use.
 _BUDGET = 0.01
 _TIMEOUT_SECONDS = 10.0
 
 
 def keep_current(job: Controller) -> None:
-    """For a thread of its own, which stands still during a recovery."""
-    board, due, shown = _Board(job), 0.0, None
+    """Update the artifacts until the job closes, but not during a recovery.
+
+    Run it in its own thread.
+    """
+    artifacts, due, shown = _Artifacts(job), 0.0, None
     with get_client(httpx_settings={"timeout": _TIMEOUT_SECONDS}, sync_client=True) as client:
         while True:
             over = job.closed.wait(_POLL_SECONDS)
-            news = _news(job.state)
-            if over or (job.state.is_calm and (news != shown or time.monotonic() > due)):
-                began, shown = time.thread_time(), news
+            milestones = _milestones(job.state)
+            if over or (job.state.is_calm and (milestones != shown or time.monotonic() > due)):
+                began, shown = time.thread_time(), milestones
                 with contextlib.suppress(Exception):  # the job does not need the server
-                    board.update(client)
-                cost = time.thread_time() - began + board.seconds_elsewhere
-                due = time.monotonic() + max(_ROUND_SECONDS, cost / _BUDGET)
+                    artifacts.update(client)
+                cost = time.thread_time() - began + artifacts.child_cpu_seconds
+                due = time.monotonic() + max(_UPDATE_SECONDS, cost / _BUDGET)
             if over:
                 return
 
 
-def _news(state: JobState) -> object:
+def _milestones(state: JobState) -> object:
     return (
         state.phase,
         state.incidents.count,
@@ -49,17 +52,17 @@ def _news(state: JobState) -> object:
     )
 
 
-class _Board:
+class _Artifacts:
     def __init__(self, job: Controller) -> None:
         self._job = job
         self._source = overview.Source(job.folder)
-        self.seconds_elsewhere = 0.0  # of a core, for the last update
+        self.child_cpu_seconds = 0.0  # of a core, for the last update
         self._posted: dict[str, tuple[UUID, object]] = {}
 
     def update(self, client: SyncPrefectClient) -> None:
         now, name = self._source.read(), markdown_text(self._job.spec.name)
-        self.seconds_elsewhere = now.cpu_seconds
-        self._post(client, "progress", f"{name}: {now.standing}", now.percent)
+        self.child_cpu_seconds = now.cpu_seconds
+        self._post(client, "progress", f"{name}: {now.headline}", now.percent)
         self._post(client, "table", f"{name}: incidents", now.incidents)
         self._post(client, "markdown", f"{name}: timeline and goodput", now.page)
 

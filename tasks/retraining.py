@@ -1,4 +1,4 @@
-"""The stages of a retraining that are not themselves jobs."""
+"""The tasks of a retraining, other than those of its training and scoring jobs."""
 
 import contextlib
 import re
@@ -15,6 +15,8 @@ from regrow.tasks.stage import log, stage, title
 
 
 class Scores(NamedTuple):
+    """A new model, with its score and that of the current model."""
+
     files: Path
     model: Candidate
     candidate: float
@@ -23,7 +25,7 @@ class Scores(NamedTuple):
 
 @stage
 def check_data(retrainer: Retrainer) -> str | None:
-    """Fingerprint the data. Returns why the retraining is skipped, if it is."""
+    """Fingerprint the data, and return the reason to skip the retraining if there is one."""
     reason = retrainer.begin()
     title(reason or f"{'resuming' if retrainer.resuming else 'starting'} {retrainer.attempt.job}")
     return reason
@@ -31,7 +33,7 @@ def check_data(retrainer: Retrainer) -> str | None:
 
 @stage
 def promote(retrainer: Retrainer, scores: Scores) -> records.Attempt:
-    """Make the new model the current one, if it is the better."""
+    """Make the new model the current one, if it scores better."""
     verdict = records.compare(retrainer.policy, scores.candidate, scores.current)
     if verdict.promote:
         number = retrainer.promote(*scores)
@@ -45,6 +47,7 @@ def promote(retrainer: Retrainer, scores: Scores) -> records.Attempt:
 
 
 def publish(name: str, retrainer: Retrainer, scores: Scores) -> None:
+    """Report a retraining's result to Prefect, as an event and a table that compares the models."""
     attempt, policy = retrainer.attempt, retrainer.policy
     announce(f"model.{attempt.outcome}", name, f"{attempt.job}: {attempt.reason}")
     rows = [

@@ -1,4 +1,4 @@
-"""The stages of a shared cluster's governor."""
+"""The tasks of a shared cluster's governor."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from regrow.tasks.stage import stage, title
 
 @stage
 def share(governor: Governor, plan: Plan) -> None:
-    """Move nodes between jobs, as one scheduling pass has decided."""
+    """Move nodes between jobs, as one scheduling cycle has decided."""
     title("; ".join(describe(move).partition(":")[0] for move in plan.moves))
     governor.carry_out(plan)
 

@@ -37,6 +37,6 @@ def test_a_finished_job_is_refused_with_another_variable_but_not_with_another_se
 def test_nodes_are_not_taken_over_without_a_secret_that_they_were_given(monkeypatch):
     monkeypatch.delenv("HF_TOKEN", raising=False)
     stored = job(HF_TOKEN="hf_" + "a1" * 17)
-    monkeypatch.setattr(takeover, "legacy", lambda *_: (stored, None))
+    monkeypatch.setattr(takeover, "adoptable_run", lambda *_: (stored, None))
     with pytest.raises(BadInput, match="HF_TOKEN is not set here"):
         claim(job(), succession="restart")

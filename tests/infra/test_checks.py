@@ -55,7 +55,7 @@ def journal(job, kind):
 def test_a_probe_that_gives_nothing_errors_or_hangs_after_agent_start_costs_no_node(
     open_job, monkeypatch
 ):
-    monkeypatch.setattr(trials, "_COMPANY_SECONDS", 0)
+    monkeypatch.setattr(trials, "_PEER_WAIT_SECONDS", 0)
     env = ail(Path.cwd(), "hang nothing error crash no-gpu") | {"PATH": fake_dcgmi("Fail")}
     job = open_job({"probes": [shell("unsure", "exit 3")]}, nodes=2, env=env)
     nodes.check(job)
@@ -72,8 +72,8 @@ def test_a_probe_that_gives_nothing_errors_or_hangs_after_agent_start_costs_no_n
 @pytest.mark.extended
 def test_a_user_s_probe_keeps_one_node_out_and_a_hung_one_holds_up_no_other(open_job, monkeypatch):
     monkeypatch.setenv("TOKEN", SECRET)
-    monkeypatch.setattr(trials, "_STRAGGLER_SECONDS", 0)
-    monkeypatch.setattr(trials, "_COMPANY_SECONDS", 0)
+    monkeypatch.setattr(trials, "_SPARE_WAIT_SECONDS", 0)
+    monkeypatch.setattr(trials, "_PEER_WAIT_SECONDS", 0)
     script = f"""case $REGROW_NODE in
         node-1) echo "refused $TOKEN"; exit 1;;
         node-2) test -e hanging || {{ {HANGS}; }};;

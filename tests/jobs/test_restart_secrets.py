@@ -7,7 +7,7 @@ import pytest
 
 from regrow.core.errands import Errand
 from regrow.flows import opening, train
-from regrow.flows.restarts import Turn
+from regrow.flows.restarts import RunAttempt
 from regrow.infra import errands
 from regrow.infra.home import home
 
@@ -32,16 +32,16 @@ def test_a_restart_gets_the_value_and_nothing_keeps_it_after_the_run(monkeypatch
         claimed.lock.close()
         raise Died(claimed.environment.get("WANDB_API_KEY") == KEY)
 
-    def run(turn):
-        monkeypatch.setattr(train, "as_errand", lambda work: work(turn))
+    def run(attempt):
+        monkeypatch.setattr(train, "as_run_request", lambda work: work(attempt))
         with pytest.raises(Died, match="True"):
             train.train_job.fn(str(file))
 
     monkeypatch.setattr(opening, "Controller", controller)
     with errands.turn():
-        run(Turn(Errand(id="a")))
+        run(RunAttempt(Errand(id="a")))
     file.write_text(edited)
-    run(restart := Turn(errands.read("a"), begun=True))
+    run(restart := RunAttempt(errands.read("a"), begun=True))
     assert [one.stat().st_mode & 0o777 for one in holders()] == [0o600]
     restart.end()
     assert not holders()
