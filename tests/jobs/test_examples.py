@@ -1,10 +1,12 @@
-"""What ships for users to run: the demo, the examples and the README's script."""
+"""What ships for users to run: the demo, the examples, the README and the tutorial."""
 
+import json
 import os
 import pty
 import re
 import runpy
 import shlex
+import shutil
 import signal
 import sys
 
@@ -102,3 +104,40 @@ def test_the_readme_s_commands_work_as_written(site):
     assert "incident 1 healed" in events
     assert "/runs/flow-run/" in job.terminal()
     assert list(site.folder.glob("*.html"))
+
+
+@pytest.mark.extended
+def test_the_tutorial_s_commands_work_as_written(site):
+    shutil.copytree(ROOT / "examples", site.folder / "examples")
+    tutorial = (ROOT / "docs/tutorial/first-job.md").read_text()
+    job, printed = Job(site, "first_job"), {}
+    for line in "".join(re.findall(r"```sh\n(.*?)```", tutorial, re.DOTALL)).splitlines():
+        _, command, *arguments = shlex.split(line)
+        if command == "run":
+            job.process = site.start(command, *arguments)
+            job.until(lambda now: now["state"] == "training" and nodes_with(now, "spare"))
+        else:
+            printed[command] = site.regrow(command, *arguments).stdout
+        if command == "fault":
+            job.until_event("recovered")
+        elif command == "scale":
+            job.until_size(2, resizes=1)
+        elif command in ("stop", "down"):
+            job.wait(code=3)
+    assert "incident 1 healed" in printed["events"]
+    assert job.values("state_restored", "rung") == ["new", "in-process", "in-process", "storage"]
+    assert (site.folder / "first_job-report.html").exists()
+    assert (site.folder / "model.safetensors").exists()
+
+
+@pytest.mark.extended
+def test_the_example_with_its_own_loop_resumes_from_memory_after_a_lost_node(site):
+    job = site.job([ROOT / "examples" / "own_loop.py"], nodes=2, spares=1).start()
+    job.until_training(spares=1, step=30)
+    site.regrow("fault", "job", "kill-node")
+    job.until_event("recovered")
+    site.regrow("stop", "job")
+    job.wait(code=3)
+    assert job.values("state_restored", "rung")[-1] == "memory"
+    [*_, newest] = json.loads(site.regrow("checkpoints", "job", "--json").stdout)
+    assert newest["step"] == job.status()["step"]
