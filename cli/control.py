@@ -1,4 +1,4 @@
-"""The commands that act on what is running: stop, down and ui."""
+"""`regrow stop` and `regrow down`: stop jobs, their orphaned nodes and Regrow's servers."""
 
 import contextlib
 import sys
@@ -26,6 +26,7 @@ _SERVER_SECONDS = 2.0
 
 
 def stop_job(name: str, *, force: bool) -> None:
+    """Stop a job, or take it off the shared cluster's queue."""
     folder = JobFolder.existing(name)
     queued = withdraw(Office(), name, "`regrow stop` took it off the cluster's queue")
     if not _stop_all([folder], "`regrow stop`", force=force):
@@ -34,14 +35,17 @@ def stop_job(name: str, *, force: bool) -> None:
 
 
 def stop_everything(file: Path | None, *, force: bool) -> None:
-    """`file` names a job whose nodes this home may never have known."""
+    """Stop all of this home's jobs and servers, or only the job in `file`.
+
+    That job's nodes are ended even if another home started them.
+    """
     if file:
-        _end_strays_of(file, force=force)
+        _stop_job_from_file(file, force=force)
         return
     controllers = [processes.recall(one.controller_pid) for one in JobFolder.all() if one.running]
     try:
         stopped = _stop_all(JobFolder.all(), "`regrow down`", force=force)
-        if not force:  # they let go of their jobs first, and tell Prefect of the end afterwards
+        if not force:  # controllers release their jobs first, and report to Prefect afterwards
             processes.wait_gone([one for one in controllers if one], _LAST_REPORT_SECONDS)
     finally:
         if served := serving.stop():
@@ -52,23 +56,23 @@ def stop_everything(file: Path | None, *, force: bool) -> None:
         print("Nothing was running.")
 
 
-def _end_strays_of(file: Path, *, force: bool) -> None:
+def _stop_job_from_file(file: Path, *, force: bool) -> None:
     spec = specs.from_file(file)
     jobs = [spec, *(Retrainer(spec, force=False).unfinished_jobs() if spec.retrain else [])]
     anything = _stop_all([JobFolder(job.name) for job in jobs], "`regrow down`", force=force)
     try:
-        strays = sum(stopping.end_strays(job, force=force) for job in jobs)
+        orphans = sum(stopping.end_strays(job, force=force) for job in jobs)
     except ProviderError as error:
         sys.exit(printable(f"Error: {spec.name} may still hold nodes: {error}"))
-    if strays or not anything:
-        print(f"{spec.name}: ended {count(strays, 'node')} that had no controller.")
+    if orphans or not anything:
+        print(f"{spec.name}: ended {count(orphans, 'node')} that had no controller.")
 
 
 def _stop_all(folders: list[JobFolder], command: str, *, force: bool) -> bool:
     running = [folder for folder in folders if folder.running]
     for folder in running:
         stopping.request_stop(folder, f"{command} was run", force=force)
-    anything, problems, deserted = bool(running), [], []
+    anything, problems, without_controller = bool(running), [], []
     for folder in folders:
         if folder.unreleased.exists() and not force:
             print(f"{folder.name}: waiting for its nodes to save. --force skips that.", flush=True)
@@ -78,11 +82,11 @@ def _stop_all(folders: list[JobFolder], command: str, *, force: bool) -> bool:
             problems.append(f"Error: {folder.name} may still hold nodes: {error}")
             continue
         if orphans or folder in running or len(folders) == 1:
-            deserted.append(folder)
+            without_controller.append(folder)
         if orphans:
             anything = True
             print(f"{folder.name}: ended {count(orphans, 'node')} that had no controller.")
-            problems += [] if force else _lost_by_orphans(folder)
+            problems += [] if force else _unsaved_progress(folder)
         elif folder in running:
             status = read_status(folder)
             line = f"{folder.name} {status.state}: {status.reason}"
@@ -91,18 +95,18 @@ def _stop_all(folders: list[JobFolder], command: str, *, force: bool) -> bool:
                 problems.append(line)
             else:
                 print(printable(line))
-    _close_dead_runs(deserted, command)
+    _close_dead_runs(without_controller, command)
     if problems:
         sys.exit(printable("\n".join(problems)))
     return anything
 
 
-def _lost_by_orphans(folder: JobFolder) -> list[str]:
-    """Nobody has heard how their save went, so the store is asked."""
+def _unsaved_progress(folder: JobFolder) -> list[str]:
+    """Report steps that orphaned nodes failed to save, which only the checkpoint store can tell."""
     with contextlib.suppress(ValueError, OSError):
         spec = JobSpec.model_validate_json(folder.spec.read_bytes())
-        in_sight = not spec.own_machines or is_s3(spec.checkpoints.path)
-        if not (in_sight and errands.state_of(folder.name).adapter.reentrant):
+        readable = not spec.own_machines or is_s3(spec.checkpoints.path)
+        if not (readable and errands.state_of(folder.name).adapter.reentrant):
             return []
         source, reached = stores.locate(folder.name), live.read(folder).step
         with source.explaining_errors():
@@ -118,7 +122,7 @@ def _lost_by_orphans(folder: JobFolder) -> list[str]:
 
 
 def _close_dead_runs(folders: list[JobFolder], command: str) -> None:
-    """If the server is up. Otherwise the job's next run does it."""
+    """Close dead controllers' Prefect runs if the server is up. Else the job's next run does."""
     for folder in folders:
         with contextlib.suppress(BadInput, ServerError, httpx.HTTPError):
             job = errands.state_of(folder.name)

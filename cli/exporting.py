@@ -1,4 +1,4 @@
-"""`regrow export`."""
+"""`regrow export`: writes a checkpoint's model weights as safetensors."""
 
 import signal
 import sys
@@ -19,7 +19,7 @@ _STEPS_SHOWN = 10
 
 
 class _Damaged(Exception):
-    """Says what is wrong with the checkpoint."""
+    """The checkpoint is damaged. The message says how."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class _Request:
 def export_weights(
     wanted: str, output: str, *, step: int | None, dtype: str | None, shard_size: str, force: bool
 ) -> None:
+    """Export the weights of one checkpoint, by default the newest."""
     if dtype not in (None, *layout.DTYPES):
         raise BadInput(f"--dtype is {dtype!r}. It must be one of {', '.join(layout.DTYPES)}.")
     request = _Request(Destination(output, force=force), dtype, _parse_size(shard_size))
@@ -58,7 +59,7 @@ def _parse_size(text: str) -> int:
 
 
 def _refuse_if_behind(name: str, source: CheckpointStore) -> None:
-    """An early checkpoint must not pass for the job's result."""
+    """Exit if the job's last steps were never saved, so an older model is not taken for it."""
     try:
         job = errands.state_of(JobFolder.existing(name).name)
     except BadInput:  # it is a folder or a URL
@@ -78,7 +79,7 @@ def _refuse_if_behind(name: str, source: CheckpointStore) -> None:
 
 
 def _export_from(source: CheckpointStore, wanted: int | None, request: _Request) -> str:
-    """A running job may delete the newest checkpoint too, once it has written newer ones."""
+    """Export a checkpoint, and choose again if a running job deletes it meanwhile."""
     for _ in range(inventory.TRIES):
         step, stored = _choose(source, wanted)
         try:
@@ -92,18 +93,18 @@ def _export_from(source: CheckpointStore, wanted: int | None, request: _Request)
 
 
 def _choose(source: CheckpointStore, wanted: int | None) -> tuple[int, StoredCheckpoint]:
-    if not (places := source.checkpoints()):
+    if not (locations := source.checkpoints()):
         raise BadInput(
             f"There is no checkpoint in {source.location}. Name a job that has saved one, or a "
             "location that holds its `step-` folders."
         )
-    step = max(places) if wanted is None else wanted
-    if step not in places:
-        steps = ", ".join(map(str, sorted(places)[-_STEPS_SHOWN:]))
+    step = max(locations) if wanted is None else wanted
+    if step not in locations:
+        steps = ", ".join(map(str, sorted(locations)[-_STEPS_SHOWN:]))
         raise BadInput(
             f"--step {step}: {source.location} has no such checkpoint. Its newest are: {steps}."
         )
-    return step, source.open(places[step])
+    return step, source.open(locations[step])
 
 
 def _export_one(stored: StoredCheckpoint, request: _Request) -> str:
@@ -121,15 +122,15 @@ def _write(checkpoint: Path, draft: Path, request: _Request) -> str:
     try:
         weights = Weights(checkpoint, request.dtype)
         sizes = weights.sizes()
-        files, total = _spread(sizes, request), sum(sizes.values())
+        files, total = _assign_files(sizes, request), sum(sizes.values())
         draft.mkdir()
         for name, keys in files.items():
             weights.write(keys, draft / name)
     except Unreadable as error:
         raise _Damaged(error) from None
     where = str(request.destination.path)
-    has_place = not (request.destination.is_file or Path(where, layout.CONFIG).exists())
-    if weights.config and has_place:
+    wants_config = not (request.destination.is_file or Path(where, layout.CONFIG).exists())
+    if weights.config and wants_config:
         (draft / layout.CONFIG).write_text(weights.config, encoding="utf-8")
     if len(files) > 1:
         (draft / layout.INDEX).write_text(layout.index_of(files, total))
@@ -139,7 +140,7 @@ def _write(checkpoint: Path, draft: Path, request: _Request) -> str:
     return f"{count(len(sizes), 'tensor')}, {format_bytes(total)}, to {where}"
 
 
-def _spread(sizes: dict[str, int], request: _Request) -> layout.Spread:
+def _assign_files(sizes: dict[str, int], request: _Request) -> layout.Spread:
     files = layout.spread(sizes, request.shard_bytes)
     if len(files) > 1 and request.destination.is_file:
         raise BadInput(

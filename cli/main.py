@@ -12,6 +12,7 @@ EXIT_INTERRUPTED = 128 + signal.SIGINT
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and turn expected errors into messages and exit codes."""
     for stream in (sys.stdout, sys.stderr):  # a worker's text may not fit the locale
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

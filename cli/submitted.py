@@ -29,18 +29,18 @@ def main(name: str) -> NoReturn:
         os.environ[debug_log.LEVEL_VARIABLE] = submission.log_level
     try:
         spec, for_nodes, code = submitting.specs_for_pool(submission, store)
-        claimed = submitting.open_submitted(spec, submission)
+        opened = submitting.open_submitted(spec, submission)
     except BadInput as error:
         store.drop(name, "refused", str(error))
         running.leave(running.EXIT_CODES["refused"])
 
     def open_provider(grievances: Grievances) -> PooledProvider:
-        completed = for_nodes.model_copy(update={"checkpoints": claimed.spec.checkpoints})
+        completed = for_nodes.model_copy(update={"checkpoints": opened.spec.checkpoints})
         return PooledProvider(completed, _controller_host(spec), code, grievances)
 
-    view = View(claimed, with_output=False)
-    state = running.control(claimed, view, lambda job: _apply_supply(job, store), open_provider)
-    running.leave(running.report_end(state, claimed.folder, view))
+    view = View(opened, with_output=False)
+    state = running.control(opened, view, lambda job: _apply_supply(job, store), open_provider)
+    running.leave(running.report_end(state, opened.folder, view))
 
 
 def _controller_host(spec: JobSpec) -> str:

@@ -40,7 +40,7 @@ REPAIRS = [
 @pytest.fixture(autouse=True)
 def _few_runs(monkeypatch):
     """These traces are so short that each row would get 200."""
-    monkeypatch.setattr(study, "_MOST_RUNS", 10)
+    monkeypatch.setattr(study, "_MAX_RUNS", 10)
 
 
 def repairs():
