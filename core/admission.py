@@ -1,4 +1,4 @@
-"""Which nodes check each other, and what their checks decide."""
+"""Pairs new nodes for their health checks, and decides from the results which are admitted."""
 
 import statistics
 from collections import Counter
@@ -21,28 +21,28 @@ _LONGEST_PAUSE_SECONDS = 30.0
 # Healthy pairs differ by a factor of two, with their placement and with the peer's load.
 _SLOW_FACTOR = 4
 _PAIR_PROBES = ("collective", "nccl")
-# Any other check fails more often for a right, a firewall or a library than for the machine.
+# Any other probe fails more often from a permission, a firewall or a library than from hardware.
 _HARDWARE_PROBES = ("compute", "memory", "dcgm")
 # Until these have answered, nothing shows that the node could train.
 _ESSENTIAL_PROBES = ("agent", "gpus", "compute", "memory", "disk", "collective", *NCCL_PROBES)
 
 
 class Pair(NamedTuple):
-    """Two nodes that check a collective together. A lone node is its own peer."""
+    """Two nodes that test a collective together. A lone node is its own peer."""
 
     node: str
     peer: str
 
 
 def pairs_to_check(state: JobState) -> list[Pair]:
-    """New nodes check each other. An odd one, or one that is tried again, gets a proven peer."""
-    return _pairs_among(state, state.having("joined"), engaged=())
+    """Pair the new nodes. An odd one, or one that is tried again, gets a proven peer."""
+    return _pairs_among(state, state.having("joined"), busy=())
 
 
-def pairs_due(state: JobState, engaged: Collection[str], now: float) -> list[Pair]:
-    """Those that can begin now, while the `engaged` nodes are still at their checks."""
+def pairs_due(state: JobState, busy: Collection[str], now: float) -> list[Pair]:
+    """Return the pairs that can start now, leaving out the `busy` nodes."""
     due = [node for node in state.having("joined") if now >= _due_at(node)]
-    return _pairs_among(state, due, engaged)
+    return _pairs_among(state, due, busy)
 
 
 def _due_at(node: Node) -> float:
@@ -52,13 +52,13 @@ def _due_at(node: Node) -> float:
     return node.checks[-1].time + min(pause, _LONGEST_PAUSE_SECONDS)
 
 
-def _pairs_among(state: JobState, due: list[Node], engaged: Collection[str]) -> list[Pair]:
-    """No node is in two pairs, which would halve the bandwidth of both."""
+def _pairs_among(state: JobState, due: list[Node], busy: Collection[str]) -> list[Pair]:
+    """Put no node in two pairs, which would halve the bandwidth of both."""
     if state.elasticity.resize and state.phase in ("ready", "resuming") and not state.is_calm:
         return []  # those that have just given up their ranks can wait
-    new = [node.id for node in due if not node.checks and node.id not in engaged]
+    new = [node.id for node in due if not node.checks and node.id not in busy]
     pairs = [Pair(*both) for both in zip(new[::2], new[1::2], strict=False)]
-    taken = {*engaged, *new[: 2 * len(pairs)]}
+    taken = {*busy, *new[: 2 * len(pairs)]}
     for node in due:
         peers = [] if node.id in taken else _best_peers(state, node)
         if peer := next((one for one in peers if one not in taken), None):
@@ -68,26 +68,26 @@ def _pairs_among(state: JobState, due: list[Node], engaged: Collection[str]) -> 
 
 
 def _best_peers(state: JobState, node: Node) -> list[str]:
-    """It waits for one of these. The same peer again would not tell which of the two is bad."""
+    """List the peers to wait for. The same peer again would not show which of the two is bad."""
     proven = [one.id for one in state.free_nodes()] + state.live_members()[::-1]
-    unproven = [one.id for one in state.having("joined") if one is not node and _answers(one)]
+    unproven = [one.id for one in state.having("joined") if one is not node and _responds(one)]
     tried = {check.peer for check in node.checks}
     untried = [[one for one in peers if one not in tried] for peers in (proven, unproven)]
     return next(filter(None, [*untried, proven, unproven]), [node.id])
 
 
-def _answers(node: Node) -> bool:
+def _responds(node: Node) -> bool:
     return not node.checks or bool(node.checks[-1].platform)
 
 
 def tries_nccl(state: JobState, spec: JobSpec, pair: Pair) -> bool:
-    """Never on a node that trains, whose GPUs may have no memory to spare."""
+    """Whether the pair tests NCCL. A node that trains may have no GPU memory to spare."""
     trains = not set(pair).isdisjoint(state.live_members())
     return spec.own_machines and pair.node != pair.peer and not trains
 
 
 def judge_checks(state: JobState, spec: JobSpec) -> ev.Event | None:
-    """A node that gets no verdict is checked again."""
+    """Admit or reject one checked node. A node that gets no verdict is checked again."""
     for node in state.having("joined"):
         if node.checks and (verdict := _judge(state, spec, node)):
             return verdict
@@ -100,14 +100,14 @@ def _judge(state: JobState, spec: JobSpec, node: Node) -> ev.Event | None:
     if failed := last.having("failed"):
         if not any(_counts(state, probe, checks) for probe in failed):
             return None
-        return _refused(node, f"failed its check ({_listed(failed)})")
+        return _rejected(node, f"failed its check ({_listed(failed)})")
     if unanswered := _unanswered(last):
         seconds = last.time - next(check.time for check in checks if _unanswered(check))
         if seconds < PATIENCE_SECONDS:
             return None
         if node.admitted is None:
             tries = f"{count(len(checks), 'check')} over {format_seconds(seconds)}"
-            return _refused(node, f"gave no clear answer in {tries} ({_listed(unanswered)})")
+            return _rejected(node, f"gave no clear answer in {tries} ({_listed(unanswered)})")
     return _admit(state, node, last)
 
 
@@ -122,6 +122,7 @@ def _counts(state: JobState, failure: ev.Probe, checks: list[ev.NodeChecked]) ->
 
 
 def must_repeat(failure: ev.Probe) -> bool:
+    """Whether a probe must fail again before the failure counts against the node."""
     return failure.name in ("collective", *NCCL_PROBES) or failure.name not in BUILT_IN_PROBES
 
 
@@ -136,16 +137,16 @@ def _admit(state: JobState, node: Node, check: ev.NodeChecked) -> ev.Event:
         found.append(f"doubtful ({_listed(doubts)}), but {why}")
     gpus, platform = node.platform_check.gpus, node.platform_check.platform
     if gpus != (usual := _usual_gpus(state, gpus)):
-        return _refused(node, f"has {count(gpus, 'GPU')} where the others have {usual}")
+        return _rejected(node, f"has {count(gpus, 'GPU')} where the others have {usual}")
     if state.membership.platform not in ("", platform):
         differs = f"runs {platform} where the job has run {state.membership.platform}"
         if state.having("admitted"):  # replicas that round differently would drift apart
-            return _refused(node, differs)
+            return _rejected(node, differs)
         found.append(f"it {differs}, so results may differ in their last bits")
     return ev.NodeAdmitted(node=node.id, reason="; ".join(filter(None, found)))
 
 
-def _refused(node: Node, reason: str) -> ev.NodeLost:
+def _rejected(node: Node, reason: str) -> ev.NodeLost:
     return ev.NodeLost(node=node.id, how="failed_check", reason=reason)
 
 
@@ -154,7 +155,7 @@ def _listed(probes: Iterable[ev.Probe]) -> str:
 
 
 def _usual_gpus(state: JobState, otherwise: int) -> int:
-    """Among a job's first nodes the majority decides, or one that lacks a GPU would."""
+    """Among a job's first nodes the majority decides, so that one that lacks a GPU does not."""
     if state.having("admitted"):
         return state.membership.gpus_per_node
     seen = Counter(node.checks[-1].gpus for node in state.having("joined") if node.checks)
@@ -162,7 +163,7 @@ def _usual_gpus(state: JobState, otherwise: int) -> int:
 
 
 def graded(state: JobState, spec: JobSpec, check: ev.NodeChecked) -> ev.NodeChecked:
-    """The check with what only the job's settings and its other nodes can show."""
+    """Regrade a check against the job's settings and the results of its other nodes."""
     remote = spec.own_machines
     probes = with_floor(check.probes, spec.health.checks, over_nccl=remote and check.gpus > 0)
     if remote and check.node != check.peer:  # local nodes would only measure who got the CPU
@@ -175,7 +176,7 @@ def graded(state: JobState, spec: JobSpec, check: ev.NodeChecked) -> ev.NodeChec
 
 
 def with_floor(probes: list[ev.Probe], spec: CheckSpec, *, over_nccl: bool) -> list[ev.Probe]:
-    """`min_bandwidth` is about the backend that the job trains over."""
+    """Apply `min_bandwidth` to the probe of the backend that the job trains over."""
     name, least = "nccl" if over_nccl else "collective", spec.min_bandwidth or 0.0
     why = "health.checks.min_bandwidth"
     return [grading.against(one, least, why) if one.name == name else one for one in probes]
@@ -203,7 +204,7 @@ def _against_others(state: JobState, check: ev.NodeChecked, probe: ev.Probe) -> 
 
 
 def plugin_warning(state: JobState, check: ev.NodeChecked) -> ev.Notice | None:
-    """Once, as a job's nodes have the same software."""
+    """Warn of an old aws-ofi-nccl only once, as a job's nodes have the same software."""
 
     def doubt(one: ev.NodeChecked | None) -> str | None:
         probes = one.probes if one else []
@@ -216,5 +217,6 @@ def plugin_warning(state: JobState, check: ev.NodeChecked) -> ev.Notice | None:
 
 
 def repair_after(check: ev.NodeChecked) -> ev.Repair:
+    """Choose what the provider does with a machine that has failed its check."""
     failed = {probe.name for probe in check.having("failed")}
     return "replace" if failed.intersection(_HARDWARE_PROBES) else "release"

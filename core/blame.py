@@ -1,19 +1,19 @@
-"""What a hardware signal means for its node, given those that came before it."""
+"""Decides whether a hardware signal evicts its node, given the signals before it."""
 
 from regrow.core import events as ev
 from regrow.core import survey
 from regrow.core.signal_table import ONLY_HARDWARE
 from regrow.core.state import JobState
 
-# An error that an application can cause is the GPU's own once it has come in so many generations.
+# An error that an application can cause is blamed on the GPU after this many generations.
 REPEATS = 3
-# So many nodes are given up for one cause with no new step in between. After that it is the job's.
+# At most this many nodes are evicted for one cause with no new step. Then the job is to blame.
 MOST_EVICTED = 2
-_MEMORY_SECONDS = 3600.0
+_WINDOW_SECONDS = 3600.0
 
 
 def judge(state: JobState, seen: ev.SignalSeen) -> ev.Event | None:
-    """`seen` is in the state by now."""
+    """Return what follows from a signal that the state already includes."""
     if seen.action in ("ignore", "fail") or not _is_present(state, seen.node):
         return None
     if seen.action == "restart":
@@ -28,12 +28,12 @@ def judge(state: JobState, seen: ev.SignalSeen) -> ev.Event | None:
 
 
 def after_crash(state: JobState, node: str) -> ev.Event | None:
-    """A node that was only waiting to be relieved has now cost a step."""
+    """Evict a node that was waiting to be replaced, now that its worker has failed."""
     if not (_is_present(state, node) and state.nodes[node].warning):
         return None
-    grave = (one for one in reversed(state.health.signals) if one.action in ("reboot", "replace"))
+    severe = (one for one in reversed(state.health.signals) if one.action in ("reboot", "replace"))
     since = state.nodes[node].rebooted or 0
-    seen = next((one for one in grave if one.node == node and one.time > since), None)
+    seen = next((one for one in severe if one.node == node and one.time > since), None)
     return seen and _evict(state, seen, ", and its worker has failed")
 
 
@@ -42,12 +42,12 @@ def _is_present(state: JobState, node: str) -> bool:
 
 
 def _times_on_its_gpu(state: JobState, seen: ev.SignalSeen) -> int:
-    """0 if that is too seldom, or if other GPUs have had the same error meanwhile."""
+    """Count the repeats, or return 0 if they are too few or other GPUs had the error too."""
     alike = [one for one in state.health.signals if one.cause == seen.cause]
     latest = sorted({one.generation for one in alike})[-REPEATS:]
-    places = {(one.node, one.device) for one in alike if one.generation in latest}
+    gpus = {(one.node, one.device) for one in alike if one.generation in latest}
     gone = {one.node for one in _evicted(state, seen)}
-    alone = seen.device and len(places) == 1 and not gone - {seen.node}
+    alone = seen.device and len(gpus) == 1 and not gone - {seen.node}
     return REPEATS if alone and len(latest) == REPEATS else 0
 
 
@@ -60,8 +60,8 @@ def _evicted(state: JobState, seen: ev.SignalSeen) -> list[ev.NodeLost]:
 
 
 def _is_spreading(state: JobState, seen: ev.SignalSeen) -> bool:
-    """As when a driver or a threshold is wrong, which new nodes would share."""
-    recent = (one for one in state.health.signals if one.time > seen.time - _MEMORY_SECONDS)
+    """Whether many nodes report it, as with a bad driver that new nodes would share."""
+    recent = (one for one in state.health.signals if one.time > seen.time - _WINDOW_SECONDS)
     return len({one.node for one in recent if one.cause == seen.cause}) > MOST_EVICTED
 
 

@@ -1,4 +1,4 @@
-"""From the text of a log to its signals, and from those to the one that calls for most."""
+"""Finds hardware and software signals in a log, and picks the most severe."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,14 +16,16 @@ from regrow.core.text import one_line, without_colours
 
 # Broken hardware explains an error in the script, and that explains its peers' errors.
 _SEVERITY = ("ignore", "restart", "fail", "reboot", "replace")
-_LONGEST_EVIDENCE = 500
-_MOST_KINDS = 10_000
+_MAX_EVIDENCE = 500
+_MAX_KINDS = 10_000
 _CODES = re.compile(r"Xid \((?:PCI:)?([\w:.]{1,20})(?: [^)\n]{0,40})?\): (\d{1,6}),?(.{0,400})")
 # As DCGM and Kubernetes' device plugin pass them on.
 _RELAYED_CODES = re.compile(r"(?:XidCriticalError: Xid=|XID error:? )()([1-9]\d{0,5})(.{0,400})")
 
 
 class Signal(NamedTuple):
+    """A recognized error, with the action that it calls for."""
+
     action: Action
     cause: str
     evidence: str
@@ -36,10 +38,12 @@ NOTHING = Signal("ignore", "none", "", weight=VAGUE)
 
 
 class Table:
+    """The built-in signal patterns, with the job's `health.signals` applied."""
+
     def __init__(self, overrides: Mapping[str, SignalSpec], patience_seconds: float) -> None:
         self._overrides = overrides
         self._changed = {cause: one.action for cause, one in overrides.items() if not one.pattern}
-        self._patience_seconds = patience_seconds
+        self._timeout_seconds = patience_seconds
         self._rows = [(row, re.compile(row.pattern, re.MULTILINE)) for row in ROWS]
         self._own = {
             cause: regex.compile(signal.pattern, regex.MULTILINE)
@@ -48,17 +52,17 @@ class Table:
         }
 
     def read(self, text: str, *, of_a_worker: bool = False) -> list[Signal]:
-        """One signal at most for each line. The text is searched as a whole, which is quicker."""
+        """Return at most one signal for each line. The text is searched whole, which is quicker."""
         # A log that was copied from a web page has spaces that do not break.
         text, found = without_colours(text).replace("\r", "\n").replace("\xa0", " "), {}
-        for place, signal in self._hits(text, of_a_worker):
-            if (start := text.rfind("\n", 0, place) + 1) not in found:
-                line = text[max(start, place - 200) : place + _LONGEST_EVIDENCE].partition("\n")[0]
+        for offset, signal in self._matches(text, of_a_worker):
+            if (start := text.rfind("\n", 0, offset) + 1) not in found:
+                line = text[max(start, offset - 200) : offset + _MAX_EVIDENCE].partition("\n")[0]
                 found[start] = signal._replace(evidence=line)
         return [found[start] for start in sorted(found)]
 
     def adjust(self, signal: Signal) -> Signal:
-        """A built-in signal, with the user's action. Only the user can rule out a retry."""
+        """Apply the user's action to a built-in signal. Only the user can rule out a retry."""
         names = (signal.cause, signal.cause.removesuffix("_fatal"))
         action = next(filter(None, map(self._changed.get, names)), None)
         if action is None:
@@ -66,12 +70,12 @@ class Table:
         sure = action == "fail" or (signal.sure and signal.action in ("reboot", "replace"))
         return signal._replace(action=action, weight=TELLING, sure=sure)
 
-    def _hits(self, text: str, of_a_worker: bool) -> Iterator[tuple[int, Signal]]:
-        """A worker that prints a kernel's line is only quoting it."""
+    def _matches(self, text: str, of_a_worker: bool) -> Iterator[tuple[int, Signal]]:
+        """Skip kernel patterns in a worker's output, as the worker can only be quoting them."""
         for cause in list(self._own):
             own = self._overrides[cause].action
             signal = Signal(own, cause, "", sure=own in ("fail", "restart"))
-            yield from ((place, signal) for place in self._find(cause, text))
+            yield from ((offset, signal) for offset in self._find(cause, text))
         for code in (
             () if of_a_worker else chain(_CODES.finditer(text), _RELAYED_CODES.finditer(text))
         ):
@@ -86,7 +90,7 @@ class Table:
 
     def _find(self, cause: str, text: str) -> list[int]:
         try:
-            matches = self._own[cause].finditer(text, timeout=self._patience_seconds)
+            matches = self._own[cause].finditer(text, timeout=self._timeout_seconds)
             return [match.start() for match in matches]
         except TimeoutError:
             del self._own[cause]
@@ -97,20 +101,21 @@ class Table:
 
 
 def strongest(signals: Iterable[Signal]) -> Signal:
-    """The first of the most severe. It keeps one signal of each kind, however long the log."""
+    """Return the first of the most severe signals, in bounded memory however long the log."""
     kinds: dict[tuple[str, str, str], Signal] = {}
     for signal in signals:
         if signal.cause == xids.CLEARED:
             for action in _SEVERITY:
                 kinds.pop(("xid_154", signal.device, action), None)
-        device = signal.device if len(kinds) < _MOST_KINDS else ""
+        device = signal.device if len(kinds) < _MAX_KINDS else ""
         kinds.setdefault((signal.cause, device, signal.action), signal)
-    return max(kinds.values(), key=_gravity, default=NOTHING)
+    return max(kinds.values(), key=_severity, default=NOTHING)
 
 
-def _gravity(signal: Signal) -> tuple[int, int, bool]:
+def _severity(signal: Signal) -> tuple[int, int, bool]:
     return _SEVERITY.index(signal.action), signal.weight, signal.sure
 
 
 def shown(signal: Signal) -> str:
-    return one_line(signal.evidence, _LONGEST_EVIDENCE)
+    """Return the signal's evidence as one short line."""
+    return one_line(signal.evidence, _MAX_EVIDENCE)

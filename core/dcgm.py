@@ -41,7 +41,7 @@ class _Warning(Model):
 
 
 def _as_warnings(value: object) -> object:
-    """3.x has had one sentence, a list of sentences and a list of objects here."""
+    """Accept each form that 3.x has used: a sentence, a list of them, or a list of objects."""
     listed = value if isinstance(value, list) else [value]
     return [{"warning": one} if isinstance(one, str) else one for one in listed if one]
 
@@ -58,7 +58,7 @@ class _Result(Model):
         return self.status.lower().startswith(status)
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         ids = [one for one in (self.entity_id, self.gpu_id, self.gpu_ids) if one is not None]
         return f" on {self.entity_group} {ids[0]}" if ids else ""
 
@@ -90,7 +90,7 @@ class _Failure(NamedTuple):
 
 
 def read(code: int, output: str) -> ev.Probe:
-    """The exit code cannot decide: it is the same for a broken GPU and for a missing setting."""
+    """Grade a run of `dcgmi diag`. Its exit code is the same for a broken GPU and a bad setting."""
     if (report := _find_report(output)) is None:
         return grading.doubtful("dcgm", f"dcgmi {grading.ending(code)} and no report\n{output}")
     tests = [test for category in report.test_categories for test in category.tests]
@@ -112,7 +112,7 @@ def read(code: int, output: str) -> ev.Probe:
 
 
 def _find_report(output: str) -> _Report | None:
-    """dcgmi may write lines of its own before and after the JSON."""
+    """Find the JSON among the other lines that dcgmi may print."""
     for start in re.finditer(r"(?m)^\{", output):
         try:
             document, _ = json.JSONDecoder().raw_decode(output, start.start())
@@ -127,7 +127,7 @@ def _find_report(output: str) -> _Report | None:
 def _failures(test: _Test) -> Iterator[_Failure]:
     for result in test.having("fail"):
         for warning in result.warnings or [_Warning(warning="failed")]:
-            text = f"{test.name}{result.place}: {' '.join(warning.warning.split())}"
+            text = f"{test.name}{result.location}: {' '.join(warning.warning.split())}"
             yield _Failure(text, _is_set_up(test, warning))
 
 

@@ -1,4 +1,4 @@
-"""From NVML's readings to signals. A reading that fails, or is odd for a moment, says nothing."""
+"""Turns NVML readings into signals. A failed or briefly odd reading is ignored."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ READINGS_IN_A_ROW = 6
 
 
 class Gpu(NamedTuple):
-    """None stands for whatever this GPU or its driver does not tell."""
+    """One reading of a GPU. None stands for a value that the GPU or its driver does not report."""
 
     uncorrected_errors: int | None = None
     remap_pending: bool | None = None
@@ -22,17 +22,22 @@ class Gpu(NamedTuple):
 
 
 class Watch:
+    """Reports a GPU's problem once it has shown in several readings in a row."""
+
     def __init__(self) -> None:
         self._first: dict[str, Gpu] = {}
         self._streaks: Counter[tuple[str, str]] = Counter()
 
     def note(self, reading: Mapping[str, Gpu]) -> list[Signal]:
-        """`reading` is by PCI address. With no GPU in it, the driver is the likelier culprit."""
+        """Take a reading by PCI address, and return new signals.
+
+        With no GPU in it, the driver is the likelier cause.
+        """
         self._first = {**reading, **self._first}
         found = {
             (cause, device): detail
             for device, first in self._first.items()
-            for cause, detail in _troubles(first, reading.get(device))
+            for cause, detail in _problems(first, reading.get(device))
             if reading
         }
         self._streaks = Counter({key: self._streaks[key] + 1 for key in found})
@@ -43,7 +48,7 @@ class Watch:
         ]
 
 
-def _troubles(first: Gpu, now: Gpu | None) -> Iterator[tuple[str, str]]:
+def _problems(first: Gpu, now: Gpu | None) -> Iterator[tuple[str, str]]:
     if now is None:
         yield "gpu_missing", "is no longer there"
         return

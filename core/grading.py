@@ -1,4 +1,4 @@
-"""From what a probe saw to one of three results: passed, failed or doubtful."""
+"""Grades what a health probe saw as passed, failed or doubtful."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -16,19 +16,22 @@ _MESSAGE_LINES = 10
 
 
 def passed(name: str, detail: str) -> ev.Probe:
+    """Return a probe result that counts for the node."""
     return ev.Probe(name=name, passed=True, detail=detail)
 
 
 def failed(name: str, detail: str) -> ev.Probe:
+    """Return a probe result that counts against the node."""
     return ev.Probe(name=name, passed=False, detail=detail)
 
 
 def doubtful(name: str, detail: str) -> ev.Probe:
+    """Return the result of a probe that gave no clear answer."""
     return ev.Probe(name=name, passed=False, doubtful=True, detail=detail)
 
 
 def of_exit(name: str, code: int, output: str) -> ev.Probe:
-    """A user's command. Python also exits with 1 for a bug in the probe itself."""
+    """Grade a user's probe by its exit code. Python also exits with 1 for a bug in the probe."""
     if code == 0:
         return passed(name, f"{name} passed\n{output}")
     if code == 1 and _ends_in_traceback(output):
@@ -39,6 +42,7 @@ def of_exit(name: str, code: int, output: str) -> ev.Probe:
 
 
 def ending(code: int) -> str:
+    """Describe how a process with this exit code ended."""
     return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
 
 
@@ -49,7 +53,7 @@ def _ends_in_traceback(output: str) -> bool:
 
 
 def of_gpus(seen: int, expected: int | None, *, fitted: bool) -> ev.Probe:
-    """`fitted` says that the machine has a GPU, whatever the driver makes of it just now."""
+    """Grade the GPU count. `fitted` means that the machine has a GPU, whatever its driver says."""
     if expected and seen < expected:
         detail = f"sees {count(seen, 'GPU')} of {expected} (health.checks.gpus)"
         return (failed if seen else doubtful)("gpus", detail)
@@ -60,6 +64,7 @@ def of_gpus(seen: int, expected: int | None, *, fitted: bool) -> ev.Probe:
 
 
 def against(probe: ev.Probe, least: float, why: str) -> ev.Probe:
+    """Fail a probe whose bandwidth is under `least`."""
     if probe.result != "passed" or probe.bandwidth is None or probe.bandwidth >= least:
         return probe
     detail = f"{format_rate(probe.bandwidth)} is under {format_rate(least)} ({why})"
@@ -67,7 +72,7 @@ def against(probe: ev.Probe, least: float, why: str) -> ev.Probe:
 
 
 def worst_by_name(probes: Iterable[ev.Probe]) -> list[ev.Probe]:
-    """A doubt comes first, as a rank that could not take part makes the others fail."""
+    """Keep each name's worst result. Doubtful is worst, as a rank that is absent fails others."""
     worst: dict[str, ev.Probe] = {}
     for probe in probes:
         both = worst.get(probe.name, probe), probe
@@ -76,9 +81,9 @@ def worst_by_name(probes: Iterable[ev.Probe]) -> list[ev.Probe]:
 
 
 def fit_to_show(probe: ev.Probe, redact: Callable[[str], str]) -> ev.Probe:
-    """A detail's first line is a summary, and the rest is output, whose end says the most.
+    """Redact and shorten a probe's detail: its first line, and the end of the output after it.
 
-    Secrets go first, as half of one would no longer be recognised.
+    Secrets are redacted first, as half of one would no longer be recognized.
     """
     summary, _, output = redact(without_colours(redact(probe.detail))).partition("\n")
     detail, output = one_line(summary, _SUMMARY_LENGTH), " ".join(output.split())

@@ -1,4 +1,4 @@
-"""Which rank hangs, if any, and whether its node or the job is to blame."""
+"""Detects a rank that hangs, and decides whether its node or the job is to blame."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from regrow.core.units import count, format_seconds
 from regrow.core.vitals import RankVitals
 
 _LEAST_SECONDS = 10.0
-_STEPS_OF_PATIENCE = 10
-# A GPU that gets nowhere is not the script pausing, and the probes of the links have yet to follow.
-_GPU_STEPS_OF_PATIENCE = 2
-_MEMORY_SECONDS = 3600.0
+_TIMEOUT_STEPS = 10
+# A stalled GPU is no pause of the script's, and the link probes take more time after it.
+_GPU_TIMEOUT_STEPS = 2
+_WINDOW_SECONDS = 3600.0
 _FRESH_SECONDS = 1.0  # until then, a report may still be of the last generation
-# So many timeouts for a rank that may be working, runs the script's own code or holds nobody up.
+# The multiple of the timeout for a rank that may be working, is in its own code or blocks nobody.
 LONG = 30
 _GROWTH = 6
 
@@ -33,7 +33,7 @@ def _timeout(
 def judge(
     state: JobState, spec: JobSpec, ranks: Sequence[RankVitals], step_seconds: float
 ) -> ev.Event | None:
-    """`ranks` are all that have not finished, as they were a moment ago."""
+    """Return a hang, if there is one, from the latest vitals of the unfinished ranks."""
     if not (ranks and state.running) or state.generation.signs:
         return None
     if state.closing and not (state.adapter.reentrant and any(one.waiting for one in ranks)):
@@ -43,24 +43,26 @@ def judge(
         return _hang(state, stopped, how, place="")
     if not all(one.pulse and not one.stopped for one in ranks):
         return None
-    limit = _timeout(state, spec, ranks, step_seconds, _GPU_STEPS_OF_PATIENCE)
+    limit = _timeout(state, spec, ranks, step_seconds, _GPU_TIMEOUT_STEPS)
     if found := _judge_gpus(state, ranks, limit):
         return found
-    limit = _timeout(state, spec, ranks, step_seconds, _STEPS_OF_PATIENCE)
+    limit = _timeout(state, spec, ranks, step_seconds, _TIMEOUT_STEPS)
     if late := [one for one in ranks if not one.waiting]:
         return _judge_late(state, spec, late, len(ranks) - len(late), limit)
     if (seconds := min(one.unmoved for one in ranks)) > LONG * limit:
         how = f"has waited in a collective for {format_seconds(seconds)}, like every other rank"
-        return _of_all(state, ranks, how, gpu=state.membership.gpus_per_node > 0)
+        return _hang_of_all(state, ranks, how, gpu=state.membership.gpus_per_node > 0)
     return None
 
 
 def _judge_gpus(
     state: JobState, ranks: Sequence[RankVitals], limit: float
 ) -> ev.WorkerFailed | None:
-    """Where the host stands says nothing of a GPU, so these hangs have no place in the script."""
+    """The Python stack says nothing about a GPU, so these hangs have no location in the script."""
     if failed := [one for one in ranks if one.gpu == "failed" and one.stalled > _FRESH_SECONDS]:
-        return _of_all(state, failed, "was told by NCCL that a connection has failed", gpu=True)
+        return _hang_of_all(
+            state, failed, "was told by NCCL that a connection has failed", gpu=True
+        )
     if late := [one for one in ranks if not one.waiting]:
         seconds = min(one.idle for one in late)
         if seconds <= limit or any(one.gpu != "stalled" for one in late):
@@ -68,21 +70,21 @@ def _judge_gpus(
         how = f"has a GPU that has made no progress for {format_seconds(seconds)}"
         found = _hang(state, late, how, place="").model_copy(update={"gpu": True})
         # torch's record can be out of date. An abort shows which of several GPUs do hang.
-        return found if is_on_one_node(state, found) else _of_all(state, late, how, gpu=True)
+        return found if is_on_one_node(state, found) else _hang_of_all(state, late, how, gpu=True)
     started = [one for one in ranks if one.gpu == "in_collective"]
     # Any other rank may be at work inside torch, say starting a communicator or unpickling.
     finished = [one for one in ranks if one.gpu == "finished" and one.pulse and one.pulse.looping]
     seconds = min(one.unmoved for one in ranks)
     if started and len(started) + len(finished) == len(ranks) and seconds > limit:
         how = f"has waited for NCCL for {format_seconds(seconds)}, and every other rank waits too"
-        return _of_all(state, started, how, gpu=True)
+        return _hang_of_all(state, started, how, gpu=True)
     return None
 
 
 def _judge_late(
     state: JobState, spec: JobSpec, late: list[RankVitals], waiting: int, limit: float
 ) -> ev.Event | None:
-    """One that sleeps may be polling for one that works, so all must be over their time."""
+    """A rank that sleeps may be polling for one that works, so all must be over the limit."""
     first = late[0].pulse
     assert first
     idle, unmoved = min(one.idle for one in late), min(one.unmoved for one in late)
@@ -140,38 +142,39 @@ def _hang(state: JobState, ranks: Sequence[RankVitals], how: str, place: str) ->
     )
 
 
-def _of_all(
+def _hang_of_all(
     state: JobState, ranks: Sequence[RankVitals], how: str, *, gpu: bool
 ) -> ev.WorkerFailed:
-    """It names no rank as the one that hangs."""
+    """Report a hang that names no rank as its cause."""
     return _hang(state, ranks, how, place="").model_copy(update={"ranks": [], "gpu": gpu})
 
 
 def is_in_nccl(hang: ev.WorkerFailed) -> bool:
-    """Every rank is held up, and none is known to be the cause."""
+    """Whether every rank is stuck in NCCL, and none is known to be the cause."""
     return hang.gpu and not hang.ranks
 
 
 def is_on_one_node(state: JobState, hang: ev.WorkerFailed) -> bool:
+    """Whether all ranks that hang are on the same node."""
     return len({state.node_of(rank) for rank in hang.ranks}) == 1
 
 
 def is_the_jobs(state: JobState, hang: ev.WorkerFailed) -> bool:
-    """Its ranks wait for each other, or it has paused there before."""
+    """Whether the job is to blame: its ranks wait for each other, or it has hung there before."""
     again = hang.place and any(one.place == hang.place for one in state.health.hangs)
     return bool(again or not hang.ranks) or _hangs_any_gpu(state, hang)
 
 
 def _hangs_any_gpu(state: JobState, hang: ev.WorkerFailed) -> bool:
-    """Another node's GPU has hung since the last new step or, where none is reported, lately."""
+    """Whether another node's GPU has hung since the last new step or, with no steps, lately."""
     seen = state.adapter.reports_steps and state.incidents.current
-    since = seen.began if seen else hang.time - _MEMORY_SECONDS
+    since = seen.began if seen else hang.time - _WINDOW_SECONDS
     earlier = (one for one in state.health.hangs if one.gpu and one.ranks and one.time >= since)
     return hang.gpu and any(one.node != hang.node for one in earlier)
 
 
 def earlier_hang(state: JobState, hang: ev.WorkerFailed) -> str | None:
-    """When its node has hung before, in a way that the script cannot explain."""
+    """Say when the node has hung before in a way that the script cannot explain, if it has."""
     elsewhere = {one.place for one in state.health.hangs if one.node != hang.node} - {""}
     elsewhere |= state.health.known_pauses
     if not is_on_one_node(state, hang) or hang.place in elsewhere or _hangs_any_gpu(state, hang):
@@ -180,14 +183,14 @@ def earlier_hang(state: JobState, hang: ev.WorkerFailed) -> str | None:
     for one in state.health.hangs:
         # A script may pause on one rank, or on any rank of its only node.
         moved = one.rank != hang.rank and len(state.members) > 1
-        telling = one.place not in elsewhere and (moved or not (one.place and hang.place))
-        if one.node == hang.node and len(one.ranks) <= len(state.ranks_of(node.id)) and telling:
+        conclusive = one.place not in elsewhere and (moved or not (one.place and hang.place))
+        if one.node == hang.node and len(one.ranks) <= len(state.ranks_of(node.id)) and conclusive:
             return f"in generation {one.generation}"
     past = node.history.hangs if node.history else []
     return "in an earlier job" if any(not one or one != hang.place for one in past) else None
 
 
 def to_kill(state: JobState) -> list[int]:
-    """A rank that waits leaves the function by itself, with its state. One that hangs cannot."""
+    """Return the ranks that hang. Those that only wait leave the function with their state."""
     failures = (one for one in state.generation.signs if isinstance(one, ev.WorkerFailed))
     return [rank for one in failures if one.how == "hang" for rank in one.ranks]

@@ -11,7 +11,7 @@ _FORCED = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # the watchdog, for a collective that has failed
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # the watchdog, before the worker can report the error
     "TORCH_NCCL_ENABLE_MONITORING": "0",  # the monitor, for a watchdog that is stuck
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # the monitor, at another rank's word
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # the monitor, at another rank's request
     # After an error the watchdog sleeps four times this, and destroying the group waits for it.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
 }
@@ -24,7 +24,7 @@ _NETWORK = re.compile(r"NCCL INFO Using network (.+)")
 
 
 def settings(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables to set before the first communicator starts."""
+    """Return the variables to set before the first communicator starts."""
     defaults = {
         # NCCL allows an abort from another thread only if no call blocks inside it.
         "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
@@ -35,6 +35,7 @@ def settings(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def nvls_warning(environment: Mapping[str, str]) -> str | None:
+    """Warn if `NCCL_ALGO` allows only NVLS, which does not survive a recovery."""
     if not _needs_nvls(environment):
         return None
     problem = "a recovery may fail to start NCCL again"
@@ -59,7 +60,7 @@ def _needs_nvls(environment: Mapping[str, str]) -> bool:
 def with_network(
     probe: ev.Probe, log: str, fabric: str | None, environment: Mapping[str, str]
 ) -> ev.Probe:
-    """Adds the network that NCCL chose. It falls back to sockets in silence if a plugin fails.
+    """Add the network that NCCL chose to a probe, and fail it on a silent fallback to sockets.
 
     `fabric` is the fast network that the machine has, if the job needs one.
     """
@@ -79,7 +80,7 @@ def with_network(
 
 
 def plugin_doubts(log: str) -> list[ev.Probe]:
-    """A build that names no release, such as one from git, is taken on trust."""
+    """Flag an aws-ofi-nccl too old to abort safely. A build with no version is trusted."""
     found = _OFI_VERSION.search(log)
     if not found or tuple(map(int, found.groups())) >= _OFI_ABORTS_FROM:
         return []

@@ -1,4 +1,4 @@
-"""After NCCL has hung or failed on every rank alike, probes between the nodes say who is at fault.
+"""Finds the faulty node after NCCL has hung or failed on every rank, from probes between nodes.
 
 The nodes form a ring. Each all-reduces with both neighbours, and among its own GPUs.
 """
@@ -14,18 +14,19 @@ OWN_GPUS = "its own GPUs"
 # For NCCL to start and all-reduce, once every process of a probe has its GPU.
 PROBE_SECONDS = 12.0
 _SMALLEST_RING = 3
-_MEMORY_SECONDS = 3600.0
+_WINDOW_SECONDS = 3600.0
 
 Results = Mapping[str, Mapping[str, ev.Probe]]  # by node, and by the probe's name
 
 
 def ring_of(state: JobState) -> list[str]:
-    """Two nodes cannot tell which of them is cut off, so a free one joins them."""
+    """List the nodes to probe. Two cannot tell which of them is cut off, so a spare joins them."""
     members = list(state.members)
     return members + [node.id for node in state.free_nodes()[: len(members) == 2]]
 
 
 def neighbours(ring: Sequence[str]) -> dict[str, list[str]]:
+    """Map each node to its neighbours in the ring."""
     return {
         node: sorted({ring[at - 1], ring[(at + 1) % len(ring)]} - {node})
         for at, node in enumerate(ring)
@@ -33,7 +34,7 @@ def neighbours(ring: Sequence[str]) -> dict[str, list[str]]:
 
 
 def awaits_witness(state: JobState) -> bool:
-    """The third node that was asked for is on its way."""
+    """Whether the third node that was requested, to break a tie, is on its way."""
     coming = any(not node.delay for node in state.having("requested", "joined"))
     return (
         state.generation.needs_tiebreaker
@@ -43,7 +44,10 @@ def awaits_witness(state: JobState) -> bool:
 
 
 def judge(state: JobState, results: Results, earlier: Results | None) -> list[ev.Event]:
-    """`results` has every node of the ring, in order. With no event, the probes are repeated."""
+    """Blame nodes from the results of the whole ring, in order.
+
+    With no event, the probes repeat.
+    """
     links = {
         node: {peer: _link(results, node, peer) for peer in of_node}
         for node, of_node in neighbours(list(results)).items()
@@ -62,7 +66,7 @@ def judge(state: JobState, results: Results, earlier: Results | None) -> list[ev
             return []
         # Either end of a broken path would do.
         culprits = [path[0] for path in paths if _link(earlier, *path) == "failed"][-1:]
-    if culprits and _given_up(state) >= MOST_EVICTED:
+    if culprits and _evicted_count(state) >= MOST_EVICTED:
         return [_probed(state, f"{MOST_EVICTED} nodes have just been given up for the same")]
     if culprits:
         return [_lost(node, results[node]) for node in culprits]
@@ -80,7 +84,10 @@ def judge(state: JobState, results: Results, earlier: Results | None) -> list[ev
 
 
 def _link(results: Results, node: str, peer: str) -> ev.ProbeResult:
-    """An end that could not try, say for lack of memory, also fails the other."""
+    """Combine both ends' results.
+
+    One that could not try, say for lack of memory, fails the other.
+    """
     ends = [results.get(a, {}).get(b) for a, b in ((node, peer), (peer, node))]
     seen = {end.result if end else "doubtful" for end in ends}
     return "doubtful" if "doubtful" in seen else "failed" if "failed" in seen else "passed"
@@ -88,15 +95,15 @@ def _link(results: Results, node: str, peer: str) -> ev.ProbeResult:
 
 def _failing_inside(state: JobState, results: Results) -> list[str]:
     own = {node: found[OWN_GPUS].result for node, found in results.items() if OWN_GPUS in found}
-    telling = "passed" in own.values() or len(results) == 1
-    return [node for node in state.members if telling and own.get(node) == "failed"]
+    conclusive = "passed" in own.values() or len(results) == 1
+    return [node for node in state.members if conclusive and own.get(node) == "failed"]
 
 
-def _given_up(state: JobState) -> int:
-    """Since the last new step or, where none is reported, lately."""
+def _evicted_count(state: JobState) -> int:
+    """Count evictions since the last new step or, where none is reported, lately."""
     if state.adapter.reports_steps:
         return sum(one.cause == "partition" for one in state.health.evicted)
-    since = (state.generation.ended or 0) - _MEMORY_SECONDS
+    since = (state.generation.ended or 0) - _WINDOW_SECONDS
     return sum(
         cause == "partition" and time > since for time, cause in state.health.eviction_history
     )

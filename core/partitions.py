@@ -1,4 +1,4 @@
-"""When every rank waits, the nodes dial each other. What they find says who is cut off."""
+"""Finds a node that the network has cut off. When all ranks wait, nodes try to reach each other."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -14,24 +14,28 @@ _NAMED = 4
 
 
 def dial_seconds(spec: JobSpec) -> float:
-    """The ranks wait this long first, so a cut-off node has as long as a silent one."""
+    """Return how long nodes try to reach each other.
+
+    The ranks first wait as long, so a node that is cut off gets as much time as a silent one.
+    """
     return spec.recovery.heartbeat_timeout / 2
 
 
 def is_stuck(
     state: JobState, spec: JobSpec, ranks: Sequence[RankVitals], step_seconds: float
 ) -> bool:
+    """Whether the ranks have waited long enough to suspect a partition."""
     if len(state.members) < 2 or state.closing:
         return False
     if state.phase == "detecting":  # for more than a moment only if all signs are victims'
         return True
-    patience = max(dial_seconds(spec), 2 * step_seconds)
-    stuck = ranks and all(one.waiting and one.stalled > patience for one in ranks)
+    timeout = max(dial_seconds(spec), 2 * step_seconds)
+    stuck = ranks and all(one.waiting and one.stalled > timeout for one in ranks)
     return bool(state.running and stuck)
 
 
 def whom_to_dial(nodes: Sequence[str]) -> dict[str, list[str]]:
-    """In a large job, a few for each node, chosen so that the sound ones all stay connected."""
+    """Choose each node's peers: all, or in a large job a few that keep healthy nodes connected."""
     size = len(nodes)
     doubling = [2**power for power in range((size - 1).bit_length())]
     offsets = range(1, size) if size <= _ALL_PAIRS_UP_TO else doubling
@@ -41,18 +45,18 @@ def whom_to_dial(nodes: Sequence[str]) -> dict[str, list[str]]:
 def judge(
     state: JobState,
     spec: JobSpec,
-    dialled: Mapping[str, Collection[str]],
+    attempted: Mapping[str, Collection[str]],
     reached: Mapping[str, Collection[str]],
 ) -> list[ev.Event]:
-    """`reached` has the nodes that have answered. Of the others nothing is known."""
+    """Return the nodes that are cut off. `reached` has only the nodes that have replied."""
     if not set(state.members) <= reached.keys() & set(state.live_members()):
         return []
-    tried = {frozenset((a, b)) for a in reached for b in dialled[a] if b in reached}
-    sound = {frozenset((a, b)) for a in reached for b in reached[a] if b in reached}
-    broken = [pair for pair in tried - sound if pair <= set(state.members)]
+    tried = {frozenset((a, b)) for a in reached for b in attempted[a] if b in reached}
+    working = {frozenset((a, b)) for a in reached for b in reached[a] if b in reached}
+    broken = [pair for pair in tried - working if pair <= set(state.members)]
     if not broken:
         return []
-    largest, *others = sorted(_groups(reached, sound), key=len, reverse=True)
+    largest, *others = sorted(_groups(reached, working), key=len, reverse=True)
     if others and len(others[0]) == len(largest):
         reason = (
             "the nodes cannot reach each other, and one more is asked for to tell whose fault it is"

@@ -19,12 +19,13 @@ _WORTH_AN_ARRAY = 16
 
 
 def derive_seed(*parts: int | str) -> int:
+    """Hash the parts into a 64-bit seed."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
 
 def step_seed(seed: int, step: int, part: int | str) -> int:
-    """`part` is a micro-batch's index, or a name for the code around the micro-batches."""
+    """Return the seed for a micro-batch's index, or for a named part of the code around them."""
     return derive_seed(seed, "step", step, part)
 
 
@@ -43,7 +44,7 @@ class Permutation:
         return int(position)
 
     def many(self, positions: range) -> list[int]:
-        """As one by one, and quicker."""
+        """Look up many positions at once, which is quicker than one by one."""
         found = np.arange(positions.start, positions.stop, dtype=np.uint64)
         walking = np.arange(len(found))
         while len(walking) >= _WORTH_AN_ARRAY:
@@ -55,7 +56,7 @@ class Permutation:
         return indices
 
     def _scramble(self, value: Any) -> Any:
-        """A number, or an array of them."""
+        """Apply the network to a number, or to an array of them."""
         bits = self._half_bits
         left, right = value >> bits, value & ((1 << bits) - 1)
         for key in self._keys:
@@ -67,6 +68,8 @@ class Permutation:
 
 @dataclass(frozen=True)
 class Schedule:
+    """Maps each step of a map-style dataset to its micro-batches and samples."""
+
     length: int
     global_batch: int
     micro_batch: int
@@ -89,15 +92,15 @@ class Schedule:
         return whole + (rest > 0 and not self.drop_last)
 
     def epoch(self, step: int) -> int:
-        """Steps count from 1, and epochs from 0."""
+        """Return a step's epoch. Steps count from 1, and epochs from 0."""
         return (step - 1) // self.steps_per_epoch
 
     def count(self, step: int) -> int:
-        """Of the step's micro-batches."""
+        """Return the number of micro-batches in the step."""
         return -(-len(self._positions(step)) // self.micro_batch)
 
     def micro_batch_at(self, step: int, index: int) -> range:
-        """Its positions in the epoch's order."""
+        """Return a micro-batch's positions in the epoch's order."""
         return self._positions(step)[index * self.micro_batch : (index + 1) * self.micro_batch]
 
     def _positions(self, step: int) -> range:
@@ -105,14 +108,14 @@ class Schedule:
         return range(start, min(start + self.global_batch, self.length))
 
     def indices(self, step: int, positions: range) -> list[int]:
-        """Of the samples in the dataset."""
+        """Return the dataset indices of the samples at these positions."""
         if not self.shuffle:
             return list(positions)
         seed = derive_seed(self.seed, "order", self.epoch(step))
         return Permutation(self.length, seed).many(positions)
 
     def samples(self, step: int, positions: range) -> Iterator[tuple[int, int]]:
-        """Each sample's index in the dataset, with the seed for loading it."""
+        """Yield each sample's index in the dataset, with the seed for loading it."""
         epoch = self.epoch(step)
         for index in self.indices(step, positions):
             yield index, derive_seed(self.seed, "sample", epoch, index)

@@ -1,4 +1,4 @@
-"""Which split of a dataset a file is in, going by its name and its folders'."""
+"""Infers from a file's path which split of a dataset it is in."""
 
 import re
 from collections.abc import Mapping
@@ -16,10 +16,10 @@ _ALONE = re.compile(rf"{_WORD.pattern}[-_\d]*(?:of[-_\d]+)?")
 
 
 def splits_of(is_prose: Mapping[str, bool]) -> dict[str, Split | None]:
-    """By each file's path within the folder.
+    """Return the split of each path within a folder, given which files are prose.
 
-    An essay may be called `how-to-test.txt`. So where no file is named for training, prose is in
-    a split only if its name says nothing else.
+    An essay may be called `how-to-test.txt`. So where no file is named for training, prose is in a
+    split only if its name says nothing else.
     """
     splits = {path: _named(path) or _mentioned(path) for path in is_prose}
     if "train" in splits.values():
@@ -29,19 +29,19 @@ def splits_of(is_prose: Mapping[str, bool]) -> dict[str, Split | None]:
 
 
 def for_evaluation(splits: Mapping[str, Split | None]) -> list[str]:
-    """The test split is kept for the end, if there is another."""
+    """Return the validation files, or the test files if there are none."""
     wanted = "validation" if "validation" in splits.values() else "test"
     return [path for path, split in splits.items() if split == wanted]
 
 
 def _named(path: str) -> Split | None:
-    """By the innermost name that says nothing else."""
+    """Go by the innermost name that is only a split's."""
     *folders, file = path.lower().split("/")
     names = [file.partition(".")[0], *reversed(folders)]
     return next((_WORDS[found[1]] for name in names if (found := _ALONE.fullmatch(name))), None)
 
 
 def _mentioned(path: str) -> Split | None:
-    """The last word counts, as in `unit_test_train.jsonl`."""
+    """Go by the last split that the path mentions, as in `unit_test_train.jsonl`."""
     words = _WORD.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path).lower())
     return _WORDS[words[-1]] if words else None

@@ -1,4 +1,4 @@
-"""Whether a stack is in a part of training that never pauses, or in the script's own code."""
+"""Tells a stack in the script's own code from one in a part of training that never pauses."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ _DUMPED = re.compile(r'File "(.*)", line \S+ in (.*)')
 
 
 def is_own_code(calls: Iterable[Call]) -> bool:
-    """Outside forward, backward, the optimizer and collectives."""
+    """Whether the stack is outside forward, backward, the optimizer and collectives."""
     return not any(
         function in _FUNCTIONS or _FILES.search(file) or file.endswith(_REDUCTION_FILES)
         for file, function in calls
@@ -31,5 +31,5 @@ def is_own_code(calls: Iterable[Call]) -> bool:
 
 
 def from_dump(lines: Iterable[str]) -> list[Call]:
-    """As `faulthandler` writes them."""
+    """Parse the frames that `faulthandler` has written."""
     return [(found[1], found[2]) for found in map(_DUMPED.search, lines) if found]

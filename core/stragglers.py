@@ -1,4 +1,4 @@
-"""Which rank holds the job up, and whether its slowness stays with its node."""
+"""Finds the rank that slows the job down, and whether the slowness follows its node."""
 
 from collections.abc import Mapping, Sequence
 from statistics import median
@@ -10,7 +10,7 @@ from regrow.core.state import JobState
 from regrow.core.units import format_seconds
 from regrow.core.vitals import Pace
 
-# A pace is taken over so many stretches, each of at least one step and one second.
+# A pace is measured over this many windows, each of at least one step and one second.
 STRETCHES = 15
 STRETCH_SECONDS = 1.0
 # A swap must save at least this share of a step.
@@ -18,7 +18,7 @@ _WORTHWHILE = 0.15
 
 
 class Stretch(NamedTuple):
-    """The means over its steps."""
+    """A rank's mean times over a window of steps."""
 
     batches: float
     batch_seconds: float  # for all of them
@@ -31,13 +31,14 @@ class _Slow(NamedTuple):
     seconds: float
 
 
-def pace_of(stretches: Sequence[Stretch]) -> Pace:
-    totals = sorted(one.batch_seconds + one.other_seconds for one in stretches)
-    each = [one.batch_seconds / one.batches for one in stretches if one.batches]
+def pace_of(windows: Sequence[Stretch]) -> Pace:
+    """Summarize a rank's windows."""
+    totals = sorted(one.batch_seconds + one.other_seconds for one in windows)
+    each = [one.batch_seconds / one.batches for one in windows if one.batches]
     return Pace(
-        batches=max(one.batches for one in stretches),
+        batches=max(one.batches for one in windows),
         batch_seconds=median(each or [0.0]),
-        other_seconds=median(one.other_seconds for one in stretches),
+        other_seconds=median(one.other_seconds for one in windows),
         best_seconds=totals[len(totals) // 5],
     )
 
@@ -45,6 +46,7 @@ def pace_of(stretches: Sequence[Stretch]) -> Pace:
 def judge(
     state: JobState, spec: JobSpec, paces: Mapping[int, Pace], step_seconds: float
 ) -> ev.Event | None:
+    """Suspect a slow node, or follow up on the current suspect."""
     limit, suspected = spec.health.straggler_ratio, state.health.straggler
     steady = state.phase == "training" and not (
         state.incidents.current or state.elasticity.resize or state.closing
@@ -53,18 +55,22 @@ def judge(
         return None
     slow = _slowest(state, paces, step_seconds)
     if suspected:
-        # Halfway to the limit, so that a node near it is not named and cleared by turns.
+        # Halfway to the limit, so that a node near it is not suspected and cleared by turns.
         return _follow_up(state, suspected, slow if slow and slow.ratio > (1 + limit) / 2 else None)
     if not slow or slow.ratio < limit * state.health.slow_ranks.get(slow.rank, 1.0):
         return None
     node = state.node_of(slow.rank)
-    fate = "a spare takes its place" if state.usable_nodes() else "it stays until there is a spare"
-    suspected = ev.Suspected(node=node, rank=slow.rank, reason=f"{_describe(state, slow)}; {fate}")
+    outcome = (
+        "a spare takes its place" if state.usable_nodes() else "it stays until there is a spare"
+    )
+    suspected = ev.Suspected(
+        node=node, rank=slow.rank, reason=f"{_describe(state, slow)}; {outcome}"
+    )
     return None if state.nodes[node].warning else suspected
 
 
 def _slowest(state: JobState, paces: Mapping[int, Pace], step_seconds: float) -> _Slow | None:
-    """Its best time against the others' usual one, so that a change in all of them blames none."""
+    """Compare a rank's best time with the others' median, so that a change in all blames none."""
     rank = max(paces, key=lambda one: paces[one].best_seconds)
     own = state.ranks_of(state.node_of(rank))
     pace, others = paces[rank], [paces[one] for one in paces if one not in own]

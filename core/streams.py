@@ -1,7 +1,7 @@
-"""Where each micro-batch of a stream comes from, whatever the number of ranks.
+"""Decides where each micro-batch of a stream comes from, whatever the number of ranks.
 
-An epoch's shards are dealt out to lanes, one for each micro-batch of a step. A lane reads its
-shards one after another. Checkpoints store `Positions`, so these rules are part of their format.
+An epoch's shards are divided into groups, one for each micro-batch of a step. A group's shards are
+read one after another. Checkpoints store the positions, so these rules are part of their format.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,86 +11,98 @@ from typing import NamedTuple
 from regrow.core.model import Model
 from regrow.core.sampling import Permutation, derive_seed
 
-# A reader's state may be large, so it goes round this seldom. The steps between are read again.
+# A reader's state may be large, so ranks exchange it this seldom. The steps between are read again.
 BOOKMARK_STEPS = 10
 
 
 class Bookmark(Model):
-    """A place in a lane from which a reader can start."""
+    """A position in a group of shards from which a reader can resume."""
 
-    taken: int = 0  # of the lane's samples
-    shard: int = 0  # among the lane's
+    taken: int = 0  # samples read from the group
+    shard: int = 0  # its index in the group
     offset: int = 0  # in that shard
     state: str | None = None  # the shard's own `state_dict`, as JSON
     next_sample: str | None = None  # its digest, to tell whether that state is the whole truth
 
 
 class Lane(Model):
+    """How far one group of shards has been read."""
+
     taken: int = 0
     ended: bool = False
     bookmark: Bookmark = Bookmark()
 
 
 class Positions(Model):
+    """How far a stream has been read in its current epoch."""
+
     epoch: int
-    lanes: list[Lane]
+    lanes: list[Lane]  # one for each group of shards; checkpoints store this key
 
 
 class Draw(NamedTuple):
-    lane: int
+    """The samples that one micro-batch reads from a group of shards."""
+
+    group: int
     start: int
     size: int
 
 
 def batch_sizes(global_batch: int, micro_batch: int) -> list[int]:
+    """Return the size of each micro-batch of a step."""
     return [min(micro_batch, left) for left in range(global_batch, 0, -micro_batch)]
 
 
 def begin(epoch: int, shards: int, micro_batches: int) -> Positions:
+    """Return the positions at the start of an epoch."""
     return Positions(epoch=epoch, lanes=[Lane()] * min(shards, micro_batches))
 
 
-def shards_of(lane: int, positions: Positions, shards: int, seed: int | None) -> list[int]:
-    """With no seed, they are not shuffled."""
-    places = range(lane, shards, len(positions.lanes))
+def shards_of(group: int, positions: Positions, shards: int, seed: int | None) -> list[int]:
+    """Return a group's shards. With no seed, they are not shuffled."""
+    slots = range(group, shards, len(positions.lanes))
     if seed is None:
-        return list(places)
+        return list(slots)
     order = Permutation(shards, derive_seed(seed, "shards", positions.epoch))
-    return [order[place] for place in places]
+    return [order[slot] for slot in slots]
 
 
 def draws(positions: Positions, sizes: Sequence[int]) -> list[Draw]:
-    """A micro-batch whose own lane has ended takes its turn at another, so that steps stay full."""
-    starts = {number: lane.taken for number, lane in enumerate(positions.lanes) if not lane.ended}
+    """Plan a step's reads. A micro-batch whose group has ended uses another, to keep steps full."""
+    starts = {
+        number: group.taken for number, group in enumerate(positions.lanes) if not group.ended
+    }
     others = cycle(list(starts))
     found = []
     for index, size in enumerate(sizes):
-        # It has several lanes if micro_batch has been raised in this epoch. It stays with each
+        # It has several groups if micro_batch has been raised in this epoch. It stays with each
         # long enough to leave a bookmark there.
-        own = [lane for lane in starts if lane % len(sizes) == index]
-        turns = {lane: starts[lane] // (size * BOOKMARK_STEPS) for lane in own}
-        lane = min(own, key=turns.__getitem__) if own else next(others)
-        found.append(Draw(lane, starts[lane], size))
-        starts[lane] += size
+        own = [group for group in starts if group % len(sizes) == index]
+        rounds = {group: starts[group] // (size * BOOKMARK_STEPS) for group in own}
+        group = min(own, key=rounds.__getitem__) if own else next(others)
+        found.append(Draw(group, starts[group], size))
+        starts[group] += size
     return found
 
 
 def tally(samples: int, *, more: bool) -> int:
+    """Encode how many samples a read gave, and whether its group has more, as one integer."""
     return 2 * samples + more
 
 
 def advance(
     positions: Positions,
-    made: Sequence[Draw],
-    tallies: Sequence[int],
+    reads: Sequence[Draw],
+    outcomes: Sequence[int],
     bookmarks: Mapping[int, Bookmark],
 ) -> Positions:
-    lanes = list(positions.lanes)
-    for draw, told in zip(made, tallies, strict=True):
-        (samples, more), before = divmod(told, 2), lanes[draw.lane]
-        lanes[draw.lane] = Lane(
+    """Return the positions after a step, from the outcome of each of its reads."""
+    groups = list(positions.lanes)
+    for read, outcome in zip(reads, outcomes, strict=True):
+        (samples, more), before = divmod(outcome, 2), groups[read.group]
+        groups[read.group] = Lane(
             taken=before.taken + samples,
             ended=before.ended or not more,
-            bookmark=bookmarks.get(draw.lane, before.bookmark),
+            bookmark=bookmarks.get(read.group, before.bookmark),
         )
-    return Positions(epoch=positions.epoch, lanes=lanes)
+    return Positions(epoch=positions.epoch, lanes=groups)

@@ -11,19 +11,20 @@ T = TypeVar("T")
 
 
 def share(count: int, rank: int, world_size: int) -> range:
-    """A rank's micro-batches. Rank 0 always has the first; a late rank may have none."""
+    """Return a rank's micro-batches. Rank 0 always has the first; a late rank may have none."""
     size, extra = divmod(count, world_size)
     start = rank * size + min(rank, extra)
     return range(start, start + size + (rank < extra))
 
 
 def halves(span: range) -> tuple[range, range]:
+    """Split a subtree at the largest power of two below its size."""
     middle = 1 << ((len(span) - 1).bit_length() - 1)
     return span[:middle], span[middle:]
 
 
 def subtrees(span: range, owned: range) -> list[range]:
-    """The largest subtrees under `span` that lie wholly in `owned`, from left to right."""
+    """Return the largest subtrees under `span` that lie wholly in `owned`, from left to right."""
     if not owned or span.stop <= owned.start or owned.stop <= span.start:
         return []
     if owned.start <= span.start and span.stop <= owned.stop:
@@ -33,7 +34,7 @@ def subtrees(span: range, owned: range) -> list[range]:
 
 
 def additions_after(leaf: int, span: range) -> int:
-    """How many sums under `span` this leaf completes, when leaves arrive from left to right."""
+    """Count the sums under `span` that a leaf completes, as leaves arrive from left to right."""
     if len(span) == 1:
         return 0
     left, right = halves(span)
@@ -41,7 +42,7 @@ def additions_after(leaf: int, span: range) -> int:
 
 
 def finish(span: range, sums: Mapping[range, T], add: Callable[[T, T], T]) -> T:
-    """The sum of `span`, from the sums of subtrees that cover it."""
+    """Return the sum of `span`, from the sums of subtrees that cover it."""
     if span in sums:
         return sums[span]
     left, right = halves(span)
@@ -49,10 +50,10 @@ def finish(span: range, sums: Mapping[range, T], add: Callable[[T, T], T]) -> T:
 
 
 def levels(span: range, subtrees: Sequence[range]) -> list[tuple[list[int], list[int]]]:
-    """The additions of `finish`, in rounds. Those of one round do not depend on each other.
+    """Group the additions of `finish` into rounds of independent ones.
 
     A round has positions in `subtrees`, left and right. Each sum replaces its left term, so the
-    whole one ends at position 0.
+    total ends at position 0.
     """
     rounds: list[tuple[list[int], list[int]]] = []
 

@@ -33,7 +33,7 @@ CLEARED = "xid_154_cleared"
 
 
 def read_xid(code: int, text: str) -> tuple[str, Action | None]:
-    """The cause and its action, which is None for a code that the catalogue leaves open."""
+    """Return an Xid's cause and action. The action is None where the catalogue gives none."""
     cause = f"xid_{code}"
     if code == 45:  # the driver cleans up after any process that is killed
         return cause, "restart" if "caused by previous Xid" in text else "ignore"
@@ -49,5 +49,6 @@ def read_xid(code: int, text: str) -> tuple[str, Action | None]:
 
 
 def read_sxid(code: int, text: str) -> tuple[str, Action]:
+    """Return the cause and action of an NVSwitch error."""
     fatal = text.lstrip().startswith("Fatal") or code in _SXIDS_THAT_NEED_A_RESET
     return f"sxid_{code}", "reboot" if fatal else "ignore"

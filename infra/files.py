@@ -1,4 +1,4 @@
-"""Reads the files that people write, whichever editor saved them."""
+"""Finds and reads the text files that users write."""
 
 import glob
 import os
@@ -9,7 +9,7 @@ from regrow.core.text import decode
 
 
 def read_text(path: Path, what: str, most_mib: int = 1) -> str:
-    """`what` names the file's part, such as `the job file`."""
+    """Read a file of bounded size. `what` names it in errors, such as `the job file`."""
     try:
         with path.open("rb") as file:
             data = file.read(most_mib * 2**20 + 1)

@@ -19,33 +19,38 @@ _MAX_DESCRIPTORS = 4
 
 
 class Request(NamedTuple):
+    """What a client has asked a child to be, with the descriptors that it has passed."""
+
     body: bytes
     descriptors: list[int]
 
 
 class News(Model):
-    """A child has started, in the order of the requests, or has ended."""
+    """The server's report that a child has started (in the order of the requests) or ended."""
 
     pid: int
     exit_code: int | None = None  # negative for a signal
 
 
 def channel() -> tuple[socket.socket, socket.socket]:
+    """Return the client's and the server's ends of a new connection."""
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
 def ask(client: socket.socket, body: Model, descriptors: Sequence[int]) -> None:
+    """Ask the server to fork a child."""
     socket.send_fds(client, [body.model_dump_json().encode()], descriptors)
 
 
 def hear(client: socket.socket) -> News:
+    """Wait for the server's next report."""
     if not (packet := client.recv(_MAX_PACKET)):
         raise ConnectionResetError("the fork server has exited")
     return News.model_validate_json(packet)
 
 
 def serve(server: socket.socket, *, outlive_client: bool) -> Request:
-    """Returns in each child, with the request that made it. In the server it never does."""
+    """Fork a child for each request. Returns that request in the child, and never in the server."""
     processes.adopt_orphans()
     wake, waker = socket.socketpair()
     waker.setblocking(False)
@@ -67,7 +72,7 @@ def serve(server: socket.socket, *, outlive_client: bool) -> Request:
                 children.add(pid)
                 for descriptor in request.descriptors:
                     os.close(descriptor)
-                _tell(server, News(pid=pid))
+                _notify(server, News(pid=pid))
             else:
                 _become_child(server, wake, waker)
                 return request
@@ -90,9 +95,9 @@ def _receive(server: socket.socket) -> Request | None:
     return None
 
 
-def _tell(server: socket.socket, news: News) -> None:
+def _notify(server: socket.socket, event: News) -> None:
     with contextlib.suppress(ConnectionError):
-        server.send(news.model_dump_json().encode())
+        server.send(event.model_dump_json().encode())
 
 
 def _reap(server: socket.socket, children: set[int]) -> None:
@@ -102,7 +107,7 @@ def _reap(server: socket.socket, children: set[int]) -> None:
             failed = code == -signal.SIGKILL or (pid in children and code != 0)
             if pid in children:
                 children.remove(pid)
-                _tell(server, News(pid=pid, exit_code=code))
+                _notify(server, News(pid=pid, exit_code=code))
             if failed:  # what it had started would otherwise keep its memory and its GPU
                 processes.kill_children(spared=children)
 

@@ -1,4 +1,4 @@
-"""Loading large libraries, which stay for as long as the process does."""
+"""Imports large libraries without the garbage collector's overhead."""
 
 import gc
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def for_good() -> Iterator[None]:
-    """No collection looks at what is loaded here, now or later.
+    """Keep what the block loads out of garbage collection, now and later.
 
-    Now, that would add a quarter to the time. Later, one pass would take longer than a
+    Collecting now would add a quarter to the time. Later, one pass would take longer than a
     recovery's tasks, and in a fork it would touch, and so copy, every page.
     """
     collecting = gc.isenabled()

@@ -1,4 +1,4 @@
-"""Logs that keep to a size: `NAME.1` is the part before `NAME`, and so on."""
+"""Log files of bounded size: `NAME.1` is the part before `NAME`, and so on."""
 
 import contextlib
 import shutil
@@ -8,16 +8,16 @@ from pathlib import Path
 
 PART_BYTES = 64 * 2**20
 _OLDER_PARTS = 3
-_MOST_UNWRITTEN = 32 * 2**20
+_MAX_UNWRITTEN = 32 * 2**20
 
 
 def parts(path: Path) -> list[Path]:
-    """Those that there may be, the oldest first."""
+    """Return the paths that a log's parts may have, the oldest first."""
     return [*(path.with_name(f"{path.name}.{n}") for n in range(_OLDER_PARTS, 0, -1)), path]
 
 
 def cut_back(path: Path) -> None:
-    """For a file that processes have open for appending. It keeps one older part."""
+    """Rotate a large log by copying and truncating it, as other processes append to it."""
     with contextlib.suppress(OSError):
         if path.is_file() and path.stat().st_size > PART_BYTES:
             with path.open("r+b") as file:
@@ -27,7 +27,7 @@ def cut_back(path: Path) -> None:
 
 
 class Writer:
-    """`add` touches no disk, so that a slow one holds up no link."""
+    """A buffered, rotating log. `add` touches no disk, so a slow disk blocks no connection."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -37,13 +37,15 @@ class Writer:
         path.touch()
 
     def add(self, text: str) -> None:
+        """Buffer text, or drop it if too much is unwritten."""
         with self._lock:
-            if len(self._unwritten) < _MOST_UNWRITTEN:
+            if len(self._unwritten) < _MAX_UNWRITTEN:
                 self._unwritten += text.encode(errors="replace")
             else:
                 self._dropped += text.count("\n")
 
     def flush(self) -> None:
+        """Write the buffer, and rotate the log if it is full."""
         with self._lock:
             data, dropped = self._unwritten, self._dropped
             self._unwritten, self._dropped = bytearray(), 0

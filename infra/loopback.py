@@ -1,4 +1,4 @@
-"""Keeps a TCP port on loopback to one user. Every user of a machine can dial 127.0.0.1."""
+"""Restricts a TCP port on loopback to one user. Every user of a machine can reach 127.0.0.1."""
 
 import contextlib
 import errno
@@ -22,7 +22,7 @@ _MAPPED = bytes(10) + b"\xff\xff"  # how an IPv6 socket spells an IPv4 address
 
 
 def listen(port: int) -> socket.socket:
-    """Also on a port that this user has reserved. Raises OSError if it is taken."""
+    """Listen on a port, which this user may have reserved. Raises OSError if it is taken."""
     with socket.socket() as probe:  # or two servers of one user would share the port
         probe.settimeout(1)
         if port and probe.connect_ex((HOST, port)) != errno.ECONNREFUSED:
@@ -31,7 +31,7 @@ def listen(port: int) -> socket.socket:
 
 
 def reserve(port: int) -> None:
-    """Until this process ends no other user can take the port, even if its server dies."""
+    """Keep other users from taking the port until this process ends, even if its server dies."""
     with socket.socket() as holder, contextlib.suppress(OSError):
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         holder.bind((HOST, port))
@@ -39,7 +39,7 @@ def reserve(port: int) -> None:
 
 
 class OwnListener(socket.socket):
-    """Accepts this user and root, who needs no permission, and as whom port forwarders run."""
+    """A socket that accepts only this user and root, as whom port forwarders run."""
 
     refusal = b""
 
@@ -54,7 +54,7 @@ class OwnListener(socket.socket):
 
 
 def owner(source: Address, target: Address) -> int | None:
-    """The user who holds the socket from `source` to `target`. None once it has been closed."""
+    """Return the user who holds the socket from `source` to `target`, or None if it is closed."""
     try:
         uid, inode = _ask_kernel(source, target)
     except OSError:  # it is gone, or this kernel has no sock_diag

@@ -1,4 +1,4 @@
-"""This machine's addresses."""
+"""Finds this machine's addresses, and checks who is at the other end of a connection."""
 
 import os
 import socket
@@ -12,24 +12,25 @@ _HANDSHAKE_SECONDS = 5.0
 
 
 def address_towards(host: str) -> str:
-    """Connecting a UDP socket only consults the routing table, and sends nothing."""
+    """Return this machine's address on the route to `host`. No packet is sent."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))
         return str(probe.getsockname()[0])
 
 
 def interface(address: str) -> str:
+    """Return the name of the network interface that has this address."""
     owners = psutil.net_if_addrs().items()
     return next(name for name, found in owners if address in [one.address for one in found])
 
 
 def socket_names(address: str) -> dict[str, str]:
-    """Left to themselves, gloo and NCCL may pick an interface that no peer can reach."""
+    """Return variables that bind gloo and NCCL to this address. They may pick a wrong one."""
     return dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], interface(address))
 
 
 def pinned_to(certificate: str) -> ssl.SSLContext:
-    """Trusts the controller's own certificate and no other, so its name need not be checked."""
+    """Return a TLS context that trusts only this certificate, and so checks no host name."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.load_verify_locations(cadata=certificate)
@@ -37,7 +38,10 @@ def pinned_to(certificate: str) -> ssl.SSLContext:
 
 
 def controller_answers(url: str, certificate: str) -> bool | None:
-    """None for one on another machine: a security group may hide it, so silence proves nothing."""
+    """Whether a controller on this machine accepts connections.
+
+    None for one on another machine, where a security group may hide it.
+    """
     where = urlsplit(url)
     if not is_own(str(where.hostname)):
         return None
@@ -50,17 +54,18 @@ def controller_answers(url: str, certificate: str) -> bool | None:
 
 
 def is_own_user(link: socket.socket) -> bool:
-    """Of the process at the other end of a Unix socket."""
+    """Whether this user runs the process at the other end of a Unix socket."""
     credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return bool(struct.unpack("iII", credentials)[1] == os.getuid())
 
 
 def stays_on_this_machine(link: socket.socket) -> bool:
-    """Of a TCP connection. The kernel neither sends nor takes in such packets over a network."""
+    """Whether a TCP connection has the same address at both ends, and so crosses no network."""
     return bool(link.getsockname()[0] == link.getpeername()[0])
 
 
 def is_own(host: str) -> bool:
+    """Whether the host name is one of this machine's."""
     try:
         socket.create_server((socket.gethostbyname(host), 0)).close()
     except OSError:

@@ -1,4 +1,4 @@
-"""Finding and ending processes that Regrow started, and no others."""
+"""Finds and ends the processes that Regrow started, and no others."""
 
 import contextlib
 import ctypes
@@ -17,28 +17,30 @@ _POLL_SECONDS = 0.01
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent dies becomes this process's child, whatever group it is in."""
+    """Become the parent of any descendant whose own parent dies, whatever its process group."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def on_parent_death(number: signal.Signals) -> None:
+    """Have the kernel send this process a signal when its parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 def _identity(pid: int) -> str:
-    """A pid is used again; together with the boot and the start time it is not."""
+    """Add the start time and boot id to a pid, as a pid alone is reused."""
     started = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{pid} {int(started)} {boot}"
 
 
 def remember(path: Path, pid: int) -> None:
+    """Write a pid file that a later process with the same pid does not match."""
     with contextlib.suppress(ProcessLookupError, FileNotFoundError):
         path.write_text(_identity(pid))
 
 
 def recall(path: Path) -> psutil.Process | None:
-    """The process that `remember` wrote down, if it still runs."""
+    """Return the process that a pid file names, if it still runs."""
     with contextlib.suppress(OSError, ValueError, psutil.Error):
         written = path.read_text()
         process = psutil.Process(int(written.partition(" ")[0]))
@@ -48,6 +50,7 @@ def recall(path: Path) -> psutil.Process | None:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """Whether the process runs, and is no zombie."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -55,6 +58,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def family(process: psutil.Process) -> list[psutil.Process]:
+    """Return the process and all of its descendants."""
     try:
         return [process, *process.children(recursive=True)]
     except psutil.NoSuchProcess:
@@ -62,12 +66,14 @@ def family(process: psutil.Process) -> list[psutil.Process]:
 
 
 def send_signal(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
+    """Signal each process that still exists and may be signalled."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             process.send_signal(number)
 
 
 def wait_gone(processes: Collection[psutil.Process], seconds: float) -> bool:
+    """Wait for the processes to end, and return whether they did in time."""
     deadline = time.monotonic() + seconds
     while any(map(is_alive, processes)):
         if time.monotonic() > deadline:
@@ -76,35 +82,38 @@ def wait_gone(processes: Collection[psutil.Process], seconds: float) -> bool:
     return True
 
 
-def _is_janitor(process: psutil.Process) -> bool:
-    """These free the shared memory of processes that have died, and then exit by themselves."""
+def _is_resource_tracker(process: psutil.Process) -> bool:
+    """These free the shared memory of dead processes, and then exit by themselves."""
     with contextlib.suppress(psutil.Error):
-        words = " ".join(process.cmdline())
-        return "multiprocessing.resource_tracker import" in words or "torch_shm_manager" in words
+        command = " ".join(process.cmdline())
+        return (
+            "multiprocessing.resource_tracker import" in command or "torch_shm_manager" in command
+        )
     return False
 
 
-def _kill_but_janitors(members: list[psutil.Process]) -> None:
-    send_signal([one for one in members if not _is_janitor(one)], signal.SIGKILL)
+def _kill_except_trackers(members: list[psutil.Process]) -> None:
+    send_signal([one for one in members if not _is_resource_tracker(one)], signal.SIGKILL)
     send_signal(members, signal.SIGCONT)
 
 
 def kill_family(process: psutil.Process) -> None:
+    """Kill the process and its descendants, letting resource trackers clean up first."""
     members = family(process)
-    _kill_but_janitors(members)
+    _kill_except_trackers(members)
     if not wait_gone(members, _KILL_SECONDS):
         send_signal(members, signal.SIGKILL)
 
 
 def kill_children(spared: Collection[int] = ()) -> None:
-    """For a process that adopts orphans: end them, with their own descendants."""
+    """Kill this process's children and their descendants. The caller must adopt orphans."""
     ended: set[psutil.Process] = set()
     while True:  # one may fork between being listed and being killed
         members = [one for child in _children(spared) for one in family(child)]
         members += _children(spared)  # with those that were orphaned meanwhile
         if not (new := [one for one in dict.fromkeys(members) if one not in ended]):
             return
-        _kill_but_janitors(new)
+        _kill_except_trackers(new)
         ended.update(new)
 
 
@@ -122,6 +131,7 @@ def _children(spared: Collection[int]) -> list[psutil.Process]:
 
 
 def handles(pid: int, number: int) -> bool:
+    """Whether the process has a handler for the signal."""
     with contextlib.suppress(OSError):
         for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
             if line.startswith(b"SigCgt:"):

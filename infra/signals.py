@@ -1,4 +1,4 @@
-"""Signals that ask a controller to stop its job."""
+"""Turns the signals that a controller receives into requests to stop its job."""
 
 import contextlib
 import os
@@ -12,21 +12,21 @@ from regrow.core import events as ev
 CTRL_C = "Ctrl-C was pressed"
 # One key press can arrive twice, from the terminal and from a wrapper such as make.
 _SAME_PRESS_SECONDS = 0.5
-# For each `stop_requests` that has the signals, what is to be done as it ends.
-_last_acts: list[list[Callable[[], None]]] = []
+# For each active `stop_requests`, the callbacks to run as it ends.
+_deferred: list[list[Callable[[], None]]] = []
 
 
-def do_last(act: Callable[[], None]) -> None:
-    """For what gets this process killed: it waits until the job's end has been reported."""
-    if _last_acts:
-        _last_acts[0].append(act)
+def do_last(action: Callable[[], None]) -> None:
+    """Defer an action that kills this process until the job's end has been reported."""
+    if _deferred:
+        _deferred[0].append(action)
     else:
-        act()
+        action()
 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[list[ev.StopRequested]]:
-    """A handler only notes the signal. A second Ctrl-C gives up on the checkpoint."""
+    """Yield a list to which each signal adds a request. A second Ctrl-C skips the checkpoint."""
     requests: list[ev.StopRequested] = []
     presses: list[float] = []
 
@@ -47,11 +47,11 @@ def stop_requests() -> Iterator[list[ev.StopRequested]]:
         numbers = []  # whoever has the main thread has the signals
     before = {number: signal.signal(number, handle) for number in numbers}
     if numbers:
-        _last_acts.append([])
+        _deferred.append([])
     try:
         yield requests
     finally:
-        for act in _last_acts.pop() if numbers else []:
-            act()
+        for action in _deferred.pop() if numbers else []:
+            action()
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -11,15 +11,19 @@ from regrow.core.state import JobState
 from regrow.infra.home import JobFolder, replace_file
 
 _FORMAT = 1
-_MOST_STEPS = 50_000
+_MAX_STEPS = 50_000
 
 
 class Fingerprints(Model):
+    """The stored hashes of a script's weights, by step."""
+
     format: int = _FORMAT
     by_step: dict[int, int] = {}
 
 
 class StepHistory:
+    """Finds the step at which a restarted script has resumed, by its weights' fingerprint."""
+
     def __init__(self, folder: JobFolder) -> None:
         self._path = folder.fingerprints
         self._by_step: OrderedDict[int, int] = OrderedDict()
@@ -30,9 +34,11 @@ class StepHistory:
             self._by_step.update(kept.by_step if kept.format == _FORMAT else {})
 
     def beginning(self, state: JobState, seen: msg.StepsSeen) -> ev.StepsBegan | None:
+        """Return the step from which a new generation counts, once it is known."""
         return resuming.beginning(state, seen, self._by_step, self._latest)
 
     def progress(self, state: JobState, seen: msg.StepsSeen) -> msg.Progress | None:
+        """Record the fingerprints of new steps, and return the job's progress."""
         began = state.generation.steps_began
         if not began or began.generation != seen.generation:
             return None
@@ -40,12 +46,12 @@ class StepHistory:
         first = step + 1 - seen.pending - len(seen.fingerprints)
         self._by_step.update(enumerate(seen.fingerprints, first))
         self._by_step[began.step] = seen.first_fingerprint
-        while len(self._by_step) > _MOST_STEPS:
+        while len(self._by_step) > _MAX_STEPS:
             self._by_step.popitem(last=False)
         return msg.Progress(generation=seen.generation, step=step, stall_seconds=0.0)
 
     def save(self) -> None:
-        """For the job's next run."""
+        """Write the fingerprints for the job's next run."""
         if self._latest:
             with contextlib.suppress(OSError):
                 replace_file(self._path, Fingerprints(by_step=self._by_step).model_dump_json())

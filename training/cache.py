@@ -8,20 +8,21 @@ import time
 from pathlib import Path
 
 _UNUSED_BYTES = 10 * 2**30
-_RECENT_SECONDS = 3600.0  # another job may be at work on it
+_RECENT_SECONDS = 3600.0  # another job may be using it
 _ENTRY = re.compile(r"(tokenized-)?[0-9a-f]{32}")  # the folder may hold other things too
 _in_use: set[Path] = set()
 
 
 def use(entry: Path) -> None:
+    """Mark an entry as in use, so that it is not evicted."""
     _in_use.add(entry)
     with contextlib.suppress(OSError):
         os.utime(entry)
 
 
 def trim(root: Path) -> None:
-    """Of what this process does not use, only the most recently used stays."""
-    with contextlib.suppress(OSError):  # another worker is at it
+    """Evict the least recently used of the entries that this process does not use."""
+    with contextlib.suppress(OSError):  # another worker is trimming too
         others = [
             one for one in root.iterdir() if _ENTRY.fullmatch(one.name) and one not in _in_use
         ]

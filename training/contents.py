@@ -1,4 +1,4 @@
-"""A checksum of what a dataset holds in memory. No sample is drawn, as that may have effects."""
+"""Checksums what a dataset holds in memory, without loading a sample, which may have effects."""
 
 import zlib
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ _WHOLE_BYTES, _SAMPLED_NUMBERS = 2**20, 2**12
 
 
 def is_plain(dataset: Any) -> bool:
+    """Whether the dataset is only tensors, arrays or lists, with no code of the user's."""
     if type(dataset) is Subset:
         return is_plain(dataset.dataset)
     if type(dataset) is ConcatDataset:
@@ -24,7 +25,7 @@ def is_plain(dataset: Any) -> bool:
 
 
 def checksum(dataset: Any) -> str | None:
-    """Of values from all over it. None if none can be seen."""
+    """Return a checksum of values sampled across the dataset, or None if none can be seen."""
     parts = list(islice(_parts(dataset, _DEEPEST, is_item=False), _MOST_PARTS))
     total, room = 0, _WHOLE_BYTES
     for part in parts:
@@ -34,7 +35,7 @@ def checksum(dataset: Any) -> str | None:
 
 
 def _parts(value: Any, depth: int, *, is_item: bool) -> Iterator[Any]:
-    """An attribute that is a single number or text is a setting or a counter, and is left out."""
+    """Yield the data. An attribute that is one number or string is a setting, and is left out."""
     if type(value) is torch.Tensor or type(value) is np.ndarray:
         yield value
     elif isinstance(value, str | bytes):

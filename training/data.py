@@ -1,4 +1,4 @@
-"""What `run.data` returns: the source of each step's micro-batches."""
+"""The base of what `run.data` returns: the source of each step's micro-batches."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -18,6 +18,8 @@ from regrow.training.snapshot import Head
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The arguments of `run.data`."""
+
     global_batch: int
     micro_batch: int
     own_micro_batch: int  # the script's, before `elastic.scale_config`
@@ -33,22 +35,26 @@ class Options:
 
 
 class Course(NamedTuple):
-    """What the loop is going to ask for."""
+    """What the loop is going to ask a data source for, so that it can prefetch."""
 
     last_step: int
-    turns: Callable[[int], list[int | None]]  # this rank's micro-batches, of so many
+    turns: Callable[[int], list[int | None]]  # this rank's micro-batches, given their count
     while_waiting: Callable[[], None]  # raises to give up
 
 
 class Drawn(NamedTuple):
+    """A loaded micro-batch, with its number of samples and, for a stream, the read's outcome."""
+
     batch: Any
     samples: int
-    tally: int = 0
+    outcome: int = 0
 
 
 class Data(ABC):
-    tallied = False  # whether `settle` needs each micro-batch's tally
-    positions: Positions | None = None  # unless the step's number says it all
+    """Loads any micro-batch of a step, the same on whichever rank asks for it."""
+
+    needs_outcomes = False  # whether `end_step` needs the outcome of each micro-batch's read
+    positions: Positions | None = None  # None if the step's number is the whole position
     layout: dict[str, Any]  # all that decides which samples a step has
 
     def __init__(self, options: Options) -> None:
@@ -59,10 +65,12 @@ class Data(ABC):
         raise TypeError("Pass run.data(...) to run.steps, and loop over step.micro_batches().")
 
     def seed_for(self, step: int, part: int | str) -> int:
+        """Return the seed for a micro-batch's index, or for a named part of the step."""
         return step_seed(self.options.seed, step, part)
 
-    def start(self, course: Course) -> None:
-        self._course = course
+    def start(self, plan: Course) -> None:
+        """Prepare for a loop, and check that the data is the same as when the run began."""
+        self._course = plan
         self._require_unchanged()
 
     def _require_unchanged(self, dataset: Any = None) -> None:
@@ -71,30 +79,31 @@ class Data(ABC):
                 partial(contents.checksum, dataset), plain=contents.is_plain(dataset)
             )
 
-    def resume(self, head: Head) -> None:  # noqa: B027 - most data has nothing to restore
-        """Go on after the step of `head`."""
+    def resume(self, metadata: Head) -> None:  # noqa: B027 - most data has nothing to restore
+        """Continue after the step of a snapshot."""
 
-    def settle(self, step: int, tallies: list[int]) -> None:  # noqa: B027
-        """On every rank, once the step's gradients are reduced."""
+    def end_step(self, step: int, outcomes: list[int]) -> None:  # noqa: B027
+        """Move past the step. Every rank calls this once the gradients are reduced."""
 
     @abstractmethod
     def __len__(self) -> int:
-        """The steps in one epoch, as `len` of a `DataLoader` gives."""
+        """Return the steps in one epoch, as `len` of a `DataLoader` does."""
 
     @abstractmethod
     def epoch(self, step: int) -> int:
-        """Of the step that comes next."""
+        """Return the epoch of the step that comes next."""
 
     @abstractmethod
     def count(self, step: int) -> int:
-        """Of the step's micro-batches, on all ranks."""
+        """Return the number of micro-batches in the step, on all ranks together."""
 
     @abstractmethod
-    def draw(self, step: int, index: int) -> Drawn: ...
+    def draw(self, step: int, index: int) -> Drawn:
+        """Load one micro-batch onto the device."""
 
     @abstractmethod
     def padding(self, step: int) -> Any:
-        """A batch that will count for nothing. It is the same on every rank."""
+        """Return a batch that will count for nothing. It is the same on every rank."""
 
     def _deliver(self, batch: Any) -> Any:
         if self.device.type == "cpu":
@@ -103,6 +112,7 @@ class Data(ABC):
 
 
 def whole_number(where: str, value: Any, least: int | None = None) -> int:
+    """Return an argument as an integer, or raise BadInput that names it by `where`."""
     try:
         number = operator.index(value)
     except TypeError:

@@ -1,4 +1,4 @@
-"""Micro-batches from a map-style dataset."""
+"""Loads micro-batches from a map-style dataset."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -15,11 +15,14 @@ from regrow.training.seeds import seed_all
 
 
 def is_indexed(dataset: Any) -> bool:
+    """Whether the dataset is map-style."""
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     return indexed and not isinstance(dataset, IterableDataset | DataLoader)
 
 
 class IndexedData(Data):
+    """A map-style dataset, whose order and seeds depend only on the step's number."""
+
     def __init__(self, dataset: Any, options: Options, *, kept: bool = True) -> None:
         """Loader processes that are `kept` outlive the function, with what they have prefetched."""
         super().__init__(options)
@@ -39,13 +42,13 @@ class IndexedData(Data):
     def __len__(self) -> int:
         return self.schedule.steps_per_epoch
 
-    def start(self, course: Course) -> None:
-        super().start(course)
+    def start(self, plan: Course) -> None:
+        super().start(plan)
         if count := self.options.num_workers:
             pinned = self.device if self.options.pin_memory and self.device.type != "cpu" else None
             new = loaders.Loaders(count, pinned)
             self._loaders = loaders.keep(new, (self.schedule, count)) if self._kept else new
-            # Before the loop's body can change the dataset, so that newcomers fork the same.
+            # Before the loop can change the dataset, so that new workers fork the same one.
             self._loaders.open(self._load)
 
     def _require_unchanged(self, dataset: Any = None) -> None:
@@ -53,6 +56,7 @@ class IndexedData(Data):
             super()._require_unchanged(self.dataset)
 
     def close(self) -> None:
+        """End the loader processes."""
         if self._loaders:
             self._loaders.close()
 
@@ -77,9 +81,9 @@ class IndexedData(Data):
 
     def _upcoming(self, step: int, index: int, steps: int) -> Iterator[loaders.Key]:
         for later in range(step, min(step + steps, self._course.last_step) + 1):
-            for turn in self._course.turns(self.count(later)):
-                if (later, turn or 0) > (step, index):
-                    yield later, turn or 0
+            for own in self._course.turns(self.count(later)):
+                if (later, own or 0) > (step, index):
+                    yield later, own or 0
 
     def _load(self, step: int, index: int) -> Any:
         positions = self.schedule.micro_batch_at(step, index)

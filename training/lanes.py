@@ -1,4 +1,4 @@
-"""Reads one lane of a stream, and saves its place by torchdata's stateful protocol."""
+"""Reads one group of a stream's shards, and saves its position by torchdata's protocol."""
 
 import dataclasses
 import hashlib
@@ -16,7 +16,7 @@ _END = object()
 
 
 class Reader:
-    """It only moves forward. A shard that has no `state_dict` is read again from its start."""
+    """Reads shards forward from a bookmark. One with no `state_dict` is reread from its start."""
 
     def __init__(
         self,
@@ -30,12 +30,12 @@ class Reader:
         self._open_shard = open_shard
         self._shards, self._epoch, self._seed = shards, epoch, seed
         self._while_waiting = while_waiting
-        self._go_to(start)
-        # A shard that shuffles as it opens, say, and keeps only its place in that order.
+        self._seek(start)
+        # The state is incomplete if, say, a shard shuffles as it opens and saves only its offset.
         if start.next_sample and start.next_sample != self._digest():
-            self._go_to(start.model_copy(update={"state": None}))
+            self._seek(start.model_copy(update={"state": None}))
 
-    def _go_to(self, start: Bookmark) -> None:
+    def _seek(self, start: Bookmark) -> None:
         self._shard = start.shard
         self._offset = 0 if start.state is None else start.offset
         self._taken = start.taken - start.offset + self._offset
@@ -43,6 +43,7 @@ class Reader:
         self._open(decode(json.loads(start.state), {}) if start.state else {})
 
     def read(self, start: int, size: int) -> list[Any]:
+        """Return up to `size` samples from position `start`, skipping any before it."""
         samples = []
         while self._taken < start + size and self.has_more():
             sample = self._ahead.pop()
@@ -51,7 +52,7 @@ class Reader:
         return samples
 
     def has_more(self) -> bool:
-        """Reads one sample ahead, so that an epoch ends with its last sample's step."""
+        """Read one sample ahead, so that an epoch ends with its last sample's step."""
         while not self._ahead and self._shard < len(self._shards):
             self._while_waiting()
             self._seed_for(self._offset)
@@ -64,7 +65,7 @@ class Reader:
         return bool(self._ahead)
 
     def bookmark(self) -> Bookmark:
-        """Straight after `read`, when nothing has been read ahead."""
+        """Return the current position. Call it straight after `read`, with nothing read ahead."""
         assert not self._ahead
         states = {name: one.state_dict() for name, one in self._stateful.items()}
         # Tensors and plain containers only, as in `run.state`: a checkpoint holds no pickle.
@@ -81,7 +82,7 @@ class Reader:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _open(self, states: dict[str, Any]) -> None:
-        """In torchdata's order: the dataset's state, then `iter`, then the iterator's state."""
+        """Follow torchdata's order: the dataset's state, then `iter`, then the iterator's state."""
         self._stateful: dict[str, Any] = {}
         self._seed_for("open")
         dataset = self._open_shard(self._shards[self._shard], self._epoch)

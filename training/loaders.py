@@ -27,13 +27,14 @@ _kept: dict[Hashable, "Loaders"] = {}
 
 
 def keep(new: "Loaders", purpose: Hashable) -> "Loaders":
-    """The loaders of the function's last entry, if they have the same purpose."""
+    """Return the loaders from before a recovery if they have the same purpose, or else `new`."""
     if purpose not in _kept:
         close_kept()
     return _kept.setdefault(purpose, new)
 
 
 def close_kept() -> None:
+    """End the loaders that were kept across recoveries."""
     while _kept:
         _kept.popitem()[1].close()
 
@@ -71,7 +72,7 @@ class _Process:
             self._file.close()
 
     def _serve(self, load: Load) -> NoReturn:
-        """Until the worker's end of the socket closes."""
+        """Load batches until the worker's end of the socket closes."""
         try:
             gc.freeze()  # a process group or a GPU tensor must not be freed in a fork
             torch.set_num_threads(1)
@@ -96,18 +97,19 @@ def _portable(error: Exception) -> Exception:
 
 
 class Loaders:
-    """It holds on to nothing of the script's, so that the old model can be freed."""
+    """A pool of loader processes. It refers to nothing of the script's, so old models are freed."""
 
     def __init__(self, count: int, pinned_for: torch.device | None) -> None:
         self._count = count
         self._pinned_for = pinned_for
         self._processes: list[_Process] = []
-        self._asked: dict[Key, Future[Any]] = {}
+        self._pending: dict[Key, Future[Any]] = {}
 
     def take(
         self, load: Load, key: Key, upcoming: list[Key], while_waiting: Callable[[], None]
     ) -> Any:
-        # What went wrong ahead of time may be long over, so it is tried again with new processes.
+        """Return one batch, and start loading the upcoming ones."""
+        # An error in prefetching may have been transient, so new processes try once more.
         with contextlib.suppress(Exception):
             return self._take(load, key, upcoming, while_waiting)
         try:
@@ -122,20 +124,21 @@ class Loaders:
         self, load: Load, key: Key, upcoming: list[Key], while_waiting: Callable[[], None]
     ) -> Any:
         self.open(load)
-        for past in [one for one in self._asked if one[0] < key[0]]:
-            self._asked.pop(past).cancel()
+        for past in [one for one in self._pending if one[0] < key[0]]:
+            self._pending.pop(past).cancel()
         for wanted in [key, *upcoming]:
-            if wanted not in self._asked:
-                self._asked[wanted] = self._threads.submit(self._ask, wanted)
-        while not wait([self._asked[key]], _POLL_SECONDS).done:
+            if wanted not in self._pending:
+                self._pending[wanted] = self._threads.submit(self._ask, wanted)
+        while not wait([self._pending[key]], _POLL_SECONDS).done:
             while_waiting()
-        answer = self._asked.pop(key)
+        answer = self._pending.pop(key)
         if answer.exception():
             self.close()
         return answer.result()
 
     def close(self) -> None:
-        processes, self._processes, self._asked = self._processes, [], {}
+        """Kill the processes, and drop what they have prefetched."""
+        processes, self._processes, self._pending = self._processes, [], {}
         for process in processes:
             process.kill()
         if processes:
@@ -144,6 +147,7 @@ class Loaders:
             process.close()
 
     def open(self, load: Load) -> None:
+        """Fork the processes, unless they are running."""
         if self._processes:
             return
         self._idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()

@@ -74,7 +74,7 @@ class Step:
         with session.collective():
             totals = self._reducer.finish(session.flags(self.number))
             session.confirm()
-            self._data.settle(self.number, totals.tallies)
+            self._data.end_step(self.number, totals.tallies)
         self._end_pass(totals, earlier)
 
     def _begin_pass(self) -> list[int | None]:
@@ -90,7 +90,7 @@ class Step:
             self._passes == 1,
             self._session.auditor.is_disputed(self.number, "nonfinite"),
         )
-        count, tallied = self._data.count(self.number), self._data.tallied
+        count, tallied = self._data.count(self.number), self._data.needs_outcomes
         return self._reducer.begin(count, first=first, tallied=tallied, disputed=disputed)
 
     def _audit(self) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Micro-batches from a stream that is cut into a fixed number of logical shards."""
+"""Loads micro-batches from a stream that is cut into a fixed number of logical shards."""
 
 import copy
 import inspect
@@ -20,7 +20,9 @@ _AS_FUNCTION = "a function (shard, epoch) that returns that shard's samples"
 
 
 class StreamData(Data):
-    tallied = True
+    """A sharded stream. Every rank knows all read positions, so any can take over a shard."""
+
+    needs_outcomes = True
     positions: streams.Positions
 
     def __init__(self, dataset: Any, shards: int | None, options: Options) -> None:
@@ -35,19 +37,19 @@ class StreamData(Data):
         self.layout = {"shards": self._shards, **{name: getattr(options, name) for name in names}}
         self._readers: dict[int, Reader] = {}
         self._bookmarks: dict[int, streams.Bookmark] = {}
-        self._filler: list[Any] = []
+        self._padding: list[Any] = []
         # A step's later passes come after the stream has moved on. None stands for the padding.
         self._read: dict[int | None, list[Any]] = {}
-        self._read_in = self._settled = 0
+        self._read_in = self._ended_step = 0
         self._move_to(streams.begin(0, self._shards, len(self._sizes)))
 
     def __len__(self) -> int:
         raise TypeError("A stream has no known number of steps. Give run.steps a total or epochs.")
 
-    def resume(self, head: Head) -> None:
-        same = head.schedule | {"micro_batch": self.options.micro_batch} == self.layout
-        if head.positions and same:
-            self._move_to(head.positions)
+    def resume(self, metadata: Head) -> None:
+        same = metadata.schedule | {"micro_batch": self.options.micro_batch} == self.layout
+        if metadata.positions and same:
+            self._move_to(metadata.positions)
 
     def epoch(self, step: int) -> int:
         return self.positions.epoch
@@ -57,9 +59,11 @@ class StreamData(Data):
 
     def draw(self, step: int, index: int) -> Drawn:
         read = self._read_for(step)
-        tally = 0 if step == self._settled else self._read_next(step, index)
+        outcome = 0 if step == self._ended_step else self._read_next(step, index)
         samples = read[index]
-        return Drawn(self._collate(step, index, samples) if samples else None, len(samples), tally)
+        return Drawn(
+            self._collate(step, index, samples) if samples else None, len(samples), outcome
+        )
 
     def _read_for(self, step: int) -> dict[int | None, list[Any]]:
         if step != self._read_in:
@@ -67,57 +71,59 @@ class StreamData(Data):
         return self._read
 
     def _read_next(self, step: int, index: int) -> int:
-        """Returns the tally."""
-        lane, start, size = self._draws[index]
-        if lane not in self._readers:
-            self._readers[lane] = self._reader(lane, self.positions.lanes[lane].bookmark)
-        reader = self._readers[lane]
+        """Read a micro-batch's samples, and return the encoded outcome."""
+        group, start, size = self._reads[index]
+        if group not in self._readers:
+            self._readers[group] = self._reader(group, self.positions.lanes[group].bookmark)
+        reader = self._readers[group]
         samples = self._read[index] = reader.read(start, size)
-        is_last = all(later.lane != lane for later in self._draws[index + 1 :])
+        is_last = all(later.group != group for later in self._reads[index + 1 :])
         if is_last and step % streams.BOOKMARK_STEPS == 0 and len(samples) == size:
-            self._bookmarks[lane] = reader.bookmark()
+            self._bookmarks[group] = reader.bookmark()
         return streams.tally(len(samples), more=reader.has_more())
 
     def padding(self, step: int) -> Any:
         if None not in (read := self._read_for(step)):
-            read[None] = self._find_filler()
+            read[None] = self._find_padding()
         return self._collate(step, 0, copy.deepcopy(read[None]))
 
-    def _find_filler(self) -> list[Any]:
-        for lane in range(len(self.positions.lanes)):
-            if not self._filler:
-                self._filler = self._reader(lane, streams.Bookmark()).read(0, self._sizes[0])
-        if not self._filler:
+    def _find_padding(self) -> list[Any]:
+        for group in range(len(self.positions.lanes)):
+            if not self._padding:
+                self._padding = self._reader(group, streams.Bookmark()).read(0, self._sizes[0])
+        if not self._padding:
             raise self._empty()
-        return self._filler
+        return self._padding
 
-    def settle(self, step: int, tallies: list[int]) -> None:
-        if step == self._settled:
+    def end_step(self, step: int, outcomes: list[int]) -> None:
+        if step == self._ended_step:
             return
-        self._settled = step
+        self._ended_step = step
         found: dict[int, streams.Bookmark] = {}
         if step % streams.BOOKMARK_STEPS == 0:
             own, self._bookmarks = self._bookmarks, {}
-            for told in transfer.from_all({lane: one.model_dump() for lane, one in own.items()}):
-                found |= {int(lane): streams.Bookmark(**one) for lane, one in told.items()}
-        after = streams.advance(self.positions, self._draws, tallies, found)
-        if all(lane.ended for lane in after.lanes):
-            if not any(lane.taken for lane in after.lanes):
+            for received in transfer.from_all(
+                {group: one.model_dump() for group, one in own.items()}
+            ):
+                found |= {int(group): streams.Bookmark(**one) for group, one in received.items()}
+        after = streams.advance(self.positions, self._reads, outcomes, found)
+        if all(group.ended for group in after.lanes):
+            if not any(group.taken for group in after.lanes):
                 raise self._empty()
-            after, self._readers = streams.begin(after.epoch + 1, self._shards, len(tallies)), {}
-            self._filler = []  # so that every rank has the same, whenever it has joined
+            after, self._readers = streams.begin(after.epoch + 1, self._shards, len(outcomes)), {}
+            self._padding = []  # so that every rank has the same, whenever it has joined
         self._move_to(after)
-        turns = self._course.turns(len(self._sizes))
-        needed = {self._draws[index].lane for index in turns if index is not None}
-        self._readers = {lane: one for lane, one in self._readers.items() if lane in needed}
+        indices = self._course.turns(len(self._sizes))
+        needed = {self._reads[index].group for index in indices if index is not None}
+        self._readers = {group: one for group, one in self._readers.items() if group in needed}
 
     def _move_to(self, positions: streams.Positions) -> None:
-        self.positions, self._draws = positions, streams.draws(positions, self._sizes)
+        self.positions, self._reads = positions, streams.draws(positions, self._sizes)
 
-    def _reader(self, lane: int, bookmark: streams.Bookmark) -> Reader:
+    def _reader(self, group: int, bookmark: streams.Bookmark) -> Reader:
         seed, epoch = self.options.seed, self.positions.epoch
         shuffled_by = seed if self.options.shuffle else None
-        shards = streams.shards_of(lane, self.positions, self._shards, shuffled_by)
+        shards = streams.shards_of(group, self.positions, self._shards, shuffled_by)
         return Reader(self._open, shards, epoch, seed, bookmark, self._course.while_waiting)
 
     def _collate(self, step: int, index: int, samples: list[Any]) -> Any:

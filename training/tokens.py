@@ -29,6 +29,8 @@ _OPEN_FILES = 256
 
 
 class File(Protocol):
+    """A file of tokens, on a disk or in S3."""
+
     @property
     def name(self) -> str: ...
 
@@ -46,10 +48,10 @@ class _LocalFile:
     name: str
     size: int
     changed: int  # so that a file that was replaced is opened anew
-    tag: str  # stands for the content. Of very many files, only the first have one
+    tag: str  # a checksum of the content. Of very many files, only the first have one
 
     def read(self, start: int, stop: int) -> bytes:
-        """Not through a map, which would end the worker with SIGBUS if the file were cut short."""
+        """Read without mmap, which would raise SIGBUS if the file were truncated."""
         try:
             opened = _opened(self)
         except FileNotFoundError:
@@ -63,7 +65,7 @@ class _LocalFile:
 
 
 class _Descriptor:
-    """Closed once the cache and every reader have let go of it."""
+    """A file descriptor that closes once the cache and every reader have let go of it."""
 
     def __init__(self, name: str) -> None:
         self.number = os.open(name, os.O_RDONLY)
@@ -75,8 +77,8 @@ def _opened(file: _LocalFile) -> _Descriptor:
     return _Descriptor(file.name)
 
 
-def _tag(name: str, facts: os.stat_result) -> str:
-    return reads.stamp_of(name, facts.st_size, facts.st_ctime_ns)
+def _tag(name: str, stats: os.stat_result) -> str:
+    return reads.stamp_of(name, stats.st_size, stats.st_ctime_ns)
 
 
 class _Shard(NamedTuple):
@@ -87,7 +89,7 @@ class _Shard(NamedTuple):
 
 
 class TokenFiles:
-    """Each sample is `(inputs, targets)`: `context` token ids, and the ids that come one later.
+    """A dataset of `(inputs, targets)`: `context` token ids, and the ids that come one later.
 
     `paths` names files, folders, patterns or `s3://` prefixes. A `.npy` file states its own type.
     Any other holds bare numbers of `dtype`.
@@ -101,8 +103,8 @@ class TokenFiles:
         dtype: Any = "uint16",
     ) -> None:
         self._context = whole_number("TokenFiles: context", context, least=1)
-        places = [paths] if isinstance(paths, str | os.PathLike) else paths
-        files = [file for place in places for file in _find(os.fspath(place))]
+        locations = [paths] if isinstance(paths, str | os.PathLike) else paths
+        files = [file for location in locations for file in _find(os.fspath(location))]
         self._shards = [_describe(file, dtype) for file in files]
         samples = (max(shard.tokens - 1, 0) // self._context for shard in self._shards)
         self._firsts = [0, *accumulate(samples)]
@@ -130,26 +132,26 @@ class TokenFiles:
         return window[:-1].clone(), window[1:]
 
 
-def _find(place: str) -> Sequence[File]:
+def _find(location: str) -> Sequence[File]:
     found: Sequence[File]
-    if is_s3(place):
-        found = import_module("regrow.training.remote").find(place, _ENDINGS)
+    if is_s3(location):
+        found = import_module("regrow.training.remote").find(location, _ENDINGS)
     else:
-        path = Path(place).expanduser().absolute()
+        path = Path(location).expanduser().absolute()
         if path.is_dir():
             paths = [one for one in path.rglob("*") if one.suffix in _ENDINGS]
         else:
-            pattern = str(Path(place).expanduser())
+            pattern = str(Path(location).expanduser())
             matches = [path] if path.exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
             paths = [Path(match).absolute() for match in matches]
-        facts = {str(one): one.stat() for one in paths if one.is_file()}
+        stats = {str(one): one.stat() for one in paths if one.is_file()}
         found = [
-            _local(name, facts[name], tagged=number < stamps.MOST_FILES)
-            for number, name in enumerate(sorted(facts))
+            _local(name, stats[name], tagged=number < stamps.MOST_FILES)
+            for number, name in enumerate(sorted(stats))
         ]
     if not found:
         raise BadInput(
-            f"TokenFiles: nothing is found at {place}. Name a file, a pattern, or a folder that "
+            f"TokenFiles: nothing is found at {location}. Name a file, a pattern, or a folder that "
             "holds .bin or .npy files."
         )
     found = sorted(found, key=lambda file: file.name)
@@ -157,16 +159,16 @@ def _find(place: str) -> Sequence[File]:
         for file in found[: stamps.MOST_FILES]:
             reads.watched.declare(file.name, file.tag)
         if rest := [(file.size, file.tag) for file in found[stamps.MOST_FILES :]]:
-            reads.watched.declare(f"A file of {place}", stamps.of_bytes(repr(rest).encode()))
+            reads.watched.declare(f"A file of {location}", stamps.of_bytes(repr(rest).encode()))
     return found
 
 
-def _local(name: str, facts: os.stat_result, *, tagged: bool) -> _LocalFile:
+def _local(name: str, stats: os.stat_result, *, tagged: bool) -> _LocalFile:
     try:
-        tag = _tag(name, facts) if tagged else ""
+        tag = _tag(name, stats) if tagged else ""
     except PermissionError as error:
         raise BadInput(f"TokenFiles: {name} cannot be read: {error}.") from None
-    return _LocalFile(name, facts.st_size, facts.st_mtime_ns, tag)
+    return _LocalFile(name, stats.st_size, stats.st_mtime_ns, tag)
 
 
 def _describe(file: File, dtype: Any) -> _Shard:

@@ -1,4 +1,4 @@
-"""Batches between a worker and its own forks. A tensor's bytes go straight into their place."""
+"""Passes batches from loader processes to their worker, reading tensors' bytes in place."""
 
 import io
 import pickle
@@ -10,7 +10,7 @@ _LENGTH_BYTES = 8
 
 
 def send(file: io.BufferedIOBase, value: Any) -> None:
-    """Nothing is written unless all of `value` can be."""
+    """Write a value, or nothing at all if it cannot be pickled."""
     tensors: list[torch.Tensor] = []
 
     class Pickler(pickle.Pickler):
@@ -23,14 +23,15 @@ def send(file: io.BufferedIOBase, value: Any) -> None:
 
     Pickler(body := io.BytesIO()).dump(value)
     shapes = [(tuple(one.shape), one.stride(), one.dtype) for one in tensors]
-    head = pickle.dumps((shapes, body.getvalue()))
-    file.write(len(head).to_bytes(_LENGTH_BYTES) + head)
+    header = pickle.dumps((shapes, body.getvalue()))
+    file.write(len(header).to_bytes(_LENGTH_BYTES) + header)
     for tensor in tensors:
         file.write(_memory(tensor))
     file.flush()
 
 
 def receive(file: io.BufferedIOBase, pinned_for: torch.device | None = None) -> Any:
+    """Read a value, with its tensors in pinned memory if a device is given."""
     length = int.from_bytes(_fill(file, memoryview(bytearray(_LENGTH_BYTES))))
     shapes, body = pickle.loads(_fill(file, memoryview(bytearray(length))))
     if pinned_for:
@@ -50,6 +51,7 @@ def receive(file: io.BufferedIOBase, pinned_for: torch.device | None = None) -> 
 
 
 def survives(value: Any) -> bool:
+    """Whether the value can be pickled and unpickled."""
     try:
         pickle.loads(pickle.dumps(value))
     except Exception:  # noqa: BLE001 - a class can fail at this in any way

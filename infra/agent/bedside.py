@@ -1,4 +1,4 @@
-"""Follows the heartbeats of a node's workers, and sends the controller their vital signs."""
+"""Follows the workers' watchdog reports, and sends the controller each rank's vitals."""
 
 import asyncio
 import contextlib
@@ -46,10 +46,10 @@ class WorkerMonitor:
             self._generation, self._workers = generation, {}
         self._workers[rank] = _WatchedWorker(child)
 
-    def on_heartbeat(
+    def on_watchdog_report(
         self, rank: int | None, child: ChildProcess, pulse: Pulse, *, joined: bool
     ) -> None:
-        """Record a worker's heartbeat.
+        """Record a worker's watchdog report.
 
         Until it has `joined` this generation, its step, pace and NCCL state are the last one's.
         """
@@ -64,7 +64,7 @@ class WorkerMonitor:
             await asyncio.sleep(_TICK_SECONDS)
             now = time.monotonic()
             if now - before > 3 * _TICK_SECONDS:
-                continue  # this agent was delayed, and has not yet read the latest heartbeats
+                continue  # this agent was delayed, and has not yet read the latest reports
             live = {
                 rank: one for rank, one in self._workers.items() if not one.child.exit_code.done()
             }
@@ -99,7 +99,7 @@ class WorkerMonitor:
             lines = lines[-_MAX_FRAMES:]
             tracker.dumped, tracker.dumped_place = "\n".join(lines), "".join(lines[-1:]).strip()
         elif tracker.vitals(0, now).idle > MUTE_SECONDS:
-            _LOG.debug("No heartbeat from pid %d, so it is asked for its stack", source.pid)
+            _LOG.debug("No report from pid %d, so it is asked for its stack", source.pid)
             worker.stack_requested = now
             usage.ask_for_stacks(source)
 

@@ -261,7 +261,7 @@ class WorkerGroup:
     def _on_message(self, worker: WorkerProcess, message: msg.WorkerMessage) -> None:
         if isinstance(message, Pulse):
             joined = not worker.is_leaving_last_generation
-            self._monitor.on_heartbeat(worker.rank, worker.child, message, joined=joined)
+            self._monitor.on_watchdog_report(worker.rank, worker.child, message, joined=joined)
         elif isinstance(message, msg.StepsSeen):
             self._on_steps(worker, message)
         elif isinstance(message, msg.Idle):

@@ -158,7 +158,7 @@ class ProbeRunner:
         )
         return grading.worst_by_name([probe for one in found for probe in one.probes])
 
-    async def _probe(self, name: str, spec: probes.Assignment, limit: float) -> msg.Findings:
+    async def _probe(self, name: str, spec: probes.ProbeSpec, limit: float) -> msg.Findings:
         environment = self.secrets | {NODE_VARIABLE: self._node}
         child = self._fork_server.fork(Errand(probe=spec, environment=environment))
         received: list[msg.WorkerMessage] = []

@@ -22,7 +22,10 @@ import zlib
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from regrow.training.reads import Reads
 
 ARCHIVE_VARIABLE = "REGROW_CODE"
 WORKDIR_VARIABLE = "REGROW_WORKDIR"
@@ -255,7 +258,8 @@ def _watch_files(code: Code, on_access: Callable[..., None]) -> None:
 
 def start(*, watch: bool) -> Code:
     """Pin the job's code in this interpreter. With `watch`, also record the files that it reads."""
-    code, reads = Code(), None
+    code = Code()
+    reads: Reads | None = None
     code.install()
     if watch:
         with contextlib.suppress(ImportError, KeyError):
@@ -263,6 +267,7 @@ def start(*, watch: bool) -> Code:
 
             module = importlib.import_module(lazy_modules.FILE_READS)
             reads = module.start(os.environ[WORKDIR_VARIABLE])
+            assert reads
             code.on_use, code.on_rewrite = reads.imported, reads.rewritten
             code.refusal, code.is_looping = module.BadInput, module.is_looping
     _watch_files(code, reads.hear if reads else lambda *_, **__: None)

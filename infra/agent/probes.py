@@ -41,7 +41,7 @@ class Machine(Model):
     dedicated: bool
 
 
-Assignment = Machine | link_probes.Link | nccl_probes.AllReduce | program_probes.Diag | UserProbe
+ProbeSpec = Machine | link_probes.Link | nccl_probes.AllReduce | program_probes.Diag | UserProbe
 
 
 class ProbeFailed(Exception):
@@ -50,19 +50,19 @@ class ProbeFailed(Exception):
     pass
 
 
-def run(assignment: Assignment) -> Findings:
+def run(probe_spec: ProbeSpec) -> Findings:
     """Run a probe of any kind in this process."""
-    match assignment:
+    match probe_spec:
         case Machine():
-            return _examine(assignment)
+            return _examine(probe_spec)
         case link_probes.Link():
-            return Findings(probes=link_probes.run(assignment))
+            return Findings(probes=link_probes.run(probe_spec))
         case nccl_probes.AllReduce():
-            return Findings(probes=nccl_probes.run(assignment))
+            return Findings(probes=nccl_probes.run(probe_spec))
         case program_probes.Diag():
-            return Findings(probes=[program_probes.run_diag(assignment)])
+            return Findings(probes=[program_probes.run_diag(probe_spec)])
         case UserProbe():
-            return Findings(probes=[program_probes.run_user_probe(assignment)])
+            return Findings(probes=[program_probes.run_user_probe(probe_spec)])
 
 
 def _examine(machine: Machine) -> Findings:

@@ -32,7 +32,7 @@ class Errand(Model):
 
     environment: dict[str, str] = {}
     imports: str | None = None  # a folder to put on the script's path
-    probe: probes.Assignment | None = None
+    probe: probes.ProbeSpec | None = None
     scribe: bool = False
     job_agent: bool = False
     local_rank: int | None = None  # for `${local_rank}` in the arguments, as in torchrun

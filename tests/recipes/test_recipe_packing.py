@@ -40,10 +40,10 @@ def prepare(kind, data, context):
 
 
 def assert_learned_one_by_one(prepared, documents):
-    model = prepared.blueprint.initial().eval()
+    model = prepared.builder.initial().eval()
     with torch.no_grad():
         batch = prepared.collate(list(prepared.datasets.training))
-        loss, learned = fitting._loss(model, prepared.blueprint, batch)
+        loss, learned = fitting._loss(model, prepared.builder, batch)
         alone = [
             functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")
             for ids in map(torch.tensor, documents)
@@ -75,5 +75,5 @@ def test_a_sample_with_nothing_to_learn_weighs_nothing():
     Path("a.bin").write_bytes(np.full(5, 256, np.uint16).tobytes())
     prepared = prepare("llama", "a.bin", context=4)
     batch = prepared.collate(list(prepared.datasets.training))
-    loss, learned = fitting._loss(prepared.blueprint.initial(), prepared.blueprint, batch)
+    loss, learned = fitting._loss(prepared.builder.initial(), prepared.builder, batch)
     assert (loss.item(), learned) == (0, 0)

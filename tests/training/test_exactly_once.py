@@ -55,12 +55,12 @@ class Generation:
     def make(self, step):
         first = self.ranks[0]
         epoch, drawn = first.epoch(step), self.draw(step)
-        self.settle(step, [one.tally for one in drawn])
+        self.end_step(step, [one.outcome for one in drawn])
         facts = {"schedule": first.layout, "positions": first.positions}
         self.head = Head(step=step, parts={}, values=HeldValues(), **facts).model_dump_json()
         return {"epoch": epoch, "seen": [index for one in drawn for index in one.batch or []]}
 
-    def settle(self, step, tallies):
+    def end_step(self, step, outcomes):
         told, everyone = [], threading.Barrier(len(self.ranks))
 
         def from_all(value):
@@ -69,7 +69,7 @@ class Generation:
             return told
 
         with mock.patch.object(transfer, "from_all", from_all), ThreadPoolExecutor(6) as threads:
-            list(threads.map(lambda data: data.settle(step, tallies), self.ranks))
+            list(threads.map(lambda data: data.end_step(step, outcomes), self.ranks))
 
 
 def live_through(story, make_data):

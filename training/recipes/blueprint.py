@@ -1,4 +1,4 @@
-"""A recipe's model in host memory: with its first weights, or with none."""
+"""Builds a recipe's model in host memory, with its initial weights or with none."""
 
 import warnings
 from dataclasses import dataclass
@@ -15,14 +15,18 @@ from regrow.training.recipes import hub
 
 @dataclass(frozen=True)
 class Blueprint:
+    """Builds the model that a recipe describes, with its LoRA adapters."""
+
     recipe: RecipeSpec
     config: hub.Config
     bf16: bool = False
 
     def empty(self) -> Any:
+        """Build the model with its parameters on the meta device."""
         return self._adapted(empty_model(self.config, self._dtype))
 
     def initial(self) -> Any:
+        """Build the model with its pretrained or newly initialized weights."""
         torch.manual_seed(self.recipe.seed)
         if self.recipe.from_scratch:
             return hub.untrained(self.config, self._dtype)
@@ -30,7 +34,7 @@ class Blueprint:
 
     @property
     def _dtype(self) -> torch.dtype:
-        """Weights that are trained stay in float32, or small updates would be rounded away."""
+        """Keep trained weights in float32, or small updates would be rounded away."""
         return torch.bfloat16 if self.bf16 and self.recipe.lora else torch.float32
 
     def _adapted(self, model: Any) -> Any:
@@ -39,7 +43,7 @@ class Blueprint:
 
 
 def empty_model(config: hub.Config, dtype: torch.dtype) -> Any:
-    """Its parameters are on the meta device. Its buffers are real, as no state holds some."""
+    """Build a model with meta parameters and real buffers, as some buffers are in no state."""
     with init_empty_weights(include_buffers=False):
         model = hub.untrained(config, dtype)
     model.tie_weights()  # each parameter was made anew on its way to that device
@@ -47,6 +51,7 @@ def empty_model(config: hub.Config, dtype: torch.dtype) -> Any:
 
 
 def adapted(model: Any, lora: LoraSpec, revision: str | None = None) -> Any:
+    """Add LoRA adapters to a model."""
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -62,7 +67,7 @@ def adapted(model: Any, lora: LoraSpec, revision: str | None = None) -> Any:
 
 
 def _require_targets(model: Any, targets: list[str]) -> None:
-    """peft passes over one that matches nothing, as long as another does match."""
+    """Refuse a target that matches nothing. peft ignores it as long as another matches."""
     names = [f".{name}" for name, _ in model.named_modules()]
     for target in targets if targets != ["all-linear"] else ():
         if not any(name.endswith(f".{target}") for name in names):

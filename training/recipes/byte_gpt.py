@@ -23,7 +23,7 @@ WARM_UP_STEPS = 20
 
 
 class Windows:
-    """The text in stretches of `CONTEXT` bytes, each with the bytes that come one later."""
+    """A dataset of windows of `CONTEXT` bytes, each with the bytes that come one later."""
 
     def __init__(self, path: Path | None) -> None:
         self._bytes = np.memmap(path, np.uint8, "r") if path else _pythons_own_text()
@@ -44,6 +44,8 @@ def _pythons_own_text() -> np.ndarray:
 
 
 class Block(nn.Module):
+    """One transformer layer."""
+
     def __init__(self) -> None:
         super().__init__()
         self.before_attention = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
@@ -67,6 +69,8 @@ class Block(nn.Module):
 
 
 class ByteGPT(nn.Module):
+    """A decoder-only transformer over bytes, with tied embeddings."""
+
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(256, WIDTH)
@@ -81,6 +85,8 @@ class ByteGPT(nn.Module):
 
 @regrow.resilient
 def train(run: regrow.Run, text: Windows, steps: int) -> None:
+    """Train the model, and write its weights and their digest."""
+
     def rate(step: int) -> float:
         return min((step + 1) / WARM_UP_STEPS, 0.55 + 0.45 * math.cos(math.pi * step / steps))
 

@@ -1,4 +1,4 @@
-"""What a job with a `recipe` runs. Its one argument is the recipe, as JSON."""
+"""The script that a job with a `recipe` runs. Its one argument is the recipe, as JSON."""
 
 import importlib.util
 import sys
@@ -8,6 +8,7 @@ from regrow.core.recipe_spec import RECIPE_LIBRARIES, RecipeSpec, requirements
 
 
 def main(text: str) -> None:
+    """Check that the recipe's libraries are installed, and train."""
     if absent := [name for name in RECIPE_LIBRARIES if not importlib.util.find_spec(name)]:
         raise BadInput(
             f"recipe: needs {', '.join(absent)}, which this node does not have. "

@@ -1,4 +1,4 @@
-"""From a prompt with its completion, or a chat, to token ids and which of them are learned."""
+"""Tokenizes prompts with completions, and chats, and marks the tokens that count in the loss."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from regrow.training.recipes.hub import Tokenizer, as_bad_input
 from regrow.training.recipes.lines import Chat, Pair, Where
 
-# A token that is only read, and not learned, is stored as its complement, which is negative.
+# A token that does not count in the loss is stored as its complement, which is negative.
 Marked = NDArray[np.int32]
 Span = tuple[int, int]
 
@@ -22,6 +22,8 @@ _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""")
 
 
 class Encoder:
+    """Turns text, prompts and chats into token ids."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -29,19 +31,21 @@ class Encoder:
         self.closing: list[int] = [] if eos is None else [eos]
 
     def plain(self, text: str) -> list[int]:
+        """Tokenize text with no special tokens."""
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def example(self, where: Where, record: Pair | Chat) -> Marked:
+        """Tokenize a prompt or chat, with only the answers counting in the loss."""
         if not self._tokenizer.is_fast:
             where.refuse("this tokenizer cannot tell where a prompt ends. Use `text` lines.")
         if isinstance(record, Chat):
             return np.array(self._chat(where, record), np.int32)
         text = record.prompt + record.completion
-        ids = self._marked(text, [(len(record.prompt), len(text))])
+        ids = self._masked(text, [(len(record.prompt), len(text))])
         return np.array([*(~one for one in self.opening), *ids, *self.closing], np.int32)
 
-    def _marked(self, text: str, spans: list[Span]) -> list[int]:
-        """The text is tokenized whole, as a token may lie across the end of the prompt."""
+    def _masked(self, text: str, spans: list[Span]) -> list[int]:
+        """Tokenize the text whole, as a token may span the end of the prompt."""
         found = self._tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
@@ -59,10 +63,10 @@ class Encoder:
         with as_bad_input(f"{where}: the chat template refuses it", "Correct the line."):
             whole = self._render(chat, len(chat.messages))
             spans = [self._answer(chat, at, whole) for at in chat.taught]
-        return self._marked(whole, spans)
+        return self._masked(whole, spans)
 
     def _answer(self, chat: Chat, at: int, whole: str) -> Span:
-        """Where a message is in the whole chat, with the token that ends its turn."""
+        """Find a message in the whole chat, with the token that ends its turn."""
         before, through = self._render(chat, at, prompting=True), self._render(chat, at + 1)
         start = len(os.path.commonprefix([before, whole]))  # noqa: RUF071 - they are no paths
         if whole.startswith(before) and whole.startswith(through):

@@ -1,4 +1,4 @@
-"""A recipe's result, as folders that `from_pretrained` loads."""
+"""Writes a recipe's result as folders that `from_pretrained` loads."""
 
 import shutil
 from pathlib import Path
@@ -13,9 +13,10 @@ from regrow.training.recipes.spreading import Weights
 
 
 def export(
-    blueprint: Blueprint, weights: Weights, tokenizer: hub.Tokenizer | None, output: Path
+    builder: Blueprint, weights: Weights, tokenizer: hub.Tokenizer | None, output: Path
 ) -> list[Path]:
-    recipe, model, folders = blueprint.recipe, blueprint.empty(), []
+    """Write the model, its adapter or both under `output`, and return their folders."""
+    recipe, model, folders = builder.recipe, builder.empty(), []
     model.load_state_dict(weights, assign=True)
     if recipe.lora:
         # Left to decide whether the embeddings were resized, peft would ask the hub.
@@ -29,14 +30,15 @@ def export(
     return [_save(model, tokenizer, output / "model"), *folders]
 
 
-def describe(blueprint: Blueprint, model: Any) -> str:
-    lora = blueprint.recipe.lora
+def describe(builder: Blueprint, model: Any) -> str:
+    """Return the architecture as JSON, from which `regrow export` can rebuild the model."""
+    lora = builder.recipe.lora
     config = hub.config_text(model.get_base_model() if lora else model)
     return Architecture(config=config, lora=lora).model_dump_json()
 
 
 def merge_saved(architecture: Architecture, weights: Weights) -> tuple[Weights, str]:
-    """A checkpoint's tensors with their adapters merged in, and the config that goes with them."""
+    """Return a checkpoint's tensors with their adapters merged in, and the matching config."""
     assert architecture.lora
     base = empty_model(hub.config_from(architecture.config), torch.float32)
     model = adapted(base, architecture.lora)
@@ -47,7 +49,7 @@ def merge_saved(architecture: Architecture, weights: Weights) -> tuple[Weights, 
 
 
 def _merged(model: Any) -> Any:
-    """Tied weights come here as copies, and stay apart if either has an adapter."""
+    """Merge the adapters. Tied weights arrive as copies, and stay apart if either has one."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     if any(hasattr(one, "base_layer") for one in ends):
         for config in (model.config, model.config.get_text_config()):
@@ -58,7 +60,7 @@ def _merged(model: Any) -> Any:
 
 
 def _save(model: Any, tokenizer: hub.Tokenizer | None, folder: Path, **options: bool) -> Path:
-    """A folder of that name is always whole."""
+    """Write a folder that appears whole or not at all."""
     draft = folder.with_name(f".{folder.name}")
     shutil.rmtree(draft, ignore_errors=True)
     model.save_pretrained(draft, **options)

@@ -1,4 +1,4 @@
-"""A recipe's training loop, written against the API that any script has."""
+"""A recipe's training loop, written against Regrow's public API."""
 
 import json
 from collections.abc import Callable
@@ -24,34 +24,36 @@ from regrow.training.recipes.samples import IGNORED, Batch
 
 @dataclass(frozen=True)
 class Prepared:
-    """What is the same at every entry. A spare has it ready before it is needed."""
+    """What a recipe loads once, for all generations. A spare has it ready in advance."""
 
-    blueprint: Blueprint
+    builder: Blueprint
     tokenizer: hub.Tokenizer | None
     datasets: samples.Datasets
     collate: Callable[[list[samples.Sample]], Batch]
 
 
 def prepare(recipe: RecipeSpec) -> Prepared:
+    """Load the recipe's config and tokenizer, and tokenize its data."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     with long_section():  # for a download, or for another worker that tokenizes
         stored = hub.stored_settings(recipe)
         tokenizer = hub.load_tokenizer(recipe)
-        blueprint = Blueprint(recipe, hub.make_config(recipe, stored, tokenizer))
-        _empty_model(blueprint)  # loads the architecture's code, and refuses what it must
-        packs = packing.isolates_documents(blueprint.config)
-        datasets = samples.load(recipe, blueprint.config, tokenizer, packs=packs)
+        builder = Blueprint(recipe, hub.make_config(recipe, stored, tokenizer))
+        _empty_model(builder)  # loads the architecture's code, and refuses what it must
+        packs = packing.isolates_documents(builder.config)
+        datasets = samples.load(recipe, builder.config, tokenizer, packs=packs)
     if packs:
-        return Prepared(blueprint, tokenizer, datasets, samples.collate_packed)
+        return Prepared(builder, tokenizer, datasets, samples.collate_packed)
     datasets.remarks.append("documents are not packed, as this model might attend across them")
-    return Prepared(blueprint, tokenizer, datasets, samples.collate_apart)
+    return Prepared(builder, tokenizer, datasets, samples.collate_apart)
 
 
 @resilient
 def fit(run: Run, prepared: Prepared) -> None:
-    recipe, datasets = prepared.blueprint.recipe, prepared.datasets
-    blueprint = replace(prepared.blueprint, bf16=_uses_bf16(recipe, run.device))
-    model, wrapped = _build(run, blueprint, datasets)
+    """Train, evaluate and export the recipe's model."""
+    recipe, datasets = prepared.builder.recipe, prepared.datasets
+    builder = replace(prepared.builder, bf16=_uses_bf16(recipe, run.device))
+    model, wrapped = _build(run, builder, datasets)
     optimizer = _optimizer(recipe, model)
     data = run.data(
         datasets.training,
@@ -62,8 +64,8 @@ def fit(run: Run, prepared: Prepared) -> None:
         num_workers=recipe.num_workers,
         pin_memory=True,
     )
-    total, loss_of = recipe.total_steps(len(data)), partial(_loss, wrapped, blueprint)
-    architecture = run.state[ARCHITECTURE] = exporting.describe(blueprint, model)
+    total, loss_of = recipe.total_steps(len(data)), partial(_loss, wrapped, builder)
+    architecture = run.state[ARCHITECTURE] = exporting.describe(builder, model)
     for step in run.steps(total, data=data, model=wrapped, optimizer=optimizer):
         run.state[ARCHITECTURE] = architecture  # a recipe that was changed wins over the saved one
         if recipe.evaluates_after(run.step, total):
@@ -74,7 +76,7 @@ def fit(run: Run, prepared: Prepared) -> None:
         _update(step, recipe, total, model, optimizer)
         step.log(**{key: run.state[key] for key in ["val_loss"] if key in run.state})
     _evaluate(run, prepared, loss_of)
-    _export(run, blueprint, model, prepared.tokenizer)
+    _export(run, builder, model, prepared.tokenizer)
 
 
 def _uses_bf16(recipe: RecipeSpec, device: torch.device) -> bool:
@@ -83,13 +85,13 @@ def _uses_bf16(recipe: RecipeSpec, device: torch.device) -> bool:
     return recipe.precision == "bf16"
 
 
-def _empty_model(blueprint: Blueprint) -> Any:
-    model = blueprint.empty().train()
-    if blueprint.recipe.activation_checkpointing:
+def _empty_model(builder: Blueprint) -> Any:
+    model = builder.empty().train()
+    if builder.recipe.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise BadInput(
                 f"recipe.activation_checkpointing: transformers has none for "
-                f"{blueprint.config.model_type}. Remove the key."
+                f"{builder.config.model_type}. Remove the key."
             )
         # The first name is that of later releases of transformers 5.
         enable = getattr(model, "activation_checkpointing_enable", None)
@@ -97,36 +99,36 @@ def _empty_model(blueprint: Blueprint) -> Any:
     return model
 
 
-def _build(run: Run, blueprint: Blueprint, datasets: samples.Datasets) -> tuple[Any, nn.Module]:
-    """Only rank 0 of a new job ever reads or draws weights, so they are the same at any size."""
-    model = _empty_model(blueprint)
-    layout = spreading.choose_layout(blueprint.recipe, model, run)
-    _say(run, _describe(model, layout, blueprint, run))
-    wrapped = spreading.place(model, layout, run, bf16=blueprint.bf16)
-    _say(run, *datasets.remarks)  # files may have come since the job began
+def _build(run: Run, builder: Blueprint, datasets: samples.Datasets) -> tuple[Any, nn.Module]:
+    """Only rank 0 of a new job loads or initializes weights, so they are the same at any size."""
+    model = _empty_model(builder)
+    layout = spreading.choose_layout(builder.recipe, model, run)
+    _print_once(run, _describe(model, layout, builder, run))
+    wrapped = spreading.place(model, layout, run, bf16=builder.bf16)
+    _print_once(run, *datasets.remarks)  # files may have come since the job began
     if not run.resuming:
         sizes = f"{count(len(datasets.training), 'sample')}, and {len(datasets.held_out)} held out"
-        _say(run, sizes)
+        _print_once(run, sizes)
         with long_section():
-            weights = blueprint.initial().state_dict() if run.rank == 0 else None
+            weights = builder.initial().state_dict() if run.rank == 0 else None
         spreading.fill(model, weights, layout)
     return model, wrapped
 
 
-def _describe(model: nn.Module, layout: Layout, blueprint: Blueprint, run: Run) -> str:
+def _describe(model: nn.Module, layout: Layout, builder: Blueprint, run: Run) -> str:
     sizes = [(one.numel(), one.requires_grad) for one in model.parameters()]
     how = f"{layout.strategy} on {count(run.world_size, 'rank')}"
     if layout.strategy == "hsdp":
         replicas = count(run.world_size // layout.shards, "replica")
         how += f" ({replicas} of {count(layout.shards, 'shard')})"
     return (
-        f"{blueprint.config.model_type}: training {sum(n for n, trained in sizes if trained):,} of "
-        f"{sum(n for n, _ in sizes):,} parameters in {'bf16' if blueprint.bf16 else 'fp32'}, {how}"
+        f"{builder.config.model_type}: training {sum(n for n, trained in sizes if trained):,} of "
+        f"{sum(n for n, _ in sizes):,} parameters in {'bf16' if builder.bf16 else 'fp32'}, {how}"
     )
 
 
 def _optimizer(recipe: RecipeSpec, model: nn.Module) -> torch.optim.Optimizer:
-    """Biases and norms do not decay."""
+    """Make an AdamW in which biases and norms do not decay."""
     groups: dict[bool, list[nn.Parameter]] = {True: [], False: []}
     for name, one in model.named_parameters():
         if one.requires_grad:
@@ -135,13 +137,13 @@ def _optimizer(recipe: RecipeSpec, model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(kept, lr=recipe.lr)
 
 
-def _loss(model: nn.Module, blueprint: Blueprint, batch: Batch) -> tuple[torch.Tensor, int]:
-    """The mean over the tokens that are learned, and their number."""
+def _loss(model: nn.Module, builder: Blueprint, batch: Batch) -> tuple[torch.Tensor, int]:
+    """Return the mean loss over the target tokens, and their number."""
     # A mixture of experts also learns to spread the tokens evenly, which is not evaluated.
-    balancing = getattr(blueprint.config.get_text_config(), "router_aux_loss_coef", 0)
+    balancing = getattr(builder.config.get_text_config(), "router_aux_loss_coef", 0)
     routing = {"output_router_logits": True} if balancing and torch.is_grad_enabled() else {}
     packed = {} if batch.positions is None else {"position_ids": batch.positions}
-    with torch.autocast(batch.inputs.device.type, torch.bfloat16, enabled=blueprint.bf16):
+    with torch.autocast(batch.inputs.device.type, torch.bfloat16, enabled=builder.bf16):
         output = model(
             input_ids=batch.inputs, attention_mask=batch.mask, use_cache=False, **packed, **routing
         )
@@ -157,7 +159,10 @@ def _loss(model: nn.Module, blueprint: Blueprint, batch: Batch) -> tuple[torch.T
 def _update(
     step: Step, recipe: RecipeSpec, total: int, model: nn.Module, optimizer: torch.optim.Optimizer
 ) -> None:
-    """The settings are written in every step, so a recipe that was changed wins over saved ones."""
+    """Step the optimizer.
+
+    Its settings are set each time, so an edited recipe overrides saved ones.
+    """
     lr = recipe.lr_at(step.number, total)
     for group in optimizer.param_groups:
         decay = recipe.weight_decay if group["decays"] else 0.0
@@ -176,27 +181,27 @@ def _evaluate(run: Run, prepared: Prepared, loss_of: Any) -> None:
 
     if not len(held_out := prepared.datasets.held_out):
         return
-    size = prepared.blueprint.recipe.micro_batch
+    size = prepared.builder.recipe.micro_batch
     scores = run.evaluate(held_out, score, micro_batch=size, collate_fn=prepared.collate)
     run.state.setdefault("first_val_loss", scores["val_loss"])
     run.state.update(scores)
     run.log(**scores)
-    _say(run, f"held-out loss after step {run.step}: {scores['val_loss']:.4f}")
+    _print_once(run, f"held-out loss after step {run.step}: {scores['val_loss']:.4f}")
 
 
 def _export(
-    run: Run, blueprint: Blueprint, model: nn.Module, tokenizer: hub.Tokenizer | None
+    run: Run, builder: Blueprint, model: nn.Module, tokenizer: hub.Tokenizer | None
 ) -> None:
     weights = spreading.gather(model, run)
     if run.rank == 0:
         with long_section():
-            folders = exporting.export(blueprint, weights, tokenizer, run.output_dir)
+            folders = exporting.export(builder, weights, tokenizer, run.output_dir)
         scores = {key: value for key, value in run.state.items() if key != ARCHITECTURE}
         metrics = json.dumps({"steps": run.step, **scores}, indent=2)
         (run.output_dir / "metrics.json").write_text(f"{metrics}\n", encoding="utf-8")
-        _say(run, *(f"wrote {folder}" for folder in folders))
+        _print_once(run, *(f"wrote {folder}" for folder in folders))
 
 
-def _say(run: Run, *lines: str) -> None:
+def _print_once(run: Run, *lines: str) -> None:
     for line in lines if run.rank == 0 else ():
         print(line, flush=True)

@@ -1,4 +1,4 @@
-"""A recipe's config, tokenizer and trained weights: from the hub, a folder or the recipe itself."""
+"""Loads a recipe's config, tokenizer and weights from the Hugging Face Hub or a folder."""
 
 import copy
 import difflib
@@ -37,18 +37,18 @@ _BYTE_CHAT = (
 
 @contextmanager
 def as_bad_input(what: str, advice: str) -> Iterator[None]:
-    """The Hugging Face libraries refuse a name, a file or a value with errors of every type."""
+    """Turn any error into BadInput, as Hugging Face's libraries refuse input with every type."""
     try:
         yield
     except (BadInput, MemoryError):
         raise
     except Exception as error:
-        said = one_line(str(error) or type(error).__name__, 400).rstrip(".")
-        raise BadInput(f"{what}: {said}. {advice}") from error
+        message = one_line(str(error) or type(error).__name__, 400).rstrip(".")
+        raise BadInput(f"{what}: {message}. {advice}") from error
 
 
 def load_tokenizer(recipe: RecipeSpec) -> Tokenizer | None:
-    """None if there is none to be had, which is no matter for token files."""
+    """Return the recipe's tokenizer, or None if it has none. Token files need none."""
     if recipe.tokenizer == BYTE_TOKENIZER:
         tokenizer = _byte_tokenizer()
     elif recipe.tokenizer:
@@ -72,10 +72,10 @@ def load_tokenizer(recipe: RecipeSpec) -> Tokenizer | None:
 
 
 def _has_tokenizer(source: str) -> bool:
-    """From a folder that has none, transformers makes up an empty one."""
-    place = Path(source)
+    """Look for its files, as transformers makes up an empty tokenizer for a folder with none."""
+    path = Path(source)
     names = ("tokenizer*", "vocab*", "*.model")
-    return not place.exists() or any(file for name in names for file in place.glob(name))
+    return not path.exists() or any(file for name in names for file in path.glob(name))
 
 
 def _byte_tokenizer() -> Tokenizer:
@@ -91,7 +91,7 @@ def _byte_tokenizer() -> Tokenizer:
 
 
 def stored_settings(recipe: RecipeSpec) -> dict[str, Any]:
-    """What `model` has in its config.json."""
+    """Return the config.json of the recipe's `model`."""
     if recipe.model is None:
         return {}
     with as_bad_input(f"recipe.model: {recipe.model!r} does not load", _CHECK_THE_NAME):
@@ -107,7 +107,7 @@ def stored_settings(recipe: RecipeSpec) -> dict[str, Any]:
 
 
 def make_config(recipe: RecipeSpec, stored: dict[str, Any], tokenizer: Tokenizer | None) -> Config:
-    """The recipe's keys go to the constructor, so that what is derived from them follows."""
+    """Build the config. The recipe's keys go to its constructor, so that derived values follow."""
     settings = stored | recipe.config
     kind = str(settings["model_type"])
     if kind not in (known := modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
@@ -138,12 +138,13 @@ def make_config(recipe: RecipeSpec, stored: dict[str, Any], tokenizer: Tokenizer
 
 
 def config_text(model: Any) -> str:
-    """It names no type, so that a loader takes that of the weights beside it."""
+    """Return the model's config as JSON, with no dtype, so that a loader uses the weights'."""
     settings = json.loads(model.config.to_json_string(), object_hook=_portable)
     return json.dumps(settings | {"architectures": [type(model).__name__]}, indent=2)
 
 
 def config_from(text: str) -> Config:
+    """Load a config from a checkpoint's JSON, running no remote code."""
     with (
         tempfile.TemporaryDirectory() as folder,
         as_bad_input("The checkpoint's config does not load", "Upgrade transformers."),
@@ -153,7 +154,7 @@ def config_from(text: str) -> Config:
 
 
 def _portable(settings: dict[str, Any]) -> dict[str, Any]:
-    """An implementation may name a kernel on the hub, and a checkpoint must run no code."""
+    """Drop the implementations, which may name a kernel on the Hub: a checkpoint runs no code."""
     return {k: v for k, v in settings.items() if k != "dtype" and "_implementation" not in k}
 
 
@@ -163,6 +164,7 @@ def _did_you_mean(word: str, known: list[str]) -> str:
 
 
 def untrained(config: Config, dtype: torch.dtype) -> Any:
+    """Build a model with newly initialized weights."""
     config = copy.deepcopy(config)
     config.__dict__.pop("quantization_config", None)
     with as_bad_input("recipe: the model cannot be built", "Look at `config`."):
@@ -170,7 +172,7 @@ def untrained(config: Config, dtype: torch.dtype) -> Any:
 
 
 def trained(recipe: RecipeSpec, config: Config, dtype: torch.dtype) -> Any:
-    """In host memory. MXFP4 weights, as GPT-OSS has them, are unpacked."""
+    """Load the pretrained model into host memory, dequantizing MXFP4 weights such as GPT-OSS's."""
     assert recipe.model
     config, unpacking = copy.deepcopy(config), {}
     if packed := getattr(config, "quantization_config", None):
@@ -200,7 +202,7 @@ def trained(recipe: RecipeSpec, config: Config, dtype: torch.dtype) -> Any:
 
 
 def generation_settings(recipe: RecipeSpec) -> Any | None:
-    """A chat model's stop tokens are here, and not in its config."""
+    """Return the pretrained generation config, which has a chat model's stop tokens."""
     if recipe.model is None or recipe.from_scratch:
         return None
     try:

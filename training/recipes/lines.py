@@ -1,4 +1,4 @@
-"""The lines of text and JSON Lines files. A bad one is named by its file and number."""
+"""Parses text and JSON Lines files. An error names the file and the line."""
 
 import gzip
 import json
@@ -18,6 +18,8 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Where(NamedTuple):
+    """A line or array item of a file, for error messages."""
+
     file: str
     line: int
     unit: str = "line"
@@ -26,21 +28,27 @@ class Where(NamedTuple):
         return f"{self.file}, {self.unit} {self.line}"
 
     def refuse(self, problem: str) -> NoReturn:
+        """Raise BadInput about this line."""
         raise BadInput(f"{self}: {problem}") from None
 
 
 class Pair(NamedTuple):
+    """A prompt and its completion."""
+
     prompt: str
     completion: str
 
 
 class Chat(NamedTuple):
+    """A conversation to train on."""
+
     messages: list[dict[str, Any]]
     taught: list[int]  # the messages that the model learns to write
     tools: Any
 
 
 def numbered(name: str, stream: IO[bytes]) -> Iterator[tuple[Where, str]]:
+    """Yield the lines of a plain or gzipped file, each with its location."""
     raw: Any = gzip.open(stream) if name.lower().endswith(".gz") else stream  # noqa: SIM115
     number = 0
     try:
@@ -51,7 +59,7 @@ def numbered(name: str, stream: IO[bytes]) -> Iterator[tuple[Where, str]]:
 
 
 def records(found: Iterable[tuple[Where, str]]) -> Iterator[tuple[Where, str | Pair | Chat]]:
-    """One on each line, unless the whole file is one JSON array."""
+    """Yield the record on each line, or each item if the whole file is one JSON array."""
     rest, is_first = iter(found), True
     for where, line in rest:
         if is_first and line.lstrip().startswith("["):
@@ -74,6 +82,7 @@ def _items(file: str, text: str) -> Iterator[tuple[Where, str | Pair | Chat]]:
 
 
 def parse(where: Where, line: str) -> str | Pair | Chat:
+    """Parse one line of JSON as a text, a prompt with its completion, or a chat."""
     return _interpret(where, _load(where, line))
 
 
@@ -145,7 +154,7 @@ def _from_sharegpt(message: Any) -> Any:
 
 
 def _joined(content: Any) -> Any:
-    """Parts become one text, unless one is an image or the like, which would be lost."""
+    """Join content parts into one text, unless one is an image or the like, which would be lost."""
     parts = content if isinstance(content, list) else []
     texts = [p.get("text") if isinstance(p, dict) and p.get("type") == "text" else 0 for p in parts]
     return "".join(map(str, texts)) if texts and all(isinstance(t, str) for t in texts) else content

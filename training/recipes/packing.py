@@ -1,4 +1,4 @@
-"""Whether a model keeps apart the documents that are packed into one row."""
+"""Tests whether a model keeps apart the documents that are packed into one row."""
 
 import copy
 import warnings
@@ -21,7 +21,7 @@ _FIRST, _SECOND = [3, 4, 5], [6, 7, 8, 9]
 
 
 def isolates_documents(config: hub.Config) -> bool:
-    """If positions that start again from 0 are all that it is told.
+    """Whether position ids that restart from 0 keep the model from attending across documents.
 
     Nothing in transformers says so: it varies with the architecture and the release, and recurrent
     layers carry their state across any mask. So a narrow copy with all of the layers is tried.

@@ -1,4 +1,4 @@
-"""A recipe's datasets, for training and for evaluation, and the batches that they make."""
+"""A recipe's training and evaluation datasets, and the functions that collate their batches."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,14 +24,16 @@ Sample = tuple[torch.Tensor, torch.Tensor]
 
 
 class Batch(NamedTuple):
+    """A collated micro-batch of token ids."""
+
     inputs: torch.Tensor
-    targets: torch.Tensor  # the next token at each place, or IGNORED
+    targets: torch.Tensor  # the next token at each position, or IGNORED
     mask: torch.Tensor | None  # None if nothing is padding, or there are positions
     positions: torch.Tensor | None = None  # if a row holds several documents
 
 
 class Samples:
-    """Those of the text and JSON Lines files, and then those of the token files."""
+    """A dataset of the text and JSON Lines files' samples, followed by the token files'."""
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class Samples:
         return ids[:-1], targets.masked_fill(marked >= OPENS_A_DOCUMENT, _BOUNDARY)[1:]
 
     def _check(self, ids: torch.Tensor, holder: str, setting: str) -> None:
-        """On a GPU, such an id would pass for a fault of the device."""
+        """Refuse an id outside the vocabulary, which on a GPU would look like a hardware fault."""
         if len(wrong := ids[(ids < 0) | (ids >= self._vocabulary)]):
             raise BadInput(
                 f"recipe.{self._key}: {holder} has the id {int(wrong[0])}, and the model's are 0 "
@@ -74,7 +76,7 @@ class Samples:
 
 
 class Part:
-    """A stretch of one fixed shuffle, so that what is held out comes from all of the files."""
+    """A slice of one fixed shuffle, so that the held-out samples come from all of the files."""
 
     def __init__(self, whole: Samples, positions: range) -> None:
         self._whole, self._positions = whole, positions
@@ -88,6 +90,8 @@ class Part:
 
 
 class Datasets(NamedTuple):
+    """A recipe's datasets, with notes for the user on how its files were used."""
+
     training: Samples | Part
     held_out: Samples | Part  # may be empty
     remarks: list[str]
@@ -96,6 +100,7 @@ class Datasets(NamedTuple):
 def load(
     recipe: RecipeSpec, config: Config, tokenizer: Tokenizer | None, *, packs: bool
 ) -> Datasets:
+    """Find, tokenize and split the recipe's data."""
     files = sources.find(recipe)
     read = partial(_read, recipe, config, tokenizer, packs)
     whole = read("data", files.training)
@@ -138,7 +143,7 @@ def _read(
 
 
 def _end_tokens(recipe: RecipeSpec, config: Config, tokenizer: Tokenizer | None) -> list[int]:
-    """Of a token file's documents. An architecture's default is for some other vocabulary."""
+    """Return the ids that end a token file's documents. An architecture's default may not fit."""
     is_given = "eos_token_id" in recipe.config
     ids = [] if is_given or tokenizer is None else [tokenizer.eos_token_id]
     if is_given or (recipe.model and not recipe.tokenizer):
@@ -158,18 +163,18 @@ def _context(recipe: RecipeSpec, config: Config) -> int:
 
 
 def collate_packed(samples: list[Sample]) -> Batch:
-    """Positions start again with each document, from which transformers makes its own mask."""
+    """Collate with positions that restart at each document, from which transformers masks."""
     batch = _padded(samples)
     targets = pad_sequence([one[1] for one in samples], batch_first=True)
     if not (opens := (targets == _BOUNDARY)[:, :-1]).any():
         return batch
-    places = torch.arange(targets.shape[1]).expand_as(targets)
-    starts = (places * functional.pad(opens, (1, 0))).cummax(1).values
-    return batch._replace(mask=None, positions=places - starts)
+    columns = torch.arange(targets.shape[1]).expand_as(targets)
+    starts = (columns * functional.pad(opens, (1, 0))).cummax(1).values
+    return batch._replace(mask=None, positions=columns - starts)
 
 
 def collate_apart(samples: list[Sample]) -> Batch:
-    """Each document gets a row. Only a token file's samples can hold several."""
+    """Collate with a row for each document. Only a token file's samples can hold several."""
     rows: list[Sample] = []
     for inputs, targets in samples:
         cuts = ((targets[:-1] == _BOUNDARY).nonzero().flatten() + 1).tolist()
@@ -179,7 +184,7 @@ def collate_apart(samples: list[Sample]) -> Batch:
 
 
 def _padded(rows: list[Sample]) -> Batch:
-    """Padding goes on the right, where no real token attends to it, so any id will do."""
+    """Pad on the right, where no real token attends, so any id will do."""
     inputs, targets = [one[0] for one in rows], [one[1].clamp(min=IGNORED) for one in rows]
     mask = pad_sequence([torch.ones_like(one) for one in inputs], batch_first=True)
     return Batch(

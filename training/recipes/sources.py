@@ -1,4 +1,4 @@
-"""The files that a recipe's `data` and `eval_data` name, on a disk or in S3."""
+"""Finds the files that a recipe's `data` and `eval_data` name, on a disk or in S3."""
 
 import glob
 import io
@@ -37,6 +37,8 @@ _READ_BYTES = 2**20
 
 
 class Source(NamedTuple):
+    """One data file."""
+
     name: str
     version: str  # changes when the file does
     open: Callable[[], IO[bytes]]
@@ -48,17 +50,17 @@ class Source(NamedTuple):
 
 
 class Files(NamedTuple):
-    """In the order of the recipe's places, and by name within each."""
+    """A recipe's data files, in the order of its locations and by name within each."""
 
     training: list[Source]
     evaluation: list[Source]
     remarks: list[str]  # on every file that is not used as its key says
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     files: dict[str, Source]  # by their paths within it
     splits: dict[str, Split | None]
-    passed_over: list[str]
+    skipped: list[str]
     is_one_file: bool = False
 
     def training(self) -> list[Source]:
@@ -69,43 +71,47 @@ class _Place(NamedTuple):
 
 
 def find(recipe: RecipeSpec) -> Files:
-    data = [_look_at("data", place) for place in recipe.data]
-    others = [_look_at("eval_data", place) for place in recipe.eval_data]
-    evaluation = [one for place in others for one in place.evaluation() or place.training()]
+    """Sort the recipe's files into those for training and those for evaluation."""
+    data = [_scan("data", location) for location in recipe.data]
+    others = [_scan("eval_data", location) for location in recipe.eval_data]
+    evaluation = [
+        one for location in others for one in location.evaluation() or location.training()
+    ]
     apart = {one.version for one in evaluation}
     training = [
         one
-        for place in data
-        for one in place.training()
+        for location in data
+        for one in location.training()
         # Whoever names the very same files twice wants to evaluate on the training data.
-        if place.is_one_file or one.version not in apart or _is_within(place, apart)
+        if location.is_one_file or one.version not in apart or _is_within(location, apart)
     ]
     used, remarks = {one.version for one in training}, []
     if not training:
-        names = _listed([one.name for place in data for one in place.files.values()])
+        names = _listed([one.name for location in data for one in location.files.values()])
         raise BadInput(
             f"recipe.data: going by their names, no file is for training: {names}. Add a train "
             "split, or name the files themselves to train on them."
         )
     if not others and recipe.evaluates_on_a_split:
         evaluation = [
-            one for place in data for one in place.evaluation() if one.version not in used
+            one for location in data for one in location.evaluation() if one.version not in used
         ]
         remarks += remark([one.name for one in evaluation], "held out, as a split for evaluation")
     used |= {one.version for one in evaluation}
-    found = [one for place in data + others for one in place.files.values()]
+    found = [one for location in data + others for one in location.files.values()]
     remarks += remark(
         [o.name for o in found if o.version not in used], "left out, as another split"
     )
-    passed_over = [name for place in data + others for name in place.passed_over]
-    return Files(training, evaluation, remarks + remark(passed_over, "passed over, as no data"))
+    skipped = [name for location in data + others for name in location.skipped]
+    return Files(training, evaluation, remarks + remark(skipped, "passed over, as no data"))
 
 
-def _is_within(place: _Place, versions: set[str]) -> bool:
-    return all(one.version in versions for one in place.training())
+def _is_within(location: _Location, versions: set[str]) -> bool:
+    return all(one.version in versions for one in location.training())
 
 
 def remark(names: list[str], what: str) -> list[str]:
+    """Return a note that says `what` of these files, or none if there are no files."""
     names = list(dict.fromkeys(names))
     return [f"{count(len(names), 'file')} {what}: {_listed(names)}"] if names else []
 
@@ -115,11 +121,11 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def _look_at(key: str, place: str) -> _Place:
-    root = place if is_s3(place) else str(Path(place).expanduser())
-    found = sorted(_in_s3(root) if is_s3(place) else _on_disk(root), key=lambda one: one.name)
+def _scan(key: str, location: str) -> _Location:
+    root = location if is_s3(location) else str(Path(location).expanduser())
+    found = sorted(_in_s3(root) if is_s3(location) else _on_disk(root), key=lambda one: one.name)
     if [one.name for one in found] == [root]:
-        return _Place({root: _readable(key, found[0])}, {root: None}, [], is_one_file=True)
+        return _Location({root: _readable(key, found[0])}, {root: None}, [], is_one_file=True)
     is_pattern = glob.has_magic(root) and not os.path.isdir(root)  # noqa: PTH112
     start = re.split(r"[^/]*[*?\[]", root)[0] if is_pattern else f"{root}/"
     # A pattern that gives an ending asks for such files, whatever they are called.
@@ -128,13 +134,15 @@ def _look_at(key: str, place: str) -> _Place:
     files = {one.name.removeprefix(start): _readable(key, one) for one in data}
     if not files:
         raise BadInput(
-            f"recipe.{key}: no data is found at {place}. Name a file, a pattern, or a folder "
+            f"recipe.{key}: no data is found at {location}. Name a file, a pattern, or a folder "
             "that holds .txt, .jsonl, .json, .bin or .npy files."
         )
     splits = splits_of({path: one.kind == "text" for path, one in files.items()})
     if is_pattern and len(set(splits.values())) == 1:  # it has picked that split
         splits = dict.fromkeys(splits)
-    return _Place(files, splits, sorted({one.name for one in found} - {one.name for one in data}))
+    return _Location(
+        files, splits, sorted({one.name for one in found} - {one.name for one in data})
+    )
 
 
 def _may_be_data(file: Source) -> bool:
@@ -152,22 +160,22 @@ def _readable(key: str, file: Source) -> Source:
     return file
 
 
-def _on_disk(place: str) -> Iterator[Source]:
-    """A folder that a pattern matches counts with its files, as it does in S3."""
-    names = [place] if os.path.lexists(place) else glob.glob(place, recursive=True)  # noqa: PTH207
+def _on_disk(location: str) -> Iterator[Source]:
+    """List the matching files. A folder that a pattern matches counts with its files, as in S3."""
+    names = [location] if os.path.lexists(location) else glob.glob(location, recursive=True)  # noqa: PTH207
     for path in {file for name in names for file in _files_at(Path(name))}:
         try:
-            facts = path.stat()
+            stats = path.stat()
         except OSError as error:  # a link to nothing
-            facts = path.lstat()
+            stats = path.lstat()
             if _may_be_data(Source(str(path), "", io.BytesIO)):
                 _refuse(error)
-        version = f"{os.path.realpath(path)} {facts.st_size} {facts.st_mtime_ns}"
+        version = f"{os.path.realpath(path)} {stats.st_size} {stats.st_mtime_ns}"
         yield Source(str(path), version, partial(_open, path))
 
 
 def _files_at(path: Path) -> Iterator[Path]:
-    """Hidden files and folders are a tool's own."""
+    """Walk a folder, leaving out hidden files and folders, which belong to tools."""
     if not path.is_dir():
         yield path
         return
@@ -188,9 +196,9 @@ def _refuse(error: OSError) -> NoReturn:
     raise BadInput(f"{problem}. Check its rights, and where it links to.") from None
 
 
-def _in_s3(place: str) -> Iterator[Source]:
-    start = re.split(r"[*?\[]", place)[0]
-    for one in import_module("regrow.training.remote").find(place, ("",)):
+def _in_s3(location: str) -> Iterator[Source]:
+    start = re.split(r"[*?\[]", location)[0]
+    for one in import_module("regrow.training.remote").find(location, ("",)):
         if "/." not in one.name.removeprefix(start):
             yield Source(one.name, f"{one.name} {one.tag}", partial(_open_remote, one))
 

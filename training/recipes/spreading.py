@@ -1,4 +1,4 @@
-"""A recipe's model on the ranks: replicated or sharded, filled from rank 0 and gathered to it."""
+"""Replicates or shards a recipe's model, loads it from rank 0, and gathers it back."""
 
 import os
 from collections import Counter
@@ -21,7 +21,7 @@ Weights = dict[str, torch.Tensor]
 
 
 def choose_layout(recipe: RecipeSpec, model: nn.Module, run: Run) -> Layout:
-    """Rank 0's choice holds, as the ranks' memories may differ."""
+    """Choose the parallel strategy. Rank 0 decides, as the ranks' memories may differ."""
     node_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if run.device.type == "cuda":
         memory = torch.cuda.get_device_properties(run.device).total_memory
@@ -38,7 +38,7 @@ def choose_layout(recipe: RecipeSpec, model: nn.Module, run: Run) -> Layout:
 
 
 def place(model: nn.Module, layout: Layout, run: Run, *, bf16: bool) -> nn.Module:
-    """Gives an empty model its memory, but no values. Returns what the loop is to call."""
+    """Shard or wrap an empty model and allocate its memory. Returns the module to call."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
     names = {id(one): name for name, one in model.named_parameters()}
     ties = {name: names[id(one)] for name, one in model.named_parameters(remove_duplicate=False)}
@@ -75,7 +75,10 @@ def _shard(model: nn.Module, layout: Layout, run: Run, *, bf16: bool) -> None:
 
 
 def _blocks(model: Any) -> list[nn.Module]:
-    """The layers that are gathered one at a time. One that shares weights stays with the root."""
+    """List the layers that are gathered one at a time.
+
+    One with tied weights stays with the root.
+    """
     uses = Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
     kinds = model._no_split_modules or ()
     return [
@@ -87,7 +90,7 @@ def _blocks(model: Any) -> list[nn.Module]:
 
 @torch.no_grad()
 def fill(model: nn.Module, weights: Weights | None, layout: Layout) -> None:
-    """Only rank 0 has `weights`. No device holds more than one tensor beyond its own share."""
+    """Load rank 0's `weights` on all ranks. No device holds over one tensor beyond its share."""
     for name, own in model.state_dict().items():
         if not layout.is_sharded:  # `run.steps` hands rank 0's copy on
             if weights:
@@ -104,7 +107,7 @@ def fill(model: nn.Module, weights: Weights | None, layout: Layout) -> None:
 
 @torch.no_grad()
 def gather(model: nn.Module, run: Run) -> Weights:
-    """Every rank takes part. Rank 0 gets the weights in host memory, and the others get none."""
+    """Collect the weights in rank 0's host memory. Every rank must call this."""
     for module in model.modules():  # after an evaluation, the root is still gathered in bf16
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -1,4 +1,4 @@
-"""Text and JSON Lines become samples once, in a cache on the node's disk that workers share."""
+"""Tokenizes text and JSON Lines once, into a cache on the node's disk that workers share."""
 
 import fcntl
 import hashlib
@@ -32,6 +32,8 @@ _UP_TO_THE_LAST_GAP = re.compile(r"(?s).*\S(?= \S)")
 
 
 class Tokenized:
+    """The samples of one cache entry, mapped from the disk."""
+
     def __init__(self, folder: Path) -> None:
         self.remarks: list[str] = json.loads((folder / "remarks.json").read_bytes())
         self._starts = np.memmap(folder / "starts", np.int64, "r")
@@ -47,6 +49,7 @@ class Tokenized:
 def tokenize(
     sources: list[Source], tokenizer: Tokenizer, context: int, *, packs: bool
 ) -> Tokenized:
+    """Return the files' samples from the cache, tokenizing them first if no worker has."""
     root = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache" / "regrow")
     folder = root / f"tokenized-{_fingerprint(sources, tokenizer, context, packs)}"
     try:
@@ -67,14 +70,14 @@ def tokenize(
 
 def _fingerprint(sources: list[Source], tokenizer: Tokenizer, context: int, packs: bool) -> str:
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    marks = [tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id]
+    special = [tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id]
     files = [(source.name, source.version) for source in sources]
-    facts = json.dumps([_FORMAT, files, context, packs, rules, marks], sort_keys=True)
+    facts = json.dumps([_FORMAT, files, context, packs, rules, special], sort_keys=True)
     return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
 
 def _fill(folder: Path, sources: list[Source], encoder: Encoder, context: int, packs: bool) -> None:
-    """The folder appears whole or not at all, also if the machine loses power."""
+    """Write a cache entry that appears whole or not at all, even after a power loss."""
     (draft := folder.with_suffix(".draft")).mkdir(exist_ok=True)
     try:
         with (
@@ -90,8 +93,8 @@ def _fill(folder: Path, sources: list[Source], encoder: Encoder, context: int, p
                 with source.open() as stream:
                     read(lines.numbered(source.name, stream), encoder, writer)
                 empty += [source.name] if writer.taken == before else []
-            said = writer.finish() + remark(empty, "with nothing to read")
-            remarks.write(json.dumps(said).encode())
+            notes = writer.finish() + remark(empty, "with nothing to read")
+            remarks.write(json.dumps(notes).encode())
             for file in (ids, starts, remarks):
                 file.flush()
                 os.fsync(file.fileno())
@@ -101,7 +104,7 @@ def _fill(folder: Path, sources: list[Source], encoder: Encoder, context: int, p
 
 
 class _Writer:
-    """If it packs, documents follow each other in a sample. An example is a sample of its own."""
+    """Writes samples. Packed documents follow each other in one; an example is its own sample."""
 
     def __init__(self, ids: IO[bytes], starts: IO[bytes], context: int, packs: bool) -> None:
         self._ids, self._starts, self._context = ids, starts, context
