@@ -10,8 +10,8 @@ from regrow.core.fields import Bucket
 from regrow.infra import specs
 from regrow.infra.aws import boot, preflight, stack
 from regrow.infra.aws.account import as_bad_input
-from regrow.infra.aws.staging import Staging
-from regrow.infra.providers.hyperpod_cluster import Cluster
+from regrow.infra.aws.staging import AwsStaging
+from regrow.infra.providers.hyperpod_cluster import HyperPodCluster
 
 
 def write_stack(bucket: str, output: Path) -> None:
@@ -44,7 +44,9 @@ def print_lifecycle(file: Path) -> None:
             f"{file} has `provider: {spec.provider.kind}`. Only a hyperpod job needs this script."
         )
     spec = preflight.complete(spec)
-    staging = Staging(spec)
+    staging = AwsStaging(spec)
     with as_bad_input("provider is hyperpod"):
         staging.account.client("sagemaker")  # the script needs the region
-        print(boot.lifecycle_script(spec, staging, Cluster(spec, staging).name, None), end="")
+        print(
+            boot.lifecycle_script(spec, staging, HyperPodCluster(spec, staging).name, None), end=""
+        )

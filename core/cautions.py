@@ -1,4 +1,4 @@
-"""Settings that are allowed, but that leave a job unable to recover from some fault."""
+"""Finds settings that are allowed, but that leave a job unable to recover from some fault."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -13,6 +13,7 @@ _IN_MEMORY = ("/dev/shm", "/run")
 
 
 def cautions(spec: JobSpec) -> Iterator[str]:
+    """Yield a warning for each such setting of the job."""
     health, recovery = spec.health, spec.recovery
     # Under `regrow launch`, 0 is the default, as it is for torchrun.
     if not recovery.max_restarts and not spec.provider.traits.started_by_user:

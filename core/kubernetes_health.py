@@ -1,4 +1,4 @@
-"""What the state of a pod and of its machine says about a node."""
+"""Decides what the state of a pod and of its machine means for a node."""
 
 from collections.abc import Collection
 
@@ -28,29 +28,30 @@ _CANNOT_START = {
 _MESSAGE_LENGTH = 400
 
 
-def _condition(thing: Json, kind: str) -> Json:
-    conditions = thing.get("status", {}).get("conditions") or []
+def _condition(resource: Json, kind: str) -> Json:
+    conditions = resource.get("status", {}).get("conditions") or []
     return next((one for one in conditions if one.get("type") == kind), {})
 
 
 def machine_of(pod: Json) -> str | None:
+    """Return the machine to which the pod is bound, if any."""
     return pod["spec"].get("nodeName") or None
 
 
 def why_pending(pod: Json) -> str | None:
-    """None until the scheduler has had its say."""
+    """Say why the pod has no machine, or return None until the scheduler has tried."""
     if gates := pod["spec"].get("schedulingGates"):
         return f"its pod waits to be admitted ({', '.join(gate['name'] for gate in gates)})"
     scheduled = _condition(pod, "PodScheduled")
     if scheduled.get("status") != "False":
         return None
-    said = scheduled.get("message", "").partition(" preemption:")[0]
-    said = said.removesuffix(" no new claims to deallocate,").rstrip(". ")
-    return f"the scheduler has no machine for its pod: {one_line(said, _MESSAGE_LENGTH)}"
+    message = scheduled.get("message", "").partition(" preemption:")[0]
+    message = message.removesuffix(" no new claims to deallocate,").rstrip(". ")
+    return f"the scheduler has no machine for its pod: {one_line(message, _MESSAGE_LENGTH)}"
 
 
 def disruption(pod: Json) -> str | None:
-    """How the cluster or a user has taken the pod away, which says nothing of its machine."""
+    """Say how the cluster or a user has taken the pod away, which is no fault of its machine."""
     for kind in ("DisruptionTarget", "TerminationTarget"):
         if (target := _condition(pod, kind)).get("status") == "True":
             return _DISRUPTIONS.get(target.get("reason", ""), "evicted")
@@ -59,8 +60,8 @@ def disruption(pod: Json) -> str | None:
     return "deleted" if pod["metadata"].get("deletionTimestamp") else None
 
 
-def ending(pod: Json, container: str, *, exists: bool) -> str | None:
-    """Why the agent does not run and never will. It follows `its pod`."""
+def why_ended(pod: Json, container: str, *, exists: bool) -> str | None:
+    """Say why the agent does not run and never will. The text follows the words `its pod`."""
     status = pod.get("status", {})
     stuck = [one.get("state", {}) for one in status.get("initContainerStatuses") or []]
     own = [one for one in status.get("containerStatuses") or [] if one.get("name") == container]
@@ -70,17 +71,20 @@ def ending(pod: Json, container: str, *, exists: bool) -> str | None:
         return f"was {how}"
     if ended := state.get("terminated"):
         last = "; ".join(ended.get("message", "").strip().splitlines()[-2:])
-        return f"exited with code {ended.get('exitCode')}{_said(ended.get('reason'), last)}"
+        return f"exited with code {ended.get('exitCode')}{_in_brackets(ended.get('reason'), last)}"
     if over:
-        return f"has failed{_said(status.get('reason'), status.get('message'))}"
+        return f"has failed{_in_brackets(status.get('reason'), status.get('message'))}"
     for waiting in (one.get("waiting", {}) for one in [*stuck, state]):
         if waiting.get("reason") in _CANNOT_START:
-            return f"cannot start{_said(waiting['reason'], waiting.get('message'))}"
+            return f"cannot start{_in_brackets(waiting['reason'], waiting.get('message'))}"
     return None
 
 
 def out_of_memory(pod: Json, container: str) -> str | None:
-    """With cgroup v2 the kernel kills the whole container, so no agent is left to report it."""
+    """Describe the container's OOM kill, if it had one.
+
+    With cgroup v2 the kernel kills the whole container, so no agent is left to report it.
+    """
     own = [
         one
         for one in pod.get("status", {}).get("containerStatuses") or []
@@ -95,22 +99,23 @@ def out_of_memory(pod: Json, container: str) -> str | None:
     )
 
 
-def _said(reason: str | None, message: str | None) -> str:
+def _in_brackets(reason: str | None, message: str | None) -> str:
     words = ": ".join(filter(None, [reason, message]))
     return f" ({one_line(words, _MESSAGE_LENGTH)})" if words else ""
 
 
 def is_down(machine: Json | None) -> bool:
+    """Whether the machine is known to be NotReady."""
     return machine is not None and _condition(machine, "Ready").get("status", "True") != "True"
 
 
 def health_of(machine: Json | None) -> str | None:
-    """None on any cluster but HyperPod."""
+    """Return HyperPod's health label of the machine, or None on any other cluster."""
     return machine["metadata"].get("labels", {}).get(HEALTH_LABEL) if machine else None
 
 
 def warning(node: str, pod: Json, machine: Json | None, now: float) -> Finding | None:
-    """The cluster deals with the machine in each of these cases, so the job only leaves it."""
+    """Return why the node must leave its machine, which the cluster then deals with by itself."""
     name, health = machine_of(pod), health_of(machine)
     if pod["metadata"].get("deletionTimestamp"):
         deadline = now + pod["metadata"].get("deletionGracePeriodSeconds", 0)
@@ -125,17 +130,22 @@ def warning(node: str, pod: Json, machine: Json | None, now: float) -> Finding |
     return None
 
 
-def give_way(state: JobState, spec: JobSpec, low: Collection[str], now: float) -> Finding | None:
-    """A shrink may have left too few pods at the job's priority, and a pod's cannot be raised.
+def replace_low_priority(
+    state: JobState, spec: JobSpec, low: Collection[str], now: float
+) -> Finding | None:
+    """Name a low-priority node to replace, if too few pods have the job's own priority.
 
-    The node that is named keeps its ranks until its successor is ready.
+    A shrink can cause that, and a pod's priority cannot be raised. The node keeps its ranks until
+    its replacement is ready.
     """
     if state.phase != "training" or state.elasticity.resize or state.closing:
         return None
     if state.having("requested") or pool.requests(state, spec, now):  # the next pod makes up for it
         return None
-    sound = [node.id for node in state.having("joined", "admitted") if not node.warning]
-    weak = [node for node in state.members if node in low and node in sound]
-    if not weak or sum(node not in low for node in sound) >= scaling.sizes(spec)[0]:
+    healthy = [node.id for node in state.having("joined", "admitted") if not node.warning]
+    low_members = [node for node in state.members if node in low and node in healthy]
+    if not low_members or sum(node not in low for node in healthy) >= scaling.sizes(spec)[0]:
         return None
-    return Finding(weak[-1], "release", "has the low priority, and the job's minimum needs it")
+    return Finding(
+        low_members[-1], "release", "has the low priority, and the job's minimum needs it"
+    )

@@ -1,4 +1,4 @@
-"""From the user's pod template to the pod of one node."""
+"""Builds the pod of one node from the user's pod template."""
 
 import hashlib
 import math
@@ -19,54 +19,65 @@ RUN_LABEL = f"{OWN_PREFIX}run"
 NODE_LABEL = f"{OWN_PREFIX}node"
 PRIORITY_LABEL = f"{OWN_PREFIX}priority"
 TOKEN_VARIABLE = "REGROW_POD_TOKEN"
-TICKET_VARIABLE = "REGROW_POD_TICKET"
+CONFIG_VARIABLE = "REGROW_POD_TICKET"
 NODE_VARIABLE = "REGROW_POD_NODE"
 OUTPUT_VARIABLE = "REGROW_POD_OUTPUT"
 
 # They are about the command that Regrow replaces, and a failing probe would kill the agent.
-_OF_THE_OLD_COMMAND = ("args", "livenessProbe", "readinessProbe", "startupProbe", "ports")
+_REPLACED_KEYS = ("args", "livenessProbe", "readinessProbe", "startupProbe", "ports")
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _EXIT_SECONDS = 30
-_LONGEST_SLUG = 40
+_MAX_SLUG_LENGTH = 40
 
 
-class Terms(NamedTuple):
+class Scheduling(NamedTuple):
     """What Regrow asks of the scheduler for one pod. None of it can be changed afterwards."""
 
     low: bool = False
-    barred: frozenset[str] = frozenset()
+    excluded: frozenset[str] = frozenset()
     avoided: frozenset[str] = frozenset()
 
 
 def section(spec: JobSpec) -> KubernetesSpec:
+    """Return the job's `provider` section, which must be Kubernetes'."""
     assert isinstance(spec.provider, KubernetesSpec)
     return spec.provider
 
 
 def slug(job: str) -> str:
-    """The job's name as Kubernetes allows it. Two jobs never get the same."""
-    plain = re.sub(r"[^a-z0-9]+", "-", job.lower())[:_LONGEST_SLUG].strip("-")
+    """Return the job's name in a form that Kubernetes allows. Two jobs never get the same."""
+    plain = re.sub(r"[^a-z0-9]+", "-", job.lower())[:_MAX_SLUG_LENGTH].strip("-")
     if plain == job:
         return job
     return f"{plain or 'job'}-{hashlib.sha256(job.encode()).hexdigest()[:8]}"
 
 
 def container_of(spec: JobSpec) -> Json:
+    """Return the template's container that runs the agent."""
     own = section(spec)
     assert own.template
     return agent_container(own.template, own.container)
 
 
-def build(spec: JobSpec, name: str, marks: dict[str, str], secret: str, terms: Terms) -> Json:
+def build(
+    spec: JobSpec, name: str, own_labels: dict[str, str], secret: str, scheduling: Scheduling
+) -> Json:
+    """Build the manifest of a node's pod. `secret` names the Secret with its token and config."""
     own = section(spec)
     template = _without_nulls(own.template)
     given, pod = template.get("metadata", {}), template["spec"]
-    labels = given.get("labels", {}) | own.labels | (own.low_priority_labels if terms.low else {})
-    labels |= {JOB_LABEL: slug(spec.name), PRIORITY_LABEL: "low" if terms.low else "job", **marks}
+    labels = (
+        given.get("labels", {}) | own.labels | (own.low_priority_labels if scheduling.low else {})
+    )
+    labels |= {
+        JOB_LABEL: slug(spec.name),
+        PRIORITY_LABEL: "low" if scheduling.low else "job",
+        **own_labels,
+    }
     _make_agent(spec, pod, agent_container(template, own.container), secret)
-    _set_priority(own, pod, low=terms.low)
-    _set_affinity(spec, pod.setdefault("affinity", {}), terms)
+    _set_priority(own, pod, low=scheduling.low)
+    _set_affinity(spec, pod.setdefault("affinity", {}), scheduling)
     grace = leaving.grace_seconds(JobState(adapter=RUN_STEPS), spec)
     pod.setdefault("terminationGracePeriodSeconds", math.ceil(grace) + _EXIT_SECONDS)
     pod["restartPolicy"] = "Never"  # a node is replaced under a new name, and checked again
@@ -90,13 +101,13 @@ def _without_nulls(value: object) -> Json:
 
 
 def _make_agent(spec: JobSpec, pod: Json, container: Json, secret: str) -> None:
-    for key in _OF_THE_OLD_COMMAND:
+    for key in _REPLACED_KEYS:
         container.pop(key, None)
     container["command"] = [spec.python, "-P", "-u", "-m", "regrow.infra.kubernetes.node"]
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"
     container.setdefault("env", []).extend(
         {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name}}}
-        for name in (TOKEN_VARIABLE, TICKET_VARIABLE)
+        for name in (TOKEN_VARIABLE, CONFIG_VARIABLE)
     )
     own_label = {"fieldRef": {"fieldPath": f"metadata.labels['{NODE_LABEL}']"}}
     container["env"].append({"name": NODE_VARIABLE, "valueFrom": own_label})
@@ -120,7 +131,7 @@ def _set_priority(own: KubernetesSpec, pod: Json, *, low: bool) -> None:
             pod.pop(key, None)
 
 
-def _set_affinity(spec: JobSpec, affinity: Json, terms: Terms) -> None:
+def _set_affinity(spec: JobSpec, affinity: Json, scheduling: Scheduling) -> None:
     apart = {
         "labelSelector": {"matchLabels": {JOB_LABEL: slug(spec.name)}},
         "topologyKey": "kubernetes.io/hostname",
@@ -133,10 +144,10 @@ def _set_affinity(spec: JobSpec, affinity: Json, terms: Terms) -> None:
     required["nodeSelectorTerms"] = required.get("nodeSelectorTerms") or [{}]
     for term in required["nodeSelectorTerms"]:
         term.setdefault("matchExpressions", []).append(healthy)
-        term.setdefault("matchFields", []).extend(_none_of(terms.barred))
-    if terms.avoided:
-        wish = {"weight": 100, "preference": {"matchFields": _none_of(terms.avoided)}}
-        machines.setdefault(_PREFERRED, []).append(wish)
+        term.setdefault("matchFields", []).extend(_none_of(scheduling.excluded))
+    if scheduling.avoided:
+        preference = {"weight": 100, "preference": {"matchFields": _none_of(scheduling.avoided)}}
+        machines.setdefault(_PREFERRED, []).append(preference)
 
 
 def _none_of(machines: Collection[str]) -> list[Json]:

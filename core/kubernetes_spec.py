@@ -19,7 +19,7 @@ def _check_key(key: str) -> str:
     return key
 
 
-Marks = dict[Annotated[Text, AfterValidator(_check_key)], Text]
+_Labels = dict[Annotated[Text, AfterValidator(_check_key)], Text]
 _ClassName = Annotated[str, like(r"[a-z0-9][a-z0-9.-]*", "high-priority")]
 
 
@@ -32,17 +32,17 @@ class KubernetesSpec(RemoteSpec):
     file_keys = ("template_file",)
 
     kind: Literal["kubernetes"] = "kubernetes"
-    status_interval: Seconds = 1.0  # it reads what the watches have brought, and calls nothing
+    status_interval: Seconds = 1.0  # it reads the informers' caches, and calls nothing
     context: Text | None = None
     namespace: Annotated[str, like(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", "my-team")] | None = None
     template: Json | None = None
     template_file: LocalPath | None = None
     container: Text | None = None
-    labels: Marks = {}
-    annotations: Marks = {}
+    labels: _Labels = {}
+    annotations: _Labels = {}
     priority_class: _ClassName | None = None
     low_priority_class: _ClassName | None = None
-    low_priority_labels: Marks = {}
+    low_priority_labels: _Labels = {}
     repair: Literal["auto", "exclude"] = "auto"
 
     @property
@@ -64,7 +64,7 @@ class KubernetesSpec(RemoteSpec):
 
 
 def agent_container(template: Json, name: str | None) -> Json:
-    """The container that becomes the agent. The API server judges the rest of a template."""
+    """Return the container that runs the agent. The API server validates the rest of a template."""
     spec = template.get("spec")
     containers = spec.get("containers") if isinstance(spec, dict) else None
     if not (isinstance(containers, list) and containers) or not all(
@@ -78,7 +78,7 @@ def agent_container(template: Json, name: str | None) -> Json:
     raise ValueError(f"has no container {name!r} in its pod template. Name one of: {names}")
 
 
-_WORDS: dict[str, bool | None] = {
+_YAML_KEYWORDS: dict[str, bool | None] = {
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
     **dict.fromkeys(["true", "True", "TRUE", "yes", "Yes", "YES", "on", "On", "ON"], True),
     **dict.fromkeys(["false", "False", "FALSE", "no", "No", "NO", "off", "Off", "OFF"], False),
@@ -86,9 +86,9 @@ _WORDS: dict[str, bool | None] = {
 
 
 def as_kubectl_reads(plain: str) -> object:
-    """A scalar with no quotes. kubectl reads YAML 1.1, in which the file mode 0644 is octal."""
-    if plain in _WORDS:
-        return _WORDS[plain]
+    """Parse an unquoted scalar as kubectl does: as YAML 1.1, in which 0644 is octal."""
+    if plain in _YAML_KEYWORDS:
+        return _YAML_KEYWORDS[plain]
     if re.fullmatch(r"0o?[0-7]{1,20}", plain):
         return int(plain, 8)
     if re.fullmatch(r"[-+]?(0|[1-9][0-9]{0,18})", plain):

@@ -20,7 +20,10 @@ _SET_BY_REGROW = (
 
 
 def limit_minutes(text: str) -> int:
-    """A bare number is refused, as it means minutes to Slurm and seconds in a job file."""
+    """Parse a time limit into minutes.
+
+    A bare number is refused, as it means minutes to Slurm and seconds in a job file.
+    """
     if match := re.fullmatch(_LIMIT, text):
         parts = match.groups()[:4] if match[1] else match.groups()[4:]
         days, hours, minutes, seconds = (int(part or 0) for part in parts)
@@ -67,7 +70,7 @@ class SlurmSpec(RemoteSpec):
 
     @property
     def flags(self) -> list[str]:
-        """For sbatch, apart from how many nodes and which to exclude."""
+        """The flags for sbatch, apart from how many nodes and which to exclude."""
         minutes = self.time_limit and limit_minutes(self.time_limit)
         keys = {"partition": self.partition, "account": self.account, "gres": self.gres}
         named = [f"--{key}={value}" for key, value in (keys | {"time": minutes}).items() if value]
@@ -77,5 +80,5 @@ class SlurmSpec(RemoteSpec):
 
     @property
     def excluded(self) -> list[str]:
-        """sbatch heeds only the last --exclude, so these are joined with the job's own."""
+        """The user's `--exclude` lists. sbatch heeds only the last, so they join ours."""
         return [one.partition("=")[2] for one in self.sbatch_flags if one.startswith("--exclude=")]

@@ -1,4 +1,4 @@
-"""What a provider says of its machines, and what follows from it."""
+"""What a provider reports of its machines, and the events that follow from it."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ _SEVERITY = ("reboot", "release", "replace")
 
 
 class Finding(NamedTuple):
+    """A provider's statement that a node is gone, or that its machine needs a repair."""
+
     node: str
     verdict: Literal["gone"] | ev.Repair
     detail: str  # follows the node's name in a sentence
@@ -24,13 +26,15 @@ class Finding(NamedTuple):
 
 
 class CapacityEnd(NamedTuple):
+    """The end of a reservation or a time limit, after which the job has no machines."""
+
     time: float  # when the provider begins to take the machines away
     detail: str
     most_lead: float = math.inf  # the job does not stop any earlier than this before
 
 
 class Survey(NamedTuple):
-    """Only what the provider has stated. A call that fails or has no data adds nothing here."""
+    """The result of one poll of a provider. A call that fails or has no data adds nothing here."""
 
     findings: Sequence[Finding] = ()
     end: CapacityEnd | None = None
@@ -39,6 +43,7 @@ class Survey(NamedTuple):
 
 
 def judge(state: JobState, finding: Finding, now: float) -> ev.Event | None:
+    """Return the event that a finding calls for, or None if it adds nothing to what is known."""
     node = state.nodes.get(finding.node)
     if not node or state.ended or node.status in ("lost", "retired", "released"):
         return None
@@ -71,7 +76,10 @@ def _if_worse(new: ev.NodeWarned, old: ev.NodeWarned) -> ev.NodeWarned | None:
 
 
 def after_starving(state: JobState, spec: JobSpec, detail: str, earlier: int) -> ev.Event | None:
-    """It has passed for a lost node, but is the job's own crash. `earlier` ones had no new step."""
+    """Count an out-of-memory kill, which looked like a lost node, as the job's own crash.
+
+    `earlier` is how many there have been with no new step since.
+    """
     limit = spec.recovery.max_restarts
     if state.closing:
         return None
@@ -84,7 +92,7 @@ def after_starving(state: JobState, spec: JobSpec, detail: str, earlier: int) ->
 def stop_before(
     state: JobState, spec: JobSpec, end: CapacityEnd, now: float
 ) -> ev.StopRequested | None:
-    """No replacement can be had then, so the job saves while it still has its nodes."""
+    """Stop the job in time to save while it has its nodes, as no replacement can be had later."""
     left = end.time - now
     lead = min(leaving.stop_seconds(state, spec) + leaving.MARGIN_SECONDS, end.most_lead)
     if state.closing or left > lead:

@@ -22,8 +22,8 @@ from regrow.infra.home import home
 
 Members = Mapping[str, Path | bytes]
 
-_MOST_BYTES = 2**30
-_NEVER = {".git", "__pycache__"}
+_MAX_BYTES = 2**30
+_ALWAYS_IGNORED = {".git", "__pycache__"}
 # A node is spared the controller's libraries. It gets torch last, as `setup` may choose a build.
 _NOT_ON_NODES = {
     *("cryptography", "httpx", "jinja2", "matplotlib", "numpy", "pillow", "prefect"),
@@ -37,7 +37,7 @@ class _Rules(NamedTuple):
 
 
 def code_files(spec: JobSpec) -> dict[str, Path]:
-    """The working folder as git would see it, with links followed."""
+    """List the files of the working folder as git would see them, with links followed."""
     root = Path(spec.workdir)
     try:
         files = {str(p.relative_to(root)): p for p in _walk(root, _inherited_rules(root), ())}
@@ -45,7 +45,7 @@ def code_files(spec: JobSpec) -> dict[str, Path]:
     except OSError as error:
         problem = f"cannot read {error.filename} ({error.strerror})"
         raise BadInput(f"workdir: {problem}. Add it to .gitignore.") from None
-    if (total := sum(sizes.values())) > _MOST_BYTES:
+    if (total := sum(sizes.values())) > _MAX_BYTES:
         largest = ", ".join(sorted(sizes, key=lambda name: -sizes[name])[:3])
         raise BadInput(
             f"workdir: {root} holds {total / 2**30:.1f} GiB, and at most 1 GiB is sent to the "
@@ -110,7 +110,7 @@ def _is_ignored(path: Path, rules: list[_Rules]) -> bool:
 def _walk(folder: Path, rules: list[_Rules], above: tuple[Path, ...]) -> Iterator[Path]:
     rules, above = rules + _read(folder), (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
-        if path.name in _NEVER or _is_ignored(path, rules):
+        if path.name in _ALWAYS_IGNORED or _is_ignored(path, rules):
             continue
         if path.is_file():
             if not os.access(path, os.R_OK):
@@ -125,7 +125,7 @@ def _is_venv(folder: Path) -> bool:
 
 
 def write_archive(members: Members, target: Path) -> None:
-    """The same members give the same bytes, so an archive can be named by its checksum."""
+    """Write a zip file. The same members give the same bytes, so a checksum can name it."""
     with zipfile.ZipFile(target, "w") as archive:
         for name, source in members.items():
             info = zipfile.ZipInfo(name)
@@ -141,6 +141,7 @@ def write_archive(members: Members, target: Path) -> None:
 
 
 def extract(source: Path, folder: Path) -> None:
+    """Unpack a zip file, keeping its programs executable."""
     folder.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(source) as archive:
         for info in archive.infolist():
@@ -150,7 +151,10 @@ def extract(source: Path, folder: Path) -> None:
 
 
 def wheel() -> tuple[str, Members]:
-    """The Regrow that is running, local edits included, with no source tree or build tool."""
+    """Return the name and members of a wheel of the running Regrow, local edits included.
+
+    It needs no source tree or build tool.
+    """
     installed = metadata.distribution("regrow")
     info = f"regrow-{installed.version}.dist-info"
     files = {
@@ -170,5 +174,6 @@ def _digest(data: bytes) -> str:
 
 
 def node_requirements() -> list[str]:
+    """Return the libraries that a node must install before Regrow can run there."""
     always = [line for line in metadata.requires("regrow") or () if ";" not in line]
     return [line for line in always if re.split(r"[^\w.-]", line)[0] not in _NOT_ON_NODES]

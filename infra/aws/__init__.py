@@ -1,1 +1,1 @@
-"""Everything that talks to AWS. Imported only by jobs that use it, as boto3 is slow to load."""
+"""Runs nodes on EC2 or HyperPod. Only jobs that use it import it, as boto3 is slow to load."""

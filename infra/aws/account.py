@@ -32,7 +32,10 @@ _DENIED = {"AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "40
 
 
 class Account:
-    """Settings come from the provider's keys, then the job's `env`, then the environment."""
+    """A job's boto3 session and clients.
+
+    Settings come from the provider's keys, then the job's `env`, then the environment.
+    """
 
     def __init__(self, spec: JobSpec | None) -> None:
         profile, region = spec.provider.aws_login if spec else (None, None)
@@ -56,6 +59,7 @@ class Account:
             return self._session
 
     def client(self, service: str) -> Any:
+        """Return the shared client of a service."""
         with self._lock:  # a client may be shared among threads, but a session may not
             if service not in self._clients:
                 attempts = {} if "AWS_MAX_ATTEMPTS" in os.environ else {"max_attempts": _ATTEMPTS}
@@ -70,6 +74,7 @@ class Account:
             return self._clients[service]
 
     def pages(self, service: str, operation: str, key: str, **request: Any) -> Iterator[Json]:
+        """Yield the items under `key` of every page of a paginated operation."""
         for page in self.client(service).get_paginator(operation).paginate(**request):
             yield from page.get(key, [])
 
@@ -81,6 +86,7 @@ def _root(error: BaseException) -> BaseException:
 
 
 def code_of(error: BaseException) -> str:
+    """Return AWS's error code, or an empty string if AWS did not answer."""
     error = _root(error)
     return str(error.response["Error"].get("Code")) if isinstance(error, boto.ClientError) else ""
 
@@ -100,6 +106,7 @@ def will_pass(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
+    """Describe an AWS error in one line."""
     error = _root(error)
     if isinstance(error, boto.ClientError):
         message = error.response["Error"].get("Message") or "no message"
@@ -128,7 +135,7 @@ def _advice(error: BaseException) -> str:
 
 @contextmanager
 def as_bad_input(setting: str) -> Iterator[None]:
-    """For calls made before a job starts. `setting` names the key and its value."""
+    """Turn an AWS error before a job starts into advice. `setting` names the key and its value."""
     try:
         yield
     except ERRORS as error:

@@ -13,19 +13,20 @@ from shlex import quote
 from regrow.core.errors import BadInput
 from regrow.core.spec import JobSpec
 from regrow.infra import files
-from regrow.infra.aws.staging import Staging
+from regrow.infra.aws.staging import AwsStaging
 
-_MOST_USER_DATA = 16 * 2**10
+_MAX_USER_DATA = 16 * 2**10
 _BOOTSTRAP = Path(__file__).with_name("bootstrap.py")
 
 
-def user_data(spec: JobSpec, staging: Staging, ticket: str, lifecycle: bytes) -> str:
+def user_data(spec: JobSpec, staging: AwsStaging, node_config: str, lifecycle: bytes) -> str:
+    """Build the script with which an EC2 instance runs the user's script and then the bootstrap."""
     seconds = round(spec.recovery.join_timeout) or 1
-    config = {"bucket": staging.bucket, "seconds": seconds, "ticket": staging.key_of(ticket)}
+    config = {"bucket": staging.bucket, "seconds": seconds, "ticket": staging.key_of(node_config)}
     script = f"""\
 #!/bin/bash
 root="${{REGROW_NODE_ROOT:-}}"
-base="$root"/opt/regrow/{quote(ticket.rpartition("/")[2])}
+base="$root"/opt/regrow/{quote(node_config.rpartition("/")[2])}
 mkdir -p "$base"
 exec 3>&1 >>"$base/boot.log" 2>&1
 # However this ends, the machine goes off, which terminates it. SIGTERM means a reboot.
@@ -44,7 +45,7 @@ fi
 {_bootstrap(spec)}
 "$python" -u "$base/bootstrap.py" "$base" {quote(json.dumps(config))} "$failure" 3>&-
 """
-    if (excess := len(script.encode()) - _MOST_USER_DATA) > 0:
+    if (excess := len(script.encode()) - _MAX_USER_DATA) > 0:
         raise BadInput(
             f"provider.lifecycle_script is too long: compressed, it is {excess} bytes over what "
             "EC2's user data can hold. Have a short script download the rest."
@@ -52,12 +53,15 @@ fi
     return script
 
 
-def lifecycle_script(spec: JobSpec, staging: Staging, cluster: str, first: str | None) -> str:
-    """`first` is the cluster's own script, beside this one."""
+def lifecycle_script(spec: JobSpec, staging: AwsStaging, cluster: str, first: str | None) -> str:
+    """Build the script that installs the bootstrap as a service on a HyperPod machine.
+
+    `first` is the cluster's own script, which lies beside this one and runs before it.
+    """
     config = {
         "bucket": staging.bucket,
         "seconds": round(spec.recovery.join_timeout) or 1,
-        "tickets": staging.key_of(staging.cluster_tickets(cluster)),
+        "tickets": staging.key_of(staging.cluster_configs(cluster)),
         "ready": staging.ready_key(cluster),
     }
     own = f'(cd "$(dirname "$0")" && bash {quote(f"./{first}")})\n' if first else ""
@@ -97,7 +101,7 @@ systemctl enable --now --no-block regrow.service
 """
 
 
-def _environment(staging: Staging) -> str:
+def _environment(staging: AwsStaging) -> str:
     region = staging.account.session.region_name
     variables = {"AWS_DEFAULT_REGION": region, "AWS_REGION": region, **staging.account.endpoints}
     exports = " ".join(quote(f"{name}={value}") for name, value in variables.items())
@@ -119,6 +123,6 @@ def _packed(data: bytes) -> str:
 
 
 def read_lifecycle(path: str | None) -> bytes:
-    """A script saved on Windows would not run."""
+    """Read the user's lifecycle script in a form that runs, even if it was saved on Windows."""
     text = files.read_text(Path(path), "provider.lifecycle_script").encode() if path else b""
     return text if text.startswith(b"#!") else b"#!/bin/bash\n" + text

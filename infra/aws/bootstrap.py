@@ -1,7 +1,7 @@
-"""Runs on an AWS machine before Regrow is there: installs the build that a ticket names.
+"""Runs on an AWS machine before Regrow is there, and installs the build that a node config names.
 
 It is copied into the boot script, so it imports nothing of Regrow's, and must stay small. On
-HyperPod it outlives the job, and serves the tickets of later releases too.
+HyperPod it outlives the job, and serves the jobs of other releases too.
 """
 
 import contextlib
@@ -23,10 +23,14 @@ SAVE_SECONDS = 900
 # A path in the builds of the releases that named no module, and not in this one.
 UNNAMED_MODULE = ("regrow", "infra", "aws", "node")
 PIP = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-ASK = "import site,sys;assert sys.version_info>=(3,11),sys.version;print(site.getsitepackages())"
+SITE_PACKAGES = (
+    "import site,sys;assert sys.version_info>=(3,11),sys.version;print(site.getsitepackages())"
+)
 
 
-class Machine:
+class Bootstrap:
+    """Reads this machine's node config from S3, and runs an agent for it."""
+
     def __init__(self, base: Path, config: Any) -> None:
         self.base, self.config, self.leaving = base, config, False
         sys.path.append(str(base / "tools"))
@@ -46,7 +50,7 @@ class Machine:
         return {"Bucket": self.config["bucket"], "Key": key}
 
     def read(self, key: str, otherwise: Any) -> Any:
-        """`otherwise` if S3 does not say, which must not pass for a ticket's removal."""
+        """Return None if there is no such key, and `otherwise` if S3 does not answer."""
         try:
             return json.load(self.s3.get_object(**self.at(key))["Body"])
         except self.s3.exceptions.NoSuchKey:
@@ -55,45 +59,48 @@ class Machine:
             print(f"regrow: cannot read {key}: {error}")
             return otherwise
 
-    def install(self, ticket: Any, folder: Path) -> None:
-        """A virtual environment that also sees the image's packages, and changes none of them."""
+    def install(self, node_config: Any, folder: Path) -> None:
+        """Make a virtual environment that also sees the image's packages, and changes none."""
         shutil.rmtree(folder, ignore_errors=True)
         try:
-            borrowed = self.run([ticket["python"], "-c", ASK]).strip()
+            image_paths = self.run([node_config["python"], "-c", SITE_PACKAGES]).strip()
         except (OSError, subprocess.SubprocessError):
-            raise RuntimeError(f"`python` is {ticket['python']}, not Python 3.11+") from None
-        self.run([ticket["python"], "-m", "venv", "--without-pip", str(folder / "venv")])
+            raise RuntimeError(f"`python` is {node_config['python']}, not Python 3.11+") from None
+        self.run([node_config["python"], "-m", "venv", "--without-pip", str(folder / "venv")])
         [packages] = folder.glob("venv/lib/*/site-packages")
-        (packages / "image.pth").write_text(f"import site;list(map(site.addsitedir,{borrowed}))")
-        self.s3.download_file(**self.at(ticket["build"]), Filename=str(folder / "build.whl"))
+        (packages / "image.pth").write_text(f"import site;list(map(site.addsitedir,{image_paths}))")
+        self.s3.download_file(**self.at(node_config["build"]), Filename=str(folder / "build.whl"))
         zipfile.ZipFile(folder / "build.whl").extractall(packages)
-        self.run([str(folder / "venv/bin/python"), *PIP, *ticket["requires"]])
-        (folder / "ticket.json").write_text(json.dumps(ticket))
+        self.run([str(folder / "venv/bin/python"), *PIP, *node_config["requires"]])
+        (folder / "ticket.json").write_text(json.dumps(node_config))
 
-    def serve(self, key: str, ticket: Any) -> None:
-        folder = self.base / "jobs" / ticket["id"]
+    def serve(self, key: str, node_config: Any) -> None:
+        """Install and run one node. If it ends by itself, upload its log."""
+        folder = self.base / "jobs" / node_config["id"]
         try:
             if self.config.get("failure"):
                 raise RuntimeError(self.config["failure"])
             if not (folder / "ticket.json").exists():  # or the machine has been rebooted
-                self.install(ticket, folder)
-            self.attend(key, ticket, folder)
+                self.install(node_config, folder)
+            self.run_agent(key, node_config, folder)
         except Exception as error:  # noqa: BLE001
             print(f"regrow: {error}")
         if not self.leaving:
             shutil.rmtree(folder, ignore_errors=True)
             with contextlib.suppress(Exception):
-                self.s3.delete_object(**self.at(ticket["at_work"]))
-                if self.read(key, ticket) == ticket:
+                self.s3.delete_object(**self.at(node_config["at_work"]))
+                if self.read(key, node_config) == node_config:
                     log = (self.base / "boot.log").read_bytes()[-(2**18) :]
-                    self.s3.put_object(**self.at(ticket["log"]), Body=log)
+                    self.s3.put_object(**self.at(node_config["log"]), Body=log)
 
-    def attend(self, key: str, ticket: Any, folder: Path) -> None:
-        """When the ticket is taken away, the agent is told to save and go."""
+    def run_agent(self, key: str, node_config: Any, folder: Path) -> None:
+        """Run the agent. Once its config is deleted, it is told to save and exit."""
         python = str(folder / "venv/bin/python")
-        module = ticket.get("module") or ".".join(UNNAMED_MODULE)
+        module = node_config.get("module") or ".".join(UNNAMED_MODULE)
         agent = subprocess.Popen([python, "-P", "-u", "-m", module, str(folder)])
-        while agent.poll() is None and not self.leaving and self.read(key, ticket) == ticket:
+        while (
+            agent.poll() is None and not self.leaving and self.read(key, node_config) == node_config
+        ):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 agent.wait(POLL_SECONDS)
         agent.terminate()
@@ -103,30 +110,32 @@ class Machine:
         agent.kill()
 
     def serve_one(self, key: str) -> None:
+        """On EC2: serve the one config for which the instance was launched."""
         deadline = time.monotonic() + self.config["seconds"]
-        while (ticket := self.read(key, False)) is False and time.monotonic() < deadline:
+        while (node_config := self.read(key, False)) is False and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
-        if ticket:
-            self.serve(key, ticket)
+        if node_config:
+            self.serve(key, node_config)
 
     def serve_all(self, key: str, ready: str) -> None:
-        served, said = None, 0.0
+        """On HyperPod: serve one config after another, and report being idle in between."""
+        served, announced = None, 0.0
         while not self.leaving:
-            ticket = self.read(key, False)
-            if ticket and ticket != served:
+            node_config = self.read(key, False)
+            if node_config and node_config != served:
                 os.truncate(self.base / "boot.log", 0)
-                self.serve(key, ticket)
-                served, said = ticket, 0.0
-            elif ticket is None and time.time() > said + READY_SECONDS:
+                self.serve(key, node_config)
+                served, announced = node_config, 0.0
+            elif node_config is None and time.time() > announced + READY_SECONDS:
                 with contextlib.suppress(Exception):
                     self.s3.put_object(**self.at(ready), Body=b"")
-                    said = time.time()
+                    announced = time.time()
             time.sleep(POLL_SECONDS)
 
 
 def main() -> None:
     config = {**json.loads(sys.argv[2]), "failure": sys.argv[3]}
-    machine = Machine(Path(sys.argv[1]), config)
+    machine = Bootstrap(Path(sys.argv[1]), config)
     signal.signal(signal.SIGTERM, lambda *_: setattr(machine, "leaving", True))
     if "ticket" in config:
         machine.serve_one(config["ticket"])

@@ -15,36 +15,44 @@ from regrow.infra.agent.joining import become_agent, run
 from regrow.infra.agent.settings import Dial
 from regrow.infra.aws.account import ERRORS, Account, describe
 from regrow.infra.aws.s3 import Prefix
-from regrow.infra.aws.ticket import Ticket
+from regrow.infra.aws.ticket import AwsNodeConfig
 
 _OLDEST_TORCH = (2, 11)
 
 
 def main(folder: Path) -> None:
+    """Set the node up in the folder that the bootstrap has prepared, and become its agent."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("regrow: the node was given back"))
-    ticket = Ticket.model_validate_json((folder / "ticket.json").read_bytes())
-    spec = ticket.spec.model_copy(update={"workdir": str(folder / "code")})
+    node_config = AwsNodeConfig.model_validate_json((folder / "ticket.json").read_bytes())
+    spec = node_config.spec.model_copy(update={"workdir": str(folder / "code")})
     account, tools = Account(spec), folder / "venv/bin"
-    bucket = Prefix(account, f"s3://{ticket.bucket}")
+    bucket = Prefix(account, f"s3://{node_config.bucket}")
     image_tools = Path(shutil.which(spec.python) or spec.python).parent
     path = spec.env.get("PATH", os.environ["PATH"])
     environment = {**os.environ, **spec.env, "PATH": f"{tools}:{image_tools}:{path}"}
     environment["VIRTUAL_ENV"] = str(tools.parent)
     if not (done := folder / "set-up").exists():  # or the machine has been rebooted
-        bucket.download(ticket.code, folder / "code.zip")
+        bucket.download(node_config.code, folder / "code.zip")
         bundle.extract(folder / "code.zip", Path(spec.workdir))
         _write_pip(tools)
         limit = spec.recovery.join_timeout
         if spec.setup:
             run("setup", ["bash", "-ec", spec.setup], spec.workdir, environment, limit)
-        if missing := missing_libraries(ticket.torch, RECIPE_LIBRARIES if spec.recipe else {}):
+        if missing := missing_libraries(node_config.torch, RECIPE_LIBRARIES if spec.recipe else {}):
             run("pip", [str(tools / "pip"), "install", *missing], spec.workdir, environment, limit)
         done.touch()
-    secret = account.client("ssm").get_parameter(Name=ticket.token_parameter, WithDecryption=True)
+    secret = account.client("ssm").get_parameter(
+        Name=node_config.token_parameter, WithDecryption=True
+    )
     token = secret["Parameter"]["Value"]
-    dial = Dial(url=ticket.url, certificate=ticket.certificate, token=token, epoch=ticket.epoch)
-    bucket.write(ticket.at_work, b"")
-    become_agent(ticket.node, dial, spec, folder / "scratch", environment)
+    dial = Dial(
+        url=node_config.url,
+        certificate=node_config.certificate,
+        token=token,
+        epoch=node_config.epoch,
+    )
+    bucket.write(node_config.at_work, b"")
+    become_agent(node_config.node, dial, spec, folder / "scratch", environment)
 
 
 def _write_pip(tools: Path) -> None:
@@ -55,7 +63,10 @@ def _write_pip(tools: Path) -> None:
 
 
 def missing_libraries(torch_version: str, extra: Mapping[str, object]) -> list[str]:
-    """An old torch is not upgraded, as the new one might not fit the image's CUDA driver."""
+    """Return the requirements that pip must still install on this machine.
+
+    An old torch is not upgraded, as the new one might not fit the image's CUDA driver.
+    """
     invalidate_caches()
     wanted = {"numpy": "numpy", "torch": f"torch=={torch_version}"}
     wanted |= {name: f"{name}>={oldest}" for name, oldest in extra.items()}

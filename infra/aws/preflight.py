@@ -1,4 +1,4 @@
-"""What is looked up and checked in AWS before a job is started there."""
+"""The plugin of `ec2` and `hyperpod`, with the lookups and checks that run before a job starts."""
 
 from ipaddress import ip_address, ip_network
 from pathlib import Path
@@ -13,8 +13,8 @@ from regrow.infra import bundle, network
 from regrow.infra.aws import tenants
 from regrow.infra.aws.account import Account, as_bad_input
 from regrow.infra.home import JobFolder
-from regrow.infra.providers.base import ProviderPlugin
-from regrow.infra.providers.cloud import CloudProvider
+from regrow.infra.providers.base import ProviderPlugin, require_own_address
+from regrow.infra.providers.cloud import AwsProvider
 from regrow.infra.providers.ec2 import Ec2Provider
 from regrow.infra.providers.hyperpod import HyperPodProvider
 from regrow.infra.providers.hyperpod_cluster import read_config
@@ -23,7 +23,7 @@ _ON_THIS_MACHINE = ("127.0.0.1", "localhost")
 
 
 def complete(spec: JobSpec) -> JobSpec:
-    """With what the stack provides, and the places in the bucket that are used by default."""
+    """Fill in what the CloudFormation stack provides, and the default locations in the bucket."""
     aws = spec.aws
     assert aws
     filled: dict[str, Any] = _from_stack(spec, aws) if aws.stack else {}
@@ -59,12 +59,12 @@ def _from_stack(spec: JobSpec, aws: AwsSpec) -> dict[str, Any]:
         ) from None
 
 
-def _open(spec: JobSpec, folder: JobFolder, *_: object) -> CloudProvider:
+def _open(spec: JobSpec, folder: JobFolder, *_: object) -> AwsProvider:
     return (Ec2Provider if spec.provider.kind == "ec2" else HyperPodProvider)(spec, folder)
 
 
 def check(spec: JobSpec) -> JobSpec:
-    """Returns the job with the address at which its nodes will dial this machine."""
+    """Refuse what AWS cannot run. Returns the job with the address at which nodes reach it."""
     cloud = _open(spec, JobFolder(spec.name))
     aws, staging = spec.aws, cloud.staging
     assert aws
@@ -75,11 +75,7 @@ def check(spec: JobSpec) -> JobSpec:
         raise BadInput(f"The job {spec.name} {elsewhere}, or give this one another name.")
     subnets = cloud.check()
     if aws.controller_host:
-        if not network.is_own(aws.controller_host):
-            raise BadInput(
-                f"provider.controller_host: {aws.controller_host} is not an IPv4 address of this "
-                "machine. Name the one that the nodes can reach, or remove the key."
-            )
+        require_own_address(aws.controller_host)
         return spec
     with as_bad_input("provider.subnets"):
         host = _address_in_vpc(staging.account, subnets)
@@ -100,7 +96,7 @@ def _address_in_vpc(account: Account, subnets: list[str]) -> str:
             return host
         raise BadInput(
             f"This machine ({host}) is not in the nodes' VPC ({vpc['VpcId']}, {blocks[0]}), so "
-            "they could not dial it. Send the job to a controller host with `regrow send`. If a "
+            "they could not reach it. Send the job to a controller host with `regrow send`. If a "
             "VPN or peering does lead here, set provider.controller_host."
         )
     raise BadInput("provider.subnets is required, as this region has no default VPC.")

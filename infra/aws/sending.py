@@ -1,4 +1,4 @@
-"""A job's way from a laptop to a controller host: its folder by S3, its secrets by SSM."""
+"""Sends a job from a laptop to a controller host: its folder by S3, and its secrets by SSM."""
 
 import json
 import os
@@ -27,7 +27,7 @@ _JOB_FILE = ".regrow/job.json"
 
 
 def send(spec: JobSpec) -> str:
-    """Returns the URL that a flow takes as its `job_file`."""
+    """Upload the job, and return the URL that a flow takes as its `job_file`."""
     if not spec.aws:
         raise BadInput(
             f"The job {spec.name} has `provider: {spec.provider.kind}`, and only an ec2 or "
@@ -50,7 +50,7 @@ def send(spec: JobSpec) -> str:
 
 
 def receive(url: str) -> Path:
-    """Returns the job file, in a folder of the home."""
+    """Download a sent job into the home, and return its job file."""
     parts = split_s3(url)[1].split("/")
     if len(parts) < 2 or parts[-1] != "job.zip" or not parts[-2].isalnum():
         raise BadInput(
@@ -70,7 +70,7 @@ def receive(url: str) -> Path:
 
 
 def load_secrets(spec: JobSpec) -> None:
-    """Into this process's environment, where a controller looks for them."""
+    """Copy a sent job's secrets into this process's environment, where a controller looks."""
     ssm = Account(spec).client("ssm")
     for name in spec.secrets:
         with as_bad_input(f"secrets: {name}"):

@@ -10,6 +10,6 @@ TEMPLATE = Path(__file__).with_name("stack.yaml")
 
 
 def upload_build(bucket: str) -> str:
-    """Returns the wheel's URL, for the controller host."""
+    """Upload this Regrow as a wheel for the controller host, and return its URL."""
     with as_bad_input(f"--bucket {bucket}"):
         return store_archive(control_folder(Account(None), bucket) / "builds", *bundle.wheel())

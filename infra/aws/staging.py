@@ -1,6 +1,6 @@
-"""What passes between a controller and its AWS nodes before they are linked.
+"""What a controller and its AWS nodes exchange through S3 and SSM before they are connected.
 
-Under `regrow/control/` in the job's bucket is all that makes a machine run code, which nodes may
+All that makes a machine run code is under `regrow/control/` in the job's bucket, which nodes may
 only read. The token is in SSM Parameter Store.
 """
 
@@ -25,7 +25,7 @@ from regrow.infra.agent.settings import Dial
 from regrow.infra.atomic import sha256_of
 from regrow.infra.aws.account import ERRORS, Account, code_of
 from regrow.infra.aws.s3 import Prefix
-from regrow.infra.aws.ticket import Ticket
+from regrow.infra.aws.ticket import AwsNodeConfig
 
 JOB_TAG = "regrow:job"
 BUCKET_TAG = "regrow:bucket"
@@ -34,13 +34,13 @@ _ALIVE_SECONDS = 120.0
 _WRITES_WHILE_ALIVE = 6
 
 
-class _Controller(Model):
+class _ControllerRecord(Model):
     url: str
     certificate: str
 
 
 def store_archive(folder: Prefix, name: str, members: bundle.Members) -> str:
-    """Returns the URL, which holds the archive's checksum."""
+    """Upload a zip archive unless it is there, and return its URL, which holds its checksum."""
     with tempfile.TemporaryDirectory() as scratch:
         bundle.write_archive(members, archive := Path(scratch, "archive"))
         place = folder / sha256_of(archive)[:20]
@@ -50,21 +50,25 @@ def store_archive(folder: Prefix, name: str, members: bundle.Members) -> str:
 
 
 def control_folder(account: Account, bucket: str) -> Prefix:
+    """Return the prefix of the bucket that only controllers may write."""
     return Prefix(account, f"s3://{bucket}/{_CONTROL}")
 
 
 def parameter_name(kind: str, bucket: str, job: str) -> str:
-    """A job's name may hold letters that a parameter's may not."""
+    """Name a job's SSM parameter by a hash, as its own name may hold letters that SSM refuses."""
     return f"/regrow/{kind}/{hashlib.sha256(f'{bucket}/{job}'.encode()).hexdigest()[:20]}"
 
 
-def ticket_id(node: str, dial: Dial) -> str:
-    """Whoever takes the nodes over has the same certificate, and so knows their tickets."""
+def config_id(node: str, dial: Dial) -> str:
+    """Return the id of a node's config.
+
+    It follows the certificate, so a successor gets the same.
+    """
     return f"{hashlib.sha256(dial.certificate.encode()).hexdigest()[:12]}-{node}"
 
 
-class Staging:
-    """A job is known by its name and its bucket, so that it is found again from any machine."""
+class AwsStaging:
+    """One job's objects in its bucket. Name and bucket identify it, so any machine can find it."""
 
     def __init__(self, spec: JobSpec) -> None:
         assert spec.aws
@@ -75,53 +79,58 @@ class Staging:
         self.tags = {**spec.aws.tags, JOB_TAG: spec.name, BUCKET_TAG: self.bucket}
         self._root = Prefix(self.account, f"s3://{self.bucket}")
         self._logs = f"regrow/logs/{spec.name}"
-        self._at_work = f"regrow/at-work/{spec.name}"
-        self._silent = threading.Event()
-        self._voice: threading.Thread | None = None
+        self._running_folder = f"regrow/at-work/{spec.name}"
+        self._stopped = threading.Event()
+        self._heartbeat: threading.Thread | None = None
         self._record = f"controllers/{spec.name}"
         self._token = parameter_name("tokens", self.bucket, spec.name)
         self._spec = spec
-        self._pattern: Ticket | None = None
+        self._template: AwsNodeConfig | None = None
 
     def key_of(self, name: str) -> str:
+        """Return the S3 key of a name in the control folder."""
         return f"{_CONTROL}/{name}"
 
-    def cluster_tickets(self, cluster: str) -> str:
+    def cluster_configs(self, cluster: str) -> str:
+        """Return the control folder's prefix for the node configs of a HyperPod cluster."""
         return f"tickets/hyperpod/{cluster}"
 
     def ready_key(self, cluster: str) -> str:
+        """Return the S3 key under which a cluster's machines report that they are idle."""
         return f"regrow/ready/{cluster}"
 
     def ready(self, cluster: str) -> Prefix:
+        """Return the folder in which a cluster's machines report that they are idle."""
         return self._root / self.ready_key(cluster)
 
-    def ticket(self, node: str, dial: Dial) -> Ticket:
-        """The first call uploads the build and the code, and stores the token."""
-        self._pattern = self._pattern or self._publish(dial)
-        name = ticket_id(node, dial)
+    def node_config(self, node: str, dial: Dial) -> AwsNodeConfig:
+        """Build a node's config. The first call uploads the build, the code and the token."""
+        self._template = self._template or self._publish(dial)
+        name = config_id(node, dial)
         own = {"id": name, "node": node, "log": f"{self._logs}/{name}"}
-        own["at_work"] = f"{self._at_work}/{name}"
-        return self._pattern.model_copy(update=own)
+        own["at_work"] = f"{self._running_folder}/{name}"
+        return self._template.model_copy(update=own)
 
     def ended(self) -> set[str]:
-        """The tickets whose agents have exited unasked, and left a log."""
+        """Return the config ids whose agents have exited by themselves, and left a log."""
         with contextlib.suppress(*ERRORS):  # the machines' own status must be read all the same
             return set((self._root / self._logs).entries())
         return set()
 
-    def fetch_log(self, ticket: str, target: Path) -> bool:
+    def fetch_log(self, node_config: str, target: Path) -> bool:
+        """Download a node's boot log, and return whether there was one."""
         with contextlib.suppress(*ERRORS, OSError):
-            if found := self._root.read(f"{self._logs}/{ticket}"):
+            if found := self._root.read(f"{self._logs}/{node_config}"):
                 target.write_bytes(found[0])
                 return True
         return False
 
     def live_controller(self) -> str | None:
-        """Says where the job is running, if it is. A controller keeps its record fresh."""
+        """Say where the job is running, if it is. A controller keeps its record fresh."""
         found, entry = self.control.read(self._record), (self.control / self._record).entry()
         if not (found and entry):
             return None
-        other = _Controller.model_validate_json(found[0])
+        other = _ControllerRecord.model_validate_json(found[0])
         alive = network.controller_answers(other.url, other.certificate)
         if not (entry.time > time.time() - _ALIVE_SECONDS if alive is None else alive):
             return None
@@ -130,46 +139,52 @@ class Staging:
             f"Stop it there (a dead controller counts for {format_seconds(_ALIVE_SECONDS)})"
         )
 
-    def at_work(self) -> set[str]:
-        """The tickets whose agents are running, and so may have something to save."""
-        return set((self._root / self._at_work).entries())
+    def running_agents(self) -> set[str]:
+        """Return the config ids whose agents are running, and so may have something to save."""
+        return set((self._root / self._running_folder).entries())
 
-    def speak_up(self, dial: Dial) -> None:
-        """Writes the controller's record, and keeps it fresh even if this first try fails."""
-        record = _Controller(url=dial.url, certificate=dial.certificate).model_dump_json().encode()
-        if not self._voice:
-            self._voice = threading.Thread(target=self._keep_fresh, args=[record], daemon=True)
-            self._voice.start()
+    def start_heartbeat(self, dial: Dial) -> None:
+        """Write the controller's record, and keep it fresh even if this first write fails."""
+        record = (
+            _ControllerRecord(url=dial.url, certificate=dial.certificate).model_dump_json().encode()
+        )
+        if not self._heartbeat:
+            self._heartbeat = threading.Thread(
+                target=self._rewrite_record, args=[record], daemon=True
+            )
+            self._heartbeat.start()
         self.control.write(self._record, record)
 
-    def fall_silent(self) -> None:
-        self._silent.set()
-        if self._voice:
-            self._voice.join()
+    def stop_heartbeat(self) -> None:
+        """Stop refreshing the controller's record."""
+        self._stopped.set()
+        if self._heartbeat:
+            self._heartbeat.join()
 
-    def withdraw(self) -> None:
+    def clean_up(self) -> None:
+        """Delete the token, the nodes' logs and markers, and the controller's record."""
         try:
             self.account.client("ssm").delete_parameter(Name=self._token)
         except ClientError as error:
             if code_of(error) != "ParameterNotFound":
                 raise
-        traces = [*self._root.entries(self._logs), *self._root.entries(self._at_work)]
+        traces = [*self._root.entries(self._logs), *self._root.entries(self._running_folder)]
         self._root.delete([*traces, self.key_of(self._record)])
 
-    def _keep_fresh(self, record: bytes) -> None:
-        while not self._silent.wait(_ALIVE_SECONDS / _WRITES_WHILE_ALIVE):
+    def _rewrite_record(self, record: bytes) -> None:
+        while not self._stopped.wait(_ALIVE_SECONDS / _WRITES_WHILE_ALIVE):
             with contextlib.suppress(*ERRORS):
                 self.control.write(self._record, record)
 
-    def _publish(self, dial: Dial) -> Ticket:
+    def _publish(self, dial: Dial) -> AwsNodeConfig:
         spec = self._spec
-        self.speak_up(dial)
+        self.start_heartbeat(dial)
         self.account.client("ssm").put_parameter(
             Name=self._token, Value=dial.token, Type="SecureString", Overwrite=True
         )
         build = store_archive(self.control / "builds", *bundle.wheel())
         code = store_archive(self.control / "code", "code.zip", bundle.code_files(spec))
-        return Ticket(
+        return AwsNodeConfig(
             id="",
             python=spec.python,
             build=build.removeprefix(f"{self._root.place}/"),
@@ -191,7 +206,7 @@ class Staging:
 
 
 def for_another_machine(spec: JobSpec) -> JobSpec:
-    """It has a role in place of a profile, and the code in a folder of its own."""
+    """Adapt a job to a machine that has a role in place of a profile, and the code elsewhere."""
     script = Path(parse_command(spec.command).target)
     inside = script.is_absolute() and script.is_relative_to(spec.workdir)
     command = [

@@ -1,4 +1,4 @@
-"""How the code of a submitted job reaches a shared cluster's AWS nodes."""
+"""Carries the code of a submitted job to a shared cluster's AWS nodes."""
 
 import shlex
 from importlib import metadata
@@ -10,13 +10,13 @@ from regrow.infra import bundle
 from regrow.infra.aws.account import Account, as_bad_input
 from regrow.infra.aws.node import missing_libraries
 from regrow.infra.aws.s3 import Prefix
-from regrow.infra.aws.staging import Staging, for_another_machine, store_archive
+from regrow.infra.aws.staging import AwsStaging, for_another_machine, store_archive
 
 
 def send_code(spec: JobSpec) -> tuple[JobSpec, str]:
-    """The job as its nodes are to have it, and the archive's URL."""
+    """Upload the job's folder. Returns the job as its nodes need it, and the archive's URL."""
     with as_bad_input("the job's folder"):
-        url = store_archive(Staging(spec).control / "code", "code.zip", bundle.code_files(spec))
+        url = store_archive(AwsStaging(spec).control / "code", "code.zip", bundle.code_files(spec))
     return for_another_machine(spec), url
 
 

@@ -1,20 +1,22 @@
-"""What a machine reads from S3 to become one node of one run. It holds no secret."""
+"""What an AWS machine reads from S3 to become one node of one run."""
 
 from regrow.core.model import Model
 from regrow.core.spec import JobSpec
 
 
-class Ticket(Model):
+class AwsNodeConfig(Model):
+    """The build, the code and the controller of one node. It holds no secret."""
+
     # Read by the bootstrap, which on HyperPod may be from an earlier release.
     id: str
     python: str
     build: str
     requires: list[str]
     log: str
-    at_work: str
+    at_work: str  # the key of an object that exists while the agent runs
     job: str
     module: str | None = None  # for the bootstrap to run. Earlier releases named none
-    # Read by the build that the ticket names.
+    # Read by the build that `build` names.
     node: str
     bucket: str
     code: str

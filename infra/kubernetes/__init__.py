@@ -1,1 +1,1 @@
-"""Nodes that are pods. Only the controller loads the Kubernetes client."""
+"""Runs each node as a Kubernetes pod. Only the controller loads the Kubernetes client."""

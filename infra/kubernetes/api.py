@@ -1,4 +1,4 @@
-"""The API server, through the official client, in plain JSON."""
+"""Calls the API server through the official client, in plain JSON."""
 
 import contextlib
 import json
@@ -21,24 +21,28 @@ _PAGE = 500
 
 
 class ApiError(ProviderError):
+    """A call to the API server has failed. `status` is 0 if no answer came."""
+
     def __init__(self, status: int, message: str) -> None:
-        """`status` is 0 if no answer came."""
         super().__init__(one_line(message, 600))
         self.status = status
 
     @property
     def is_quota(self) -> bool:
+        """Whether a ResourceQuota has refused the request."""
         return self.status == 403 and any(
             words in str(self) for words in ("exceeded quota", "status unknown for quota")
         )
 
     @property
-    def will_pass(self) -> bool:
+    def is_transient(self) -> bool:
+        """Whether the same request may succeed later."""
         return self.status in (0, 401, 408, 409, 429) or self.status >= 500 or self.is_quota
 
 
 @contextmanager
-def unless(*statuses: int) -> Iterator[None]:
+def ignoring(*statuses: int) -> Iterator[None]:
+    """Suppress an `ApiError` with one of these HTTP statuses."""
     try:
         yield
     except ApiError as error:
@@ -47,6 +51,7 @@ def unless(*statuses: int) -> Iterator[None]:
 
 
 def in_a_pod() -> bool:
+    """Whether this process runs in a Kubernetes pod."""
     return bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
 
 
@@ -98,13 +103,13 @@ def _contexts(files: str, wanted: str | None) -> Json:
 
 
 def with_defaults(own: KubernetesSpec) -> KubernetesSpec:
-    """So that a later process finds the job's pods, whichever context is current by then."""
+    """Fill in the context and namespace, so that a later process finds the same pods."""
     _, context, namespace = _configure(own)
     return own.model_copy(update={"context": context, "namespace": namespace})
 
 
-class Api:
-    """Making one reads nothing and calls nothing."""
+class KubernetesApi:
+    """A client for one namespace. Making one reads nothing and calls nothing."""
 
     nodes = "/api/v1/nodes"
 
@@ -121,12 +126,13 @@ class Api:
         return str(self._client().configuration.host)
 
     def get(self, path: str) -> Json | None:
-        with unless(404):
+        """Return the object, or None if there is none."""
+        with ignoring(404):
             return self._call("GET", path)
         return None
 
     def list(self, path: str, selector: str = "") -> tuple[list[Json], str]:
-        """The objects, and the version from which to watch them."""
+        """Return the objects, and the version from which to watch them."""
         items: list[Json] = []
         query = {"labelSelector": selector, "limit": _PAGE}
         while True:
@@ -137,21 +143,23 @@ class Api:
             query["continue"] = page["metadata"]["continue"]
 
     def create(self, path: str, body: Json, *, dry_run: bool = False) -> Json:
-        """A misspelt field is an error, where the server would by default drop it."""
+        """Create an object. A misspelt field is an error, which the server would otherwise drop."""
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return self._call("POST", path, body, query)
 
     def patch(self, path: str, changes: Json) -> Json:
+        """Apply a JSON merge patch."""
         return self._call("PATCH", path, changes, content_type="application/merge-patch+json")
 
     def delete(self, path: str, **options: object) -> None:
-        with unless(404):
+        """Delete the object, if it exists."""
+        with ignoring(404):
             self._call("DELETE", path, {"kind": "DeleteOptions", "apiVersion": "v1", **options})
 
     def watch(
         self, path: str, selector: str, version: str, on_open: Callable[[Any], None]
     ) -> Iterator[Json]:
-        """`on_open` gets the response, so that another thread can end it."""
+        """Yield watch events. `on_open` gets the response, so that another thread can end it."""
         query = {"labelSelector": selector, "resourceVersion": version, "watch": "true"}
         query |= {"allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
         with self._translated():

@@ -1,4 +1,4 @@
-"""The pods of one run: which node each is, and on what terms it was made."""
+"""Creates and deletes the pods of one run, and knows which node each is."""
 
 import uuid
 from collections.abc import Mapping
@@ -8,37 +8,42 @@ from regrow.core import kubernetes_health as health
 from regrow.core import kubernetes_pods as pods
 from regrow.core.fields import is_s3
 from regrow.core.kubernetes_spec import Json
-from regrow.core.kubernetes_volumes import output_place
+from regrow.core.kubernetes_volumes import output_location
 from regrow.core.spec import JobSpec
 from regrow.infra.agent.settings import Dial
-from regrow.infra.kubernetes.api import Api, ApiError, unless
-from regrow.infra.kubernetes.lease import Lease
-from regrow.infra.kubernetes.mirror import Mirror
-from regrow.infra.kubernetes.strays import AT_ONCE_SECONDS
-from regrow.infra.kubernetes.ticket import Ticket
+from regrow.infra.kubernetes.api import ApiError, KubernetesApi, ignoring
+from regrow.infra.kubernetes.lease import JobLease
+from regrow.infra.kubernetes.mirror import Informer
+from regrow.infra.kubernetes.strays import MIN_GRACE_SECONDS
+from regrow.infra.kubernetes.ticket import PodNodeConfig
 
 
 @dataclass
-class Seat:
-    """A pod has its name before it is asked for, so a lost reply cannot lead to a second."""
+class PodRequest:
+    """The pod of one node. It is named before it is created, so a lost reply cannot make two."""
 
     pod: str
-    terms: pods.Terms
+    scheduling: pods.Scheduling
     machine: str | None = None  # once the controller has been told
 
 
-class Fleet:
-    def __init__(self, api: Api, spec: JobSpec) -> None:
-        self.seats: dict[str, Seat] = {}  # of the nodes that are not released
+class JobPods:
+    """The pods, the Lease and the Secret of one run."""
+
+    def __init__(self, api: KubernetesApi, spec: JobSpec) -> None:
+        self.requests: dict[str, PodRequest] = {}  # of the nodes that are not released
         self._labels = {pods.JOB_LABEL: pods.slug(spec.name)}
-        self.mirror = Mirror(api, api.pods, f"{pods.JOB_LABEL}={pods.slug(spec.name)}")
-        self.lease = Lease(api, spec.name)
+        self.informer = Informer(api, api.pods, f"{pods.JOB_LABEL}={pods.slug(spec.name)}")
+        self.lease = JobLease(api, spec.name)
         self._api, self._spec = api, spec
         self._owner: Json = {}
         self._secret = ""
 
     def prepare(self, dial: Dial, run_id: str) -> None:
-        """The Secret is never read or deleted by name, so the right to create one is enough."""
+        """Take the Lease, and create the Secret that pods read.
+
+        The Secret is never read or deleted by name, so the right to create one is enough.
+        """
         self._labels[pods.RUN_LABEL] = run_id
         if (owner := self.lease.hold()) == self._owner:
             return
@@ -46,21 +51,21 @@ class Fleet:
             f"{self.lease.name}-{uuid.uuid4().hex[:8]}",
             is_s3(self._spec.checkpoints.path),
         )
-        ticket = Ticket(
+        config = PodNodeConfig(
             url=dial.url,
             certificate=dial.certificate,
             epoch=dial.epoch,
             spec=self._spec,
-            output_store=output_place(self._spec, run_id) if in_s3 else None,
+            output_store=output_location(self._spec, run_id) if in_s3 else None,
         )
-        values = {pods.TOKEN_VARIABLE: dial.token, pods.TICKET_VARIABLE: ticket.model_dump_json()}
+        values = {pods.TOKEN_VARIABLE: dial.token, pods.CONFIG_VARIABLE: config.model_dump_json()}
         metadata = {"name": name, "labels": self._labels, "ownerReferences": [owner]}
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True}
         self._api.create(self._api.secrets, secret | {"stringData": values})
         self._owner, self._secret = owner, name
 
     def adopt(self, machines: Mapping[str, str | None]) -> None:
-        """Seats these nodes in the pods that an earlier process has made, and renews its Lease."""
+        """Take over the pods that an earlier controller made for these nodes, and its Lease."""
         self.lease.hold()
         selector = f"{pods.JOB_LABEL}={self._labels[pods.JOB_LABEL]},{pods.NODE_LABEL}"
         for pod in self._api.list(self._api.pods, selector)[0]:
@@ -68,64 +73,78 @@ class Fleet:
             node = labels[pods.NODE_LABEL]
             withdrawn = health.disruption(pod) and not health.machine_of(pod)
             if node in machines and not withdrawn:
-                terms = pods.Terms(low=labels.get(pods.PRIORITY_LABEL) == "low")
-                self.mirror.add(pod)
-                self.seats[node] = Seat(name, terms, machines[node])
+                scheduling = pods.Scheduling(low=labels.get(pods.PRIORITY_LABEL) == "low")
+                self.informer.add(pod)
+                self.requests[node] = PodRequest(name, scheduling, machines[node])
 
     def pod(self, node: str) -> Json | None:
-        """As it was last seen."""
-        seat = self.seats.get(node)
-        return self.mirror.last(seat.pod) if seat else None
+        """Return the node's pod as it was last seen."""
+        request = self.requests.get(node)
+        return self.informer.last(request.pod) if request else None
 
     def machine(self, node: str) -> str | None:
+        """Return the machine to which the node's pod is bound."""
         return health.machine_of(pod) if (pod := self.pod(node)) else None
 
-    def ending(self, node: str) -> str | None:
+    def why_ended(self, node: str) -> str | None:
+        """Say why the node's agent does not run and never will, if that is so."""
         if not (pod := self.pod(node)):
             return None
-        exists = self.mirror.exists(pod["metadata"]["name"])
-        return health.ending(pod, pods.container_of(self._spec)["name"], exists=exists)
+        exists = self.informer.exists(pod["metadata"]["name"])
+        return health.why_ended(pod, pods.container_of(self._spec)["name"], exists=exists)
 
     def is_disrupted(self, node: str) -> bool:
-        """The server itself is asked, as an agent's link can drop before the watch says why."""
-        pod = self._api.get(f"{self._api.pods}/{self.seats[node].pod}")
+        """Whether the pod was evicted or deleted.
+
+        The server itself is asked, as an agent's connection can drop before the watch says why.
+        """
+        pod = self._api.get(f"{self._api.pods}/{self.requests[node].pod}")
         return pod is None or health.disruption(pod) is not None
 
-    def ask_for(self, node: str, terms: pods.Terms) -> None:
-        """For a node that has no machine yet. A pod that waits on other terms is made anew."""
-        seat = self.seats.get(node)
-        if seat and self.pod(node) and (self.ending(node) or seat.terms != terms):
-            seat = None if self.withdraw(node) else seat
-        if not seat:
-            name = f"{pods.slug(self._spec.name)}-{node}-{uuid.uuid4().hex[:5]}"
-            seat = self.seats[node] = Seat(name, terms)
-        if not self.pod(node):
-            self._create(node, seat)
+    def request_pod(self, node: str, scheduling: pods.Scheduling) -> None:
+        """Create a pod for a node with no machine.
 
-    def _create(self, node: str, seat: Seat) -> None:
+        One pending with other scheduling is replaced.
+        """
+        request = self.requests.get(node)
+        if (
+            request
+            and self.pod(node)
+            and (self.why_ended(node) or request.scheduling != scheduling)
+        ):
+            request = None if self.withdraw(node) else request
+        if not request:
+            name = f"{pods.slug(self._spec.name)}-{node}-{uuid.uuid4().hex[:5]}"
+            request = self.requests[node] = PodRequest(name, scheduling)
+        if not self.pod(node):
+            self._create(node, request)
+
+    def _create(self, node: str, request: PodRequest) -> None:
         labels = {**self._labels, pods.NODE_LABEL: node}
-        body = pods.build(self._spec, seat.pod, labels, self._secret, seat.terms)
+        body = pods.build(self._spec, request.pod, labels, self._secret, request.scheduling)
         body["metadata"]["ownerReferences"] = [self._owner]
         try:
-            self.mirror.add(self._api.create(self._api.pods, body))
+            self.informer.add(self._api.create(self._api.pods, body))
         except ApiError as error:
-            if error.status == 403 and not self._api.get(f"{self._api.pods}/{seat.pod}"):
-                del self.seats[node]  # its next try may be on other terms
+            if error.status == 403 and not self._api.get(f"{self._api.pods}/{request.pod}"):
+                del self.requests[node]  # its next try may be scheduled differently
             raise
 
     def withdraw(self, node: str) -> bool:
-        """Unless the scheduler has just placed it."""
+        """Delete a pending pod, unless the scheduler has just placed it. Returns whether it did."""
         pod = self.pod(node)
         assert pod
-        with unless(409):
+        with ignoring(409):
             unchanged = {"resourceVersion": pod["metadata"]["resourceVersion"]}
-            self._api.delete(f"{self._api.pods}/{self.seats[node].pod}", preconditions=unchanged)
-            del self.seats[node]
+            self._api.delete(f"{self._api.pods}/{self.requests[node].pod}", preconditions=unchanged)
+            del self.requests[node]
             return True
         return False
 
     def delete(self, node: str) -> None:
-        """What a node had to save is saved by the time that it is released."""
-        if seat := self.seats.get(node):
-            self._api.delete(f"{self._api.pods}/{seat.pod}", gracePeriodSeconds=AT_ONCE_SECONDS)
-            del self.seats[node]
+        """Delete the node's pod at once, as it has saved by the time that it is released."""
+        if request := self.requests.get(node):
+            self._api.delete(
+                f"{self._api.pods}/{request.pod}", gracePeriodSeconds=MIN_GRACE_SECONDS
+            )
+            del self.requests[node]

@@ -11,15 +11,15 @@ from regrow.core.kubernetes_pods import JOB_LABEL, slug
 from regrow.core.kubernetes_spec import Json
 from regrow.infra import network
 from regrow.infra.home import home
-from regrow.infra.kubernetes.api import Api, ApiError, in_a_pod, unless
+from regrow.infra.kubernetes.api import ApiError, KubernetesApi, ignoring, in_a_pod
 from regrow.infra.providers.base import LaunchRefused, ProviderError
 
 _RENEW_SECONDS = 3
-_LAPSE_SECONDS = 15
+_EXPIRY_SECONDS = 15
 
 
-def _reference(api_version: str, kind: str, thing: Json) -> Json:
-    name, uid = thing["metadata"]["name"], thing["metadata"]["uid"]
+def _reference(api_version: str, kind: str, resource: Json) -> Json:
+    name, uid = resource["metadata"]["name"], resource["metadata"]["uid"]
     return {"apiVersion": api_version, "kind": kind, "name": name, "uid": uid}
 
 
@@ -31,8 +31,10 @@ def _renewal() -> Json:
     return {"renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")}
 
 
-class Lease:
-    def __init__(self, api: Api, job: str) -> None:
+class JobLease:
+    """Holds and renews a job's Lease, or finds that of an earlier run."""
+
+    def __init__(self, api: KubernetesApi, job: str) -> None:
         self._api, self._job = api, job
         self.name = f"regrow-{slug(job)}"
         self._path = f"{api.leases}/{self.name}"
@@ -43,7 +45,10 @@ class Lease:
         self._renewing = threading.Thread(target=self._keep_renewed, daemon=True)
 
     def hold(self) -> Json:
-        """Returns the owner reference for what the job makes. A deleted Lease is made again."""
+        """Take the Lease, making it if need be.
+
+        Returns the owner reference for the job's objects.
+        """
         lease = self._api.get(self._path) or self._api.create(self._api.leases, self._body())
         if (holder := lease["spec"].get("holderIdentity")) != self._holder:
             raise LaunchRefused(f"could not be started: the job is being run by {holder}")
@@ -54,19 +59,25 @@ class Lease:
         return _reference("coordination.k8s.io/v1", "Lease", lease) | {"controller": True}
 
     def stop_renewing(self) -> None:
+        """Let the Lease expire."""
         self._stopped.set()
 
-    def give_up(self) -> None:
+    def release(self) -> None:
+        """Delete the Lease if it is ours, and with it all that it owns."""
         if self._held:
             self.delete(self._held)
 
     def delete(self, lease: Json) -> None:
-        with unless(409):  # another controller has made a new one
+        """Delete this very Lease, and not a newer one of the same name."""
+        with ignoring(409):  # another controller has made a new one
             self._api.delete(self._path, preconditions={"uid": lease["metadata"]["uid"]})
 
     def abandoned(self) -> Json | None:
-        """That of an earlier run, if any. It is watched for renewals, as clocks may disagree."""
-        lease, deadline = self._api.get(self._path), time.monotonic() + _LAPSE_SECONDS
+        """Return an earlier run's Lease, if any.
+
+        It is watched for renewals, as clocks may differ.
+        """
+        lease, deadline = self._api.get(self._path), time.monotonic() + _EXPIRY_SECONDS
         while lease and (holder := lease["spec"].get("holderIdentity")) != self._holder:
             if time.monotonic() > deadline:
                 break
@@ -85,7 +96,7 @@ class Lease:
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
             "metadata": metadata | {"ownerReferences": self._own_pod()},
-            "spec": {"holderIdentity": self._holder, "leaseDurationSeconds": _LAPSE_SECONDS}
+            "spec": {"holderIdentity": self._holder, "leaseDurationSeconds": _EXPIRY_SECONDS}
             | _renewal(),
         }
 

@@ -1,4 +1,4 @@
-"""The cluster's machines: what is known of them, and what is done about a bad one."""
+"""Tracks the cluster's machines, and takes faulty ones out of service."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -10,43 +10,50 @@ from regrow.core.pool import most_repairs
 from regrow.core.spec import JobSpec
 from regrow.core.text import one_line
 from regrow.core.units import count
-from regrow.infra.kubernetes.api import Api, ApiError
-from regrow.infra.kubernetes.mirror import Mirror
+from regrow.infra.kubernetes.api import ApiError, KubernetesApi
+from regrow.infra.kubernetes.mirror import Informer
 
 
-class Machines:
-    def __init__(self, api: Api, spec: JobSpec, tell: Callable[[str], None]) -> None:
-        self.mirror = Mirror(api, api.nodes)
+class ClusterMachines:
+    """What a run knows of the cluster's Node objects, and which of them it avoids."""
+
+    def __init__(self, api: KubernetesApi, spec: JobSpec, notify: Callable[[str], None]) -> None:
+        self.informer = Informer(api, api.nodes)
         self.avoided: set[str] = set()  # used only if no other is free
-        self._api, self._job, self._tell = api, spec.name, tell
+        self._api, self._job, self._notify = api, spec.name, notify
         self._repairs = 0
-        self._most_repairs = most_repairs(spec) if section(spec).repair == "auto" else 0
-        self._barred: set[str] = set()
+        self._max_repairs = most_repairs(spec) if section(spec).repair == "auto" else 0
+        self._excluded: set[str] = set()
         self._cordoned: set[str] = set()
         self._rebooted: set[str] = set()
 
     def get(self, name: str | None) -> Json | None:
-        return self.mirror.last(name) if name else None
+        """Return the machine's Node object as it was last seen."""
+        return self.informer.last(name) if name else None
 
-    def barred(self) -> set[str]:
-        """A template may tolerate a cordon. One that has been lifted stands for a repair."""
+    def excluded(self) -> set[str]:
+        """Return the machines that no new pod may use.
+
+        That includes cordoned ones, as a template may tolerate a cordon. Lifting it stands for a
+        repair.
+        """
         still = {
             name
             for name in self._cordoned
             if not (machine := self.get(name)) or machine["spec"].get("unschedulable")
         }
-        return self._barred | still
+        return self._excluded | still
 
-    def condemn(self, name: str, repair: Literal["reboot", "replace"], reason: str) -> None:
-        """For a machine against which something is proven. Each gets one reboot."""
+    def report_faulty(self, name: str, repair: Literal["reboot", "replace"], reason: str) -> None:
+        """Cordon a machine that is proven faulty, or have HyperPod repair it, with one reboot."""
         if (health := health_of(self.get(name))) in UNHEALTHY[1:]:
             return  # HyperPod is at work on it, and must not be asked twice
-        if self._repairs >= self._most_repairs:
-            self._barred.add(name)
+        if self._repairs >= self._max_repairs:
+            self._excluded.add(name)
             why_not = (
                 f", which has taken {count(self._repairs, 'machine')} out of the cluster already"
             )
-            self._tell(f"{name} is only excluded from this run{why_not * bool(self._repairs)}")
+            self._notify(f"{name} is only excluded from this run{why_not * bool(self._repairs)}")
             return
         label = REPAIRS["replace" if name in self._rebooted else repair]
         why = {f"{OWN_PREFIX}reason": one_line(f"job {self._job}: {reason}", 400)}
@@ -58,13 +65,13 @@ class Machines:
         try:
             self._api.patch(f"{self._api.nodes}/{name}", changes)
         except ApiError as error:
-            self._barred.add(name)
-            self._tell(f"this run keeps off {name}, but could not mark it for others: {error}")
+            self._excluded.add(name)
+            self._notify(f"this run keeps off {name}, but could not mark it for others: {error}")
             return
         self._repairs += 1
         if health:
             self._rebooted |= {name} if label == REPAIRS["reboot"] else set()
-            self._tell(f"{name} is labelled {label}, so that HyperPod repairs it")
+            self._notify(f"{name} is labelled {label}, so that HyperPod repairs it")
         else:
             self._cordoned.add(name)
-            self._tell(f"{name} is cordoned. Once it is repaired, run `kubectl uncordon {name}`")
+            self._notify(f"{name} is cordoned. Once it is repaired, run `kubectl uncordon {name}`")

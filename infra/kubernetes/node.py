@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
 from regrow.core.kubernetes_pods import (
+    CONFIG_VARIABLE,
     NODE_VARIABLE,
     OUTPUT_VARIABLE,
-    TICKET_VARIABLE,
     TOKEN_VARIABLE,
     container_of,
 )
@@ -23,32 +23,32 @@ from regrow.core.spec import JobSpec
 from regrow.infra import ownership
 from regrow.infra.agent.joining import join
 from regrow.infra.agent.settings import Dial
-from regrow.infra.kubernetes.ticket import Ticket
+from regrow.infra.kubernetes.ticket import PodNodeConfig
 from regrow.infra.stored import FolderCheckpointStore
 
 _SHELL_SIGNAL_BASE = 128
 
 
-def _stand_by(agent: int) -> NoReturn:
+def _supervise(agent: int) -> NoReturn:
     """Process 1 inherits every orphan, and gets no signal for which it has no handler."""
-    told = []
+    forwarded = []
 
-    def pass_on(number: int, _: object) -> None:
-        told.append(number)
+    def forward(number: int, _: object) -> None:
+        forwarded.append(number)
         with contextlib.suppress(ProcessLookupError):
             os.kill(agent, number)
 
-    signal.signal(signal.SIGTERM, pass_on)
+    signal.signal(signal.SIGTERM, forward)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     while (ended := os.wait())[0] != agent:
         pass
     code = os.waitstatus_to_exitcode(ended[1])
-    # An agent that found no controller has failed, and only then are its last words kept.
-    sys.exit(_SHELL_SIGNAL_BASE - code if code < 0 else code or int(not told))
+    # An agent that found no controller has failed, and only then is the end of its log kept.
+    sys.exit(_SHELL_SIGNAL_BASE - code if code < 0 else code or int(not forwarded))
 
 
 def check_store(spec: JobSpec) -> None:
-    """The controller may not see this folder."""
+    """Prepare and check the checkpoint folder from the pod, as the controller may not see it."""
     if is_s3(spec.checkpoints.path):
         return
     store = FolderCheckpointStore(Path(str(spec.checkpoints.path)))
@@ -70,26 +70,27 @@ def prepare_pooled_job(spec: JobSpec, url: str | None, scratch: Path) -> JobSpec
 def _become_agent() -> NoReturn:
     token, node = os.environ.pop(TOKEN_VARIABLE), os.environ.pop(NODE_VARIABLE)
     try:
-        ticket = Ticket.model_validate_json(os.environ.pop(TICKET_VARIABLE))
+        config = PodNodeConfig.model_validate_json(os.environ.pop(CONFIG_VARIABLE))
     except ValidationError:
         raise BadInput(
             "the image's release of Regrow cannot read this job. Install the controller's there."
         ) from None
-    spec = ticket.spec
+    spec = config.spec
     check_store(spec)
-    if ticket.output_store:
-        os.environ[OUTPUT_VARIABLE] = ticket.output_store
+    if config.output_store:
+        os.environ[OUTPUT_VARIABLE] = config.output_store
     if not container_of(spec).get("workingDir"):
         with contextlib.suppress(OSError):  # it is the controller's, and may not be here
             os.chdir(spec.workdir)
-    dial = Dial(url=ticket.url, certificate=ticket.certificate, token=token, epoch=ticket.epoch)
+    dial = Dial(url=config.url, certificate=config.certificate, token=token, epoch=config.epoch)
     join(node, dial, spec, Path(tempfile.mkdtemp(prefix="regrow-")))
 
 
 def main() -> NoReturn:
+    """Fork the agent, and stay as process 1 until it exits."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if agent := os.fork():
-        _stand_by(agent)
+        _supervise(agent)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     try:
         _become_agent()

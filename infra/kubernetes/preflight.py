@@ -1,4 +1,4 @@
-"""What is looked up and checked in a cluster before a job is started there."""
+"""The Kubernetes provider's plugin, with the lookups and checks that run before a job starts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,21 +15,21 @@ from regrow.core.spec import JobSpec
 from regrow.infra import files, network
 from regrow.infra.default_store import with_default_store, without_default_store
 from regrow.infra.home import JobFolder
-from regrow.infra.kubernetes.api import Api, ApiError, with_defaults
+from regrow.infra.kubernetes.api import ApiError, KubernetesApi, with_defaults
 from regrow.infra.kubernetes.provider import LOW_CLASS, KubernetesProvider
-from regrow.infra.providers.base import ProviderPlugin
+from regrow.infra.providers.base import ProviderPlugin, require_own_address
 
 
 def complete(spec: JobSpec) -> JobSpec:
-    """With the template itself, the context, the namespace, and the place for checkpoints."""
+    """Fill in the template itself, the context, the namespace and the checkpoint folder."""
     own = with_defaults(pods.section(spec))
     if own.template_file:
         own = own.model_copy(update={"template": _read_template(own), "template_file": None})
     spec = with_default_store(spec.model_copy(update={"provider": own}))
     with _as_bad_template():
-        pods.build(spec, "", {}, "", pods.Terms())
+        pods.build(spec, "", {}, "", pods.Scheduling())
         by_default = not without_default_store(spec).checkpoints.path
-        if by_default and not volumes.lasts(spec) and (path := volumes.default_store(spec)):
+        if by_default and not volumes.is_durable(spec) and (path := volumes.default_store(spec)):
             store = spec.checkpoints.model_copy(update={"path": path})
             return spec.model_copy(update={"checkpoints": store})
     return spec
@@ -59,8 +59,11 @@ def _as_bad_template() -> Iterator[None]:
 
 
 def check(spec: JobSpec) -> JobSpec:
-    """Returns the job with the address that its pods will dial, and with its low priority."""
-    api = Api(own := pods.section(spec))
+    """Try the job's requests as dry runs.
+
+    Returns it with its address and its low priority class.
+    """
+    api = KubernetesApi(own := pods.section(spec))
     try:
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"generateName": "regrow-"}}
         _try(api, api.secrets, secret)
@@ -72,7 +75,7 @@ def check(spec: JobSpec) -> JobSpec:
     return spec.model_copy(update={"provider": own.model_copy(update=changes)})
 
 
-def _try(api: Api, path: str, body: Json) -> Json | None:
+def _try(api: KubernetesApi, path: str, body: Json) -> Json | None:
     """None if it is only a quota that stands in the way, as the job waits for that."""
     try:
         return api.create(path, body, dry_run=True)
@@ -82,21 +85,21 @@ def _try(api: Api, path: str, body: Json) -> Json | None:
         raise
 
 
-def _priority(api: Api, spec: JobSpec, low_class: str | None) -> int | None:
+def _priority(api: KubernetesApi, spec: JobSpec, low_class: str | None) -> int | None:
     """A dry run tells it, with no right to read priority classes."""
     own = pods.section(spec).model_copy(update={"low_priority_class": low_class})
-    name, terms = f"{pods.slug(spec.name)}-dry-run", pods.Terms(low=low_class is not None)
-    body = pods.build(spec.model_copy(update={"provider": own}), name, {}, name, terms)
+    name, scheduling = f"{pods.slug(spec.name)}-dry-run", pods.Scheduling(low=low_class is not None)
+    body = pods.build(spec.model_copy(update={"provider": own}), name, {}, name, scheduling)
     pod = _try(api, api.pods, body)
     return pod["spec"].get("priority", 0) if pod else None
 
 
-def _low_class(api: Api, spec: JobSpec) -> str | None:
+def _low_class(api: KubernetesApi, spec: JobSpec) -> str | None:
     named, high = pods.section(spec).low_priority_class, _priority(api, spec, None)
     try:
         low = _priority(api, spec, named or LOW_CLASS)
     except ApiError as error:
-        if named or error.will_pass or "PriorityClass" not in str(error):
+        if named or error.is_transient or "PriorityClass" not in str(error):
             raise
         return None
     if high is None or low is None or low < high:
@@ -116,12 +119,12 @@ def _advice(error: ApiError) -> str:
         return "Grant that right. examples/kubernetes/rbac.yaml has all that Regrow needs."
     if error.status == 404:
         return "Create the namespace, or correct provider.namespace."
-    if error.will_pass:
+    if error.is_transient:
         return "Check the network and provider.context, or try again later."
     return "Correct the pod template, the labels or the priority classes."
 
 
-def _controller_host(own: KubernetesSpec, api: Api) -> str:
+def _controller_host(own: KubernetesSpec, api: KubernetesApi) -> str:
     if not own.controller_host:
         try:
             return network.address_towards(str(urlsplit(api.url).hostname))
@@ -130,11 +133,7 @@ def _controller_host(own: KubernetesSpec, api: Api) -> str:
                 f"provider.controller_host: is required, as no IPv4 route leads to {api.url}. "
                 "Name the address at which the pods reach this machine."
             ) from None
-    if not network.is_own(own.controller_host):
-        raise BadInput(
-            f"provider.controller_host: {own.controller_host} is not an IPv4 address of this "
-            "machine. Name the one that the pods can reach, or remove the key."
-        )
+    require_own_address(own.controller_host, "pods")
     return own.controller_host
 
 
@@ -142,7 +141,7 @@ def _link_output(spec: JobSpec, folder: JobFolder, run_id: str) -> None:
     """The output goes to the volume. The link says where, and works if that is mounted here too."""
     if is_s3(spec.checkpoints.path):
         return
-    link, folder.output = folder.output, Path(volumes.output_place(spec, run_id))
+    link, folder.output = folder.output, Path(volumes.output_location(spec, run_id))
     with suppress(OSError):  # a run with another provider has left files there
         if link.is_symlink():
             link.unlink()
@@ -153,7 +152,7 @@ PLUGIN = ProviderPlugin(
     open=lambda spec, folder, grievances, _: KubernetesProvider(spec, folder, grievances),
     complete=complete,
     check=check,
-    check_storage=volumes.require_lasting,
+    check_storage=volumes.require_durable,
     prepare_output=_link_output,
     output_store=volumes.submitted_output,
 )

@@ -1,4 +1,4 @@
-"""Nodes that are pods, one to a machine."""
+"""The Kubernetes provider: each node is a pod, one to a machine."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ from regrow.core import kubernetes_volumes as volumes
 from regrow.core import scaling
 from regrow.core.errors import BadInput
 from regrow.core.fold import apply
-from regrow.core.kubernetes_pods import Terms, container_of, section
+from regrow.core.kubernetes_pods import Scheduling, container_of, section
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.core.survey import Finding, Survey
@@ -21,9 +21,9 @@ from regrow.infra import journal
 from regrow.infra.agent.settings import Dial
 from regrow.infra.home import JobFolder
 from regrow.infra.kubernetes import strays
-from regrow.infra.kubernetes.api import Api, ApiError
-from regrow.infra.kubernetes.fleet import Fleet
-from regrow.infra.kubernetes.machines import Machines
+from regrow.infra.kubernetes.api import ApiError, KubernetesApi
+from regrow.infra.kubernetes.fleet import JobPods
+from regrow.infra.kubernetes.machines import ClusterMachines
 from regrow.infra.providers.base import Grievances, Launch, LaunchRefused, ProviderError
 from regrow.infra.sharing.office import is_pool
 from regrow.infra.stores import open_object_store
@@ -33,26 +33,26 @@ _KUEUE_PRIORITY = "kueue.x-k8s.io/priority-class"
 _SCHEDULER_SECONDS = 3.0
 _KUBELET_SECONDS = 3.0
 _CLOSE_SECONDS = 60.0
-_VANISH_SECONDS = 10.0
+_DELETION_SECONDS = 10.0
 
 
 class KubernetesProvider:
-    """Making one starts nothing and calls nothing."""
+    """Runs a job's nodes as pods. Making one starts nothing and calls nothing."""
 
     def __init__(self, spec: JobSpec, folder: JobFolder, grievances: Grievances) -> None:
         self._own = section(spec)
         self.controller_host = self._own.controller_host or ""
         self.poll_seconds = 1.0
         self._spec, self._folder, self._grievances = spec, folder, grievances
-        self._api = Api(self._own)
-        self._fleet = Fleet(self._api, spec)
-        self._machines = Machines(self._api, spec, self._tell)
+        self._api = KubernetesApi(self._own)
+        self._pods = JobPods(self._api, spec)
+        self._machines = ClusterMachines(self._api, spec, self._notify)
         self._released: set[str] = set()
-        self._inherited: Mapping[str, str | None] | None = None  # until the API server answers
-        self._judged: set[str] = set()
+        self._adopting: Mapping[str, str | None] | None = None  # until the API server answers
+        self._assessed: set[str] = set()
         self._notes: deque[str] = deque()
-        self._starved: deque[str] = deque()
-        self._told: set[str] = set()
+        self._out_of_memory: deque[str] = deque()
+        self._notified: set[str] = set()
         self._journal, self._state = journal.Reader(folder.journal), JobState()
         self._closed = False
         self._lock, self._reading = threading.RLock(), threading.Lock()
@@ -60,101 +60,107 @@ class KubernetesProvider:
     def acquire(self, nodes: Sequence[str], dial: Dial) -> list[Launch]:
         with self._lock:
             try:
-                self._take_stock()
+                self._finish_adoption()
             except ApiError as error:
-                unplaced = [node for node in nodes if not (self._inherited or {}).get(node)]
+                unplaced = [node for node in nodes if not (self._adopting or {}).get(node)]
                 return [ev.NodeDelayed(node=one, reason=_explain_delay(error)) for one in unplaced]
-            placed = {node for node, seat in self._fleet.seats.items() if seat.machine}
+            placed = {node for node, request in self._pods.requests.items() if request.machine}
             wanted = [node for node in nodes if node not in placed | self._released]
             if self._closed or not wanted:
                 return []
-            new, delay = [node for node in wanted if not self._fleet.pod(node)], None
+            new, delay = [node for node in wanted if not self._pods.pod(node)], None
             try:
-                self._ask_for(wanted, dial)
+                self._request_pods(wanted, dial)
             except ApiError as error:
-                if not error.will_pass:
+                if not error.is_transient:
                     raise LaunchRefused(f"could not be started: {error}") from None
                 delay = _explain_delay(error)
-        self._fleet.mirror.wait_for(lambda: all(map(self._has_answer, new)), _SCHEDULER_SECONDS)
+        self._pods.informer.wait_for(lambda: all(map(self._has_answer, new)), _SCHEDULER_SECONDS)
         with self._lock:
-            return [self._news(node, delay) for node in wanted if node not in self._released]
+            return [
+                self._launch_event(node, delay) for node in wanted if node not in self._released
+            ]
 
     def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
-        self._inherited = dict(machines)
+        self._adopting = dict(machines)
         with contextlib.suppress(ProviderError):
-            self._take_stock()
+            self._finish_adoption()
 
-    def _take_stock(self) -> None:
-        """Comes before all else that concerns a node, until it has succeeded once."""
-        if self._inherited is None:
+    def _finish_adoption(self) -> None:
+        """Find the adopted nodes' pods. It precedes all else until it has succeeded once."""
+        if self._adopting is None:
             return
         with self._lock:
-            if (machines := self._inherited) is not None:
-                self._fleet.adopt(machines)
-                self._fleet.mirror.start()
-                self._machines.mirror.start()
+            if (machines := self._adopting) is not None:
+                self._pods.adopt(machines)
+                self._pods.informer.start()
+                self._machines.informer.start()
                 placed = {node for node, machine in machines.items() if machine}
-                self._released |= placed - self._fleet.seats.keys()
-                self._inherited = None
+                self._released |= placed - self._pods.requests.keys()
+                self._adopting = None
 
     def running(self) -> set[str]:
-        with contextlib.suppress(ProviderError):  # no answer is no news
-            self._take_stock()
-        nodes = {*(self._inherited or ()), *self._fleet.seats}
+        with contextlib.suppress(ProviderError):  # without an answer, nothing is known to be gone
+            self._finish_adoption()
+        nodes = {*(self._adopting or ()), *self._pods.requests}
         return {node for node in nodes if not self._why_not(node)}
 
     def why_gone(self, node: str) -> str:
         return self._why_not(node) or "its pod is gone"
 
     def survey(self) -> Survey:
-        self._take_stock()
-        if (trouble := self._fleet.mirror.trouble) and not self._notes:
-            raise trouble
-        if (trouble := self._machines.mirror.trouble) and trouble.status == 403:
-            self._tell("while it may not watch nodes, NotReady and HyperPod's labels go unseen")
+        self._finish_adoption()
+        if (failure := self._pods.informer.failure) and not self._notes:
+            raise failure
+        if (failure := self._machines.informer.failure) and failure.status == 403:
+            self._notify("while it may not watch nodes, NotReady and HyperPod's labels go unseen")
         now = time.time()
-        findings = [self._finding(node, now) for node in list(self._fleet.seats)]
+        findings = [self._finding(node, now) for node in list(self._pods.requests)]
         if self._own.low_priority_class or self._own.low_priority_labels:
-            state = self._job_state()  # first, so that each of its nodes has a seat
-            low = [node for node, seat in dict(self._fleet.seats).items() if seat.terms.low]
-            findings.append(health.give_way(state, self._spec, low, now))
+            state = self._job_state()  # first, so that each of its nodes has a request
+            low = [
+                node
+                for node, request in dict(self._pods.requests).items()
+                if request.scheduling.low
+            ]
+            findings.append(health.replace_low_priority(state, self._spec, low, now))
         notes = [self._notes.popleft() for _ in range(len(self._notes))]
-        starved = [self._starved.popleft() for _ in range(len(self._starved))]
-        return Survey(list(filter(None, findings)), notes=notes, out_of_memory=starved)
+        out_of_memory = [self._out_of_memory.popleft() for _ in range(len(self._out_of_memory))]
+        return Survey(list(filter(None, findings)), notes=notes, out_of_memory=out_of_memory)
 
     def reboot(self, node: str) -> bool:
         """No pod outlives a reboot, so the node is replaced even if HyperPod is asked for one."""
         with self._lock:
-            self._take_stock()
-            self._judge(node, "reboot")
+            self._finish_adoption()
+            self._assess_machine(node, "reboot")
         return False
 
     def replace(self, nodes: Sequence[str]) -> None:
         with self._lock:
-            self._take_stock()
+            self._finish_adoption()
             for node in nodes:
-                self._judge(node, "replace")
+                self._assess_machine(node, "replace")
             self.release(nodes)
 
     def release(self, nodes: Sequence[str]) -> None:
         with self._lock:
-            self._take_stock()
+            self._finish_adoption()
             for node in nodes:
                 if not self._closed:
-                    self._judge(node, "release")
-                self._tell_of_disruption(node)
-                self._fleet.delete(node)
+                    self._assess_machine(node, "release")
+                self._notify_of_disruption(node)
+                self._pods.delete(node)
                 self._released.add(node)
 
     def close(self) -> None:
         self._closed, deadline = True, time.monotonic() + _CLOSE_SECONDS
         with self._lock:
             try:
-                self._give_back(deadline)
+                self._delete_all(deadline)
             finally:
-                self._fleet.lease.stop_renewing()
-                self._fleet.mirror.stop()
-                self._machines.mirror.stop()
+                self._pods.lease.stop_renewing()
+                self._pods.informer.stop()
+                self._machines.informer.stop()
         self._folder.unreleased.unlink(missing_ok=True)
         self._fetch_output()
 
@@ -178,134 +184,144 @@ class KubernetesProvider:
         assert started
         return started.run_id
 
-    def _ask_for(self, wanted: list[str], dial: Dial) -> None:
-        """The first in line get the job's priority, until its minimum has it."""
-        fleet = self._fleet
-        fleet.mirror.start()
-        self._machines.mirror.start()
+    def _request_pods(self, wanted: list[str], dial: Dial) -> None:
+        """The first pods get the job's priority, until there are enough for its minimum size."""
+        job_pods = self._pods
+        job_pods.informer.start()
+        self._machines.informer.start()
         if not is_pool(self._folder):  # which stores nothing
-            self._tell(volumes.explain_storage(self._spec, self._run_id))
-        for note in _cautions(self._spec):
-            self._tell(note)
-        if not (waiting := [node for node in wanted if not fleet.machine(node)]):
+            self._notify(volumes.explain_storage(self._spec, self._run_id))
+        for note in _priority_warnings(self._spec):
+            self._notify(note)
+        if not (waiting := [node for node in wanted if not job_pods.machine(node)]):
             return
-        fleet.prepare(dial, self._run_id)
+        job_pods.prepare(dial, self._run_id)
         staying = self._job_state().having("requested", "joined", "admitted")
         others = {one.id for one in staying if not (one.warning or self._why_not(one.id))}
-        others = others.intersection(fleet.seats).difference(waiting)
-        short = scaling.sizes(self._spec)[0] - sum(not fleet.seats[n].terms.low for n in others)
-        barred, avoided = self._keep_off()
+        others = others.intersection(job_pods.requests).difference(waiting)
+        short = scaling.sizes(self._spec)[0] - sum(
+            not job_pods.requests[n].scheduling.low for n in others
+        )
+        excluded, avoided = self._machines_to_avoid()
         for place, node in enumerate(waiting):
-            fleet.ask_for(node, Terms(place >= short, barred, avoided))
+            job_pods.request_pod(node, Scheduling(place >= short, excluded, avoided))
 
-    def _keep_off(self) -> tuple[frozenset[str], frozenset[str]]:
-        """A successor is asked for before the node that it follows is released."""
-        barred, avoided = self._machines.barred(), set(self._machines.avoided)
-        for node, seat in self._fleet.seats.items():
-            pod, grievance = self._fleet.pod(node), self._grievances(node)
-            if pod and seat.machine and grievance and node not in self._judged:
+    def _machines_to_avoid(self) -> tuple[frozenset[str], frozenset[str]]:
+        """A replacement is requested before the node that it replaces is released."""
+        excluded, avoided = self._machines.excluded(), set(self._machines.avoided)
+        for node, request in self._pods.requests.items():
+            pod, grievance = self._pods.pod(node), self._grievances(node)
+            if pod and request.machine and grievance and node not in self._assessed:
                 if grievance.proven:
-                    barred.add(seat.machine)
-                elif not self._fleet.is_disrupted(node):
-                    avoided.add(seat.machine)
-        return frozenset(barred), frozenset(avoided)
+                    excluded.add(request.machine)
+                elif not self._pods.is_disrupted(node):
+                    avoided.add(request.machine)
+        return frozenset(excluded), frozenset(avoided)
 
     def _has_answer(self, node: str) -> bool:
-        pod = self._fleet.pod(node)
+        pod = self._pods.pod(node)
         return not pod or bool(health.machine_of(pod) or health.why_pending(pod))
 
-    def _news(self, node: str, delay: str | None) -> Launch:
-        pod, machine = self._fleet.pod(node), self._fleet.machine(node)
+    def _launch_event(self, node: str, delay: str | None) -> Launch:
+        pod, machine = self._pods.pod(node), self._pods.machine(node)
         if not machine:
             reason = (health.why_pending(pod) if pod else None) or delay
             return ev.NodeDelayed(node=node, reason=reason or "its pod waits for the scheduler")
-        seat = self._fleet.seats[node]
-        seat.machine = machine
-        low = ", at low priority" if seat.terms.low and self._own.low_priority_class else ""
-        return ev.NodeLaunched(node=node, machine=machine, detail=f"pod {seat.pod}{low}")
+        request = self._pods.requests[node]
+        request.machine = machine
+        low = ", at low priority" if request.scheduling.low and self._own.low_priority_class else ""
+        return ev.NodeLaunched(node=node, machine=machine, detail=f"pod {request.pod}{low}")
 
     def _finding(self, node: str, now: float) -> Finding | None:
-        if not ((pod := self._fleet.pod(node)) and health.machine_of(pod)):
+        if not ((pod := self._pods.pod(node)) and health.machine_of(pod)):
             return None
-        self._tell_of_disruption(node)
-        if ending := self._fleet.ending(node):
-            return Finding(node, "gone", f"has lost its pod, which {ending}")
+        self._notify_of_disruption(node)
+        if why_ended := self._pods.why_ended(node):
+            return Finding(node, "gone", f"has lost its pod, which {why_ended}")
         return health.warning(node, pod, self._machines.get(health.machine_of(pod)), now)
 
     def _why_not(self, node: str) -> str | None:
         """Why a node that has yet to join never will."""
-        machine = self._fleet.machine(node)
-        if ending := self._fleet.ending(node):
-            return f"its pod{f' on {machine}' if machine else ''} {ending}"
+        machine = self._pods.machine(node)
+        if why_ended := self._pods.why_ended(node):
+            return f"its pod{f' on {machine}' if machine else ''} {why_ended}"
         return f"{machine} is NotReady" if health.is_down(self._machines.get(machine)) else None
 
-    def _judge(self, node: str, repair: ev.Repair) -> None:
-        machine, grievance = self._fleet.machine(node), self._grievances(node)
-        if not (machine and grievance) or node in self._judged:
+    def _assess_machine(self, node: str, repair: ev.Repair) -> None:
+        machine, grievance = self._pods.machine(node), self._grievances(node)
+        if not (machine and grievance) or node in self._assessed:
             return
         if grievance.proven and repair != "release":
-            self._machines.condemn(machine, repair, f"{node} {grievance.reason}")
-        elif not (self._fleet.is_disrupted(node) or self._was_starved(node)):
+            self._machines.report_faulty(machine, repair, f"{node} {grievance.reason}")
+        elif not (self._pods.is_disrupted(node) or self._ran_out_of_memory(node)):
             self._machines.avoided.add(machine)
-        self._judged.add(node)
-        for other, seat in list(self._fleet.seats.items()):  # or it would get this very machine
-            unaware = machine in self._machines.barred() - seat.terms.barred
-            if unaware and self._fleet.pod(other) and not self._fleet.machine(other):
-                self._fleet.withdraw(other)
+        self._assessed.add(node)
+        for other, request in list(
+            self._pods.requests.items()
+        ):  # or it would get this very machine
+            unaware = machine in self._machines.excluded() - request.scheduling.excluded
+            if unaware and self._pods.pod(other) and not self._pods.machine(other):
+                self._pods.withdraw(other)
 
-    def _was_starved(self, node: str) -> bool:
+    def _ran_out_of_memory(self, node: str) -> bool:
         """The kubelet says why a container has died some time after its link has dropped."""
         known = self._job_state().nodes.get(node)
         if known and known.loss and known.loss.how == "link_dropped":
-            self._fleet.mirror.wait_for(lambda: bool(self._fleet.ending(node)), _KUBELET_SECONDS)
-        pod = self._fleet.pod(node)
+            self._pods.informer.wait_for(lambda: bool(self._pods.why_ended(node)), _KUBELET_SECONDS)
+        pod = self._pods.pod(node)
         if detail := pod and health.out_of_memory(pod, container_of(self._spec)["name"]):
-            self._starved.append(f"{node} {detail}")
+            self._out_of_memory.append(f"{node} {detail}")
         return bool(detail)
 
-    def _tell_of_disruption(self, node: str) -> None:
+    def _notify_of_disruption(self, node: str) -> None:
         """The agent's own notice often comes first, and knows only of a SIGTERM."""
-        pod = self._fleet.pod(node)
-        if pod and self._fleet.machine(node) and (how := health.disruption(pod)):
-            self._tell(f"the pod of {node}, {pod['metadata']['name']}, was {how}")
+        pod = self._pods.pod(node)
+        if pod and self._pods.machine(node) and (how := health.disruption(pod)):
+            self._notify(f"the pod of {node}, {pod['metadata']['name']}, was {how}")
 
-    def _tell(self, note: str) -> None:
-        if note not in self._told:
-            self._told.add(note)
+    def _notify(self, note: str) -> None:
+        if note not in self._notified:
+            self._notified.add(note)
             self._notes.append(note)
 
-    def _give_back(self, deadline: float) -> None:
-        fleet = self._fleet
-        up = [n for n in fleet.seats if not health.is_down(self._machines.get(fleet.machine(n)))]
-        names = [fleet.seats[node].pod for node in up]
+    def _delete_all(self, deadline: float) -> None:
+        job_pods = self._pods
+        up = [
+            n
+            for n in job_pods.requests
+            if not health.is_down(self._machines.get(job_pods.machine(n)))
+        ]
+        names = [job_pods.requests[node].pod for node in up]
         while True:
             try:
-                self._take_stock()
-                self.release(list(fleet.seats))
-                fleet.lease.give_up()
+                self._finish_adoption()
+                self.release(list(job_pods.requests))
+                job_pods.lease.release()
                 break
             except ApiError as error:
-                if not error.will_pass or time.monotonic() > deadline:
+                if not error.is_transient or time.monotonic() > deadline:
                     raise
             time.sleep(self.poll_seconds)
-        fleet.mirror.wait_for(lambda: not any(map(fleet.mirror.exists, names)), _VANISH_SECONDS)
+        job_pods.informer.wait_for(
+            lambda: not any(map(job_pods.informer.exists, names)), _DELETION_SECONDS
+        )
 
     def _fetch_output(self) -> None:
         if volumes.storage_of(self._spec) != "s3" or not self._job_state().members:
             return
-        shelf = open_object_store(volumes.output_place(self._spec, self._run_id), self._spec)
+        shelf = open_object_store(volumes.output_location(self._spec, self._run_id), self._spec)
         with contextlib.suppress(BadInput, OSError), shelf.as_bad_input("run.output_dir"):
             shelf.download_all(self._folder.output)  # the journal says where it is in any case
 
 
 def _explain_delay(error: ApiError) -> str:
     if error.is_quota:
-        said = str(error).partition("forbidden: ")[2]
-        return f"the namespace's ResourceQuota allows no further pod ({said})"
+        message = str(error).partition("forbidden: ")[2]
+        return f"the namespace's ResourceQuota allows no further pod ({message})"
     return f"its pod could not be created yet: {error}"
 
 
-def _cautions(spec: JobSpec) -> Iterator[str]:
+def _priority_warnings(spec: JobSpec) -> Iterator[str]:
     own = section(spec)
     if scaling.sizes(spec)[-1] + spec.spares == scaling.sizes(spec)[0]:
         return

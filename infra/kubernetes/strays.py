@@ -1,4 +1,4 @@
-"""A job's pods as another process than its controller finds them: by their labels."""
+"""Finds a job's pods by their labels, for a process that is not their controller."""
 
 import time
 
@@ -6,63 +6,67 @@ from regrow.core import kubernetes_health as health
 from regrow.core import kubernetes_pods as pods
 from regrow.core.kubernetes_spec import Json
 from regrow.core.spec import JobSpec
-from regrow.infra.kubernetes.api import Api, unless
-from regrow.infra.kubernetes.lease import Lease
+from regrow.infra.kubernetes.api import KubernetesApi, ignoring
+from regrow.infra.kubernetes.lease import JobLease
 from regrow.infra.providers.base import ProviderError
 
 # With 0, the scheduler would hand out the GPUs before the kubelet has freed them.
-AT_ONCE_SECONDS = 1
+MIN_GRACE_SECONDS = 1
 _SAVE_SECONDS = 900.0
 _POLL_SECONDS = 0.5
 
 
-def _listed(api: Api, spec: JobSpec) -> dict[str, Json]:
+def _listed(api: KubernetesApi, spec: JobSpec) -> dict[str, Json]:
     found, _ = api.list(api.pods, f"{pods.JOB_LABEL}={pods.slug(spec.name)},{pods.NODE_LABEL}")
     return {f"{api.pods}/{pod['metadata']['name']}": pod for pod in found}
 
 
-def end(api: Api, spec: JobSpec, *, save: bool) -> int:
-    """An agent that gets SIGTERM with no controller saves, and then exits."""
-    lease = Lease(api, spec.name)
+def end(api: KubernetesApi, spec: JobSpec, *, save: bool) -> int:
+    """Delete the pods of earlier runs, and return how many there were.
+
+    An agent that gets SIGTERM with no controller saves, and then exits.
+    """
+    lease = JobLease(api, spec.name)
     abandoned, found = lease.abandoned(), _listed(api, spec)
     left = {
         path: pod
         for path, pod in found.items()
-        if pod["metadata"].get("deletionGracePeriodSeconds", _SAVE_SECONDS) > AT_ONCE_SECONDS
+        if pod["metadata"].get("deletionGracePeriodSeconds", _SAVE_SECONDS) > MIN_GRACE_SECONDS
     }
     if save and left:
         for path in left:
             api.delete(path)
         deadline = time.monotonic() + (spec.recovery.stop_timeout or _SAVE_SECONDS)
-        while time.monotonic() < deadline and _any_at_work(api, spec):
+        while time.monotonic() < deadline and _any_saving(api, spec):
             time.sleep(_POLL_SECONDS)
     for path in left:
-        api.delete(path, gracePeriodSeconds=AT_ONCE_SECONDS)
+        api.delete(path, gracePeriodSeconds=MIN_GRACE_SECONDS)
     if abandoned:
         lease.delete(abandoned)
     return len(left)
 
 
-def _any_at_work(api: Api, spec: JobSpec) -> bool:
+def _any_saving(api: KubernetesApi, spec: JobSpec) -> bool:
     container = pods.container_of(spec)["name"]
     return any(
         _may_be_saving(api, pod)
         for pod in _listed(api, spec).values()
-        if not health.ending(pod, container, exists=True)
+        if not health.why_ended(pod, container, exists=True)
     )
 
 
-def _may_be_saving(api: Api, pod: Json) -> bool:
+def _may_be_saving(api: KubernetesApi, pod: Json) -> bool:
     """On a machine that is down, a pod stays Terminating."""
     machine = health.machine_of(pod)
-    if not machine or pod["metadata"].get("deletionGracePeriodSeconds", 0) <= AT_ONCE_SECONDS:
+    if not machine or pod["metadata"].get("deletionGracePeriodSeconds", 0) <= MIN_GRACE_SECONDS:
         return False
-    with unless(403):
+    with ignoring(403):
         return not health.is_down(api.get(f"{api.nodes}/{machine}"))
     return True
 
 
-def kill(api: Api, spec: JobSpec, machine: str) -> str:
+def kill(api: KubernetesApi, spec: JobSpec, machine: str) -> str:
+    """Delete the job's pod on that machine with no grace period, and say what was done."""
     for path, pod in _listed(api, spec).items():
         if health.machine_of(pod) == machine and not health.disruption(pod):
             api.delete(path, gracePeriodSeconds=0)

@@ -4,7 +4,9 @@ from regrow.core.model import Model
 from regrow.core.spec import JobSpec
 
 
-class Ticket(Model):
+class PodNodeConfig(Model):
+    """The job and its controller's address, which are the same for all pods of a run."""
+
     url: str
     certificate: str
     epoch: int

@@ -24,7 +24,7 @@ from regrow.infra.agent.settings import RANK_VARIABLES, WORKER_DEFAULTS, Launche
 from regrow.infra.launch import line, protocol, secret
 from regrow.infra.launch.console import Console
 from regrow.infra.launch.meeting import Meeting, NoAnswer
-from regrow.infra.providers.parent import AgentParent
+from regrow.infra.providers.parent import AgentForkClient
 
 _POLL_SECONDS = 0.05
 _SEARCH_SECONDS = 0.2
@@ -82,7 +82,7 @@ class Guest:
         )
         variables = _for_workers(spec, meeting, environment)
         variables["TORCHELASTIC_SIGNALS_TO_HANDLE"] = launch.signals
-        self._parent = AgentParent(described, spec.workdir, variables, tied_to=console.inlet)
+        self._parent = AgentForkClient(described, spec.workdir, variables, tied_to=console.inlet)
 
     def stay(self, link: ClientConnection, arrival: protocol.Arrival) -> protocol.Farewell:
         """Until the job is over, or this node is out of it. It has sent its `arrival`."""

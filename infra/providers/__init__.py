@@ -1,1 +1,1 @@
-"""Sources of machines."""
+"""Defines what a provider of machines must implement, and finds a job's provider."""

@@ -19,27 +19,29 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from regrow.core import events as ev
+from regrow.core.errors import BadInput
 from regrow.core.pool import Grievance
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Survey
+from regrow.infra import network
 from regrow.infra.agent.settings import Dial
 from regrow.infra.home import JobFolder
 
 Launch = ev.NodeLaunched | ev.NodeDelayed
 Grievances = Callable[[str], Grievance | None]  # what the job has against a node
-TAKEN_OVER = "started before the controller was"  # a launch that a predecessor did not record
+TAKEN_OVER = "started before the controller was"  # a launch that an earlier one did not record
 
 
 class ProviderError(Exception):
-    """A request has failed. The message says why, in words for the user."""
+    """A request to a provider has failed. The message says why, in words for the user."""
 
 
 class LaunchRefused(ProviderError):
-    """The same request would be refused again."""
+    """A launch has failed, and the same request would be refused again."""
 
 
 class Provider(Protocol):
-    """Every method is safe to repeat, and to call from any thread."""
+    """Supplies and takes back a job's machines. Every method is safe to repeat, from any thread."""
 
     controller_host: str
     """The address at which its nodes reach the controller."""
@@ -48,18 +50,22 @@ class Provider(Protocol):
     """How often `running` may be called."""
 
     def acquire(self, nodes: Sequence[str], dial: Dial) -> Iterable[Launch]:
-        """Start a machine whose agent dials in under each name, unless that was done before."""
+        """Start a machine whose agent connects under each name, unless that was done before."""
 
     def running(self) -> set[str]:
-        """The acquired nodes that are not known to be gone."""
+        """Return the acquired nodes that are not known to be gone."""
 
     def why_gone(self, node: str) -> str:
-        """For a node that did not join: what is known, and where a user can read more."""
+        """Say what is known of a node that did not join, and where a user can read more."""
 
-    def survey(self) -> Survey: ...
+    def survey(self) -> Survey:
+        """Return what the provider reports of its machines: health, notices and end of capacity."""
 
     def reboot(self, node: str) -> bool:
-        """Whether the node will dial in again. If not, it is replaced."""
+        """Reboot the node's machine.
+
+        Returns whether it will connect again; if not, it is replaced.
+        """
 
     def replace(self, nodes: Sequence[str]) -> None:
         """Release these nodes, and see that their machines are not handed out again."""
@@ -73,14 +79,14 @@ class Provider(Protocol):
 
 @runtime_checkable
 class Heir(Protocol):
-    """A provider that a shared cluster's pool can have."""
+    """A provider whose running nodes a new controller can take over."""
 
     def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
-        """Go on as the provider of an earlier process that had the same `dial`.
+        """Continue as the provider of an earlier controller that had the same address.
 
-        These are the nodes that it had asked for and not released, each with its machine if
-        that was recorded. Those that run are this provider's from now on, and are not disturbed.
-        It raises nothing: until the provider has answered, all of them count as running.
+        `machines` has the nodes that it had requested and not released, each with its machine if
+        that was recorded. Those that run belong to this provider from now on, and are not
+        disturbed. It raises nothing: until the provider has answered, all count as running.
         """
 
 
@@ -89,20 +95,32 @@ class Fencer(Protocol):
     """A provider that can reach a node's processes while its agent does not answer."""
 
     def end_workers(self, node: str) -> None:
-        """Kill them, and leave the agent. It returns at once, as a recovery is under way."""
+        """Kill the node's workers but not its agent.
+
+        Returns at once, as a recovery is under way.
+        """
 
 
 class RemoteProvider(Provider, Heir, Protocol):
-    """Its machines outlive a controller. Making one starts nothing and calls nothing."""
+    """A provider whose machines outlive a controller. Making one starts and calls nothing."""
 
     def end_strays(self, *, save: bool, for_good: bool) -> int:
         """End the nodes of this job's earlier runs, and return how many there were.
 
-        Unless it is for good, a run is about to start, and what that can use is kept.
+        Unless this is `final`, a run is about to start, and what it can use is kept.
         """
 
     def kill(self, machine: str) -> str:
-        """For a fire drill. Returns what was done."""
+        """Kill the job's node on that machine for a drill, and say what was done."""
+
+
+def require_own_address(host: str, clients: str = "nodes") -> None:
+    """Refuse a `provider.controller_host` at which this machine cannot listen."""
+    if not network.is_own(host):
+        raise BadInput(
+            f"provider.controller_host: {host} is not an IPv4 address of this machine. Name the "
+            f"one that the {clients} can reach, or remove the key."
+        )
 
 
 def _unlink_stale_output(spec: JobSpec, folder: JobFolder, run_id: str) -> None:

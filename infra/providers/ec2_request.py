@@ -1,4 +1,4 @@
-"""From the `ec2` provider's keys to RunInstances requests."""
+"""Builds RunInstances requests from the `ec2` provider's keys."""
 
 from datetime import timedelta
 from functools import cached_property
@@ -8,7 +8,7 @@ from regrow.core.aws_spec import Ec2Spec
 from regrow.core.errors import BadInput
 from regrow.core.survey import CapacityEnd
 from regrow.infra.aws.account import Account, Json, as_bad_input
-from regrow.infra.providers.cloud import NotNow
+from regrow.infra.providers.cloud import NoCapacityYet
 
 # EC2 begins to terminate a Capacity Block's instances this long before the block ends.
 RECLAIMED_EARLY = timedelta(minutes=30)
@@ -19,8 +19,8 @@ _INTERFACE_KEYS = (
 )
 
 
-class Choice(NamedTuple):
-    """Blank leaves it to the launch template, or to the default VPC."""
+class InstanceChoice(NamedTuple):
+    """An instance type and a subnet. A blank is left to the launch template or the default VPC."""
 
     instance_type: str
     subnet: str
@@ -29,8 +29,8 @@ class Choice(NamedTuple):
         return " in ".join(filter(None, self)) or "the launch template"
 
 
-class Requests:
-    """What it looks up is kept, so that a replacement gets the image that the others run."""
+class InstanceRequests:
+    """Builds requests. Lookups are cached, so that a replacement gets the image of the others."""
 
     def __init__(self, spec: Ec2Spec, account: Account) -> None:
         self._spec = spec
@@ -38,6 +38,7 @@ class Requests:
         self._efa_counts: dict[str, int] = {}
 
     def check(self) -> list[str]:
+        """Refuse keys that cannot work, and return the nodes' subnets."""
         spec = self._spec
         with as_bad_input(f"provider.launch_template is {spec.launch_template}"):
             self._check_template()
@@ -54,25 +55,30 @@ class Requests:
         return spec.subnets or [one["SubnetId"] for one in interfaces if "SubnetId" in one]
 
     @cached_property
-    def choices(self) -> list[Choice]:
-        """Every subnet is tried before another type is."""
+    def choices(self) -> list[InstanceChoice]:
+        """The choices in the order to try them: every subnet before another instance type."""
         subnets, reservation = self._spec.subnets, self._reservation_at_start
         if reservation:
             zone = reservation["AvailabilityZone"]
             subnets = [subnet for subnet in subnets if self._zones[subnet] == zone]
         kinds = self._spec.instance_type
-        return [Choice(kind, subnet) for kind in kinds or [""] for subnet in subnets or [""]]
+        return [
+            InstanceChoice(kind, subnet) for kind in kinds or [""] for subnet in subnets or [""]
+        ]
 
-    def require_begun(self) -> None:
+    def require_active(self) -> None:
+        """Raise if the capacity reservation has not begun, or is over."""
         if (found := self._reservation()) and found["State"] != "active":
-            said = f"{found['CapacityReservationId']} is {found['State']}"
+            message = f"{found['CapacityReservationId']} is {found['State']}"
             if found["State"] in _OVER:
-                raise BadInput(said)
+                raise BadInput(message)
             start = found.get("StartDate")
-            raise NotNow(f"{said}, and starts at {start:%Y-%m-%d %H:%M %Z}" if start else said)
+            raise NoCapacityYet(
+                f"{message}, and starts at {start:%Y-%m-%d %H:%M %Z}" if start else message
+            )
 
     def end(self) -> CapacityEnd | None:
-        """Asked anew each time, as a block can be extended."""
+        """Return the end of the Capacity Block. It is not cached, as a block can be extended."""
         found = self._reservation()
         if not (found and _is_block(found)):
             return None
@@ -83,7 +89,8 @@ class Requests:
         )
         return CapacityEnd(when.timestamp(), detail)
 
-    def build(self, choice: Choice, tags: dict[str, str]) -> Json:
+    def build(self, choice: InstanceChoice, tags: dict[str, str]) -> Json:
+        """Build the request for one instance, without its user data."""
         spec, reservation = self._spec, self._reservation_at_start
         tagged = [
             "instance",
@@ -133,7 +140,7 @@ class Requests:
         disk = {"VolumeSize": gigabytes, "VolumeType": "gp3", "DeleteOnTermination": True}
         return {"DeviceName": self._image["RootDeviceName"], "Ebs": disk}
 
-    def _network(self, choice: Choice) -> Json:
+    def _network(self, choice: InstanceChoice) -> Json:
         """EC2 refuses a subnet or groups beside a list of interfaces, so they go inside it."""
         groups = self._spec.security_groups
         interfaces = self._template.get("NetworkInterfaces", [])
@@ -158,7 +165,7 @@ class Requests:
         kept = [{key: one[key] for key in _INTERFACE_KEYS if key in one} for one in interfaces]
         return {"NetworkInterfaces": [one | ours for one in kept]}
 
-    def _efa_count(self, choice: Choice) -> int:
+    def _efa_count(self, choice: InstanceChoice) -> int:
         kind = choice.instance_type or self._template["InstanceType"]
         if kind not in self._efa_counts:
             found = self._account.client("ec2").describe_instance_types(InstanceTypes=[kind])

@@ -1,7 +1,8 @@
-"""Nodes in one instance group of a SageMaker HyperPod cluster.
+"""The `hyperpod` provider: nodes in one instance group of a SageMaker HyperPod cluster.
 
-The machines belong to the cluster. A service on each, started by the lifecycle script, says when it
-is idle and runs the agent when a ticket is left for it. Whoever writes the ticket has the machine.
+The machines belong to the cluster. A service on each, started by the lifecycle script, reports when
+it is idle and runs the agent when a node config is written for it. Whichever job writes that config
+first has the machine.
 """
 
 import contextlib
@@ -25,11 +26,11 @@ from regrow.infra.home import JobFolder
 from regrow.infra.providers.base import Launch, ProviderError
 from regrow.infra.providers.cloud import (
     ORPHAN_SAVE_SECONDS,
-    CloudProvider,
-    NotNow,
+    AwsProvider,
+    NoCapacityYet,
     as_provider_error,
 )
-from regrow.infra.providers.hyperpod_cluster import Cluster
+from regrow.infra.providers.hyperpod_cluster import HyperPodCluster
 
 # With NodeRecovery=Automatic, HyperPod gets this long to notice a bad node for itself.
 AUTOMATIC_SECONDS = 600.0
@@ -37,18 +38,20 @@ _READY_SECONDS = 90.0  # an idle node says so more often than this
 _LEAVING = ("Failure", "ShuttingDown", "NotFound", "DetachInProgress")
 
 
-class HyperPodProvider(CloudProvider):
+class HyperPodProvider(AwsProvider):
+    """Assigns idle machines to a job, grows the group, and has faulty machines repaired."""
+
     def __init__(self, spec: JobSpec, folder: JobFolder) -> None:
         super().__init__(spec, folder)
         assert isinstance(spec.provider, HyperPodSpec)
-        self._own = spec.provider
-        self._cluster = Cluster(spec, self.staging)
+        self._section = spec.provider
+        self._cluster = HyperPodCluster(spec, self.staging)
         self._added_record = f"added/{spec.name}"
         self._adding: tuple[int, str] | None = None  # a request whose reply never came
         self._suspects: dict[str, float] = {}  # bad machines whose repair has not been asked for
         self._in_repair: dict[str, bool] = {}  # and whether each has been seen out of service
         self._tried: list[str] = []
-        self._was_there = False
+        self._cluster_seen = False
         self._notes: list[str] = []
 
     def check(self) -> list[str]:
@@ -73,7 +76,7 @@ class HyperPodProvider(CloudProvider):
                 "nodes only where NodeProvisioningMode is Continuous."
             )
         if not (network := group.get("OverrideVpcConfig") or cluster.get("VpcConfig")):
-            if not self._own.controller_host:
+            if not self._section.controller_host:
                 raise BadInput(
                     f"The cluster {name} needs a VpcConfig, for its nodes to reach the controller."
                 )
@@ -82,17 +85,17 @@ class HyperPodProvider(CloudProvider):
 
     def survey(self) -> Survey:
         with self._lock, as_provider_error():
-            self._take_stock()
+            self._finish_adoption()
             if not (cluster := self._refresh()):
                 return Survey(self._findings())
-            self._tend_repairs(cluster)
+            self._advance_repairs(cluster)
             end = self._cluster.end(self._cluster.group_in(cluster))
             notes, self._notes = self._notes, []
             return Survey(self._findings(), end, notes)
 
     def reboot(self, node: str) -> bool:
         with self._lock, contextlib.suppress(*ERRORS, KeyError):
-            self._take_stock()
+            self._finish_adoption()
             cluster, machine = self._cluster.describe(), self._machines[node]
             if cluster and not _is_automatic(cluster) and node not in self._gone:
                 return not self._cluster.repair([machine], reboot=True)
@@ -100,52 +103,58 @@ class HyperPodProvider(CloudProvider):
 
     def replace(self, nodes: Sequence[str]) -> None:
         with self._lock, as_provider_error():
-            self._take_stock()
+            self._finish_adoption()
             for node in set(nodes) & self._machines.keys():
                 self._suspects.setdefault(self._machines[node], time.monotonic())
             self.release(nodes)
             if cluster := self._cluster.describe():
-                self._tend_repairs(cluster)
+                self._advance_repairs(cluster)
 
     def release(self, nodes: Sequence[str]) -> None:
         with self._lock, as_provider_error():
-            self._take_stock()
+            self._finish_adoption()
             held = [node for node in nodes if node in self._machines]
-            self.staging.control.delete(self._ticket_name(self._machines[node]) for node in held)
+            self.staging.control.delete(self._config_key(self._machines[node]) for node in held)
             for node in held:
                 del self._machines[node]
 
-    def _issued(self, key: str) -> dict[str, str]:
-        """By machine, that key of its ticket, whichever job has left it."""
-        tickets = self.staging.control / self.staging.cluster_tickets(self._cluster.name)
+    def _config_values(self, key: str) -> dict[str, str]:
+        """Return that key of each machine's node config, whichever job has written it."""
+        configs = self.staging.control / self.staging.cluster_configs(self._cluster.name)
         return {
             name: json.loads(found[0])[key]
-            for name in tickets.entries()
-            if (found := tickets.read(name))
+            for name in configs.entries()
+            if (found := configs.read(name))
         }
 
-    def _recognize(self, tickets: Mapping[str, str]) -> dict[str, str]:
-        machines = {ticket: machine for machine, ticket in self._issued("id").items()}
-        found = {node: machines[ticket] for node, ticket in tickets.items() if ticket in machines}
-        self._was_there |= bool(self._machines or found)
+    def _find_adopted(self, configs: Mapping[str, str]) -> dict[str, str]:
+        machines = {
+            node_config: machine for machine, node_config in self._config_values("id").items()
+        }
+        found = {
+            node: machines[node_config]
+            for node, node_config in configs.items()
+            if node_config in machines
+        }
+        self._cluster_seen |= bool(self._machines or found)
         for node in self._machines.keys() - found.keys():  # its machine may be another job's now
-            self._gone[node] = f"has lost its ticket for {self._machines.pop(node)}"
+            self._gone[node] = f"has lost its node config for {self._machines.pop(node)}"
         return found
 
-    def _sweep(self, *, save: bool, for_good: bool) -> int:
-        tickets = self.staging.control / self.staging.cluster_tickets(self._cluster.name)
-        holders = self._issued("job")
+    def _end_nodes(self, *, save: bool, for_good: bool) -> int:
+        configs = self.staging.control / self.staging.cluster_configs(self._cluster.name)
+        holders = self._config_values("job")
         ours = {name for name, job in holders.items() if job == self._spec.name}
         ready = self.staging.ready(self._cluster.name)
         ready.delete(ours)
-        tickets.delete(ours)  # without its ticket, a node saves, and then says that it is idle
+        configs.delete(ours)  # without its config, a node saves, and then says that it is idle
         deadline = time.monotonic() + (self._spec.recovery.stop_timeout or ORPHAN_SAVE_SECONDS)
         cluster = self._cluster.describe()
         while save and cluster and time.monotonic() < deadline:
             if not (ours & self._listed(cluster).keys()) - ready.entries().keys():
                 break
             time.sleep(self.poll_seconds)
-        self.staging.withdraw()
+        self.staging.clean_up()
         if for_good:
             if cluster and cluster["ClusterStatus"] != "Deleting":
                 self._shrink(cluster, in_use=holders.keys() - ours)
@@ -161,70 +170,72 @@ class HyperPodProvider(CloudProvider):
         with self._lock:
             if self._closed or not nodes:
                 return
-            self.staging.ticket(nodes[0], dial)
+            self.staging.node_config(nodes[0], dial)
             cluster = self._in_service()
             listed, waiting = self._listed(cluster), list(nodes)
-            tickets = self.staging.control.entries(self.staging.cluster_tickets(self._cluster.name))
-            taken = {name.rpartition("/")[2] for name in tickets}
+            configs = self.staging.control.entries(self.staging.cluster_configs(self._cluster.name))
+            taken = {name.rpartition("/")[2] for name in configs}
             # One on which a node has failed to start comes last.
             for machine in sorted(self._idle(listed), key=self._tried.count):
-                if waiting and machine not in taken and self._take(waiting[0], machine, dial):
+                if waiting and machine not in taken and self._assign(waiting[0], machine, dial):
                     detail = f"{listed[machine]['InstanceType']} in {self._cluster.name}"
                     taken.add(machine)
                     yield ev.NodeLaunched(node=waiting.pop(0), machine=machine, detail=detail)
             if waiting:
-                raise NotNow(self._make_room(cluster, listed, taken, len(waiting)))
+                raise NoCapacityYet(self._grow_or_explain(cluster, listed, taken, len(waiting)))
 
     def _in_service(self) -> Json:
         name = self._cluster.name
         if not (cluster := self._cluster.describe()):
-            if self._was_there or not self._cluster.config:
+            if self._cluster_seen or not self._cluster.config:
                 raise ProviderError(f"could not be started: the cluster {name} has been deleted")
             try:
                 self._cluster.create()
             except ClientError as error:
                 if code_of(error) != "ResourceLimitExceeded":
                     raise
-                raise NotNow(f"HyperPod has no room for the cluster: {describe(error)}") from None
-            raise NotNow(f"the cluster {name} is Creating")
+                raise NoCapacityYet(
+                    f"HyperPod has no room for the cluster: {describe(error)}"
+                ) from None
+            raise NoCapacityYet(f"the cluster {name} is Creating")
         status = cluster["ClusterStatus"]
-        self._was_there |= status != "Deleting"
+        self._cluster_seen |= status != "Deleting"
         if status == "Failed":
             why = cluster.get("FailureMessage", "no reason is given")
             raise ProviderError(f"could not be started: the cluster {name} has failed: {why}")
         if status in ("Creating", "Deleting"):
-            raise NotNow(f"the cluster {name} is {status}")
+            raise NoCapacityYet(f"the cluster {name} is {status}")
         return cluster
 
     def _listed(self, cluster: Json) -> dict[str, Json]:
         return self._cluster.nodes(self._cluster.group_in(cluster)["InstanceGroupName"])
 
     def _idle(self, listed: dict[str, Json]) -> list[str]:
-        said = self.staging.ready(self._cluster.name).entries()
+        ready = self.staging.ready(self._cluster.name).entries()
         return [
             machine
             for machine, node in listed.items()
             if _status(node) == "Running"
             and machine not in self._suspects.keys() | self._in_repair.keys()
-            and machine in said
-            and said[machine].time > time.time() - _READY_SECONDS
+            and machine in ready
+            and ready[machine].time > time.time() - _READY_SECONDS
         ]
 
-    def _take(self, node: str, machine: str, dial: Dial) -> bool:
-        ticket = self.staging.ticket(node, dial)
+    def _assign(self, node: str, machine: str, dial: Dial) -> bool:
+        node_config = self.staging.node_config(node, dial)
         self.staging.ready(self._cluster.name).delete([machine])
         if not self.staging.control.swap(
-            self._ticket_name(machine), ticket.model_dump_json().encode(), None
+            self._config_key(machine), node_config.model_dump_json().encode(), None
         ):
             return False
-        self._machines[node], self._tickets[node] = machine, ticket.id
+        self._machines[node], self._config_ids[node] = machine, node_config.id
         self._tried.append(machine)
         return True
 
-    def _ticket_name(self, machine: str) -> str:
-        return f"{self.staging.cluster_tickets(self._cluster.name)}/{machine}"
+    def _config_key(self, machine: str) -> str:
+        return f"{self.staging.cluster_configs(self._cluster.name)}/{machine}"
 
-    def _make_room(
+    def _grow_or_explain(
         self, cluster: Json, listed: dict[str, Json], taken: set[str], wanted: int
     ) -> str:
         """Adds only what the group will still lack after its repairs. Returns why we wait."""
@@ -235,11 +246,11 @@ class HyperPodProvider(CloudProvider):
             return self._add(name, short)
         if short > 0:
             return f"{name} cannot grow, and {busy} of its {group['TargetCount']} nodes are taken"
-        unwell = self._suspects.keys() | self._in_repair.keys()
+        faulty = self._suspects.keys() | self._in_repair.keys()
         silent = [
             m
             for m, node in listed.items()
-            if _status(node) == "Running" and m not in taken | unwell
+            if _status(node) == "Running" and m not in taken | faulty
         ]
         if len(silent) >= wanted:
             return (
@@ -271,8 +282,8 @@ class HyperPodProvider(CloudProvider):
     def _shrink(self, cluster: Json, in_use: set[str]) -> None:
         """Takes away only what this job has added, and nothing that another job is using."""
         if (
-            self._own.cluster_config
-            and not self._own.keep_cluster
+            self._section.cluster_config
+            and not self._section.keep_cluster
             and self._cluster.is_ours(cluster)
         ):
             if in_use:
@@ -303,7 +314,7 @@ class HyperPodProvider(CloudProvider):
                     else "not listed"
                 )
                 self._gone[node] = f"has left the HyperPod cluster ({machine} is {how.strip(': ')})"
-            elif self._tickets[node] in ended:
+            elif self._config_ids[node] in ended:
                 self._gone[node] = f"has stopped its agent on {machine}"
         return cluster
 
@@ -312,7 +323,7 @@ class HyperPodProvider(CloudProvider):
             Finding(node, "gone", self._gone[node]) for node in self._machines if node in self._gone
         ]
 
-    def _tend_repairs(self, cluster: Json) -> None:
+    def _advance_repairs(self, cluster: Json) -> None:
         """A repair is asked for once, and never for a node that HyperPod is repairing."""
         if not (self._suspects or self._in_repair):
             return
@@ -333,8 +344,10 @@ class HyperPodProvider(CloudProvider):
         refused = self._cluster.repair(due)
         for machine in due:
             why = f", having left it alone for {format_seconds(AUTOMATIC_SECONDS)}" * automatic
-            said = f"refused: {refused[machine]}" if machine in refused else f"is replacing it{why}"
-            self._notes.append(f"{machine} is bad, and HyperPod {said}")
+            outcome = (
+                f"refused: {refused[machine]}" if machine in refused else f"is replacing it{why}"
+            )
+            self._notes.append(f"{machine} is bad, and HyperPod {outcome}")
             # Every other refusal means that the node is gone, or that its repair has begun.
             if refused.get(machine) != "InternalServerError":
                 self._in_repair[machine] = False

@@ -20,18 +20,18 @@ from regrow.infra import files
 from regrow.infra.aws import boot
 from regrow.infra.aws.account import Json, code_of
 from regrow.infra.aws.s3 import Prefix, batches
-from regrow.infra.aws.staging import BUCKET_TAG, JOB_TAG, Staging
+from regrow.infra.aws.staging import BUCKET_TAG, JOB_TAG, AwsStaging
 from regrow.infra.providers.ec2_request import RECLAIMED_EARLY
 
-_MOST_ADDED = 50
-_MOST_REPAIRED = 25
-_MOST_DELETED = 50  # the request's model allows 99 logical ids, and its text 50
-_MOST_SCRIPT_BYTES = 2**30
+_MAX_ADDED = 50
+_MAX_REPAIRED = 25
+_MAX_DELETED = 50  # the request's model allows 99 logical ids, and its text 50
+_MAX_SCRIPT_BYTES = 2**30
 _SCRIPT = "regrow_lifecycle.sh"
 
 
 def read_config(path: str) -> Json:
-    """The JSON that `aws sagemaker create-cluster --cli-input-json` takes."""
+    """Read and validate the JSON that `aws sagemaker create-cluster --cli-input-json` takes."""
     text = files.read_text(Path(path), "provider.cluster_config")
     try:
         config = json_value(text)
@@ -46,24 +46,27 @@ def read_config(path: str) -> Json:
     return dict(config)
 
 
-class Cluster:
-    def __init__(self, spec: JobSpec, staging: Staging) -> None:
+class HyperPodCluster:
+    """The SageMaker calls for the cluster that a job names."""
+
+    def __init__(self, spec: JobSpec, staging: AwsStaging) -> None:
         assert isinstance(spec.provider, HyperPodSpec)
-        self._spec, self._own, self._staging = spec, spec.provider, staging
+        self._spec, self._section, self._staging = spec, spec.provider, staging
 
     @cached_property
     def config(self) -> Json | None:
-        return read_config(self._own.cluster_config) if self._own.cluster_config else None
+        return read_config(self._section.cluster_config) if self._section.cluster_config else None
 
     @property
     def name(self) -> str:
-        if name := self._own.cluster or (self.config or {}).get("ClusterName"):
+        if name := self._section.cluster or (self.config or {}).get("ClusterName"):
             return str(name)
         raise BadInput(
             "provider.cluster is required, as provider.cluster_config has no ClusterName."
         )
 
     def describe(self) -> Json | None:
+        """Describe the cluster, or return None if it does not exist."""
         try:
             return dict(self._api.describe_cluster(ClusterName=self.name))
         except ClientError as error:
@@ -72,23 +75,23 @@ class Cluster:
         return None
 
     def group_in(self, cluster: Json) -> Json:
-        """The job's instance group, in a description or a configuration."""
+        """Return the job's instance group from a cluster's description or configuration."""
         groups = {one["InstanceGroupName"]: one for one in cluster.get("InstanceGroups", [])}
-        wanted = self._own.instance_group or (next(iter(groups)) if len(groups) == 1 else None)
+        wanted = self._section.instance_group or (next(iter(groups)) if len(groups) == 1 else None)
         if wanted not in groups:
-            said = f"is {wanted!r}, and must be" if wanted else "is required, and must be"
+            message = f"is {wanted!r}, and must be" if wanted else "is required, and must be"
             raise BadInput(
-                f"provider.instance_group {said} one of {self.name}'s: {', '.join(groups)}."
+                f"provider.instance_group {message} one of {self.name}'s: {', '.join(groups)}."
             )
         return dict(groups[wanted])
 
     def nodes(self, group: str) -> dict[str, Json]:
-        """By instance id. A node that has none yet is left out."""
+        """List the group's machines by instance id. One that has no id yet is left out."""
         found = self._list(InstanceGroupNameContains=group)
         return {one["InstanceId"]: one for one in found if one["InstanceGroupName"] == group}
 
     def is_ours(self, cluster: Json) -> bool:
-        """Only a cluster that this job created has its tags."""
+        """Whether this job created the cluster, and so gave it its tags."""
         pairs = self._staging.account.pages(
             "sagemaker", "list_tags", "Tags", ResourceArn=cluster["ClusterArn"]
         )
@@ -96,6 +99,7 @@ class Cluster:
         return all(tags.get(key) == self._staging.tags[key] for key in (JOB_TAG, BUCKET_TAG))
 
     def create(self) -> None:
+        """Create the cluster, large enough for the job and with Regrow's lifecycle script."""
         assert self.config
         config: Json = {**copy.deepcopy(self.config), "ClusterName": self.name}
         name = self.group_in(config)["InstanceGroupName"]
@@ -111,11 +115,12 @@ class Cluster:
                 raise
 
     def delete(self, cluster: Json) -> None:
+        """Delete a cluster that this job created."""
         assert self.is_ours(cluster)
         self._api.delete_cluster(ClusterName=cluster["ClusterArn"])
 
     def lifecycle_files(self, lifecycle: Json) -> tuple[Prefix, list[str]]:
-        """The group's own scripts. They may be at the top of the bucket that Regrow uses too."""
+        """List the group's own scripts. They may be at the top of the bucket that Regrow uses."""
         source = Prefix(self._staging.account, lifecycle.get("SourceS3Uri", ""))
         if not (first := lifecycle.get(_hook(lifecycle))):
             return source, []
@@ -125,15 +130,15 @@ class Cluster:
         which = f"provider.cluster_config: {source.place}"
         if first not in files:
             raise BadInput(f"{which} has no {first}. Upload it.")
-        if sum(one.size for one in files.values()) > _MOST_SCRIPT_BYTES:
+        if sum(one.size for one in files.values()) > _MAX_SCRIPT_BYTES:
             raise BadInput(
                 f"{which} holds over 1 GiB. Give the lifecycle scripts a prefix of their own."
             )
         return source, list(files)
 
     def add(self, group: str, count: int, token: str) -> tuple[list[str], list[str]]:
-        """The new nodes' logical ids, and what went wrong."""
-        wanted = [{"InstanceGroupName": group, "IncrementTargetCountBy": min(count, _MOST_ADDED)}]
+        """Add machines to a group. Returns their logical ids, and what went wrong."""
+        wanted = [{"InstanceGroupName": group, "IncrementTargetCountBy": min(count, _MAX_ADDED)}]
         reply = self._api.batch_add_cluster_nodes(
             ClusterName=self.name, ClientToken=token, NodesToAdd=wanted
         )
@@ -141,9 +146,9 @@ class Cluster:
         return [one["NodeLogicalId"] for one in reply["Successful"]], problems
 
     def remove(self, logical_ids: Sequence[str]) -> dict[str, str]:
-        """Returns why each node that is still there was not deleted."""
+        """Delete machines. Returns why each one that is still there was not deleted."""
         failed = {}
-        for batch in batches(logical_ids, _MOST_DELETED):
+        for batch in batches(logical_ids, _MAX_DELETED):
             reply = self._api.batch_delete_cluster_nodes(
                 ClusterName=self.name, NodeLogicalIds=batch
             )
@@ -153,21 +158,22 @@ class Cluster:
         return failed
 
     def logical_ids(self) -> dict[str, str]:
-        """By instance id."""
+        """Return each machine's logical id by its instance id."""
         found = self._list(IncludeNodeLogicalIds=True)
         return {one.get("InstanceId", ""): one.get("NodeLogicalId", "") for one in found}
 
     def repair(self, instances: Sequence[str], *, reboot: bool = False) -> dict[str, str]:
-        """Returns the error code of each node that was refused. They come in a normal reply."""
+        """Replace or reboot machines. Returns the error code of each one that was refused."""
         api = self._api
         call = api.batch_reboot_cluster_nodes if reboot else api.batch_replace_cluster_nodes
         return {
             one["NodeId"]: one["ErrorCode"]
-            for batch in batches(instances, _MOST_REPAIRED)
+            for batch in batches(instances, _MAX_REPAIRED)
             for one in call(ClusterName=self.name, NodeIds=batch).get("Failed", [])
         }
 
     def end(self, group: Json) -> CapacityEnd | None:
+        """Return when the group's Training Plan takes its machines back, if it has one."""
         if not (arn := group.get("TrainingPlanArn")):
             return None
         name = arn.rpartition("/")[2]

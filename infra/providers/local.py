@@ -1,4 +1,4 @@
-"""Nodes on this machine: each is an agent in a process group of its own."""
+"""The `local` provider: each node is an agent in a process group of its own on this machine."""
 
 import contextlib
 import math
@@ -27,12 +27,13 @@ from regrow.infra.providers.local_agents import (
     kernel_log_of,
     recorded_nodes,
 )
-from regrow.infra.providers.parent import AgentParent
+from regrow.infra.providers.parent import AgentForkClient
 
 _DEFAULTS = WORKER_DEFAULTS | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def read_capacity(path: Path) -> int:
+    """Read the number of nodes that `provider.capacity_file` allows."""
     number = whole_number(files.read_text(path, "the capacity file"))
     if number is None or number < 0:
         raise BadInput(f"{path} must hold a number of nodes, such as 4.")
@@ -41,12 +42,12 @@ def read_capacity(path: Path) -> int:
 
 def _end_unrecorded(folder: JobFolder) -> None:
     """A controller may have died while it was starting a node, which no successor would know."""
-    if nursery := agent_of(folder, FORK_SERVER):
+    if fork_server := agent_of(folder, FORK_SERVER):
         agents = [agent_of(folder, node) for node in recorded_nodes(folder)]
         with contextlib.suppress(psutil.NoSuchProcess):
-            children = nursery.children()
-            strays = [child for child in children if child not in agents]
-            for process in strays if len(strays) < len(children) else [nursery]:
+            children = fork_server.children()
+            orphans = [child for child in children if child not in agents]
+            for process in orphans if len(orphans) < len(children) else [fork_server]:
                 processes.kill_family(process)
 
 
@@ -59,6 +60,8 @@ def _end_workers(folder: JobFolder, node: str) -> None:
 
 
 class LocalProvider:
+    """Forks a job's agents from one fork server that has torch loaded."""
+
     controller_host = "127.0.0.1"
     poll_seconds = 0.5
 
@@ -74,25 +77,27 @@ class LocalProvider:
         self._closed = False
         self._capacity = 0.0 if getattr(spec.provider, "capacity_file", None) else math.inf
         _end_unrecorded(folder)
-        self._start_nursery()  # it loads torch while Prefect starts
+        self._start_fork_server()  # it loads torch while Prefect starts
 
     def acquire(self, nodes: Sequence[str], dial: Dial) -> list[Launch]:
-        news: list[Launch] = []
+        events: list[Launch] = []
         self._read_capacity()
         for node in nodes:
             if node in self._acquired or len(self.running()) < self._capacity:
                 self._start(node, dial)
                 if node in self._delayed:
                     self._delayed.remove(node)
-                    news.append(ev.NodeLaunched(node=node, machine="", detail="there is room now"))
+                    events.append(
+                        ev.NodeLaunched(node=node, machine="", detail="there is room now")
+                    )
             else:
                 self._delayed.add(node)
                 room = f"room for {count(int(self._capacity), 'node')} (provider.capacity_file)"
-                news.append(ev.NodeDelayed(node=node, reason=f"this machine has {room}"))
-        return news
+                events.append(ev.NodeDelayed(node=node, reason=f"this machine has {room}"))
+        return events
 
     def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
-        # One with no pid on record was never started, or has been ended as a stray.
+        # One with no pid file was never started, or has been ended as an orphan.
         for node in machines.keys() & recorded_nodes(self._folder):
             with contextlib.suppress(OSError, ValueError):  # it was being released
                 self._slots[node] = int((self._folder.nodes / node / "slot").read_text())
@@ -108,9 +113,9 @@ class LocalProvider:
         with self._lock:
             if node in self._acquired or self._closed:
                 return
-            if self._nursery.process.poll() is not None:
-                self._nursery.close()
-                self._start_nursery()
+            if self._fork_server.process.poll() is not None:
+                self._fork_server.close()
+                self._start_fork_server()
             taken = {self._slots[one] for one in self.running()}
             slot = min(set(range(len(taken) + 1)) - taken)
             try:
@@ -126,6 +131,7 @@ class LocalProvider:
         return {node for node in list(self._slots) if agent_of(self._folder, node)}
 
     def log_of(self, node: str) -> str:
+        """Return the path of the file that holds the node's output."""
         return str(self._folder.nodes / f"{node}.log")
 
     def why_gone(self, node: str) -> str:
@@ -152,17 +158,17 @@ class LocalProvider:
 
     def close(self) -> None:
         self._closed = True
-        self._nursery.hang_up()
+        self._fork_server.interrupt()
         with self._lock:
             end_all(self._folder)
-            self._nursery.close()
+            self._fork_server.close()
 
-    def _start_nursery(self) -> None:
+    def _start_fork_server(self) -> None:
         log = Path(self.log_of(FORK_SERVER))
-        self._nursery = AgentParent(
+        self._fork_server = AgentForkClient(
             self._folder.spec, self._spec.workdir, self._environment, log=log
         )
-        processes.remember(self._folder.nodes / f"{FORK_SERVER}.pid", self._nursery.process.pid)
+        processes.remember(self._folder.nodes / f"{FORK_SERVER}.pid", self._fork_server.process.pid)
 
     def _fork_agent(self, node: str, dial: Dial, slot: int) -> int:
         settings = Settings(
@@ -176,7 +182,7 @@ class LocalProvider:
         Path(settings.scratch).mkdir(exist_ok=True)
         Path(settings.kernel_log).touch()
         Path(settings.scratch, "slot").write_text(str(slot))
-        return self._nursery.fork(settings, Path(self.log_of(node)))
+        return self._fork_server.fork(settings, Path(self.log_of(node)))
 
 
 PLUGIN = ProviderPlugin(

@@ -19,15 +19,17 @@ _ORPHAN_SAVE_SECONDS = 120.0
 
 
 def agent_of(folder: JobFolder, node: str) -> psutil.Process | None:
+    """Return the node's agent, if it is running on this machine."""
     return processes.recall(folder.nodes / f"{node}.pid")
 
 
 def kernel_log_of(folder: JobFolder, node: str) -> Path:
-    """The machine's own log would speak against every node at once, so each has a file."""
+    """Return the node's stand-in kernel log. The machine's own would accuse every node at once."""
     return folder.nodes / node / "kernel.log"
 
 
 def has_nodes(folder: JobFolder) -> bool:
+    """Whether any of the job's agents is running on this machine."""
     return any(agent_of(folder, node) for node in recorded_nodes(folder))
 
 
@@ -43,30 +45,34 @@ def end_orphans(folder: JobFolder, *, save: bool = True) -> int:
 
 
 def recorded_nodes(folder: JobFolder) -> list[str]:
+    """Return the nodes that have a pid file."""
     return [path.stem for path in folder.nodes.glob("*.pid") if path.stem != FORK_SERVER]
 
 
 def end_all(folder: JobFolder) -> None:
+    """Kill all of the job's agents, and end the fork server."""
     nodes = recorded_nodes(folder)
     for node in nodes:
         end_node(folder, node)
     # It kills and reaps what the nodes left behind, and then exits by itself.
-    if (nursery := agent_of(folder, FORK_SERVER)) and nodes:
-        processes.wait_gone([nursery], _EXIT_SECONDS)
+    if (fork_server := agent_of(folder, FORK_SERVER)) and nodes:
+        processes.wait_gone([fork_server], _EXIT_SECONDS)
     end_node(folder, FORK_SERVER)
 
 
 def end_node(folder: JobFolder, node: str) -> None:
+    """Kill the node's processes, and delete its files."""
     if agent := agent_of(folder, node):
         processes.kill_family(agent)
     (folder.nodes / f"{node}.pid").unlink(missing_ok=True)
     shutil.rmtree(folder.nodes / node, ignore_errors=True)
-    # A sound agent prints nothing, and a long job goes through thousands of them.
+    # A healthy agent prints nothing, and a long job goes through thousands of them.
     if is_empty(log := folder.nodes / f"{node}.log"):
         log.unlink(missing_ok=True)
 
 
 def is_empty(log: Path) -> bool:
+    """Whether the log exists and holds nothing."""
     with contextlib.suppress(OSError):
         return not log.stat().st_size
     return False

@@ -1,4 +1,4 @@
-"""From a job to its provider. A provider's modules are loaded only for the jobs that use it."""
+"""Finds a job's provider. A provider's package is imported only for the jobs that use it."""
 
 import contextlib
 from collections.abc import Mapping
@@ -66,7 +66,7 @@ def end_orphans(folder: JobFolder, *, save: bool = True, then: JobSpec | None = 
 
 
 def unreleased(folder: JobFolder) -> JobSpec | None:
-    """The run that may still hold other machines."""
+    """Return the job as its last run had it, if that may still hold remote machines."""
     with contextlib.suppress(OSError, ValidationError):
         return JobSpec.model_validate_json(folder.unreleased.read_bytes())
     return None

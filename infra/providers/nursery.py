@@ -1,4 +1,4 @@
-"""The parent of a job's local nodes. It loads torch once, and each agent is a fork of it."""
+"""The fork server of this machine's agents. It loads torch once, and each agent is a fork of it."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ with imports.for_good():
 
 
 def share_of_gpus(gpus: list[str], slot: int, spec: JobSpec) -> list[str]:
-    """The nodes divide the machine's GPUs. With too few to go round, they take turns."""
+    """Return one local node's share of the GPUs. With too few to go round, nodes share them."""
     even = max(len(gpus) // (scaling.sizes(spec)[-1] + spec.spares), 1)
     each = min(even if spec.procs_per_node == "auto" else spec.procs_per_node, len(gpus))
     return [gpus[(slot * each + index) % len(gpus)] for index in range(each)]
@@ -31,6 +31,7 @@ def _visible_gpus() -> list[str]:
 
 
 def main() -> None:
+    """Serve fork requests. Only a forked child goes on, and it becomes an agent."""
     channel = socket.socket(fileno=int(sys.argv[1]))
     spec = JobSpec.model_validate_json(Path(sys.argv[2]).read_bytes())
     tied = sys.argv[3:]

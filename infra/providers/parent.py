@@ -1,4 +1,4 @@
-"""The process from which this machine's agents are forked, as its owner sees it."""
+"""Starts the fork server of this machine's agents, and asks it for new ones."""
 
 import contextlib
 import socket
@@ -15,7 +15,12 @@ _PROGRAM = [sys.executable, "-P", "-u", "-m", "regrow.infra.providers.nursery"]
 _STDERR = 2
 
 
-class AgentParent:
+class AgentForkClient:
+    """Owns a fork server process. With `tied_to`, agents get that descriptor and die with it.
+
+    Such agents also keep their owner's standard input.
+    """
+
     def __init__(
         self,
         spec: Path,
@@ -25,7 +30,6 @@ class AgentParent:
         log: Path | None = None,
         tied_to: int | None = None,
     ) -> None:
-        """Agents tied to their owner get that descriptor and its stdin, and die with it."""
         self._channel, theirs = forker.channel()
         tied = [] if tied_to is None else [tied_to]
         with theirs, open(log or _STDERR, "ab", closefd=bool(log)) as output:
@@ -41,18 +45,19 @@ class AgentParent:
             )
 
     def fork(self, settings: Settings, log: Path | None) -> int:
+        """Start an agent, and return its pid."""
         with open(log or _STDERR, "ab", closefd=bool(log)) as output:
             forker.ask(self._channel, settings, [output.fileno()])
         while (news := forker.hear(self._channel)).exit_code is not None:
             pass
         return news.pid
 
-    def hang_up(self) -> None:
-        """Frees a `fork` that waits for it."""
+    def interrupt(self) -> None:
+        """Make a `fork` that is waiting for the server return with an error."""
         with contextlib.suppress(OSError):
             self._channel.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """It exits once its agents have."""
+        """Wait for the server, which exits once its agents have."""
         self._channel.close()
         self.process.wait()

@@ -1,4 +1,4 @@
-"""The socket at which submitted jobs reach their governor. Only the same user gets an answer."""
+"""The Unix socket over which submitted jobs reach their governor. It serves only the same user."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,8 @@ def _address() -> str:
     return f"\0regrow-{os.getuid()}-{hashlib.sha256(os.fsencode(home())).hexdigest()}"
 
 
-def dial() -> socket.socket:
+def connect() -> socket.socket:
+    """Connect to the governor of this home."""
     link = socket.socket(socket.AF_UNIX)
     try:
         link.connect(_address())
@@ -33,73 +34,79 @@ def dial() -> socket.socket:
 
 
 def send(link: socket.socket, message: BaseModel) -> None:
+    """Send one message as a line of JSON."""
     link.sendall(json_lines.encode(message))
 
 
 class Caller:
-    """A job on the line. One that has frozen holds up only its own thread."""
+    """The governor's connection to one job. A frozen job blocks only this connection's thread."""
 
     def __init__(self, link: socket.socket, introduction: Introduction, demand: Demand) -> None:
         self.introduction = introduction
         self.demand = demand
         self._link = link
         self._supply: Supply | None = None
-        self._news = threading.Event()
-        self._over = False
-        threading.Thread(target=self._keep_telling, daemon=True).start()
+        self._changed = threading.Event()
+        self._closed = False
+        threading.Thread(target=self._send_updates, daemon=True).start()
 
     def tell(self, supply: Supply) -> None:
+        """Send the job its supply if that has changed, without blocking."""
         if supply != self._supply:
             self._supply = supply
-            self._news.set()
+            self._changed.set()
 
     def hang_up(self) -> None:
-        self._over = True
-        self._news.set()
+        """Close the connection."""
+        self._closed = True
+        self._changed.set()
         with contextlib.suppress(OSError):
             self._link.shutdown(socket.SHUT_RDWR)
 
-    def _keep_telling(self) -> None:
+    def _send_updates(self) -> None:
         with contextlib.suppress(OSError):
-            while self._news.wait() and not self._over:
-                self._news.clear()
+            while self._changed.wait() and not self._closed:
+                self._changed.clear()
                 assert self._supply
                 send(self._link, self._supply)
 
 
 class Desk:
-    def __init__(self, on_news: Callable[[], None]) -> None:
-        self.callers: dict[str, Caller] = {}  # a job's last word stands after it has hung up
-        self._on_news = on_news
+    """Accepts jobs' connections, and keeps each job's latest demand."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.callers: dict[str, Caller] = {}  # a job's last demand stands after it has disconnected
+        self._on_change = on_change
         self._listener = socket.create_server(
             _address(), family=socket.AF_UNIX, backlog=socket.SOMAXCONN
         )
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> None:
+        """Stop listening, and close every connection."""
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        for caller in list(self.callers.values()):
-            caller.hang_up()
+        for connection in list(self.callers.values()):
+            connection.hang_up()
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
                 link, _ = self._listener.accept()
-                threading.Thread(target=self._listen, args=[link], daemon=True).start()
+                threading.Thread(target=self._serve, args=[link], daemon=True).start()
 
-    def _listen(self, link: socket.socket) -> None:
+    def _serve(self, link: socket.socket) -> None:
         with link, link.makefile("rb") as lines, contextlib.suppress(OSError, ValidationError):
             if not network.is_own_user(link):
                 return
             introduction = json_lines.decode(Introduction, lines.readline())
-            caller = Caller(link, introduction, json_lines.decode(Demand, lines.readline()))
-            self.callers[introduction.spec.name] = caller
-            self._on_news()
+            connection = Caller(link, introduction, json_lines.decode(Demand, lines.readline()))
+            self.callers[introduction.spec.name] = connection
+            self._on_change()
             try:
                 for demand in json_lines.decode_all(Demand, lines):
-                    caller.demand = demand
-                    self._on_news()
+                    connection.demand = demand
+                    self._on_change()
             finally:
-                caller.hang_up()
+                connection.hang_up()

@@ -16,13 +16,15 @@ from regrow.infra.agent.settings import Dial
 from regrow.infra.providers.base import Grievances, Launch
 from regrow.infra.sharing import desk
 
-_REDIAL_SECONDS = 0.2
+_RECONNECT_SECONDS = 0.2
 _ANSWER_SECONDS = 0.3
-_PARTING_SECONDS = 10.0
+_CLOSE_SECONDS = 10.0
 _NO_GOVERNOR = "the cluster's governor is not running"
 
 
 class PooledProvider:
+    """Sends the governor a job's demand for nodes, and reports the supply that it gets."""
+
     poll_seconds = 0.05
 
     def __init__(
@@ -36,28 +38,31 @@ class PooledProvider:
         self._asked: set[str] = set()
         self._launched: set[str] = set()
         self._link: socket.socket | None = None
-        self._dialling = False
+        self._connecting = False
         self._changed = threading.Condition()
 
     def aim_for(self, most: int) -> None:
-        self._want(most=most)
+        """Tell the governor how many nodes the job could use."""
+        self._update_demand(most=most)
 
     def acquire(self, nodes: Sequence[str], dial: Dial) -> list[Launch]:
         with self._changed:
             if self._demand.closed:
                 return []
-            if not self._dialling:
-                self._dialling = True
+            if not self._connecting:
+                self._connecting = True
                 introduction = Introduction(dial=dial, spec=self._spec, code=self._code)
-                threading.Thread(target=self._stay_linked, args=[introduction], daemon=True).start()
+                threading.Thread(
+                    target=self._stay_connected, args=[introduction], daemon=True
+                ).start()
             if new := [node for node in nodes if node not in self._asked]:
                 self._asked.update(new)
-                self._want(nodes=self._demand.nodes + new)
+                self._update_demand(nodes=self._demand.nodes + new)
                 self._changed.wait_for(lambda: self.supply.seats.keys() >= {*new}, _ANSWER_SECONDS)
             waiting = [one for one in nodes if one in self._demand.nodes]
-            return [self._news_of(node) for node in waiting if node not in self._launched]
+            return [self._launch_event(node) for node in waiting if node not in self._launched]
 
-    def _news_of(self, node: str) -> Launch:
+    def _launch_event(self, node: str) -> Launch:
         supply = self.supply
         if node not in supply.seats and node not in supply.gone:
             return ev.NodeDelayed(node=node, reason=supply.shortage if self._link else _NO_GOVERNOR)
@@ -72,10 +77,8 @@ class PooledProvider:
         return self.supply.gone.get(node, "it was given back")
 
     def survey(self) -> Survey:
-        supply, mine = (
-            self.supply,
-            set(self._demand.nodes),
-        )  # one may join before its launch is seen
+        # Not only the launched nodes, as one may join before its launch is seen.
+        supply, mine = self.supply, set(self._demand.nodes)
         findings = [Finding(node, "gone", why) for node, why in supply.gone.items()]
         findings += [
             Finding(node, "release", recall.reason, recall.deadline)
@@ -89,40 +92,42 @@ class PooledProvider:
     def replace(self, nodes: Sequence[str]) -> None:
         with self._changed:
             found = self._demand.faulty | {node: self._grievances(node) for node in nodes}
-            seated = {node: found[node] for node in found if node in self.supply.seats}
-            self._want(faulty={node: one for node, one in seated.items() if one and one.proven})
+            bound = {node: found[node] for node in found if node in self.supply.seats}
+            self._update_demand(
+                faulty={node: one for node, one in bound.items() if one and one.proven}
+            )
             self.release(nodes)
 
     def release(self, nodes: Sequence[str]) -> None:
         with self._changed:
-            self._want(nodes=[node for node in self._demand.nodes if node not in nodes])
+            self._update_demand(nodes=[node for node in self._demand.nodes if node not in nodes])
 
     def close(self) -> None:
         """With no governor, the next one ends what is left."""
         with self._changed:
-            self._want(nodes=[], closed=True)
+            self._update_demand(nodes=[], closed=True)
             self._changed.wait_for(
                 lambda: not (self._link and (self.supply.seats or self.supply.clearing)),
-                _PARTING_SECONDS,
+                _CLOSE_SECONDS,
             )
 
-    def _want(self, **changes: object) -> None:
+    def _update_demand(self, **changes: object) -> None:
         with self._changed:
             before, self._demand = self._demand, self._demand.model_copy(update=changes)
             if self._link and self._demand != before:
-                with contextlib.suppress(OSError):  # it is said again on the next link
+                with contextlib.suppress(OSError):  # it is sent again on the next connection
                     desk.send(self._link, self._demand)
 
-    def _stay_linked(self, introduction: Introduction) -> None:
+    def _stay_connected(self, introduction: Introduction) -> None:
         while not self._demand.closed:
-            with contextlib.suppress(OSError, ValidationError), desk.dial() as link:
-                self._converse(link, introduction)
+            with contextlib.suppress(OSError, ValidationError), desk.connect() as link:
+                self._exchange(link, introduction)
             with self._changed:
                 self._link = None
                 self._changed.notify_all()
-                self._changed.wait(_REDIAL_SECONDS)
+                self._changed.wait(_RECONNECT_SECONDS)
 
-    def _converse(self, link: socket.socket, introduction: Introduction) -> None:
+    def _exchange(self, link: socket.socket, introduction: Introduction) -> None:
         with self._changed:
             desk.send(link, introduction)
             desk.send(link, self._demand)

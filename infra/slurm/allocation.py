@@ -1,4 +1,4 @@
-"""The nodes that are steps in the allocation in which the controller was started."""
+"""Runs nodes as steps in the allocation in which the controller was started."""
 
 import math
 import signal
@@ -14,11 +14,11 @@ from regrow.core.units import count
 from regrow.infra import processes
 from regrow.infra.providers.base import ProviderError
 from regrow.infra.slurm.bad_hosts import BadHosts
-from regrow.infra.slurm.batch import NotNow
-from regrow.infra.slurm.client import Client
-from regrow.infra.slurm.launching import Launcher
+from regrow.infra.slurm.batch import SlurmDelay
+from regrow.infra.slurm.client import SlurmClient
+from regrow.infra.slurm.launching import SlurmLauncher
 
-# A node sees within a second that its ticket is revoked, unless its machine is dead or frozen.
+# A node sees within a second that its config is revoked, unless its machine is dead or frozen.
 _EXIT_SECONDS = 5.0
 # A slurmctld that has just started refuses every step on a machine until it has heard from it.
 REFUSAL_SECONDS = 30.0
@@ -27,7 +27,7 @@ REFUSAL_SECONDS = 30.0
 class _Step(NamedTuple):
     host: str
     srun: psutil.Process
-    again: Callable[[], psutil.Process] | None = None
+    restart: Callable[[], psutil.Process] | None = None
     first_refused: float = math.inf
 
     @property
@@ -46,7 +46,9 @@ class _Step(NamedTuple):
 
 
 class Allocation:
-    def __init__(self, client: Client, launcher: Launcher, bad: BadHosts) -> None:
+    """Chooses a machine of the allocation for each node, and tracks the `srun` of its step."""
+
+    def __init__(self, client: SlurmClient, launcher: SlurmLauncher, bad: BadHosts) -> None:
         self._client = client
         self._launcher = launcher
         self._bad = bad
@@ -54,69 +56,74 @@ class Allocation:
         self._leaving: dict[_Step, float] = {}
         self._size = 0
         self._gres: dict[str, str] = {}
-        self._fit: list[str] = []
-        self._looked = -math.inf
+        self._healthy: list[str] = []
+        self._refreshed = -math.inf
 
     def pick(self, job: SlurmJob, outside: int, max_age: float) -> str | None:
-        """None if a machine has to be submitted for, in place of one that the allocation lost."""
+        """Choose a free machine. None means that a batch job must replace one that was lost."""
         if not job.placed or job.preempted:
-            raise NotNow(f"Slurm job {job.id} is ending")
-        self._look(job, max_age)
-        usable = [host for host in self._fit if not self._bad.is_written_off(host, self._fit)]
+            raise SlurmDelay(f"Slurm job {job.id} is ending")
+        self._refresh_hosts(job, max_age)
+        usable = [host for host in self._healthy if not self._bad.is_excluded(host, self._healthy)]
         taken = {step.host for step in [*self._steps.values(), *self._leaving]}
         if free := [host for host in usable if host not in taken]:
             return min(free, key=self._bad.losses)
         if len(usable) + outside < self._size:
             return None
-        raise NotNow(f"Slurm job {job.id} has {count(self._size, 'node')}, and none is free")
+        raise SlurmDelay(f"Slurm job {job.id} has {count(self._size, 'node')}, and none is free")
 
-    def _look(self, job: SlurmJob, max_age: float) -> None:
-        if time.monotonic() < self._looked + max_age:
+    def _refresh_hosts(self, job: SlurmJob, max_age: float) -> None:
+        if time.monotonic() < self._refreshed + max_age:
             return
         try:
             hosts = self._client.hosts(names=job.hosts)
             if not self._size:
                 self._gres = self._client.gres_of(job)
         except ProviderError as error:
-            raise NotNow(str(error)) from error
-        self._fit = [name for name, host in hosts.items() if not host.unfit]
-        self._size, self._looked = max(self._size, len(hosts)), time.monotonic()
+            raise SlurmDelay(str(error)) from error
+        self._healthy = [name for name, host in hosts.items() if not host.unhealthy]
+        self._size, self._refreshed = max(self._size, len(hosts)), time.monotonic()
 
     def start(self, node: str, run: int, job: SlurmJob, host: str) -> None:
+        """Start the node's step on that machine."""
         start = partial(self._launcher.start_step, node, run, job.id, host, self._gres.get(host))
         self._steps[node] = _Step(host, start(), start)
 
     def adopt(self, node: str, host: str) -> bool:
-        """Whether its step still runs."""
+        """Take over a step that an earlier controller started. Returns whether it still runs."""
         if srun := self._launcher.find_step(node):
             self._steps[node] = _Step(host, srun)
         return srun is not None
 
     def why_over(self, node: str) -> str:
-        """A step that Slurm has refused is not over yet: this asks for it again."""
+        """Say why the node's step is over, if it is. One that Slurm refused is started again."""
         step = self._steps.get(node)
-        if not (step and step.over) or self._ask_again(node, step):
+        if not (step and step.over) or self._retry_step(node, step):
             return ""
         return f"has ended its step on {step.host}"
 
-    def _ask_again(self, node: str, step: _Step) -> bool:
+    def _retry_step(self, node: str, step: _Step) -> bool:
         now = time.monotonic()
         since = min(step.first_refused, now)
-        if not (step.again and now < since + REFUSAL_SECONDS and self._launcher.was_refused(node)):
+        if not (
+            step.restart and now < since + REFUSAL_SECONDS and self._launcher.was_refused(node)
+        ):
             return False
         try:
             self._launcher.log_of(node).unlink()  # or a later end would pass for a refusal too
-            self._steps[node] = step._replace(srun=step.again(), first_refused=since)
+            self._steps[node] = step._replace(srun=step.restart(), first_refused=since)
         except OSError:
             return False
         return True
 
     def release(self, nodes: Sequence[str]) -> None:
+        """Begin to wait for these nodes' steps to exit."""
         for node in nodes:
             if step := self._steps.pop(node, None):
                 self._leaving[step] = time.monotonic()
 
     def reap(self) -> None:
+        """Forget released steps that have exited, and kill those that are overdue."""
         for step, since in list(self._leaving.items()):
             overdue = time.monotonic() > since + _EXIT_SECONDS
             if overdue:
@@ -125,6 +132,7 @@ class Allocation:
                 del self._leaving[step]
 
     def close(self) -> None:
+        """Release every step, and wait until all are gone."""
         self.release(list(self._steps))
         while self._leaving:
             self.reap()

@@ -1,4 +1,4 @@
-"""The machines that a run keeps away from, and those that it takes out of the cluster."""
+"""Tracks the machines that a run avoids, and drains those that are proven faulty."""
 
 import time
 from collections import defaultdict
@@ -11,32 +11,40 @@ from regrow.core.spec import JobSpec
 from regrow.core.text import one_line
 from regrow.core.units import count
 from regrow.infra.providers.base import ProviderError
-from regrow.infra.slurm.client import Client, Refused
+from regrow.infra.slurm.client import SlurmClient, SlurmRefused
 
-# For each node that it has lost. After that, a suspect is better than a place in the queue.
+# For each node lost on it. After that, a suspect machine is better than waiting in the queue.
 SUSPICION_SECONDS = 60.0
 _HYPERPOD_FILE = Path("/opt/ml/config/resource_config.json")
 
 
 class BadHosts:
-    def __init__(self, spec: JobSpec, own: SlurmSpec, client: Client, notes: list[str]) -> None:
+    """What a run knows against Slurm's machines: suspected after a loss, or proven faulty."""
+
+    def __init__(
+        self, spec: JobSpec, section: SlurmSpec, client: SlurmClient, notes: list[str]
+    ) -> None:
         self._job = spec.name
         self._client = client
         self._notes = notes
-        self._repair = own.repair
-        self._most_repairs = most_repairs(spec)
+        self._repair = section.repair
+        self._max_repairs = most_repairs(spec)
         self._repairs = 0
         self._losses: dict[str, dict[str, float]] = defaultdict(dict)
         self._proven: set[str] = set()
-        self._handed_over: set[str] = set()
+        self._drained: set[str] = set()
 
-    def note(self, host: str, node: str, grievance: Grievance | None) -> None:
+    def record_loss(self, host: str, node: str, grievance: Grievance | None) -> None:
+        """Count a lost node against its machine."""
         self._losses[host].setdefault(node, time.monotonic())
         if grievance and grievance.proven:
             self._proven.add(host)
 
     def avoided(self, waiting_since: float | None = None) -> frozenset[str]:
-        """By a request that has waited since then. With none, only what is proven counts."""
+        """Return the machines that a request which has waited since then must exclude.
+
+        With no time, only those that are proven faulty.
+        """
         suspects = {
             host
             for host, losses in self._losses.items()
@@ -47,37 +55,39 @@ class BadHosts:
         return frozenset(self._proven | suspects)
 
     def losses(self, host: str) -> int:
+        """Return how many nodes were lost on the machine."""
         return len(self._losses.get(host, ()))
 
-    def is_written_off(self, host: str, among: Iterable[str]) -> bool:
-        """Within an allocation, where a suspect gets one more chance than the others have needed.
+    def is_excluded(self, host: str, among: Iterable[str]) -> bool:
+        """Whether a machine of an allocation must not be used again.
 
-        What fails on every machine alike, such as a typo in `setup`, is not their fault.
+        A suspect gets one more chance than the others have needed: what fails on every machine
+        alike, such as a typo in `setup`, is not their fault.
         """
         suspect = self.losses(host) > min(map(self.losses, among)) + 1
-        return suspect or host in self._proven or host in self._handed_over
+        return suspect or host in self._proven or host in self._drained
 
     def report(self, host: str, grievance: Grievance | None, *, reboot: bool) -> None:
-        """While the job still has the machine, so that nobody else's lands on it."""
+        """Drain a faulty machine while the job still holds it, so that no other job lands on it."""
         if not (grievance and grievance.proven) or self._repair == "exclude":
             return
         only = f"{host} is only excluded from this run"
-        if self._repairs >= self._most_repairs:
+        if self._repairs >= self._max_repairs:
             done = count(self._repairs, "machine")
             self._notes.append(f"{only}, which has taken {done} out of the cluster already")
             return
         try:
-            self._notes.append(self._take_out(host, grievance.reason, reboot=reboot))
+            self._notes.append(self._drain(host, grievance.reason, reboot=reboot))
         except ProviderError as error:
-            verb = "refuses" if isinstance(error, Refused) else "could not be asked"
+            verb = "refuses" if isinstance(error, SlurmRefused) else "could not be asked"
             self._notes.append(f"{only}, as Slurm {verb} to take it out: {error}")
             return
         # Slurm keeps it out from here on, and it may come back repaired under the same name.
-        self._handed_over.add(host)
+        self._drained.add(host)
         self._proven.discard(host)
         self._losses.pop(host, None)
 
-    def _take_out(self, host: str, why: str, *, reboot: bool) -> str:
+    def _drain(self, host: str, why: str, *, reboot: bool) -> str:
         hyperpod = self._repair == "hyperpod" or (
             self._repair == "auto" and _HYPERPOD_FILE.exists()
         )

@@ -1,4 +1,4 @@
-"""The nodes that have a Slurm job each."""
+"""Runs nodes as one Slurm batch job each."""
 
 import contextlib
 import math
@@ -13,13 +13,13 @@ from regrow.core.slurm_spec import SlurmSpec
 from regrow.infra.providers.base import LaunchRefused, ProviderError
 from regrow.infra.slurm import launching
 from regrow.infra.slurm.bad_hosts import BadHosts
-from regrow.infra.slurm.client import Away, Client, Refused
+from regrow.infra.slurm.client import SlurmClient, SlurmRefused, SlurmUnavailable
 
-WILL_PASS = re.compile(r"Submit\w*Limit|partition not available|node not available")
+TRANSIENT_REFUSAL = re.compile(r"Submit\w*Limit|partition not available|node not available")
 
 
-class NotNow(Exception):
-    """Says why there is no machine yet."""
+class SlurmDelay(Exception):
+    """There is no machine yet, and the message says why."""
 
 
 @dataclass
@@ -30,18 +30,24 @@ class _Request:
     presumed: str = "PENDING"  # its state until a listing is new enough to show it
 
 
-class Batch:
+class BatchJobs:
+    """Submits, tracks and cancels the batch jobs of a run's nodes."""
+
     def __init__(
-        self, own: SlurmSpec, client: Client, launcher: launching.Launcher, bad: BadHosts
+        self,
+        section: SlurmSpec,
+        client: SlurmClient,
+        launcher: launching.SlurmLauncher,
+        bad: BadHosts,
     ) -> None:
-        self._own = own
+        self._section = section
         self._client = client
         self._launcher = launcher
         self._bad = bad
         self._requests: dict[str, _Request] = {}
-        self._unsure: dict[str, float] = {}  # sbatch gave no reply, and yet the job may exist
+        self._unconfirmed: dict[str, float] = {}  # sbatch gave no reply, and yet the job may exist
         self._cancelled: set[str] = set()
-        self._tidied = -math.inf
+        self._reconciled = -math.inf
 
     def __contains__(self, node: str) -> bool:
         return node in self._requests
@@ -50,68 +56,73 @@ class Batch:
         return len(self._requests)
 
     def job_of(self, node: str) -> SlurmJob:
+        """Return the node's job as Slurm last listed it."""
         request, listing = self._requests[node], self._client.listing
         unlisted = SlurmJob(request.id, request.presumed if listing.time < request.time else "")
         return listing.jobs.get(request.id, unlisted)
 
     def adopt(self, node: str, job: str | None) -> None:
-        """With no job that is known to have started, the next listing tells if there is one."""
+        """Take over a node's job. If none is known, the next listing tells whether there is one."""
         if job:
             self._requests[node] = _Request(job, time.monotonic(), frozenset(), "RUNNING")
         else:
-            self._unsure[node] = time.monotonic()
+            self._unconfirmed[node] = time.monotonic()
 
     def submit(self, node: str, run: int, defaults: Sequence[str]) -> None:
-        if self._tidied < self._unsure.get(node, -math.inf):
-            raise NotNow("Slurm is not answering: it is not known whether sbatch got through")
+        """Submit the node's job, excluding suspect machines unless they are all that there is."""
+        if self._reconciled < self._unconfirmed.get(node, -math.inf):
+            raise SlurmDelay("Slurm is not answering: it is not known whether sbatch got through")
         everything, proven = self._bad.avoided(time.monotonic()), self._bad.avoided()
         for avoided in dict.fromkeys([everything, proven]):  # they may be all that there is
             try:
-                flags = [*defaults, *launching.batch_flags(self._own, avoided)]
+                flags = [*defaults, *launching.batch_flags(self._section, avoided)]
                 job = self._launcher.submit(node, run, flags)
-            except Away as error:
-                self._unsure[node] = time.monotonic()
-                raise NotNow(str(error)) from error
-            except Refused as error:
+            except SlurmUnavailable as error:
+                self._unconfirmed[node] = time.monotonic()
+                raise SlurmDelay(str(error)) from error
+            except SlurmRefused as error:
                 refusal = str(error)
-                if WILL_PASS.search(refusal):
-                    raise NotNow(f"Slurm takes no job just now: {refusal}") from error
+                if TRANSIENT_REFUSAL.search(refusal):
+                    raise SlurmDelay(f"Slurm takes no job just now: {refusal}") from error
             else:
-                self._unsure.pop(node, None)
+                self._unconfirmed.pop(node, None)
                 self._requests[node] = _Request(job, time.monotonic(), avoided)
                 return
         if proven:
-            raise NotNow(f"Slurm has no machine apart from {', '.join(sorted(proven))}: {refusal}")
+            raise SlurmDelay(
+                f"Slurm has no machine apart from {', '.join(sorted(proven))}: {refusal}"
+            )
         raise LaunchRefused(f"could not be submitted: {refusal}")
 
     def release(self, nodes: Sequence[str]) -> None:
-        """What slurmctld is not there to hear, `tidy` makes up for."""
+        """Cancel these nodes' jobs. If slurmctld does not answer, `reconcile` does so later."""
         for node in nodes:
-            self._unsure.pop(node, None)
+            self._unconfirmed.pop(node, None)
         if ids := {self._requests.pop(node).id for node in nodes if node in self._requests}:
             with contextlib.suppress(ProviderError):
-                self._steer()  # first, or a waiting job would get the machine that is let go
+                # First, or a pending job would get the machine that is released.
+                self._update_exclusions()
                 self._client.cancel(ids)
                 self._cancelled |= ids
 
-    def tidy(self) -> None:
-        """Once for each listing: bring Slurm's jobs into line with the nodes."""
+    def reconcile(self) -> None:
+        """Once for each listing, adopt jobs whose sbatch got no reply and cancel unwanted ones."""
         listing = self._client.listing
-        if listing.time <= self._tidied:
+        if listing.time <= self._reconciled:
             return
         ours = [job for job in listing.jobs.values() if job.name == self._launcher.name]
         for job in ours:
-            if job.active and (node := slurm.node_in(job.comment)) in self._unsure:
-                del self._unsure[node]
+            if job.active and (node := slurm.node_in(job.comment)) in self._unconfirmed:
+                del self._unconfirmed[node]
                 self._requests[node] = _Request(job.id, listing.time, frozenset())
-        self._tidied = listing.time
+        self._reconciled = listing.time
         held = {request.id for request in self._requests.values()}
-        self._steer()
+        self._update_exclusions()
         self._client.cancel({job.id for job in ours if job.active} - held - self._cancelled)
         self._cancelled.clear()
 
-    def _steer(self) -> None:
-        """A waiting job is changed and not submitted again, so that it keeps its place."""
+    def _update_exclusions(self) -> None:
+        """A pending job is changed and not submitted again, so that it keeps its queue position."""
         changes: dict[frozenset[str], list[_Request]] = {}
         for node, request in self._requests.items():
             wanted = self._bad.avoided(request.time)
@@ -119,8 +130,8 @@ class Batch:
                 changes.setdefault(wanted, []).append(request)
         for wanted, requests in changes.items():
             ids = ",".join(request.id for request in requests)
-            hosts = launching.exclusions(self._own, wanted)
-            with contextlib.suppress(Refused):  # it has started meanwhile
+            hosts = launching.exclusions(self._section, wanted)
+            with contextlib.suppress(SlurmRefused):  # it has started meanwhile
                 self._client.run("scontrol", "update", f"JobId={ids}", f"ExcNodeList={hosts}")
             for request in requests:
                 request.avoided = wanted

@@ -1,20 +1,23 @@
-"""Settings of Slurm or of the file system that would spoil a recovery, found as a job starts."""
+"""Finds settings of Slurm or of the file system that would spoil a recovery."""
 
 import re
 from collections.abc import Iterator
 
-from regrow.core.slurm import MOST_LEAD, SlurmJob
+from regrow.core.slurm import MAX_LEAD_FRACTION, SlurmJob
 from regrow.core.slurm_spec import SlurmSpec, limit_minutes
 from regrow.core.spec import JobSpec
 from regrow.core.units import format_seconds
 from regrow.infra import mounts
 from regrow.infra.home import home
-from regrow.infra.slurm.client import Client
+from regrow.infra.slurm.client import SlurmClient
 
 _NO_KILL = re.compile(r"^#SBATCH.*\s(--no-kill|-k)(\s|$)", re.MULTILINE)
 
 
-def find(spec: JobSpec, own: SlurmSpec, job: SlurmJob | None, client: Client) -> Iterator[str]:
+def find(
+    spec: JobSpec, section: SlurmSpec, job: SlurmJob | None, client: SlurmClient
+) -> Iterator[str]:
+    """Yield a warning for each such setting. `job` is the controller's own Slurm job, if any."""
     # Slurm does not show this setting, so only a script can vouch for it.
     if job and job.nodes != "1" and not _NO_KILL.search(client.script_of(job)):
         yield (
@@ -24,8 +27,8 @@ def find(spec: JobSpec, own: SlurmSpec, job: SlurmJob | None, client: Client) ->
     grace = spec.recovery.stop_timeout or 0.0
     if spec.elastic and "grace" in spec.elastic.model_fields_set:
         grace = max(grace, spec.elastic.grace)
-    limit = 60.0 * limit_minutes(own.time_limit) if own.time_limit else float("inf")
-    if (lead := MOST_LEAD * min(limit, job.span if job else limit)) < grace:
+    limit = 60.0 * limit_minutes(section.time_limit) if section.time_limit else float("inf")
+    if (lead := MAX_LEAD_FRACTION * min(limit, job.span if job else limit)) < grace:
         yield (
             f"a save may take {format_seconds(grace)}, but it begins only {format_seconds(lead)} "
             "before Slurm's time limit, which is a quarter of it. Raise the limit"

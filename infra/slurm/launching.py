@@ -1,4 +1,4 @@
-"""What Slurm is asked to start, and the names by which a later process finds it again."""
+"""Builds the commands that start a node in Slurm, and the names by which it is found again."""
 
 import contextlib
 import hashlib
@@ -15,39 +15,44 @@ from regrow.core import slurm
 from regrow.core.slurm_spec import SlurmSpec
 from regrow.core.spec import JobSpec
 from regrow.infra.home import JobFolder, home
-from regrow.infra.slurm.client import Client
-from regrow.infra.slurm.ticket import Ticket
+from regrow.infra.slurm.client import SlurmClient
+from regrow.infra.slurm.ticket import NodeConfigFile
 
 # One task with all that the job has on its machine, whatever the site's defaults are.
 _STEP = ("--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--unbuffered")
 
 
 def name_of(job: str) -> str:
-    """Another home may have a job of the same name."""
+    """Return the Slurm job name of a job's nodes. It differs between homes."""
     return f"regrow.{job}.{hashlib.sha256(os.fsencode(home())).hexdigest()[:8]}"
 
 
 def script(words: Sequence[str], log: Path) -> str:
-    """Slurm would expand a `%` in the log's path, so the shell opens it.
+    """Build a batch script that runs a command and appends its output to `log`.
 
-    Only bash passes on exported functions, and `module` is one.
+    Slurm would expand a `%` in the log's path, so the shell opens it. Only bash passes on exported
+    functions, and `module` is one.
     """
     return f"#!/bin/bash\nexec {shlex.join(words)} >>{shlex.quote(str(log))} 2>&1\n"
 
 
-def batch_flags(own: SlurmSpec, avoided: Collection[str] = ()) -> list[str]:
-    # Regrow replaces a node by itself, and a job that Slurm ran again would be a stray.
+def batch_flags(section: SlurmSpec, avoided: Collection[str] = ()) -> list[str]:
+    """Build the sbatch flags for one node."""
+    # Regrow replaces a node by itself, and a job that Slurm ran again would be an orphan.
     fixed = ["--nodes=1", "--ntasks=1", "--no-requeue", "--export=ALL", "--output=/dev/null"]
-    excluded = exclusions(own, avoided)
-    return [*own.flags, *fixed, *([f"--exclude={excluded}"] if excluded else [])]
+    excluded = exclusions(section, avoided)
+    return [*section.flags, *fixed, *([f"--exclude={excluded}"] if excluded else [])]
 
 
-def exclusions(own: SlurmSpec, avoided: Collection[str]) -> str:
-    return ",".join([*own.excluded, *sorted(avoided)])
+def exclusions(section: SlurmSpec, avoided: Collection[str]) -> str:
+    """Join the machines that the user excludes with those that the run avoids."""
+    return ",".join([*section.excluded, *sorted(avoided)])
 
 
-class Launcher:
-    def __init__(self, spec: JobSpec, folder: JobFolder, client: Client) -> None:
+class SlurmLauncher:
+    """Starts a node's program with sbatch or srun."""
+
+    def __init__(self, spec: JobSpec, folder: JobFolder, client: SlurmClient) -> None:
         self.name = name_of(spec.name)
         self._folder = folder
         self._client = client
@@ -56,10 +61,14 @@ class Launcher:
         self._variables = {k: v for k, v in client.environment.items() if k not in withheld}
 
     def log_of(self, node: str) -> Path:
+        """Return the file that holds the node's output."""
         return self._folder.nodes / f"{node}.log"
 
     def submit(self, node: str, run: int, flags: Sequence[str]) -> str:
-        """The agent is in a step, because a preemption's warning reaches only those."""
+        """Submit the node's job.
+
+        The agent runs in a step, as only steps get preemption warnings.
+        """
         labels = [f"--job-name={self.name}", f"--comment={slurm.comment(run, node)}"]
         text = script(["srun", *_STEP, *self._program(node)], self.log_of(node))
         where = f"--chdir={self._folder.nodes}"
@@ -68,7 +77,10 @@ class Launcher:
     def start_step(
         self, node: str, run: int, job: str, host: str, gres: str | None
     ) -> psutil.Process:
-        """A step that names no GRES takes after `--gpus` or `--gpus-per-task`, which is wrong."""
+        """Start the node as a step of an allocation, and return its srun.
+
+        A step that names no GRES would inherit `--gpus` or `--gpus-per-task`, which is wrong.
+        """
         place = [f"--jobid={job}", f"--nodelist={host}", "--overlap", "--mem=0"]
         place += [f"--gres={gres}"] if gres else []
         label = f"--job-name={self.name}:{slurm.comment(run, node)}"
@@ -85,7 +97,7 @@ class Launcher:
             )
 
     def was_refused(self, node: str) -> bool:
-        """Whether its srun has ended without getting a step."""
+        """Whether the node's srun has exited without getting a step."""
         try:
             lines = self.log_of(node).read_bytes().splitlines()
         except OSError:
@@ -93,7 +105,7 @@ class Launcher:
         return bool(lines) and lines[-1].startswith(b"srun: error: Unable to create step")
 
     def find_step(self, node: str) -> psutil.Process | None:
-        """The srun that an earlier process has left. Unlike its helper, it leads a session."""
+        """Find the srun that an earlier controller left. Unlike its helper, it leads a session."""
         ending = self._program(node)[1:]
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
@@ -104,5 +116,5 @@ class Launcher:
         return None
 
     def _program(self, node: str) -> list[str]:
-        ticket = Ticket.of(self._folder, node)
-        return [sys.executable, "-P", "-m", "regrow.infra.slurm.node", str(ticket.path)]
+        config_file = NodeConfigFile.of(self._folder, node)
+        return [sys.executable, "-P", "-m", "regrow.infra.slurm.node", str(config_file.path)]

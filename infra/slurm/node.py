@@ -1,4 +1,4 @@
-"""What Slurm runs on a node: it waits for its ticket, starts the agent, and cleans up after it."""
+"""The program that Slurm runs on a node. It waits for its config, runs the agent and cleans up."""
 
 import os
 import signal
@@ -11,48 +11,49 @@ from typing import NoReturn
 
 from regrow.infra import processes
 from regrow.infra.agent.joining import join
-from regrow.infra.slurm.ticket import Orders, Ticket
+from regrow.infra.slurm.ticket import NodeConfigFile, SlurmNodeConfig
 
-_LOOK_SECONDS = 1.0
-_ORDERS_SECONDS = 300.0
+_POLL_SECONDS = 1.0
+_CONFIG_TIMEOUT_SECONDS = 300.0
 # `sbatch --signal` sends one of these to every process of the node.
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 _AWAITED = (signal.SIGCHLD, signal.SIGTERM, *_WARNINGS)
 
 
-def main(ticket: Ticket) -> int:
-    orders = _await_orders(ticket)
+def main(config_file: NodeConfigFile) -> int:
+    """Run the node, and return its exit code."""
+    config = _await_config(config_file)
     processes.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     with tempfile.TemporaryDirectory(prefix="regrow-node-", ignore_cleanup_errors=True) as scratch:
         if not (agent := os.fork()):
-            _become_agent(orders, Path(scratch))
+            _become_agent(config, Path(scratch))
         try:
-            return _attend(agent, ticket)
+            return _supervise(agent, config_file)
         finally:
             processes.kill_children()
 
 
-def _await_orders(ticket: Ticket) -> Orders:
-    deadline = time.monotonic() + _ORDERS_SECONDS
-    while not (orders := ticket.read()):
-        if ticket.revoked:
+def _await_config(config_file: NodeConfigFile) -> SlurmNodeConfig:
+    deadline = time.monotonic() + _CONFIG_TIMEOUT_SECONDS
+    while not (config := config_file.read()):
+        if config_file.revoked:
             sys.exit("regrow: the node was given back")
         if time.monotonic() > deadline:
-            sys.exit(f"regrow: no controller has answered in {ticket.path}")
-        time.sleep(_LOOK_SECONDS / 4)
-    if orders.slurm_job != os.environ.get("SLURM_JOB_ID"):
-        sys.exit(f"regrow: {orders.node} is Slurm job {orders.slurm_job}")
-    return orders
+            sys.exit(f"regrow: no controller has answered in {config_file.path}")
+        time.sleep(_POLL_SECONDS / 4)
+    if config.slurm_job != os.environ.get("SLURM_JOB_ID"):
+        sys.exit(f"regrow: {config.node} is Slurm job {config.slurm_job}")
+    return config
 
 
-def _become_agent(orders: Orders, scratch: Path) -> NoReturn:
+def _become_agent(config: SlurmNodeConfig, scratch: Path) -> NoReturn:
     try:
         for number in _WARNINGS:
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
-        os.chdir(orders.spec.workdir)
-        join(orders.node, orders.dial, orders.spec, scratch)
+        os.chdir(config.spec.workdir)
+        join(config.node, config.dial, config.spec, scratch)
     except SystemExit as reason:
         print(reason, file=sys.stderr, flush=True)
     except OSError as error:
@@ -62,11 +63,11 @@ def _become_agent(orders: Orders, scratch: Path) -> NoReturn:
     os._exit(1)
 
 
-def _attend(agent: int, ticket: Ticket) -> int:
-    """The ticket ends a node even while slurmctld is away."""
-    while not ticket.revoked:
-        heard = signal.sigtimedwait(_AWAITED, _LOOK_SECONDS)
-        if heard and heard.si_signo != signal.SIGCHLD:
+def _supervise(agent: int, config_file: NodeConfigFile) -> int:
+    """Pass signals on to the agent. Revoking the config ends a node even without slurmctld."""
+    while not config_file.revoked:
+        received = signal.sigtimedwait(_AWAITED, _POLL_SECONDS)
+        if received and received.si_signo != signal.SIGCHLD:
             os.kill(agent, signal.SIGTERM)
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == agent:
@@ -75,4 +76,4 @@ def _attend(agent: int, ticket: Ticket) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Ticket(Path(sys.argv[1]))))
+    sys.exit(main(NodeConfigFile(Path(sys.argv[1]))))

@@ -1,4 +1,4 @@
-"""Going on in a new allocation, when the one that the controller was started in must end."""
+"""Continues a job in a new allocation when the controller's own allocation must end."""
 
 import contextlib
 import math
@@ -18,26 +18,30 @@ from regrow.infra.home import JobFolder, home, replace_file
 from regrow.infra.providers.base import ProviderError
 from regrow.infra.sharing.office import is_pool
 from regrow.infra.slurm import launching
-from regrow.infra.slurm.client import Client
+from regrow.infra.slurm.client import SlurmClient
 
 _CONTROLLER_MEMORY = "4G"
 
 
-class Onward:
-    def __init__(self, spec: JobSpec, own: SlurmSpec, folder: JobFolder, client: Client) -> None:
+class Resubmitter:
+    """Requeues the user's batch script, or submits a job that runs `regrow run` again."""
+
+    def __init__(
+        self, spec: JobSpec, section: SlurmSpec, folder: JobFolder, client: SlurmClient
+    ) -> None:
         self._spec = spec
-        self._own = own
+        self._section = section
         self._folder = folder
         self._client = client
         self._record = folder.nodes / "next-slurm-job"
 
-    def arrange(self, job: SlurmJob) -> bool:
-        """For a run that has ended. Returns whether another is to follow."""
+    def resubmit_if_needed(self, job: SlurmJob) -> bool:
+        """Queue the next run if Slurm has stopped this one. Returns whether one will follow."""
         try:
             state = fold(journal.Reader(self._folder.journal).read())
         except (BadInput, OSError):
             return False
-        if not slurm.goes_on(state, job, time.time()):
+        if not slurm.should_resubmit(state, job, time.time()):
             return False
         if self._would_resume(job, state):
             replace_file(self._record, job.id)
@@ -46,7 +50,7 @@ class Onward:
         return self._submit(job)
 
     def waiting(self, jobs: dict[str, SlurmJob]) -> set[str]:
-        """The Slurm jobs that an earlier run has queued to go on in."""
+        """Return the Slurm jobs that an earlier run has queued to continue in."""
         recorded = ""
         with contextlib.suppress(OSError):
             recorded = self._record.read_text()
@@ -58,6 +62,7 @@ class Onward:
         } - {self._client.own_job or ""}
 
     def forget(self) -> None:
+        """Delete the record of the queued job, which also calls off a requeue."""
         self._record.unlink(missing_ok=True)
 
     @property
@@ -75,26 +80,26 @@ class Onward:
         task = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
         try:
             if self._record.exists():  # `regrow stop` may have come meanwhile
-                self._say(f"goes on by itself when Slurm runs job {job.id} again")
+                self._print(f"goes on by itself when Slurm runs job {job.id} again")
                 self._client.run("scontrol", "requeue", "_".join(filter(None, task)) or job.id)
         except ProviderError:
             try:
                 self._submit(job)
             except (ProviderError, OSError) as error:
-                self._say(f"got no new allocation, so run it again: {error}")
+                self._print(f"got no new allocation, so run it again: {error}")
 
     def _submit(self, job: SlurmJob) -> bool:
         if is_pool(self._folder):  # it is no job that `regrow run` could go on with
-            self._say(
+            self._print(
                 "has no new allocation. Its jobs stay queued until `regrow govern` runs again"
             )
             return False
-        elsewhere = self._own.model_copy(update={"controller_host": None})
+        elsewhere = self._section.model_copy(update={"controller_host": None})
         file = self._folder.nodes / "next-job.json"
         replace_file(file, self._spec.model_copy(update={"provider": elsewhere}).model_dump_json())
         flags = slurm.flags_like(job, int(job.nodes))
-        if self._own.use_allocation:
-            flags += [*self._own.flags, *(f"--exclude={one}" for one in self._own.excluded)]
+        if self._section.use_allocation:
+            flags += [*self._section.flags, *(f"--exclude={one}" for one in self._section.excluded)]
         else:
             cpus = math.ceil(int(job.cpus) / int(job.nodes))
             flags += [f"--mincpus={cpus}", f"--mem={_CONTROLLER_MEMORY}"]
@@ -105,9 +110,9 @@ class Onward:
         variables = self._client.environment | {"REGROW_HOME": str(home())}
         new = self._client.submit(flags, text.replace("\n", "\n#SBATCH --no-kill\n", 1), variables)
         replace_file(self._record, new)
-        self._say(f"goes on by itself in Slurm job {new}")
+        self._print(f"goes on by itself in Slurm job {new}")
         return True
 
-    def _say(self, news: str) -> None:
+    def _print(self, text: str) -> None:
         with contextlib.suppress(OSError):
-            print(f"{self._spec.name} {news}.", file=sys.__stdout__, flush=True)
+            print(f"{self._spec.name} {text}.", file=sys.__stdout__, flush=True)

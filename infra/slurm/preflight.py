@@ -1,4 +1,4 @@
-"""What is looked up and checked in Slurm before a job is started there."""
+"""The Slurm provider's plugin, with the checks that run before a job starts."""
 
 import contextlib
 import shutil
@@ -11,43 +11,44 @@ from regrow.core.slurm_spec import SlurmSpec, limit_minutes
 from regrow.core.spec import JobSpec
 from regrow.core.units import count
 from regrow.infra import network
-from regrow.infra.providers.base import ProviderError, ProviderPlugin
+from regrow.infra.providers.base import ProviderError, ProviderPlugin, require_own_address
 from regrow.infra.slurm import launching
-from regrow.infra.slurm.batch import WILL_PASS
-from regrow.infra.slurm.client import COMMANDS, Client, Host, Refused
+from regrow.infra.slurm.batch import TRANSIENT_REFUSAL
+from regrow.infra.slurm.client import COMMANDS, SlurmClient, SlurmHost, SlurmRefused
 from regrow.infra.slurm.provider import SlurmProvider
 
 _HOSTS_TO_TRY = 3
 
 
 def check(spec: JobSpec) -> JobSpec:
-    own = spec.provider
-    assert isinstance(own, SlurmSpec)
+    """Refuse what Slurm cannot run. Returns the job with its allocation mode and its address."""
+    section = spec.provider
+    assert isinstance(section, SlurmSpec)
     if missing := [command for command in COMMANDS if not shutil.which(command)]:
         raise BadInput(
             f"provider is slurm, but {missing[0]} is not on PATH. Run the job on a login node or "
             "in a batch job, or load Slurm's module."
         )
-    client = Client()
+    client = SlurmClient()
     try:
-        job = _allocation(spec, own, client)
-        hosts = client.hosts(names=job.hosts) if job else _check_batch(own, client)
+        job = _allocation(spec, section, client)
+        hosts = client.hosts(names=job.hosts) if job else _check_batch(section, client)
     except ProviderError as error:
         raise BadInput(f"provider is slurm: {error}") from None
-    if (least := scaling.sizes(spec)[0]) > len(hosts) and (job or own.exclusive):
+    if (least := scaling.sizes(spec)[0]) > len(hosts) and (job or section.exclusive):
         where = f"Slurm job {job.id}" if job else "its partition"
         other = "set provider.use_allocation to false" if job else "name another provider.partition"
         raise BadInput(
             f"nodes: the job needs {least}, and {where} has {count(len(hosts), 'node')}. Ask for "
             f"fewer, or {other}."
         )
-    found = {"use_allocation": job is not None, "controller_host": _address(own, hosts)}
-    return spec.model_copy(update={"provider": own.model_copy(update=found)})
+    found = {"use_allocation": job is not None, "controller_host": _address(section, hosts)}
+    return spec.model_copy(update={"provider": section.model_copy(update=found)})
 
 
-def _allocation(spec: JobSpec, own: SlurmSpec, client: Client) -> SlurmJob | None:
+def _allocation(spec: JobSpec, section: SlurmSpec, client: SlurmClient) -> SlurmJob | None:
     if not client.own_job:
-        if own.use_allocation:
+        if section.use_allocation:
             raise BadInput(
                 "provider.use_allocation is true, but SLURM_JOB_ID is not set. Run the job under "
                 "sbatch or salloc, or remove the key."
@@ -59,28 +60,28 @@ def _allocation(spec: JobSpec, own: SlurmSpec, client: Client) -> SlurmJob | Non
             f"SLURM_JOB_ID is {client.own_job!r}, and you have no such job running. Unset it, or "
             "get a new allocation."
         )
-    return job if slurm.is_for_nodes(job, spec, own) else None
+    return job if slurm.is_node_allocation(job, spec, section) else None
 
 
-def _check_batch(own: SlurmSpec, client: Client) -> dict[str, Host]:
+def _check_batch(section: SlurmSpec, client: SlurmClient) -> dict[str, SlurmHost]:
     """Returns the machines of the partition."""
-    flags = launching.batch_flags(own)
+    flags = launching.batch_flags(section)
     try:
         client.run("sbatch", "--test-only", *flags, script="#!/bin/sh\n")
-    except Refused as error:
-        if not WILL_PASS.search(str(error)):
+    except SlurmRefused as error:
+        if not TRANSIENT_REFUSAL.search(str(error)):
             raise BadInput(
-                f"provider: Slurm refuses `sbatch {' '.join(own.flags)}`: {error}. Check the "
+                f"provider: Slurm refuses `sbatch {' '.join(section.flags)}`: {error}. Check the "
                 "partition, account, gres, time_limit and sbatch_flags."
             ) from None
     rows = [line.split() for line in client.run("sinfo", "-ha", "--format=%P %l").splitlines()]
     limits = {name.rstrip("*"): limit for name, limit in rows}
     default = [name.rstrip("*") for name, _ in rows if name.endswith("*")]
-    named = own.partition or client.environment.get("SBATCH_PARTITION")
+    named = section.partition or client.environment.get("SBATCH_PARTITION")
     partitions = [one for one in (named.split(",") if named else default) if one in limits]
     # A QOS may lift the partition's limit.
-    if own.time_limit and partitions and not any(one.startswith("--qos=") for one in flags):
-        _check_limit(own.time_limit, {one: limits[one] for one in partitions})
+    if section.time_limit and partitions and not any(one.startswith("--qos=") for one in flags):
+        _check_limit(section.time_limit, {one: limits[one] for one in partitions})
     return client.hosts(partitions=",".join(partitions))
 
 
@@ -97,14 +98,10 @@ def _check_limit(wanted: str, limits: dict[str, str]) -> None:
     )
 
 
-def _address(own: SlurmSpec, hosts: dict[str, Host]) -> str:
-    if own.controller_host:
-        if not network.is_own(own.controller_host):
-            raise BadInput(
-                f"provider.controller_host: {own.controller_host} is not an IPv4 address of this "
-                "machine. Name the one that the nodes can reach, or remove the key."
-            )
-        return own.controller_host
+def _address(section: SlurmSpec, hosts: dict[str, SlurmHost]) -> str:
+    if section.controller_host:
+        require_own_address(section.controller_host)
+        return section.controller_host
     # This machine may be one of them, and its own name often stands for loopback.
     here = socket.gethostname().partition(".")[0]
     others = [host.address for name, host in hosts.items() if name != here]

@@ -1,4 +1,4 @@
-"""Nodes from Slurm: steps in the allocation that we were started in, or a batch job for each."""
+"""The Slurm provider: steps in the controller's own allocation, or a batch job for each node."""
 
 import contextlib
 import os
@@ -21,125 +21,133 @@ from regrow.infra.providers.base import TAKEN_OVER, Grievances, Launch, Provider
 from regrow.infra.slurm import cautions
 from regrow.infra.slurm.allocation import Allocation
 from regrow.infra.slurm.bad_hosts import BadHosts
-from regrow.infra.slurm.batch import Batch, NotNow
-from regrow.infra.slurm.client import Client
-from regrow.infra.slurm.launching import Launcher
-from regrow.infra.slurm.onward import Onward
-from regrow.infra.slurm.sweeping import Sweeper
-from regrow.infra.slurm.ticket import Orders, Ticket
+from regrow.infra.slurm.batch import BatchJobs, SlurmDelay
+from regrow.infra.slurm.client import SlurmClient
+from regrow.infra.slurm.launching import SlurmLauncher
+from regrow.infra.slurm.onward import Resubmitter
+from regrow.infra.slurm.sweeping import SlurmCleanup
+from regrow.infra.slurm.ticket import NodeConfigFile, SlurmNodeConfig
 
-_LONGEST_POLL_SECONDS = 3.0
+_MAX_POLL_SECONDS = 3.0
 _ORPHAN_SAVE_SECONDS = 900.0
 
 
 class SlurmProvider:
+    """Requests a job's nodes from Slurm, and keeps it off machines that have failed."""
+
     def __init__(self, spec: JobSpec, folder: JobFolder, grievances: Grievances) -> None:
-        own = spec.provider
-        assert isinstance(own, SlurmSpec)
-        self.controller_host = own.controller_host or ""
-        self.poll_seconds = min(own.status_interval, _LONGEST_POLL_SECONDS)
-        self._spec, self._own, self._folder = spec, own, folder
+        section = spec.provider
+        assert isinstance(section, SlurmSpec)
+        self.controller_host = section.controller_host or ""
+        self.poll_seconds = min(section.status_interval, _MAX_POLL_SECONDS)
+        self._spec, self._section, self._folder = spec, section, folder
         self._grievances = grievances
         self._notes: list[str] = []
-        self._client = client = Client()
-        self._launcher = Launcher(spec, folder, client)
-        self._bad = BadHosts(spec, own, client, self._notes)
-        self._batch = Batch(own, client, self._launcher, self._bad)
+        self._client = client = SlurmClient()
+        self._launcher = SlurmLauncher(spec, folder, client)
+        self._bad = BadHosts(spec, section, client, self._notes)
+        self._batch = BatchJobs(section, client, self._launcher, self._bad)
         self._allocation = Allocation(client, self._launcher, self._bad)
-        self._sweeper = Sweeper(folder, client)
-        self._onward = Onward(spec, own, folder, client)
+        self._cleanup = SlurmCleanup(folder, client)
+        self._resubmitter = Resubmitter(spec, section, folder, client)
         self._hosts: dict[str, str] = {}  # of the nodes that are launched and not released
-        self._settled: set[str] = set()  # launched or released, so never started again
-        self._untold: set[str] = set()  # launched by a predecessor that did not record it
+        self._launched_or_released: set[str] = set()  # launched or released, so never started again
+        self._unrecorded: set[str] = (
+            set()
+        )  # launched by an earlier controller that did not record it
         self._to_reboot: set[str] = set()
         self._on_compute_node = "SLURMD_NODENAME" in os.environ
-        self._cautioned = self._closed = self._swept = False
+        self._warned = self._closed = self._cleaned_up = False
         self._lock = threading.RLock()
 
     def acquire(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
-        holdup, looked = "", False
+        delay_reason, refreshed = "", False
         for node in nodes:
             with self._lock:
-                if self._closed or node in self._settled:
+                if self._closed or node in self._launched_or_released:
                     continue
                 try:
-                    if not (looked or node in self._untold):
-                        looked = True
+                    if not (refreshed or node in self._unrecorded):
+                        refreshed = True
                         self._refresh(self.poll_seconds)
-                    news = self._launch(node, dial, holdup)
-                except (NotNow, OSError) as delay:
-                    news = ev.NodeDelayed(node=node, reason=(holdup := str(delay)))
-            yield news
+                    event = self._launch(node, dial, delay_reason)
+                except (SlurmDelay, OSError) as delay:
+                    event = ev.NodeDelayed(node=node, reason=(delay_reason := str(delay)))
+            yield event
 
-    def _launch(self, node: str, dial: Dial, holdup: str) -> Launch:
-        """After one request has been held up, the rest are not tried."""
-        ticket = Ticket.of(self._folder, node)
-        orders = partial(Orders, node=node, dial=dial, spec=self._spec)
-        if node in self._untold:
+    def _launch(self, node: str, dial: Dial, delay_reason: str) -> Launch:
+        """After one request has been delayed, the rest are not tried."""
+        config_file = NodeConfigFile.of(self._folder, node)
+        config = partial(SlurmNodeConfig, node=node, dial=dial, spec=self._spec)
+        if node in self._unrecorded:
             return self._launched(node, self._hosts[node], TAKEN_OVER)
         if node not in self._batch:
-            if holdup:
-                raise NotNow(holdup)
-            ticket.write(None)
-            like = self._own_job() if self._own.use_allocation else None
+            if delay_reason:
+                raise SlurmDelay(delay_reason)
+            config_file.write(None)
+            like = self._own_job() if self._section.use_allocation else None
             if like and (host := self._allocation.pick(like, len(self._batch), self.poll_seconds)):
-                ticket.write(orders(slurm_job=like.id, host=host, in_allocation=True))
+                config_file.write(config(slurm_job=like.id, host=host, in_allocation=True))
                 self._allocation.start(node, dial.epoch, like, host)
                 return self._launched(node, host, f"a step of Slurm job {like.id}")
             self._batch.submit(node, dial.epoch, slurm.flags_like(like, 1) if like else [])
         job = self._batch.job_of(node)
         if job.waiting:
             return ev.NodeDelayed(node=node, reason=slurm.why_waiting(job))
-        # Only now, so that a node never dials in before its machine is known.
+        # Only now, so that a node never connects before its machine is known.
         if job.placed:
-            ticket.write(orders(slurm_job=job.id, host=job.hosts))
+            config_file.write(config(slurm_job=job.id, host=job.hosts))
         return self._launched(node, job.hosts, f"Slurm job {job.id}")
 
     def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
-        """The tickets say what was started, so this needs no answer from slurmctld."""
+        """The node configs say what was started, so this needs no answer from slurmctld."""
         with self._lock:
             for node, machine in machines.items():
-                if (orders := Ticket.of(self._folder, node).read()) and self._take_over(orders):
-                    self._hosts[node] = orders.host
-                    self._untold |= set() if machine else {node}
+                if (config := NodeConfigFile.of(self._folder, node).read()) and self._adopt_node(
+                    config
+                ):
+                    self._hosts[node] = config.host
+                    self._unrecorded |= set() if machine else {node}
                 elif not machine:
                     self._batch.adopt(node, None)
-                self._settled |= {node} if machine else set()
+                self._launched_or_released |= {node} if machine else set()
 
-    def _take_over(self, orders: Orders) -> bool:
-        if orders.in_allocation:
-            return self._allocation.adopt(orders.node, orders.host)
-        self._batch.adopt(orders.node, orders.slurm_job)
+    def _adopt_node(self, config: SlurmNodeConfig) -> bool:
+        if config.in_allocation:
+            return self._allocation.adopt(config.node, config.host)
+        self._batch.adopt(config.node, config.slurm_job)
         return True
 
     def _launched(self, node: str, host: str, detail: str) -> Launch:
         self._hosts[node] = host
-        self._settled.add(node)
+        self._launched_or_released.add(node)
         return ev.NodeLaunched(node=node, machine=host, detail=detail)
 
     def _own_job(self) -> SlurmJob | None:
-        own, listing = self._client.own_job, self._client.listing
-        if not (self._own.use_allocation or self._on_compute_node):
+        job_id, listing = self._client.own_job, self._client.listing
+        if not (self._section.use_allocation or self._on_compute_node):
             return None  # salloc's shell is on the login node, which outlives the allocation
-        return listing.jobs.get(own, SlurmJob(own)) if own and listing.time > 0 else None
+        return listing.jobs.get(job_id, SlurmJob(job_id)) if job_id and listing.time > 0 else None
 
     def _refresh(self, max_age: float) -> None:
-        """One listing serves every node. Raises `NotNow` if there is none."""
+        """One listing serves every node. Raises `SlurmDelay` if there is none."""
         self._allocation.reap()
         for node, host in self._hosts.items():
             if host and (grievance := self._grievances(node)):
-                self._bad.note(host, node, grievance)
+                self._bad.record_loss(host, node, grievance)
         try:
             self._client.jobs(max_age)
-            self._batch.tidy()
+            self._batch.reconcile()
         except ProviderError as error:
-            if not (self._own.use_allocation and self._own_job()):
-                raise NotNow(str(error)) from error
+            if not (self._section.use_allocation and self._own_job()):
+                raise SlurmDelay(str(error)) from error
 
     def running(self) -> set[str]:
         with self._lock:
             if not self._closed and any(node in self._batch for node in self._hosts):
-                with contextlib.suppress(NotNow):  # no answer is no news
+                with contextlib.suppress(
+                    SlurmDelay
+                ):  # without an answer, nothing is known to be gone
                     self._refresh(self.poll_seconds)
             return {node for node in self._hosts if not self._why_over(node)}
 
@@ -157,31 +165,33 @@ class SlurmProvider:
             lines = log.read_text(errors="replace").strip().splitlines()
         except OSError:
             return f"{over}, and left no log. If it ever started, is {log.parent} shared with it?"
-        own = [line for line in lines if not re.match(r"srun: |slurmstepd", line)] or lines[-1:]
-        said = " after ".join(own[:-3:-1] if own and own[-1].startswith("regrow: `") else own[-1:])
-        return f"{one_line(said.removeprefix('regrow: '), 400) or over}; see {log}"
+        ours = [line for line in lines if not re.match(r"srun: |slurmstepd", line)] or lines[-1:]
+        message = " after ".join(
+            ours[:-3:-1] if ours and ours[-1].startswith("regrow: `") else ours[-1:]
+        )
+        return f"{one_line(message.removeprefix('regrow: '), 400) or over}; see {log}"
 
     def survey(self) -> Survey:
         with self._lock:
             if self._closed:
                 return Survey()
-            trouble, failing = None, set()
+            failure, failing = None, set()
             try:
-                self._client.jobs(self._own.status_interval / 2)
-                self._refresh(self._own.status_interval)
+                self._client.jobs(self._section.status_interval / 2)
+                self._refresh(self._section.status_interval)
                 failing = self._failing()
-            except (ProviderError, NotNow) as error:
-                trouble = error
-            own = self._own_job()
+            except (ProviderError, SlurmDelay) as error:
+                failure = error
+            job = self._own_job()
             findings = [*filter(None, (self._finding(node, failing) for node in self._hosts))]
             # A time limit that is known still counts, as Slurm will enforce it once it is back.
-            if trouble and not (findings or self._notes):
-                raise ProviderError(str(trouble))
-            if not self._cautioned:
-                self._cautioned = True
-                self._notes += cautions.find(self._spec, self._own, own, self._client)
+            if failure and not (findings or self._notes):
+                raise ProviderError(str(failure))
+            if not self._warned:
+                self._warned = True
+                self._notes += cautions.find(self._spec, self._section, job, self._client)
             notes, self._notes[:] = self._notes[:], []
-            return Survey(findings, slurm.capacity_end(own) if own else None, notes)
+            return Survey(findings, slurm.capacity_end(job) if job else None, notes)
 
     def _failing(self) -> set[str]:
         """HyperPod's own health checks put a machine in this state."""
@@ -208,17 +218,17 @@ class SlurmProvider:
         with self._lock:
             for node in nodes:
                 if host := self._hosts.get(node):
-                    self._bad.note(host, node, grievance := self._grievances(node))
+                    self._bad.record_loss(host, node, grievance := self._grievances(node))
                     self._bad.report(host, grievance, reboot=node in self._to_reboot)
             self.release(nodes)
 
     def release(self, nodes: Sequence[str]) -> None:
         with self._lock:
-            self._settled.update(nodes)
+            self._launched_or_released.update(nodes)
             for node in nodes:
                 if (host := self._hosts.pop(node, None)) and self._is_suspect(node):
-                    self._bad.note(host, node, None)
-                Ticket.of(self._folder, node).revoke()
+                    self._bad.record_loss(host, node, None)
+                NodeConfigFile.of(self._folder, node).revoke()
             self._allocation.release(nodes)
             self._batch.release(nodes)
 
@@ -229,32 +239,32 @@ class SlurmProvider:
 
     def close(self) -> None:
         with self._lock:
-            if self._swept:
+            if self._cleaned_up:
                 return
             self._closed = True
-            self._sweeper.revoke_all()
+            self._cleanup.revoke_all()
             self._hosts.clear()
             self._allocation.close()
-            self._sweeper.cancel_all()
-            self._swept = True
+            self._cleanup.cancel_all()
+            self._cleaned_up = True
             try:
-                if not ((own := self._own_job()) and self._onward.arrange(own)):
+                if not ((job := self._own_job()) and self._resubmitter.resubmit_if_needed(job)):
                     self._folder.unreleased.unlink(missing_ok=True)
             except (ProviderError, OSError) as error:
                 raise ProviderError(f"there is no new allocation to go on in: {error}") from error
 
     def end_strays(self, *, save: bool, for_good: bool) -> int:
         seconds = self._spec.recovery.stop_timeout or _ORPHAN_SAVE_SECONDS
-        ended = self._sweeper.end_strays(seconds if save else 0.0)
-        self._client.cancel(queued := self._onward.waiting(self._client.listing.jobs))
-        self._onward.forget()
+        ended = self._cleanup.end_strays(seconds if save else 0.0)
+        self._client.cancel(queued := self._resubmitter.waiting(self._client.listing.jobs))
+        self._resubmitter.forget()
         if for_good:
             self._folder.unreleased.unlink(missing_ok=True)
         return ended + len(queued)
 
     def kill(self, machine: str) -> str:
-        for ticket in Ticket.all(self._folder):
-            if (orders := ticket.read()) and orders.host == machine:
-                ticket.revoke()
+        for config_file in NodeConfigFile.all(self._folder):
+            if (config := config_file.read()) and config.host == machine:
+                config_file.revoke()
                 return f"had SIGKILL sent to every process of the job on {machine}"
         raise ProviderError(f"the job has nothing on {machine}")

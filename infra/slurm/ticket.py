@@ -1,15 +1,15 @@
-"""A node's orders: a file in the shared home that only its owner can read.
+"""A Slurm node's config: a file in the shared home that only its owner can read.
 
-It is empty while the node waits in the queue, then holds the token, and at last one word. It is
-changed in place and opened for each reading, because NFS checks a file as it is opened, whereas
-a new name can stay unseen for a minute.
+It is empty while the node is pending, then holds the config with the token, and at last the word
+`revoked`. It is changed in place and opened for each read, because NFS revalidates a file as it is
+opened, whereas a new name can stay unseen for a minute.
 """
 
 import contextlib
 import os
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from regrow.core.model import Model
 from regrow.core.spec import JobSpec
@@ -19,31 +19,41 @@ from regrow.infra.home import JobFolder
 _REVOKED = b"revoked\n"
 
 
-class Orders(Model):
+class SlurmNodeConfig(Model):
+    """What a Slurm node needs in order to start its agent."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     slurm_job: str  # a second job for the same node must not take its name
     host: str
     in_allocation: bool = False  # that job is then not the node's own, to be cancelled with it
     node: str
-    dial: Dial
+    dial: Dial = Field(validation_alias="dial", serialization_alias="dial")
     spec: JobSpec
 
 
-class Ticket:
+class NodeConfigFile:
+    """The file through which the controller configures one node, and later tells it to exit."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @classmethod
-    def of(cls, folder: JobFolder, node: str) -> "Ticket":
+    def of(cls, folder: JobFolder, node: str) -> "NodeConfigFile":
+        """Return this node's file."""
         return cls(folder.nodes / f"{node}.ticket")
 
     @classmethod
-    def all(cls, folder: JobFolder) -> list["Ticket"]:
+    def all(cls, folder: JobFolder) -> list["NodeConfigFile"]:
+        """Return the files of all of the job's nodes."""
         return [cls(path) for path in folder.nodes.glob("*.ticket")]
 
-    def write(self, orders: Orders | None) -> None:
-        self._put(orders.model_dump_json().encode() if orders else b"", os.O_CREAT)
+    def write(self, config: SlurmNodeConfig | None) -> None:
+        """Write the config, or an empty file for a node that is still pending."""
+        self._put(config.model_dump_json().encode() if config else b"", os.O_CREAT)
 
     def revoke(self) -> None:
+        """Tell the node to exit."""
         with contextlib.suppress(OSError):  # Slurm ends the node too
             self._put(_REVOKED)
 
@@ -52,14 +62,15 @@ class Ticket:
             file.write(content)
             file.truncate()
 
-    def read(self) -> Orders | None:
+    def read(self) -> SlurmNodeConfig | None:
+        """Return the config, or None if the node is pending or revoked."""
         with contextlib.suppress(OSError, ValidationError):
-            return Orders.model_validate_json(self.path.read_bytes())
+            return SlurmNodeConfig.model_validate_json(self.path.read_bytes())
         return None
 
     @property
     def revoked(self) -> bool:
-        """A file that cannot be read says nothing, as the file server may be away."""
+        """Whether the node must exit. A read error says nothing, as the file server may be down."""
         with contextlib.suppress(OSError), self.path.open("rb") as file:
             return file.read(len(_REVOKED)) == _REVOKED
         return False

@@ -131,7 +131,7 @@ def test_a_controller_out_of_reach_is_alive_while_its_record_is_fresh(aws, open_
     with pytest.raises(ProviderError, match="is already running"):
         lookup.remote(job.spec).end_strays(save=False, for_good=True)
     monkeypatch.setattr(staging, "_ALIVE_SECONDS", -5)
-    job.provider.staging.fall_silent()
+    job.provider.staging.stop_heartbeat()
     assert lookup.remote(job.spec).end_strays(save=True, for_good=True) == 1
 
 

@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -198,3 +200,13 @@ def test_what_cannot_work_is_refused(aws, open_job, tmp_path):
     with pytest.raises(BadInput, match="nodes is 3, and the group workers of pod has 2"):
         open_job(nodes=3, **existing(aws, 2))
     assert not aws.made("CreateCluster")
+
+
+def test_a_bootstrap_of_an_earlier_release_is_named_as_the_cause(aws, open_job):
+    job = open_job(**aws.provider())
+    launch(job, 1)
+    staging = job.provider.staging
+    missing = subprocess.run([sys.executable, "-m", "regrow.moved.node"], capture_output=True)
+    log = staging.node_config("node-1", job.dial).log
+    staging.account.client("s3").put_object(Bucket=staging.bucket, Key=log, Body=missing.stderr)
+    assert "the script that `regrow lifecycle` prints now" in job.provider.why_gone("node-1")

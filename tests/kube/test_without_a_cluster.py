@@ -47,7 +47,7 @@ def test_only_the_named_container_becomes_the_agent(load):
     pod = {"containers": [sidecar, trainer], "restartPolicy": "OnFailure"}
     spec = load(provider=provider(pod=pod, container=None) | {"container": "trainer"})
     before = spec.model_dump_json()
-    built = pods.build(spec, "p", {}, "s", pods.Terms())["spec"]
+    built = pods.build(spec, "p", {}, "s", pods.Scheduling())["spec"]
     assert built["containers"][0] == sidecar
     assert not {"args", "livenessProbe", "startupProbe", "ports"} & built["containers"][1].keys()
     assert built["containers"][1]["command"][-1] == "regrow.infra.kubernetes.node"
@@ -59,7 +59,7 @@ def test_a_barred_machine_fits_none_of_the_templates_own_terms(load):
     zones = [{"key": "zone", "operator": "In", "values": [zone]} for zone in "ab"]
     terms = {"nodeSelectorTerms": [{"matchExpressions": [zone]} for zone in zones]}
     spec = load(provider=provider(pod={"affinity": {"nodeAffinity": {REQUIRED: terms}}}))
-    built = pods.build(spec, "p", {}, "s", pods.Terms(barred=frozenset({"bad"})))
+    built = pods.build(spec, "p", {}, "s", pods.Scheduling(excluded=frozenset({"bad"})))
     found = built["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
     assert [term["matchExpressions"][0] for term in found] == zones
     assert [term["matchFields"][0]["values"] for term in found] == [["bad"], ["bad"]]
@@ -94,7 +94,7 @@ def test_where_checkpoints_go_and_whether_they_last(
     spec = lookup.completed(load(provider=own, checkpoints={"path": path}))
     assert spec.checkpoints.path.endswith(result)
     assert volumes.storage_of(spec) == storage
-    assert volumes.lasts(spec) == (storage not in ("pod", "container"))
+    assert volumes.is_durable(spec) == (storage not in ("pod", "container"))
     assert lookup.completed(spec) == spec
 
 
@@ -168,7 +168,7 @@ def state(name, **states):
     ],
 )
 def test_what_a_kubelet_reports_is_read(status, said):
-    assert health.ending({"metadata": {}, "status": status}, "main", exists=True) == said
+    assert health.why_ended({"metadata": {}, "status": status}, "main", exists=True) == said
 
 
 def test_a_pod_that_kueue_holds_back_says_so():

@@ -14,7 +14,7 @@ from regrow.core.state import JobState
 from regrow.infra import specs
 from regrow.infra.claim import claim
 from regrow.infra.slurm import cautions
-from regrow.infra.slurm.client import Client
+from regrow.infra.slurm.client import SlurmClient
 
 DAY = 86400
 
@@ -123,12 +123,12 @@ def test_most_of_a_short_allocation_is_for_training(load, limit, lead):
 
 def test_a_grace_that_the_time_limit_cuts_short_is_flagged(load):
     spec = load({"time_limit": "20m"}, recovery={"stop_timeout": "10m"})
-    [caution] = cautions.find(spec, spec.provider, None, Client())
+    [caution] = cautions.find(spec, spec.provider, None, SlurmClient())
     assert "may take 10 min, but it begins only 5 min before" in caution
 
 
 @pytest.mark.parametrize(
-    ("reason", "fields", "goes_on"),
+    ("reason", "fields", "should_resubmit"),
     [
         ("Slurm job 7 must end at its time limit of 24.0 h, which is now", {}, True),
         ("received SIGUSR1", {}, True),
@@ -141,10 +141,10 @@ def test_a_grace_that_the_time_limit_cuts_short_is_flagged(load):
         ("`regrow stop` was run", {"preempted": "5"}, False),
     ],
 )
-def test_a_run_goes_on_only_if_slurm_has_stopped_it(reason, fields, goes_on):
+def test_a_run_goes_on_only_if_slurm_has_stopped_it(reason, fields, should_resubmit):
     ended = ev.JobEnded(outcome="stopped", reason=reason)
     state = JobState(stop=ev.StopRequested(reason=reason), ended=ended)
-    assert slurm.goes_on(state, running(**fields), 100) == goes_on
+    assert slurm.should_resubmit(state, running(**fields), 100) == should_resubmit
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_an_allocation_of_one_machine_is_mostly_the_controllers(
     load, allocated, provider, nodes, used
 ):
     spec = load(provider, nodes=nodes)
-    assert slurm.is_for_nodes(running(nodes=allocated), spec, spec.provider) == used
+    assert slurm.is_node_allocation(running(nodes=allocated), spec, spec.provider) == used
 
 
 @pytest.mark.parametrize(
