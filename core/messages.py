@@ -79,7 +79,6 @@ class RestorePlan(Model):
 
     start_from: str | None = None
     recorded_step: int = 0
-    redo_step: None = None
     began_fresh: bool = False
     vaults: list[Vault] = []  # by node rank; added by the agent
     vault_key: str = Field(default="", repr=False)  # added by the agent

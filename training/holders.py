@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from regrow.core.dataflow import Role
-from regrow.training import scopes, shards
+from regrow.training import scopes, shards, torch_compat
 
 ABSENT: Any = object()
 SCALARS = (bool, int, float, str, type(None))
@@ -21,7 +21,7 @@ SCALARS = (bool, int, float, str, type(None))
 MAX_ITEMS = 256
 LAYER = "_modules."
 _SAMPLES = 256
-MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
+MODULE_INTERNALS = {*vars(nn.Module()), torch_compat.COMPILED_CALL} - {"training"}
 
 
 class Tracker(ABC):
@@ -154,15 +154,19 @@ class Attributes(Tracker):
             for key, one in vars(module).items()
             if key not in MODULE_INTERNALS and not key.startswith("__")
         }
-        found |= {f"{LAYER}{key}": one for key, one in module._modules.items()}
-        buffers = module._non_persistent_buffers_set & module._buffers.keys()
-        return found | {f"_buffers.{key}": module._buffers[key] for key in sorted(buffers)}
+        found |= {f"{LAYER}{key}": one for key, one in torch_compat.submodules(module).items()}
+        buffers = (
+            torch_compat.non_persistent_buffers(module) & torch_compat.own_buffers(module).keys()
+        )
+        return found | {
+            f"_buffers.{key}": torch_compat.own_buffers(module)[key] for key in sorted(buffers)
+        }
 
     def write(self, key: Any, value: Any) -> None:
         if key.startswith(LAYER) and value is ABSENT:
-            self._module._modules.pop(key.removeprefix(LAYER), None)
+            torch_compat.submodules(self._module).pop(key.removeprefix(LAYER), None)
         elif key.startswith(LAYER):
-            self._module._modules[key.removeprefix(LAYER)] = value
+            torch_compat.submodules(self._module)[key.removeprefix(LAYER)] = value
         elif value is ABSENT:
             vars(self._module).pop(key, None)
         elif key.startswith("_buffers."):
@@ -172,7 +176,11 @@ class Attributes(Tracker):
 
     def _identities(self) -> list[Any]:
         module = self._module
-        return [*vars(module).values(), *module._buffers.values(), *module._modules.values()]
+        return [
+            *vars(module).values(),
+            *torch_compat.own_buffers(module).values(),
+            *torch_compat.submodules(module).values(),
+        ]
 
     def name(self, key: Any) -> str:
         return super().name(key.removeprefix(LAYER))
@@ -316,7 +324,7 @@ class Contents:
             one = shards.local(whole).detach()
             # DDP writes to every buffer in every step, so a version alone is weak evidence.
             if (stride := one.numel() // _SAMPLES) > 1 or not one.is_contiguous():
-                versions.append(whole._version)
+                versions.append(torch_compat.version_of(whole))
             row = (
                 one.view(-1)[:: stride or 1] if one.is_contiguous() else one[(0,) * (one.dim() - 1)]
             )

@@ -6,9 +6,7 @@ from typing import Any
 from torch import nn
 
 from regrow.core.errors import BadInput
-from regrow.training import scopes
-
-_OF_MODULES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from regrow.training import scopes, torch_compat
 
 
 class Hooks:
@@ -16,8 +14,10 @@ class Hooks:
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         modules = {path: one for path, one in objects.items() if isinstance(one, nn.Module)}
-        self._paths = [path for path in modules for _ in _OF_MODULES]
-        self._tables = [getattr(one, kind) for one in modules.values() for kind in _OF_MODULES]
+        self._paths = [path for path in modules for _ in torch_compat.MODULE_HOOKS]
+        self._tables = [
+            getattr(one, kind) for one in modules.values() for kind in torch_compat.MODULE_HOOKS
+        ]
         self._parameters = {p: one for p, one in objects.items() if isinstance(one, nn.Parameter)}
         self._first = self._own()
 
@@ -27,7 +27,9 @@ class Hooks:
 
     def _own(self) -> set[tuple[str, int]]:
         tables = [(path, one) for path, one in zip(self._paths, self._tables, strict=True) if one]
-        tables += [(p, t) for p, one in self._parameters.items() if (t := one._backward_hooks)]
+        tables += [
+            (p, t) for p, one in self._parameters.items() if (t := torch_compat.tensor_hooks(one))
+        ]
         return {(path, key) for path, one in tables for key, hook in one.items() if _is_own(hook)}
 
 

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from regrow.core.boxes import Box
 from regrow.core.errors import BadInput
-from regrow.training import settings, shards, zero
+from regrow.training import settings, shards, torch_compat, zero
 from regrow.training.encoding import Tensors, decode, describe, dtype_named, encode
 from regrow.training.search import Search
 from regrow.training.search import plain_name as plain_name
@@ -47,7 +47,7 @@ class Misfit(BadInput):
 def wrappers(model: nn.Module) -> list[nn.Module]:
     """`model`, then what it wraps by way of DDP and `torch.compile`, down to the user's module."""
     inner = model.module if isinstance(model, DistributedDataParallel) else None
-    inner = model._modules.get("_orig_mod", inner)
+    inner = torch_compat.submodules(model).get(torch_compat.COMPILED_MODULE, inner)
     return [model] if inner is None else [model, *wrappers(inner)]
 
 
@@ -346,7 +346,7 @@ class Parts:
     def _load_model(self, saved: dict[str, Any]) -> None:
         own = self.module.state_dict(keep_vars=True)
         weights: Any = OrderedDict(saved)
-        weights._metadata = getattr(own, "_metadata", None)  # or modules take it for an old format
+        torch_compat.copy_format_versions(own, weights)
         try:
             self.module.load_state_dict(weights)
         except RuntimeError as error:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from regrow.core.errors import BadInput
-from regrow.training import scopes
+from regrow.training import scopes, torch_compat
 from regrow.training.holders import MODULE_INTERNALS
 
 _FUNCTIONS = (FunctionType, BuiltinFunctionType)
@@ -30,10 +30,14 @@ def deconstruct(value: Any) -> tuple[list[str], dict[str, Any]] | None:
     if not isinstance(value, nn.Module):
         is_plain = made_by.__mro__[-2].__module__ == found[0] and made_by.__new__ is object.__new__
         return ([found[0], name], vars(value)) if is_plain and hasattr(value, "__dict__") else None
-    if value._parameters or value._modules or value._forward_hooks or value._forward_pre_hooks:
+    if (
+        torch_compat.own_parameters(value)
+        or torch_compat.submodules(value)
+        or torch_compat.has_forward_hooks(value)
+    ):
         return None
     own = {key: one for key, one in vars(value).items() if key not in MODULE_INTERNALS}
-    return [found[0], name], own | {"_buffers": dict(value._buffers)}
+    return [found[0], name], own | {torch_compat.BUFFERS: dict(torch_compat.own_buffers(value))}
 
 
 def reconstruct(where: list[str], attributes: dict[str, Any]) -> Any:

@@ -25,7 +25,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from regrow.core.dataflow import Role
 from regrow.core.errors import BadInput
-from regrow.training import holders, scopes, shards, zero
+from regrow.training import holders, scopes, shards, torch_compat, zero
 from regrow.training.holders import SCALARS, Tracker
 from regrow.training.introspection import (
     DICTS,
@@ -43,7 +43,7 @@ _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")
 # More tensors than these in one container are taken for samples, unless they are like the model's.
 _MAX_SEARCHED = 16
 _MAX_ARRAY_BYTES = 2**16
-_OPTIMIZER_INTERNALS = ("state", "param_groups", "defaults", "step", "_opt_called")
+_OPTIMIZER_INTERNALS = ("state", "param_groups", "defaults", "step", torch_compat.OPTIMIZER_CALLED)
 
 
 class Search:
@@ -287,8 +287,8 @@ class Search:
                 self._visit(own[name], f"{path}.{name}", Role.DRIVING, depth + 1)
 
     def _visit_buffers(self, module: nn.Module, path: str, group: str) -> None:
-        for key, buffer in module._buffers.items():
-            if buffer is not None and key not in module._non_persistent_buffers_set:
+        for key, buffer in torch_compat.own_buffers(module).items():
+            if buffer is not None and key not in torch_compat.non_persistent_buffers(module):
                 self._visit_tensor(buffer, f"{path}.{key}", Role.INVOLVED, group)
                 self.weights.discard(f"{path}.{key}")  # statistics may be a rank's own
 
@@ -303,7 +303,7 @@ class Search:
                 )
             self.parts[path] = part
         if isinstance(part, LRScheduler):  # its `state_dict` has all but what its functions use
-            for number, inner in enumerate(getattr(part, "_schedulers", ())):
+            for number, inner in enumerate(torch_compat.inner_schedulers(part)):
                 self._listed.add(id(inner))
                 self._visit(inner, f"{path}.part{number}", Role.INVOLVED, depth + 1)
             for number, function in enumerate(getattr(part, "lr_lambdas", ())):
@@ -318,7 +318,9 @@ class Search:
             self._visited[id(one)] = Role.DRIVING, one  # they are in its `state_dict`
         if zero.is_partitioned(optimizer):
             return
-        own = [key for key in vars(optimizer) if key.startswith("_optimizer_")]
+        own = [
+            key for key in vars(optimizer) if key.startswith(torch_compat.OPTIMIZER_HOOKS_PREFIX)
+        ]
         tracker = holders.Entries(
             path, Role.INVOLVED, vars(optimizer), without=[*own, *_OPTIMIZER_INTERNALS]
         )
@@ -338,7 +340,7 @@ class Search:
 
 def plain_name(name: str) -> str:
     """Return a name as `state_dict` has it, with or without activation checkpointing."""
-    return name.replace("_checkpoint_wrapped_module.", "")
+    return name.replace(f"{torch_compat.CHECKPOINTED_MODULE}.", "")
 
 
 def _is_settings(value: Any) -> bool:
@@ -404,8 +406,10 @@ def _is_own_generator(value: Any) -> bool:
 
 
 def _is_wrapper(module: nn.Module) -> bool:
-    names = {"_orig_mod", "_checkpoint_wrapped_module"}
-    return isinstance(module, DistributedDataParallel) or bool(names & module._modules.keys())
+    names = {torch_compat.COMPILED_MODULE, torch_compat.CHECKPOINTED_MODULE}
+    return isinstance(module, DistributedDataParallel) or bool(
+        names & torch_compat.submodules(module).keys()
+    )
 
 
 def _tensors_of(module: nn.Module) -> Iterator[torch.Tensor]:

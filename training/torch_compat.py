@@ -139,10 +139,17 @@ non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persi
 
 # The submodules in which `torch.compile` and activation checkpointing keep what they wrap.
 COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
+# Attributes of a module and of an optimizer that hold torch's bookkeeping, not the script's state.
+BUFFERS, COMPILED_CALL = "_buffers", "_compiled_call_impl"
+OPTIMIZER_CALLED, OPTIMIZER_HOOKS_PREFIX = "_opt_called", "_optimizer_"
 # Keys of a scheduler's state dict.
 INNER_SCHEDULERS, LAST_LR, MILESTONES = "_schedulers", "_last_lr", "_milestones"
 # The function in which DCP makes a dummy update, to allocate a fresh optimizer's state.
 OPTIMIZER_PRIMING_FUNCTION = "_init_optim_state"
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def is_batch_norm(module: nn.Module) -> bool:

@@ -17,11 +17,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from regrow.core.dataflow import Role
 from regrow.core.errors import BadInput
-from regrow.training import numbers, remaking, shards, transfer
+from regrow.training import numbers, remaking, shards, torch_compat, transfer
 from regrow.training.encoding import Tensors, decode, describe, encode
 from regrow.training.holders import (
     ABSENT,
@@ -394,7 +393,7 @@ class Unlisted:
             return _make_generator(entry, value)
         if "uses" in entry:
             device = "cuda" if entry["cuda"] and torch.cuda.is_available() else "cpu"
-            value = tree_map_only(torch.Tensor, lambda one: one.to(device, copy=True), value)
+            value = torch_compat.map_tensors(lambda one: one.to(device, copy=True), value)
         if "made" in entry:
             return remaking.reconstruct(entry["made"], value)
         if "copy" not in entry:
@@ -434,7 +433,7 @@ def _has_large(tracker: Tracker) -> bool:
         return True
     if tracker.role == Role.DRIVING:
         values += [parts[1] for parts in map(remaking.deconstruct, values) if parts]
-    found = [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
+    found = [one for one in torch_compat.tree_leaves(values) if isinstance(one, torch.Tensor)]
     return any(map(shards.is_sharded, found)) or sum(t.nbytes for t in found) > most
 
 
@@ -489,7 +488,7 @@ def _is_copy(module: nn.Module, model: nn.Module) -> bool:
 
 
 def _has_large_tensors(attributes: dict[str, Any]) -> bool:
-    found = [one for one in tree_leaves(attributes) if isinstance(one, torch.Tensor)]
+    found = [one for one in torch_compat.tree_leaves(attributes) if isinstance(one, torch.Tensor)]
     return sum(one.nbytes for one in found) > _MAX_INLINE_BYTES
 
 
@@ -509,7 +508,7 @@ def _refuse_if_stateful(tracker: Tracker, key: Any, value: Any) -> None:
         raise made_in_the_loop(tracker.name(key), type(value))
     if not isinstance(value, _STATEFUL):
         parts = remaking.deconstruct(value) if tracker.role == Role.DRIVING else None
-        if parts and any(isinstance(one, _STATEFUL) for one in tree_leaves(parts[1])):
+        if parts and any(isinstance(one, _STATEFUL) for one in torch_compat.tree_leaves(parts[1])):
             raise made_in_the_loop(tracker.name(key), type(value))
         return
     if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
