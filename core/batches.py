@@ -1,4 +1,4 @@
-"""Whether a script with its own loop has the same global batch at another size."""
+"""Decides whether a script with its own loop has the same global batch at another size."""
 
 import ast
 import math
@@ -27,7 +27,7 @@ _ASSIGNMENTS_FOLLOWED = 3
 
 
 def sizing(trees: Sequence[ast.Module]) -> Sizing:
-    """From the script's source, and that of the modules beside it."""
+    """Classify how a script sets its batch, from its source and that of the modules beside it."""
     names = set().union(*map(_names, trees))
     if names & _ELASTIC:
         return "elastic"
@@ -46,7 +46,7 @@ def sizing(trees: Sequence[ast.Module]) -> Sizing:
 
 
 def _names(tree: ast.AST) -> set[str]:
-    """Also strings and keywords. Of `args.world_size`, only the last part."""
+    """The identifiers, strings and keywords in a tree. Of `args.world_size`, only the last part."""
     nodes = list(ast.walk(tree))
     owners = {node.value for node in nodes if isinstance(node, ast.Attribute)}
     keys = ("id", "attr", "value", "arg", "name")
@@ -55,7 +55,7 @@ def _names(tree: ast.AST) -> set[str]:
 
 
 def _divisors(node: ast.AST) -> list[ast.expr]:
-    """Of whole numbers and of batches. A plain `/` is for a mean."""
+    """The divisors of an integer division or a batch split. A plain `/` is taken for a mean."""
     match node:
         case ast.BinOp(op=ast.FloorDiv(), right=by) | ast.AugAssign(op=ast.FloorDiv(), value=by):
             return [by]
@@ -70,13 +70,17 @@ def _divisors(node: ast.AST) -> list[ast.expr]:
 
 
 def is_same(before: tuple[int, int], now: tuple[int, int]) -> bool:
-    """Each is a world size and rank 0's samples. Now, the last ranks may have one fewer."""
+    """Whether two pairs of a world size and rank 0's samples make the same global batch.
+
+    In `now`, the last ranks may have one sample fewer.
+    """
     if before[0] == now[0] or before[1] == now[1]:
         return before[0] == now[0]
     return math.ceil(math.prod(before) / now[0]) == now[1]
 
 
 def pin(nodes: int) -> ev.SizePinned:
+    """Return the event that pins the job to a size or, for 0, lets it be resized."""
     if not nodes:
         return ev.SizePinned(nodes=0, reason="the script listens for resizes, so it may be resized")
     reason = f"the job stays at {count(nodes, 'node')}: a resize would change the script's batch"

@@ -1,4 +1,4 @@
-"""From the signs of a fault to its cause. Victims report too, often before the culprit does."""
+"""Finds a fault's cause from its signs. Victims report too, often before the culprit does."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,10 @@ from regrow.core.units import count
 
 # An error that looks like the script's own waits this long for news of a lost node.
 SETTLE_SECONDS = 0.25
-_MOST_QUICK_KILLS = 25
+_MAX_QUICK_KILLS = 25
 _ENOUGH_SIGNS = 8
 _CAUSES: dict[str, ev.Cause] = {"oom": "out_of_memory", "log_rule": "log_rule", "hang": "hang"}
-_CONVICTIONS: dict[str | None, ev.Cause] = {
+_EVICTION_CAUSES: dict[str | None, ev.Cause] = {
     "hang": "hang",
     "nonfinite": "nonfinite",
     "corruption": "corruption",
@@ -23,7 +23,7 @@ _CONVICTIONS: dict[str | None, ev.Cause] = {
 
 
 def likeliest(signs: Sequence[Sign]) -> Sign:
-    """The first sign of the strongest kind."""
+    """Return the sign that most likely shows the cause: the first of the strongest kind."""
 
     def weakness(sign: Sign) -> int:
         if isinstance(sign, ev.NodeLost):
@@ -38,14 +38,16 @@ def likeliest(signs: Sequence[Sign]) -> Sign:
 
 
 def is_news(signs: Sequence[Sign], sign: Sign) -> bool:
-    """A thousand ranks may report one fault, and the journal needs only the first few."""
+    """Whether a sign belongs in the journal. Of a thousand reports of a fault, a few do."""
     if likeliest([*signs, sign]) is sign:
         return True
     return len(signs) < _ENOUGH_SIGNS and not is_victim(sign)
 
 
 def awaits_link_probes(state: JobState) -> bool:
-    """All that is known is that NCCL has hung or failed, which any one link can cause."""
+    """Whether the links must be probed first, because all that is known is that NCCL hung or
+    failed.
+    """
     generation = state.generation
     if state.phase != "detecting" or state.closing or state.world_size == 1:
         return False
@@ -58,14 +60,17 @@ def awaits_link_probes(state: JobState) -> bool:
 
 
 def diagnose(state: JobState, spec: JobSpec, now: float) -> ev.Diagnosed | ev.NodeLost | None:
-    """None while it is too early to say. A node that is found faulty is lost first."""
+    """Return the diagnosis, or None while it is too early to say.
+
+    A node that is found faulty gets its `NodeLost` first.
+    """
     if awaits_link_probes(state):
         return None
     sign = likeliest(state.generation.signs)
     if isinstance(sign, ev.NodeLost) and sign.how in ("faulty", "isolated"):
         reboot = pool.repair_for(spec, state.nodes[sign.node]) == "reboot" and spec.remote
         return ev.Diagnosed(
-            cause=_CONVICTIONS.get(sign.cause, "hardware"),
+            cause=_EVICTION_CAUSES.get(sign.cause, "hardware"),
             action="reboot" if reboot else "replace",
             node=sign.node,
             reason=describe(sign),
@@ -86,16 +91,16 @@ def diagnose(state: JobState, spec: JobSpec, now: float) -> ev.Diagnosed | ev.No
         cause = "bad_input" if sign.how == "bad_input" else "state_lost"
         return ev.Diagnosed(cause=cause, action="fail", reason=sign.error)
     # With only victims to go on, the culprit may be a node whose heartbeats have yet to run out.
-    patience = spec.recovery.heartbeat_timeout + 1 if is_victim(sign) else SETTLE_SECONDS
-    if now < state.generation.signs[0].time + patience:
+    wait_seconds = spec.recovery.heartbeat_timeout + 1 if is_victim(sign) else SETTLE_SECONDS
+    if now < state.generation.signs[0].time + wait_seconds:
         return None
     return _blame_the_job(state, spec, sign)
 
 
 def _diagnose_kill(state: JobState, sign: ev.WorkerFailed) -> ev.Diagnosed:
-    """A kill counts as no restart, so a script that kills itself would start again for ever."""
+    """Restart a killed worker. That is not counted as a restart, so it needs a limit of its own."""
     kills = state.incidents.quick_kills
-    endless = kills >= _MOST_QUICK_KILLS
+    endless = kills >= _MAX_QUICK_KILLS
     again = f"; giving up, as that has followed each of the last {kills} starts at once"
     return ev.Diagnosed(
         cause="worker_killed",

@@ -1,8 +1,4 @@
-"""Whether a deployment's run goes on after its controller has died.
-
-An *errand* is what somebody has asked of a deployment. It lasts through the flow runs that restart
-it, until one of them reports an end.
-"""
+"""Decides whether a deployment's job is restarted after its controller has died."""
 
 from pydantic import Field
 
@@ -12,15 +8,20 @@ from regrow.core.model import Model
 from regrow.core.state import JobState
 
 CRASHES = 3
-# For a controller that has no steps to show, as a governor's has not.
+# A controller that makes no steps, such as a governor's, counts as healthy after this long.
 STEADY_SECONDS = 600.0
 
 
 class Errand(Model):
+    """A request to run a deployment.
+
+    It lasts through the flow runs that restart it, until one of them reports an end.
+    """
+
     format: int = 1
-    id: str  # of the flow run that was asked for
-    runs: tuple[str, ...] = ()  # the last one is in charge
-    taken_up: bool = False  # by a process, whose death has not been counted
+    id: str  # of the first flow run
+    runs: tuple[str, ...] = ()  # the last one is the current
+    taken_up: bool = False  # a process has started on it, and its death is not yet counted
     jobs: tuple[str, ...] = ()  # that it has begun
     crashes: int = 0  # with no new step in between
     step: int = 0
@@ -28,20 +29,25 @@ class Errand(Model):
     env_secrets: dict[str, str] = Field(default={}, repr=False)
 
     def given_to(self, run: str, *, taken_up: bool) -> "Errand":
+        """Return a copy whose current flow run is `run`."""
         runs = (*(one for one in self.runs if one != run), run)
         return self.model_copy(update={"runs": runs, "taken_up": taken_up})
 
     def after_crash(self, step: int) -> "Errand":
+        """Return a copy that counts one more crash, or the first after a new step."""
         crashes = 1 if step > self.step else self.crashes + 1
         return self.model_copy(update={"crashes": crashes, "step": max(step, self.step)})
 
     def has_lost(self, job: JobState) -> bool:
-        """Somebody else has run the job since."""
+        """Whether another request has run the job since."""
         return job.url is not None and not job.url.endswith(self.runs)
 
 
 def job_ending(job: JobState, *, has_nodes: bool, stop: str | None) -> ev.JobEnded | None:
-    """The end that a job with no controller has come to. `stop` was asked for in the meantime."""
+    """Return the end of a job that has no controller, if it should not be restarted.
+
+    `stop` is the reason of a stop that was requested in the meantime.
+    """
     if job.ended:
         return job.ended
     if job.closing and (stop or not has_nodes):
@@ -49,8 +55,9 @@ def job_ending(job: JobState, *, has_nodes: bool, stop: str | None) -> ev.JobEnd
     return ev.JobEnded(outcome="stopped", reason=stop) if stop else None
 
 
-def giving_up(errand: Errand) -> ev.JobEnded | None:
-    if errand.crashes < CRASHES:
+def giving_up(request: Errand) -> ev.JobEnded | None:
+    """Return the failure of a job whose controller keeps crashing."""
+    if request.crashes < CRASHES:
         return None
-    reason = f"its controller has died {errand.crashes} times with no new step in between"
+    reason = f"its controller has died {request.crashes} times with no new step in between"
     return ev.JobEnded(outcome="failed", reason=f"{reason}; see the Prefect worker's output")

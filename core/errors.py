@@ -2,7 +2,7 @@
 
 
 class BadInput(ValueError):
-    """The user asked for something that cannot be done. Says the value, the rule and the fix."""
+    """The user asked for something that cannot be done. The message has the value, rule and fix."""
 
 
 class ServerError(Exception):
@@ -14,6 +14,7 @@ class Diverged(FloatingPointError):
 
     @classmethod
     def in_update(cls, tensor: str, step: int) -> "Diverged":
+        """Return the error for NaN or Inf that the optimizer made from finite gradients."""
         return cls(
             f"`{tensor}` holds NaN or Inf after step {step}, although the gradients were finite, "
             "so the update itself makes it. Look at the optimizer's settings. No checkpoint has it."

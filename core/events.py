@@ -1,4 +1,7 @@
-"""The journal's vocabulary. An observation says what was seen; a decision also says why."""
+"""The events that a journal holds. An observation says what was seen; a decision also says why.
+
+Kinds and field names are stored and documented, so they never change.
+"""
 
 from typing import Literal
 
@@ -30,27 +33,34 @@ Cause = Literal[
 
 
 class Event(Model):
+    """One line of a job's journal."""
+
     time: float = 0.0  # seconds since the Unix epoch, set by the controller as it records
 
 
 class Decision(Event):
+    """An event that gives its reason, in words for the user."""
+
     reason: str
 
 
 class Reported(Event):
-    """An agent numbers its reports, so that it can tell a new controller just those it lacks."""
+    """An event that an agent may send.
+
+    It is numbered, so that a new controller gets only those that it lacks.
+    """
 
     origin: tuple[str, int] | None = None  # the node, and the number
 
 
 class GenerationEvent(Event):
-    """Counts only in the generation that it names."""
+    """An event that counts only in the generation that it names."""
 
     generation: int
 
 
 class Tally(Model):
-    """How far a generation's steps have come."""
+    """The last step that a generation has completed, and when."""
 
     generation: int
     step: int
@@ -59,12 +69,14 @@ class Tally(Model):
 
 
 class Tallied(Event):
-    """Steps are not journaled, so the controller adds its latest tally to these."""
+    """An event that carries the latest progress sample, as steps are not journaled."""
 
     tally: Tally | None = None
 
 
 class JobStarted(Decision, Tallied):
+    """A run of the job begins."""
+
     kind: Literal["job_started"] = "job_started"
     format: int = JOURNAL_FORMAT
     name: str
@@ -82,7 +94,7 @@ class JobStarted(Decision, Tallied):
 
 
 class TakenOver(Decision):
-    """A new controller goes on with the run, and with the nodes that it has."""
+    """A new controller continues the run, with the nodes that it has."""
 
     kind: Literal["taken_over"] = "taken_over"
     format: int = JOURNAL_FORMAT
@@ -90,23 +102,29 @@ class TakenOver(Decision):
 
 
 class FlowLinked(Event):
+    """The address of the Prefect flow run that controls the job."""
+
     kind: Literal["flow_linked"] = "flow_linked"
     url: str
 
 
 class NodeRequested(Decision):
+    """The controller names a new node, before it asks the provider for it."""
+
     kind: Literal["node_requested"] = "node_requested"
     node: str
 
 
 class NodeDelayed(Decision):
-    """The provider has no machine for it yet, and is asked again."""
+    """The provider has no machine for a requested node yet, and is asked again."""
 
     kind: Literal["node_delayed"] = "node_delayed"
     node: str
 
 
 class NodeLaunched(Event):
+    """The provider has started a machine for a node."""
+
     kind: Literal["node_launched"] = "node_launched"
     node: str
     machine: str  # the provider's name for it, if it has one
@@ -114,26 +132,28 @@ class NodeLaunched(Event):
 
 
 class NodeRecalled(Event):
-    """What its machine has done lately, in any job under this home."""
+    """The recent faults of a node's machine, in any job under this home."""
 
     kind: Literal["node_recalled"] = "node_recalled"
     node: str
     reboots: int
-    hangs: list[str]  # the place of each
+    hangs: list[str]  # the location of each
     last: str
 
 
 class NodeJoined(Reported):
-    """What it reported before is void."""
+    """A node's agent has connected. What the node reported before no longer counts."""
 
     kind: Literal["node_joined"] = "node_joined"
     node: str
     host: str
     pid: int
-    life: str = ""  # new each time that an agent starts
+    life: str = ""  # the agent's incarnation: new each time that it starts
 
 
 class Probe(Model):
+    """The result of one health check of a node."""
+
     name: str
     passed: bool
     detail: str
@@ -146,6 +166,8 @@ class Probe(Model):
 
 
 class NodeChecked(Event):
+    """A node has run its health checks with a peer."""
+
     kind: Literal["node_checked"] = "node_checked"
     node: str
     peer: str
@@ -158,17 +180,21 @@ class NodeChecked(Event):
 
 
 class NodeAdmitted(Decision):
+    """A node has passed its checks, and may be given ranks."""
+
     kind: Literal["node_admitted"] = "node_admitted"
     node: str
 
 
 class SpareWarming(Decision):
+    """A spare is told to load the script ahead of time."""
+
     kind: Literal["spare_warming"] = "spare_warming"
     node: str
 
 
 class ScriptLoaded(Reported):
-    """Every worker of the node has reached the `@regrow.resilient` function."""
+    """Every worker of a node has reached the `@regrow.resilient` function."""
 
     kind: Literal["script_loaded"] = "script_loaded"
     node: str
@@ -177,6 +203,8 @@ class ScriptLoaded(Reported):
 
 
 class WarmingFailed(Reported):
+    """A spare could not load the script ahead of time."""
+
     kind: Literal["warming_failed"] = "warming_failed"
     node: str
     error: str
@@ -184,7 +212,7 @@ class WarmingFailed(Reported):
 
 
 class NodeWarned(Decision):
-    """The provider says that the machine is failing, or that it will be taken away."""
+    """The provider says that a node's machine is failing, or that it will be taken away."""
 
     kind: Literal["node_warned"] = "node_warned"
     node: str
@@ -194,7 +222,9 @@ class NodeWarned(Decision):
 
 
 class SignalSeen(Reported):
-    """A line of the kernel's log or of a failed worker's output, or a reading of NVML."""
+    """A health signal: a line of the kernel's log or of a failed worker's output, or an NVML
+    reading.
+    """
 
     kind: Literal["signal_seen"] = "signal_seen"
     node: str = ""
@@ -207,7 +237,7 @@ class SignalSeen(Reported):
 
 
 class Suspected(Decision):
-    """A rank is slow. Only another node in its place can show whether its node is."""
+    """A rank is a straggler. Only moving it to another node can show whether its node is slow."""
 
     kind: Literal["suspected"] = "suspected"
     node: str
@@ -215,7 +245,7 @@ class Suspected(Decision):
 
 
 class Cleared(Decision):
-    """A doubt ends, and no node is given up for it."""
+    """A suspicion ends, and no node is evicted for it."""
 
     kind: Literal["cleared"] = "cleared"
     cause: Literal["straggler", "nonfinite", "corruption"]
@@ -223,29 +253,35 @@ class Cleared(Decision):
 
 
 class TimeoutLengthened(Decision):
+    """The hang timeout is raised for a location at which the script is known to pause."""
+
     kind: Literal["timeout_lengthened"] = "timeout_lengthened"
     place: str
     seconds: float
 
 
 class WitnessWanted(Decision):
+    """One more node is needed as a tiebreaker, to tell which of two is cut off."""
+
     kind: Literal["witness_wanted"] = "witness_wanted"
 
 
 class LinksProbed(GenerationEvent, Decision):
-    """NCCL has held up every rank, and probes between the nodes have shown none to be at fault."""
+    """NCCL has blocked every rank, and probes between the nodes have shown none to be at fault."""
 
     kind: Literal["links_probed"] = "links_probed"
 
 
 class NodeRetired(Decision):
-    """It leaves the job by plan, with no rank and nothing that only it holds."""
+    """A node leaves the job by plan, with no rank and no state that only it holds."""
 
     kind: Literal["node_retired"] = "node_retired"
     node: str
 
 
 class NodeLost(Decision):
+    """A node is out of the job because of a fault."""
+
     kind: Literal["node_lost"] = "node_lost"
     node: str
     # `retired` is found only in journals of format 1.
@@ -266,46 +302,54 @@ class NodeLost(Decision):
 
 
 class NodeGivenUp(Decision):
-    """It was kept, and has not come back in time."""
+    """A silent node that was kept has not come back in time."""
 
     kind: Literal["node_given_up"] = "node_given_up"
     node: str
 
 
 class NodeRebooted(Event):
-    """It is expected back under its name."""
+    """A node's machine is being rebooted, and is expected back under the same name."""
 
     kind: Literal["node_rebooted"] = "node_rebooted"
     node: str
 
 
 class NodeReleased(Event):
+    """A node has been returned to its provider."""
+
     kind: Literal["node_released"] = "node_released"
     node: str
 
 
 class NodesPlaced(Decision):
-    """`members[i]` is the node with node rank `i` in the next generation."""
+    """The nodes of the next generation are chosen: `members[i]` has node rank `i`."""
 
     kind: Literal["nodes_placed"] = "nodes_placed"
     members: list[str]
 
 
 class Waiting(Decision):
+    """The job cannot start its next generation yet."""
+
     kind: Literal["waiting"] = "waiting"
 
 
 class ScaleRequested(Decision):
+    """`regrow scale` has asked for a size."""
+
     kind: Literal["scale_requested"] = "scale_requested"
     nodes: int
 
 
 class GrowthHeld(Decision):
+    """An elastic job does not grow for now."""
+
     kind: Literal["growth_held"] = "growth_held"
 
 
 class ResizePlanned(Decision):
-    """The ranks are to leave the loop at one step. A swap of nodes is a resize to the same size."""
+    """All ranks are to leave the loop at one step. A swap of nodes is a resize to the same size."""
 
     kind: Literal["resize_planned"] = "resize_planned"
     nodes: int  # at most
@@ -314,20 +358,26 @@ class ResizePlanned(Decision):
 
 
 class ResizeCancelled(Decision):
+    """A planned resize will not take place."""
+
     kind: Literal["resize_cancelled"] = "resize_cancelled"
 
 
 class RanksPaused(GenerationEvent, Tallied):
+    """All ranks have left the loop for a resize or a pause."""
+
     kind: Literal["ranks_paused"] = "ranks_paused"
     step: int | None  # None for a script with its own loop, whose workers have exited
 
 
 class SaveRequested(Decision):
+    """A checkpoint must be saved before the job goes on, waits or ends."""
+
     kind: Literal["save_requested"] = "save_requested"
 
 
 class Resized(Decision):
-    """Steps flow at the new size. The last two figures are None if an incident has them."""
+    """The job trains at its new size. The last two fields are None if an incident counts them."""
 
     kind: Literal["resized"] = "resized"
     before: int
@@ -339,12 +389,16 @@ class Resized(Decision):
 
 
 class GenerationStarted(Decision):
+    """The placed nodes are told to form a process group and train."""
+
     kind: Literal["generation_started"] = "generation_started"
     generation: int
     procs_per_node: int
 
 
 class WorkersStarted(GenerationEvent, Reported):
+    """A node's workers have been given their ranks."""
+
     kind: Literal["workers_started"] = "workers_started"
     node: str
     pids: list[int]
@@ -352,6 +406,8 @@ class WorkersStarted(GenerationEvent, Reported):
 
 
 class StateRestored(GenerationEvent, Decision, Reported):
+    """A generation has found its training state. `rung` names the tier that it came from."""
+
     kind: Literal["state_restored"] = "state_restored"
     step: int
     rung: Rung
@@ -371,14 +427,16 @@ class StepsBegan(GenerationEvent, Decision):
 
 
 class SizePinned(Decision, Reported):
-    """At any other size, a script with its own loop would have another batch."""
+    """The job keeps its size, because any other would change the batch of a script with its own
+    loop.
+    """
 
     kind: Literal["size_pinned"] = "size_pinned"
     nodes: int  # 0, if it has turned out to keep its batch
 
 
 class StepsFlowing(GenerationEvent, Tallied):
-    """The generation is doing new work. This ends start-up, or an incident."""
+    """A generation has completed a new step. This ends start-up, or an incident."""
 
     kind: Literal["steps_flowing"] = "steps_flowing"
     step: int | None  # None where the script reports no steps, or had none left to do
@@ -409,21 +467,27 @@ class WorkerFailed(GenerationEvent, Reported):
     step: int | None = None  # the step that it was in
     ranks: list[int] = []  # all that hang, or that may have made the wrong numbers
     silent_seconds: float = 0.0  # since a rank that hangs last made progress
-    place: str = ""  # the same for two hangs at one point of the script
-    steady: bool = False  # asked twice, each of them gave the same answer
+    place: str = ""  # the location: the same for two hangs at one point of the script
+    steady: bool = False  # each of these ranks gave the same answer twice
     gpu: bool = False  # it is their GPUs that hang or, with no `ranks`, NCCL between all of them
 
 
 class WorkerReturned(GenerationEvent, Reported):
+    """A rank has returned from its `@regrow.resilient` function."""
+
     kind: Literal["worker_returned"] = "worker_returned"
     rank: int
 
 
 class WorkersDismissed(Decision):
+    """Every rank has returned, so the workers may run the rest of the script and exit."""
+
     kind: Literal["workers_dismissed"] = "workers_dismissed"
 
 
 class WorkerFinished(GenerationEvent, Reported):
+    """A worker has exited with code 0."""
+
     kind: Literal["worker_finished"] = "worker_finished"
     rank: int
     guarded: bool = False  # no SIGTERM can have made it exit
@@ -431,13 +495,17 @@ class WorkerFinished(GenerationEvent, Reported):
 
 
 class GenerationEnded(Decision, Tallied):
+    """A fault has ended the generation, and its surviving workers are interrupted."""
+
     kind: Literal["generation_ended"] = "generation_ended"
     generation: int
     step: int = 0
 
 
 class Dispute(Model):
-    """A step is made again on other nodes, to tell a node's wrong numbers from the job's."""
+    """A step with wrong numbers that is run again on other nodes, to tell whether a node or the job
+    is at fault.
+    """
 
     cause: Literal["nonfinite", "corruption"]
     step: int
@@ -449,6 +517,8 @@ class Dispute(Model):
 
 
 class Diagnosed(Decision):
+    """The cause of a fault, and what is done about it."""
+
     kind: Literal["diagnosed"] = "diagnosed"
     cause: Cause
     action: Literal["restart", "reboot", "replace", "fail"]
@@ -462,6 +532,8 @@ class Diagnosed(Decision):
 
 
 class Recovered(Decision):
+    """An incident is over. The event has the time that each of its phases took."""
+
     kind: Literal["recovered"] = "recovered"
     incident: int
     detect_seconds: float
@@ -471,6 +543,8 @@ class Recovered(Decision):
 
 
 class CheckpointSaved(Tallied, Reported):
+    """A checkpoint has been committed."""
+
     kind: Literal["checkpoint_saved"] = "checkpoint_saved"
     step: int
     path: str
@@ -480,45 +554,57 @@ class CheckpointSaved(Tallied, Reported):
 
 
 class CheckpointFailed(Reported):
+    """A checkpoint could not be saved."""
+
     kind: Literal["checkpoint_failed"] = "checkpoint_failed"
     step: int
     error: str
-    stage: Literal["retrying", "given_up"] | None = None  # of a save with none to follow it
-    kept_in: str | None = None  # the other place that has it
+    stage: Literal["retrying", "given_up"] | None = None  # only of a final save
+    kept_in: str | None = None  # the fallback location that has it
 
 
 class CheckpointSkipped(Decision, Reported):
+    """A checkpoint was not restored from, for the reason given."""
+
     kind: Literal["checkpoint_skipped"] = "checkpoint_skipped"
     path: str
 
 
 class Notice(Decision, Reported):
-    """Something the user should know, which changes nothing."""
+    """A message for the user, which changes nothing."""
 
     kind: Literal["notice"] = "notice"
 
 
 class PauseRequested(Decision):
+    """The job is to save and wait, keeping its nodes."""
+
     kind: Literal["pause_requested"] = "pause_requested"
     until: float | None = None
 
 
 class PauseEnded(Decision):
+    """A paused job may go on."""
+
     kind: Literal["pause_ended"] = "pause_ended"
 
 
 class StopRequested(Decision, Reported):
+    """The job is to save and end or, with `force`, to end at once."""
+
     kind: Literal["stop_requested"] = "stop_requested"
     force: bool = False
 
 
 class JobEnded(Decision, Tallied):
+    """The run is over."""
+
     kind: Literal["job_ended"] = "job_ended"
     outcome: Outcome
     step: int = 0
 
 
-# What a worker or an agent may report. Everything else is the controller's to say.
+# What a worker or an agent may report. Only the controller makes the other events.
 Report = (
     ScriptLoaded
     | WarmingFailed

@@ -1,4 +1,4 @@
-"""How a worker's exception or exit is put into a report."""
+"""Turns a worker's exception or exit code into a `WorkerFailed` event."""
 
 import signal
 import traceback
@@ -11,7 +11,7 @@ from regrow.core.text import encodable
 
 # The exit code of a worker whose CUDA context is broken, which only a new process cures.
 DEVICE_UNUSABLE = 113
-# That of a survivor which a collective has not let go, and which has left its state with its agent.
+# The exit code of a survivor that is stuck in a collective, and has left its state with its agent.
 WEDGED = 114
 
 _MAX_TRACEBACK = 16_000
@@ -28,6 +28,7 @@ _ON_DETERMINISM = (
 
 
 def from_exception(error: BaseException, generation: int, step: int | None) -> ev.WorkerFailed:
+    """Return the report of an exception in the script."""
     said = encodable(str(error))
     if isinstance(error, Diverged):
         return ev.WorkerFailed(generation=generation, how="diverged", error=said)
@@ -46,7 +47,7 @@ def from_exception(error: BaseException, generation: int, step: int | None) -> e
 
 
 def _format_from_user_code(error: BaseException) -> str:
-    """The frames that started the script are ours, and tell the user nothing."""
+    """Format the traceback without the frames that started the script, which are Regrow's."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_LAUNCHING):
         frames = frames.tb_next
@@ -58,9 +59,10 @@ def _format_from_user_code(error: BaseException) -> str:
 def from_exit(
     code: int, generation: int, tail: str, *, memory_ran_out: bool, signalled: bool = True
 ) -> ev.WorkerFailed:
-    """`code` is negative for a signal. `tail` is the end of the worker's output.
+    """Return the report of a worker's exit.
 
-    A shell, or a signal's handler, exits with 128 + N. Unless `signalled`, that is just a code.
+    `code` is negative for a signal, and `tail` is the end of the worker's output. A shell or a
+    signal handler exits with 128 + N. Unless `signalled`, that is just a code.
     """
     number = -code if code < 0 else code - _SHELL_SIGNAL_BASE if signalled or memory_ran_out else 0
     how: Literal["exit", "signal", "oom", "import_error"] = "exit"

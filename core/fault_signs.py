@@ -14,17 +14,19 @@ _LOST_PEER = re.compile(
 
 
 def mentions_lost_peer(text: str) -> bool:
+    """Whether an error's text is one that gloo or NCCL gives when another rank has gone."""
     return _LOST_PEER.search(text) is not None
 
 
 def is_victim(sign: Sign) -> bool:
-    """It says only that some other rank went away."""
+    """Whether the sign only says that some other rank went away."""
     if isinstance(sign, ev.NodeLost) or sign.how not in ("error", "exit"):
         return False
     return mentions_lost_peer(f"{sign.error}\n{sign.traceback}")
 
 
 def describe(sign: Sign) -> str:
+    """Return one line that says what failed, and where."""
     if isinstance(sign, ev.NodeLost):
         return f"{sign.node} {sign.reason}"
     where = f"rank {sign.rank} on {sign.node}"

@@ -1,4 +1,4 @@
-"""What a generation's workers are told: the plan, and torchrun's environment variables."""
+"""Builds what a generation's workers are told: its plan, and torchrun's environment variables."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,8 +14,9 @@ def plan_for(
     store: msg.Address,
     output_dir: str,
     retraining: msg.Retraining,
-    vaults: Mapping[str, msg.Vault],
+    addresses: Mapping[str, msg.Vault],
 ) -> msg.GenerationPlan:
+    """Return the plan of the generation that has just been started."""
     assert state.started
     progress, health, generation = state.progress, state.health, state.generation
     latest = progress.checkpoint
@@ -41,7 +42,7 @@ def plan_for(
             start_from=progress.start_from,
             recorded_step=progress.saved_step if progress.own_steps else progress.step,
             began_fresh=state.began_fresh,
-            donors=[vaults[node] for node in state.live_donors()],
+            donors=[addresses[node] for node in state.live_donors()],
             trusted_from=progress.trusted_from,
         ),
         checkpoint=msg.CheckpointPlan(
@@ -64,6 +65,7 @@ def plan_for(
 
 
 def new_vaults(known: Sequence[msg.Vault], now: Sequence[msg.Vault]) -> str:
+    """Encode the snapshot addresses that differ from those that a node knows, one a line."""
     return "\n".join(
         f"{at} {one.node} {one.host} {one.port}"
         for at, one in enumerate(now)
@@ -71,16 +73,17 @@ def new_vaults(known: Sequence[msg.Vault], now: Sequence[msg.Vault]) -> str:
     )
 
 
-def vaults_after(known: Sequence[msg.Vault], order: msg.Assign) -> list[msg.Vault]:
+def vaults_after(known: Sequence[msg.Vault], command: msg.Assign) -> list[msg.Vault]:
+    """Return all snapshot addresses by node rank, from the known ones and the command's changes."""
     new = {
         int(at): msg.Vault(node=node, host=host, port=int(port))
-        for at, node, host, port in map(str.split, order.vaults.splitlines())
+        for at, node, host, port in map(str.split, command.vaults.splitlines())
     }
-    return [new.get(at) or known[at] for at in range(order.plan.rendezvous.nodes)]
+    return [new.get(at) or known[at] for at in range(command.plan.rendezvous.nodes)]
 
 
 def standby_environment(nodes: int, procs_per_node: int, local_rank: int) -> dict[str, str]:
-    """What is known before a worker has a rank."""
+    """The torchrun variables that are known before a worker has a rank."""
     values = {
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": procs_per_node,
@@ -93,6 +96,7 @@ def standby_environment(nodes: int, procs_per_node: int, local_rank: int) -> dic
 
 
 def environment(plan: msg.GenerationPlan, node_rank: int, local_rank: int) -> dict[str, str]:
+    """The torchrun variables of one rank."""
     rank = node_rank * plan.rendezvous.procs_per_node + local_rank
     values = {
         "RANK": rank,
@@ -112,6 +116,6 @@ def environment(plan: msg.GenerationPlan, node_rank: int, local_rank: int) -> di
 
 
 def lasting(variables: dict[str, str]) -> dict[str, str]:
-    """Those that a rank keeps in the next generation, if it stays on its node."""
-    passing = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
-    return {name: value for name, value in variables.items() if name not in passing}
+    """The variables that a rank keeps in the next generation, if it stays on its node."""
+    changing = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
+    return {name: value for name, value in variables.items() if name not in changing}

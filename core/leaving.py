@@ -1,4 +1,4 @@
-"""When a node that has been given notice must go, and how long a script then has to save."""
+"""When a node under a preemption notice must leave, and how long a script then has to save."""
 
 from regrow.core import events as ev
 from regrow.core.spec import JobSpec
@@ -10,7 +10,7 @@ MARGIN_SECONDS = 60.0
 
 
 def stop_seconds(state: JobState, spec: JobSpec) -> float:
-    """A script with its own loop may ignore SIGTERM, so by default it gets less time."""
+    """How long the workers get to stop. It is less for an own loop, which may ignore SIGTERM."""
     if spec.recovery.stop_timeout:
         return spec.recovery.stop_timeout
     if state.adapter.reentrant:
@@ -19,16 +19,17 @@ def stop_seconds(state: JobState, spec: JobSpec) -> float:
 
 
 def grace_seconds(state: JobState, spec: JobSpec) -> float:
+    """How long the workers get to leave a node that is being taken away."""
     return spec.elastic.grace if spec.elastic else stop_seconds(state, spec)
 
 
 def lead_seconds(grace: float) -> float:
-    """How long before its deadline a node goes."""
+    """How long before its deadline a node leaves the job."""
     return max(grace, _SHORTEST_LEAD_SECONDS) + MARGIN_SECONDS
 
 
 def must_go(state: JobState, spec: JobSpec, node: Node, now: float) -> bool:
-    """Any other warned node keeps its ranks until a successor is ready."""
+    """Whether a warned node must leave now. Until then it waits for its replacement to be ready."""
     if not node.warning or node.warning.deadline is None:
         return False
     lead = lead_seconds(grace_seconds(state, spec))
@@ -36,7 +37,10 @@ def must_go(state: JobState, spec: JobSpec, node: Node, now: float) -> bool:
 
 
 def explains_exit(state: JobState, finished: ev.WorkerFinished) -> bool:
-    """A script that saves on SIGTERM exits with code 0, and so do its ranks on other nodes."""
+    """Whether a preemption explains a clean exit.
+
+    A script that saves on SIGTERM exits with code 0, and so do its ranks on other nodes.
+    """
     if state.adapter.reentrant or state.closing or finished.guarded or state.is_finishing:
         return False
     if state.phase != "training" and not (state.pausing or state.generation.restored):
@@ -45,7 +49,10 @@ def explains_exit(state: JobState, finished: ev.WorkerFinished) -> bool:
 
 
 def as_kill(state: JobState, finished: ev.WorkerFinished) -> ev.WorkerFailed | None:
-    """Lightning answers SIGTERM with exit code 0, however much training is left."""
+    """Return the failure behind a clean exit after SIGTERM, if it is one.
+
+    Lightning answers SIGTERM with exit code 0, however much training is left.
+    """
     if not finished.terminated or finished.guarded or state.adapter.reentrant or state.closing:
         return None
     return ev.WorkerFailed(

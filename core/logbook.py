@@ -1,4 +1,4 @@
-"""What an agent keeps for a controller that may take the job over."""
+"""The reports that an agent keeps, to replay them to a controller that takes the job over."""
 
 from collections import deque
 
@@ -7,19 +7,21 @@ from regrow.core import messages as msg
 
 # Of these only the last matters, however many come while there is no controller.
 _LATEST_ONLY = (ev.CheckpointSaved, ev.CheckpointFailed)
-_MOST_REPORTS = 256
+_MAX_REPORTS = 256
 
 
 class Logbook:
+    """Numbers an agent's reports and remembers the latest."""
+
     def __init__(self, node: str) -> None:
         self.count = 0
         self._node = node
-        self._reports: deque[tuple[int, float, ev.Report]] = deque(maxlen=_MOST_REPORTS)
-        self._unstarted: dict[str, msg.NoFirstLine] = {}
+        self._reports: deque[tuple[int, float, ev.Report]] = deque(maxlen=_MAX_REPORTS)
+        self._rule_timeouts: dict[str, msg.NoFirstLine] = {}
         self._progress: tuple[float, msg.Progress] | None = None
 
     def note(self, message: msg.NodeMessage, now: float) -> msg.NodeMessage:
-        """Returns the message as it is to be sent: a report gets its number."""
+        """Remember the message, and return it as it is to be sent: a report gets its number."""
         if isinstance(message, ev.Event):
             self.count += 1
             message = message.model_copy(update={"origin": (self._node, self.count)})
@@ -30,22 +32,24 @@ class Logbook:
         elif isinstance(message, msg.Progress) and message.generation:
             self._progress = now, message
         elif isinstance(message, msg.NoFirstLine):
-            self._unstarted[message.rule] = message
+            self._rule_timeouts[message.rule] = message
         return message
 
-    def since(self, heard: int, now: float) -> list[msg.NodeMessage]:
-        """All that a controller lacks whose journal has the reports up to number `heard`."""
+    def since(self, last_report: int, now: float) -> list[msg.NodeMessage]:
+        """Return what a controller lacks if its journal has the reports up to `last_report`."""
         missed: list[msg.NodeMessage] = [
-            _aged(report, now - made) for number, made, report in self._reports if number > heard
+            _aged(report, now - made)
+            for number, made, report in self._reports
+            if number > last_report
         ]
         if self._progress:
             made, progress = self._progress
             missed.append(msg.Recap(progress=progress, age_seconds=now - made))
-        return [*missed, *self._unstarted.values()]
+        return [*missed, *self._rule_timeouts.values()]
 
 
 def _aged(report: ev.Report, seconds: float) -> ev.Report:
-    """An incident begins with its fault, however much later a controller hears of it."""
+    """Add the delay to a failure, since an incident begins with its fault and not its report."""
     if isinstance(report, ev.WorkerFailed):
         return report.model_copy(update={"silent_seconds": report.silent_seconds + seconds})
     return report

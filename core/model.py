@@ -1,4 +1,4 @@
-"""The base of everything that is stored or sent."""
+"""The base class of everything that is stored or sent, and the reading of versioned files."""
 
 from typing import TypeVar
 
@@ -8,6 +8,8 @@ from regrow.core.errors import BadInput
 
 
 class Model(BaseModel):
+    """An immutable pydantic model."""
+
     # A loss can be NaN, and has to survive the trip. Schemas are built on first use, which keeps
     # `regrow status` quick.
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
@@ -21,7 +23,10 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def read_versioned(kind: type[M], text: bytes, source: str, noun: str) -> M:
-    """A file from a later release is not a damaged one, and must not be passed over."""
+    """Parse a file with a `format` field.
+
+    One from a later release is refused, so that it is not skipped as damaged.
+    """
     version, known = (
         _Versioned.model_validate_json(text).format,
         kind.model_fields["format"].default,

@@ -1,4 +1,4 @@
-"""Each event as a sentence, for the terminal and for Prefect's log."""
+"""Turns each event into a sentence, for the terminal and for Prefect's log."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ from regrow.core.units import count, format_seconds
 
 
 def times_of(event: ev.Recovered) -> str:
+    """Format how long a recovery took, in all and in each phase."""
     stages = {
         "detect": event.detect_seconds,
         "replace": event.replace_seconds,
@@ -26,6 +27,7 @@ def _recovered(event: ev.Recovered) -> str:
 
 
 def size_change(before: int, nodes: int) -> str:
+    """Describe a resize, as in "from 2 to 3 nodes"."""
     return f"from {before} to {count(nodes, 'node')}" if before != nodes else "to other nodes"
 
 
@@ -68,7 +70,7 @@ _SENTENCES: dict[type[ev.Event], Callable[[Any], str]] = {
         f"{e.node}'s machine has lately had {count(e.reboots, 'reboot')} "
         f"and {count(len(e.hangs), 'hang')}. Last, {e.last}"
     ),
-    ev.NodeJoined: lambda e: f"{e.node} dialled in from {e.host}, pid {e.pid}",
+    ev.NodeJoined: lambda e: f"{e.node} connected from {e.host}, pid {e.pid}",
     ev.NodeChecked: _checked,
     ev.NodeAdmitted: lambda e: f"{e.node} passed its check: {e.reason}",
     ev.SpareWarming: lambda e: f"{e.node} is a spare: {e.reason}",
@@ -111,6 +113,7 @@ _SENTENCES: dict[type[ev.Event], Callable[[Any], str]] = {
 
 
 def narrate(event: ev.Event) -> str:
+    """Return the sentence for an event."""
     if sentence := _SENTENCES.get(type(event)):
         return sentence(event)
     assert isinstance(event, ev.Decision)

@@ -1,4 +1,4 @@
-"""A pause: the ranks leave off as for a resize, save, and get no new generation until it ends."""
+"""Pausing a job: the ranks leave the loop as for a resize, save, and wait until it is resumed."""
 
 from regrow.core import events as ev
 from regrow.core.state import JobState
@@ -10,7 +10,10 @@ REFUSED = (
 
 
 def plan(state: JobState) -> ev.ResizePlanned | None:
-    """For a generation that is running. A recovery is finished first, unless it redoes steps."""
+    """Plan the pause of a running generation.
+
+    A recovery is finished first, unless it redoes steps.
+    """
     if not state.pause or state.closing or state.pausing or state.is_finishing:
         return None
     restored = state.generation.restored
@@ -20,7 +23,7 @@ def plan(state: JobState) -> ev.ResizePlanned | None:
 
 
 def why_waiting(state: JobState) -> str | None:
-    """Between two generations."""
+    """Explain why a paused job starts no generation, and what it has saved."""
     if not (state.pause and state.elasticity.resize):
         return None
     newest, failed = state.progress.checkpoint, state.progress.unsaved

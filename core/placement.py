@@ -1,4 +1,4 @@
-"""Between two generations: which nodes get the ranks, or why the job waits."""
+"""Decides between two generations which nodes get the ranks, or why the job waits."""
 
 from collections.abc import Sequence
 
@@ -15,30 +15,33 @@ JOIN_ATTEMPTS = 2
 
 
 def place(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
+    """Return the next placement, or what must come first: a save, a retirement or a wait."""
     if not state.members:
         return _place_first(state, spec)
     live = [state.nodes[node] for node in state.live_members()]
-    going = [node for node in live if leaving.must_go(state, spec, node, now)]
-    staying = [node.id for node in live if node not in going and node.id != state.benched]
+    departing = [node for node in live if leaving.must_go(state, spec, node, now)]
+    staying = [node.id for node in live if node not in departing and node.id != state.benched]
     candidates = _candidates(state, spec, staying)
     needed = scaling.needed(state, spec)
-    least = scaling.least(state, spec)
-    size = scaling.fit(spec, min(needed, len(candidates))) if len(candidates) >= least else 0
+    min_size = scaling.least(state, spec)
+    size = scaling.fit(spec, min(needed, len(candidates))) if len(candidates) >= min_size else 0
     if save := _save_first(state, spec, candidates, size):
         return save
-    for node in going:
+    for node in departing:
         assert node.warning
         if not state.is_needed_as_donor(node.id):
             return ev.NodeRetired(node=node.id, reason=node.warning.reason)
     if paused := pausing.why_waiting(state):
         return _wait(state, paused)
     if not size:
-        short = least - len(candidates)
+        short = min_size - len(candidates)
         ending = disputes.make_room(state) or _stop_paying(state, spec, short)
         return ending or _wait(state, _too_few(state, spec, short))
-    if size < needed and (reason := _hope(state, spec, needed - len(candidates), size, now)):
+    if size < needed and (
+        reason := _why_not_shrink(state, spec, needed - len(candidates), size, now)
+    ):
         return _wait(state, reason)
-    members = _shift(state, _seat(state.members, candidates[:size]))
+    members = _swap_suspects(state, _assign_ranks(state.members, candidates[:size]))
     return ev.NodesPlaced(members=members, reason=_explain(state, members))
 
 
@@ -46,42 +49,41 @@ def _place_first(state: JobState, spec: JobSpec) -> ev.Event | None:
     order = {node: at for at, node in enumerate(state.nodes)}
     free = sorted((node.id for node in state.usable_nodes()), key=order.__getitem__)
     needed = scaling.needed(state, spec)
-    least = scaling.least(state, spec)
-    size = scaling.fit(spec, min(needed, len(free))) if len(free) >= least else 0
+    min_size = scaling.least(state, spec)
+    size = scaling.fit(spec, min(needed, len(free))) if len(free) >= min_size else 0
     refused = sum(node.delay is not None for node in state.having("requested"))
     if size == needed or (
         size and (len(free) + refused >= needed or state.membership.join_failures)
     ):
         members = free[:size]
         return ev.NodesPlaced(members=members, reason=f"training on {', '.join(members)}")
-    short = (needed if size else least) - len(free)
+    short = (needed if size else min_size) - len(free)
     return _give_up(state, spec) or _wait(state, _too_few(state, spec, short, below=not size))
 
 
 def _candidates(state: JobState, spec: JobSpec, staying: list[str]) -> list[str]:
     """The nodes that could hold ranks, the best first."""
-    staying = sorted(staying, key=lambda node: node not in state.progress.holders)
-    doubtful = [node for node in staying if state.nodes[node].warning]
-    if scaling.needed(state, spec) > 1 and state.progress.holders.isdisjoint(
-        set(staying) - set(doubtful)
-    ):
-        del doubtful[:1]  # it stays to hand the state on, which would else go through storage
-    doubtful += filter(None, [_slow_to_restart(state)])
+    holders = state.progress.holders
+    staying = sorted(staying, key=lambda node: node not in holders)
+    last_choice = [node for node in staying if state.nodes[node].warning]
+    if scaling.needed(state, spec) > 1 and holders.isdisjoint(set(staying) - set(last_choice)):
+        del last_choice[:1]  # it stays to transfer the state, which would else go through storage
+    last_choice += filter(None, [_slow_to_restart(state)])
     suspects = _suspects(state) if len(_suspects(state)) == 1 else []
     suspects += [state.health.straggler.node] if state.health.straggler else []
-    doubtful += [node for node in suspects if node in staying]
-    in_doubt = set(doubtful)
-    sound = [node for node in staying if node not in in_doubt]
+    last_choice += [node for node in suspects if node in staying]
+    avoided = set(last_choice)
+    healthy = [node for node in staying if node not in avoided]
     warm = [node.id for node in state.usable_nodes() if state.is_warm(node)]
     cold = [node.id for node in state.usable_nodes() if not state.is_warm(node)]
     warm.sort(key=suspects.__contains__)
-    ready = list(dict.fromkeys([*sound, *warm, *doubtful]))
-    # By plan, nobody waits for a script to load, as long as the job can train without that node.
+    ready = list(dict.fromkeys([*healthy, *warm, *last_choice]))
+    # A planned resize waits for no script to load, if the job can train without that node.
     return ready if state.elasticity.resize and scaling.fit(spec, len(ready)) else ready + cold
 
 
-def _seat(before: Sequence[str], chosen: list[str]) -> list[str]:
-    """As few nodes as possible change their rank: newcomers fill the gaps, and then the last."""
+def _assign_ranks(before: Sequence[str], chosen: list[str]) -> list[str]:
+    """Order the nodes so that few change rank: newcomers fill the gaps, and then the last do."""
     kept, had, has = before[: len(chosen)], set(before), set(chosen)
     others = iter(
         [node for node in chosen if node not in had]
@@ -91,7 +93,7 @@ def _seat(before: Sequence[str], chosen: list[str]) -> list[str]:
 
 
 def _suspects(state: JobState) -> list[str]:
-    """Whose ranks should go to other nodes, to see whether the fault goes with them."""
+    """The nodes whose ranks should move, to see whether the fault moves with them."""
     found, dispute = state.generation.diagnosis, state.health.dispute
     if found and found.cause == "hang" and found.node:
         return [found.node]
@@ -102,20 +104,20 @@ def _suspects(state: JobState) -> list[str]:
     return list(dispute.suspects or state.members) if found and found.dispute else []
 
 
-def _seat_at_fault(state: JobState, node: str) -> int | None:
+def _node_rank_at_fault(state: JobState, node: str) -> int | None:
     dispute = state.health.dispute
     if dispute and dispute.suspects == [node]:
         return dispute.ranks[0] // state.generation.procs_per_node
     return state.members.index(node) if node in state.members else None
 
 
-def _shift(state: JobState, members: list[str]) -> list[str]:
-    """With no spare to step in, a suspect changes places with its neighbour."""
-    seats = [members.index(node) for node in _suspects(state) if node in members]
-    seats = [at for at in seats if at == _seat_at_fault(state, members[at])]
-    if len(seats) == 1:
-        seats.append((seats[0] + 1) % len(members) or max(seats[0] - 1, 0))
-    moves = dict(zip(seats, seats[1:] + seats[:1], strict=True))
+def _swap_suspects(state: JobState, members: list[str]) -> list[str]:
+    """Swap a suspect's ranks with its neighbour's, if no spare has replaced it."""
+    node_ranks = [members.index(node) for node in _suspects(state) if node in members]
+    node_ranks = [at for at in node_ranks if at == _node_rank_at_fault(state, members[at])]
+    if len(node_ranks) == 1:
+        node_ranks.append((node_ranks[0] + 1) % len(members) or max(node_ranks[0] - 1, 0))
+    moves = dict(zip(node_ranks, node_ranks[1:] + node_ranks[:1], strict=True))
     return [members[moves.get(at, at)] for at in range(len(members))]
 
 
@@ -123,43 +125,39 @@ def _save_first(
     state: JobState, spec: JobSpec, candidates: list[str], size: int
 ) -> ev.SaveRequested | None:
     holders = state.progress.holders.intersection(state.live_members()) or _unseen_holders(state)
-    if (
-        not (holders and (state.progress.has_state or state.adapter.reentrant))
-        or state.generation.saved
-    ):
+    has_state, resize = state.progress.has_state, state.elasticity.resize
+    if not (holders and (has_state or state.adapter.reentrant)) or state.generation.saved:
         return None
-    if state.pause and (state.elasticity.resize or not size):
+    if state.pause and (resize or not size):
         return ev.SaveRequested(reason=state.pause.reason)
     if holders.isdisjoint(candidates[:size] if size else candidates):
         return ev.SaveRequested(reason="every node that holds the state is going")
-    if (
-        not size
-        and state.progress.has_state
-        and (spec.elastic or spec.own_machines or state.elasticity.resize)
-    ):
+    if not size and has_state and (spec.elastic or spec.own_machines or resize):
         return ev.SaveRequested(reason="the job has to wait, and may lose more nodes meanwhile")
     return None
 
 
 def _unseen_holders(state: JobState) -> frozenset[str]:
-    """Newcomers have the state before a new step shows it, and rank 0's reports may be lost."""
+    """The nodes that may have the state although no step or report has shown it yet."""
     generation = state.generation
-    has_flowed = (state.progress.flowing_since or 0.0) >= generation.began
-    if has_flowed or state.layout.sharded or state.progress.trusted_from > generation.number:
+    has_trained = (state.progress.flowing_since or 0.0) >= generation.began
+    if has_trained or state.layout.sharded or state.progress.trusted_from > generation.number:
         return frozenset()
     failed = {sign.node for sign in generation.signs if not fault_signs.is_victim(sign)}
     return frozenset(state.live_members()) - failed
 
 
-def _hope(state: JobState, spec: JobSpec, short: int, size: int, now: float) -> str | None:
-    """Why the job does not yet go on at a smaller size."""
+def _why_not_shrink(
+    state: JobState, spec: JobSpec, short: int, size: int, now: float
+) -> str | None:
+    """Why the job does not yet continue at a smaller size."""
     assert spec.elastic
-    # None has ended if nodes were lost between their first placing and its start.
-    ended, patience = state.generation.ended, spec.elastic.shrink_after
-    if not state.elasticity.resize and ended is not None and now < ended + patience:
+    # No generation has ended if nodes were lost between the first placement and its start.
+    ended, wait_seconds = state.generation.ended, spec.elastic.shrink_after
+    if not state.elasticity.resize and ended is not None and now < ended + wait_seconds:
         return (
             f"short of {count(short, 'node')}, with no spare ready; after "
-            f"{format_seconds(patience)} (elastic.shrink_after) the job goes on with {size}"
+            f"{format_seconds(wait_seconds)} (elastic.shrink_after) the job goes on with {size}"
         )
     if state.waiting and len(state.live_members()) < size and state.having("joined"):
         return state.waiting  # nodes that come back together start together
@@ -215,8 +213,8 @@ def _too_few(state: JobState, spec: JobSpec, short: int, *, below: bool = True) 
     elif pin := scaling.why_pinned(state, spec):
         reason += f"; {pin}"
     elif spec.elastic and below:
-        least = scaling.sizes(spec)[0]
-        reason = f"it has {least - short} of the minimum of {count(least, 'node')}"
+        min_size = scaling.sizes(spec)[0]
+        reason = f"it has {min_size - short} of the minimum of {count(min_size, 'node')}"
         reason += " (elastic.min_nodes)"
     if kept := [node.id for node in state.having("lost") if node.kept]:
         reason += f"; {kept[0]} may only have stalled, and is waited for"
@@ -232,7 +230,7 @@ def _wait(state: JobState, reason: str) -> ev.Waiting | None:
 
 
 def _give_up(state: JobState, spec: JobSpec) -> ev.JobEnded | None:
-    """A job that has not begun holds nothing worth waiting for."""
+    """Fail a new job whose nodes cannot join. It has no state that is worth waiting for."""
     failures = state.membership.join_failures
     if len(failures) < JOIN_ATTEMPTS * spec.nodes + admission.CHECK_ATTEMPTS - 1:
         return None
@@ -240,12 +238,10 @@ def _give_up(state: JobState, spec: JobSpec) -> ev.JobEnded | None:
 
 
 def _stop_paying(state: JobState, spec: JobSpec, short: int) -> ev.StopRequested | None:
-    """Or machines that cannot join would be bought for ever, while the rest stand idle."""
+    """Stop the job, or it would buy machines that cannot join for ever, while the rest idle."""
     asked_for = max(short, scaling.target(state, spec) - len(state.live_members()))
-    if (
-        not spec.remote
-        or len(state.membership.join_failures) < scaling.PAID_JOIN_ATTEMPTS * asked_for
-    ):
+    failures = len(state.membership.join_failures)
+    if not spec.remote or failures < scaling.PAID_JOIN_ATTEMPTS * asked_for:
         return None
     return ev.StopRequested(reason=_none_could_join(state))
 

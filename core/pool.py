@@ -1,4 +1,4 @@
-"""Decisions about nodes: which to ask for, check, admit, warm and give back."""
+"""Decides which nodes to request, warm, declare lost, repair and release."""
 
 import math
 from collections.abc import Mapping
@@ -16,27 +16,28 @@ BLACKOUT_TIMEOUTS = 20
 KEEP_SECONDS = 30.0
 # or for this long after its loss, if the job cannot train without another.
 WAIT_SECONDS = 10.0
-_MOST_STALLS, _STALLS_SECONDS = 3, 3600.0
+_MAX_STALLS, _STALLS_SECONDS = 3, 3600.0
 _MANY_NODES = 3
-_FEWEST_REPAIRS, _NODES_PER_REPAIR = 2, 8
+_MIN_REPAIRS, _NODES_PER_REPAIR = 2, 8
 
 
 class Grievance(NamedTuple):
-    """Why a node is out. A dropped link or a silence proves nothing against its machine."""
+    """Why a node is out, and whether that proves a hardware fault. A lost connection does not."""
 
     reason: str  # follows the node's name in a sentence
     proven: bool
 
 
 def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequested]:
+    """Return a request for each node that the job lacks, spares included."""
     nearly_done = state.running and state.generation.dismissed
     if state.closing or nearly_done or _backing_off(state, now):
         return []
     have = _serving(state, spec)
-    # A refill competes with the recovery for the controller, so it waits until steps flow.
+    # Refilling the spares would compete with a recovery for the controller, so it waits.
     needed, goal = scaling.needed(state, spec), scaling.target(state, spec)
     reasons = ["the job needs a node"] * needed
-    reasons += ["a third opinion is wanted"] * state.generation.needs_tiebreaker
+    reasons += ["a tiebreaker is needed"] * state.generation.needs_tiebreaker
     if state.is_calm:
         more = 0 if scaling.is_wary(state, spec, now) else goal - needed
         reasons += ["the job can grow"] * more + ["a spare is wanted"] * spec.spares
@@ -47,16 +48,20 @@ def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequeste
 
 
 def to_withdraw(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
-    """A request that the provider has not met, and that an elastic job no longer has a use for."""
+    """Withdraw a request that the provider has not met and an elastic job no longer needs."""
     delayed = [node for node in state.having("requested") if node.delay]
     have = _serving(state, spec)
-    if spec.elastic and delayed and have > _room(state, spec) + state.generation.needs_tiebreaker:
+    if (
+        spec.elastic
+        and delayed
+        and have > _capacity(state, spec) + state.generation.needs_tiebreaker
+    ):
         return ev.NodeRetired(node=delayed[-1].id, reason="is no longer needed")
     return None
 
 
 def to_retire(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
-    """A node with no rank goes if it has been warned of, or if an elastic job has too many."""
+    """Retire a node without ranks that is under a warning, or that the job no longer needs."""
     if state.closing:
         return None
     present = state.having("joined", "admitted")
@@ -66,30 +71,35 @@ def to_retire(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
     for node in idle:
         if node.warning:
             return ev.NodeRetired(node=node.id, reason=node.warning.reason)
-    # A machine that stood in for a suspect costs money, so one goes when the suspect is cleared.
-    thrifty = spec.elastic or (spec.remote and state.health.tiebreaker_requested)
-    needed = _room(state, spec) + (state.benched is not None) + state.generation.needs_tiebreaker
+    # A tiebreaker's machine costs money, so one node goes when the suspect is cleared.
+    trims_surplus = spec.elastic or (spec.remote and state.health.tiebreaker_requested)
+    needed = (
+        _capacity(state, spec) + (state.benched is not None) + state.generation.needs_tiebreaker
+    )
     idle = [node for node in idle if node.id != state.benched]
-    if thrifty and idle and sum(not one.warning for one in present) > needed:
-        # One that has come back from a stall stays, and its stand-in goes.
+    if trims_surplus and idle and sum(not one.warning for one in present) > needed:
+        # A node that has come back from a stall stays, and its replacement goes.
         coldest = min(reversed(idle), key=lambda node: (bool(node.stalls), node.warmth == "loaded"))
         return ev.NodeRetired(node=coldest.id, reason="is no longer needed")
     return None
 
 
-def _room(state: JobState, spec: JobSpec) -> int:
+def _capacity(state: JobState, spec: JobSpec) -> int:
     return max(scaling.target(state, spec), len(state.members)) + spec.spares
 
 
 def can_start_without_the_rest(state: JobState, spec: JobSpec) -> bool:
-    """A new job does not wait for nodes that it can do without, if the provider has none."""
+    """Whether a new job has enough nodes to start, and the provider has no more to give."""
     present = len(state.having("joined", "admitted"))
     enough = not state.members and state.having("joined") and scaling.fit(spec, present)
     return bool(enough) and all(node.delay for node in state.having("requested"))
 
 
 def _serving(state: JobState, spec: JobSpec) -> int:
-    """A node that is kept counts, unless another spare costs nothing and takes no GPU from it."""
+    """Count the nodes that the job has or will have.
+
+    A silent node that is kept counts, unless another spare costs nothing and takes no GPU from it.
+    """
     is_free = spec.provider.kind == "local" and not (spec.pooled or state.membership.gpus_per_node)
     refills = is_free and spec.spares > 0
     return sum(
@@ -100,26 +110,26 @@ def _serving(state: JobState, spec: JobSpec) -> int:
 
 
 def _will_serve(spec: JobSpec, node: Node) -> bool:
-    """A node that is to be replaced does not count, so its successor starts while it works on."""
+    """A node that is to be replaced does not count, so its replacement starts while it works."""
     if node.status in ("lost", "retired") or (node.warning and node.status != "released"):
         return repair_for(spec, node) == "reboot"
     return node.status != "released"
 
 
 def repair_for(spec: JobSpec, node: Node) -> ev.Repair:
-    """What becomes of a node's machine once it is out of the job. Each gets one reboot."""
+    """What to do with a node's machine once it is out of the job. Each gets one reboot."""
     repair = _repair_in_this_job(spec, node)
     return "replace" if repair == "reboot" and node.history and node.history.reboots else repair
 
 
 def rebooted(state: JobState, node: str, life: str | None) -> ev.NodeRebooted | None:
-    """One that is back already, even if it is out again, would be awaited in vain."""
+    """Record a reboot, unless the node has reconnected since: it would be awaited in vain."""
     is_away = _is_out(state, node) and state.nodes[node].life == life
     return ev.NodeRebooted(node=node) if is_away else None
 
 
 def released(state: JobState, node: str) -> ev.NodeReleased | None:
-    """If it dialled in again meanwhile, its link now drops and it is lost once more."""
+    """Record a release, unless the node has reconnected since: it will then be lost once more."""
     return ev.NodeReleased(node=node) if _is_out(state, node) else None
 
 
@@ -146,6 +156,7 @@ def _repair_in_this_job(spec: JobSpec, node: Node) -> ev.Repair:
 
 
 def grievance(node: Node) -> Grievance | None:
+    """Why the node is out of the job or under a warning, for its provider."""
     if node.loss and node.loss.how == "failed_check":
         unfit = admission.repair_after(node.checks[-1]) == "replace"
         return Grievance(node.loss.reason, proven=unfit)
@@ -157,8 +168,11 @@ def grievance(node: Node) -> Grievance | None:
 
 
 def most_repairs(spec: JobSpec) -> int:
-    """A fault of the job's own may show on every machine, and a cluster is other people's too."""
-    return max(_FEWEST_REPAIRS, scaling.sizes(spec)[-1] // _NODES_PER_REPAIR)
+    """How many machines a job may have repaired.
+
+    A fault of the job's own may show on every machine, and the cluster has other users.
+    """
+    return max(_MIN_REPAIRS, scaling.sizes(spec)[-1] // _NODES_PER_REPAIR)
 
 
 def _backing_off(state: JobState, now: float) -> bool:
@@ -169,7 +183,7 @@ def _backing_off(state: JobState, now: float) -> bool:
 
 
 def is_blackout(spec: JobSpec, silences: Mapping[str, float]) -> bool:
-    """When most nodes fall silent at once, the controller's own network is the suspect."""
+    """Whether so many nodes are silent at once that the controller's own network is the suspect."""
     timeout = spec.recovery.heartbeat_timeout
     quiet = [seconds for seconds in silences.values() if seconds > timeout / 2]
     if len(quiet) == len(silences) > 1:  # they may train on for as long as they do on their own
@@ -186,9 +200,12 @@ def overdue(
     silences: Mapping[str, float],
     last_blackout: float = -math.inf,
 ) -> list[ev.NodeLost | ev.NodeGivenUp]:
-    """`silences` holds the seconds since each linked node last showed a sign of life."""
+    """Return the events for nodes that have not joined, sent a heartbeat or come back in time.
+
+    `silences` holds the seconds since each connected node last showed a sign of life.
+    """
     limits = spec.recovery
-    # The links come back one by one, as each one's TCP timer runs out.
+    # The connections come back one by one, as each one's TCP timer runs out.
     since_blackout = now - last_blackout
     holding = since_blackout < BLACKOUT_TIMEOUTS * limits.heartbeat_timeout
     late = f"did not join within {format_seconds(limits.join_timeout)} (recovery.join_timeout)"
@@ -207,9 +224,9 @@ def overdue(
 def _silent(node: Node, silence: float, now: float) -> ev.NodeLost:
     """Each stall holds up the whole job, so a node that keeps stalling is not worth keeping."""
     stalls = sum(now < time + _STALLS_SECONDS for time in node.stalls)
-    kept = silence < KEEP_SECONDS and stalls < _MOST_STALLS and not node.warning
+    kept = silence < KEEP_SECONDS and stalls < _MAX_STALLS and not node.warning
     reason = f"sent no heartbeat for {format_seconds(silence)}"
-    if stalls >= _MOST_STALLS:
+    if stalls >= _MAX_STALLS:
         reason += f", after {stalls} stalls within {format_seconds(_STALLS_SECONDS)}"
     return ev.NodeLost(node=node.id, how="silent", reason=reason, silent_seconds=silence, kept=kept)
 
@@ -227,6 +244,7 @@ def _not_back(state: JobState, now: float) -> list[ev.NodeGivenUp]:
 
 
 def spares_to_warm(state: JobState) -> list[ev.SpareWarming]:
+    """Return the spares that should load the script now."""
     if (
         not (state.adapter.reentrant and state.membership.can_warm)
         or state.closing
@@ -239,7 +257,11 @@ def spares_to_warm(state: JobState) -> list[ev.SpareWarming]:
 
 
 def to_release(state: JobState) -> list[str]:
-    """A silent or faulty node may still be writing, so it goes at once, unless it is kept."""
+    """The nodes to release now.
+
+    A silent or faulty node may still be writing, so it goes even during a recovery, unless it is
+    kept.
+    """
     return [
         node.id
         for node in state.having("lost", "retired")

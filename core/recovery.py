@@ -1,4 +1,4 @@
-"""The job's next move. `decide` is the one place that says what happens after what."""
+"""The job's next move. `decide` is the one function that says what follows what."""
 
 from collections.abc import Mapping
 
@@ -23,13 +23,13 @@ _OWN_LOOP_SAVE_SECONDS = 600.0
 
 
 def decide(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
-    """The next event to record and act on, or None to wait."""
+    """Return the next event to record and act on, or None to wait."""
     if state.ended:
         return None
     if state.running:
         return (
             _while_running(state)
-            or _verdict(state, now)
+            or _settle_dispute(state, now)
             or pausing.plan(state)
             or scaling.next_change(state, spec, now)
             or pool.to_retire(state, spec)
@@ -53,6 +53,7 @@ def while_placing(state: JobState, spec: JobSpec, now: float) -> ev.Event | None
 
 
 def procs_per_node(state: JobState, spec: JobSpec) -> int:
+    """The number of workers on each node. With `auto`, that is one for each GPU."""
     return (
         max(state.membership.gpus_per_node, 1)
         if spec.procs_per_node == "auto"
@@ -70,13 +71,13 @@ def _while_running(state: JobState) -> ev.Event | None:
         reason = fault_signs.describe(diagnosis.likeliest(generation.signs))
         return ev.GenerationEnded(generation=generation.number, reason=reason)
     if state.pausing and state.is_finishing:
-        return ev.ResizeCancelled(reason="the resize is called off, as the script is ending")
+        return ev.ResizeCancelled(reason="the resize is cancelled, as the script is ending")
     done = len(generation.returned | generation.finished) == state.world_size
     if state.phase == "resuming":
-        blind = not (
+        has_no_steps = not (
             state.adapter.reports_steps or generation.reports_steps or state.progress.sees_steps
         )
-        if done or (blind and len(generation.started_nodes) == len(state.members)):
+        if done or (has_no_steps and len(generation.started_nodes) == len(state.members)):
             return ev.StepsFlowing(generation=generation.number, step=None)
     elif len(generation.finished) == state.world_size:
         return _when_finished(state)
@@ -86,7 +87,7 @@ def _while_running(state: JobState) -> ev.Event | None:
 
 
 def _when_finished(state: JobState) -> ev.Event:
-    """Success means that the result is stored."""
+    """End the job. It succeeds only if its result is stored."""
     if not (lost := state.progress.unsaved):
         return ev.JobEnded(outcome="succeeded", reason="every worker finished")
     if not (state.adapter.reentrant or state.generation.saved or state.closing or lost.stage):
@@ -95,31 +96,32 @@ def _when_finished(state: JobState) -> ev.Event:
 
 
 def save_seconds(state: JobState, spec: JobSpec) -> float:
-    """How long the last save may be held up. A script with its own loop has ended by then."""
+    """For how long a final save is retried. A script with its own loop has ended by then."""
     return spec.recovery.stop_timeout or max(
         leaving.stop_seconds(state, spec), _OWN_LOOP_SAVE_SECONDS
     )
 
 
 def explain_loss(state: JobState) -> str:
+    """Tell the user what a failed final save has lost, and how to go on."""
     lost = state.progress.unsaved
     assert lost
     failed = f"step {lost.step} could not be saved ({lost.error.rstrip('.')})"
     if lost.kept_in:
         return (
-            f"{failed}. It is in {lost.kept_in} instead. Mend the store, and run the job again "
+            f"{failed}. It is in {lost.kept_in} instead. Repair the store, and run the job again "
             "with --from that folder"
         )
     if not (newest := state.progress.checkpoint):
         return f"{failed}. It is lost, and there is no checkpoint"
     return (
         f"{failed}. It is lost, and the newest checkpoint is of step {newest.step}. "
-        "Mend the store, and run the job again to go on from there"
+        "Repair the store, and run the job again to go on from there"
     )
 
 
-def _verdict(state: JobState, now: float) -> ev.Event | None:
-    """Steps flow once the disputed one has been made again."""
+def _settle_dispute(state: JobState, now: float) -> ev.Event | None:
+    """Settle a dispute about wrong numbers, once its step has been run again."""
     if not state.health.dispute or state.phase != "training" or state.closing:
         return None
     if state.health.dispute.suspects and state.is_finishing and state.benched is None:
@@ -169,20 +171,20 @@ def _recovered(state: JobState, incident: Incident) -> ev.Recovered:
 
 
 def savers(state: JobState, held: Mapping[int, int]) -> list[int]:
-    """Which ranks to ask, in turn, for the last checkpoint, given the step that each holds."""
+    """Which ranks to ask, in turn, for the final checkpoint, given the step that each holds."""
     saved = state.progress.saved_step
     useful = [rank for rank, step in held.items() if step > saved]
     return sorted(useful, key=lambda rank: (-held[rank], rank))
 
 
 def last_step(state: JobState, reported: int) -> int:
-    """Where the job stands. After a fall to storage, that may be short of where it has been."""
+    """The job's current step. After a restore from storage it may be below the highest reached."""
     saved = state.progress.saved_step
     return max(reported, saved) if reported else state.progress.step
 
 
 def ending(state: JobState) -> ev.JobEnded:
-    """How a job ends that is closing for a verdict or on request."""
+    """Return the last event of a job that is closing for a fatal diagnosis or on request."""
     if verdict := state.verdict:
         reason = verdict.reason
         if (lost := state.progress.unsaved) and lost.stage:
@@ -191,7 +193,7 @@ def ending(state: JobState) -> ev.JobEnded:
     assert state.stop
     reason = state.stop.reason
     if state.progress.unsaved and not state.stop.force:  # which asks for no save
-        # A suspended job is run again unasked, and then makes the lost steps anew.
+        # A suspended job is resumed automatically, and then redoes the lost steps.
         outcome: ev.Outcome = "stopped" if reason.startswith(SUSPENDED) else "failed"
         return ev.JobEnded(outcome=outcome, reason=f"{reason}, but {explain_loss(state)}")
     if state.progress.checkpoint:

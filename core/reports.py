@@ -1,4 +1,4 @@
-"""Which of the agents' reports enter the journal, and what follows from them at once."""
+"""Decides which of the agents' reports enter the journal, and what follows from them at once."""
 
 from regrow.core import blame, diagnosis, fault_signs, leaving
 from regrow.core import events as ev
@@ -7,9 +7,10 @@ from regrow.core.state import JobState
 
 
 def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | None:
+    """Return the report as it is to be recorded, or None if it is stale, repeated or expected."""
     if state.ended or is_stale(state, report):
         return None
-    if hasattr(report, "node"):  # an agent speaks only for its own
+    if hasattr(report, "node"):  # an agent may report only on its own node
         report = report.model_copy(update={"node": node})
     if isinstance(report, ev.Reported) and report.origin:
         sender, number = report.origin
@@ -22,7 +23,7 @@ def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | 
         if expected or not diagnosis.is_news(state.generation.signs, report):
             return None
     if isinstance(report, ev.WorkersStarted) and state.adapter.reentrant:
-        # A survivor's would add a line for each node to each incident.
+        # Recording the survivors' would add a line for each node to each incident.
         return None if tuple(report.pids) == state.nodes[node].worker_pids else report
     if isinstance(report, ev.WorkerFinished):
         if leaving.explains_exit(state, report):
@@ -34,14 +35,13 @@ def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | 
 def _is_repeated(state: JobState, report: ev.Event) -> bool:
     if isinstance(report, ev.SizePinned):
         # Each new rank 0 says it again. The first size stands, until the script proves elastic.
-        return state.elasticity.pinned_size == 0 or bool(
-            state.elasticity.pinned_size and report.nodes
-        )
+        pinned = state.elasticity.pinned_size
+        return pinned == 0 or bool(pinned and report.nodes)
     return isinstance(report, ev.StopRequested) and state.stop is not None
 
 
 def consequence(state: JobState, report: ev.Event) -> ev.Event | None:
-    """`report` is the last that was recorded."""
+    """Return what follows at once from `report`, which is the last event recorded."""
     if isinstance(report, ev.SignalSeen) and state.health.signals:
         return blame.judge(state, state.health.signals[-1])
     if isinstance(report, ev.WorkerFailed) and not fault_signs.is_victim(report):

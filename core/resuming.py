@@ -1,4 +1,6 @@
-"""From which step a script with its own loop has gone on. Only its weights and optimizer tell."""
+"""Infers the step from which a script with its own loop has resumed, from its weights and
+optimizer.
+"""
 
 from collections.abc import Mapping
 
@@ -11,7 +13,10 @@ from regrow.core.units import count
 def beginning(
     state: JobState, seen: StepsSeen, fingerprints: Mapping[int, int], latest: int
 ) -> ev.StepsBegan | None:
-    """`fingerprints` are by step. `latest` may have been heard of since its generation ended."""
+    """Return the event for a generation's first step, if `seen` reports it.
+
+    `fingerprints` are by step. `latest` may have been reported after its generation ended.
+    """
     generation = state.generation
     is_current = seen.generation == generation.number and not state.ended
     if (
@@ -37,11 +42,11 @@ def _first_step(
     seen: StepsSeen, fingerprints: Mapping[int, int], read_step: int | None, known: int
 ) -> int:
     first = seen.first_fingerprint
-    alike = [step for step, one in fingerprints.items() if one == first] if first else []
-    told = read_step if seen.optimizer_step is None else seen.optimizer_step
-    if alike and told not in alike:  # several, if those weights have stood still
-        return max(alike) if seen.has_optimizer_state and told is None else min(alike)
-    if told is not None:
-        return told
-    # It has loaded a state that is not on record, so one saved after the last step that is.
+    matching = [step for step, one in fingerprints.items() if one == first] if first else []
+    reported = read_step if seen.optimizer_step is None else seen.optimizer_step
+    if matching and reported not in matching:  # several, if those weights have stood still
+        return max(matching) if seen.has_optimizer_state and reported is None else min(matching)
+    if reported is not None:
+        return reported
+    # It has loaded an unknown state, which must have been saved after the last known step.
     return known if seen.has_optimizer_state else 0

@@ -1,4 +1,7 @@
-"""The elastic policy: which size a job aims for, and when it changes its nodes by plan."""
+"""The elastic policy: which size a job aims for, and when it resizes by plan.
+
+Sizes are in nodes.
+"""
 
 import math
 from bisect import bisect_right
@@ -21,29 +24,31 @@ WARY_SECONDS = 3600.0
 
 
 def sizes(spec: JobSpec) -> Sequence[int]:
+    """The sizes that the job file allows, in ascending order."""
     return spec.elastic.allowed if spec.elastic else [spec.nodes]
 
 
 def fit(spec: JobSpec, nodes: int) -> int:
-    """The largest size that so many nodes allow, or 0."""
-    place = bisect_right(allowed := sizes(spec), nodes)
-    return allowed[place - 1] if place else 0
+    """The largest allowed size that so many nodes can fill, or 0."""
+    index = bisect_right(allowed := sizes(spec), nodes)
+    return allowed[index - 1] if index else 0
 
 
 def overrides(spec: JobSpec, size: int) -> Overrides:
+    """The settings that `elastic.scale_config` gives for a size."""
     return spec.elastic.scale_config.get(size, Overrides()) if spec.elastic else Overrides()
 
 
 def micro_batches(state: JobState, spec: JobSpec, size: int) -> float:
-    """Of a script with its own loop nothing is known, so any number of ranks may help."""
+    """The micro-batches in a step. For a script with its own loop, any number is possible."""
     if state.elasticity.batch is None:
         return math.inf
-    whole, micro = state.elasticity.batch
-    return math.ceil(whole / (overrides(spec, size).micro_batch or micro))
+    global_batch, micro = state.elasticity.batch
+    return math.ceil(global_batch / (overrides(spec, size).micro_batch or micro))
 
 
 def useful(state: JobState, spec: JobSpec, nodes: int) -> int:
-    """As `fit`, but not a size at which the next smaller one has a rank for each micro-batch."""
+    """As `fit`, but no larger than it takes to have a rank for each micro-batch."""
     size = fit(spec, nodes)
     while (below := fit(spec, size - 1)) and (
         below * state.generation.procs_per_node
@@ -54,12 +59,13 @@ def useful(state: JobState, spec: JobSpec, nodes: int) -> int:
 
 
 def pinned(state: JobState, spec: JobSpec) -> int:
-    """The only size at which the script has its batch, or 0."""
+    """The only size at which the script keeps its global batch, or 0 if any will do."""
     size = state.elasticity.pinned_size if state.members else state.elasticity.previous_pinned_size
     return size if size and size in sizes(spec) and not state.adapter.owns_data_order else 0
 
 
 def why_pinned(state: JobState, spec: JobSpec) -> str | None:
+    """Explain a pinned size to the user, if there is one."""
     if not (size := pinned(state, spec)):
         return None
     return (
@@ -69,56 +75,56 @@ def why_pinned(state: JobState, spec: JobSpec) -> str | None:
 
 
 def least(state: JobState, spec: JobSpec) -> int:
+    """The smallest size at which the job may train now."""
     smallest = next(size for size in sizes(spec) if size > 1 or not state.is_tied)
     return pinned(state, spec) or smallest
 
 
 def ceiling(state: JobState, spec: JobSpec) -> int:
-    """Until steps flow, it is not known how many nodes the script can use."""
-    return (
-        pinned(state, spec)
-        or state.elasticity.requested_size
-        or (sizes(spec)[-1] if state.elasticity.size else spec.nodes)
-    )
+    """The largest size that the job may take.
+
+    Until its first step, it is not known how many nodes the script can use.
+    """
+    default = sizes(spec)[-1] if state.elasticity.size else spec.nodes
+    return pinned(state, spec) or state.elasticity.requested_size or default
 
 
 def target(state: JobState, spec: JobSpec) -> int:
-    most = ceiling(state, spec)
+    """The size that the job aims for."""
+    largest = ceiling(state, spec)
     if not state.elasticity.size:
-        return most
-    return max(useful(state, spec, most), min(most, len(state.members)), least(state, spec))
+        return largest
+    return max(useful(state, spec, largest), min(largest, len(state.members)), least(state, spec))
 
 
 def needed(state: JobState, spec: JobSpec) -> int:
     """The size at which the next generation should start."""
-    size, goal = (
-        state.elasticity.resize.plan.nodes if state.elasticity.resize else len(state.members),
-        target(state, spec),
-    )
+    resize, goal = state.elasticity.resize, target(state, spec)
+    size = resize.plan.nodes if resize else len(state.members)
     return max(min(size or goal, goal), least(state, spec))
 
 
 def is_wary(state: JobState, spec: JobSpec, now: float) -> bool:
-    """Machines that cannot join are not bought without end, only so that the job may grow."""
+    """Whether so many paid machines have failed to join that no more are bought to grow the job."""
     failures = state.membership.join_failures
     many = spec.remote is not None and len(failures) >= PAID_JOIN_ATTEMPTS
     return many and now < failures[-1].time + WARY_SECONDS
 
 
 def next_change(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
-    """For a generation that is running."""
+    """Return the resize that a running generation should make now, or why it does not grow."""
     generation, size = state.generation, len(state.members)
     if state.closing or state.pausing or state.is_finishing:
         return None
     goal = min(size, target(state, spec))
     warned = [state.nodes[node] for node in state.members if state.nodes[node].warning]
-    going = [node for node in warned if leaving.must_go(state, spec, node, now)]
-    if going and (state.phase == "training" or generation.restored):
-        return ev.ResizePlanned(nodes=goal, reason=_warnings(going))
+    departing = [node for node in warned if leaving.must_go(state, spec, node, now)]
+    if departing and (state.phase == "training" or generation.restored):
+        return ev.ResizePlanned(nodes=goal, reason=_warnings(departing))
     if state.phase != "training" or state.incidents.current or state.elasticity.resize:
         return None
     if goal < size:
-        return ev.ResizePlanned(nodes=goal, asked=True, reason=_asked(state))
+        return ev.ResizePlanned(nodes=goal, asked=True, reason=_scale_reason(state))
     ready = [node for node in state.usable_nodes() if state.is_warm(node)]
     if warned and ready:
         return ev.ResizePlanned(nodes=size, reason=_warnings(warned[: len(ready)]))
@@ -133,7 +139,7 @@ def _warnings(nodes: list[Node]) -> str:
     return f"{nodes[0].id} {nodes[0].warning.reason}{more}"
 
 
-def _asked(state: JobState) -> str:
+def _scale_reason(state: JobState) -> str:
     return f"`regrow scale` asked for {count(state.elasticity.requested_size or 0, 'node')}"
 
 
@@ -142,48 +148,47 @@ def _grow(
 ) -> ev.Event | None:
     size, goal = len(state.members), target(state, spec)
     if goal == size:
-        return _held(state, why_no_more(state, spec))
+        return _hold_growth(state, why_no_more(state, spec))
     if is_wary(state, spec, now) and not ready:
-        last = fault_signs.describe(state.membership.join_failures[-1])
+        failures = state.membership.join_failures
+        last = fault_signs.describe(failures[-1])
         pause = f"so no more are bought for {format_seconds(WARY_SECONDS)}"
-        return _held(
-            state, f"{len(state.membership.join_failures)} nodes could not join, {pause}: {last}"
-        )
+        return _hold_growth(state, f"{len(failures)} nodes could not join, {pause}: {last}")
     reachable = useful(state, spec, min(goal, size + len(ready)))
-    if reachable <= size or now < _gathered(state, spec, policy, ready):
+    if reachable <= size or now < _grow_at(state, spec, policy, ready):
         return None
     if state.elasticity.urgent:
-        return ev.ResizePlanned(nodes=reachable, asked=True, reason=_asked(state))
+        return ev.ResizePlanned(nodes=reachable, asked=True, reason=_scale_reason(state))
     undone = setbacks(state.elasticity.resizes, policy)
-    calm = calm_seconds(policy, undone)
-    if now < state.elasticity.size_since + calm:
+    cooldown = calm_seconds(policy, undone)
+    if now < state.elasticity.size_since + cooldown:
         reason = (
             f"{count(undone, 'growth')} in a row did not last, so the job stays at "
-            f"{count(size, 'node')} for {format_seconds(calm)}"
+            f"{count(size, 'node')} for {format_seconds(cooldown)}"
         )
-        return _held(state, reason if undone else None)
+        return _hold_growth(state, reason if undone else None)
     there = f"{count(reachable - size, 'more node')} became ready"
     return ev.ResizePlanned(nodes=reachable, reason=there)
 
 
 def why_no_more(state: JobState, spec: JobSpec) -> str | None:
-    size, most = target(state, spec), ceiling(state, spec)
-    if size >= most:
+    """Explain why the job takes fewer nodes than it may, if it does."""
+    size, largest = target(state, spec), ceiling(state, spec)
+    if size >= largest:
         return None
-    batches = int(micro_batches(state, spec, most))
+    batches = int(micro_batches(state, spec, largest))
     return (
-        f"the job takes {size} of the {most} nodes that it may have: a step has only {batches} "
+        f"the job takes {size} of the {largest} nodes that it may have: a step has only {batches} "
         f"micro-batch{'es' * (batches != 1)} to share out. A smaller micro_batch would make more"
     )
 
 
-def _held(state: JobState, reason: str | None) -> ev.GrowthHeld | None:
-    return (
-        ev.GrowthHeld(reason=reason) if reason and reason != state.elasticity.hold_reason else None
-    )
+def _hold_growth(state: JobState, reason: str | None) -> ev.GrowthHeld | None:
+    is_new = reason != state.elasticity.hold_reason
+    return ev.GrowthHeld(reason=reason) if reason and is_new else None
 
 
-def _gathered(state: JobState, spec: JobSpec, policy: ElasticSpec, ready: list[Node]) -> float:
+def _grow_at(state: JobState, spec: JobSpec, policy: ElasticSpec, ready: list[Node]) -> float:
     """When the ready nodes have proved stable, and no other is worth waiting for."""
     short = target(state, spec) - len(state.members)
     refused = sum(node.delay is not None for node in state.having("requested"))
@@ -200,7 +205,7 @@ def _gathered(state: JobState, spec: JobSpec, policy: ElasticSpec, ready: list[N
 
 
 def setbacks(resizes: Sequence[ev.Resized], policy: ElasticSpec) -> int:
-    """How many growths in a row the loss of a node has undone within `max_backoff`."""
+    """How many growths in a row were undone by a lost node within `max_backoff`."""
     undone = 0
     for earlier, later in pairwise(one for one in resizes if one.nodes != one.before):
         grew, lasted = earlier.nodes > earlier.before, later.time - earlier.time

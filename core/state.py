@@ -1,4 +1,4 @@
-"""What is known about a job. `regrow.core.fold` builds it from the journal."""
+"""A job's state, which `fold` computes from its journal and from which every decision is made."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,6 +31,8 @@ else:
 
 @dataclass(frozen=True)
 class Node:
+    """One node of a job, from its request to its release."""
+
     id: str
     status: NodeStatus
     since: float
@@ -46,21 +48,21 @@ class Node:
     warning: ev.NodeWarned | None = None
     rebooted: float | None = None
     history: ev.NodeRecalled | None = None  # of its machine, in earlier jobs
-    admitted: ev.NodeChecked | None = None  # the check that last let it in, since it booted
+    admitted: ev.NodeChecked | None = None  # the last check that it passed since it booted
     released: float = 0.0
-    kept: bool = False  # it is lost, and may yet come back
+    kept: bool = False  # it is lost, but its machine is kept in case it only stalled
     stalls: tuple[float, ...] = ()  # the latest times at which it was kept
 
     @property
     def platform_check(self) -> ev.NodeChecked:
-        """The check that tells its platform and GPUs: an earlier one, if the last could not."""
+        """The check that gives its platform and GPUs: an earlier one, if the last could not."""
         last, before = self.checks[-1], self.admitted
         return before if before and (not last.platform or (before.gpus and not last.gpus)) else last
 
 
 @dataclass(frozen=True)
 class Incident:
-    """From a fault to the next new step. Faults that come in between belong to it."""
+    """The time from a fault to the next new step. Faults that come in between belong to it."""
 
     began: float
     step: int
@@ -72,7 +74,7 @@ class Incident:
 
 @dataclass(frozen=True)
 class Resize:
-    """From the plan to the next new step. A fault on the way makes it an incident."""
+    """A resize under way, from its plan to the next new step. A fault turns it into an incident."""
 
     plan: ev.ResizePlanned
     paused: ev.RanksPaused | None = None
@@ -80,13 +82,15 @@ class Resize:
 
 @dataclass(frozen=True)
 class Generation:
+    """The current generation: one assignment of nodes to ranks, and what has happened in it."""
+
     number: int = 0
     procs_per_node: int = 1
     began: float = 0.0
     started_nodes: frozenset[str] = frozenset()
     reports_steps: bool = False
     restored: ev.StateRestored | None = None
-    read_back: bool = False  # a script with its own loop has found its state in the tiers
+    read_back: bool = False  # a script with its own loop has restored through Regrow
     read_step: int | None = None  # of that state
     steps_began: ev.StepsBegan | None = None
     returned: frozenset[int] = frozenset()
@@ -99,7 +103,7 @@ class Generation:
     diagnosis: ev.Diagnosed | None = None
     needs_tiebreaker: bool = False  # one more node, to settle which is cut off from the network
     links_probed: bool = False
-    saved: bool = False  # its last step, since it ended
+    saved: bool = False  # a save of its last step was requested after it ended
 
 
 @dataclass(frozen=True)
@@ -207,7 +211,7 @@ _FIELD_OF: dict[type[_Part], str] = {
 
 @dataclass(frozen=True)
 class JobState:
-    """All that the journal says about a job at one moment. Every decision is made from it."""
+    """All that the journal says about a job at one moment."""
 
     started: ev.JobStarted | None = None
     began_fresh: bool = False  # this run or an earlier one, so no other run id's state is the job's
@@ -259,11 +263,15 @@ class JobState:
 
     @property
     def pausing(self) -> bool:
+        """Whether the ranks have been asked to leave the loop, and have not yet done so."""
         return self.elasticity.resize is not None and self.elasticity.resize.paused is None
 
     @property
     def is_finishing(self) -> bool:
-        """Ranks with their own loop are told to exit for a resize, so one exit may not count."""
+        """Whether the script is ending.
+
+        An own loop also exits for a resize, which does not count.
+        """
         if self.pausing and not self.adapter.reentrant:
             return (
                 self.generation.finished_unasked or len(self.generation.finished) == self.world_size
@@ -272,7 +280,7 @@ class JobState:
 
     @property
     def is_resizing(self) -> bool:
-        """By plan, or because a fault has left it with other nodes than it had."""
+        """Whether the size is changing, by plan or because a fault has left fewer nodes."""
         elasticity = self.elasticity
         return elasticity.resize is not None or elasticity.size not in (0, len(self.members))
 
@@ -284,7 +292,7 @@ class JobState:
 
     @property
     def closing(self) -> bool:
-        """No further generation will start."""
+        """Whether the job is ending, so that no further generation will start."""
         return bool(self.ended or self.stop or self.verdict)
 
     @property
@@ -295,7 +303,7 @@ class JobState:
 
     @property
     def is_calm(self) -> bool:
-        """No recovery or resize is in a hurry. Redoing steps since a checkpoint takes a while."""
+        """Whether no recovery or resize is urgent. Redoing steps from a checkpoint is not."""
         restored = self.generation.restored
         redoing = self.running and restored is not None and restored.rung == "storage"
         redoing |= self.running and self.generation.steps_began is not None
@@ -303,6 +311,7 @@ class JobState:
         return steady or self.waiting is not None or redoing
 
     def having(self, *statuses: NodeStatus) -> list[Node]:
+        """The nodes that have one of these statuses."""
         return [node for node in self.nodes.values() if node.status in statuses]
 
     def free_nodes(self) -> list[Node]:
@@ -312,21 +321,23 @@ class JobState:
         return sorted(free, key=lambda node: node.warmth != "loaded")
 
     def usable_nodes(self) -> list[Node]:
+        """The free nodes that may be given ranks."""
         return [node for node in self.free_nodes() if not node.warning and node.id != self.benched]
 
     @property
     def benched(self) -> str | None:
-        """A node that may be corrupting data gets no rank until that is settled."""
+        """The node that gets no rank because it may be corrupting data, if there is one."""
         dispute = self.health.dispute
         return dispute.suspects[-1] if dispute and dispute.cause == "corruption" else None
 
     @property
     def is_tied(self) -> bool:
-        """Nodes disagree, and none may train alone until another has taken a side."""
+        """Whether nodes disagree on numbers, so that none may train without a tiebreaker."""
         return bool(self.benched and self.health.dispute and len(self.health.dispute.suspects) > 1)
 
     def is_warm(self, node: Node) -> bool:
-        # Where no worker can be loaded ahead, the agent's preloaded parent is as warm as it gets.
+        """Whether the node could take ranks without first loading the script."""
+        # Where no worker can be loaded ahead, the agent's fork server is as warm as a node gets.
         can_load_ahead = self.adapter.reentrant and self.membership.can_warm
         nothing_to_load = self.progress.flowing_since is not None and not can_load_ahead
         return node.warmth == "loaded" or nothing_to_load
@@ -337,14 +348,16 @@ class JobState:
         return next((node.delay for node in self.having("requested") if node.delay), None)
 
     def live_members(self) -> list[str]:
+        """The members that are still in the job."""
         return [node for node in self.members if self.nodes[node].status == "admitted"]
 
     def live_donors(self) -> list[str]:
+        """The nodes without ranks whose snapshots the next generation may read."""
         present = {node.id for node in self.having("joined", "admitted")}
         return sorted(self.progress.donors.intersection(present).difference(self.members))
 
     def is_needed_as_donor(self, node: str) -> bool:
-        """It may be the only one with some shards, until the next generation has read them."""
+        """Whether the node may have the only copy of shards that the next generation must read."""
         at_risk = self.layout.sharded and not self.generation.saved
         return at_risk and node in (*self.progress.donors, *self.members)
 
@@ -356,5 +369,6 @@ class JobState:
         return self.members[rank // self.generation.procs_per_node]
 
     def is_new_step(self, step: int) -> bool:
+        """Whether the step is beyond both the job's highest and the one in which it crashed."""
         crash = self.incidents.crash
         return step > max(self.progress.step, (crash and crash.crash_step) or 0)

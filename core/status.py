@@ -1,4 +1,4 @@
-"""A job's state in the words of `regrow status`."""
+"""A job's state and its nodes' roles, as `regrow status` shows them."""
 
 from typing import Literal
 
@@ -11,7 +11,7 @@ Role = Literal["active", "spare", "starting", "out"]
 
 
 def state_of(job: JobState, *, controlled: bool) -> State:
-    """`controlled` says whether a controller holds the job's lock."""
+    """Return the job's state. `controlled` says whether a controller holds the job's lock."""
     if job.ended:
         return "failed" if job.ended.outcome == "refused" else job.ended.outcome
     if not controlled:
@@ -26,6 +26,7 @@ def state_of(job: JobState, *, controlled: bool) -> State:
 
 
 def role_of(job: JobState, node: Node) -> Role:
+    """Return what a node does for the job."""
     if job.ended or node.status in ("lost", "retired", "released"):
         return "out"
     if node.status != "admitted":

@@ -1,6 +1,6 @@
 """What a controller decides as it takes over a run.
 
-The journal has each decision before it is carried out, so the last ones may not have been.
+Each decision is journaled before it is carried out, so the last ones may not have been.
 """
 
 from regrow.core import events as ev
@@ -12,19 +12,22 @@ from regrow.core.units import count
 DEPOSED = "another controller has taken the job over, and its nodes go on under that one"
 
 
-def taking_over(state: JobState, posted_term: int, now: float) -> ev.TakenOver:
-    """The post may be ahead of a journal whose machine has crashed."""
+def taking_over(state: JobState, leader_term: int, now: float) -> ev.TakenOver:
+    """Return the event that opens a new term.
+
+    The leader record may be ahead of a journal whose machine has crashed.
+    """
     reason = f"the last controller is gone, and has left {count(len(awaited(state)), 'node')}"
-    return ev.TakenOver(time=now, term=max(state.term, posted_term) + 1, reason=reason)
+    return ev.TakenOver(time=now, term=max(state.term, leader_term) + 1, reason=reason)
 
 
 def awaited(state: JobState) -> list[str]:
-    """The nodes that had a link, and keep their place if they dial in again."""
+    """The nodes that were connected, and keep their role if they reconnect."""
     return [node.id for node in state.having("joined", "admitted")]
 
 
 def barred_lives(state: JobState) -> set[str]:
-    """Agents that may still run, and must not come back as their nodes."""
+    """The incarnations of agents that may still run, and must not rejoin as their nodes."""
     return {
         node.life
         for node in state.nodes.values()
@@ -41,6 +44,7 @@ def heard(state: JobState, hello: msg.Hello) -> int | None:
 
 
 def joining(hello: msg.Hello) -> ev.NodeJoined:
+    """Return the event for an agent that joins anew."""
     origin = (hello.node, hello.reports)
     return ev.NodeJoined(
         node=hello.node, host=hello.host, pid=hello.pid, life=hello.life, origin=origin
@@ -48,23 +52,24 @@ def joining(hello: msg.Hello) -> ev.NodeJoined:
 
 
 def gone(state: JobState, node: str) -> ev.NodeLost | None:
-    """For an awaited node that the provider no longer has."""
+    """Return the loss of an awaited node that the provider no longer has."""
     if state.nodes[node].status not in ("joined", "admitted"):
         return None
     return ev.NodeLost(node=node, how="gone", reason="went while the job had no controller")
 
 
 def orders_to_repeat(state: JobState) -> list[tuple[str, msg.Order]]:
-    """Those that no stage gives again by itself. An agent can take each of them twice."""
-    generation, orders = state.generation, list[tuple[str, msg.Order]]()
+    """The commands that may have been lost and that no stage sends again. Each is idempotent."""
+    generation, commands = state.generation, list[tuple[str, msg.Order]]()
     if state.incidents.current and not state.running:
         ended = msg.Interrupt(generation=generation.number, kill=hangs.to_kill(state))
-        orders += [(node, ended) for node in state.live_members() + state.live_donors()]
+        commands += [(node, ended) for node in state.live_members() + state.live_donors()]
     if state.running and generation.dismissed:
-        orders += [(node, msg.Dismiss()) for node in state.live_members()]
+        commands += [(node, msg.Dismiss()) for node in state.live_members()]
     warm = msg.Warm(nodes=len(state.members), procs_per_node=generation.procs_per_node)
-    return orders + [(node.id, warm) for node in state.free_nodes() if node.warmth == "warming"]
+    return commands + [(node.id, warm) for node in state.free_nodes() if node.warmth == "warming"]
 
 
 def may_owe_a_save(state: JobState) -> bool:
+    """Whether the last controller decided on a save that it may not have carried out."""
     return state.phase == "placing" and state.generation.saved

@@ -1,4 +1,4 @@
-"""How a rank is doing: what its worker and its agent observe, and whether that shows work."""
+"""A rank's vitals: what its worker and agent observe, and whether that shows work or a hang."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import Literal
 from regrow.core.model import Model
 
 STACK_SIGNAL = 61  # a real-time signal that nothing common uses
-# No pulse for this long means that native code holds the interpreter.
+# No watchdog report for this long means that native code holds the interpreter.
 MUTE_SECONDS = 1.5
-# A loop that only polls or spins shows fewer places than this.
-_PLACES_OF_WORK = 4
+# A loop that only polls or spins shows fewer distinct stacks than this.
+_STACKS_OF_WORK = 4
 _BULK_BYTES_PER_SECOND = 100_000
 # A tracker's or a logger's thread moves less than this while the main one hangs.
 _SLOW_BYTES_PER_SECOND = 1_000
@@ -27,7 +27,7 @@ GpuState = Literal[
 
 
 class Pace(Model):
-    """Seconds of a step that a rank spends outside Regrow's collectives."""
+    """The seconds of a step that a rank spends outside Regrow's collectives."""
 
     batches: float  # the micro-batches that it has in a step
     batch_seconds: float  # for each of them, usually
@@ -36,7 +36,7 @@ class Pace(Model):
 
 
 class Source(Model):
-    """On `STACK_SIGNAL` to that thread, the process writes its stacks to that descriptor."""
+    """How to get a worker's stacks: `STACK_SIGNAL` to `thread` has them written to `descriptor`."""
 
     pid: int
     thread: int
@@ -45,7 +45,7 @@ class Source(Model):
 
 
 class Pulse(Model):
-    """From a thread in the worker, a few times a second."""
+    """What a worker's watchdog thread reports to the agent, a few times a second."""
 
     kind: Literal["pulse"] = "pulse"
     source: Source | None = None  # only the agent needs it
@@ -54,7 +54,7 @@ class Pulse(Model):
     looping: bool = False  # past its first step, and not past its last
     waiting: bool = False  # for other ranks
     excused: bool = False  # in a section that the script has declared long
-    exiting: bool = False  # its last: the script and its exit handlers have ended
+    exiting: bool = False  # the last report: the script and its exit handlers have ended
     stack: str = ""  # this and the rest, only while there is no progress
     place: str = ""
     own_code: bool = False  # outside forward, backward, the optimizer and collectives
@@ -67,7 +67,7 @@ class Pulse(Model):
 
 @dataclass(frozen=True)
 class Usage:
-    """What the kernel knows of a worker and its children. The counts only matter as they grow."""
+    """The kernel's counters for a worker and its children. Only their growth matters."""
 
     cpu_seconds: float = 0.0
     io_bytes: int = 0
@@ -78,14 +78,16 @@ class Usage:
 
 
 class RankVitals(Model):
+    """One rank's latest report, and for how long it has shown no sign of work."""
+
     rank: int
-    pulse: Pulse | None  # none from a program that is not Python's
+    pulse: Pulse | None  # None for a program that is not Python
     stalled: float = 0.0  # seconds with no progress,
     unmoved: float = 0.0  # with no sure sign of work,
     idle: float = 0.0  # with not even CPU use or a trickle of I/O,
     stopped: float = 0.0  # and stopped by a signal
     since_own_code: float | None = None  # seconds since it was last seen there
-    gap: float = 0.0  # lately from one progress to the next: the longest but one
+    gap: float = 0.0  # the second longest of the recent intervals between progress
 
     @property
     def waiting(self) -> bool:
@@ -102,31 +104,32 @@ class RankVitals(Model):
 
 
 class Tracker:
-    """Of one worker in one generation. Times are monotonic."""
+    """Computes the vitals of one worker in one generation. Times are monotonic."""
 
     def __init__(self, now: float) -> None:
         self.pulse: Pulse | None = None
         self.heard = self.progressed = now
-        self._moved = self._stirred = self._ran = self._measured = now
-        self.dumped = self.dumped_place = ""  # the stack of a worker that sends no pulse
+        self._worked_at = self._active_at = self._ran_at = self._measured_at = now
+        self.dumped = self.dumped_place = ""  # the stack of a worker whose watchdog is silent
         self.dumped_own_code = False
         self._in_own_code: float | None = None
-        self._places: set[str] = set()
-        self._sightings: Counter[tuple[str, str]] = Counter()  # since it surely worked
+        self._stacks: set[str] = set()
+        self._stack_counts: Counter[tuple[str, str]] = Counter()  # since it surely worked
         self._usage: Usage | None = None
         self._socket_bytes = 0
         self._gaps: deque[float] = deque(maxlen=_GAPS_REMEMBERED)
 
     def hear(self, pulse: Pulse, now: float) -> None:
+        """Take in a report from the worker's watchdog."""
         before, self.pulse = self.pulse, pulse
-        self.heard = self._ran = now
+        self.heard = self._ran_at = now
         if pulse.own_code or self.dumped_own_code:
             self._in_own_code = now
         self.dumped = self.dumped_place = ""
         self.dumped_own_code = False
-        self._places.add(pulse.stack)
+        self._stacks.add(pulse.stack)
         if pulse.stack and not pulse.waiting:
-            self._sightings[pulse.stack, pulse.place] += 1
+            self._stack_counts[pulse.stack, pulse.place] += 1
         if before and before.stack and pulse.stack:
             self._socket_bytes += max(pulse.socket_bytes - before.socket_bytes, 0)
         if not before or pulse.progress != before.progress:
@@ -137,30 +140,32 @@ class Tracker:
             self._note_work(now)
 
     def measure(self, usage: Usage, now: float) -> None:
+        """Take in the kernel's counters, and decide whether they show work."""
         before, self._usage = self._usage, usage
-        seconds, self._measured = now - self._measured, now
+        seconds, self._measured_at = now - self._measured_at, now
         sent, self._socket_bytes = self._socket_bytes, 0
         if not (before and usage.stopped and usage.cpu_seconds == before.cpu_seconds):
-            self._ran = now
+            self._ran_at = now
         if not before or usage.stopped:
             return
-        moved = usage.io_bytes - before.io_bytes + sent
-        # With no pulse, native code holds the interpreter, and the last one's excuse stands.
-        if moved >= _BULK_BYTES_PER_SECOND * seconds or (self.pulse and self.pulse.excused):
+        io_bytes = usage.io_bytes - before.io_bytes + sent
+        # With no report, native code holds the interpreter, so a long section is still open.
+        if io_bytes >= _BULK_BYTES_PER_SECOND * seconds or (self.pulse and self.pulse.excused):
             self._note_work(now)
         computing = usage.cpu_seconds - before.cpu_seconds > _BUSY_CORES * seconds
         computing |= usage.on_disk or usage.main_seconds - before.main_seconds > seconds / 2
-        if len(self._places) >= _PLACES_OF_WORK:  # with no CPU use, it may be a loop of retries
-            self._stirred, self._places = now, set()
+        if len(self._stacks) >= _STACKS_OF_WORK:  # with no CPU use, it may be a loop of retries
+            self._active_at, self._stacks = now, set()
             if computing:
                 self._note_work(now)
-        trickle = moved >= _SLOW_BYTES_PER_SECOND * seconds
+        trickle = io_bytes >= _SLOW_BYTES_PER_SECOND * seconds
         trickle |= usage.main_written > before.main_written  # a loop that polls only reads
         spinning = self.pulse and self.pulse.spinning and now < self.heard + MUTE_SECONDS
         if trickle or (computing and not spinning):
-            self._stirred = now
+            self._active_at = now
 
     def vitals(self, rank: int, now: float) -> RankVitals:
+        """Return the vitals to send to the controller."""
         changes: dict[str, object] = {"source": None}
         in_own_code = now if self.dumped_own_code else self._in_own_code
         if self.pulse and self.pulse.exiting:
@@ -170,19 +175,19 @@ class Tracker:
             changes |= {"waiting": False, "gpu": None}
         elif self.pulse and self.pulse.waiting:  # a thousand of these would say nothing
             changes["stack"] = ""
-        elif self._sightings:  # not the latest, which may be just past the end of a pause
-            [((changes["stack"], changes["place"]), _)] = self._sightings.most_common(1)
+        elif self._stack_counts:  # not the latest, which may be just past the end of a pause
+            [((changes["stack"], changes["place"]), _)] = self._stack_counts.most_common(1)
         return RankVitals(
             rank=rank,
             pulse=self.pulse and self.pulse.model_copy(update=changes),
             stalled=now - self.progressed,
-            unmoved=now - self._moved,
-            idle=now - self._stirred,
-            stopped=max(self._measured - self._ran, 0),
+            unmoved=now - self._worked_at,
+            idle=now - self._active_at,
+            stopped=max(self._measured_at - self._ran_at, 0),
             since_own_code=None if in_own_code is None else now - in_own_code,
             gap=sorted([0.0, 0.0, *self._gaps])[-2],
         )
 
     def _note_work(self, now: float) -> None:
-        self._moved = self._stirred = now
-        self._places, self._sightings = set(), Counter()
+        self._worked_at = self._active_at = now
+        self._stacks, self._stack_counts = set(), Counter()

@@ -1,4 +1,4 @@
-"""Each incident as a story: what was seen, who was to blame and what was done."""
+"""Keeps a record of each incident: what was seen, which node was at fault and what was done."""
 
 from typing import Literal
 
@@ -9,9 +9,9 @@ from regrow.core.narrate import narrate
 from regrow.core.state import JobState
 from regrow.core.text import one_line
 
-_LONGEST_STORY = 30
-_LONGEST_LINE = 400
-_TOLD = (
+_MAX_LINES = 30
+_MAX_LINE_LENGTH = 400
+_SHOWN = (
     ev.NodeLost,
     ev.WorkerFailed,
     ev.SignalSeen,
@@ -29,6 +29,8 @@ _TOLD = (
 
 
 class Story(Model):
+    """One incident, as the report shows it."""
+
     number: int
     began: float
     ended: float | None = None
@@ -48,22 +50,24 @@ class Story(Model):
 
 
 class Chronicle:
-    def __init__(self) -> None:
-        self.stories: list[Story] = []
+    """Builds the incident records from a journal's events."""
 
-    def add(self, event: ev.Event, before: JobState, after: JobState, last_heard: float) -> None:
+    def __init__(self) -> None:
+        self.records: list[Story] = []
+
+    def add(self, event: ev.Event, before: JobState, after: JobState, last_seen: float) -> None:
         if after.incidents.current and not before.incidents.current:
             self._open(after)
-        elif before.incidents.current and self.stories[-1].outcome == "open":
-            self._go_on(event, before, last_heard)
-        elif before.health.dispute and not after.health.dispute and self.stories:
+        elif before.incidents.current and self.records[-1].outcome == "open":
+            self._update(event, before, last_seen)
+        elif before.health.dispute and not after.health.dispute and self.records:
             self._settle(event, before.health.dispute)
 
     def _open(self, state: JobState) -> None:
         assert state.incidents.current
         signs, incident = state.generation.signs, state.incidents.current
         reason = fault_signs.describe(diagnosis.likeliest(signs))
-        self.stories.append(
+        self.records.append(
             Story(
                 number=state.incidents.count,
                 began=incident.began,
@@ -72,20 +76,20 @@ class Chronicle:
             )
         )
         for sign in sorted([*state.generation.signals[-3:], *signs], key=lambda one: one.time):
-            self._tell(sign, state)
+            self._show(sign, state)
 
-    def _go_on(self, event: ev.Event, state: JobState, last_heard: float) -> None:
-        story = self.stories[-1]
-        if isinstance(event, _TOLD):
-            self._tell(event, state)
+    def _update(self, event: ev.Event, state: JobState, last_seen: float) -> None:
+        record = self.records[-1]
+        if isinstance(event, _SHOWN):
+            self._show(event, state)
         match event:
             case ev.Diagnosed():
                 # What has failed the job says more than what began the incident.
-                if story.cause is None or event.action == "fail":
+                if record.cause is None or event.action == "fail":
                     self._change(cause=event.cause, action=event.action, reason=event.reason)
                     self._change(remedy=None)
-                if event.evidence not in story.evidence:
-                    self._change(evidence=f"{story.evidence}\n{event.evidence}".strip("\n"))
+                if event.evidence not in record.evidence:
+                    self._change(evidence=f"{record.evidence}\n{event.evidence}".strip("\n"))
                 self._blame(event.node)
             case ev.NodesPlaced():
                 self._change(remedy=event.reason)
@@ -94,41 +98,43 @@ class Chronicle:
             case ev.StepsBegan():
                 self._change(own_loop=True, steps_redone=max(event.reached + 1 - event.step, 0))
                 rung = "storage" if event.step else "new"
-                self._change(rung=story.rung if state.generation.read_back else rung)
+                self._change(rung=record.rung if state.generation.read_back else rung)
             case ev.Recovered():
                 phases = {
                     "detect": event.detect_seconds,
                     "replace": event.replace_seconds,
                     "resume": event.resume_seconds,
                 }
-                ended = story.began + sum(phases.values())
+                ended = record.began + sum(phases.values())
                 self._change(outcome="healed", ended=ended, phases=phases)
                 self._change(steps_redone=event.steps_redone)
             case ev.JobEnded() | ev.JobStarted():
-                ended = event.time if isinstance(event, ev.JobEnded) else last_heard
+                ended = event.time if isinstance(event, ev.JobEnded) else last_seen
                 self._change(outcome="unhealed", ended=ended)
 
     def _settle(self, event: ev.Event, dispute: ev.Dispute) -> None:
-        """Whose fault wrong numbers were is known only once their step has been made again."""
-        if isinstance(event, ev.NodeLost | ev.Cleared) and self.stories[-1].cause == dispute.cause:
+        """Name the culprit of wrong numbers, which is known only once their step has been run
+        again.
+        """
+        if isinstance(event, ev.NodeLost | ev.Cleared) and self.records[-1].cause == dispute.cause:
             self._add_line(event)
             self._change(culprits=[event.node] if isinstance(event, ev.NodeLost) else [])
 
-    def _tell(self, event: ev.Event, state: JobState) -> None:
+    def _show(self, event: ev.Event, state: JobState) -> None:
         self._add_line(event)
         if isinstance(event, ev.NodeLost) and event.node in state.members:
             self._blame(event.node)
 
     def _add_line(self, event: ev.Event) -> None:
-        """Of a long story the beginning is kept, and the latest lines."""
-        lines = [*self.stories[-1].events, (event.time, one_line(narrate(event), _LONGEST_LINE))]
-        if len(lines) > _LONGEST_STORY:
-            del lines[_LONGEST_STORY // 2]
+        """Add a line to the timeline. A long one keeps its beginning and its latest lines."""
+        lines = [*self.records[-1].events, (event.time, one_line(narrate(event), _MAX_LINE_LENGTH))]
+        if len(lines) > _MAX_LINES:
+            del lines[_MAX_LINES // 2]
         self._change(events=lines)
 
     def _blame(self, node: str | None) -> None:
-        if node and node not in (culprits := self.stories[-1].culprits):
+        if node and node not in (culprits := self.records[-1].culprits):
             self._change(culprits=[*culprits, node])
 
     def _change(self, **changes: object) -> None:
-        self.stories[-1] = self.stories[-1].model_copy(update=changes)
+        self.records[-1] = self.records[-1].model_copy(update=changes)

@@ -18,11 +18,13 @@ from regrow.core.status import State, state_of
 
 PARTS: tuple[Part, ...] = get_args(Part)
 PHASES = ("detect", "replace", "resume", "total")
-# There is one of these for each node or rank in each generation, and none moves any time.
+# There is one of these for each node or rank in each generation, and none changes the ledger.
 _BULK = (ev.WorkersStarted, ev.WorkerReturned, ev.WorkerFinished)
 
 
 class Ledger(Model):
+    """A job's time, cost and incidents, as `regrow report --json` prints them."""
+
     name: str
     state: State
     reason: str | None
@@ -50,7 +52,7 @@ class Ledger(Model):
 
 @dataclass(frozen=True)
 class Account:
-    """The ledger, with the times from which it was added up."""
+    """The ledger, with the spans of time from which it was added up."""
 
     ledger: Ledger
     state: JobState
@@ -61,15 +63,15 @@ class Account:
 
 
 class Books:
-    """Takes a journal's events as they come, and can be drawn up at any time."""
+    """Takes a journal's events as they come, and can build the ledger at any time."""
 
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
         self.state = JobState()
-        self._clock, self._roster, self._chronicle = Clock(), Roster(), Chronicle()
+        self._spans, self._node_spans, self._incidents = Clock(), Roster(), Chronicle()
         self._sizes: list[tuple[float, int]] = []
         self._machines: dict[str, str] = {}
         self._began: float | None = None
-        self._last_heard = self._unattended = 0.0
+        self._last_seen = self._unattended = 0.0
         self.add(events)
 
     def add(self, events: Iterable[ev.Event]) -> None:
@@ -81,35 +83,41 @@ class Books:
         before, self.state = self.state, apply(self.state, event)
         if isinstance(event, ev.JobStarted):
             self._began = event.time if self._began is None else self._began
-            self._last_heard = max(self._last_heard, event.tally.time if event.tally else 0.0)
-            self._sizes += [(self._last_heard, 0)] if self._sizes and not before.ended else []
+            self._last_seen = max(self._last_seen, event.tally.time if event.tally else 0.0)
+            self._sizes += [(self._last_seen, 0)] if self._sizes and not before.ended else []
             if before.started and (not before.ended or before.ended.outcome == "failed"):
-                self._unattended += max(event.time - self._last_heard, 0.0)
+                self._unattended += max(event.time - self._last_seen, 0.0)
         elif isinstance(event, ev.GenerationStarted):
             self._sizes.append((event.time, self.state.world_size))
         elif isinstance(event, ev.JobEnded):
             self._sizes.append((event.time, 0))
         elif isinstance(event, ev.NodeLaunched) and event.machine:
             self._machines[event.node] = event.machine
-        for keeper in (self._clock, self._roster, self._chronicle):
-            keeper.add(event, before, self.state, self._last_heard)
-        self._last_heard = max(self._last_heard, event.time)
+        for tracker in (self._spans, self._node_spans, self._incidents):
+            tracker.add(event, before, self.state, self._last_seen)
+        self._last_seen = max(self._last_seen, event.time)
 
     def draw_up(
         self, now: float | None = None, tally: ev.Tally | None = None, price: float | None = None
     ) -> Account:
-        """`now` is None unless the job has a controller. `tally` is its latest."""
+        """Return the report so far.
+
+        `now` is None unless the job has a controller, and `tally` is its latest progress sample.
+        """
         state = self.state
         assert state.started
         assert self._began is not None
-        heard = max(self._last_heard, tally.time if tally else 0.0, now or 0.0)
-        end = max(state.ended.time if state.ended else heard, self._began)
-        clock, stays = self._clock.until(end, tally), self._roster.until(end)
-        seconds, node_seconds = _add_up(clock.spans, lambda time: time), _node_time(clock, stays)
-        wall, stories = sum(seconds.values()), self._chronicle.stories
+        seen = max(self._last_seen, tally.time if tally else 0.0, now or 0.0)
+        end = max(state.ended.time if state.ended else seen, self._began)
+        tracker, stays = self._spans.until(end, tally), self._node_spans.until(end)
+        seconds, node_seconds = (
+            _add_up(tracker.spans, lambda time: time),
+            _node_time(tracker, stays),
+        )
+        wall, records = sum(seconds.values()), self._incidents.records
         price = state.started.node_hour_price if price is None else price
         node_hours = {part: node_seconds[part] / 3600 for part in PARTS}
-        step = clock.step if clock.knows_steps else state.progress.step
+        step = tracker.step if tracker.knows_steps else state.progress.step
         ledger = Ledger(
             name=state.started.name,
             state=state_of(state, controlled=now is not None),
@@ -117,25 +125,25 @@ class Books:
             began=self._began,
             ended=end,
             step=state.ended.step if state.ended else step,
-            knows_steps=clock.knows_steps,
+            knows_steps=tracker.knows_steps,
             wall_seconds=wall,
             stopped_seconds=max(round(end - self._began - wall, 3), 0.0),
             unattended_seconds=self._unattended,
-            overdue_seconds=clock.overdue,
+            overdue_seconds=tracker.overdue,
             goodput=seconds["kept"] / wall if wall else 0.0,
             seconds=seconds,
             node_hours=node_hours,
             node_hour_price=price,
             cost=None if price is None else {part: node_hours[part] * price for part in PARTS},
-            down_seconds=sum(max((one.ended or end) - one.began, 0) for one in stories),
-            mtbf_seconds=(wall - self._unattended) / len(stories) if stories else None,
-            failures_by_cause=_counted(one.cause or "unknown" for one in stories),
-            failures_by_node=_counted(node for one in stories for node in one.culprits),
-            phase_seconds=_phase_seconds([one.phases for one in stories if one.phases]),
+            down_seconds=sum(max((one.ended or end) - one.began, 0) for one in records),
+            mtbf_seconds=(wall - self._unattended) / len(records) if records else None,
+            failures_by_cause=_counted(one.cause or "unknown" for one in records),
+            failures_by_node=_counted(node for one in records for node in one.culprits),
+            phase_seconds=_phase_seconds([one.phases for one in records if one.phases]),
             resizes=state.elasticity.resize_count,
-            incidents=stories,
+            incidents=records,
         )
-        return Account(ledger, state, clock.spans, stays, [*self._sizes], {**self._machines})
+        return Account(ledger, state, tracker.spans, stays, [*self._sizes], {**self._machines})
 
 
 def _add_up(spans: Iterable[Span], so_far: Callable[[float], float]) -> dict[Part, float]:
@@ -147,7 +155,7 @@ def _add_up(spans: Iterable[Span], so_far: Callable[[float], float]) -> dict[Par
     return totals
 
 
-def _node_time(clock: Clock, stays: Sequence[Stay]) -> dict[Part, float]:
+def _node_time(tracker: Clock, stays: Sequence[Stay]) -> dict[Part, float]:
     following = [one for one in stays if one.part == "as the job"]
     changes = sorted([(one.start, 1) for one in following] + [(one.end, -1) for one in following])
     times, counts = [time for time, _ in changes], list(accumulate(by for _, by in changes))
@@ -158,10 +166,10 @@ def _node_time(clock: Clock, stays: Sequence[Stay]) -> dict[Part, float]:
         at = bisect_right(times, time) - 1
         return sums[at] + counts[at] * (time - times[at]) if at >= 0 else 0.0
 
-    totals = _add_up(clock.spans, so_far)
-    for stay in stays:
-        if stay.part != "as the job":
-            totals[stay.part] += stay.end - stay.start
+    totals = _add_up(tracker.spans, so_far)
+    for span in stays:
+        if span.part != "as the job":
+            totals[span.part] += span.end - span.start
     return totals
 
 
@@ -178,7 +186,7 @@ def _phase_seconds(healed: Sequence[dict[str, float]]) -> dict[str, dict[str, fl
 
 
 def percentile(values: Sequence[float], rank: float) -> float:
-    """Between two values it is interpolated, as NumPy does."""
+    """Return a percentile, interpolated between two values as NumPy does."""
     ordered = sorted(values)
     below, beyond = divmod((len(ordered) - 1) * rank / 100, 1)
     low, high = ordered[int(below)], ordered[min(int(below) + 1, len(ordered) - 1)]

@@ -20,24 +20,24 @@ Part = Literal[
     "idle_spares",
 ]
 # A step that is under way counts as kept, for as long as nobody would take it for a hang.
-_USUAL_STEPS, _LEAST_PATIENCE = 10, 10.0
+_USUAL_STEPS, _MIN_OVERDUE_SECONDS = 10, 10.0
 
 
 class Span(NamedTuple):
+    """A stretch of wall time that belongs to one part of the ledger."""
+
     start: float
     end: float
     part: Part
     stalled: float = 0.0  # the share of it that went to snapshots and checkpoints, a bit at a time
-    steps: tuple[float, float] = (
-        0,
-        0,
-    )  # if it is kept: from the end of one step to that of another
+    steps: tuple[float, float] = (0, 0)  # if it is kept: the steps at whose ends it begins and ends
 
 
 class Clock:
-    """A step counts as kept the first time that it is made, and as redone work after that.
+    """Builds the spans from a journal's events.
 
-    So does that first time, for as long as the step is lost and has not been made again.
+    A step counts as kept the first time that it is made, and as redone work after that. The first
+    time also counts as redone while the step is lost and has not been made again.
     """
 
     def __init__(self) -> None:
@@ -50,17 +50,17 @@ class Clock:
         self._own_loop = False  # so what it has stored shows only when it resumes
         self._part: Part | None = None  # None between runs
         self._since = 0.0
-        self._tallies: list[ev.Tally] = []  # of the running generation, from its restored state on
+        self._samples: list[ev.Tally] = []  # of the running generation, from its restored state on
         self._cut_short: int | None = None  # the span of the step that the last fault came in
 
-    def add(self, event: ev.Event, before: JobState, after: JobState, last_heard: float) -> None:
+    def add(self, event: ev.Event, before: JobState, after: JobState, last_seen: float) -> None:
         if isinstance(event, ev.Tallied):
-            self._note(event.tally or _implied_tally(event, before))
+            self._note(event.tally or _implied_sample(event, before))
         self._stored = _stored_step(event, self._stored)
         match event:
             case ev.JobStarted() if before.started and not before.ended:
-                self._wind_down(last_heard, None)
-                self._switch(last_heard, "waiting")
+                self._wind_down(last_seen, None)
+                self._switch(last_seen, "waiting")
             case ev.JobEnded():
                 self._end_run(event, after.progress.checkpoint)
             case ev.StateRestored() if not event.own_loop:
@@ -70,28 +70,27 @@ class Clock:
                 self._part = "start_up" if self._part == "kept" else self._part
                 self._begin_steps(event, event.step)
                 self._reached = max(self._reached, event.reached)
-            case ev.StepsFlowing(step=int(step)) if not self._tallies:
+            case ev.StepsFlowing(step=int(step)) if not self._samples:
                 self._begin_steps(event, step)
             case ev.GenerationEnded():
                 self._end_in_fault(before)
             case ev.RanksPaused():
                 # A script with its own loop stands still from the moment that it is told to save.
-                told = (
-                    before.elasticity.resize.plan.time if before.elasticity.resize else event.time
-                )
+                resize = before.elasticity.resize
+                told = resize.plan.time if resize else event.time
                 self._switch(self._end_steps() or told, "resize")
-        if not (self._tallies or after.ended) and (part := _part_of(after)) != self._part:
+        if not (self._samples or after.ended) and (part := _part_of(after)) != self._part:
             self._switch(event.time, part)
 
     def until(self, now: float, tally: ev.Tally | None) -> "Clock":
-        """A copy in which the time up to `now` has been shared out."""
+        """Return a copy whose spans reach up to `now`."""
         copy = Clock()
-        vars(copy).update(vars(self), spans=[*self.spans], _tallies=[*self._tallies])
+        vars(copy).update(vars(self), spans=[*self.spans], _samples=[*self._samples])
         copy._note(tally)
-        if len(tallies := copy._tallies) > 1:
-            first, last = tallies[0], tallies[-1]
+        if len(samples := copy._samples) > 1:
+            first, last = samples[0], samples[-1]
             usual = (last.time - first.time) / (last.step - first.step)
-            if now - last.time > max(_USUAL_STEPS * usual, _LEAST_PATIENCE):
+            if now - last.time > max(_USUAL_STEPS * usual, _MIN_OVERDUE_SECONDS):
                 copy.overdue = now - last.time
             under_way: Part = "redone" if last.step < copy._reached else "kept"
             copy._switch(copy._end_steps(), "waiting" if copy.overdue else under_way)
@@ -100,14 +99,17 @@ class Clock:
         return copy
 
     def _note(self, tally: ev.Tally | None) -> None:
-        last = self._tallies[-1] if self._tallies else None
+        last = self._samples[-1] if self._samples else None
         if last and tally and tally.generation == last.generation and tally.step > last.step:
-            self._tallies.append(tally)
+            self._samples.append(tally)
 
     def _switch(
         self, time: float, part: Part | None, stalled: float = 0.0, steps: tuple[int, int] = (0, 0)
     ) -> None:
-        """The part so far ends at `time`. A clock that was set back makes no span."""
+        """End the current part at `time`, and begin `part`.
+
+        A clock that was set back makes no span.
+        """
         if self._part and time > self._since:
             self.spans.append(Span(self._since, time, self._part, stalled, steps))
         self._since, self._part = max(time, self._since), part
@@ -119,16 +121,16 @@ class Clock:
         self._cut_short, self.knows_steps = None, True
         self._own_loop = isinstance(event, ev.StepsBegan)
         self.step, self._reached = step, max(self._reached, step)
-        self._tallies = [ev.Tally(generation=event.generation, step=step, time=event.time)]
+        self._samples = [ev.Tally(generation=event.generation, step=step, time=event.time)]
 
     def _end_steps(self) -> float:
-        """Returns when the last step ended, or 0 if the script reports none."""
-        tallies, self._tallies = self._tallies, []
-        if not tallies:
+        """Close the generation's steps. Return when the last ended, or 0 if none is reported."""
+        samples, self._samples = self._samples, []
+        if not samples:
             return 0.0
-        tallies[0] = tallies[0].model_copy(update={"time": _first_step_began(tallies)})
-        self._switch(tallies[0].time, self._part)
-        for first, last in pairwise(tallies):
+        samples[0] = samples[0].model_copy(update={"time": _first_step_began(samples)})
+        self._switch(samples[0].time, self._part)
+        for first, last in pairwise(samples):
             seconds = last.time - first.time
             stalled = (last.stall_seconds - first.stall_seconds) / seconds if seconds > 0 else 0.0
             stalled = min(max(stalled, 0.0), 1.0)
@@ -136,7 +138,7 @@ class Clock:
             self._part = "redone"
             self._switch(first.time + old * seconds if old else self._since, "kept", stalled)
             self._switch(last.time, "kept", stalled, (max(first.step, self._reached), last.step))
-        self.step, self._reached = tallies[-1].step, max(self._reached, tallies[-1].step)
+        self.step, self._reached = samples[-1].step, max(self._reached, samples[-1].step)
         return self._since
 
     def _end_run(self, event: ev.JobEnded, saved: ev.CheckpointSaved | None) -> None:
@@ -172,7 +174,7 @@ def _stored_step(event: ev.Event, before: int) -> int:
 
 
 def _cut_at(span: Span, step: int) -> list[Span]:
-    """What was made beyond `step` is lost."""
+    """Split a span so that its steps beyond `step`, which are lost, count as redone."""
     first, last = span.steps
     if last <= max(step, first):
         return [span]
@@ -193,8 +195,8 @@ def _part_of(state: JobState) -> Part:
     return "resize" if state.elasticity.resize else "start_up"
 
 
-def _implied_tally(event: ev.Event, state: JobState) -> ev.Tally | None:
-    """For the journals of releases that wrote none."""
+def _implied_sample(event: ev.Event, state: JobState) -> ev.Tally | None:
+    """Infer a progress sample, for the journals of releases that wrote none."""
     flowing = isinstance(event, ev.StepsFlowing) or state.phase == "training"
     if flowing and isinstance(event, ev.StepsFlowing | ev.GenerationEnded | ev.JobEnded):
         signs = state.generation.signs
@@ -203,11 +205,11 @@ def _implied_tally(event: ev.Event, state: JobState) -> ev.Tally | None:
     return None
 
 
-def _first_step_began(tallies: list[ev.Tally]) -> float:
-    """What the first steps take beyond the later ones, such as compiling, is not training."""
-    if len(tallies) < 3:
-        return tallies[0].time
-    restored, first, last = tallies[0], tallies[1], tallies[-1]
+def _first_step_began(samples: list[ev.Tally]) -> float:
+    """When training began. Extra time in the first steps, such as compiling, is start-up."""
+    if len(samples) < 3:
+        return samples[0].time
+    restored, first, last = samples[0], samples[1], samples[-1]
     later = (last.time - first.time) - (last.stall_seconds - first.stall_seconds)
     usual = later / (last.step - first.step) * (first.step - restored.step)
     return max(restored.time, first.time - first.stall_seconds - usual)

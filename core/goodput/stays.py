@@ -1,4 +1,4 @@
-"""What each node was doing, and from when to when."""
+"""Tracks what each node was doing, and from when to when."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -12,6 +12,8 @@ Use = tuple[Role, Part | Literal["as the job"]]
 
 
 class Stay(NamedTuple):
+    """A stretch of time in which a node had one role."""
+
     node: str
     start: float
     end: float
@@ -20,14 +22,16 @@ class Stay(NamedTuple):
 
 
 class Roster:
+    """Builds the node spans from a journal's events."""
+
     def __init__(self) -> None:
-        self._stays: list[Stay] = []
+        self._spans: list[Stay] = []
         self._open: dict[str, Stay] = {}
 
-    def add(self, event: ev.Event, before: JobState, after: JobState, last_heard: float) -> None:
+    def add(self, event: ev.Event, before: JobState, after: JobState, last_seen: float) -> None:
         if isinstance(event, ev.JobStarted | ev.JobEnded):
             # Nothing is known of what nodes did after their controller was killed.
-            self._stays = self.until(last_heard if isinstance(event, ev.JobStarted) else event.time)
+            self._spans = self.until(last_seen if isinstance(event, ev.JobStarted) else event.time)
             self._open = {}
         elif isinstance(event, ev.NodeDelayed):  # it never had a machine
             self._open.pop(event.node, None)
@@ -36,16 +40,17 @@ class Roster:
                 self._note(name, event.time, _use_of(after, after.nodes[name]))
 
     def until(self, now: float) -> list[Stay]:
-        return self._stays + [one._replace(end=max(now, one.start)) for one in self._open.values()]
+        """Return all spans, with the open ones ending at `now`."""
+        return self._spans + [one._replace(end=max(now, one.start)) for one in self._open.values()]
 
     def _note(self, node: str, time: float, use: Use | None) -> None:
-        stay = self._open.get(node)
-        never_came = not stay and use and use[0] == "out"
-        if never_came or use == (stay and (stay.role, stay.part)):
+        span = self._open.get(node)
+        never_came = not span and use and use[0] == "out"
+        if never_came or use == (span and (span.role, span.part)):
             return
-        if stay:
-            time = max(time, stay.start)
-            self._stays.append(self._open.pop(node)._replace(end=time))
+        if span:
+            time = max(time, span.start)
+            self._spans.append(self._open.pop(node)._replace(end=time))
         if use:
             self._open[node] = Stay(node, time, time, *use)
 

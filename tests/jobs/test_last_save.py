@@ -14,7 +14,7 @@ from regrow.core.adapters import RUN_STEPS
 from regrow.core.fold import apply
 from regrow.core.sharing.records import SUSPENDED
 from regrow.core.spec import JobSpec
-from regrow.core.state import JobState
+from regrow.core.state import JobState, MembershipState
 from regrow.core.status import state_of
 from regrow.infra import specs
 from regrow.infra.claim import claim
@@ -180,7 +180,9 @@ def saved(step):
 
 
 def after(*events):
-    state = JobState(phase="training", members=("a",), adapter=RUN_STEPS)
+    state = JobState(
+        phase="training", membership=MembershipState(members=("a",)), adapter=RUN_STEPS
+    )
     for event in events:
         state = apply(state, event)
     return state

@@ -55,7 +55,12 @@ def test_a_redone_step_comes_once_within_a_run_and_across_runs():
 def test_a_rollback_begins_a_history_that_a_resume_keeps():
     write([1, 2, 3])
     second, third = (STATE.started.model_copy(update={"epoch": epoch}) for epoch in (2, 3))
-    write([2], replace(STATE, started=second, start_from="step-00000001"))
+    write(
+        [2],
+        replace(
+            STATE, started=second, progress=replace(STATE.progress, start_from="step-00000001")
+        ),
+    )
     write([2, 3], replace(STATE, started=third))
     assert written("step", "history") == [(1, 0), (2, 0), (3, 0), (2, 2), (3, 2)]
 
