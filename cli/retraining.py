@@ -68,7 +68,7 @@ class _Terminal(Audience):
         if (verdict := job.state.verdict) and verdict.evidence:
             complain(f"\n{verdict.evidence}\nThe workers' log: {job.folder.log}")
 
-    def hear(self, state: State[Any]) -> None:
+    def on_final_state(self, state: State[Any]) -> None:
         self.code = report_outcome(state)
         threading.Thread(target=self._exit_if_prefect_stalls, args=[self.code], daemon=True).start()
 

@@ -39,7 +39,7 @@ class Audience:
         """Follow one of the retraining's jobs while it runs."""
         yield
 
-    def hear(self, state: State[Any]) -> None:
+    def on_final_state(self, state: State[Any]) -> None:
         """Receive the final state before Prefect does, which blocks while its server is down."""
 
 
@@ -87,7 +87,7 @@ def _retrain(attempt: RunAttempt, job_file: str, *, force: bool) -> State[Any]:
         state = refusal(error)
     except _JobUnsuccessful as unsuccessful:
         state = unsuccessful.state
-    audience.get().hear(state)
+    audience.get().on_final_state(state)
     if scores:
         publish(spec.name, retrainer, scores)
     return state

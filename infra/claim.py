@@ -48,7 +48,7 @@ class Claim:
     journal_offset: int  # where this run's events begin
     environment: dict[str, str]  # before Prefect's settings are added to it
     retraining: Retraining
-    asked: str  # see `LeaderRecord`
+    spec_digest: str  # of the spec as it was asked for
     post: Post | None = None  # of the controller whose nodes it takes over
     last_event: ev.Event | None = None  # which that controller may not have followed up
 

@@ -52,7 +52,7 @@ class Controller(JobRecorder):
         self._opened, self._close_once = opened, threading.Lock()
         self._files = JobFiles(self)
         processes.remember(self.folder.controller_pid, os.getpid())
-        self.provider = (open_provider or self._open_provider)(self.grievance)
+        self.provider = (open_provider or self._open_provider)(self.removal_reason)
         msg.build_schemas()
         host = self.provider.controller_host
         self.agents = MessageHandler(self, opened, self._files, host, self.output_store)
@@ -68,15 +68,15 @@ class Controller(JobRecorder):
         if not self.taken_over:
             self._record_warnings()
 
-    def _open_provider(self, grievances: Grievances) -> Provider:
-        return lookup.open_provider(self.spec, self.folder, self.environment, grievances)
+    def _open_provider(self, removal_reasons: Grievances) -> Provider:
+        return lookup.open_provider(self.spec, self.folder, self.environment, removal_reasons)
 
     def _publish_endpoint(self) -> Dial:
         """Write the leader record for a successor, and return what agents need to connect."""
         epoch, term = self.state.epoch, self.state.term
         url, identity = self.agents.server.url, self.agents.server.identity
         if isinstance(self.provider, Heir):
-            asked, ours = self._opened.asked, own_release()
+            asked, ours = self._opened.spec_digest, own_release()
             leader = Post(
                 url=url, epoch=epoch, term=term, asked=asked, release=ours, identity=identity
             )
@@ -120,7 +120,7 @@ class Controller(JobRecorder):
         """Send a command to a node's agent, and return its future reply."""
         return self.agents.call(node, command)
 
-    def grievance(self, node: str) -> pool.Grievance | None:
+    def removal_reason(self, node: str) -> pool.Grievance | None:
         """Return what was wrong with a lost node, for its provider to report."""
         return pool.grievance(known) if (known := self.state.nodes.get(node)) else None
 

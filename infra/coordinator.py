@@ -36,7 +36,7 @@ _MAX_OPEN_FILES = 2**14
 _TLS_BUFFER_BYTES = 2**15
 _OBJECTS_PER_LINK = 100
 # An agent takes up to this long to find a new controller, which does not count as silence.
-_REDIAL_SECONDS = 2.0
+_RECONNECT_SECONDS = 2.0
 
 _LOG = logging.getLogger(__name__)
 # Silenced, or a port scan or a wrong certificate would print a traceback on the user's terminal,
@@ -116,7 +116,9 @@ class Coordinator:
 
     def start(self, expected: Iterable[str]) -> None:
         """Start serving. Commands for the `expected` nodes are queued, and their silence counts."""
-        self._links = {node: _Link(None, time.monotonic() + _REDIAL_SECONDS) for node in expected}
+        self._links = {
+            node: _Link(None, time.monotonic() + _RECONNECT_SECONDS) for node in expected
+        }
         self._thread.start()
         self._ticker = asyncio.run_coroutine_threadsafe(self._tick(), self._loop)
 
@@ -159,7 +161,7 @@ class Coordinator:
             for reply in link.waiting.values():
                 reply.set_exception(NodeGone(node))
 
-    def vouch_for(self, nodes: Iterable[str]) -> None:
+    def mark_alive(self, nodes: Iterable[str]) -> None:
         """Count this moment as a sign of life from these nodes. Call it in the server's thread."""
         now = time.monotonic()
         for node in nodes:

@@ -46,7 +46,7 @@ def read(request_id: str) -> Errand | None:
     """Return a stored run request, or None if it is missing or damaged."""
     path = _folder() / f"{request_id}.json"
     with contextlib.suppress(FileNotFoundError, ValidationError):
-        return read_versioned(Errand, path.read_bytes(), str(path), "errand")
+        return read_versioned(Errand, path.read_bytes(), str(path), "run request")
     return None
 
 

@@ -1,4 +1,4 @@
-"""Carrying out the decisions about a generation: start, pause, end and save it."""
+"""Carries out the decisions about a generation of workers: starts, pauses, ends and saves it."""
 
 import math
 import time
@@ -16,15 +16,15 @@ from regrow.infra.controller import Controller
 
 # Before a restart, a script that handles SIGTERM gets this long. Its peers are gone by then.
 RESTART_GRACE_SECONDS = 3.0
-# At the end, workers that wait for orders get this long to run their exit handlers.
+# At the end, idle workers get this long to run their exit handlers.
 _EXIT_GRACE_SECONDS = 10.0
 _OWN_LOOP_SAVE_SECONDS = 600.0
 
 Replies = list[Future[msg.Reply]]
 
 
-class OrderFailed(Exception):
-    """A live agent could not do what it was told."""
+class CommandFailed(Exception):
+    """A live agent could not carry out a command."""
 
 
 def advance(
@@ -61,9 +61,9 @@ def advance(
 
 
 def take_over(job: Controller) -> None:
-    """Hear what the nodes have to tell, and finish what the last controller had begun."""
+    """Collect the reports that the nodes have kept, and finish the last controller's work."""
     replies = {node: job.call(node, msg.RollCall()) for node in succession.awaited(job.state)}
-    # Steps can vouch for a node that never answers, and a stop must not wait for it.
+    # Steps can keep a node alive that never answers, and a stop must not wait for it.
     overdue = time.monotonic() + 2 * job.spec.recovery.heartbeat_timeout
 
     def is_over(state: JobState) -> bool:
@@ -75,25 +75,29 @@ def take_over(job: Controller) -> None:
         for node in sorted(silent - job.provider.running()):
             job.decide(partial(succession.gone, node=node))
         job.wait_for(is_over, job.provider.poll_seconds)
-    for node, order in succession.orders_to_repeat(job.state):
-        job.call(node, order)
+    for node, command in succession.orders_to_repeat(job.state):
+        job.call(node, command)
     if all(reply.done() for reply in replies.values()):
         assign(job)  # or a stop would wait for ranks whose peers were never told to join
     if succession.may_owe_a_save(job.state):
         _save_between_generations(job)
 
 
-def call_members(job: Controller, order: msg.Order) -> Replies:
-    return [job.call(node, order) for node in job.state.live_members()]
+def call_members(job: Controller, command: msg.Order) -> Replies:
+    """Send a command to every live node that has ranks."""
+    return [job.call(node, command) for node in job.state.live_members()]
 
 
 def collect(job: Controller, replies: Replies) -> list[msg.Reply]:
-    """A node that is lost meanwhile has no reply. That is in the state, and no error here."""
+    """Wait for the replies, and raise if one is an error.
+
+    A node that is lost meanwhile has none.
+    """
     job.wait_for(lambda _: all(reply.done() for reply in replies))
     answers = _answered(replies)
     for answer in answers:
         if answer.error:
-            raise OrderFailed(answer.error)
+            raise CommandFailed(answer.error)
     return answers
 
 
@@ -102,9 +106,11 @@ def _answered(replies: Iterable[Future[msg.Reply]]) -> list[msg.Reply]:
 
 
 def assign(job: Controller) -> None:
-    """Give the generation a fresh store and its nodes their ranks. Safe to repeat."""
+    """Give the generation a new c10d store, and its nodes their ranks. Safe to repeat."""
     state = job.state
-    if state.phase != "resuming" or state.generation.signs:  # a lost member may never have dialled
+    if (
+        state.phase != "resuming" or state.generation.signs
+    ):  # a lost member may never have connected
         return
     opening = job.call(
         state.members[0], msg.OpenStore(purpose=f"generation {state.generation.number}")
@@ -116,13 +122,13 @@ def assign(job: Controller) -> None:
             state, job.spec, opened.store, output, job.retraining, job.agents.snapshot_addresses
         )
         replies = job.agents.assign(plan, state.members)
-        # A node that has frozen must not keep the others from hearing of the next fault.
+        # A frozen node must not keep the others from being told of the next fault.
         job.wait_for(lambda now: now.generation.signs or all(one.done() for one in replies))  # noqa: B023
         collect(job, [reply for reply in replies if reply.done()])
 
 
 def pause(job: Controller) -> None:
-    """Have the ranks leave off together for a planned resize. Safe to repeat."""
+    """Stop all ranks at the same step, for a planned resize or a pause. Safe to repeat."""
     _refuse_lossy_pause(job)
     state = job.state
     if not state.pausing:
@@ -138,31 +144,35 @@ def pause(job: Controller) -> None:
     else:
         replies = call_members(job, msg.Recall())
 
-    def is_off(now: JobState) -> bool:
+    def is_cancelled(now: JobState) -> bool:
         return now.closing or not now.pausing
 
     def all_done() -> bool:
         return all(reply.done() for reply in replies)
 
-    advance(job, until=lambda now: is_off(now) or all_done() or time.monotonic() > deadline)
-    if not (is_off(job.state) or all_done()):
+    advance(job, until=lambda now: is_cancelled(now) or all_done() or time.monotonic() > deadline)
+    if not (is_cancelled(job.state) or all_done()):
         reason = f"the script did not exit within {format_seconds(grace)}, so it is killed"
         job.record(ev.Notice(reason=reason))
         collect(job, call_members(job, msg.Halt(grace_seconds=0)))
-    stays = state.elasticity.resize and state.elasticity.resize.plan.nodes > len(state.members)
-    if not (stays or is_off(job.state)):
+    keeps_nodes = state.elasticity.resize and state.elasticity.resize.plan.nodes > len(
+        state.members
+    )
+    if not (keeps_nodes or is_cancelled(job.state)):
         _save_own_loop(job, last=False)
     held = _held(_answered(replies)).values()
     paused = ev.RanksPaused(generation=state.generation.number, step=max(held, default=None))
 
     def if_clean(now: JobState) -> ev.Event | None:
-        return None if is_off(now) or now.generation.signs or now.is_finishing else paused
+        return None if is_cancelled(now) or now.generation.signs or now.is_finishing else paused
 
     if not job.decide(if_clean):
-        advance(job, until=is_off)
+        advance(job, until=is_cancelled)
 
 
 def _refuse_lossy_pause(job: Controller) -> None:
+    """Call off a pause that would lose steps, as the script would not save when signalled."""
+
     def is_due(state: JobState) -> bool:
         is_pause = state.pausing and state.elasticity.resize and state.elasticity.resize.plan.pause
         return bool(is_pause) and not state.adapter.reentrant
@@ -181,7 +191,7 @@ def _refuse_lossy_pause(job: Controller) -> None:
 
 
 def _save_between_generations(job: Controller) -> None:
-    def can_go_on(state: JobState) -> bool:
+    def can_continue(state: JobState) -> bool:
         found = recovery.decide(state, job.spec, time.time())
         return isinstance(found, ev.NodesPlaced) and not state.progress.holders.isdisjoint(
             found.members
@@ -189,7 +199,9 @@ def _save_between_generations(job: Controller) -> None:
 
     def wait(replies: Replies) -> list[msg.Reply]:
         job.wait_for(
-            lambda state: state.closing or all(one.done() for one in replies) or can_go_on(state),
+            lambda state: (
+                state.closing or all(one.done() for one in replies) or can_continue(state)
+            ),
             deadline - time.monotonic(),
         )
         return _answered(replies)
@@ -198,12 +210,13 @@ def _save_between_generations(job: Controller) -> None:
     _save(job, msg.Pause(final=False), wait)
 
 
-def _save(job: Controller, order: msg.Pause, wait: Callable[[Replies], list[msg.Reply]]) -> None:
+def _save(job: Controller, command: msg.Pause, wait: Callable[[Replies], list[msg.Reply]]) -> None:
+    """Ask which step each rank holds, and have the ranks with the newest try in turn to save it."""
     nodes = job.state.live_members()
-    replies = [job.call(node, order) for node in nodes]
+    replies = [job.call(node, command) for node in nodes]
     held = _held(wait(replies))
-    # A node may have been placed anew since its workers had these ranks.
-    places = {
+    # A node may have been given other ranks since its workers had these.
+    nodes_by_rank = {
         rank: node
         for node, reply in zip(nodes, replies, strict=True)
         for rank in _held(_answered([reply]))
@@ -211,26 +224,26 @@ def _save(job: Controller, order: msg.Pause, wait: Callable[[Replies], list[msg.
     for rank in recovery.savers(job.state, held):
         lost = job.state.progress.unsaved
         rescued = lost and lost.kept_in and lost.step >= held[rank]
-        if rank in recovery.savers(job.state, held) and not rescued:  # by no earlier one
-            saving = job.call(places[rank], _save_order(job, rank, last=order.final))
+        if rank in recovery.savers(job.state, held) and not rescued:  # by an earlier rank
+            saving = job.call(nodes_by_rank[rank], _save_command(job, rank, last=command.final))
             wait([saving])
             if not saving.done():
                 return
 
 
 def _save_own_loop(job: Controller, *, last: bool) -> None:
-    """Its last `regrow.storage_writer` save may be only in memory, on nodes that are going."""
+    """Store a script's last `regrow.storage_writer` save, which may be only in memory."""
     state = job.state
     if not state.adapter.reentrant and state.generation.number >= state.first_generation:
-        order = _save_order(job, 0, last=last)
-        replies = [job.call(node, order) for node in state.live_members()[:1]]
+        command = _save_command(job, 0, last=last)
+        replies = [job.call(node, command) for node in state.live_members()[:1]]
         job.wait_for(
             lambda now: _forced(now) or all(reply.done() for reply in replies),
             max(leaving.stop_seconds(state, job.spec), _OWN_LOOP_SAVE_SECONDS),
         )
 
 
-def _save_order(job: Controller, rank: int, *, last: bool) -> msg.Save:
+def _save_command(job: Controller, rank: int, *, last: bool) -> msg.Save:
     state = job.state
     return msg.Save(
         rank=rank,
@@ -255,43 +268,44 @@ def _held(replies: list[msg.Reply]) -> dict[int, int]:
 
 
 def save_and_halt(job: Controller) -> None:
-    patience = leaving.stop_seconds(job.state, job.spec)
+    """Save the final checkpoint, and end every worker."""
+    timeout = leaving.stop_seconds(job.state, job.spec)
     if job.state.progress.has_state:
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         _save(job, msg.Pause(), lambda replies: _await(job, replies, deadline))
         if time.monotonic() > deadline:
-            _note_overdue(job, patience)
+            _record_save_timeout(job, timeout)
     if job.state.adapter.reentrant:
-        patience = _EXIT_GRACE_SECONDS
+        timeout = _EXIT_GRACE_SECONDS
     elif job.state.verdict:
-        patience = RESTART_GRACE_SECONDS
-    _halt(job, patience)
+        timeout = RESTART_GRACE_SECONDS
+    _halt(job, timeout)
     if not (_forced(job.state) or job.state.ended or _has_given_up(job.state)):
         _save_own_loop(job, last=True)
 
 
-def _note_overdue(job: Controller, patience: float) -> None:
-    """A store that hangs reports no failure, and the steps are lost all the same."""
+def _record_save_timeout(job: Controller, timeout: float) -> None:
+    """Record a save that has timed out, since a store that hangs reports no failure."""
     state, step = job.state, job.meter.latest.step
     if not (state.ended or state.progress.unsaved) and step > state.progress.saved_step:
-        error = f"no checkpoint within {format_seconds(patience)} (recovery.stop_timeout)"
+        error = f"no checkpoint within {format_seconds(timeout)} (recovery.stop_timeout)"
         job.record(ev.CheckpointFailed(step=step, error=error, stage="given_up"))
 
 
 def _halt(job: Controller, grace_seconds: float) -> None:
-    whole = job.state.running and not job.state.generation.signs
-    order = msg.Halt(grace_seconds=grace_seconds, final=True, recall=whole)
-    replies = [job.call(node.id, order) for node in job.state.having("admitted")]
+    intact = job.state.running and not job.state.generation.signs
+    command = msg.Halt(grace_seconds=grace_seconds, final=True, recall=intact)
+    replies = [job.call(node.id, command) for node in job.state.having("admitted")]
     job.wait_for(lambda state: _forced(state) or all(reply.done() for reply in replies))
 
 
 def _await(job: Controller, replies: Replies, deadline: float) -> list[msg.Reply]:
-    """Faults are acted on meanwhile, or a rank that waits for a dead one would never reply."""
+    """Wait for replies while handling faults, or a rank that waits for a dead one would block."""
 
     def is_over(state: JobState) -> bool:
         if _forced(state):
             return True
-        # A worker that has been dismissed takes no orders, and may still be saving the result.
+        # A dismissed worker takes no commands, and may still be saving the result.
         awaited = state.awaited_save
         if awaited and time.time() < awaited.time + recovery.save_seconds(state, job.spec):
             return False

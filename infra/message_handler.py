@@ -101,12 +101,12 @@ class MessageHandler:
         self._sent_addresses.pop(released, None)
         self._health.forget(released)
         known = self._job.state.nodes
-        if not (old := {*self.snapshot_addresses, *self._health.beacons} - known.keys()):
+        if not (old := {*self.snapshot_addresses, *self._health.probe_addresses} - known.keys()):
             return
         for node in old:  # none of them can connect again
             self.server.drop(node)
             self.snapshot_addresses.pop(node, None)
-            self._health.beacons.pop(node, None)
+            self._health.probe_addresses.pop(node, None)
             self._health.forget(node)
         self._banned &= {node.life for node in known.values()}
         self._not_started = {key: one for key, one in self._not_started.items() if key[0] in known}
@@ -117,7 +117,7 @@ class MessageHandler:
         with job.lock:
             if job.state.ended or node not in job.state.nodes or hello.life in self._banned:
                 return None
-            self._health.beacons |= {node: hello.beacon} if hello.beacon else {}
+            self._health.probe_addresses |= {node: hello.beacon} if hello.beacon else {}
             self.snapshot_addresses |= {node: hello.vault} if hello.vault else {}
             last_report = succession.heard(job.state, hello) if node in self._expected else None
             if last_report is None:
@@ -167,9 +167,9 @@ class MessageHandler:
                 self.server.drop(lost.node)
             timeout = job.spec.recovery.heartbeat_timeout
             alive = {node: unheard[node] for node in unheard if silences[node] < timeout}
-            for notice in self._health.out_of_touch(job.state, alive):
+            for notice in self._health.connectivity_notices(job.state, alive):
                 job.record(notice)
-            for event in self._health.look(job.state, job.meter.step_seconds):
+            for event in self._health.check(job.state, job.meter.step_seconds):
                 job.record(event)
             for warming in pool.spares_to_warm(job.state):
                 job.record(warming)
@@ -227,7 +227,7 @@ class MessageHandler:
     def _handle_health(self, node: str, report: msg.Vitals) -> None:
         job = self._job
         with job.lock:
-            self._health.hear(node, report)
+            self._health.add_report(node, report)
             done = max((one.pulse.done for one in report.ranks if one.pulse), default=0)
             if report.generation != job.state.generation.number or not done:
                 return
@@ -283,7 +283,7 @@ class MessageHandler:
         state = self._job.state
         if (reached := (state.generation.number, step)) > self._highest:
             self._highest = reached
-            self.server.vouch_for(state.members)
+            self.server.mark_alive(state.members)
 
     def _count_step(self, progress: msg.Progress, age_seconds: float = 0.0) -> None:
         job = self._job

@@ -40,8 +40,8 @@ class Registry:
     def __init__(self, spec: JobSpec) -> None:
         assert spec.retrain
         default = spec.provider.storage_url or home()
-        self.place = spec.retrain.registry or f"{default}/models/{spec.name}"
-        self._store = open_object_store(self.place, spec)
+        self.location = spec.retrain.registry or f"{default}/models/{spec.name}"
+        self._store = open_object_store(self.location, spec)
 
     @contextmanager
     def exclusively(self) -> Iterator[str | None]:
@@ -49,13 +49,13 @@ class Registry:
 
         A file lock shuts out this home, and ends with a crash. A lease shuts out other machines.
         """
-        name = f".registry-{hashlib.sha256(self.place.encode()).hexdigest()[:20]}"
+        name = f".registry-{hashlib.sha256(self.location.encode()).hexdigest()[:20]}"
         us = f"{home()} on {socket.gethostname()}"
         if not (lock := take_lock(make_folder(home() / "locks", "REGROW_HOME") / name, 0)):
             yield us
             return
         with lock:
-            if Path(self.place).is_relative_to(models := home() / "models"):
+            if Path(self.location).is_relative_to(models := home() / "models"):
                 make_folder(models, "REGROW_HOME")
             if other := self._lease(us, _LEASE_SECONDS):
                 yield other
@@ -77,8 +77,8 @@ class Registry:
         version, _ = self._read(records.Version, f"{latest.folder}/{records.LINEAGE}")
         if version is None:
             raise BadInput(
-                f"retrain.registry: {self.place}/{records.LATEST} names {latest.folder}, which is "
-                "not there. Make it name a version that is."
+                f"retrain.registry: {self.location}/{records.LATEST} names {latest.folder}, which "
+                "is not there. Make it name a version that is."
             )
         return version
 
@@ -92,9 +92,9 @@ class Registry:
         with self._as_bad_input():
             self._store.write(_attempt_name(attempt.number), _text(attempt))
 
-    def place_of(self, version: int) -> str:
+    def location_of(self, version: int) -> str:
         """Return the folder or S3 URL of a version."""
-        return f"{self.place}/{records.folder_name(version)}"
+        return f"{self.location}/{records.folder_name(version)}"
 
     def number_for(self, job: str) -> int:
         """Return the version number for a job's model, which after a crash may have one already."""
@@ -120,7 +120,7 @@ class Registry:
                 if self._store.swap(records.LATEST, _text(pointer), tag):
                     return
         raise BadInput(
-            f"{self.place}/{records.LATEST} was changed while {version.job} trained, so it is "
+            f"{self.location}/{records.LATEST} was changed while {version.job} trained, so it is "
             "left alone. Retrain again, to compare with the model that it names now."
         )
 
@@ -154,11 +154,11 @@ class Registry:
         if found is None:
             return None, None
         try:
-            return read_versioned(kind, found[0], f"{self.place}/{name}", "registry"), found[1]
+            return read_versioned(kind, found[0], f"{self.location}/{name}", "registry"), found[1]
         except ValidationError:
             raise BadInput(
-                f"retrain.registry: {self.place}/{name} is not as Regrow writes it. Repair it, or "
-                "name another registry."
+                f"retrain.registry: {self.location}/{name} is not as Regrow writes it. Repair it, "
+                "or name another registry."
             ) from None
 
     def _as_bad_input(self) -> AbstractContextManager[None]:

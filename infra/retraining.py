@@ -31,7 +31,7 @@ _SCORING = "-score"
 class Candidate(NamedTuple):
     """A model to score: where its weights are, and the step that it was trained to."""
 
-    place: str
+    location: str
     step: int
     ended_early: bool
 
@@ -62,10 +62,10 @@ class Retrainer:
         self._begun = begun
         self._token = uuid.uuid4().hex[:4]
         if spec.provider.traits.code == "uploaded" and not (
-            is_s3(self.registry.place) or _has_shared_disk(spec)
+            is_s3(self.registry.location) or _has_shared_disk(spec)
         ):
             raise BadInput(
-                f"retrain.registry: the nodes cannot read {self.registry.place}. Keep it in S3, "
+                f"retrain.registry: the nodes cannot read {self.registry.location}. Keep it in S3, "
                 "or with `checkpoints.path` on a filesystem that they share."
             )
 
@@ -164,17 +164,17 @@ class Retrainer:
         """The registry's current model, which the new one must beat."""
         if not (old := self.current):
             return None
-        return Candidate(self.registry.place_of(old.number), old.step, old.ended_early)
+        return Candidate(self.registry.location_of(old.number), old.step, old.ended_early)
 
     def open_training(self) -> Claim:
         """Open the job that trains the new model."""
-        start = self.incumbent.place if self.incumbent and self.attempt.warm_start else None
+        start = self.incumbent.location if self.incumbent and self.attempt.warm_start else None
         return self._open(self.attempt.job, Retraining(init_from=start, export=True))
 
     def open_scoring(self, model: Candidate) -> Claim:
         """Open a job that only evaluates a model."""
         last = model.step if model.ended_early else None
-        task = Retraining(init_from=model.place, score_only=True, last_step=last)
+        task = Retraining(init_from=model.location, score_only=True, last_step=last)
         return self._open(f"{self.attempt.job}{_SCORING}", task)
 
     def promote(self, files: Path, model: Candidate, value: float, beaten: float | None) -> int:
@@ -213,17 +213,17 @@ class Retrainer:
 
 
 def _delete_checkpoints(spec: JobSpec) -> None:
-    place = str(spec.checkpoints.path)
-    if is_s3(place):
+    location = str(spec.checkpoints.path)
+    if is_s3(location):
         from regrow.infra.aws.account import Account
         from regrow.infra.aws.s3 import Prefix
 
-        prefix = Prefix(Account(spec), place)
+        prefix = Prefix(Account(spec), location)
         with prefix.as_bad_input("checkpoints.path"):
             prefix.delete(prefix.entries())
         return
     # On a pod's volume, the script's own output is in this folder too.
-    for path in [*Path(place).glob("step-*"), *Path(place).glob(layout.SET_ASIDE)]:
+    for path in [*Path(location).glob("step-*"), *Path(location).glob(layout.SET_ASIDE)]:
         shutil.rmtree(path)
 
 

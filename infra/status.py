@@ -1,4 +1,4 @@
-"""What `regrow status` knows, from the job's files alone."""
+"""Builds what `regrow status` shows, from a job's files alone."""
 
 from regrow.core.fold import fold
 from regrow.core.model import Model
@@ -12,6 +12,8 @@ from regrow.infra.sharing.office import Office, is_pool
 
 
 class NodeStatus(Model):
+    """One node's row in `regrow status`."""
+
     id: str
     role: Role
     pid: int | None
@@ -21,6 +23,8 @@ class NodeStatus(Model):
 
 
 class Status(live.Figures):
+    """A job's state, progress and nodes, as `regrow status` shows them."""
+
     name: str
     state: State
     reason: str | None
@@ -37,19 +41,20 @@ class Status(live.Figures):
 
 
 def read_status(folder: JobFolder) -> Status:
-    # Asked on both sides of the reading, as the job may start or end meanwhile.
+    """Read a job's status from its folder."""
+    # The lock is tested before and after the reading, as the job may start or end meanwhile.
     controlled = folder.running
     job = fold(journal.Reader(folder.journal).read())
     status = status_of(folder, job, controlled=(controlled := controlled or folder.running))
     if is_pool(folder) and controlled and not job.ended:
-        return _of_pool(status, job)
+        return _pool_status(status, job)
     if (job.ended or not controlled) and (known := standing.between_runs(folder.name, job)):
         return status.model_copy(update={"state": known[0], "reason": known[1]})
     return status
 
 
-def _of_pool(status: Status, pool: JobState) -> Status:
-    """Its nodes hold no ranks of its own. Those that a job or a claim has are the active ones."""
+def _pool_status(status: Status, pool: JobState) -> Status:
+    """Adapt the status to a shared cluster, whose active nodes are those that are allocated."""
     allocations = Office().allocations.read()
     roles = dict.fromkeys((node.id for node in pool.having("admitted")), "spare")
     roles |= dict.fromkeys(roles.keys() & (allocations.in_use if allocations else set()), "active")
@@ -59,7 +64,10 @@ def _of_pool(status: Status, pool: JobState) -> Status:
 
 
 def status_of(folder: JobFolder, job: JobState, *, controlled: bool, most_nodes: int = 0) -> Status:
-    """With `most_nodes`, it lists only the first of those that are not out."""
+    """Return the status for a job's state.
+
+    `most_nodes` lists only so many of the nodes still in use.
+    """
     latest = live.read(folder)
     is_live = latest.loss is not None or latest.total is not None or job.progress.sees_steps
     step = latest.step if is_live else job.progress.step

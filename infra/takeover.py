@@ -66,7 +66,7 @@ def _adoptable_run(
     if not has_nodes(folder) or state.ended or (state.closing and succession != "restart"):
         return None
     try:
-        post = read_versioned(Post, folder.post.read_bytes(), str(folder.post), "post")
+        post = read_versioned(Post, folder.post.read_bytes(), str(folder.post), "leader record")
         spec = JobSpec.model_validate_json(folder.spec.read_bytes())
     except (OSError, ValidationError):
         return None

@@ -23,7 +23,7 @@ class Vigil:
     """Keeps each node's latest health report and judges them together, in the server's thread."""
 
     def __init__(self, spec: JobSpec, call: Callable[[str, msg.Order], Future[msg.Reply]]) -> None:
-        self.beacons: dict[str, msg.Address] = {}
+        self.probe_addresses: dict[str, msg.Address] = {}
         self._spec = spec
         self._call = call
         self._prober = LinkProber(call)
@@ -34,7 +34,7 @@ class Vigil:
         self._peers_tried: dict[str, list[str]] = {}
         self._replies: dict[str, Future[msg.Reply]] = {}
 
-    def hear(self, node: str, report: msg.Vitals) -> None:
+    def add_report(self, node: str, report: msg.Vitals) -> None:
         """Keep a node's latest health report."""
         self._reports[node] = time.monotonic(), report
 
@@ -42,7 +42,7 @@ class Vigil:
         """Drop a node's health report."""
         self._reports.pop(node, None)
 
-    def look(self, state: JobState, step_seconds: float) -> list[ev.Event]:
+    def check(self, state: JobState, step_seconds: float) -> list[ev.Event]:
         """Return events for any hang, straggler, partition or broken NCCL link found by now."""
         if found := self._end_round(state) or self._prober.poll(state):
             return found
@@ -58,7 +58,9 @@ class Vigil:
         self._next_check = now + max(_CHECK_SECONDS, (time.thread_time() - began) / _CPU_SHARE)
         return [event] if event else []
 
-    def out_of_touch(self, state: JobState, unheard: Mapping[str, float]) -> list[ev.Notice]:
+    def connectivity_notices(
+        self, state: JobState, unheard: Mapping[str, float]
+    ) -> list[ev.Notice]:
         """Return notices of nodes that only their peers' steps show to be alive, or are back."""
         limit = 1.5 * self._spec.recovery.heartbeat_timeout
         before, self._unheard = (
@@ -98,13 +100,17 @@ class Vigil:
 
     def _begin_round(self, state: JobState, next_round: float) -> None:
         """Have the nodes try to connect to each other, to find a network partition."""
-        nodes = [one.id for one in state.having("joined", "admitted") if one.id in self.beacons]
+        nodes = [
+            one.id for one in state.having("joined", "admitted") if one.id in self.probe_addresses
+        ]
         seconds = partitions.dial_seconds(self._spec)
         self._peers_tried, self._round_of = partitions.whom_to_dial(nodes), state.generation.number
         self._round_ends = time.monotonic() + seconds + _REPLY_SECONDS
         self._next_round = next_round + seconds
         for node, peers in self._peers_tried.items():
-            command = msg.Reach(peers={peer: self.beacons[peer] for peer in peers}, seconds=seconds)
+            command = msg.Reach(
+                peers={peer: self.probe_addresses[peer] for peer in peers}, seconds=seconds
+            )
             self._replies[node] = self._call(node, command)
 
     def _end_round(self, state: JobState) -> list[ev.Event]:

@@ -37,7 +37,7 @@ def promote(retrainer: Retrainer, scores: Scores) -> records.Attempt:
     verdict = records.compare(retrainer.policy, scores.candidate, scores.current)
     if verdict.promote:
         number = retrainer.promote(*scores)
-        where = retrainer.registry.place_of(number)
+        where = retrainer.registry.location_of(number)
         attempt = retrainer.note(outcome="promoted", reason=f"{verdict.reason}; it is {where}")
     else:
         attempt = retrainer.note(outcome="rejected", reason=verdict.reason)

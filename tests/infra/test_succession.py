@@ -52,7 +52,7 @@ def test_another_release_takes_no_agent_over(monkeypatch, succession):
 
 
 def test_an_expected_node_s_silence_begins_when_it_has_had_time_to_dial(monkeypatch):
-    monkeypatch.setattr("regrow.infra.coordinator._REDIAL_SECONDS", 3600)
+    monkeypatch.setattr("regrow.infra.coordinator._RECONNECT_SECONDS", 3600)
     links = Coordinator(listener := mock.Mock(), 1, 1, "127.0.0.1", None)
     links.start(["node-1"])
     wait_for(lambda: listener.on_tick.call_count > 1)

@@ -92,7 +92,7 @@ class Links:
             for reply in link.waiting.values():
                 reply.set_exception(NodeGone(node))
 
-    def vouch_for(self, nodes):
+    def mark_alive(self, nodes):
         for node in self._links.keys() & nodes:
             self._links[node].unvouched = 0.0
 

@@ -49,7 +49,7 @@ class Reign(clock.Process):
             journal_offset=0,
             environment={},
             retraining=Retraining(),
-            asked="",
+            spec_digest="",
             post=post,
             last_event=earlier[-1] if earlier else None,
         )
