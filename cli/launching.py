@@ -29,11 +29,11 @@ from regrow.infra import prefect_server, specs
 from regrow.infra.claim import Claim, claim
 from regrow.infra.controller import Controller
 from regrow.infra.launch import line, protocol
-from regrow.infra.launch.console import Console, say
-from regrow.infra.launch.guest import Guest, arrival_of
+from regrow.infra.launch.console import LauncherConsole, say
+from regrow.infra.launch.guest import Participant, join_request
 from regrow.infra.launch.hooks import check_hook, run_hook
-from regrow.infra.launch.lobby import Lobby
-from regrow.infra.launch.meeting import Meeting, NoAnswer, NobodyThere
+from regrow.infra.launch.lobby import RendezvousServer
+from regrow.infra.launch.meeting import ConnectFailed, RendezvousEndpoint, RendezvousTimeout
 from regrow.infra.launch.naming import claim_launch
 
 _POLL_SECONDS = 0.1
@@ -77,16 +77,16 @@ def launch(words: Sequence[str]) -> NoReturn:
     check_hook("--pre-train-script", wish.pre_train)
     _listen_for(wish.signals, _leave_early)
     try:
-        meeting = Meeting(wish.rendezvous, say)
+        rendezvous = RendezvousEndpoint(wish.rendezvous, say)
         if not run_hook("--pre-train-script", wish.pre_train):
             sys.exit(1)
         check_hook("--post-train-script", wish.post_train)  # the first may have fetched it
-        provider = LaunchSpec(one_machine=meeting.one_machine)
+        provider = LaunchSpec(one_machine=rendezvous.one_machine)
         spec = specs.from_command(wish.command, fields).model_copy(update={"provider": provider})
         environment = dict(os.environ)
         os.environ.update(spec.env_secrets)  # this node may take over, from the stored spec
-        code = _take_part(wish, spec, meeting, named="name" in fields)
-    except NobodyThere as error:
+        code = _take_part(wish, spec, rendezvous, named="name" in fields)
+    except RendezvousTimeout as error:
         say(str(error))
         sys.exit(1)
     os.environ.clear()  # Prefect's settings were added to it
@@ -125,8 +125,8 @@ def _leave_early(number: int, _: object) -> NoReturn:
     sys.exit(f"regrow: received {signal.Signals(number).name}")
 
 
-def _take_part(wish: Launch, spec: JobSpec, meeting: Meeting, *, named: bool) -> int:
-    plan, patience = meeting.plan, spec.recovery.orphan_timeout
+def _take_part(wish: Launch, spec: JobSpec, rendezvous: RendezvousEndpoint, *, named: bool) -> int:
+    plan, timeout = rendezvous.plan, spec.recovery.orphan_timeout
     terms = {
         "Regrow": version("regrow"),
         "--rdzv-id": str(plan.id),
@@ -134,56 +134,59 @@ def _take_part(wish: Launch, spec: JobSpec, meeting: Meeting, *, named: bool) ->
         "--nproc-per-node": str(spec.procs_per_node),
         "the rendezvous": "c10d" if plan.node_rank is None else "static",
     }
-    meeting.keep_trying(lambda: meeting.find_address(_door(line.find(spec.name, plan))))
-    lobby, console = Lobby(meeting, terms, patience), Console(wish.logs, plan.id)
-    guest = Guest(wish, spec, meeting, console, os.environ)
+    rendezvous.retry(lambda: rendezvous.find_address(_location(line.find(spec.name, plan))))
+    server, console = (
+        RendezvousServer(rendezvous, terms, timeout),
+        LauncherConsole(wish.logs, plan.id),
+    )
+    participant = Participant(wish, spec, rendezvous, console, os.environ)
     try:
         if console.folder and wish.logs.writes_files:
             say(f"the workers' logs are in {console.folder}")
-        link, arrival = meeting.keep_trying(partial(_arrive, spec, meeting, lobby, terms))
-        staying = _in_thread(partial(guest.stay, link, arrival))
-        claimed = _begin(wish, spec, lobby, named=named) if lobby.is_open else None
-        while claimed := claimed or _wait_for_turn(wish, guest, staying):
-            if (code := _host(wish, claimed, lobby, guest)) is not None:
+        link, request = rendezvous.retry(partial(_arrive, spec, rendezvous, server, terms))
+        staying = _in_thread(partial(participant.run, link, request))
+        claimed = _begin(wish, spec, server, named=named) if server.is_open else None
+        while claimed := claimed or _wait_for_turn(wish, participant, staying):
+            if (code := _host(wish, claimed, server, participant)) is not None:
                 return code
             claimed = None
-        farewell = staying.result()
+        exit_request = staying.result()
     finally:
-        guest.close()
+        participant.close()
         console.close()
-    if farewell.code == protocol.EXIT_CODES["refused"]:
-        raise BadInput(farewell.reason)
-    say(farewell.reason)
-    return farewell.code
+    if exit_request.code == protocol.EXIT_CODES["refused"]:
+        raise BadInput(exit_request.reason)
+    say(exit_request.reason)
+    return exit_request.code
 
 
-def _door(notice: line.Notice | None) -> protocol.Door | None:
-    return notice.door if notice else None
+def _location(record: line.ServerRecord | None) -> protocol.ServerAddress | None:
+    return record.location if record else None
 
 
 def _arrive(
-    spec: JobSpec, meeting: Meeting, lobby: Lobby, terms: dict[str, str]
-) -> tuple[ClientConnection, protocol.Arrival]:
+    spec: JobSpec, rendezvous: RendezvousEndpoint, server: RendezvousServer, terms: dict[str, str]
+) -> tuple[ClientConnection, protocol.JoinRequest]:
     """While a job that was begun at the endpoint goes on, nobody starts another there."""
-    notice = None if lobby.is_open else line.find(spec.name, meeting.plan)
-    if not (notice or lobby.is_open) and (listener := meeting.bind_endpoint()):
-        lobby.open(listener)
-    link = meeting.enter(_door(notice), spec.recovery.orphan_timeout)
-    arrival = arrival_of(meeting, terms, is_host=lobby.is_open)
+    record = None if server.is_open else line.find(spec.name, rendezvous.plan)
+    if not (record or server.is_open) and (listener := rendezvous.bind_endpoint()):
+        server.open(listener)
+    link = rendezvous.connect_to(_location(record), spec.recovery.orphan_timeout)
+    request = join_request(rendezvous, terms, is_host=server.is_open)
     try:
-        link.send(arrival.model_dump_json())
+        link.send(request.model_dump_json())
     except WebSocketException:
-        raise NoAnswer("it has closed the link") from None
-    return link, arrival
+        raise ConnectFailed("it has closed the link") from None
+    return link, request
 
 
-def _in_thread(stay: Callable[[], protocol.Farewell]) -> Future[protocol.Farewell]:
+def _in_thread(work: Callable[[], protocol.ExitRequest]) -> Future[protocol.ExitRequest]:
     """Not an executor's, which would keep a launcher that is told to exit from doing so."""
-    result: Future[protocol.Farewell] = Future()
+    result: Future[protocol.ExitRequest] = Future()
 
     def run() -> None:
         try:
-            result.set_result(stay())
+            result.set_result(work())
         except Exception as error:  # noqa: BLE001 - it is raised in the main thread
             result.set_exception(error)
 
@@ -191,36 +194,40 @@ def _in_thread(stay: Callable[[], protocol.Farewell]) -> Future[protocol.Farewel
     return result
 
 
-def _begin(wish: Launch, spec: JobSpec, lobby: Lobby, *, named: bool) -> Claim:
+def _begin(wish: Launch, spec: JobSpec, server: RendezvousServer, *, named: bool) -> Claim:
     try:
         prefect_server.require_users_server()
         return claim_launch(spec, wish.flags, named=named)
     except BadInput as error:
-        lobby.dismiss_all(protocol.Farewell(code=protocol.EXIT_CODES["refused"], reason=str(error)))
+        server.exit_all(
+            protocol.ExitRequest(code=protocol.EXIT_CODES["refused"], reason=str(error))
+        )
         raise
 
 
-def _wait_for_turn(wish: Launch, guest: Guest, staying: Future[protocol.Farewell]) -> Claim | None:
+def _wait_for_turn(
+    wish: Launch, participant: Participant, staying: Future[protocol.ExitRequest]
+) -> Claim | None:
     """None if this node's part is over before it has had to take the job over."""
-    _listen_for(wish.signals, lambda *_: guest.leave.set())
+    _listen_for(wish.signals, lambda *_: participant.leave.set())
     while not wait([staying], _POLL_SECONDS).done:
-        if not (place := guest.place):
+        if not (candidate := participant.candidate):
             continue
-        if guest.leave.is_set() or not guest.adrift.is_set():
-            place.wait_anew()
-        elif place.is_due() and (claimed := _succeed(place)):
+        if participant.leave.is_set() or not participant.leader_lost.is_set():
+            candidate.reset_wait()
+        elif candidate.should_lead() and (claimed := _succeed(candidate)):
             return claimed
     return None
 
 
-def _succeed(place: line.Place) -> Claim | None:
+def _succeed(candidate: line.Candidate) -> Claim | None:
     try:
-        spec = JobSpec.model_validate_json(place.folder.spec.read_bytes())
+        spec = JobSpec.model_validate_json(candidate.folder.spec.read_bytes())
         claimed = claim(spec, succession="restart")
     except (BadInput, OSError, ValidationError) as error:
-        if not place.folder.running:
+        if not candidate.folder.running:
             say(f"this node cannot take the job over: {error}")
-            place.give_up()
+            candidate.withdraw()
         return None
     say(f"the node with the flow is gone, so this one takes {spec.name} over")
     if (api := prefect_server.users_api()) and not prefect_server.answers(api):
@@ -229,39 +236,41 @@ def _succeed(place: line.Place) -> Claim | None:
     return claimed
 
 
-def _host(wish: Launch, claimed: Claim, lobby: Lobby, guest: Guest) -> int | None:
+def _host(
+    wish: Launch, claimed: Claim, server: RendezvousServer, participant: Participant
+) -> int | None:
     """None if the job goes on under another launcher."""
     # The controller has handlers of its own for the usual ones.
     _listen_for(wish.signals, lambda *_: signal.raise_signal(signal.SIGTERM), usual=False)
     view = View(claimed, with_output=False, say=say)
-    attendance = _Attendance(wish, lobby, guest)
-    serve = partial(lobby.serve, claimed.folder, claimed.state, taken_over=bool(claimed.post))
+    attendance = _Attendance(wish, server, participant)
+    serve = partial(server.serve, claimed.folder, claimed.state, taken_over=bool(claimed.post))
     state = running.control(claimed, view, attendance.take, serve)
     assert state.ended
     if state.ended.reason == succession.DEPOSED:
         say(succession.DEPOSED)
-        if guest.place:  # Prefect keeps its settings for as long as the process lives
-            guest.place.give_up()
-        lobby.shut()
+        if participant.candidate:  # Prefect keeps its settings for as long as the process lives
+            participant.candidate.withdraw()
+        server.abort()
         return None
-    farewell = protocol.farewell_after(claimed.spec.name, state.ended)
-    lobby.dismiss_all(farewell)
+    exit_request = protocol.exit_request_after(claimed.spec.name, state.ended)
+    server.exit_all(exit_request)
     running.report_end(state, claimed.folder, view)
-    return farewell.code
+    return exit_request.code
 
 
 class _Attendance:
     """The job's spares are the nodes beyond its maximum, and it does not wait for ever."""
 
-    def __init__(self, wish: Launch, lobby: Lobby, guest: Guest) -> None:
-        self._plan, self._lobby, self._guest = wish.rendezvous, lobby, guest
+    def __init__(self, wish: Launch, server: RendezvousServer, participant: Participant) -> None:
+        self._plan, self._server, self._participant = wish.rendezvous, server, participant
         self._had_enough = time.monotonic()
 
     def take(self, job: Controller) -> None:
-        plan, present = self._plan, self._lobby.present
+        plan, present = self._plan, self._server.present
         if (spares := max(present - plan.most, 0)) != job.spec.spares:
             job.spec = job.spec.model_copy(update={"spares": spares})
-        if self._guest.leave.is_set() and not job.state.closing:
+        if self._participant.leave.is_set() and not job.state.closing:
             job.record(ev.StopRequested(reason="a signal came as this node took the job over"))
         if present >= plan.least:
             self._had_enough = time.monotonic()

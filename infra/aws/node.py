@@ -45,14 +45,14 @@ def main(folder: Path) -> None:
         Name=node_config.token_parameter, WithDecryption=True
     )
     token = secret["Parameter"]["Value"]
-    dial = Dial(
+    controller = Dial(
         url=node_config.url,
         certificate=node_config.certificate,
         token=token,
         epoch=node_config.epoch,
     )
     bucket.write(node_config.at_work, b"")
-    become_agent(node_config.node, dial, spec, folder / "scratch", environment)
+    become_agent(node_config.node, controller, spec, folder / "scratch", environment)
 
 
 def _write_pip(tools: Path) -> None:

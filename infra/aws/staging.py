@@ -59,12 +59,12 @@ def parameter_name(kind: str, bucket: str, job: str) -> str:
     return f"/regrow/{kind}/{hashlib.sha256(f'{bucket}/{job}'.encode()).hexdigest()[:20]}"
 
 
-def config_id(node: str, dial: Dial) -> str:
+def config_id(node: str, controller: Dial) -> str:
     """Return the id of a node's config.
 
     It follows the certificate, so a successor gets the same.
     """
-    return f"{hashlib.sha256(dial.certificate.encode()).hexdigest()[:12]}-{node}"
+    return f"{hashlib.sha256(controller.certificate.encode()).hexdigest()[:12]}-{node}"
 
 
 class AwsStaging:
@@ -103,10 +103,10 @@ class AwsStaging:
         """Return the folder in which a cluster's machines report that they are idle."""
         return self._root / self.ready_key(cluster)
 
-    def node_config(self, node: str, dial: Dial) -> AwsNodeConfig:
+    def node_config(self, node: str, controller: Dial) -> AwsNodeConfig:
         """Build a node's config. The first call uploads the build, the code and the token."""
-        self._template = self._template or self._publish(dial)
-        name = config_id(node, dial)
+        self._template = self._template or self._publish(controller)
+        name = config_id(node, controller)
         own = {"id": name, "node": node, "log": f"{self._logs}/{name}"}
         own["at_work"] = f"{self._running_folder}/{name}"
         return self._template.model_copy(update=own)
@@ -143,10 +143,12 @@ class AwsStaging:
         """Return the config ids whose agents are running, and so may have something to save."""
         return set((self._root / self._running_folder).entries())
 
-    def start_heartbeat(self, dial: Dial) -> None:
+    def start_heartbeat(self, controller: Dial) -> None:
         """Write the controller's record, and keep it fresh even if this first write fails."""
         record = (
-            _ControllerRecord(url=dial.url, certificate=dial.certificate).model_dump_json().encode()
+            _ControllerRecord(url=controller.url, certificate=controller.certificate)
+            .model_dump_json()
+            .encode()
         )
         if not self._heartbeat:
             self._heartbeat = threading.Thread(
@@ -176,11 +178,11 @@ class AwsStaging:
             with contextlib.suppress(*ERRORS):
                 self.control.write(self._record, record)
 
-    def _publish(self, dial: Dial) -> AwsNodeConfig:
+    def _publish(self, controller: Dial) -> AwsNodeConfig:
         spec = self._spec
-        self.start_heartbeat(dial)
+        self.start_heartbeat(controller)
         self.account.client("ssm").put_parameter(
-            Name=self._token, Value=dial.token, Type="SecureString", Overwrite=True
+            Name=self._token, Value=controller.token, Type="SecureString", Overwrite=True
         )
         build = store_archive(self.control / "builds", *bundle.wheel())
         code = store_archive(self.control / "code", "code.zip", bundle.code_files(spec))
@@ -198,9 +200,9 @@ class AwsStaging:
             bucket=self.bucket,
             code=code.removeprefix(f"{self._root.place}/"),
             token_parameter=self._token,
-            url=dial.url,
-            certificate=dial.certificate,
-            epoch=dial.epoch,
+            url=controller.url,
+            certificate=controller.certificate,
+            epoch=controller.epoch,
             spec=for_another_machine(spec),
         )
 

@@ -39,7 +39,7 @@ class JobPods:
         self._owner: Json = {}
         self._secret = ""
 
-    def prepare(self, dial: Dial, run_id: str) -> None:
+    def prepare(self, controller: Dial, run_id: str) -> None:
         """Take the Lease, and create the Secret that pods read.
 
         The Secret is never read or deleted by name, so the right to create one is enough.
@@ -52,13 +52,16 @@ class JobPods:
             is_s3(self._spec.checkpoints.path),
         )
         config = PodNodeConfig(
-            url=dial.url,
-            certificate=dial.certificate,
-            epoch=dial.epoch,
+            url=controller.url,
+            certificate=controller.certificate,
+            epoch=controller.epoch,
             spec=self._spec,
             output_store=output_location(self._spec, run_id) if in_s3 else None,
         )
-        values = {pods.TOKEN_VARIABLE: dial.token, pods.CONFIG_VARIABLE: config.model_dump_json()}
+        values = {
+            pods.TOKEN_VARIABLE: controller.token,
+            pods.CONFIG_VARIABLE: config.model_dump_json(),
+        }
         metadata = {"name": name, "labels": self._labels, "ownerReferences": [owner]}
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True}
         self._api.create(self._api.secrets, secret | {"stringData": values})

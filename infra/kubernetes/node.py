@@ -82,8 +82,10 @@ def _become_agent() -> NoReturn:
     if not container_of(spec).get("workingDir"):
         with contextlib.suppress(OSError):  # it is the controller's, and may not be here
             os.chdir(spec.workdir)
-    dial = Dial(url=config.url, certificate=config.certificate, token=token, epoch=config.epoch)
-    join(node, dial, spec, Path(tempfile.mkdtemp(prefix="regrow-")))
+    controller = Dial(
+        url=config.url, certificate=config.certificate, token=token, epoch=config.epoch
+    )
+    join(node, controller, spec, Path(tempfile.mkdtemp(prefix="regrow-")))
 
 
 def main() -> NoReturn:

@@ -149,7 +149,7 @@ def _link_output(spec: JobSpec, folder: JobFolder, run_id: str) -> None:
 
 
 PLUGIN = ProviderPlugin(
-    open=lambda spec, folder, grievances, _: KubernetesProvider(spec, folder, grievances),
+    open=lambda spec, folder, removal_reasons, _: KubernetesProvider(spec, folder, removal_reasons),
     complete=complete,
     check=check,
     check_storage=volumes.require_durable,

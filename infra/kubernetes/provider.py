@@ -39,11 +39,11 @@ _DELETION_SECONDS = 10.0
 class KubernetesProvider:
     """Runs a job's nodes as pods. Making one starts nothing and calls nothing."""
 
-    def __init__(self, spec: JobSpec, folder: JobFolder, grievances: Grievances) -> None:
+    def __init__(self, spec: JobSpec, folder: JobFolder, removal_reasons: Grievances) -> None:
         self._own = section(spec)
         self.controller_host = self._own.controller_host or ""
         self.poll_seconds = 1.0
-        self._spec, self._folder, self._grievances = spec, folder, grievances
+        self._spec, self._folder, self._removal_reasons = spec, folder, removal_reasons
         self._api = KubernetesApi(self._own)
         self._pods = JobPods(self._api, spec)
         self._machines = ClusterMachines(self._api, spec, self._notify)
@@ -57,7 +57,7 @@ class KubernetesProvider:
         self._closed = False
         self._lock, self._reading = threading.RLock(), threading.Lock()
 
-    def acquire(self, nodes: Sequence[str], dial: Dial) -> list[Launch]:
+    def acquire(self, nodes: Sequence[str], controller: Dial) -> list[Launch]:
         with self._lock:
             try:
                 self._finish_adoption()
@@ -70,7 +70,7 @@ class KubernetesProvider:
                 return []
             new, delay = [node for node in wanted if not self._pods.pod(node)], None
             try:
-                self._request_pods(wanted, dial)
+                self._request_pods(wanted, controller)
             except ApiError as error:
                 if not error.is_transient:
                     raise LaunchRefused(f"could not be started: {error}") from None
@@ -81,7 +81,7 @@ class KubernetesProvider:
                 self._launch_event(node, delay) for node in wanted if node not in self._released
             ]
 
-    def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
+    def adopt(self, machines: Mapping[str, str | None], controller: Dial) -> None:
         self._adopting = dict(machines)
         with contextlib.suppress(ProviderError):
             self._finish_adoption()
@@ -184,7 +184,7 @@ class KubernetesProvider:
         assert started
         return started.run_id
 
-    def _request_pods(self, wanted: list[str], dial: Dial) -> None:
+    def _request_pods(self, wanted: list[str], controller: Dial) -> None:
         """The first pods get the job's priority, until there are enough for its minimum size."""
         job_pods = self._pods
         job_pods.informer.start()
@@ -195,7 +195,7 @@ class KubernetesProvider:
             self._notify(note)
         if not (waiting := [node for node in wanted if not job_pods.machine(node)]):
             return
-        job_pods.prepare(dial, self._run_id)
+        job_pods.prepare(controller, self._run_id)
         staying = self._job_state().having("requested", "joined", "admitted")
         others = {one.id for one in staying if not (one.warning or self._why_not(one.id))}
         others = others.intersection(job_pods.requests).difference(waiting)
@@ -210,9 +210,9 @@ class KubernetesProvider:
         """A replacement is requested before the node that it replaces is released."""
         excluded, avoided = self._machines.excluded(), set(self._machines.avoided)
         for node, request in self._pods.requests.items():
-            pod, grievance = self._pods.pod(node), self._grievances(node)
-            if pod and request.machine and grievance and node not in self._assessed:
-                if grievance.proven:
+            pod, removal = self._pods.pod(node), self._removal_reasons(node)
+            if pod and request.machine and removal and node not in self._assessed:
+                if removal.proven:
                     excluded.add(request.machine)
                 elif not self._pods.is_disrupted(node):
                     avoided.add(request.machine)
@@ -248,11 +248,11 @@ class KubernetesProvider:
         return f"{machine} is NotReady" if health.is_down(self._machines.get(machine)) else None
 
     def _assess_machine(self, node: str, repair: ev.Repair) -> None:
-        machine, grievance = self._pods.machine(node), self._grievances(node)
-        if not (machine and grievance) or node in self._assessed:
+        machine, removal = self._pods.machine(node), self._removal_reasons(node)
+        if not (machine and removal) or node in self._assessed:
             return
-        if grievance.proven and repair != "release":
-            self._machines.report_faulty(machine, repair, f"{node} {grievance.reason}")
+        if removal.proven and repair != "release":
+            self._machines.report_faulty(machine, repair, f"{node} {removal.reason}")
         elif not (self._pods.is_disrupted(node) or self._ran_out_of_memory(node)):
             self._machines.avoided.add(machine)
         self._assessed.add(node)

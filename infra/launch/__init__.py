@@ -1,1 +1,1 @@
-"""`regrow launch`: nodes that somebody else has started, and that meet at an endpoint."""
+"""Turns the machines on which `regrow launch` runs into a job's nodes."""

@@ -1,4 +1,4 @@
-"""A launcher's side of its workers' output: the console, and torchrun's log folder."""
+"""Writes a launcher's worker output to the console, and to a log folder laid out as torchrun's."""
 
 import contextlib
 import os
@@ -22,7 +22,10 @@ _LONGEST_LINE = 2**16
 
 
 def say(text: str) -> None:
-    """Standard output is the workers' alone."""
+    """Print one of Regrow's own messages to standard error.
+
+    Standard output is the workers' alone.
+    """
     _write(STDERR, f"regrow: {printable(text)}\n".encode(errors="backslashreplace"))
 
 
@@ -31,25 +34,29 @@ def _write(descriptor: int, data: bytes) -> None:
         stream.write(data)
 
 
-class Console:
+class LauncherConsole:
+    """Receives the workers' output from the agent, and routes it as torchrun's flags say."""
+
     say = staticmethod(say)
 
     def __init__(self, logs: Logs, run_id: str | None) -> None:
         self.run_id = run_id or str(uuid.uuid4())
         self.folder = _new_folder(logs.folder, self.run_id)
         self._logs = logs
-        self._outlet, self._inlet = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.inlet = self._inlet.fileno()
+        self._reading_end, self._writing_end = socket.socketpair(
+            socket.AF_UNIX, socket.SOCK_SEQPACKET
+        )
+        self.output_fd = self._writing_end.fileno()
         self._pieces: queue.SimpleQueue[relay.OutputChunk | None] = queue.SimpleQueue()
-        self._taken = self._written = self._dropped = 0
+        self._received = self._written = self._dropped = 0
         self._unfinished: dict[tuple[int, int], bytes] = {}
         self._writer = threading.Thread(target=self._write_pieces, daemon=True)
-        threading.Thread(target=self._take_pieces, daemon=True).start()
+        threading.Thread(target=self._receive_pieces, daemon=True).start()
         self._writer.start()
 
     def close(self) -> None:
-        """Returns when all that the workers wrote is out."""
-        self._inlet.shutdown(socket.SHUT_WR)
+        """Return once everything that the workers wrote has been written out."""
+        self._writing_end.shutdown(socket.SHUT_WR)
         self._writer.join()
         if self._dropped:
             say(f"{self._dropped} bytes of output came too fast to show. See `regrow logs`")
@@ -58,12 +65,12 @@ class Console:
                 with contextlib.suppress(OSError):
                     Path(folder).rmdir()
 
-    def _take_pieces(self) -> None:
-        while piece := relay.receive(self._outlet):
-            if self._taken - self._written > _BACKLOG_BYTES:
+    def _receive_pieces(self) -> None:
+        while piece := relay.receive(self._reading_end):
+            if self._received - self._written > _BACKLOG_BYTES:
                 self._dropped += len(piece.data)
             else:
-                self._taken += len(piece.data)
+                self._received += len(piece.data)
                 self._pieces.put(piece)
         self._pieces.put(None)
 
@@ -91,7 +98,7 @@ class Console:
         return self._pieces.get()
 
     def _lines(self, piece: relay.OutputChunk, route: Route) -> list[bytes]:
-        """Whole lines only, so that the ranks' do not run into each other."""
+        """Return whole lines only, so that lines of different ranks do not run into each other."""
         source = (piece.stream, piece.local_rank)
         lines = (self._unfinished.pop(source, b"") + piece.data).splitlines(keepends=True)
         if piece.data and not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < _LONGEST_LINE:

@@ -1,4 +1,4 @@
-"""hyperpodrun's pre- and post-train scripts."""
+"""Runs the pre-train and post-train scripts that hyperpodrun's flags name."""
 
 import os
 import shlex
@@ -17,11 +17,13 @@ _EXIT_SECONDS = 5.0
 
 
 def check_hook(flag: str, words: list[str]) -> None:
+    """Refuse a script that does not exist."""
     if words and not os.path.isfile(words[0]):  # noqa: PTH113 - Path's raises on a long name
         raise BadInput(f"{flag} {words[0]:.200}: there is no such file. Check its path.")
 
 
 def run_hook(flag: str, words: list[str]) -> bool:
+    """Run the script, if there is one, and return whether it succeeded."""
     if not words:
         return True
     script = Path(words[0]).absolute()
@@ -43,7 +45,7 @@ def _call(words: list[str]) -> int:
     script = psutil.Popen(words, env=variables)
     try:
         return script.wait() or 0
-    except BaseException:  # the launcher has been told to go
+    except BaseException:  # the launcher has been told to exit
         processes.send_signal(family := processes.family(script), signal.SIGTERM)
         processes.wait_gone(family, _EXIT_SECONDS)
         processes.send_signal(family, signal.SIGKILL)

@@ -1,7 +1,7 @@
-"""How launchers that share a home settle who runs the flow next, and find the one that does.
+"""Leader election among launchers that share a home: who runs the flow next, and where it listens.
 
-Each holds a locked file there, whose name sorts by its turn, so the dead drop out by themselves.
-The turns only give an order. It is the job's own lock that keeps two from leading.
+Each candidate holds a locked file whose name sorts by its position, so dead ones drop out by
+themselves. The positions only give an order. The job's own lock is what prevents two leaders.
 """
 
 import contextlib
@@ -15,135 +15,154 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from pydantic import ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from regrow.core.launch_flags import Rendezvous
 from regrow.core.model import Model
 from regrow.infra import mounts
 from regrow.infra.home import JobFolder, home, is_locked, replace_file, take_lock
 from regrow.infra.identity import Post
-from regrow.infra.launch.protocol import Door, Turn
+from regrow.infra.launch.protocol import Candidacy, ServerAddress
 
 # A launcher that hangs keeps its file locked, and is passed over after this long.
 _TURN_SECONDS = 15.0
-_SELDOM_SECONDS = 3.0
+_SLOW_CHECK_SECONDS = 3.0
 _LOCK_SECONDS = 2.0
-_LOOKS, _LOOK_SECONDS = 5, 0.1
+_READ_TRIES, _READ_PAUSE_SECONDS = 5, 0.1
 
 
-class Notice(Model):
-    """Where the lobby of a run is now."""
+class ServerRecord(Model):
+    """The file that says where a run's rendezvous server is now."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     rendezvous: str
     run_id: str
     epoch: int
     term: int
-    door: Door | None  # None: at the endpoint
+    location: ServerAddress | None = Field(
+        validation_alias="door", serialization_alias="door"
+    )  # None: at the endpoint
 
 
-def name_of(plan: Rendezvous) -> str:
+def rendezvous_key(plan: Rendezvous) -> str:
+    """Return a string that is equal for the launchers of one rendezvous, and only for those."""
     machine = socket.gethostname() if plan.endpoint.on_loopback else ""
     return ascii([machine, str(plan.endpoint), plan.id])
 
 
-def _files(folder: JobFolder) -> Path:
+def _folder_of(folder: JobFolder) -> Path:
     return folder.path / "launchers"
 
 
-def put_up(folder: JobFolder, notice: Notice) -> None:
-    if not notice.term:
-        shutil.rmtree(_files(folder), ignore_errors=True)
-    _files(folder).mkdir(exist_ok=True)
-    replace_file(_files(folder) / "lobby.json", notice.model_dump_json())
+def publish(folder: JobFolder, record: ServerRecord) -> None:
+    """Write the server's record. A new run first clears the files of the last one."""
+    if not record.term:
+        shutil.rmtree(_folder_of(folder), ignore_errors=True)
+    _folder_of(folder).mkdir(exist_ok=True)
+    replace_file(_folder_of(folder) / "lobby.json", record.model_dump_json())
 
 
-def _read(folder: JobFolder) -> Notice | None:
+def _read(folder: JobFolder) -> ServerRecord | None:
     with contextlib.suppress(OSError, ValidationError):
-        os.close(os.open(_files(folder), os.O_RDONLY))  # or NFS may show the old file for a minute
-        return Notice.model_validate_json((_files(folder) / "lobby.json").read_bytes())
+        os.close(
+            os.open(_folder_of(folder), os.O_RDONLY)
+        )  # or NFS may show the old file for a minute
+        return ServerRecord.model_validate_json((_folder_of(folder) / "lobby.json").read_bytes())
     return None
 
 
-def _goes_on(folder: JobFolder, notice: Notice) -> bool:
-    """Whether its run has a controller, or is about to get one."""
+def _is_live(folder: JobFolder, record: ServerRecord) -> bool:
+    """Whether the record's run has a controller, or is about to get one."""
     folder.look_afresh()
     with contextlib.suppress(OSError, ValidationError):
-        same_run = Post.model_validate_json(folder.post.read_bytes()).epoch == notice.epoch
-        return same_run and (has_heirs(folder) or folder.running)
+        same_run = Post.model_validate_json(folder.post.read_bytes()).epoch == record.epoch
+        return same_run and (has_candidates(folder) or folder.running)
     return False
 
 
-def _waiting(folder: JobFolder, before: Path | None = None) -> Iterator[Path]:
-    places = sorted(_files(folder).glob("*.turn"))
-    return (place for place in places if (not before or place < before) and is_locked(place))
+def _candidates(folder: JobFolder, before: Path | None = None) -> Iterator[Path]:
+    paths = sorted(_folder_of(folder).glob("*.turn"))
+    return (path for path in paths if (not before or path < before) and is_locked(path))
 
 
-def has_heirs(folder: JobFolder) -> bool:
-    return any(_waiting(folder))
+def has_candidates(folder: JobFolder) -> bool:
+    """Whether any live launcher could take the job over."""
+    return any(_candidates(folder))
 
 
-def find(name: str, plan: Rendezvous) -> Notice | None:
-    """The run that was begun at this endpoint, also under a name with a hash, if it goes on."""
+def find(name: str, plan: Rendezvous) -> ServerRecord | None:
+    """Find the live run that began at this endpoint, also if its name has a hash appended."""
     hashed = (home() / "jobs").glob(f"{glob.escape(name[:54])}-{'[0-9a-f]' * 8}")
     for folder in map(JobFolder, [name, *(path.name for path in hashed)]):
-        notice = _read(folder)
-        if notice and notice.rendezvous == name_of(plan) and _goes_on(folder, notice):
-            return notice
+        record = _read(folder)
+        if record and record.rendezvous == rendezvous_key(plan) and _is_live(folder, record):
+            return record
     return None
 
 
-class NotShared(Exception):
-    """The message follows "this node", and says why it has no place in the line."""
+class HomeNotShared(Exception):
+    """This launcher cannot be a candidate. The message follows the words "this node"."""
 
 
-class Place:
-    """One launcher's, for as long as it lives."""
+class Candidate:
+    """One launcher's entry in the election, which it holds for as long as it lives."""
 
-    def __init__(self, turn: Turn, *, one_machine: bool) -> None:
-        self.folder = JobFolder(turn.job)
-        self._run = (turn.run_id, turn.epoch)
-        self._path = _files(self.folder) / f"{'-'.join(f'{n:09}' for n in turn.order)}.turn"
+    def __init__(self, candidacy: Candidacy, *, one_machine: bool) -> None:
+        self.folder = JobFolder(candidacy.job)
+        self._run = (candidacy.run_id, candidacy.epoch)
+        self._path = (
+            _folder_of(self.folder) / f"{'-'.join(f'{n:09}' for n in candidacy.order)}.turn"
+        )
         self._free_since: float | None = None
-        self._next_look = 0.0
+        self._next_check = 0.0
         # The job's paths are absolute, so the same files in another place are of no use.
-        if str(home()) != turn.home or not self.notice():
-            raise NotShared(f"does not share its REGROW_HOME ({turn.home})")
+        if str(home()) != candidacy.home or not self.record():
+            raise HomeNotShared(f"does not share its REGROW_HOME ({candidacy.home})")
         if not one_machine and (option := mounts.local_locks(home())):
-            raise NotShared(f"has REGROW_HOME mounted with {option}, which hides the job's lock")
+            raise HomeNotShared(
+                f"has REGROW_HOME mounted with {option}, which hides the job's lock"
+            )
         self._lock: BinaryIO | None = None
         with contextlib.suppress(OSError):  # with a full disk it can still follow another
             self._lock = take_lock(self._path, _LOCK_SECONDS)
 
-    def notice(self) -> Notice | None:
+    def record(self) -> ServerRecord | None:
+        """Read the server's record, unless it belongs to another run."""
         found = _read(self.folder)
         return found if found and (found.run_id, found.epoch) == self._run else None
 
-    def run_goes_on(self) -> bool:
-        """On NFS, a file that is being replaced can fail to open, so one look settles nothing."""
-        for _ in range(_LOOKS):
-            if (notice := self.notice()) and _goes_on(self.folder, notice):
+    def run_is_live(self) -> bool:
+        """Whether the run has a controller or a candidate.
+
+        On NFS, a file that is being replaced can fail to open, so it tries several times.
+        """
+        for _ in range(_READ_TRIES):
+            if (record := self.record()) and _is_live(self.folder, record):
                 return True
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_READ_PAUSE_SECONDS)
         return False
 
-    def is_due(self) -> bool:
-        """Whether the job has no controller, and this launcher is the one to claim it."""
-        if not self._lock or (now := time.monotonic()) < self._next_look:
+    def should_lead(self) -> bool:
+        """Whether the job has no controller, and it is this launcher's turn to take it over."""
+        if not self._lock or (now := time.monotonic()) < self._next_check:
             return False
-        first = not any(_waiting(self.folder, self._path))
-        # Looking at the job's lock holds it for an instant, so a crowd could keep it from all.
-        self._next_look = now + (0 if first else _SELDOM_SECONDS)
+        first = not any(_candidates(self.folder, self._path))
+        # Testing the job's lock holds it for an instant, so many testers could keep it from all.
+        self._next_check = now + (0 if first else _SLOW_CHECK_SECONDS)
         if self.folder.running:
             self._free_since = None
             return False
         self._free_since = self._free_since or now
         overdue = int((now - self._free_since) / _TURN_SECONDS)
-        return not any(itertools.islice(_waiting(self.folder, self._path), overdue, None))
+        return not any(itertools.islice(_candidates(self.folder, self._path), overdue, None))
 
-    def wait_anew(self) -> None:
-        self._free_since, self._next_look = None, 0.0
+    def reset_wait(self) -> None:
+        """Forget how long the job has been without a controller."""
+        self._free_since, self._next_check = None, 0.0
 
-    def give_up(self) -> None:
+    def withdraw(self) -> None:
+        """Leave the election."""
         lock, self._lock = self._lock, None
         if lock:
             lock.close()

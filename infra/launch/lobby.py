@@ -1,4 +1,4 @@
-"""The provider of `regrow launch`. Its machines are the launchers that come to the endpoint."""
+"""The provider of `regrow launch`. Its machines are the launchers that connect to the endpoint."""
 
 import contextlib
 import socket
@@ -19,31 +19,31 @@ from regrow.core.units import count
 from regrow.infra.agent.settings import Dial
 from regrow.infra.home import JobFolder, home
 from regrow.infra.launch import line, protocol
-from regrow.infra.launch.meeting import Meeting, dismiss
+from regrow.infra.launch.meeting import RendezvousEndpoint, request_exit
 from regrow.infra.providers.base import Grievances, Launch
 
 _ANSWER_SECONDS = 10.0
-_PARTING_SECONDS = 10.0
+_CLOSE_SECONDS = 10.0
 
 
 @dataclass(eq=False)
-class _Guest:
+class _ParticipantLink:
     link: ServerConnection
-    arrival: protocol.Arrival
-    number: int = 0  # among the arrivals
+    request: protocol.JoinRequest
+    number: int = 0  # in the order of joining
     node: str | None = None  # until its agent has ended
-    given_up: bool = False  # by the job, which may be sooner
+    released: bool = False  # by the job, which may be sooner
     answer_by: float | None = None
 
-    def tell(self, message: Model) -> None:
+    def send(self, message: Model) -> None:
         with contextlib.suppress(WebSocketException):
             self.link.send(message.model_dump_json())
 
     @property
-    def counts(self) -> bool:
-        """One whose machine has vanished is linked for long after."""
+    def is_present(self) -> bool:
+        """A vanished machine's connection stays open for long, so an overdue answer counts too."""
         silent = self.answer_by is not None and time.monotonic() > self.answer_by
-        return not (silent or self.given_up)
+        return not (silent or self.released)
 
 
 class _Run(NamedTuple):
@@ -52,26 +52,30 @@ class _Run(NamedTuple):
     taken_over: bool
 
 
-class Lobby:
+class RendezvousServer:
+    """Admits launchers, and has one start an agent for each node that the controller requests."""
+
     poll_seconds = 0.1
 
-    def __init__(self, meeting: Meeting, terms: Mapping[str, str], patience: float) -> None:
-        self.controller_host = meeting.address
-        self._grievances: Grievances = lambda _: None
+    def __init__(
+        self, rendezvous: RendezvousEndpoint, terms: Mapping[str, str], timeout: float
+    ) -> None:
+        self.controller_host = rendezvous.address
+        self._removal_reasons: Grievances = lambda _: None
         self._run: _Run | None = None
         self._server: Server | None = None
-        self._patience = patience
-        self._meeting = meeting
-        self._plan = meeting.plan
+        self._timeout = timeout
+        self._rendezvous = rendezvous
+        self._plan = rendezvous.plan
         self._terms = terms
-        self._guests: list[_Guest] = []
-        self._arrivals = 0
+        self._participants: list[_ParticipantLink] = []
+        self._join_count = 0
         self._acquired: dict[str, str] = {}
-        self._held: set[str] = set()  # acquired or inherited, and not released
-        self._inherited: set[str] = set()  # nodes whose launchers have yet to come
-        self._inherited_until = 0.0
+        self._held: set[str] = set()  # acquired or adopted, and not released
+        self._adopted: set[str] = set()  # nodes whose launchers have yet to reconnect
+        self._adopted_until = 0.0
         self._last_call: float | None = None
-        self._farewell: protocol.Farewell | None = None
+        self._exit_request: protocol.ExitRequest | None = None
         self._closed = False
         self._changed = threading.Condition()
 
@@ -80,163 +84,180 @@ class Lobby:
         return self._server is not None
 
     def open(self, listener: socket.socket) -> None:
-        self._server = self._meeting.listen(listener, self._converse, self._patience)
+        """Start to accept launchers on this socket."""
+        self._server = self._rendezvous.listen(listener, self._serve_participant, self._timeout)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
-    def shut(self) -> None:
-        """With no farewell, so that the launchers look for the next lobby."""
+    def abort(self) -> None:
+        """Close with no exit request, so that the launchers look for the next server."""
         if server := self._server:
             threading.Thread(target=server.shutdown, daemon=True).start()
-        for guest in list(self._guests):
-            guest.link.close_socket()
+        for participant in list(self._participants):
+            participant.link.close_socket()
 
     def serve(
-        self, folder: JobFolder, state: JobState, grievances: Grievances, *, taken_over: bool
-    ) -> "Lobby":
-        """As the provider of this job."""
+        self, folder: JobFolder, state: JobState, removal_reasons: Grievances, *, taken_over: bool
+    ) -> "RendezvousServer":
+        """Become the provider of this job."""
         with self._changed:
-            self._run, self._grievances = _Run(folder, state, taken_over), grievances
+            self._run, self._removal_reasons = _Run(folder, state, taken_over), removal_reasons
             if not taken_over:
-                self._announce(None)
+                self._publish(None)
         return self
 
-    def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
+    def adopt(self, machines: Mapping[str, str | None], controller: Dial) -> None:
         with self._changed:
             self._acquired = {node: machine for node, machine in machines.items() if machine}
-            self._held, self._inherited = set(machines), set(machines)
-            self._inherited_until = time.monotonic() + _ANSWER_SECONDS
-            listener, door = self._meeting.bind_own()
+            self._held, self._adopted = set(machines), set(machines)
+            self._adopted_until = time.monotonic() + _ANSWER_SECONDS
+            listener, location = self._rendezvous.bind_own()
             self.open(listener)
-            self._announce(door)
+            self._publish(location)
 
-    def _announce(self, door: protocol.Door | None) -> None:
+    def _publish(self, location: protocol.ServerAddress | None) -> None:
         assert self._run
         assert self._run.state.started
         state, run_id = self._run.state, self._run.state.started.run_id
-        notice = line.Notice(
-            rendezvous=line.name_of(self._plan),
+        record = line.ServerRecord(
+            rendezvous=line.rendezvous_key(self._plan),
             run_id=run_id,
             epoch=state.epoch,
             term=state.term,
-            door=door,
+            location=location,
         )
         if self._plan.endpoint.port:
-            line.put_up(self._run.folder, notice)
-        for guest in self._guests:
-            self._give_turn(guest)
+            line.publish(self._run.folder, record)
+        for participant in self._participants:
+            self._send_candidacy(participant)
 
-    def _give_turn(self, guest: _Guest) -> None:
+    def _send_candidacy(self, participant: _ParticipantLink) -> None:
         if self._run and (state := self._run.state).started:
-            turn = protocol.Turn(
+            candidacy = protocol.Candidacy(
                 home=str(home()),
                 job=self._run.folder.name,
                 run_id=state.started.run_id,
                 epoch=state.epoch,
                 term=state.term,
-                order=(guest.arrival.node_rank or 0, state.term, guest.number),
+                order=(participant.request.node_rank or 0, state.term, participant.number),
             )
-            guest.tell(turn)
+            participant.send(candidacy)
 
     @property
-    def _is_successor(self) -> bool:
+    def _took_over(self) -> bool:
         return bool(self._run and self._run.taken_over)
 
     @property
     def present(self) -> int:
-        return sum(guest.counts for guest in list(self._guests))
+        """How many launchers are connected and usable."""
+        return sum(participant.is_present for participant in list(self._participants))
 
-    def _converse(self, link: ServerConnection) -> None:
-        greeting = link.recv(protocol.GREETING_SECONDS)
-        guest = _Guest(link, protocol.Arrival.model_validate_json(greeting))
+    def _serve_participant(self, link: ServerConnection) -> None:
+        first_message = link.recv(protocol.HANDSHAKE_SECONDS)
+        participant = _ParticipantLink(
+            link, protocol.JoinRequest.model_validate_json(first_message)
+        )
         with self._changed:
-            self._arrivals += 1
+            self._join_count += 1
             self._changed.notify_all()
-            if refusal := self._farewell or self._refusal(guest.arrival):
-                guest.tell(refusal)
+            if refusal := self._exit_request or self._refusal(participant.request):
+                participant.send(refusal)
                 return
-            guest.number = self._arrivals
-            self._guests.append(guest)
-            self._give_turn(guest)
-            if guest.arrival.node:
-                self._take_back(guest, guest.arrival.node)
+            participant.number = self._join_count
+            self._participants.append(participant)
+            self._send_candidacy(participant)
+            if participant.request.node:
+                self._readopt(participant, participant.request.node)
         try:
             for text in link:
                 with self._changed:
-                    guest.answer_by = None
-                    if isinstance(protocol.FROM_GUEST.validate_json(text), protocol.Vacant):
-                        guest.node, guest.given_up = None, False
+                    participant.answer_by = None
+                    if isinstance(
+                        protocol.FROM_PARTICIPANT.validate_json(text), protocol.AgentStopped
+                    ):
+                        participant.node, participant.released = None, False
                     self._changed.notify_all()
         finally:
             with self._changed:
-                self._guests.remove(guest)
+                self._participants.remove(participant)
                 self._changed.notify_all()
 
-    def _take_back(self, guest: _Guest, node: str) -> None:
-        """Its agent goes on, unless the job has let that node go, or has another by its name."""
-        taken, guest.node = any(other.node == node for other in self._guests), node
-        self._inherited.discard(node)
+    def _readopt(self, participant: _ParticipantLink, node: str) -> None:
+        """Keep a returning launcher's agent, unless its node was released or its name is taken."""
+        taken, participant.node = any(other.node == node for other in self._participants), node
+        self._adopted.discard(node)
         if node in self._held and not taken:
-            self._acquired[node] = guest.arrival.machine
+            self._acquired[node] = participant.request.machine
         else:
-            self._turn_away(guest)
-            self._unseat(guest)
+            self._expel_if_faulty(participant)
+            self._stop_agent(participant)
 
-    def _refusal(self, arrival: protocol.Arrival) -> protocol.Farewell | None:
+    def _refusal(self, request: protocol.JoinRequest) -> protocol.ExitRequest | None:
         where = self._plan.endpoint
         problems = [
-            f"This node has {name} {arrival.terms.get(name)}, and the one at {where} has {value}. "
+            f"This node has {name} {request.terms.get(name)}, and the one at {where} has {value}. "
             "Give every node the same."
             for name, value in self._terms.items()
-            if arrival.terms.get(name) != value
+            if request.terms.get(name) != value
         ]
-        taken = {guest.arrival.node_rank for guest in self._guests} - {None}
-        if arrival.node_rank in taken and not self._acquired:
-            problems.append(f"Another node has --node-rank {arrival.node_rank}. Give each its own.")
-        if arrival.is_host and self._has_host and not self._is_successor:
+        taken = {participant.request.node_rank for participant in self._participants} - {None}
+        if request.node_rank in taken and not self._acquired:
+            problems.append(f"Another node has --node-rank {request.node_rank}. Give each its own.")
+        if request.is_host and self._has_host and not self._took_over:
             problems.append(
                 f"Another node is the host at {where}. Give another port, or give each node a "
                 "--node-rank of its own."
             )
-        return protocol.Farewell(code=2, reason=problems[0]) if problems else None
+        return protocol.ExitRequest(code=2, reason=problems[0]) if problems else None
 
     @property
     def _has_host(self) -> bool:
-        return any(guest.arrival.is_host for guest in self._guests)
+        return any(participant.request.is_host for participant in self._participants)
 
-    def acquire(self, nodes: Sequence[str], dial: Dial) -> list[Launch]:
+    def acquire(self, nodes: Sequence[str], controller: Dial) -> list[Launch]:
         assert self._run
-        news: list[Launch] = []
+        events: list[Launch] = []
         with self._changed:
             for node in [node for node in nodes if not (node in self._acquired or self._closed)]:
-                if guest := self._next_guest():
-                    guest.node, guest.answer_by = node, time.monotonic() + _ANSWER_SECONDS
-                    machine = self._acquired[node] = guest.arrival.machine
+                if participant := self._next_free():
+                    participant.node, participant.answer_by = (
+                        node,
+                        time.monotonic() + _ANSWER_SECONDS,
+                    )
+                    machine = self._acquired[node] = participant.request.machine
                     self._held.add(node)
-                    folder = str(self._run.folder.nodes) if self._meeting.one_machine else None
-                    guest.tell(protocol.Seat(node=node, dial=dial, folder=folder))
+                    folder = str(self._run.folder.nodes) if self._rendezvous.one_machine else None
+                    participant.send(
+                        protocol.StartAgent(node=node, controller=controller, folder=folder)
+                    )
                     # A machine's history is about one node, and here they all share a machine.
                     known = "" if folder else machine
-                    news.append(ev.NodeLaunched(node=node, machine=known, detail=self._who(guest)))
+                    events.append(
+                        ev.NodeLaunched(
+                            node=node, machine=known, detail=self._describe(participant)
+                        )
+                    )
                 else:
-                    news.append(ev.NodeDelayed(node=node, reason=self._shortage()))
-        return news
+                    events.append(ev.NodeDelayed(node=node, reason=self._shortage()))
+        return events
 
-    def _who(self, guest: _Guest) -> str:
-        rank = guest.arrival.node_rank
+    def _describe(self, participant: _ParticipantLink) -> str:
+        rank = participant.request.node_rank
         return "by `regrow launch`" + ("" if rank is None else f" --node-rank {rank}")
 
-    def _next_guest(self) -> _Guest | None:
-        """The first nodes get their ranks in the order in which they are seated."""
+    def _next_free(self) -> _ParticipantLink | None:
+        """The first nodes get their ranks in the order in which their agents are started."""
         if not (self._acquired or self._can_begin()):
             return None
-        free = [guest for guest in self._guests if not guest.node]
-        return min(free, key=lambda g: (not g.arrival.is_host, g.arrival.node_rank), default=None)
+        free = [participant for participant in self._participants if not participant.node]
+        return min(free, key=lambda g: (not g.request.is_host, g.request.node_rank), default=None)
 
     def _can_begin(self) -> bool:
         plan, now = self._plan, time.monotonic()
-        if not (self._has_host or self._is_successor) or self.present < plan.least:
+        if not (self._has_host or self._took_over) or self.present < plan.least:
             return False
-        ranked = sum((guest.arrival.node_rank or 0) < plan.most for guest in self._guests)
+        ranked = sum(
+            (participant.request.node_rank or 0) < plan.most for participant in self._participants
+        )
         self._last_call = self._last_call or now + plan.last_call_seconds
         return ranked >= plan.most or now > self._last_call
 
@@ -249,8 +270,12 @@ class Lobby:
 
     def running(self) -> set[str]:
         with self._changed:
-            seated = {guest.node for guest in self._guests if guest.node and guest.counts}
-            return seated | (self._inherited if time.monotonic() < self._inherited_until else set())
+            with_agent = {
+                participant.node
+                for participant in self._participants
+                if participant.node and participant.is_present
+            }
+            return with_agent | (self._adopted if time.monotonic() < self._adopted_until else set())
 
     def why_gone(self, node: str) -> str:
         return f"see the output of `regrow launch` on {self._acquired.get(node)}"
@@ -262,44 +287,54 @@ class Lobby:
         return False
 
     def replace(self, nodes: Sequence[str]) -> None:
-        """There may be no other machine, so one that is not shown to be bad is checked again."""
+        """There may be no other machine, so one that is not proven faulty is checked again."""
         with self._changed:
-            for guest in [guest for guest in self._guests if guest.node in nodes]:
-                self._turn_away(guest)
+            for participant in [
+                participant for participant in self._participants if participant.node in nodes
+            ]:
+                self._expel_if_faulty(participant)
         self.release(nodes)
 
-    def _turn_away(self, guest: _Guest) -> None:
-        if (grievance := self._grievances(str(guest.node))) and grievance.proven:
-            guest.given_up = True
-            dismiss(guest.link, 1, f"this node is out of the job, as it {grievance.reason}")
+    def _expel_if_faulty(self, participant: _ParticipantLink) -> None:
+        if (removal := self._removal_reasons(str(participant.node))) and removal.proven:
+            participant.released = True
+            request_exit(
+                participant.link, 1, f"this node is out of the job, as it {removal.reason}"
+            )
 
     def release(self, nodes: Sequence[str]) -> None:
         with self._changed:
             self._held -= set(nodes)
-            self._inherited -= set(nodes)
-            for guest in [guest for guest in self._guests if guest.node in nodes]:
-                self._unseat(guest)
+            self._adopted -= set(nodes)
+            for participant in [
+                participant for participant in self._participants if participant.node in nodes
+            ]:
+                self._stop_agent(participant)
 
-    def _unseat(self, guest: _Guest) -> None:
-        if not guest.given_up:
-            guest.given_up = True
-            guest.tell(protocol.Unseat())
+    def _stop_agent(self, participant: _ParticipantLink) -> None:
+        if not participant.released:
+            participant.released = True
+            participant.send(protocol.StopAgent())
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self.release(list(self._held))
             self._changed.wait_for(
-                lambda: not any(guest.node for guest in self._guests), _PARTING_SECONDS
+                lambda: not any(participant.node for participant in self._participants),
+                _CLOSE_SECONDS,
             )
 
-    def dismiss_all(self, farewell: protocol.Farewell) -> None:
-        """Nodes that are still on their way get a moment to hear it, or they would wait long."""
+    def exit_all(self, exit_request: protocol.ExitRequest) -> None:
+        """Tell all launchers to exit.
+
+        Late ones get a moment to connect, or they would wait long.
+        """
         expected = self._plan.most if self._plan.endpoint.port and not self._acquired else 0
         with self._changed:
-            self._farewell = farewell
-            for guest in self._guests:
-                guest.tell(self._farewell)
+            self._exit_request = exit_request
+            for participant in self._participants:
+                participant.send(self._exit_request)
             self._changed.wait_for(
-                lambda: not self._guests and self._arrivals >= expected, _PARTING_SECONDS
+                lambda: not self._participants and self._join_count >= expected, _CLOSE_SECONDS
             )

@@ -1,4 +1,4 @@
-"""The rendezvous endpoint: which node has it, and how the others reach it and are let in.
+"""The rendezvous endpoint: which node listens there, and how the others connect and authenticate.
 
 On loopback it is a Unix socket, whose other end must be the same user's. Elsewhere it is TLS, and
 each side proves that it holds the secret.
@@ -28,7 +28,14 @@ from regrow.core.units import format_seconds
 from regrow.infra import network
 from regrow.infra.identity import new_identity
 from regrow.infra.launch import secret
-from regrow.infra.launch.protocol import FROM_HOST, GREETING_SECONDS, QUIET, Door, Farewell, Proof
+from regrow.infra.launch.protocol import (
+    FROM_SERVER,
+    HANDSHAKE_SECONDS,
+    QUIET,
+    ExitRequest,
+    Proof,
+    ServerAddress,
+)
 
 _LOOPBACK = "127.0.0.1"
 _BEYOND_THE_GATEWAY = "192.0.2.1"  # only looked up in the routing table
@@ -38,21 +45,25 @@ _CONNECT_SECONDS = 5.0
 _T = TypeVar("_T")
 
 
-class NobodyThere(Exception):
+class RendezvousTimeout(Exception):
+    """No launcher answered at the endpoint within the join timeout."""
+
     pass
 
 
-class NoAnswer(Exception):
-    """One try has failed, and the message says how."""
+class ConnectFailed(Exception):
+    """One attempt to reach the server has failed, and the message says how."""
 
 
-class Meeting:
+class RendezvousEndpoint:
+    """Makes the authenticated connections of a rendezvous, as the server or as a participant."""
+
     def __init__(self, plan: Rendezvous, say: Callable[[str], None]) -> None:
         self.plan = plan
         self.one_machine = plan.endpoint.on_loopback or not plan.endpoint.port
         self._say = say
         self._began = time.monotonic()
-        self._told = False
+        self._reported_wait = False
         self._secret = None if self.one_machine else secret.load()
         self._certificate = b""
         name = f"{plan.endpoint.port or secrets.token_hex()} {plan.id}".encode(errors="replace")
@@ -68,9 +79,9 @@ class Meeting:
             )
         return socket.gethostbyname(given) if given else ""
 
-    def find_address(self, door: Door | None) -> None:
-        """The one at which the other nodes reach this one."""
-        target = door.address if door else self._resolve()
+    def find_address(self, location: ServerAddress | None) -> None:
+        """Set `address` to the one at which the other nodes reach this one."""
+        target = location.address if location else self._resolve()
         self.address = self.address or self._address_towards(target)
 
     def _resolve(self) -> str:
@@ -79,7 +90,7 @@ class Meeting:
             name = self._endpoint_address or self.plan.endpoint.host
             self._endpoint_address = socket.gethostbyname(name)
         except (OSError, UnicodeError) as error:
-            raise NoAnswer(f"its name is not known ({error})") from None
+            raise ConnectFailed(f"its name is not known ({error})") from None
         return self._endpoint_address
 
     def _address_towards(self, target: str) -> str:
@@ -92,31 +103,31 @@ class Meeting:
         return _LOOPBACK
 
     def listen(
-        self, listener: socket.socket, converse: Callable[[ServerConnection], None], patience: float
+        self, listener: socket.socket, handler: Callable[[ServerConnection], None], timeout: float
     ) -> Server:
-        """`converse` hears only from those let in."""
+        """Make a server that passes only authenticated connections to `handler`."""
         identity = new_identity() if self._secret else None
         self._certificate = ssl.PEM_cert_to_DER_cert(identity.certificate) if identity else b""
 
         def admit(connection: ServerConnection) -> None:
             with contextlib.suppress(WebSocketException, ValidationError, OSError):
-                if self._is_one_of_us(connection):
-                    converse(connection)
+                if self._authenticate(connection):
+                    handler(connection)
 
         context = identity.context() if identity else None
         return serve(
-            admit, sock=listener, ssl=context, unix=not context, ping_timeout=patience, logger=QUIET
+            admit, sock=listener, ssl=context, unix=not context, ping_timeout=timeout, logger=QUIET
         )
 
     def bind_endpoint(self) -> socket.socket | None:
-        """None if another node has it."""
+        """Bind the endpoint's address, or return None if another node is to have it."""
         plan, target = self.plan, self._resolve()
         if plan.is_host is False or not (plan.is_host or network.is_own(target)):
             return None
         # The endpoint may be a name for this machine that only the other nodes can follow.
         interface = target if target == self.address else ""
         try:
-            return self._bind(Door(address=interface, port=plan.endpoint.port))
+            return self._bind(ServerAddress(address=interface, port=plan.endpoint.port))
         except OSError as error:
             if error.errno == errno.EADDRINUSE and not plan.is_host:
                 return None
@@ -126,26 +137,32 @@ class Meeting:
                 "node a --node-rank of its own."
             ) from None
 
-    def bind_own(self) -> tuple[socket.socket, Door]:
-        """For a node that takes the job over: with the endpoint's port, if that is free here."""
-        door = Door(address=self.address, port=self.plan.endpoint.port)
+    def bind_own(self) -> tuple[socket.socket, ServerAddress]:
+        """Bind an address for a node that takes the job over, on the endpoint's port if free."""
+        location = ServerAddress(address=self.address, port=self.plan.endpoint.port)
         with contextlib.suppress(OSError):
-            return self._bind(door), door
+            return self._bind(location), location
         other = secrets.randbits(48) if self.one_machine else 0
-        listener = self._bind(Door(address=self.address, port=other))
-        return listener, Door(address=self.address, port=other or listener.getsockname()[1])
+        listener = self._bind(ServerAddress(address=self.address, port=other))
+        return listener, ServerAddress(
+            address=self.address, port=other or listener.getsockname()[1]
+        )
 
-    def _bind(self, door: Door) -> socket.socket:
+    def _bind(self, location: ServerAddress) -> socket.socket:
         family = socket.AF_UNIX if self.one_machine else socket.AF_INET
-        return socket.create_server(self._name(door), family=family, backlog=socket.SOMAXCONN)
+        return socket.create_server(self._name(location), family=family, backlog=socket.SOMAXCONN)
 
-    def _name(self, door: Door) -> Any:
-        return f"{self._socket_name} {door.port}" if self.one_machine else (door.address, door.port)
+    def _name(self, location: ServerAddress) -> Any:
+        return (
+            f"{self._socket_name} {location.port}"
+            if self.one_machine
+            else (location.address, location.port)
+        )
 
-    def _is_one_of_us(self, connection: ServerConnection) -> bool:
+    def _authenticate(self, connection: ServerConnection) -> bool:
         if not self._secret:
             return network.is_own_user(connection.socket)
-        shown = Proof.model_validate_json(connection.recv(GREETING_SECONDS))
+        shown = Proof.model_validate_json(connection.recv(HANDSHAKE_SECONDS))
         wanted, own = (
             self._secret.proof(side, self._certificate, shown.nonce) for side in ("guest", "host")
         )
@@ -155,40 +172,40 @@ class Meeting:
         connection.send(Proof(digest=own).model_dump_json())
         return bool(own)
 
-    def enter(self, door: Door | None, patience: float) -> ClientConnection:
-        """With no door, at the endpoint."""
-        if not door:
+    def connect_to(self, location: ServerAddress | None, timeout: float) -> ClientConnection:
+        """Connect to the server at `location`, or else at the endpoint."""
+        if not location:
             address = self.address if self._certificate else self._resolve()
-            door = Door(address=address, port=self.plan.endpoint.port)
+            location = ServerAddress(address=address, port=self.plan.endpoint.port)
         try:
-            return self._enter(door, patience)
+            return self._connect(location, timeout)
         except TimeoutError:
-            raise NoAnswer("nothing answers there") from None
+            raise ConnectFailed("nothing answers there") from None
         except (OSError, WebSocketException, ValidationError) as error:
             why = getattr(error, "strerror", None)
-            raise NoAnswer(why or "something else answers there") from None
+            raise ConnectFailed(why or "something else answers there") from None
 
-    def _enter(self, door: Door, patience: float) -> ClientConnection:
+    def _connect(self, location: ServerAddress, timeout: float) -> ClientConnection:
         with contextlib.ExitStack() as undo:
             family = socket.AF_INET if self._secret else socket.AF_UNIX
             raw = undo.enter_context(socket.socket(family))
             raw.settimeout(_CONNECT_SECONDS)
-            raw.connect(self._name(door))
+            raw.connect(self._name(location))
             raw.settimeout(None)
             connection = connect(
                 "wss://regrow" if self._secret else "ws://regrow",
                 sock=raw,
                 ssl=_any_certificate() if self._secret else None,
                 unix=not self._secret,
-                ping_timeout=patience,
+                ping_timeout=timeout,
                 logger=QUIET,
             )
             undo.callback(connection.close)
-            self._check_host(connection)
+            self._authenticate_server(connection)
             undo.pop_all()
             return connection
 
-    def _check_host(self, connection: ClientConnection) -> None:
+    def _authenticate_server(self, connection: ClientConnection) -> None:
         if not self._secret:
             if not network.is_own_user(connection.socket):
                 raise BadInput(f"Another user has {self.plan.endpoint}. Give another port.")
@@ -198,7 +215,7 @@ class Meeting:
         nonce = secrets.token_hex()
         own = self._secret.proof("guest", certificate, nonce)
         connection.send(Proof(nonce=nonce, digest=own).model_dump_json())
-        shown = FROM_HOST.validate_json(connection.recv(GREETING_SECONDS))
+        shown = FROM_SERVER.validate_json(connection.recv(HANDSHAKE_SECONDS))
         wanted = self._secret.proof("host", certificate, nonce)
         if not (isinstance(shown, Proof) and hmac.compare_digest(shown.digest, wanted)):
             raise BadInput(
@@ -208,29 +225,31 @@ class Meeting:
                 f"{secret.VARIABLE}, such as one from `openssl rand -hex 32`."
             )
 
-    def keep_trying(self, attempt: Callable[[], _T]) -> _T:
+    def retry(self, attempt: Callable[[], _T]) -> _T:
+        """Repeat `attempt` while it raises `ConnectFailed`, up to the join timeout."""
         while True:
             try:
                 return attempt()
-            except NoAnswer as error:
+            except ConnectFailed as error:
                 self._wait(str(error))
 
     def _wait(self, why: str) -> None:
         waited, limit = time.monotonic() - self._began, self.plan.join_seconds
         if waited > limit:
-            raise NobodyThere(
+            raise RendezvousTimeout(
                 f"no `regrow launch` answered at {self.plan.endpoint} within "
                 f"{format_seconds(limit)} (--rdzv-conf join_timeout): {why}"
             )
-        if waited > _QUIET_SECONDS and not self._told:
-            self._told = True
+        if waited > _QUIET_SECONDS and not self._reported_wait:
+            self._reported_wait = True
             self._say(f"waiting for the node at {self.plan.endpoint}: {why}")
         time.sleep(_RETRY_SECONDS)
 
 
-def dismiss(connection: Connection, code: int, reason: str) -> None:
+def request_exit(connection: Connection, code: int, reason: str) -> None:
+    """Tell the launcher at the other end to exit with this code."""
     with contextlib.suppress(WebSocketException):
-        connection.send(Farewell(code=code, reason=reason).model_dump_json())
+        connection.send(ExitRequest(code=code, reason=reason).model_dump_json())
 
 
 def _any_certificate() -> ssl.SSLContext:

@@ -1,4 +1,4 @@
-"""Which job a launch is. torchrun keeps no state, so its users never name one."""
+"""Chooses the job that a launch opens. torchrun keeps no state, so its users never name one."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from regrow.infra.home import JobFolder
 
 
 def claim_launch(spec: JobSpec, flags: Mapping[str, str], *, named: bool) -> Claim:
-    """Other arguments that run at the same time, as in a sweep, get a name of their own."""
+    """Open a launch's job. Other arguments that run at once, as in a sweep, get their own name."""
     digest = hashlib.sha256(json.dumps([spec.workdir, spec.command]).encode()).hexdigest()
     beside = without_default_store(spec).model_copy(
         update={"name": f"{spec.name[:54]}-{digest[:8]}"}

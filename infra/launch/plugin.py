@@ -3,4 +3,4 @@
 from regrow.infra.launch import line
 from regrow.infra.providers.base import ProviderPlugin
 
-PLUGIN = ProviderPlugin(open=None, has_nodes=line.has_heirs)
+PLUGIN = ProviderPlugin(open=None, has_nodes=line.has_candidates)

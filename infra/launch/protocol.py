@@ -1,4 +1,8 @@
-"""What the launchers say to the one that runs the flow, and it to them."""
+"""The messages between the launchers and the rendezvous server.
+
+A launcher of another release is refused by name, so `Proof`, `JoinRequest` and `ExitRequest` keep
+their JSON.
+"""
 
 import logging
 from typing import Annotated, Literal
@@ -10,7 +14,7 @@ from regrow.core.model import Model
 from regrow.core.narrate import narrate
 from regrow.infra.agent.settings import Dial
 
-GREETING_SECONDS = 30.0
+HANDSHAKE_SECONDS = 30.0
 # torchrun exits with 1 for whatever ends a job early, a signal included.
 EXIT_CODES = {"succeeded": 0, "failed": 1, "stopped": 1, "refused": 2}
 # A port scan would otherwise print a traceback on the user's terminal.
@@ -19,30 +23,34 @@ QUIET.addHandler(logging.NullHandler())
 QUIET.propagate = False
 
 
-class Door(Model):
-    """Of a lobby that is not at the endpoint."""
+class ServerAddress(Model):
+    """Where a rendezvous server listens, if it is not at the endpoint."""
 
     address: str
     port: int  # on one machine, the end of the socket's name
 
 
 class Proof(Model):
+    """Shows that the sender holds the launch secret."""
+
     kind: Literal["proof"] = "proof"
     nonce: str = Field(default="", max_length=128)
     digest: str = Field(pattern=r"^[0-9a-f]*$")
 
 
-class Arrival(Model):
+class JoinRequest(Model):
+    """A launcher's first message after it has authenticated."""
+
     kind: Literal["arrival"] = "arrival"
     machine: str
     node_rank: int | None
     is_host: bool
     terms: dict[str, str]  # that all nodes must share, by the name that a user knows
-    node: str | None = None  # whose agent it runs, from an earlier lobby
+    node: str | None = None  # whose agent it runs, from an earlier server
 
 
-class Turn(Model):
-    """The job that the launcher has joined, and its place among those that could take it over."""
+class Candidacy(Model):
+    """The job that a launcher has joined, and its position among those that could take it over."""
 
     kind: Literal["turn"] = "turn"
     home: str
@@ -53,40 +61,49 @@ class Turn(Model):
     order: tuple[int, ...]
 
 
-class Seat(Model):
+class StartAgent(Model):
+    """Tells a launcher to start an agent as this node."""
+
     kind: Literal["seat"] = "seat"
     node: str
-    dial: Dial
+    controller: Dial
     folder: str | None  # of the job's nodes, if they are all on this machine
 
 
-class Seated(Model):
+class AgentStarting(Model):
+    """A launcher's acknowledgement of `StartAgent`."""
+
     kind: Literal["seated"] = "seated"
 
 
-class Unseat(Model):
+class StopAgent(Model):
+    """Tells a launcher to end its agent."""
+
     kind: Literal["unseat"] = "unseat"
 
 
-class Vacant(Model):
+class AgentStopped(Model):
     """The node's agent has ended, and its launcher can start another."""
 
     kind: Literal["vacant"] = "vacant"
 
 
-class Farewell(Model):
+class ExitRequest(Model):
+    """Tells a launcher to exit, and why."""
+
     kind: Literal["farewell"] = "farewell"
     code: int  # for the launcher to exit with
     reason: str
 
 
-def farewell_after(job: str, ended: ev.JobEnded) -> Farewell:
-    return Farewell(code=EXIT_CODES[ended.outcome], reason=f"{job} {narrate(ended)}")
+def exit_request_after(job: str, ended: ev.JobEnded) -> ExitRequest:
+    """Build the exit request for a job that has ended."""
+    return ExitRequest(code=EXIT_CODES[ended.outcome], reason=f"{job} {narrate(ended)}")
 
 
-FROM_HOST: TypeAdapter[Proof | Turn | Seat | Unseat | Farewell] = TypeAdapter(
-    Annotated[Proof | Turn | Seat | Unseat | Farewell, Field(discriminator="kind")]
+FROM_SERVER: TypeAdapter[Proof | Candidacy | StartAgent | StopAgent | ExitRequest] = TypeAdapter(
+    Annotated[Proof | Candidacy | StartAgent | StopAgent | ExitRequest, Field(discriminator="kind")]
 )
-FROM_GUEST: TypeAdapter[Seated | Vacant] = TypeAdapter(
-    Annotated[Seated | Vacant, Field(discriminator="kind")]
+FROM_PARTICIPANT: TypeAdapter[AgentStarting | AgentStopped] = TypeAdapter(
+    Annotated[AgentStarting | AgentStopped, Field(discriminator="kind")]
 )

@@ -1,4 +1,4 @@
-"""The secret by which the nodes of a launch know each other off loopback."""
+"""The secret with which the nodes of a launch authenticate each other, except on loopback."""
 
 import contextlib
 import hmac
@@ -16,7 +16,9 @@ VARIABLE = "REGROW_LAUNCH_SECRET"
 _SHORTEST = 16
 
 
-class Secret(NamedTuple):
+class LaunchSecret(NamedTuple):
+    """The shared secret, and where it came from."""
+
     value: bytes
     source: str
 
@@ -24,18 +26,19 @@ class Secret(NamedTuple):
         return f"Secret(from {self.source})"
 
     def proof(self, side: str, certificate: bytes, nonce: str) -> str:
-        """It holds for one certificate, so a relay in between gains nothing by passing it on."""
+        """Return an HMAC that holds for one certificate, so that a relay cannot pass it on."""
         text = b"\0".join([side.encode(), nonce.encode(), certificate])
         return hmac.new(self.value, text, "sha256").hexdigest()
 
 
-def load() -> Secret:
+def load() -> LaunchSecret:
+    """Read the secret from its variable, or else from a file in the home, made if missing."""
     if (given := os.environ.get(VARIABLE)) is not None:
-        secret = Secret(os.fsencode(given.strip()), VARIABLE)
+        secret = LaunchSecret(os.fsencode(given.strip()), VARIABLE)
     else:
         path = make_folder(home(), "REGROW_HOME") / "launch-secret"
         try:
-            secret = Secret(_read_or_make(path), str(path))
+            secret = LaunchSecret(_read_or_make(path), str(path))
         except OSError as error:
             raise BadInput(f"Cannot use {path}: {error.strerror}. Set {VARIABLE}.") from None
     if len(secret.value) < _SHORTEST:

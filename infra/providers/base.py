@@ -49,7 +49,7 @@ class Provider(Protocol):
     poll_seconds: float
     """How often `running` may be called."""
 
-    def acquire(self, nodes: Sequence[str], dial: Dial) -> Iterable[Launch]:
+    def acquire(self, nodes: Sequence[str], controller: Dial) -> Iterable[Launch]:
         """Start a machine whose agent connects under each name, unless that was done before."""
 
     def running(self) -> set[str]:
@@ -81,7 +81,7 @@ class Provider(Protocol):
 class Heir(Protocol):
     """A provider whose running nodes a new controller can take over."""
 
-    def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
+    def adopt(self, machines: Mapping[str, str | None], controller: Dial) -> None:
         """Continue as the provider of an earlier controller that had the same address.
 
         `machines` has the nodes that it had requested and not released, each with its machine if

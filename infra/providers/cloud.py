@@ -62,14 +62,16 @@ class AwsProvider(ABC):
         self._closed = False
         self._lock = threading.RLock()
 
-    def acquire(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
+    def acquire(self, nodes: Sequence[str], controller: Dial) -> Iterator[Launch]:
         try:
             self._finish_adoption()
             for node in [node for node in nodes if node in self._unrecorded]:
                 self._unrecorded.remove(node)
                 if machine := self._machines.get(node):
                     yield ev.NodeLaunched(node=node, machine=machine, detail=TAKEN_OVER)
-            yield from self._launch([node for node in nodes if node not in self._config_ids], dial)
+            yield from self._launch(
+                [node for node in nodes if node not in self._config_ids], controller
+            )
             return
         except NoCapacityYet as delay:
             reason = str(delay)
@@ -83,13 +85,13 @@ class AwsProvider(ABC):
             if node not in self._config_ids:
                 yield ev.NodeDelayed(node=node, reason=reason)
 
-    def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
-        self._adopting = {node: config_id(node, dial) for node in machines}
+    def adopt(self, machines: Mapping[str, str | None], controller: Dial) -> None:
+        self._adopting = {node: config_id(node, controller) for node in machines}
         for node, machine in machines.items():
             if machine:
                 self._machines[node], self._config_ids[node] = machine, self._adopting[node]
         with contextlib.suppress(*ERRORS):
-            self.staging.start_heartbeat(dial)
+            self.staging.start_heartbeat(controller)
 
     def _finish_adoption(self) -> None:
         """Find the adopted nodes' machines. It precedes all else until it has succeeded once."""
@@ -176,7 +178,7 @@ class AwsProvider(ABC):
         """End all of the job's nodes. Unless that is final, keep what the next run can use."""
 
     @abstractmethod
-    def _launch(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
+    def _launch(self, nodes: Sequence[str], controller: Dial) -> Iterator[Launch]:
         """Launch what is possible, and raise `NoCapacityYet` for the nodes that are left."""
 
     @abstractmethod

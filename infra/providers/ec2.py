@@ -139,28 +139,30 @@ class Ec2Provider(AwsProvider):
     def _ec2(self) -> Any:
         return self.staging.account.client("ec2")
 
-    def _launch(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
+    def _launch(self, nodes: Sequence[str], controller: Dial) -> Iterator[Launch]:
         if nodes:
             self._requests.require_active()
         subnets = list(dict.fromkeys(choice.subnet for choice in self._requests.choices))
         if self._needs_one_subnet and not self._machines and not self._unconfirmed:
-            yield from self._launch_in_one_subnet(nodes[: self._spec.nodes], dial, subnets[:-1])
+            yield from self._launch_in_one_subnet(
+                nodes[: self._spec.nodes], controller, subnets[:-1]
+            )
             least = scaling.sizes(self._spec)[0]
             if least < self._spec.nodes and subnets[1:] and not self._machines:
-                yield from self._launch_in_one_subnet(nodes[:least], dial, subnets[::-1])
+                yield from self._launch_in_one_subnet(nodes[:least], controller, subnets[::-1])
             subnets = subnets[-1:]
         for node in nodes:
-            yield from self._launch_one(node, dial, subnets)
+            yield from self._launch_one(node, controller, subnets)
 
     def _launch_in_one_subnet(
-        self, nodes: Sequence[str], dial: Dial, subnets: list[str]
+        self, nodes: Sequence[str], controller: Dial, subnets: list[str]
     ) -> Iterator[Launch]:
         """Nodes that must share a subnet leave one that has no room for all of them."""
         for subnet in subnets:
             launched: list[Launch] = []
             try:
                 for node in nodes:
-                    launched += self._launch_one(node, dial, [subnet])
+                    launched += self._launch_one(node, controller, [subnet])
             except NoCapacityYet:
                 self.release(given_up := [one.node for one in launched])
                 self._refusals.update(given_up)
@@ -172,11 +174,11 @@ class Ec2Provider(AwsProvider):
             yield from launched
             return
 
-    def _launch_one(self, node: str, dial: Dial, subnets: list[str]) -> list[Launch]:
+    def _launch_one(self, node: str, controller: Dial, subnets: list[str]) -> list[Launch]:
         with self._lock:
             if self._closed or node in self._config_ids:
                 return []
-            node_config = self.staging.node_config(node, dial)
+            node_config = self.staging.node_config(node, controller)
             control, place = self.staging.control, self._config_key(node_config.id)
             if not (node in self._unlisted and control.read(place)):  # a changed one ends its node
                 control.write(place, node_config.model_dump_json().encode())

@@ -166,18 +166,22 @@ class HyperPodProvider(AwsProvider):
             raise BadInput(f"HyperPod would not replace {machine}: {refused[machine]}.")
         return f"asked HyperPod to replace {machine}"
 
-    def _launch(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
+    def _launch(self, nodes: Sequence[str], controller: Dial) -> Iterator[Launch]:
         with self._lock:
             if self._closed or not nodes:
                 return
-            self.staging.node_config(nodes[0], dial)
+            self.staging.node_config(nodes[0], controller)
             cluster = self._in_service()
             listed, waiting = self._listed(cluster), list(nodes)
             configs = self.staging.control.entries(self.staging.cluster_configs(self._cluster.name))
             taken = {name.rpartition("/")[2] for name in configs}
             # One on which a node has failed to start comes last.
             for machine in sorted(self._idle(listed), key=self._tried.count):
-                if waiting and machine not in taken and self._assign(waiting[0], machine, dial):
+                if (
+                    waiting
+                    and machine not in taken
+                    and self._assign(waiting[0], machine, controller)
+                ):
                     detail = f"{listed[machine]['InstanceType']} in {self._cluster.name}"
                     taken.add(machine)
                     yield ev.NodeLaunched(node=waiting.pop(0), machine=machine, detail=detail)
@@ -221,8 +225,8 @@ class HyperPodProvider(AwsProvider):
             and ready[machine].time > time.time() - _READY_SECONDS
         ]
 
-    def _assign(self, node: str, machine: str, dial: Dial) -> bool:
-        node_config = self.staging.node_config(node, dial)
+    def _assign(self, node: str, machine: str, controller: Dial) -> bool:
+        node_config = self.staging.node_config(node, controller)
         self.staging.ready(self._cluster.name).delete([machine])
         if not self.staging.control.swap(
             self._config_key(machine), node_config.model_dump_json().encode(), None

@@ -79,12 +79,12 @@ class LocalProvider:
         _end_unrecorded(folder)
         self._start_fork_server()  # it loads torch while Prefect starts
 
-    def acquire(self, nodes: Sequence[str], dial: Dial) -> list[Launch]:
+    def acquire(self, nodes: Sequence[str], controller: Dial) -> list[Launch]:
         events: list[Launch] = []
         self._read_capacity()
         for node in nodes:
             if node in self._acquired or len(self.running()) < self._capacity:
-                self._start(node, dial)
+                self._start(node, controller)
                 if node in self._delayed:
                     self._delayed.remove(node)
                     events.append(
@@ -96,7 +96,7 @@ class LocalProvider:
                 events.append(ev.NodeDelayed(node=node, reason=f"this machine has {room}"))
         return events
 
-    def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
+    def adopt(self, machines: Mapping[str, str | None], controller: Dial) -> None:
         # One with no pid file was never started, or has been ended as an orphan.
         for node in machines.keys() & recorded_nodes(self._folder):
             with contextlib.suppress(OSError, ValueError):  # it was being released
@@ -109,7 +109,7 @@ class LocalProvider:
             with contextlib.suppress(BadInput):
                 self._capacity = read_capacity(Path(path))
 
-    def _start(self, node: str, dial: Dial) -> None:
+    def _start(self, node: str, controller: Dial) -> None:
         with self._lock:
             if node in self._acquired or self._closed:
                 return
@@ -119,7 +119,7 @@ class LocalProvider:
             taken = {self._slots[one] for one in self.running()}
             slot = min(set(range(len(taken) + 1)) - taken)
             try:
-                pid = self._fork_agent(node, dial, slot)
+                pid = self._fork_agent(node, controller, slot)
             except OSError as error:
                 log = self.log_of(FORK_SERVER)
                 raise ProviderError(f"could not be started ({error}); see {log}") from error
@@ -170,11 +170,11 @@ class LocalProvider:
         )
         processes.remember(self._folder.nodes / f"{FORK_SERVER}.pid", self._fork_server.process.pid)
 
-    def _fork_agent(self, node: str, dial: Dial, slot: int) -> int:
+    def _fork_agent(self, node: str, controller: Dial, slot: int) -> int:
         settings = Settings(
             node=node,
             host="127.0.0.1",
-            dial=dial,
+            dial=controller,
             scratch=str(self._folder.nodes / node),
             kernel_log=str(kernel_log_of(self._folder, node)),
             slot=slot,

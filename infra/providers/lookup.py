@@ -21,13 +21,13 @@ def plugin(section: ProviderSection | type[ProviderSection]) -> ProviderPlugin:
 
 
 def open_provider(
-    spec: JobSpec, folder: JobFolder, environment: Mapping[str, str], grievances: Grievances
+    spec: JobSpec, folder: JobFolder, environment: Mapping[str, str], removal_reasons: Grievances
 ) -> Provider:
     """Make the provider that the job file names."""
     make = plugin(spec.provider).open
     assert make
     assert not spec.pooled  # its nodes come from the governor
-    return make(spec, folder, grievances, environment)
+    return make(spec, folder, removal_reasons, environment)
 
 
 def remote(spec: JobSpec) -> RemoteProvider:

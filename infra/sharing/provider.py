@@ -28,12 +28,12 @@ class PooledProvider:
     poll_seconds = 0.05
 
     def __init__(
-        self, spec: JobSpec, controller_host: str, code: str | None, grievances: Grievances
+        self, spec: JobSpec, controller_host: str, code: str | None, removal_reasons: Grievances
     ) -> None:
         self.controller_host = controller_host
         self.supply = Supply()
         self._spec, self._code = spec, code
-        self._grievances = grievances
+        self._removal_reasons = removal_reasons
         self._demand = Demand(most=spec.nodes)
         self._asked: set[str] = set()
         self._launched: set[str] = set()
@@ -45,13 +45,13 @@ class PooledProvider:
         """Tell the governor how many nodes the job could use."""
         self._update_demand(most=most)
 
-    def acquire(self, nodes: Sequence[str], dial: Dial) -> list[Launch]:
+    def acquire(self, nodes: Sequence[str], controller: Dial) -> list[Launch]:
         with self._changed:
             if self._demand.closed:
                 return []
             if not self._connecting:
                 self._connecting = True
-                introduction = Introduction(dial=dial, spec=self._spec, code=self._code)
+                introduction = Introduction(dial=controller, spec=self._spec, code=self._code)
                 threading.Thread(
                     target=self._stay_connected, args=[introduction], daemon=True
                 ).start()
@@ -91,7 +91,7 @@ class PooledProvider:
 
     def replace(self, nodes: Sequence[str]) -> None:
         with self._changed:
-            found = self._demand.faulty | {node: self._grievances(node) for node in nodes}
+            found = self._demand.faulty | {node: self._removal_reasons(node) for node in nodes}
             bound = {node: found[node] for node in found if node in self.supply.seats}
             self._update_demand(
                 faulty={node: one for node, one in bound.items() if one and one.proven}

@@ -34,10 +34,10 @@ class BadHosts:
         self._proven: set[str] = set()
         self._drained: set[str] = set()
 
-    def record_loss(self, host: str, node: str, grievance: Grievance | None) -> None:
+    def record_loss(self, host: str, node: str, removal: Grievance | None) -> None:
         """Count a lost node against its machine."""
         self._losses[host].setdefault(node, time.monotonic())
-        if grievance and grievance.proven:
+        if removal and removal.proven:
             self._proven.add(host)
 
     def avoided(self, waiting_since: float | None = None) -> frozenset[str]:
@@ -67,9 +67,9 @@ class BadHosts:
         suspect = self.losses(host) > min(map(self.losses, among)) + 1
         return suspect or host in self._proven or host in self._drained
 
-    def report(self, host: str, grievance: Grievance | None, *, reboot: bool) -> None:
+    def report(self, host: str, removal: Grievance | None, *, reboot: bool) -> None:
         """Drain a faulty machine while the job still holds it, so that no other job lands on it."""
-        if not (grievance and grievance.proven) or self._repair == "exclude":
+        if not (removal and removal.proven) or self._repair == "exclude":
             return
         only = f"{host} is only excluded from this run"
         if self._repairs >= self._max_repairs:
@@ -77,7 +77,7 @@ class BadHosts:
             self._notes.append(f"{only}, which has taken {done} out of the cluster already")
             return
         try:
-            self._notes.append(self._drain(host, grievance.reason, reboot=reboot))
+            self._notes.append(self._drain(host, removal.reason, reboot=reboot))
         except ProviderError as error:
             verb = "refuses" if isinstance(error, SlurmRefused) else "could not be asked"
             self._notes.append(f"{only}, as Slurm {verb} to take it out: {error}")

@@ -53,7 +53,7 @@ def _become_agent(config: SlurmNodeConfig, scratch: Path) -> NoReturn:
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
         os.chdir(config.spec.workdir)
-        join(config.node, config.dial, config.spec, scratch)
+        join(config.node, config.controller, config.spec, scratch)
     except SystemExit as reason:
         print(reason, file=sys.stderr, flush=True)
     except OSError as error:

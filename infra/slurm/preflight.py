@@ -115,5 +115,6 @@ def _address(section: SlurmSpec, hosts: dict[str, SlurmHost]) -> str:
 
 
 PLUGIN = ProviderPlugin(
-    open=lambda spec, folder, grievances, _: SlurmProvider(spec, folder, grievances), check=check
+    open=lambda spec, folder, removal_reasons, _: SlurmProvider(spec, folder, removal_reasons),
+    check=check,
 )

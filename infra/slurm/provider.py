@@ -35,13 +35,13 @@ _ORPHAN_SAVE_SECONDS = 900.0
 class SlurmProvider:
     """Requests a job's nodes from Slurm, and keeps it off machines that have failed."""
 
-    def __init__(self, spec: JobSpec, folder: JobFolder, grievances: Grievances) -> None:
+    def __init__(self, spec: JobSpec, folder: JobFolder, removal_reasons: Grievances) -> None:
         section = spec.provider
         assert isinstance(section, SlurmSpec)
         self.controller_host = section.controller_host or ""
         self.poll_seconds = min(section.status_interval, _MAX_POLL_SECONDS)
         self._spec, self._section, self._folder = spec, section, folder
-        self._grievances = grievances
+        self._removal_reasons = removal_reasons
         self._notes: list[str] = []
         self._client = client = SlurmClient()
         self._launcher = SlurmLauncher(spec, folder, client)
@@ -60,7 +60,7 @@ class SlurmProvider:
         self._warned = self._closed = self._cleaned_up = False
         self._lock = threading.RLock()
 
-    def acquire(self, nodes: Sequence[str], dial: Dial) -> Iterator[Launch]:
+    def acquire(self, nodes: Sequence[str], controller: Dial) -> Iterator[Launch]:
         delay_reason, refreshed = "", False
         for node in nodes:
             with self._lock:
@@ -70,15 +70,15 @@ class SlurmProvider:
                     if not (refreshed or node in self._unrecorded):
                         refreshed = True
                         self._refresh(self.poll_seconds)
-                    event = self._launch(node, dial, delay_reason)
+                    event = self._launch(node, controller, delay_reason)
                 except (SlurmDelay, OSError) as delay:
                     event = ev.NodeDelayed(node=node, reason=(delay_reason := str(delay)))
             yield event
 
-    def _launch(self, node: str, dial: Dial, delay_reason: str) -> Launch:
+    def _launch(self, node: str, controller: Dial, delay_reason: str) -> Launch:
         """After one request has been delayed, the rest are not tried."""
         config_file = NodeConfigFile.of(self._folder, node)
-        config = partial(SlurmNodeConfig, node=node, dial=dial, spec=self._spec)
+        config = partial(SlurmNodeConfig, node=node, controller=controller, spec=self._spec)
         if node in self._unrecorded:
             return self._launched(node, self._hosts[node], TAKEN_OVER)
         if node not in self._batch:
@@ -88,9 +88,9 @@ class SlurmProvider:
             like = self._own_job() if self._section.use_allocation else None
             if like and (host := self._allocation.pick(like, len(self._batch), self.poll_seconds)):
                 config_file.write(config(slurm_job=like.id, host=host, in_allocation=True))
-                self._allocation.start(node, dial.epoch, like, host)
+                self._allocation.start(node, controller.epoch, like, host)
                 return self._launched(node, host, f"a step of Slurm job {like.id}")
-            self._batch.submit(node, dial.epoch, slurm.flags_like(like, 1) if like else [])
+            self._batch.submit(node, controller.epoch, slurm.flags_like(like, 1) if like else [])
         job = self._batch.job_of(node)
         if job.waiting:
             return ev.NodeDelayed(node=node, reason=slurm.why_waiting(job))
@@ -99,7 +99,7 @@ class SlurmProvider:
             config_file.write(config(slurm_job=job.id, host=job.hosts))
         return self._launched(node, job.hosts, f"Slurm job {job.id}")
 
-    def adopt(self, machines: Mapping[str, str | None], dial: Dial) -> None:
+    def adopt(self, machines: Mapping[str, str | None], controller: Dial) -> None:
         """The node configs say what was started, so this needs no answer from slurmctld."""
         with self._lock:
             for node, machine in machines.items():
@@ -133,8 +133,8 @@ class SlurmProvider:
         """One listing serves every node. Raises `SlurmDelay` if there is none."""
         self._allocation.reap()
         for node, host in self._hosts.items():
-            if host and (grievance := self._grievances(node)):
-                self._bad.record_loss(host, node, grievance)
+            if host and (removal := self._removal_reasons(node)):
+                self._bad.record_loss(host, node, removal)
         try:
             self._client.jobs(max_age)
             self._batch.reconcile()
@@ -218,8 +218,8 @@ class SlurmProvider:
         with self._lock:
             for node in nodes:
                 if host := self._hosts.get(node):
-                    self._bad.record_loss(host, node, grievance := self._grievances(node))
-                    self._bad.report(host, grievance, reboot=node in self._to_reboot)
+                    self._bad.record_loss(host, node, removal := self._removal_reasons(node))
+                    self._bad.report(host, removal, reboot=node in self._to_reboot)
             self.release(nodes)
 
     def release(self, nodes: Sequence[str]) -> None:
@@ -234,8 +234,8 @@ class SlurmProvider:
 
     def _is_suspect(self, node: str) -> bool:
         """Slurm would hand a machine on which no node can start to every new request."""
-        grievance = self._grievances(node)
-        return grievance is not None and not grievance.proven
+        removal = self._removal_reasons(node)
+        return removal is not None and not removal.proven
 
     def close(self) -> None:
         with self._lock:

@@ -28,7 +28,7 @@ class SlurmNodeConfig(Model):
     host: str
     in_allocation: bool = False  # that job is then not the node's own, to be cancelled with it
     node: str
-    dial: Dial = Field(validation_alias="dial", serialization_alias="dial")
+    controller: Dial = Field(validation_alias="dial", serialization_alias="dial")
     spec: JobSpec
 
 

@@ -13,9 +13,9 @@ from regrow.infra.claim import claim
 from regrow.infra.home import JobFolder, home, make_folder, take_lock
 from regrow.infra.identity import Post, new_identity
 from regrow.infra.launch import line
-from regrow.infra.launch.protocol import Door, Turn
+from regrow.infra.launch.protocol import Candidacy, ServerAddress
 
-DOOR = Door(address="127.0.0.1", port=1)
+DOOR = ServerAddress(address="127.0.0.1", port=1)
 
 
 def plan(*flags):
@@ -30,17 +30,19 @@ def begin(name="job"):
     folder.post.write_text(
         Post(url="wss://x:1", epoch=1, identity=new_identity()).model_dump_json()
     )
-    notice = line.Notice(rendezvous=line.name_of(plan()), run_id="r", epoch=1, term=1, door=DOOR)
-    line.put_up(folder, notice)
+    record = line.ServerRecord(
+        rendezvous=line.rendezvous_key(plan()), run_id="r", epoch=1, term=1, location=DOOR
+    )
+    line.publish(folder, record)
     return folder
 
 
 @pytest.fixture
-def place():
+def candidate():
     def take(*order, **other):
-        turn = {"home": str(home()), "job": "job", "run_id": "r", "epoch": 1, "term": 0}
-        taken = line.Place(Turn(**turn | other, order=order), one_machine=False)
-        held.callback(taken.give_up)
+        candidacy = {"home": str(home()), "job": "job", "run_id": "r", "epoch": 1, "term": 0}
+        taken = line.Candidate(Candidacy(**candidacy | other, order=order), one_machine=False)
+        held.callback(taken.withdraw)
         return taken
 
     with contextlib.ExitStack() as held:
@@ -49,38 +51,38 @@ def place():
 
 def due(places):
     for one in places:
-        one.wait_anew()
-    return [one.is_due() for one in places]
+        one.reset_wait()
+    return [one.should_lead() for one in places]
 
 
-def test_only_the_lowest_that_lives_is_due_and_only_while_the_lock_is_free(place):
+def test_only_the_lowest_that_lives_is_due_and_only_while_the_lock_is_free(candidate):
     folder = begin()
-    places = [place(2, 0, 9), place(2, 1, 1), place(10, 0, 1)]
+    places = [candidate(2, 0, 9), candidate(2, 1, 1), candidate(10, 0, 1)]
     (folder.path / "launchers" / "000000000.turn").touch()  # of one that was killed
     with take_lock(folder.lock, 0):
         assert due(places) == [False, False, False]
     assert due(places) == [True, False, False]
-    places[0].give_up()
+    places[0].withdraw()
     assert due(places) == [False, True, False]
 
 
-def test_each_launcher_that_hangs_is_passed_over_in_its_time(place, monkeypatch):
+def test_each_launcher_that_hangs_is_passed_over_in_its_time(candidate, monkeypatch):
     begin()
-    _, second, third = (place(number) for number in range(3))
+    _, second, third = (candidate(number) for number in range(3))
     seen = []
     for now in (100, 114, 118, 131):
         monkeypatch.setattr(line.time, "monotonic", lambda now=now: now)
-        seen.append((second.is_due(), third.is_due()))
+        seen.append((second.should_lead(), third.should_lead()))
     assert seen == [(False, False), (False, False), (True, False), (True, True)]
 
 
 @pytest.mark.parametrize("name", ["job", "job-0123abcd"])
-def test_a_latecomer_finds_only_a_run_of_its_endpoint_that_goes_on(place, name):
+def test_a_latecomer_finds_only_a_run_of_its_endpoint_that_goes_on(candidate, name):
     folder = begin(name)
     assert not line.find("job", plan())
-    place(1, job=name)
+    candidate(1, job=name)
     assert takeover.has_nodes(folder)
-    assert line.find("job", plan()).door == DOOR
+    assert line.find("job", plan()).location == DOOR
     assert not line.find("job", plan("--rdzv-id=other"))
     assert not line.find("job", plan("--rdzv-endpoint=first:2"))
     assert not line.find("other", plan())
@@ -89,17 +91,17 @@ def test_a_latecomer_finds_only_a_run_of_its_endpoint_that_goes_on(place, name):
 
 
 @pytest.mark.parametrize("other", [{"home": "/elsewhere"}, {"run_id": "other"}, {"job": "none"}])
-def test_a_node_with_another_home_has_no_turn(place, other):
+def test_a_node_with_another_home_has_no_turn(candidate, other):
     begin()
-    with pytest.raises(line.NotShared, match="does not share its REGROW_HOME"):
-        place(1, **other)
+    with pytest.raises(line.HomeNotShared, match="does not share its REGROW_HOME"):
+        candidate(1, **other)
 
 
-def test_a_node_whose_locks_are_its_own_has_no_turn(place, monkeypatch):
+def test_a_node_whose_locks_are_its_own_has_no_turn(candidate, monkeypatch):
     begin()
     monkeypatch.setattr(mounts, "local_locks", lambda _: "nolock")
-    with pytest.raises(line.NotShared, match="mounted with nolock"):
-        place(1)
+    with pytest.raises(line.HomeNotShared, match="mounted with nolock"):
+        candidate(1)
 
 
 def test_a_launcher_whose_run_is_over_starts_no_new_one(tmp_path):
