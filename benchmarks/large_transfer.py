@@ -62,7 +62,9 @@ def _open_vault(rank: int, snapshot: Snapshot) -> Vault:
     depositor = Depositor(server.address, KEY, torch.device("cpu"))
     room = depositor.reserve(asked, snapshot.tensors).result()
     depositor.fill(room, snapshot.tensors, overlap=False)
-    manifest = Manifest(head=snapshot.described(), pieces=pieces_of(snapshot, snapshot.tensors))
+    manifest = Manifest(
+        metadata=snapshot.described(), entries=pieces_of(snapshot, snapshot.tensors)
+    )
     depositor.commit(room, manifest.model_dump_json, None).result()
     return server.address
 
@@ -90,7 +92,7 @@ def _rank(rank: int, folder: str, results: SimpleQueue) -> None:
             return None
         with Lines(KEY) as lines:
             new = Snapshot.allocate(snapshot.described())
-            targets = {path: (new.box(path), one) for path, one in new.tensors.items()}
+            targets = {path: (new.chunk(path), one) for path, one in new.tensors.items()}
             pulling.pull(lines, [lines.copies_at(vaults[1 : 1 + count], [])], targets, lambda: None)
         return new
 

@@ -172,7 +172,7 @@ class Offer(NamedTuple):
 
     rank: int
     step: int
-    place: str
+    location: str
     marker: Marker | None  # None in S3, or if it is unreadable
 
 
@@ -188,8 +188,8 @@ def in_order(candidates: Sequence[Offer], run_id: str) -> list[Offer]:
     found: dict[object, Offer] = {}
     for one in candidates:
         if one.rank == 0 or (last and one.marker in marked and one.step <= last.step):
-            found.setdefault((one.step, one.marker.time) if one.marker else one.place, one)
-    return sorted(found.values(), key=lambda one: (-one.step, is_s3(one.place)))
+            found.setdefault((one.step, one.marker.time) if one.marker else one.location, one)
+    return sorted(found.values(), key=lambda one: (-one.step, is_s3(one.location)))
 
 
 def expired(policy: CheckpointSpec, times: Mapping[int, float]) -> list[int]:

@@ -44,7 +44,7 @@ class Label(Model):
 class Copy(Model):
     """One rank's snapshot in a snapshot store, on its own node or on its buddy."""
 
-    vault: Vault
+    address: Vault
     id: int
     label: Label
 
@@ -98,7 +98,7 @@ def sources(copies: Sequence[Copy], node: str, rank: int, world_size: int) -> li
     own = next((one.label.part for one in copies if one.label.rank == rank), own)
     chosen = []
     for part in sorted(by_part, key=lambda part: abs(part - own)):
-        near = [one for one in by_part[part] if one.vault.node == node]
+        near = [one for one in by_part[part] if one.address.node == node]
         turn = rank * healing.MOST_SENDERS % len(by_part[part])
         chosen.append(
             near[:1] or (by_part[part][turn:] + by_part[part][:turn])[: healing.MOST_SENDERS]
@@ -116,7 +116,7 @@ def outdated(held: Iterable[SetKey], new: SetKey, keep: Sequence[SetKey] | None)
 class Progress:
     """Which sets are complete. All ranks agree on it through the flags in each step's reduction."""
 
-    secured: SetKey | None = None  # complete, and copied to the buddies
+    replicated: SetKey | None = None  # complete, and copied to the buddies
     pending: tuple[SetKey, ...] = ()
 
     def after_reduction(self, *, busy: bool, failed: bool) -> "Progress":
@@ -125,7 +125,7 @@ class Progress:
         A rank ends one snapshot before it takes the next, so only the last can be under way.
         """
         ended, pending = (self.pending[:-1], self.pending[-1:]) if busy else (self.pending, ())
-        return Progress(ended[-1] if ended and not failed else self.secured, pending)
+        return Progress(ended[-1] if ended and not failed else self.replicated, pending)
 
     def after_snapshot(self, key: SetKey) -> "Progress":
         """Notes that a set has been started."""
@@ -133,12 +133,14 @@ class Progress:
 
     def is_behind(self, generation: int) -> bool:
         """Whether this generation has no set yet, complete or under way."""
-        return not self.pending and (self.secured is None or self.secured.generation < generation)
+        return not self.pending and (
+            self.replicated is None or self.replicated.generation < generation
+        )
 
     @property
     def keep(self) -> list[SetKey] | None:
         """The sets that must not be overwritten, or None if none is known."""
-        return [*filter(None, [self.secured]), *self.pending] or None
+        return [*filter(None, [self.replicated]), *self.pending] or None
 
 
 def rest_seconds(every: Interval | None, cost_seconds: float, budget: float = BUDGET) -> float:

@@ -53,7 +53,7 @@ class _InVaults:
         for part in self._parts:
             reader = SnapshotReader(lines, part.copies[0], part.manifest)
             for path in part.paths:
-                self._readers.setdefault(path, {})[part.manifest.pieces[path].box] = reader
+                self._readers.setdefault(path, {})[part.manifest.entries[path].chunk] = reader
 
     def metadata(self) -> Metadata:
         return scribe.metadata_of(self._parts)

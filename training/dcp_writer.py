@@ -98,8 +98,8 @@ class _TieredWriter(dcp.StorageWriter):
         head = Head(step=self._step, schedule={}, parts={}, values=HeldValues())
         snapshot, nesting = Snapshot(head, tensors, shards), plan.planner_data or {}
         return tensors, Manifest(
-            head=snapshot.described(),
-            pieces=pieces_of(snapshot, tensors),
+            metadata=snapshot.described(),
+            entries=pieces_of(snapshot, tensors),
             blobs=blobs,
             nesting={path: list(nesting[path]) for path in tensors if path in nesting},
         )

@@ -1,4 +1,4 @@
-"""A short-lived fork of the agent's, which writes from the vaults to this node's disk."""
+"""The writer process: a short-lived fork of the agent's that writes snapshots to its disk."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from regrow.core import checkpoint as layout
 from regrow.core import json_lines
-from regrow.core import vault_messages as vm
+from regrow.core import vault_messages as protocol
 from regrow.core.events import CheckpointSaved, Report
 from regrow.core.messages import Dictation
 from regrow.training import last_save, scribe
@@ -17,44 +17,47 @@ from regrow.training.vaults import Lines
 
 
 def take_dictation(link: int) -> Dictation:
+    """Reads one write request from the agent's socket, carries it out, and returns the reply."""
     with open(link, "rb", closefd=False) as file:
-        order = json_lines.decode(Dictation, file.readline())
+        message = json_lines.decode(Dictation, file.readline())
 
     def report(event: Report) -> None:
         os.write(link, json_lines.encode(event))
 
     try:
-        answer = _carry_out(vm.REQUEST.validate_json(order.text), order.key, report)
+        reply = _write(protocol.REQUEST.validate_json(message.text), message.key, report)
     except (OSError, layout.Fenced) as error:
-        answer = vm.Answer(error=str(error))
-    return Dictation(text=answer.model_dump_json())
+        reply = protocol.Answer(error=str(error))
+    return Dictation(text=reply.model_dump_json())
 
 
-def _carry_out(request: vm.Request, key: str, report: Callable[[Report], None]) -> vm.Answer:
-    if isinstance(request, vm.WriteAll):
+def _write(
+    request: protocol.Request, key: str, report: Callable[[Report], None]
+) -> protocol.Answer:
+    if isinstance(request, protocol.WriteAll):
         return _write_all(request, report)
-    assert isinstance(request, vm.WritePart)
+    assert isinstance(request, protocol.WritePart)
     if not Path(request.folder).is_dir():  # its name is new, so no other disk has one like it
-        return vm.Answer()
-    return vm.Answer(written=scribe.write_part(Lines(key), request).model_dump())
+        return protocol.Answer()
+    return protocol.Answer(written=scribe.write_part(Lines(key), request).model_dump())
 
 
-def _write_all(order: vm.WriteAll, report: Callable[[Report], None]) -> vm.Answer:
-    plan, save, began = order.plan, order.save, time.monotonic()
-    if order.key:
-        contents = Scattered(order.key, plan.restore.vault_key, save.vaults or ())
+def _write_all(request: protocol.WriteAll, report: Callable[[Report], None]) -> protocol.Answer:
+    plan, save, began = request.plan, request.save, time.monotonic()
+    if request.key:
+        contents = Scattered(request.key, plan.restore.vault_key, save.vaults or ())
         contents.delegates = False
     elif newest := newest_in_vaults(plan, save):
         contents = newest
     else:
-        return vm.Answer()
+        return protocol.Answer()
     fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
 
     def attempt() -> CheckpointSaved:
         path, seconds = Store.of(plan).save(contents, lambda: fence), time.monotonic() - began
         return CheckpointSaved(step=contents.step, path=str(path), seconds=seconds)
 
-    if order.key or not save.last:
-        return vm.Answer(saved=attempt())
+    if request.key or not save.last:
+        return protocol.Answer(saved=attempt())
     report(last_save.insist(attempt, contents, plan, plan.checkpoint.last_save_seconds, report))
-    return vm.Answer()
+    return protocol.Answer()

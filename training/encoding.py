@@ -1,4 +1,4 @@
-"""Nested state as JSON plus a table of tensors, so that nothing sent or stored is a pickle."""
+"""Encodes nested state as JSON and a table of tensors, so nothing sent or stored is a pickle."""
 
 import base64
 import math
@@ -24,7 +24,10 @@ _FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (int, float, list
 
 
 def encode(value: object, path: str, tensors: Tensors | None) -> Any:
-    """Tensors go into `tensors` under their path, or into the JSON itself if that is None."""
+    """Returns `value` as JSON data.
+
+    Tensors go into `tensors` by path, or with None, into the JSON.
+    """
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
@@ -92,6 +95,7 @@ def _encode_other(value: object, path: str) -> Any:
 
 
 def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Rebuilds a value from what `encode` returned, and its table of tensors."""
     if isinstance(node, list):
         return [decode(item, tensors) for item in node]
     if not isinstance(node, dict):
@@ -131,21 +135,25 @@ def _decode_leaf(kind: str, body: Any) -> Any:
 
 
 def describe(tensor: torch.Tensor) -> tuple[str, list[int]]:
+    """Returns a tensor's dtype and shape as JSON data."""
     return str(tensor.dtype), list(tensor.shape)
 
 
 def dtype_named(name: str) -> torch.dtype:
+    """Returns the dtype for a name such as "float32" or "torch.float32"."""
     dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
     return dtype
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor's bytes as a flat tensor, which is a view if it is contiguous on the CPU."""
     flat = tensor.detach().cpu().contiguous().view(-1)
     # A tensor of one element or none counts as contiguous whatever its stride.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
 def from_bytes(raw: torch.Tensor, dtype: str, shape: list[int]) -> torch.Tensor:
+    """Builds a tensor from what `as_bytes` and `describe` returned."""
     tensor = torch.empty(shape, dtype=dtype_named(dtype))
     as_bytes(tensor).copy_(raw)
     return tensor

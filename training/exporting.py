@@ -1,4 +1,4 @@
-"""A checkpoint's weights as safetensors, read one file's worth at a time."""
+"""Writes a checkpoint's weights as safetensors, reading one file's worth at a time."""
 
 import importlib.util
 import math
@@ -28,30 +28,33 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 
 
 class Unreadable(Exception):
-    """Says what kept it from reading the checkpoint."""
+    """Raised for a checkpoint that cannot be read. The message says why."""
 
 
 class Weights:
-    """Tied weights are stored under each of their keys, and come out as equal tensors."""
+    """A checkpoint's model weights, converted to `dtype`, with any LoRA adapters merged in.
+
+    Tied weights are stored under each of their keys, and come out as equal tensors.
+    """
 
     def __init__(self, checkpoint: Path, dtype: str | None) -> None:
-        head = _read_head(checkpoint)
+        metadata = _read_metadata(checkpoint)
         self._reader = _open(checkpoint)
         self._dtype = dtype_named(dtype) if dtype else None
         self._stored = {
             path.removeprefix(_MODEL): (dtype_named(kind), shape)
-            for path, (kind, shape) in head.tensors.items()
+            for path, (kind, shape) in metadata.tensors.items()
             if path.startswith(_MODEL)
         }
         if not self._stored:
-            parts = ", ".join(sorted({path.partition(".")[0] for path in head.tensors}))
+            parts = ", ".join(sorted({path.partition(".")[0] for path in metadata.tensors}))
             raise BadInput(
-                f"The checkpoint of step {head.step} has no tensor under `model`. It has: "
+                f"The checkpoint of step {metadata.step} has no tensor under `model`. It has: "
                 f'{parts or "none at all":.200}. Save the weights under the key "model".'
             )
         self._merged: Tensors = {}
         self.config: str | None = None  # a recipe's config.json
-        if architecture := _architecture_in(head):
+        if architecture := _architecture_in(metadata):
             self.config = architecture.config
             if architecture.lora:
                 self._merge(architecture)
@@ -69,13 +72,14 @@ class Weights:
         self._stored = {key: (one.dtype, list(one.shape)) for key, one in self._merged.items()}
 
     def sizes(self) -> dict[str, int]:
-        """In bytes, as they will be written."""
+        """Returns each tensor's size in bytes, as it will be written."""
         return {
             key: math.prod(shape) * self._converted(dtype).itemsize
             for key, (dtype, shape) in self._stored.items()
         }
 
     def write(self, keys: Sequence[str], target: Path) -> None:
+        """Writes these tensors to one safetensors file."""
         tensors = self._read(keys, convert=True)
         for key, tensor in tensors.items():
             self._refuse_overflow(key, tensor)
@@ -120,8 +124,8 @@ class Weights:
             )
 
 
-def _architecture_in(head: Head) -> Architecture | None:
-    if (text := head.values.now.get(ARCHITECTURE)) is None:
+def _architecture_in(metadata: Head) -> Architecture | None:
+    if (text := metadata.values.now.get(ARCHITECTURE)) is None:
         return None
     try:
         return read_versioned(Architecture, str(text).encode(), layout.HEAD, "architecture")
@@ -139,7 +143,7 @@ def _open(checkpoint: Path) -> dcp.StorageReader:
     return reader
 
 
-def _read_head(checkpoint: Path) -> Head:
+def _read_metadata(checkpoint: Path) -> Head:
     try:
         return Head.model_validate_json((checkpoint / layout.HEAD).read_bytes())
     except (OSError, ValidationError):

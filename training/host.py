@@ -16,13 +16,14 @@ from regrow.training.audits import Auditor
 from regrow.training.data import Data
 from regrow.training.ledger import Flags
 from regrow.training.mesh import Mesh
-from regrow.training.parts import Misfit, Parts
+from regrow.training.parts import Parts
 from regrow.training.referee import Doubt
 from regrow.training.registered_state import RegisteredState
 from regrow.training.reporter import Reporter
 from regrow.training.snapshot import Head, Mark
 from regrow.training.starts import OnDisk, Start
 from regrow.training.stopwatch import Lap
+from regrow.training.validation import StateMismatch
 from regrow.training.values import Values
 
 # Stands for the length of a loop that ends when a stream does, whenever that may be.
@@ -71,7 +72,7 @@ class Session:
     @property
     def resumes_earlier_run(self) -> bool:
         """Whether `restore` will load a checkpoint of another run, whose script may differ."""
-        return isinstance(self.start, OnDisk) and self.start.head.run != self.run_label
+        return isinstance(self.start, OnDisk) and self.start.metadata.run != self.run_label
 
     def restore(
         self,
@@ -92,17 +93,17 @@ class Session:
         try:
             with self.collective():
                 tensors = state.read(start, self.leave_if_interrupted, is_new=self.start is None)
-            changes = state.load(start.head, tensors, new_run=self.resumes_earlier_run)
-        except Misfit as mismatch:
+            changes = state.load(start.metadata, tensors, new_run=self.resumes_earlier_run)
+        except StateMismatch as mismatch:
             raise BadInput(self._explain_mismatch(str(mismatch))) from None
         del tensors  # or an optimizer's state may be in memory twice
         for change in changes:
             self.notice(change)
         state.find_finite_weights(self.collective)
-        head = start.head
+        head = start.metadata
         on_loaded(head)
         first = state.capture(head.step).with_values(head.values.now)
-        mark = Mark(first.but(broke_out_of=total if head.broke_out_of == total else None))
+        mark = Mark(first.with_metadata(broke_out_of=total if head.broke_out_of == total else None))
         self.confirm()
         self.mark, self.start = mark, None
         self._on_restored(state, start, total)
@@ -115,7 +116,7 @@ class Session:
         """Give up the last step's tensors, which an optimizer is about to overwrite."""
         if self.mark:
             self.copy_for_undo(optimizers)
-            self.mark.void()
+            self.mark.invalidate()
 
     def end_step(self, state: RegisteredState, step: int, loss: float | None = None) -> None:
         """Wait until every rank has left the step's body. Only then does the step count."""

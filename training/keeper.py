@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 import torch
 
 from regrow.core import memory
-from regrow.core import vault_messages as vm
+from regrow.core import vault_messages as protocol
 from regrow.core.memory import Label, SetKey
 from regrow.core.messages import GenerationPlan
 from regrow.core.parallel_layout import ParallelLayout
@@ -24,7 +24,11 @@ _POLL_SECONDS = 0.02
 
 
 class Keeper:
-    """A shard also goes to the buddy. A replica is on every node anyway, dealt out to its ranks."""
+    """Takes a rank's snapshots, within a time budget that the ranks agree on.
+
+    A shard is also copied to the buddy. A replica is on every node anyway, so a node's ranks each
+    snapshot one part of it.
+    """
 
     def __init__(
         self,
@@ -43,19 +47,20 @@ class Keeper:
         self._buddy = (
             None if buddy is None or self._every == "never" else plan.restore.vaults[buddy]
         )
-        self._vault = plan.restore.vaults[node_rank]
-        self._depositor = Depositor(self._vault, plan.restore.vault_key, device)
+        self._address = plan.restore.vaults[node_rank]
+        self._stager = Depositor(self._address, plan.restore.vault_key, device)
         self._while_waiting = while_waiting
         self._progress = memory.Progress(restored_from)
-        self._room: Future[Room] | None = None  # for the step that is ending
+        self._reservation: Future[Room] | None = None  # for the step that is ending
         self._commit: Future[float] | None = None
         self._failed = False
         self._next = 0.0
         self._stall = (0.0, 0.0)  # when the last one ended, and how long it was
         self._overlap: bool | None = None  # whether the weights stay as they are until the update
-        self._dealt: tuple[list[str], list[str]] = ([], [])
+        self._division: tuple[list[str], list[str]] = ([], [])
 
     def flags(self, flags: Flags) -> Flags:
+        """Adds whether this rank's last snapshot is under way, has failed or is too recent."""
         busy = bool(self._commit and not self._commit.done())
         if not busy:
             self._note_outcome()
@@ -63,32 +68,40 @@ class Keeper:
         return flags._replace(busy=busy, failed=self._failed, resting=resting)
 
     def reduced(self, step: int, flags: Flags, before: Mark | None) -> None:
-        """The buffer is got ready while the optimizer runs."""
-        self._depositor.before_update()
+        """Acts on all ranks' flags.
+
+        If a snapshot is due, its buffer is prepared during the update.
+        """
+        self._stager.before_update()
         if self._device.type == "cuda" and self._overlap is not False:
             self._overlap = bool(before and before.snapshot())
         self._progress = self._progress.after_reduction(busy=flags.busy, failed=flags.failed)
         self._failed &= flags.busy
         if before and (flags.save or self._is_due(step, flags)):
-            self._room = self._reserve(before.taken, self.key(step), optional=not flags.save)
+            self._reservation = self._reserve(
+                before.captured, self.key(step), optional=not flags.save
+            )
 
     def stepped(self, snapshot: Snapshot, flags: Flags) -> None:
-        """A copy that overlaps the next step may have to be dropped, so a checkpoint's does not."""
-        if self._room:
-            room, self._room = self._room, None
-            self._take(snapshot, room, overlap=bool(self._overlap) and not flags.save)
+        """Takes the snapshot, if one is due.
+
+        A copy that overlaps the next step may have to be dropped, so one for a checkpoint does not.
+        """
+        if self._reservation:
+            reservation, self._reservation = self._reservation, None
+            self._take(snapshot, reservation, overlap=bool(self._overlap) and not flags.save)
 
     def finished(self, snapshot: Snapshot) -> SetKey:
-        """Whatever the budget, as a checkpoint will be written from it."""
+        """Takes a snapshot whatever the budget, as a checkpoint will be written from it."""
         key = self.key(snapshot.step)
         self._take(snapshot, self._reserve(snapshot, key, optional=False), overlap=False)
         return key
 
     def hand_in(self, snapshot: Snapshot, *, broke: bool, undone: bool = False) -> SetKey:
-        """The state with which the rank leaves its function. Nothing here waits for a peer."""
+        """Stores the state with which the rank leaves its function. It waits for no peer."""
         key = self.key(snapshot.step, broke=broke)._replace(undone=undone)
-        self._depositor.close()
-        self._depositor = Depositor(self._vault, self._plan.restore.vault_key, self._device)
+        self._stager.close()
+        self._stager = Depositor(self._address, self._plan.restore.vault_key, self._device)
         self._buddy, self._commit, self._while_waiting = None, None, lambda: None
         self._take(snapshot, self._reserve(snapshot, key, optional=False, live=True), overlap=False)
         if self._commit:
@@ -96,9 +109,11 @@ class Keeper:
         return key
 
     def close(self) -> None:
-        self._depositor.close()
+        """Waits for the last snapshot to be committed, and unmaps the buffers."""
+        self._stager.close()
 
     def key(self, step: int, *, broke: bool = False) -> SetKey:
+        """Returns the key of this generation's set for a step."""
         return SetKey(self._plan.generation, step, broke)
 
     def _is_due(self, step: int, flags: Flags) -> bool:
@@ -118,9 +133,9 @@ class Keeper:
         tensors, layout = snapshot.tensors, self.layout
         if layout.sharded or layout.parts == 1:
             return tensors
-        if (paths := list(tensors)) != self._dealt[0]:
-            self._dealt = paths, dealt(tensors, layout.part, layout.parts)
-        return {path: tensors[path] for path in self._dealt[1]}
+        if (paths := list(tensors)) != self._division[0]:
+            self._division = paths, dealt(tensors, layout.part, layout.parts)
+        return {path: tensors[path] for path in self._division[1]}
 
     def _reserve(
         self, snapshot: Snapshot, key: SetKey, *, optional: bool, live: bool = False
@@ -129,8 +144,8 @@ class Keeper:
         part, parts, sharded = self.layout.part, self.layout.parts, self.layout.sharded
         label = Label(key=key, rank=self._rank, live=live, part=part, parts=parts, sharded=sharded)
         size, keep = lay_out(own)[1], self._progress.keep
-        return self._depositor.reserve(
-            vm.Reserve(label=label, size=size, keep=keep, optional=optional), own
+        return self._stager.reserve(
+            protocol.Reserve(label=label, size=size, keep=keep, optional=optional), own
         )
 
     def _take(self, snapshot: Snapshot, reserved: Future[Room], *, overlap: bool) -> None:
@@ -140,25 +155,29 @@ class Keeper:
         self._note_outcome()
         self._progress = self._progress.after_snapshot(self.key(snapshot.step))
         try:
-            room = reserved.result()
-            if room.stage and room.asked.size != size:  # an optimizer makes its state in step 1
-                again = self._depositor.reserve(room.asked.model_copy(update={"size": size}), own)
-                room = self._wait(again).result()
-        except OSError:  # the agent has said so
+            reservation = reserved.result()
+            if (
+                reservation.buffer and reservation.request.size != size
+            ):  # an optimizer makes its state in step 1
+                again = self._stager.reserve(
+                    reservation.request.model_copy(update={"size": size}), own
+                )
+                reservation = self._wait(again).result()
+        except OSError:  # the agent has reported it
             self._fail()
             return
         self.step = snapshot.step
-        if room.stage:
-            self._depositor.fill(room, own, overlap=overlap)
+        if reservation.buffer:
+            self._stager.fill(reservation, own, overlap=overlap)
             describe = functools.partial(_describe, snapshot, own)
-            self._commit = self._depositor.commit(room, describe, self._buddy)
+            self._commit = self._stager.commit(reservation, describe, self._buddy)
             self._stall = time.monotonic(), time.monotonic() - began
 
-    def _wait(self, room: Future[Room]) -> Future[Room]:
-        with pulse.long_section() if not room.done() else contextlib.nullcontext():
-            while not wait([room], _POLL_SECONDS).done:
+    def _wait(self, reservation: Future[Room]) -> Future[Room]:
+        with pulse.long_section() if not reservation.done() else contextlib.nullcontext():
+            while not wait([reservation], _POLL_SECONDS).done:
                 self._while_waiting()
-        return room
+        return reservation
 
     def _note_outcome(self) -> None:
         if (commit := self._commit) is None:
@@ -179,5 +198,5 @@ class Keeper:
 
 
 def _describe(snapshot: Snapshot, own: Tensors) -> str:
-    head, pieces = snapshot.described(), pieces_of(snapshot, own)
-    return Manifest.model_construct(head=head, pieces=pieces).model_dump_json()
+    metadata, entries = snapshot.described(), pieces_of(snapshot, own)
+    return Manifest.model_construct(metadata=metadata, entries=entries).model_dump_json()

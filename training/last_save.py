@@ -1,4 +1,4 @@
-"""A save after which the state is given up: it is tried again, and then in other places."""
+"""The final save, after which the state is lost: it is retried, then tried in other locations."""
 
 import socket
 import tempfile
@@ -14,10 +14,10 @@ from regrow.training.scattered import Incomplete, Spoiled
 from regrow.training.store import Contents, Store
 
 _FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 5.0
+_MAX_PAUSE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 # The state itself is bad or gone, or is no longer this writer's to save.
-_HOPELESS = (Spoiled, Incomplete, ConnectionError, layout.Fenced)
+_PERMANENT_ERRORS = (Spoiled, Incomplete, ConnectionError, layout.Fenced)
 
 
 def insist(
@@ -28,34 +28,34 @@ def insist(
     report: Callable[[ev.Report], None],
     is_abandoned: Callable[[], bool] = lambda: False,
 ) -> ev.CheckpointSaved | ev.CheckpointFailed:
-    """Returns within about `seconds`, however `attempt` fails."""
-    patience, began = layout.Patience.within(seconds), time.monotonic()
-    pause, told = _FIRST_PAUSE_SECONDS, False
+    """Calls `attempt` until it works, then falls back. It returns within about `seconds`."""
+    deadlines, began = layout.Patience.within(seconds), time.monotonic()
+    pause, reported = _FIRST_PAUSE_SECONDS, False
     while True:
         try:
             return attempt()
         except Exception as error:  # noqa: BLE001 - whatever it is, the state must not be lost
             problem = f"{type(error).__name__}: {error}"
             failed = ev.CheckpointFailed(step=contents.step, error=problem)
-            if isinstance(error, _HOPELESS):
+            if isinstance(error, _PERMANENT_ERRORS):
                 return failed
         waited = time.monotonic() - began
-        kept_in = _save_elsewhere(contents, plan) if waited >= patience.own_place else None
-        if kept_in or waited >= patience.any_place:
+        kept_in = _save_elsewhere(contents, plan) if waited >= deadlines.own_place else None
+        if kept_in or waited >= deadlines.any_place:
             return failed.model_copy(update={"stage": "given_up", "kept_in": kept_in})
-        if not told:
+        if not reported:
             report(failed.model_copy(update={"stage": "retrying"}))
-        told, until = True, time.monotonic() + pause
+        reported, until = True, time.monotonic() + pause
         while time.monotonic() < until:
             if is_abandoned():
                 return failed
             time.sleep(_POLL_SECONDS)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
 
 def _save_elsewhere(contents: Contents, plan: GenerationPlan) -> str | None:
     fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
-    for root, known_as, host in _other_places(plan):
+    for root, known_as, host in _fallback_locations(plan):
         policy = plan.checkpoint.spec.model_copy(update={"path": str(root), "keep": 1})
         with suppress(Exception):
             saved = Store(policy, plan.job, plan.run_id).save(contents, lambda: fence)
@@ -66,8 +66,8 @@ def _save_elsewhere(contents: Contents, plan: GenerationPlan) -> str | None:
     return None
 
 
-def _other_places(plan: GenerationPlan) -> Iterator[tuple[Path, Path, str]]:
-    """Each that outlives the job: its path here, its path for the user, and on which machine."""
+def _fallback_locations(plan: GenerationPlan) -> Iterator[tuple[Path, Path, str]]:
+    """Yields each fallback that outlives the job: its path, its path for the user, its host."""
     output = Path(plan.output_dir)
     yield output / layout.RESCUED, Path(plan.fetched_to or output, layout.RESCUED), ""
     if plan.checkpoint.disks_persist:

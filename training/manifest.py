@@ -1,4 +1,4 @@
-"""Where each tensor of a snapshot lies in its buffer."""
+"""The manifest, which says where each tensor of a snapshot lies in its buffer."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,20 +13,24 @@ _ALIGNMENT = 64
 
 
 class Piece(NamedTuple):
+    """Where a tensor's bytes start in the buffer, and which chunk of the full tensor they are."""
+
     start: int  # in bytes
-    box: Box
+    chunk: Box
 
 
 class Manifest(Model):
-    head: Head
-    pieces: dict[str, Piece]
+    """A snapshot's metadata, and the layout of its buffer."""
+
+    metadata: Head
+    entries: dict[str, Piece]
     # Only from a script with its own loop: what DCP has pickled, and how it has nested each path.
     blobs: list[str] = []
     nesting: dict[str, list[Any]] = {}
 
 
 def lay_out(tensors: Mapping[str, torch.Tensor]) -> tuple[list[int], int]:
-    """Where each one starts, and the size of the buffer."""
+    """Returns where each tensor starts in a buffer, and the size of the buffer."""
     starts, size = [], 0
     for tensor in tensors.values():
         starts.append(size)
@@ -35,6 +39,6 @@ def lay_out(tensors: Mapping[str, torch.Tensor]) -> tuple[list[int], int]:
 
 
 def pieces_of(snapshot: Snapshot, own: Mapping[str, torch.Tensor]) -> dict[str, Piece]:
-    """`own` are those of the snapshot's tensors that go into the buffer."""
+    """Returns the entries for `own`, those of the snapshot's tensors that go into the buffer."""
     starts = zip(own, lay_out(own)[0], strict=True)
-    return {path: Piece(start, snapshot.box(path)) for path, start in starts}
+    return {path: Piece(start, snapshot.chunk(path)) for path, start in starts}

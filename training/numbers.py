@@ -1,4 +1,4 @@
-"""Checks of many tensors at once: whether they are finite, and what their bits add up to."""
+"""Checks many tensors at once: whether they are finite, and what their bits add up to."""
 
 import hashlib
 import math
@@ -8,7 +8,7 @@ import torch
 
 from regrow.training import shards
 
-_WHOLE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 2**24  # a sum in int64 copies its input
 
 
@@ -19,6 +19,7 @@ def _values(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
 
 
 def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether no tensor holds NaN or Inf on this rank."""
     floats = [one for one in _values(tensors) if one.is_floating_point() and one.numel()]
     if not floats:
         return True
@@ -31,7 +32,7 @@ def are_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 
 def part_of(tensors: Sequence[torch.Tensor], part: int, parts: int) -> list[torch.Tensor]:
-    """For ranks that hold the same tensors, and share out the looking. Together they see all."""
+    """Returns one of `parts` equal slices of the tensors, so that ranks can divide a check."""
     total, start, found = sum(one.numel() for one in tensors), 0, []
     low, high = total * part // parts, total * (part + 1) // parts
     for one in tensors:
@@ -44,20 +45,29 @@ def part_of(tensors: Sequence[torch.Tensor], part: int, parts: int) -> list[torc
 
 
 def spoiled(tensors: Mapping[str, torch.Tensor], weights: Collection[str]) -> str | None:
-    """Of a snapshot's tensors. An optimizer can work on with Inf in its state, but not with NaN."""
+    """Returns the path of a snapshot's first weight or optimizer state that is not finite.
+
+    An optimizer can go on with Inf in its state, but not with NaN.
+    """
     for path, tensor in tensors.items():
         is_weight = path in weights
-        unsound = (is_weight or path.startswith("optimizer.")) and not are_finite([tensor])
-        if unsound and (is_weight or bool(_values([tensor])[0].isnan().any())):
+        non_finite = (is_weight or path.startswith("optimizer.")) and not are_finite([tensor])
+        if non_finite and (is_weight or bool(_values([tensor])[0].isnan().any())):
             return path
     return None
 
 
 def checksum(tensors: Iterable[torch.Tensor | None]) -> str:
-    """Computed where the tensors are. Any one flipped bit changes it."""
+    """Returns a checksum that any one flipped bit changes.
+
+    It is computed on the tensors' device.
+    """
     sums = [
         chunk.sum(dtype=torch.int64)
         for one in _values(tensors)
-        for chunk in one.contiguous().view(-1).view(_WHOLE[one.element_size()]).split(_CHUNK)
+        for chunk in one.contiguous()
+        .view(-1)
+        .view(_INTEGER_TYPES[one.element_size()])
+        .split(_CHUNK)
     ]
     return hashlib.sha256(repr([int(one) for one in sums]).encode()).hexdigest()[:16]

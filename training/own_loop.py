@@ -103,7 +103,7 @@ class OwnLoop:
         return passed or self._session.writer.is_due(step)
 
     def deposit(self, tensors: Tensors, manifest: Manifest, keep: list[SetKey] | None) -> Outcome:
-        plan, key = self.plan, SetKey(self.plan.generation, manifest.head.step)
+        plan, key = self.plan, SetKey(self.plan.generation, manifest.metadata.step)
         self._warn_of_unloadable(tensors, manifest)
         label = Label(key=key, rank=self.rank, part=self.rank, parts=self.world_size, sharded=True)
         asked = vm.Reserve(label=label, size=lay_out(tensors)[1], keep=keep, optional=False)
@@ -119,7 +119,7 @@ class OwnLoop:
             except OSError:
                 return "nowhere"
             try:
-                if room.stage:
+                if room.buffer:
                     depositor.fill(room, tensors, overlap=False)
                     there = None if buddy is None else plan.restore.vaults[buddy]
                     depositor.commit(room, manifest.model_dump_json, there).result()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from regrow.core import boxes, healing
-from regrow.core import vault_messages as vm
+from regrow.core import vault_messages as protocol
 from regrow.core.boxes import Box
 from regrow.core.memory import Copy
 from regrow.training.chunk_reads import ChunkRead, plan_reads
@@ -20,27 +20,27 @@ class SnapshotReader:
     """A `ChunkSource` for one copy of a rank's snapshot. `alternates` hold the same part."""
 
     def __init__(
-        self, lines: Lines, copy: Copy, manifest: Manifest, alternates: Sequence[Copy] = ()
+        self, client: Lines, copy: Copy, manifest: Manifest, alternates: Sequence[Copy] = ()
     ) -> None:
-        self._lines = lines
+        self._client = client
         self._copy = copy
         self._manifest = manifest
         self._alternates = alternates
 
     def chunks(self, path: str) -> list[Box]:
-        piece = self._manifest.pieces.get(path)
-        return [piece.box] if piece else []
+        entry = self._manifest.entries.get(path)
+        return [entry.chunk] if entry else []
 
     def read(self, reads: list[ChunkRead]) -> None:
-        with self._lines.borrowed(self._copy.vault) as line:
-            self._receive(line, reads)
+        with self._client.connected(self._copy.address) as connection:
+            self._receive(connection, reads)
 
-    def read_entry(self, line: Line, path: str) -> torch.Tensor:
+    def read_entry(self, connection: Line, path: str) -> torch.Tensor:
         """Returns all that this snapshot has of one tensor."""
         [saved] = self.chunks(path)
         tensor = torch.empty(saved.sizes, dtype=self._dtype(path))
         if tensor.numel():
-            self._receive(line, [ChunkRead(path, saved, saved, tensor)])
+            self._receive(connection, [ChunkRead(path, saved, saved, tensor)])
         return tensor
 
     def spread(self, reads: list[ChunkRead]) -> Iterator[tuple["SnapshotReader", list[ChunkRead]]]:
@@ -50,9 +50,9 @@ class SnapshotReader:
         worth = sum(sizes.values()) // healing.LEAST_BYTES_A_SENDER
         readers = [self]
         for copy in self._alternates[: max(worth - 1, 0)]:
-            other = manifest_of(self._lines, copy)
-            if (other.pieces, other.head.tensors) == (own.pieces, own.head.tensors):
-                readers.append(SnapshotReader(self._lines, copy, other))
+            other = manifest_of(self._client, copy)
+            if (other.entries, other.metadata.tensors) == (own.entries, own.metadata.tensors):
+                readers.append(SnapshotReader(self._client, copy, other))
         if worth and len(readers) == 1:
             # A second connection keeps the link busy while the first waits for new pages.
             readers.append(self)
@@ -61,35 +61,39 @@ class SnapshotReader:
                 yield reader, [by_path[path] for path in paths]
 
     @torch.no_grad()
-    def _receive(self, line: Line, reads: list[ChunkRead]) -> None:
+    def _receive(self, connection: Line, reads: list[ChunkRead]) -> None:
         """The bytes go straight into the target wherever its layout allows."""
-        line.ask(vm.Read(id=self._copy.id, spans=[self._span(read) for read in reads]))
+        connection.request(
+            protocol.Read(id=self._copy.id, spans=[self._span(read) for read in reads])
+        )
         for path, saved, overlap, into in reads:
             rows, dtype = overlap.rows_of(saved), self._dtype(path)
             is_plain = type(into) is torch.Tensor and into.is_cpu and into.is_contiguous()
             if is_plain and into.dtype == dtype and rows == overlap:
-                line.read_into(into)
+                connection.read_into(into)
             else:
-                line.read_into(arrived := torch.empty(rows.sizes, dtype=dtype))
+                connection.read_into(arrived := torch.empty(rows.sizes, dtype=dtype))
                 into.copy_(arrived[overlap.within(rows)])
 
     def _span(self, read: ChunkRead) -> tuple[int, int]:
         """The start and length, in the snapshot's buffer, of the rows that hold the overlap."""
         rows, width = read.overlap.rows_of(read.saved), self._dtype(read.path).itemsize
-        start = self._manifest.pieces[read.path].start + rows.start_in(read.saved) * width
+        start = self._manifest.entries[read.path].start + rows.start_in(read.saved) * width
         return start, rows.volume * width
 
     def _dtype(self, path: str) -> torch.dtype:
-        return dtype_named(self._manifest.head.tensors[path][0])
+        return dtype_named(self._manifest.metadata.tensors[path][0])
 
 
-def manifest_of(lines: Lines, copy: Copy) -> Manifest:
+def manifest_of(client: Lines, copy: Copy) -> Manifest:
     """Fetches the manifest of one copy from its snapshot store."""
-    return Manifest.model_validate_json(lines.ask(copy.vault, vm.Describe(id=copy.id)).manifest)
+    return Manifest.model_validate_json(
+        client.request(copy.address, protocol.Describe(id=copy.id)).manifest
+    )
 
 
 def pull(
-    lines: Lines,
+    client: Lines,
     sources: Sequence[Sequence[Copy]],
     targets: Targets,
     while_waiting: Callable[[], None],
@@ -99,7 +103,7 @@ def pull(
     def plan(_: None) -> list[tuple[SnapshotReader, list[ChunkRead]]]:
         # What the script has not listed may be in one rank's copy alone.
         groups = [*sources, *([one] for some in sources for one in some[1:])]
-        readers = (SnapshotReader(lines, a, manifest_of(lines, a), rest) for a, *rest in groups)
+        readers = (SnapshotReader(client, a, manifest_of(client, a), rest) for a, *rest in groups)
         planned = plan_reads(readers, targets, "no snapshot has all of")
         return [job for reader, reads in planned for job in reader.spread(reads)]
 

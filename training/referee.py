@@ -144,7 +144,7 @@ class Referee:
         self._rounds = 0
         if not self._compares:
             return
-        tensors = mark.taken.tensors
+        tensors = mark.captured.tensors
         held = [
             one
             for path, one in tensors.items()

@@ -12,8 +12,9 @@ from regrow.training.data import Data
 from regrow.training.encoding import Tensors
 from regrow.training.mesh import Mesh
 from regrow.training.pages import about_to_fill
-from regrow.training.parts import Parts, plain_name
+from regrow.training.parts import Parts
 from regrow.training.reporter import Reporter
+from regrow.training.search import plain_name
 from regrow.training.snapshot import Head, Snapshot
 from regrow.training.starts import Held, Start
 from regrow.training.values import Values
@@ -63,14 +64,14 @@ class RegisteredState:
             first = transfer.spread(Snapshot(self._metadata(step, parts), replicated), [0])
             for tensor in sharded.values():
                 self.mesh.equalize(tensor)
-        return Held(Snapshot(first.head, first.tensors | sharded))
+        return Held(Snapshot(first.metadata, first.tensors | sharded))
 
     def read(self, start: Start, while_waiting: Callable[[], None], *, is_new: bool) -> Tensors:
         """Read the saved tensors, or this rank's shards of them. Every rank calls."""
-        self.parts.check_fit(start.head)
+        self.parts.check_fit(start.metadata)
         if whole := start.whole() if is_new or not self.layout.sharded else None:
             return whole.tensors
-        tensors = self.parts.places_for(start.head)
+        tensors = self.parts.places_for(start.metadata)
         targets = {
             path: (shards.box_of(one, path), about_to_fill(shards.local(one)))
             for path, one in tensors.items()

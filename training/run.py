@@ -17,10 +17,11 @@ from regrow.training.host import UNKNOWN_TOTAL, Session
 from regrow.training.indexed import IndexedData, is_indexed
 from regrow.training.loop import Loop
 from regrow.training.mesh import read_mesh
-from regrow.training.parts import Parts, Stateful, check_types
+from regrow.training.parts import Parts, Stateful
 from regrow.training.reducers import choose_reducer
 from regrow.training.step import Step
 from regrow.training.streaming import StreamData
+from regrow.training.validation import check_types
 from regrow.training.values import Values
 
 
@@ -38,7 +39,7 @@ class Run:
             Path(session.retraining.init_from) if session.retraining.init_from else None
         )
         self._values = Values(place.rank)
-        self._values.load(session.start.head.values.now if session.start else {})
+        self._values.load(session.start.metadata.values.now if session.start else {})
         self._output_dir = output_dir
         self._place = place
         self._session = session

@@ -1,6 +1,7 @@
-"""A rank's snapshots and checkpoints in one generation. Every rank calls alike, and rank 0 writes.
+"""Takes a rank's snapshots and checkpoints in one generation.
 
-A replica is saved from a copy in rank 0's memory, and a sharded model from the nodes' vaults.
+A replica is saved from a copy in rank 0's memory, and a sharded model from the nodes' snapshot
+stores.
 """
 
 from collections.abc import Callable
@@ -24,9 +25,11 @@ from regrow.training.writer import Writer
 
 @dataclass
 class Safekeeping:
+    """Saves state at each point of the training loop. All ranks call alike; rank 0 writes."""
+
     plan: GenerationPlan
     rank: int
-    keeper: Keeper
+    snapshotter: Keeper
     writer: Writer
     tiers: Tiers
     report: Callable[[ev.Report], None]
@@ -34,64 +37,75 @@ class Safekeeping:
     while_waiting: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self.sharded = self.keeper.layout.sharded
+        self.sharded = self.snapshotter.layout.sharded
         self.broke_at: int | None = None  # the step after which the loop was left early
-        self._broken_off: Snapshot | SetKey | None = None
-        self._spoiled: str | None = None
+        self._state_at_break: Snapshot | SetKey | None = None
+        self._non_finite: str | None = None
 
-    def restored(self, snapshot: Snapshot, rung: ev.Rung) -> None:
+    def restored(self, snapshot: Snapshot, tier: ev.Rung) -> None:
+        """Saves the restored state if it comes from `--from`, or is a milestone from memory."""
         plan = self.plan
         if plan.restore.start_from:
             self.start_history_at(snapshot, "is undone by --from", snapshot.step)
-        elif rung in ("in-process", "memory") and is_milestone(plan.checkpoint.spec, snapshot.step):
-            self._save(self._set_apart(snapshot))  # a lost rank 0 may not have
+        elif tier in ("in-process", "memory") and is_milestone(plan.checkpoint.spec, snapshot.step):
+            self._save(self._detach(snapshot))  # a lost rank 0 may not have saved it
 
     def flags(self, step: int, flags: Flags) -> Flags:
+        """Adds this rank's snapshot status, and whether a checkpoint is due, to a step's flags."""
         save = self.sharded and self.rank == 0 and self.writer.is_due(step)
-        return self.keeper.flags(flags)._replace(save=save)
+        return self.snapshotter.flags(flags)._replace(save=save)
 
     def stepped(self, snapshot: Snapshot, flags: Flags) -> None:
-        self.keeper.stepped(snapshot, flags)
+        """Takes the snapshot and the checkpoint that are due after a step."""
+        self.snapshotter.stepped(snapshot, flags)
         if self.rank != 0:
             return
         if not self.sharded:
             self.writer.after_step(snapshot)
         elif flags.save:
-            self.writer.save_due(self._scattered(self.keeper.key(snapshot.step)))
-        if self.writer.spoiled and self.sharded:
-            raise Diverged.in_update(self.writer.spoiled, snapshot.step)
-        if self.writer.spoiled:  # and yet the gradients are finite, as behind a ReLU
-            self._require_finite(self._find_spoiled(snapshot), snapshot.step)
+            self.writer.save_due(self._sharded_snapshot(self.snapshotter.key(snapshot.step)))
+        if self.writer.non_finite and self.sharded:
+            raise Diverged.in_update(self.writer.non_finite, snapshot.step)
+        if self.writer.non_finite:  # and yet the gradients are finite, as behind a ReLU
+            self._require_finite(self._find_non_finite(snapshot), snapshot.step)
 
     def finished(self, snapshot: Snapshot) -> Snapshot | None:
-        """Returns a copy that later code cannot change, unless the vault has one."""
-        self._require_finite(self._find_spoiled(snapshot), snapshot.step)
-        kept = self.keeper.finished(snapshot) if self.sharded else snapshot.on_host(copy=True)
-        self._keep_result(kept)
+        """Saves the final state when the loop has run to its end.
+
+        Returns a copy that later code cannot change, unless the snapshot store has one.
+        """
+        self._require_finite(self._find_non_finite(snapshot), snapshot.step)
+        kept = self.snapshotter.finished(snapshot) if self.sharded else snapshot.on_host(copy=True)
+        self._save_result(kept)
         return kept if isinstance(kept, Snapshot) else None
 
     def left(self, snapshot: Snapshot) -> None:
-        """Nothing can be raised here, as Python is closing the loop."""
-        self.broke_at, self._spoiled = snapshot.step, self._find_spoiled(snapshot)
+        """Keeps the state of a loop that was left early.
+
+        It cannot raise, as Python is closing that.
+        """
+        self.broke_at, self._non_finite = snapshot.step, self._find_non_finite(snapshot)
         if self.sharded:
-            self._broken_off = self.keeper.hand_in(snapshot, broke=True)
+            self._state_at_break = self.snapshotter.hand_in(snapshot, broke=True)
         elif self.rank == 0:
-            self._broken_off = snapshot.on_host(copy=True)
+            self._state_at_break = snapshot.on_host(copy=True)
 
     def returned(self) -> None:
-        self._require_finite(self._spoiled, self.broke_at or 0)
+        """Raises if the state with which the loop was left early is not finite."""
+        self._require_finite(self._non_finite, self.broke_at or 0)
 
     def dismissed(self) -> None:
-        """Every rank has returned, so a loop that was left early was left by `break`.
+        """Saves the state of a loop that was left early, once every rank has returned.
 
-        One rank's return does not show that: the script may have swallowed a fault's error.
+        Only then is it known to have been a `break`: on one rank, the script may have swallowed a
+        fault's error.
         """
-        if self._broken_off:
-            self._keep_result(self._broken_off)
+        if self._state_at_break:
+            self._save_result(self._state_at_break)
 
     def start_history_at(self, snapshot: Snapshot, why: str, first_undone: int) -> None:
-        """A later resume must find this step, and none that it has undone."""
-        kept = self.keeper.finished(snapshot) if self.sharded else snapshot
+        """Saves this step and archives those that it undoes, so a later resume finds this one."""
+        kept = self.snapshotter.finished(snapshot) if self.sharded else snapshot
         if self.rank != 0:
             return
         self.writer.wait()
@@ -100,45 +114,47 @@ class Safekeeping:
         self.writer.wait()
         self.tiers.flush()
 
-    def _set_apart(self, snapshot: Snapshot) -> Snapshot | SetKey:
+    def _detach(self, snapshot: Snapshot) -> Snapshot | SetKey:
         if self.sharded:
-            return self.keeper.finished(snapshot)
+            return self.snapshotter.finished(snapshot)
         return snapshot.on_host(copy=self.rank == 0)
 
     def _save(self, kept: Snapshot | SetKey) -> None:
         if self.rank == 0:
-            self.writer.save(kept if isinstance(kept, Snapshot) else self._scattered(kept))
+            self.writer.save(kept if isinstance(kept, Snapshot) else self._sharded_snapshot(kept))
 
-    def _keep_result(self, kept: Snapshot | SetKey) -> None:
+    def _save_result(self, kept: Snapshot | SetKey) -> None:
         if self.rank == 0:
-            contents = kept if isinstance(kept, Snapshot) else self._scattered(kept)
+            contents = kept if isinstance(kept, Snapshot) else self._sharded_snapshot(kept)
             self.writer.save_last(contents, is_abandoned=self.is_interrupted)
         if self.rank == 0 and self.plan.retraining.export:
             whole = kept if isinstance(kept, Snapshot) else self._gather_weights(kept)
             weights.export(whole, Path(self.plan.output_dir))
 
     def _gather_weights(self, key: SetKey) -> Snapshot:
-        scattered = self._scattered(key)
-        with pulse.long_section(), scattered.lines:
-            head = scattered.head
-            forms = {p: form for p, form in head.tensors.items() if not p.startswith("optimizer.")}
-            whole = Snapshot.allocate(head.model_copy(update={"tensors": forms}))
-            scattered.fill({p: (Box.whole(one.shape), one) for p, one in whole.tensors.items()})
+        shards = self._sharded_snapshot(key)
+        with pulse.long_section(), shards.client:
+            metadata = shards.metadata
+            specs = {
+                p: spec for p, spec in metadata.tensors.items() if not p.startswith("optimizer.")
+            }
+            whole = Snapshot.allocate(metadata.model_copy(update={"tensors": specs}))
+            shards.fill({p: (Box.whole(one.shape), one) for p, one in whole.tensors.items()})
         return whole
 
-    def _scattered(self, key: SetKey) -> Scattered:
+    def _sharded_snapshot(self, key: SetKey) -> Scattered:
         plan = self.plan
-        scattered = Scattered(
+        shards = Scattered(
             key, plan.restore.vault_key, plan.restore.vaults, is_abandoned=self.is_interrupted
         )
-        scattered.hold(self.while_waiting)
-        return scattered
+        shards.pin(self.while_waiting)
+        return shards
 
-    def _find_spoiled(self, snapshot: Snapshot) -> str | None:
-        looks = self.sharded or self.rank == 0
-        return numbers.spoiled(snapshot.tensors, self.writer.weights) if looks else None
+    def _find_non_finite(self, snapshot: Snapshot) -> str | None:
+        checks = self.sharded or self.rank == 0
+        return numbers.spoiled(snapshot.tensors, self.writer.weights) if checks else None
 
     @staticmethod
-    def _require_finite(spoiled: str | None, step: int) -> None:
-        if spoiled:
-            raise Diverged.in_update(spoiled, step)
+    def _require_finite(path: str | None, step: int) -> None:
+        if path:
+            raise Diverged.in_update(path, step)

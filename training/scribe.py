@@ -1,4 +1,7 @@
-"""Writes DCP's files from the snapshots in the vaults, one tensor at a time."""
+"""Writes DCP's files from in-memory snapshots, one tensor at a time.
+
+It needs no process group, so it works after the workers that took the snapshots have died.
+"""
 
 import hashlib
 import os
@@ -12,7 +15,7 @@ from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint.storage import WriteResult
 
 from regrow.core import boxes
-from regrow.core import vault_messages as vm
+from regrow.core import vault_messages as protocol
 from regrow.core.boxes import Box
 from regrow.core.memory import Copy
 from regrow.core.model import Model
@@ -25,19 +28,23 @@ from regrow.training.vaults import Lines
 
 
 class Written(Model):
+    """The outcome of writing one file: its checksum and layout, or a tensor that is not finite."""
+
     sha256: str = ""
     spans: dict[str, tuple[int, int]] = {}  # in the file, by path
-    spoiled: str | None = None
+    non_finite: str | None = None
 
 
 class Part(NamedTuple):
+    """One file of a sharded checkpoint, and the snapshot that it is written from."""
+
     copies: list[Copy]  # the rank's own first
     manifest: Manifest
-    paths: list[str]  # those that no earlier part has in the same box
+    paths: list[str]  # those that no earlier part has the same chunk of
     name: str  # of its file
 
 
-class _Hashing:
+class _HashingFile:
     """A file that knows its checksum without being read again."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -52,16 +59,19 @@ class _Hashing:
         pass
 
 
-def divide(lines: Lines, copies: Sequence[Copy]) -> list[Part]:
+def divide(client: Lines, copies: Sequence[Copy]) -> list[Part]:
+    """Plans a file for each part of a set, so that every chunk is written once."""
     by_part: dict[int, list[Copy]] = {}
     for copy in sorted(copies, key=lambda one: (one.label.part, one.label.rank)):
         by_part.setdefault(copy.label.part, []).append(copy)
-    manifests = map_in_threads(lambda some: manifest_of(lines, some[0]), by_part.values())
-    shapes = {path: shape for one in manifests for path, (_, shape) in one.head.tensors.items()}
+    manifests = map_in_threads(lambda some: manifest_of(client, some[0]), by_part.values())
+    shapes = {path: shape for one in manifests for path, (_, shape) in one.metadata.tensors.items()}
     coverage = boxes.Coverage({path: Box.whole(shape) for path, shape in shapes.items()})
     empty, parts = shapes.keys() - coverage.missing.keys(), []
     for (number, some), manifest in zip(by_part.items(), manifests, strict=True):
-        paths = [p for p, one in manifest.pieces.items() if coverage.take(p, one.box) or p in empty]
+        paths = [
+            p for p, one in manifest.entries.items() if coverage.take(p, one.chunk) or p in empty
+        ]
         empty -= set(paths)
         parts.append(Part(some, manifest, paths, f"__{number}_0.distcp"))
     if coverage.missing:
@@ -70,7 +80,7 @@ def divide(lines: Lines, copies: Sequence[Copy]) -> list[Part]:
 
 
 def split(parts: Sequence[Part], apart: Collection[str]) -> list[Part]:
-    """The paths in `apart` go to a second file of each part."""
+    """Moves the paths in `apart` to a second file of each part."""
     found = []
     for part in parts:
         found.append(part._replace(paths=[path for path in part.paths if path not in apart]))
@@ -79,15 +89,19 @@ def split(parts: Sequence[Part], apart: Collection[str]) -> list[Part]:
     return found
 
 
-def write_part(lines: Lines, order: vm.WritePart) -> Written:
-    manifest, spans = manifest_of(lines, order.source), {}
-    reader, weights = SnapshotReader(lines, order.source, manifest), set(order.weights)
-    with lines.borrowed(order.source.vault) as line, Path(order.folder, order.name).open("wb") as f:
-        hashing = _Hashing(f)
-        for path in order.paths:
-            tensor, start = reader.read_entry(line, path), f.tell()
+def write_part(client: Lines, request: protocol.WritePart) -> Written:
+    """Writes and syncs one file, and stops at a weight that is not finite."""
+    manifest, spans = manifest_of(client, request.source), {}
+    reader, weights = SnapshotReader(client, request.source, manifest), set(request.weights)
+    with (
+        client.connected(request.source.address) as connection,
+        Path(request.folder, request.name).open("wb") as f,
+    ):
+        hashing = _HashingFile(f)
+        for path in request.paths:
+            tensor, start = reader.read_entry(connection, path), f.tell()
             if weights and numbers.spoiled({path: tensor}, weights):
-                return Written(spoiled=path)
+                return Written(non_finite=path)
             if path in manifest.blobs:
                 hashing.write(as_bytes(tensor).numpy())
             else:
@@ -106,18 +120,20 @@ def _save(tensor: torch.Tensor, file: Any) -> None:
 
 
 def index_of(manifest: Manifest, path: str) -> md.MetadataIndex:
-    offsets = None if path in manifest.blobs else manifest.pieces[path].box.offsets
+    """Returns DCP's index of a snapshot's chunk of one tensor."""
+    offsets = None if path in manifest.blobs else manifest.entries[path].chunk.offsets
     return md.MetadataIndex(path, offsets)
 
 
 def metadata_of(parts: Sequence[Part]) -> md.Metadata:
+    """Builds DCP's metadata for these files."""
     entries: dict[str, md.STORAGE_TYPES] = {}
     nesting = {}
     for manifest, path in ((part.manifest, path) for part in parts for path in part.paths):
         nesting[path] = tuple(manifest.nesting.get(path) or path.split(".", 1))
         entry = entries.setdefault(path, _entry_for(manifest, path))
         if isinstance(entry, md.TensorStorageMetadata):
-            offsets, sizes = map(torch.Size, manifest.pieces[path].box)
+            offsets, sizes = map(torch.Size, manifest.entries[path].chunk)
             entry.chunks.append(md.ChunkStorageMetadata(offsets, sizes))
     return md.Metadata(entries, planner_data=nesting)
 
@@ -125,11 +141,12 @@ def metadata_of(parts: Sequence[Part]) -> md.Metadata:
 def _entry_for(manifest: Manifest, path: str) -> md.STORAGE_TYPES:
     if path in manifest.blobs:
         return md.BytesStorageMetadata()
-    dtype, shape = manifest.head.tensors[path]
+    dtype, shape = manifest.metadata.tensors[path]
     return md.TensorStorageMetadata(md.TensorProperties(dtype_named(dtype)), torch.Size(shape), [])
 
 
 def write_metadata(folder: Path, parts: Sequence[Part], files: Sequence[Written]) -> None:
+    """Writes DCP's `.metadata`, once every file has been written."""
     storage_info = torch_compat.storage_info_type()
     results = [
         WriteResult(index_of(part.manifest, path), length, storage_info(part.name, start, length))

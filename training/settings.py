@@ -1,12 +1,13 @@
-"""What a script gives differently from the run that saved the state wins over the saved value.
+"""Lets hyperparameters that were edited in the script override those in the saved state.
 
-A saved value alone cannot tell, as a schedule moves it. So the state also holds what set-up gave.
+A saved value alone cannot show an edit, as a schedule moves it. So the state also holds the values
+that the script's setup gave.
 """
 
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -16,7 +17,7 @@ from regrow.core.errors import BadInput
 from regrow.training.torch_compat import INNER_SCHEDULERS, LAST_LR, MILESTONES, inner_schedulers
 
 _SCALARS = (bool, int, float, str, type(None))
-_LONGEST = 1024
+_MAX_ITEMS = 1024
 # Where a scheduler is, and what it has copied from its optimizer.
 _DERIVED = {"last_epoch", "base_lrs", "T_cur", "T_i", "initial_lr", "mode_worse", "best"}
 # Turned on, these need optimizer state that the earlier steps have not made.
@@ -25,7 +26,7 @@ _RATE = re.compile(r"(^|[._])(lr|learning_rate|rate)($|_)", re.IGNORECASE)
 
 
 def given(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """The plain values of each object, before any state is loaded into it."""
+    """Returns the plain values of each object, as they are before any state is loaded into it."""
     return {
         name: [_plain(group) for group in one.param_groups]
         if isinstance(one, Optimizer)
@@ -36,7 +37,7 @@ def given(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def carried_over(name: str, was: Any, now: Any, saved: Any) -> Any:
-    """A rate that the loop has decayed keeps its decay. Any other value is the script's."""
+    """Returns the value to go on with. A rate keeps its decay, and any other value is `now`."""
     if _RATE.search(name) and all(type(one) is float for one in (was, now, saved)) and was:
         return now if saved == was else saved * (now / was)
     return now
@@ -48,20 +49,23 @@ def apply(
     objects: Mapping[str, Any],
     saved: dict[str, Any],
 ) -> list[str]:
-    """Changes `saved`, and says how. `objects` must be as set-up left them, and are moved on."""
-    said: list[str] = []
+    """Applies to `saved` what differs between the setups `before` and `now`, and says what.
+
+    `objects` must be as setup left them. Their schedulers may be stepped.
+    """
+    notices: list[str] = []
     names = [name for name in now if name in before and name in saved]
     for name in names:
         if isinstance(optimizer := objects[name], Optimizer):
             schedulers = [n for n in names if _schedules(objects[n], optimizer)]
-            said += _apply_to_optimizer(name, schedulers, before, now, objects, saved)
+            notices += _Overrides(before, now, objects, saved).to_optimizer(name, schedulers)
         elif not isinstance(objects[name], LRScheduler):
-            said += _apply_to_other(name, before[name], now[name], objects[name], saved)
-    return said
+            notices += _apply_to_other(name, before[name], now[name], objects[name], saved)
+    return notices
 
 
 def unapplied(optimizer: Optimizer, groups: list[dict[str, Any]]) -> list[str]:
-    """For a checkpoint from before set-up's values were saved."""
+    """Names the edits that cannot be applied, as an older checkpoint lacks the setup's values."""
     now, saved = _plain(optimizer.param_groups[0]), _plain(groups[0])
     keys = now.keys() & saved.keys() - ({"lr"} if "initial_lr" in now else set())
     return [
@@ -72,75 +76,71 @@ def unapplied(optimizer: Optimizer, groups: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def _apply_to_optimizer(
-    name: str,
-    schedulers: list[str],
-    before: Mapping[str, Any],
-    now: Mapping[str, Any],
-    objects: Mapping[str, Any],
-    saved: dict[str, Any],
-) -> list[str]:
-    said: dict[str, None] = {}
-    groups, rates = saved[name]["param_groups"], _rates(saved[name]["param_groups"])
-    reschedules = False
-    for was, new, group in zip(before[name], now[name], groups, strict=False):
-        changed = [key for key in _changed(was, new) if _value(group.get(key)) != new[key]]
-        for key in changed:
-            if key in _NEED_STATE and new[key]:
-                raise BadInput(
-                    f"`{key}` of `{name}` is now on, and the saved state was made without it. "
-                    "Change the script back, or start over with --fresh."
-                )
-            is_scheduled = _value(group.get(key)) != was[key]
-            reschedules |= is_scheduled or key == "lr" or key.endswith(("_lr", "_momentum"))
-            _set(group, key, carried_over(key, was[key], new[key], _value(group.get(key))))
-            if key != "lr" or "initial_lr" not in changed:
-                shown = key.replace("initial_lr", "lr")
-                said[f"`{shown}` of `{name}` was {was[key]} and is now {new[key]}"] = None
-    for other in schedulers:
-        for key, was, new in _differences(before[other], now[other]):
-            said[f"`{key}` of `{other}` was {was} and is now {new}"] = None
-            reschedules = True
-        if not reschedules and _has_new_function(objects[other], saved[other]):
-            said[f"the function of `{other}` now gives another rate"] = None
-            reschedules = True
-    if reschedules:
-        _reschedule(name, schedulers, before, now, objects, saved)
-    if _rates(groups) != rates:
-        said[f"`{name}` goes on at a rate of {_rates(groups)}, and not {rates}"] = None
-    return list(said)
+class _Overrides(NamedTuple):
+    """The arguments of `apply`, each by the name of its object."""
 
+    before: Mapping[str, Any]
+    now: Mapping[str, Any]
+    objects: Mapping[str, Any]
+    saved: dict[str, Any]
 
-def _reschedule(
-    name: str,
-    schedulers: list[str],
-    before: Mapping[str, Any],
-    now: Mapping[str, Any],
-    objects: Mapping[str, Any],
-    saved: dict[str, Any],
-) -> None:
-    """Most schedules make each rate from the last, so the new one is run up to the saved step."""
-    optimizer, groups = objects[name], saved[name]["param_groups"]
-    inner = {id(one) for n in schedulers for one in inner_schedulers(objects[n])}
-    plateau = any(isinstance(objects[n], ReduceLROnPlateau) for n in schedulers)
-    replayed = [] if plateau else schedulers  # a plateau's cuts came from metrics that are gone
-    added = optimizer.param_groups[len(now[name]) :]
-    del optimizer.param_groups[len(now[name]) :]
-    try:
-        _replay({n: objects[n] for n in replayed if id(objects[n]) not in inner}, saved)
-    finally:
-        optimizer.param_groups += added
-    for new, moved, group in zip(now[name], optimizer.param_groups, groups, strict=False):
-        for key in {"lr", *_changed(new, _plain(moved))} if replayed else ():
-            _set(group, key, _value(moved[key]))
-    for other in schedulers:
-        state, own = saved[other], objects[other].state_dict()
-        for key in own if other in replayed else _changed(before[other], now[other]):
-            is_by_group = type(own[key]) is list and key.endswith(("_lrs", "_lr", "_momentums"))
-            rest = state.get(key, [])[len(own[key]) :] if is_by_group else None
-            state[key] = own[key] + rest if rest else own[key]
-        if LAST_LR in state:
-            state[LAST_LR] = [_value(group["lr"]) for group in groups]
+    def to_optimizer(self, name: str, schedulers: list[str]) -> list[str]:
+        """Applies the new settings of an optimizer and its schedulers, and says what changed."""
+        before, now, objects, saved = self
+        notices: dict[str, None] = {}
+        groups, rates = saved[name]["param_groups"], _rates(saved[name]["param_groups"])
+        reschedules = False
+        for was, new, group in zip(before[name], now[name], groups, strict=False):
+            changed = [key for key in _changed(was, new) if _value(group.get(key)) != new[key]]
+            for key in changed:
+                if key in _NEED_STATE and new[key]:
+                    raise BadInput(
+                        f"`{key}` of `{name}` is now on, and the saved state was made without it. "
+                        "Change the script back, or start over with --fresh."
+                    )
+                is_scheduled = _value(group.get(key)) != was[key]
+                reschedules |= is_scheduled or key == "lr" or key.endswith(("_lr", "_momentum"))
+                _set(group, key, carried_over(key, was[key], new[key], _value(group.get(key))))
+                if key != "lr" or "initial_lr" not in changed:
+                    shown = key.replace("initial_lr", "lr")
+                    notices[f"`{shown}` of `{name}` was {was[key]} and is now {new[key]}"] = None
+        for other in schedulers:
+            for key, was, new in _differences(before[other], now[other]):
+                notices[f"`{key}` of `{other}` was {was} and is now {new}"] = None
+                reschedules = True
+            if not reschedules and _has_new_function(objects[other], saved[other]):
+                notices[f"the function of `{other}` now gives another rate"] = None
+                reschedules = True
+        if reschedules:
+            self._reschedule(name, schedulers)
+        if _rates(groups) != rates:
+            notices[f"`{name}` goes on at a rate of {_rates(groups)}, and not {rates}"] = None
+        return list(notices)
+
+    def _reschedule(self, name: str, schedulers: list[str]) -> None:
+        """Runs the new schedule up to the saved step, as most make each rate from the last."""
+        before, now, objects, saved = self
+        optimizer, groups = objects[name], saved[name]["param_groups"]
+        inner = {id(one) for n in schedulers for one in inner_schedulers(objects[n])}
+        plateau = any(isinstance(objects[n], ReduceLROnPlateau) for n in schedulers)
+        replayed = [] if plateau else schedulers  # a plateau's cuts came from metrics that are gone
+        added = optimizer.param_groups[len(now[name]) :]
+        del optimizer.param_groups[len(now[name]) :]
+        try:
+            _replay({n: objects[n] for n in replayed if id(objects[n]) not in inner}, saved)
+        finally:
+            optimizer.param_groups += added
+        for new, moved, group in zip(now[name], optimizer.param_groups, groups, strict=False):
+            for key in {"lr", *_changed(new, _plain(moved))} if replayed else ():
+                _set(group, key, _value(moved[key]))
+        for other in schedulers:
+            state, own = saved[other], objects[other].state_dict()
+            for key in own if other in replayed else _changed(before[other], now[other]):
+                is_by_group = type(own[key]) is list and key.endswith(("_lrs", "_lr", "_momentums"))
+                rest = state.get(key, [])[len(own[key]) :] if is_by_group else None
+                state[key] = own[key] + rest if rest else own[key]
+            if LAST_LR in state:
+                state[LAST_LR] = [_value(group["lr"]) for group in groups]
 
 
 def _replay(schedulers: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
@@ -188,7 +188,7 @@ def _has_new_function(scheduler: Any, saved: Mapping[str, Any]) -> bool:
 
 
 def _differences(was: Any, now: Any, key: str = "") -> list[tuple[str, Any, Any]]:
-    """Of a scheduler's settings, also of those that it is made of."""
+    """Compares a scheduler's settings, also those of the schedulers inside it."""
     if isinstance(was, dict) and isinstance(now, dict) and all(isinstance(k, str) for k in now):
         keys = [k for k in _changed(was, now) if k not in _DERIVED]
         keys = [k for k in keys if k in (INNER_SCHEDULERS, MILESTONES) or not k.startswith("_")]
@@ -231,14 +231,14 @@ def _plain(state: Any) -> dict[str, Any]:
 
 
 def _value(value: Any) -> Any:
-    """`...` for what is no setting."""
+    """Returns a setting as plain data, or `...` for what is no setting."""
     if type(value) in _SCALARS:
         return value
     if getattr(value, "shape", None) == () and not hasattr(value, "placements"):
         return value.item()
-    if isinstance(value, Mapping) and len(value) <= _LONGEST:
+    if isinstance(value, Mapping) and len(value) <= _MAX_ITEMS:
         return _plain(value)
-    if type(value) in (list, tuple) and len(value) <= _LONGEST:
+    if type(value) in (list, tuple) and len(value) <= _MAX_ITEMS:
         items = type(value)(map(_value, value))
         return ... if any(one is ... for one in items) else items
     return ...

@@ -1,4 +1,4 @@
-"""The part of a DTensor that this rank holds."""
+"""Finds and builds the part of a DTensor that this rank holds."""
 
 import sys
 from collections.abc import Mapping
@@ -14,39 +14,46 @@ from regrow.training import torch_compat
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-_boxes: dict[Any, Box] = {}
+_chunks: dict[Any, Box] = {}
 
 
 class Shard(NamedTuple):
-    box: Box
+    """Where a rank's local tensor lies in the full one."""
+
+    chunk: Box
     shape: tuple[int, ...]  # of the whole tensor
 
 
 def is_sharded(tensor: object) -> TypeGuard["DTensor"]:
-    """The module is slow to import, and a script that has not done so has no DTensor."""
+    """Whether this is a DTensor.
+
+    The module is slow to import, and a script that has not imported it has no DTensor.
+    """
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return kind is not None and isinstance(tensor, kind)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's part of a DTensor, or a plain tensor as it is."""
     return torch_compat.dtensor_local(tensor) if is_sharded(tensor) else tensor
 
 
 def box_of(tensor: torch.Tensor, name: str) -> Box:
+    """Returns the chunk of `tensor` that this rank holds. `name` is for the error message."""
     if not is_sharded(tensor):
         return Box.whole(tensor.shape)
     spec = torch_compat.dtensor_spec(tensor)
-    if (box := _boxes.get(spec)) is None:
-        box = _boxes[spec] = _find_box(tensor, name)
-    return box
+    if (chunk := _chunks.get(spec)) is None:
+        chunk = _chunks[spec] = _find_chunk(tensor, name)
+    return chunk
 
 
-def _find_box(tensor: "DTensor", name: str) -> Box:
+def _find_chunk(tensor: "DTensor", name: str) -> Box:
     held = torch_compat.dtensor_local(tensor)
     if type(held) is torch.Tensor and not any(one.is_partial() for one in tensor.placements):
-        [chunk] = torch_compat.dtensor_chunks(tensor)
-        if chunk.sizes == held.shape or not (held.numel() or chunk.sizes.numel()):
-            return Box(tuple(chunk.offsets), tuple(held.shape))
+        [listed] = torch_compat.dtensor_chunks(tensor)
+        if listed.sizes == held.shape or not (held.numel() or listed.sizes.numel()):
+            return Box(tuple(listed.offsets), tuple(held.shape))
     raise BadInput(
         f"run.steps: `{name}` is a DTensor of {type(held).__name__} with the placements "
         f"{tensor.placements}, which Regrow cannot save. Each rank must hold one block of it, "
@@ -55,6 +62,7 @@ def _find_box(tensor: "DTensor", name: str) -> Box:
 
 
 def split(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, Shard]]:
+    """Returns the local tensors, and where those that are shards lie."""
     shards = {
         path: Shard(box_of(one, path), tuple(one.shape))
         for path, one in tensors.items()
@@ -64,7 +72,7 @@ def split(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor],
 
 
 def laid_out_like(model: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    """This rank's part of `whole`, if `model` is sharded. There is no collective."""
+    """Returns this rank's part of `whole`, if `model` is sharded. It runs no collective."""
     if not is_sharded(model) or model.shape != whole.shape:
         return whole
     part = torch.empty_like(model.detach(), dtype=whole.dtype)
@@ -74,7 +82,7 @@ def laid_out_like(model: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
-    """All of it, on every rank of its mesh. Over gloo, `full_tensor` crashes for a GPU's."""
+    """Returns the full tensor on every rank. Over gloo, `full_tensor` crashes for a GPU's."""
     if not is_sharded(tensor):
         return tensor
     if "nccl" in dist.get_backend_config():
@@ -91,11 +99,12 @@ def gathered(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def forget_meshes() -> None:
-    """Meshes of the same shape compare equal, so torch's caches would hand back the old one.
+    """Clears DTensor's caches, which would hand a new generation the old mesh.
 
-    It has a dead group and, if this worker's rank has changed, the wrong coordinate.
+    Meshes of the same shape compare equal. The old one has a dead group and, if this worker's rank
+    has changed, the wrong coordinate.
     """
-    if not _boxes and "torch.distributed.fsdp" not in sys.modules:
+    if not _chunks and "torch.distributed.fsdp" not in sys.modules:
         return
-    _boxes.clear()
+    _chunks.clear()
     torch_compat.clear_dtensor_caches()

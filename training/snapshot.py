@@ -1,4 +1,4 @@
-"""The training state after one step: all of it, or one rank's shards."""
+"""A snapshot: the training state after one step, either all of it or one rank's shards."""
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,10 +18,11 @@ from regrow.training.encoding import Tensors, describe, dtype_named
 from regrow.training.pages import about_to_fill
 from regrow.training.shards import Shard
 
-# The tensors that are to be filled, each with the box of the saved tensor that it stands for.
+# The tensors to be filled by path, each with the chunk of the saved tensor that it stands for.
 Targets = Mapping[str, tuple[Box, torch.Tensor]]
 
-# The paths of tensors that the script has not listed. Not every rank need have the same of those.
+# Begins the path of state that was discovered, and not listed by the script. Ranks may differ in
+# it.
 FOUND = "found."
 
 _SAMPLES = 8
@@ -29,13 +30,16 @@ _SAMPLED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def dealt(tensors: Tensors, part: int, parts: int) -> list[str]:
-    """One of a replica's parts. Ranks agree on it, even if some have found more than others."""
+    """Returns the tensors in one of a replica's parts.
+
+    Ranks agree on the division, even if some have discovered more state than others.
+    """
     sizes = {path: one.nbytes for path, one in tensors.items() if not path.startswith(FOUND)}
     return boxes.deal(sizes, parts)[part] + [path for path in tensors if path not in sizes]
 
 
 class Head(Model):
-    """Everything but the tensors' contents. A checkpoint stores it as `state.json`."""
+    """All of a snapshot but its tensors' contents. A checkpoint stores it as `state.json`."""
 
     step: int
     run: str = ""  # tells a recovery from a later `regrow run`, whose script may differ
@@ -51,77 +55,93 @@ class Head(Model):
 
 @dataclass(frozen=True)
 class Snapshot:
-    head: Head
+    """The training state after one step: metadata, and this rank's tensors by path."""
+
+    metadata: Head
     tensors: Tensors
     shards: Mapping[str, Shard] = field(default_factory=dict)  # for tensors that are only a part
     wrappers: Sequence[torch.Tensor] = ()  # their DTensors, which alone count an in-place write
 
     @classmethod
-    def allocate(cls, head: Head) -> "Snapshot":
-        """A fresh optimizer has no tensors to receive into, so they come from the description."""
+    def allocate(cls, metadata: Head) -> "Snapshot":
+        """Returns a snapshot with empty tensors to receive into, which a fresh optimizer lacks."""
         tensors = {
             path: about_to_fill(torch.empty(shape, dtype=dtype_named(dtype)))
-            for path, (dtype, shape) in head.tensors.items()
+            for path, (dtype, shape) in metadata.tensors.items()
         }
-        return cls(head, tensors)
+        return cls(metadata, tensors)
 
     @property
     def step(self) -> int:
-        return self.head.step
+        return self.metadata.step
 
     def described(self) -> Head:
+        """Returns the metadata with every tensor's dtype and full shape filled in."""
         tensors = {path: describe(tensor) for path, tensor in self.tensors.items()}
         tensors |= {path: (tensors[path][0], list(one.shape)) for path, one in self.shards.items()}
-        return self.head.model_copy(update={"tensors": tensors})
+        return self.metadata.model_copy(update={"tensors": tensors})
 
-    def box(self, path: str) -> Box:
-        return self.shards[path].box if path in self.shards else Box.whole(self.tensors[path].shape)
+    def chunk(self, path: str) -> Box:
+        """Returns the chunk of a tensor that this snapshot holds."""
+        return (
+            self.shards[path].chunk if path in self.shards else Box.whole(self.tensors[path].shape)
+        )
 
-    def but(self, **changes: Any) -> "Snapshot":
-        return replace(self, head=self.head.model_copy(update=changes))
+    def with_metadata(self, **changes: Any) -> "Snapshot":
+        """Returns the same tensors with these fields of the metadata changed."""
+        return replace(self, metadata=self.metadata.model_copy(update=changes))
 
     def with_values(self, values: EncodedValues) -> "Snapshot":
-        return self.but(values=HeldValues(now=values))
+        """Returns the same tensors with another `run.state`."""
+        return self.with_metadata(values=HeldValues(now=values))
 
     def on_host(self, *, copy: bool) -> "Snapshot":
+        """Returns the snapshot in CPU memory. With `copy` it shares nothing with the model."""
         return replace(self, tensors={p: t.to("cpu", copy=copy) for p, t in self.tensors.items()})
 
 
 class Mark:
-    """A snapshot that shares its large tensors with the live model, and so costs no copy.
+    """A snapshot that refers to the live model's large tensors, and so costs no copy.
 
-    It stands for its step only until the optimizer runs again or one of those tensors is written.
+    It is valid only until the optimizer runs again or one of those tensors is written.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.taken = snapshot
-        self._void, self._lock = False, threading.Lock()
+        self.captured = snapshot
+        self._invalid, self._lock = False, threading.Lock()
         self._versions = self._read_versions()
         self._samples = _joined(_samples_of(snapshot.tensors))
 
     @property
-    def is_void(self) -> bool:
-        return self._void
+    def is_invalid(self) -> bool:
+        return self._invalid
 
-    def void(self) -> None:
+    def invalidate(self) -> None:
+        """Says that the tensors are about to change."""
         with self._lock:
-            self._void = True
+            self._invalid = True
 
     def freeze(self) -> Snapshot | None:
-        """For good: the optimizer would wait in `void`."""
+        """Returns the snapshot if it is valid, and blocks `invalidate`, and so the optimizer."""
         self._lock.acquire()
         return self.snapshot()
 
     def snapshot(self) -> Snapshot | None:
-        if self._void or self._versions != self._read_versions():
+        """Returns the snapshot, or None if its tensors have changed."""
+        if self._invalid or self._versions != self._read_versions():
             return None
         return (
-            self.taken if _same(self._samples, _joined(_samples_of(self.taken.tensors))) else None
+            self.captured
+            if _same(self._samples, _joined(_samples_of(self.captured.tensors)))
+            else None
         )
 
     def with_copies(self, copies: Tensors, paths: Iterable[str]) -> Snapshot | None:
-        """With copies for what has been updated since. None if any of `paths` is not as it was."""
-        tensors, paths = self.taken.tensors | copies, set(paths)
+        """Returns the snapshot with `copies` in place of the tensors updated since.
+
+        None if any of `paths` is not as it was.
+        """
+        tensors, paths = self.captured.tensors | copies, set(paths)
         for (path, tensor), version in zip(tensors.items(), self._versions, strict=False):
             if path in paths and path not in copies and torch_compat.version_of(tensor) != version:
                 return None
@@ -130,11 +150,11 @@ class Mark:
         for (path, row), was in zip(samples.items(), before, strict=True):
             if path in paths and not _same(was, row.to(was)):
                 return None
-        return replace(self.taken, tensors=tensors)
+        return replace(self.captured, tensors=tensors)
 
     def _read_versions(self) -> list[int]:
         return list(
-            map(torch_compat.version_of, (*self.taken.tensors.values(), *self.taken.wrappers))
+            map(torch_compat.version_of, (*self.captured.tensors.values(), *self.captured.wrappers))
         )
 
 

@@ -1,4 +1,4 @@
-"""Copies a rank's tensors into a buffer of its agent's."""
+"""Copies a rank's tensors into a buffer of its node's snapshot store."""
 
 import mmap
 import os
@@ -30,7 +30,10 @@ class _Copied(torch.cuda.Event):
 
 
 class Stage:
-    """A buffer, mapped into this worker. On a GPU it is pinned, so that the copy needs no CPU."""
+    """A store's buffer, mapped into this worker.
+
+    On a GPU it is pinned, so the copy needs no CPU.
+    """
 
     def __init__(self, path: str, device: torch.device) -> None:
         with Path(path).open("r+b") as file:
@@ -38,7 +41,7 @@ class Stage:
             mapped = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         mapped.madvise(mmap.MADV_DONTFORK)  # or a loader process would keep its memory in use
         self._bytes = torch.frombuffer(mapped, dtype=torch.uint8)
-        self._form: list[tuple[torch.dtype, torch.Size]] = []
+        self._layout: list[tuple[torch.dtype, torch.Size]] = []
         self._views: list[torch.Tensor] = []
         self._device = device
         self._unpin = self._pin() if device.type == "cuda" else None
@@ -58,10 +61,10 @@ class Stage:
         return unpin
 
     def prepare(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-        """A view for each of the tensors."""
-        form = [(one.dtype, one.shape) for one in tensors.values()]
-        if form != self._form:
-            self._form = form
+        """Returns a view of the buffer for each of the tensors."""
+        layout = [(one.dtype, one.shape) for one in tensors.values()]
+        if layout != self._layout:
+            self._layout = layout
             self._views = [
                 self._bytes[start : start + one.nbytes].view(one.dtype).view(one.shape)
                 for start, one in zip(lay_out(tensors)[0], tensors.values(), strict=True)
@@ -71,17 +74,20 @@ class Stage:
     def fill(
         self, tensors: Mapping[str, torch.Tensor], side: "torch.cuda.Stream | None"
     ) -> "torch.cuda.Event | None":
-        """On a side stream it returns at once, and the tensors must not change until the event."""
+        """Copies the tensors in.
+
+        On a `side` stream it returns at once, and the tensors must not change until the event.
+        """
         views = dict(zip(tensors, self.prepare(tensors), strict=True))
         if side is not None and self._unpin:
-            return self._fill_aside(views, tensors, side)
+            return self._fill_on_side_stream(views, tensors, side)
         for path, view in views.items():
             view.copy_(tensors[path], non_blocking=bool(self._unpin))
         if self._unpin:
             torch.cuda.current_stream(self._device).synchronize()
         return None
 
-    def _fill_aside(
+    def _fill_on_side_stream(
         self,
         views: Mapping[str, torch.Tensor],
         tensors: Mapping[str, torch.Tensor],
@@ -108,13 +114,14 @@ class Stage:
         return copied
 
     def close(self) -> None:
+        """Unpins the buffer."""
         if self._unpin:
             self._unpin()
             self._unpin = None
 
 
 def _unpin(memory: torch.Tensor) -> None:
-    """It holds the memory until now. CUDA would take a new mapping at its address for this one."""
+    """The finalizer keeps the mapping until now, or CUDA would mistake a new one there for it."""
     torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: DCP files with checksums, in a folder that appears whole or not at all."""
+"""Checkpoints on disk: DCP files with checksums, in a folder that appears atomically."""
 
 import contextlib
 import re
@@ -33,12 +33,15 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 
 
 class Damaged(Exception):
-    """Says what is wrong with a checkpoint."""
+    """Raised for a checkpoint that fails verification. The message says what is wrong."""
 
 
 class Store:
+    """The folder that holds a job's checkpoints, as the one writer saves to and prunes it."""
+
     @classmethod
     def of(cls, plan: GenerationPlan) -> "Store":
+        """Returns the folder that a generation saves to."""
         return cls(
             plan.checkpoint.spec,
             plan.job,
@@ -49,7 +52,7 @@ class Store:
     def __init__(
         self, policy: CheckpointSpec, job: str, run_id: str = "", *, is_tier: bool = False
     ) -> None:
-        """A tier has S3 behind it. That keeps the history, so the disk needs only the newest."""
+        """With `is_tier`, S3 keeps the history, so the disk needs only the newest checkpoints."""
         assert policy.path
         self.root = Path(policy.path)
         self.policy = policy
@@ -59,12 +62,13 @@ class Store:
         self._retention = CheckpointSpec(keep=min(policy.keep, 2)) if is_tier else policy
 
     def folders(self) -> dict[int, Path]:
-        """By step, the newest first."""
+        """Returns each checkpoint's folder by step, the newest first."""
         paths = self.root.iterdir() if self.root.is_dir() else ()
         found = {step: p for p in paths if (step := layout.step_of(p.name)) is not None}
         return dict(sorted(found.items(), reverse=True))
 
     def raise_fence(self, own: layout.Fence) -> None:
+        """Locks out older writers. Raises `Fenced` if a newer one has been here."""
         self.root.mkdir(parents=True, exist_ok=True)
         path, seen = self.root / layout.FENCE, layout.Fence()
         with contextlib.suppress(FileNotFoundError, ValidationError):
@@ -76,12 +80,15 @@ class Store:
                 draft.write_text(own.model_dump_json(), encoding="utf-8")
 
     def save(self, snapshot: Contents, writer: Callable[[], layout.Fence]) -> Path:
-        """`writer` is asked again at the commit, as a write can outlast its generation."""
+        """Writes and commits a checkpoint, prunes the old ones, and returns its folder.
+
+        `writer` is called again at the commit, as a write can outlast its generation.
+        """
         self.raise_fence(writer())
         target, draft = self.root / layout.folder_name(snapshot.step), self._partial()
         for leftover in self.root.glob(f"{_PARTIAL}*"):
             _remove(leftover)
-        if target.exists() and _holds(target, snapshot.head):
+        if target.exists() and _holds(target, snapshot.metadata):
             return target
         try:
             self._write_draft(snapshot, draft, writer())
@@ -96,13 +103,16 @@ class Store:
         return target
 
     def set_aside(self, folder: Path) -> Path:
-        """Out of the way of resuming and retention, but not lost."""
-        place = self.root / layout.SET_ASIDE / f"{folder.name}-{time.time_ns()}{layout.EXPIRES}"
-        place.parent.mkdir(exist_ok=True)
-        return folder.rename(place)
+        """Takes a checkpoint out of resuming and retention, and returns its new path."""
+        target = self.root / layout.SET_ASIDE / f"{folder.name}-{time.time_ns()}{layout.EXPIRES}"
+        target.parent.mkdir(exist_ok=True)
+        return folder.rename(target)
 
     def set_aside_other_runs(self) -> Iterator[tuple[Path, Path]]:
-        """`--fresh` has done so already, unless this disk is the node's own."""
+        """Archives other runs' checkpoints, and yields each one's old and new path.
+
+        `--fresh` has done so already, unless this disk is the node's own.
+        """
         for folder in self.folders().values():
             if (marker := marker_if_any(folder)) and marker.run_id not in ("", self._run_id):
                 (self.root / layout.FENCE).unlink(missing_ok=True)  # a fresh job counts anew
@@ -113,12 +123,12 @@ class Store:
 
     def _write_draft(self, snapshot: Contents, draft: Path, fence: layout.Fence) -> None:
         if isinstance(snapshot, Scattered):
-            known, head = snapshot.write(draft), snapshot.head
+            known, metadata = snapshot.write(draft), snapshot.metadata
         else:
-            known, head, tensors = {}, snapshot.described(), _nested(snapshot.tensors)
-            files = frozen.SplittingWriter(draft, frozen.paths_in(head, self.weights))
+            known, metadata, tensors = {}, snapshot.described(), _nested(snapshot.tensors)
+            files = frozen.SplittingWriter(draft, frozen.paths_in(metadata, self.weights))
             _call_dcp(lambda: dcp.save(tensors, storage_writer=files, no_dist=True))
-        write_synced(draft / layout.HEAD, head.model_dump_json(exclude={"logged"}))
+        write_synced(draft / layout.HEAD, metadata.model_dump_json(exclude={"logged"}))
         others = {path.name: sha256_of(path) for path in draft.iterdir() if path.name not in known}
         marker = layout.Marker(
             job=self._job,
@@ -156,24 +166,26 @@ class Store:
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
             _remove(folders[step].rename(self._partial()))
         with contextlib.suppress(OSError):  # the next save tries again
-            self._prune_set_aside()
+            self._prune_archive()
 
-    def _prune_set_aside(self) -> None:
-        """Only after a save, as the job may have started from one of them."""
-        shelf = self.root / layout.SET_ASIDE
-        changed = {path.name: path.stat().st_mtime for path in shelf.iterdir()}
+    def _prune_archive(self) -> None:
+        """Runs only after a save, as the job may have started from an archived checkpoint."""
+        archive = self.root / layout.SET_ASIDE
+        changed = {path.name: path.stat().st_mtime for path in archive.iterdir()}
         names = (re.fullmatch(r"step-\d+-(\d{19})\.\w+", name) for name in changed)
         moved = {name[0]: int(name[1]) / 1e9 for name in names if name}
         for name in layout.expired_aside(moved) + layout.expired_runs(changed):
-            _remove((shelf / name).rename(self._partial()))
+            _remove((archive / name).rename(self._partial()))
 
 
 def load(folder: Path) -> Snapshot:
+    """Verifies a checkpoint and reads all of it."""
     verify(folder)
     return read(folder)
 
 
 def read(folder: Path) -> Snapshot:
+    """Reads all of a checkpoint that has been verified."""
     snapshot, files = Snapshot.allocate(read_head(folder)), unpickling.FolderReader(folder)
     try:
         files.read_metadata()  # torch 2.11 would not say what is wrong with it
@@ -192,7 +204,7 @@ def _call_dcp(call: Callable[[], object]) -> None:
 
 
 def _nested(tensors: Tensors) -> dict[str, Tensors]:
-    """`{"model": ..., "optimizer": ...}`, as torch's own tools expect."""
+    """Returns `{"model": ..., "optimizer": ...}`, as torch's own tools expect."""
     nested: dict[str, Tensors] = {}
     for path, tensor in tensors.items():
         part, _, name = path.partition(".")
@@ -201,6 +213,7 @@ def _nested(tensors: Tensors) -> dict[str, Tensors]:
 
 
 def marker_if_any(folder: Path) -> layout.Marker | None:
+    """Returns a checkpoint's marker, or None if that is missing or damaged."""
     try:
         return layout.read_marker((folder / layout.MARKER).read_bytes(), str(folder))
     except (FileNotFoundError, NotADirectoryError, ValidationError):
@@ -208,10 +221,12 @@ def marker_if_any(folder: Path) -> layout.Marker | None:
 
 
 def read_head(folder: Path) -> Head:
+    """Reads a checkpoint's `state.json`."""
     return Head.model_validate_json((folder / layout.HEAD).read_bytes())
 
 
 def verify(folder: Path) -> layout.Marker:
+    """Checks every file of a checkpoint and returns its marker, or raises `DamagedCheckpoint`."""
     marker = marker_if_any(folder)
     files = (
         [p for p in folder.iterdir() if p.name in marker.sha256 and p.is_file()] if marker else []
@@ -227,13 +242,13 @@ def verify(folder: Path) -> layout.Marker:
     return marker
 
 
-def _holds(folder: Path, head: Head) -> bool:
+def _holds(folder: Path, metadata: Head) -> bool:
     """Whether an earlier pass has saved this step already."""
     try:
         verify(folder)
     except (Damaged, BadInput):
         return False
-    return read_head(folder).schedule == head.schedule
+    return read_head(folder).schedule == metadata.schedule
 
 
 def _remove(path: Path) -> None:

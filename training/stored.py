@@ -1,4 +1,4 @@
-"""Reads the parts of a checkpoint that a rank wants, from a disk that may be another node's."""
+"""Reads the chunks that a rank wants from a checkpoint, on a disk that may be another node's."""
 
 import hashlib
 import io
@@ -9,7 +9,7 @@ import torch
 from torch.distributed.checkpoint import metadata as md
 
 from regrow.core import checkpoint as layout
-from regrow.core import vault_messages as vm
+from regrow.core import vault_messages as protocol
 from regrow.core.boxes import Box
 from regrow.core.messages import Vault
 from regrow.training import store, unpickling
@@ -18,22 +18,23 @@ from regrow.training.snapshot import Targets
 from regrow.training.threads import map_in_threads
 from regrow.training.vaults import Lines
 
-# Each holds one stored piece twice over, as bytes and as a tensor.
+# Each holds one stored chunk twice over, as bytes and as a tensor.
 _THREADS = 2
 
 
 class Stored:
-    """A checkpoint that `owner`'s node has verified."""
+    """A `ChunkSource` for a checkpoint that `owner`'s node has verified."""
 
-    def __init__(self, folder: Path, marker: layout.Marker, owner: Vault, lines: Lines) -> None:
+    def __init__(self, folder: Path, marker: layout.Marker, owner: Vault, client: Lines) -> None:
         self._folder = folder
         self._marker = marker
         self._owner = owner
-        self._lines = lines
-        self._is_here = store.marker_if_any(folder) == marker
+        self._client = client
+        self._is_local = store.marker_if_any(folder) == marker
         self._metadata: md.Metadata | None = None
 
     def metadata(self) -> md.Metadata:
+        """Returns DCP's metadata, checked against the marker."""
         if self._metadata:
             return self._metadata
         data = self._read_file(unpickling.METADATA)
@@ -59,16 +60,19 @@ class Stored:
             into.copy_(tensor[overlap.within(saved)])
 
     def blob(self, index: md.MetadataIndex) -> bytes | bytearray:
-        place = self.metadata().storage_data[index]
-        return self._read_file(place.relative_path, place.offset, place.length)
+        """Returns the stored bytes of one entry or chunk."""
+        stored = self.metadata().storage_data[index]
+        return self._read_file(stored.relative_path, stored.offset, stored.length)
 
     def _read_file(self, name: str, start: int = 0, length: int | None = None) -> bytes | bytearray:
         path = self._folder / name
-        if self._is_here:
+        if self._is_local:
             with path.open("rb") as file:
                 file.seek(start)
                 return file.read(length)
-        with self._lines.borrowed(self._owner) as line:
-            answer = line.ask(vm.ReadFile(path=str(path), start=start, length=length))
-            line.read_into(data := bytearray(answer.length))
+        with self._client.connected(self._owner) as connection:
+            reply = connection.request(
+                protocol.ReadFile(path=str(path), start=start, length=length)
+            )
+            connection.read_into(data := bytearray(reply.length))
             return data

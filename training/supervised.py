@@ -102,7 +102,7 @@ class SupervisedSession(Session):
         if nccl and nccl.warning and not self.plan.rendezvous.attempt:
             self.notice(nccl.warning)
         self.start = start
-        self.reporter.history = start.head.logged if start else {}
+        self.reporter.history = start.metadata.logged if start else {}
         self.mark = Mark(start.snapshot) if isinstance(start, Held) else None
         if isinstance(start, InMemory) and start.copies[0].label.sharded:
             self.step_in_store = start.step
@@ -132,7 +132,7 @@ class SupervisedSession(Session):
             )
 
     def _check_sample_order(self, schedule: Mapping[str, Any]) -> None:
-        saved = self.start.head.schedule if self.start else schedule
+        saved = self.start.metadata.schedule if self.start else schedule
         if change := self._finder.compare_sample_order(saved, schedule):
             self.notice(change)
 
@@ -141,7 +141,7 @@ class SupervisedSession(Session):
 
     def _on_restored(self, state: RegisteredState, start: Start, total: int) -> None:
         assert self.mark
-        snapshot, plan, layout = self.mark.taken, self.plan, state.layout
+        snapshot, plan, layout = self.mark.captured, self.plan, state.layout
         self.writer.weights = state.finite_weights
         # Under FSDP every layer waits for the other ranks, so a slow one looks like the rest.
         if not layout.sharded:
@@ -172,7 +172,7 @@ class SupervisedSession(Session):
             total=None if total == UNKNOWN_TOTAL else total,
             samples_per_step=batch[0] if batch else 0,
         )
-        self.reporter.begin(snapshot.head, progress)
+        self.reporter.begin(snapshot.metadata, progress)
 
     # Steps.
 
@@ -188,7 +188,7 @@ class SupervisedSession(Session):
         assert self._manager
         self._flags = flags
         with self._stalling():
-            self._manager.keeper.reduced(step, flags, self.mark)
+            self._manager.snapshotter.reduced(step, flags, self.mark)
 
     def copy_for_undo(self, optimizers: Sequence[Optimizer]) -> None:
         if self._undo and self.mark:
@@ -211,10 +211,10 @@ class SupervisedSession(Session):
     def _on_step_counted(self, mark: Mark, loss: float | None) -> None:
         assert self._manager
         assert self._flags
-        snapshot, flags = mark.taken, self._flags
+        snapshot, flags = mark.captured, self._flags
         if self._undo:
             self._undo.release()
-        self.reporter.history = snapshot.head.logged
+        self.reporter.history = snapshot.metadata.logged
         with self._stalling():
             self._manager.stepped(snapshot, flags)
         self.reporter.report(self._stall_seconds, step=snapshot.step, loss=loss)
@@ -296,7 +296,7 @@ class SupervisedSession(Session):
 
     def save_early_exit(self, state: RegisteredState, step: int, total: int) -> None:
         assert self._manager
-        snapshot = state.capture(step).but(broke_out_of=total)
+        snapshot = state.capture(step).with_metadata(broke_out_of=total)
         pulse.board.looping = False
         if not self.interrupted:  # or the function will not return
             self._manager.left(snapshot)
@@ -304,7 +304,7 @@ class SupervisedSession(Session):
     def save_snapshots(self, key: SetKey) -> None:
         """On rank 0, write a checkpoint from snapshots that are in the nodes' snapshot stores."""
         snapshots = Scattered(key, self.plan.restore.vault_key, self.plan.restore.vaults)
-        snapshots.hold()
+        snapshots.pin()
         self.writer.save_due(snapshots)
 
     def returned(self) -> None:
@@ -340,10 +340,10 @@ class SupervisedSession(Session):
             self.mark = self.start = self._undo = None
             if manager and manager.sharded:
                 if snapshot:
-                    manager.keeper.hand_in(snapshot, broke=False)
-                snapshot, self.step_in_store = None, manager.keeper.step or self.step_in_store
+                    manager.snapshotter.hand_in(snapshot, broke=False)
+                snapshot, self.step_in_store = None, manager.snapshotter.step or self.step_in_store
             if manager:
-                manager.keeper.close()
+                manager.snapshotter.close()
             return snapshot
 
     def rescue(self, held: Snapshot | None, *, gpu_works: bool) -> None:
@@ -356,7 +356,7 @@ class SupervisedSession(Session):
         self._releasing.acquire()
         if snapshot := (self.mark.freeze() or self._undo_update()) if self.mark else held:
             if self._manager:
-                snapshotter = self._manager.keeper
+                snapshotter = self._manager.snapshotter
             else:  # until the model has been restored, the whole state is in host memory
                 snapshotter = self._make_snapshotter(ParallelLayout(), torch.device("cpu"), None)
             snapshotter.hand_in(snapshot, broke=False)

@@ -20,7 +20,10 @@ def map_in_threads(
     while_waiting: Callable[[], None] = lambda: None,
     threads: int = _MAX_THREADS,
 ) -> list[R]:
-    """`while_waiting` may raise, to give up. An executor would hold the process up at its exit."""
+    """Returns `work` of each item, in order. `while_waiting` may raise, to give up.
+
+    An executor would hold the process up at its exit.
+    """
     jobs: list[tuple[T, Future[R]]] = [(item, Future()) for item in items]
     waiting: SimpleQueue[tuple[T, Future[R]]] = SimpleQueue()
     for job in jobs:

@@ -12,57 +12,68 @@ from regrow.training import store
 
 
 class Tiers:
-    """A checkpoint is named by its place: a folder or an S3 URL. Only rank 0 turns to S3."""
+    """Lists, fetches and archives checkpoints by folder or URL. Only rank 0 uses S3."""
 
     def __init__(
-        self, disk: store.Store, behind: str | None, ask: Callable[[StoreRequest], StoreReply]
+        self,
+        disk: store.Store,
+        upload_to: str | None,
+        ask_agent: Callable[[StoreRequest], StoreReply],
     ) -> None:
         self._disk = disk
-        self._behind = behind
-        self._ask = ask
+        self._upload_to = upload_to
+        self._ask_agent = ask_agent
 
     def on_disk(self, rank: int) -> list[layout.Offer]:
+        """Returns the checkpoints on this node's disk, the newest first."""
         return [
             layout.Offer(rank, step, str(folder), store.marker_if_any(folder))
             for step, folder in self._disk.folders().items()
         ]
 
-    def in_s3(self, *, patient: bool) -> list[layout.Offer]:
-        """While S3 is away, a checkpoint on a disk will do: at worst, more steps are redone."""
-        if not self._behind:
+    def in_s3(self, *, retry: bool) -> list[layout.Offer]:
+        """Returns the checkpoints in S3, the newest first. Without `retry`, an outage gives none.
+
+        A checkpoint on a disk will then do: at worst, more steps are redone.
+        """
+        if not self._upload_to:
             return []
-        request = StoreRequest(action="list", patient=patient)
-        reply = self._require(request) if patient else self._ask(request)
+        request = StoreRequest(action="list", patient=retry)
+        reply = self._require(request) if retry else self._ask_agent(request)
         return [
-            layout.Offer(0, step, f"{self._behind}/{layout.folder_name(step)}", None)
+            layout.Offer(0, step, f"{self._upload_to}/{layout.folder_name(step)}", None)
             for step in reversed(reply.steps)
         ]
 
-    def fetch(self, place: str) -> Path:
-        if is_s3(place):
-            place = self._require(StoreRequest(action="fetch", url=place)).place
-        return Path(place)
+    def fetch(self, location: str) -> Path:
+        """Returns a local folder with the checkpoint, which is downloaded if it is in S3."""
+        if is_s3(location):
+            location = self._require(StoreRequest(action="fetch", url=location)).place
+        return Path(location)
 
-    def set_aside(self, place: str) -> str:
-        if is_s3(place):
-            return self._require(StoreRequest(action="set_aside", url=place)).place
-        return str(self._disk.set_aside(Path(place)))
+    def set_aside(self, location: str) -> str:
+        """Takes a checkpoint out of resuming and retention, and returns its new location."""
+        if is_s3(location):
+            return self._require(StoreRequest(action="set_aside", url=location)).place
+        return str(self._disk.set_aside(Path(location)))
 
     def undo(
         self, first_step: int, why: str, spared: str | None, report: Callable[[ev.Report], None]
     ) -> None:
-        for offer in self.on_disk(0) + self.in_s3(patient=True):
-            if offer.step >= first_step and offer.place != spared:
-                reason = f"{Path(offer.place).name} {why}; it is now {self.set_aside(offer.place)}"
-                report(ev.CheckpointSkipped(path=offer.place, reason=reason))
+        """Archives every checkpoint from `first_step` on, except the one at `spared`."""
+        for candidate in self.on_disk(0) + self.in_s3(retry=True):
+            if candidate.step >= first_step and candidate.location != spared:
+                moved = self.set_aside(candidate.location)
+                reason = f"{Path(candidate.location).name} {why}; it is now {moved}"
+                report(ev.CheckpointSkipped(path=candidate.location, reason=reason))
 
     def flush(self) -> None:
-        """Returns when what is on the disk is in S3 too."""
-        if self._behind:
+        """Waits until what is on the disk is in S3 too."""
+        if self._upload_to:
             self._require(StoreRequest(action="flush"))
 
     def _require(self, request: StoreRequest) -> StoreReply:
-        reply = self._ask(request)
+        reply = self._ask_agent(request)
         if reply.error:
             raise StateLost(f"the checkpoints are out of reach: {reply.error}")
         return reply

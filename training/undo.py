@@ -1,7 +1,7 @@
-"""Keeps the last whole step while the next one updates the weights in place.
+"""Keeps the last complete step while the next one updates the weights in place.
 
-A step counts only once every rank has left its body. If a rank is lost between the update and
-then, the survivors need the state from before it.
+A step counts only once every rank has left its body. If a rank is lost between the update and then,
+the survivors need the state from before it.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _HEADROOM = 3
 
 
 class UndoCopy:
+    """This rank's copy of the tensors that the optimizer is about to overwrite."""
+
     def __init__(self, layout: ParallelLayout, device: torch.device) -> None:
         self.layout = layout
         self._device = device
@@ -31,34 +33,37 @@ class UndoCopy:
 
     @property
     def is_partial(self) -> bool:
-        """The other parts of this rank's state are with other ranks."""
+        """Whether other ranks hold the other parts of this rank's state."""
         return not self.layout.sharded and self.layout.parts > 1
 
-    def take(self, mark: Mark, optimizers: Sequence[Optimizer]) -> None:
-        """Before the step's first update. It is left out if the memory is short."""
-        if mark is self._of or mark.is_void:
+    def take(self, ref: Mark, optimizers: Sequence[Optimizer]) -> None:
+        """Makes the copy, before the step's first update. It is skipped if memory is short."""
+        if ref is self._of or ref.is_invalid:
             return
-        tensors = mark.taken.tensors
+        tensors = ref.captured.tensors
         self._choose(tensors, optimizers)
         sources = [tensors[path] for path in self._updated]
         if not self._copies and _HEADROOM * sum(one.nbytes for one in sources) < self._free_bytes():
             self._copies = {path: torch.empty_like(tensors[path]) for path in self._updated}
         if self._copies:
             torch_compat.copy_all(list(self._copies.values()), sources)
-            self._of = mark
+            self._of = ref
 
     def release(self) -> None:
-        """A GPU needs the room for activations. On a CPU, new pages cost more than the copy."""
+        """Drops the copy, and on a GPU frees its memory for the activations.
+
+        On a CPU, new pages would cost more than the copy.
+        """
         self._of = None
         if self._device.type != "cpu":
             self._copies = {}
 
-    def snapshot(self, mark: Mark) -> Snapshot | None:
-        """If it `is_partial`, only this rank's part of the tensors is of that step."""
-        return mark.with_copies(self._copies, self._own) if mark is self._of else None
+    def snapshot(self, ref: Mark) -> Snapshot | None:
+        """Returns the state of `ref`'s step. If `is_partial`, only this rank's part is of it."""
+        return ref.with_copies(self._copies, self._own) if ref is self._of else None
 
     def _choose(self, tensors: Tensors, optimizers: Sequence[Optimizer]) -> None:
-        """Frozen weights stay as they are, and the mark has its own copies of the rest."""
+        """Frozen weights stay as they are, and the ref has its own copies of the rest."""
         trained = [
             one
             for optimizer in optimizers
@@ -67,13 +72,13 @@ class UndoCopy:
             if one.requires_grad or one in optimizer.state  # a GAN freezes its parts in turn
         ]
         if (
-            form := (len(trained), [(p, one.nbytes) for p, one in tensors.items()])
+            signature := (len(trained), [(p, one.nbytes) for p, one in tensors.items()])
         ) == self._chosen_for:
             return
         own = dealt(tensors, self.layout.part, self.layout.parts) if self.is_partial else tensors
         states = [one for o in optimizers for values in o.state.values() for one in values.values()]
         live = {_address(one) for one in (*trained, *states) if isinstance(one, torch.Tensor)}
-        self._chosen_for, self._own, self._copies = form, list(own), {}
+        self._chosen_for, self._own, self._copies = signature, list(own), {}
         self._updated = [path for path in own if _address(tensors[path]) in live]
 
     def _free_bytes(self) -> int:

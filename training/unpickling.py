@@ -1,4 +1,4 @@
-"""Reads the pickles in DCP's format, and runs no code from them. DCP's own reader would."""
+"""Reads the pickles in DCP's format without running code from them, as DCP's own reader would."""
 
 import argparse
 import datetime
@@ -24,7 +24,7 @@ METADATA = ".metadata"
 
 
 class Refused(BadInput):
-    """Says what the pickle holds."""
+    """Raised for a pickle that could run code. The message says what it holds."""
 
 
 def _memory_format(kind: object, name: str) -> object:
@@ -58,13 +58,14 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 def metadata_in(data: bytes | bytearray) -> md.Metadata:
+    """Unpickles DCP's `.metadata`, and refuses anything that is no part of its format."""
     try:
         found = _MetadataUnpickler(io.BytesIO(data)).load()
         if not isinstance(found, md.Metadata):
             raise pickle.UnpicklingError(f"it holds a {type(found).__name__}")
-        for place in found.storage_data.values():
-            if "/" in place.relative_path:
-                raise pickle.UnpicklingError(f"it leads out of its folder: {place.relative_path}")
+        for stored in found.storage_data.values():
+            if "/" in stored.relative_path:
+                raise pickle.UnpicklingError(f"it leads out of its folder: {stored.relative_path}")
     except Exception as error:  # noqa: BLE001  bytes that are no pickle can raise anything
         raise Refused(f"{METADATA} is refused: {error!s:.200}") from None
     return found
@@ -97,7 +98,7 @@ _IN_VALUES: list[Any] = [
 
 
 def value_in(data: bytes | bytearray, path: str) -> object:
-    """An entry that is no tensor, from a script with its own loop."""
+    """Unpickles an entry that is no tensor, from a script with its own loop."""
     allowed = torch.serialization.get_safe_globals()  # leaving the context would take these away
     try:
         with torch.serialization.safe_globals([one for one in _IN_VALUES if one not in allowed]):
@@ -112,12 +113,13 @@ def value_in(data: bytes | bytearray, path: str) -> object:
 
 
 class Careful:
-    """Goes between a reader and DCP's planner, which unpickles whatever it is handed."""
+    """Wraps DCP's load planner, which would unpickle whatever it is handed."""
 
     def __init__(self, planner: LoadPlanner) -> None:
         self._planner = planner
 
     def load_bytes(self, item: ReadItem, value: io.BytesIO) -> None:
+        """Checks an entry before the planner gets it."""
         # Pickled anew, so that nothing hangs on two unpicklers reading the same bytes alike.
         torch.save(value_in(value.getvalue(), item.storage_index.fqn), again := io.BytesIO())
         again.seek(0)
@@ -128,9 +130,11 @@ class Careful:
 
 
 class FolderReader(dcp.FileSystemReader):
+    """DCP's folder reader, with the metadata and every entry unpickled safely."""
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> md.Metadata:
         return metadata_in(Path(self.path, METADATA).read_bytes())
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        careful: Any = Careful(planner)
-        return super().read_data(plan, careful)
+        safe: Any = Careful(planner)
+        return super().read_data(plan, safe)

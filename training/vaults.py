@@ -1,4 +1,4 @@
-"""A worker's connections to the vaults of the job's nodes."""
+"""A worker's connections to the snapshot stores of the job's nodes."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from typing import Self
 
 import torch
 
-from regrow.core import vault_messages as vm
+from regrow.core import vault_messages as protocol
 from regrow.core.memory import Copy
 from regrow.core.messages import Vault
 from regrow.training.encoding import as_bytes
@@ -20,7 +20,7 @@ from regrow.training.threads import map_in_threads
 
 @functools.cache
 def _tls_context(key: str) -> ssl.SSLContext:
-    """It shows the key's certificate, and trusts no other."""
+    """Returns a context that shows the snapshot key's certificate, and trusts no other."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version, context.check_hostname = ssl.TLSVersion.TLSv1_3, False
     # `ssl` reads keys only from a path. This one is never on a disk.
@@ -32,54 +32,58 @@ def _tls_context(key: str) -> ssl.SSLContext:
 
 
 class Line:
-    """One request at a time."""
+    """A connection to one snapshot store, for one request at a time."""
 
-    def __init__(self, vault: Vault) -> None:
-        self._vault = vault
-        self._socket = socket.socket(socket.AF_INET6 if ":" in vault.host else socket.AF_INET)
+    def __init__(self, address: Vault) -> None:
+        self._address = address
+        self._socket = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET)
         self._incoming = self._socket.makefile("rb")  # it keeps the descriptor while it is in use
         self._closed = False
         self._lock = threading.Lock()
 
     def connect(self, key: str) -> None:
-        self._socket.settimeout(vm.SILENCE_SECONDS)
-        for option in vm.SOCKET_OPTIONS:
+        """Connects and authenticates, over TLS unless the store is on this machine."""
+        self._socket.settimeout(protocol.SILENCE_SECONDS)
+        for option in protocol.SOCKET_OPTIONS:
             self._socket.setsockopt(*option)
-        self._socket.connect((self._vault.host, self._vault.port))
+        self._socket.connect((self._address.host, self._address.port))
         if self._socket.getsockname()[0] == self._socket.getpeername()[0]:  # so over no network
-            self._socket.sendall(vm.local_greeting(key))
+            self._socket.sendall(protocol.local_greeting(key))
             return
-        context, name = _tls_context(key), vm.server_name(key)
+        context, name = _tls_context(key), protocol.server_name(key)
         with self._lock:
             if self._closed:
-                raise ConnectionError("it is no longer wanted")
+                raise ConnectionError("the client has been closed")
             self._socket = secured = context.wrap_socket(
                 self._socket, server_hostname=name, do_handshake_on_connect=False
             )
             self._incoming = secured.makefile("rb")
         secured.do_handshake()
 
-    def ask(self, request: vm.Request) -> vm.Answer:
-        if isinstance(request, vm.WriteAll):
-            request = vm.with_vault_key(request, "")
-        lengthy = isinstance(request, vm.Commit | vm.Reserve | vm.Writing)
-        self._socket.settimeout(None if lengthy else vm.SILENCE_SECONDS)
+    def request(self, message: protocol.Request) -> protocol.Answer:
+        """Sends a request, and returns its first reply."""
+        if isinstance(message, protocol.WriteAll):
+            message = protocol.with_vault_key(message, "")
+        lengthy = isinstance(message, protocol.Commit | protocol.Reserve | protocol.Writing)
+        self._socket.settimeout(None if lengthy else protocol.SILENCE_SECONDS)
         with self._as_connection_error():
-            self._socket.sendall(vm.line_of(request))
-        return self.hear()
+            self._socket.sendall(protocol.line_of(message))
+        return self.read_reply()
 
-    def hear(self) -> vm.Answer:
+    def read_reply(self) -> protocol.Answer:
+        """Reads the next reply."""
         with self._as_connection_error():
-            return vm.answer_in(self._incoming.readline(vm.LONGEST_LINE), self._vault)
+            return protocol.answer_in(self._incoming.readline(protocol.LONGEST_LINE), self._address)
 
     def read_into(self, target: torch.Tensor | bytearray) -> None:
-        """A tensor must be contiguous, and on the CPU."""
+        """Reads the raw bytes after a reply. A tensor must be contiguous, and on the CPU."""
         memory = target if isinstance(target, bytearray) else as_bytes(target).numpy().data
         with self._as_connection_error():
             if self._incoming.readinto(memory) < len(memory):
-                raise ConnectionError(f"{self._vault.node} is gone")
+                raise ConnectionError(f"{self._address.node} is gone")
 
     def close(self) -> None:
+        """Closes the connection, which frees any thread that waits on it."""
         with self._lock:
             self._closed = True
             with contextlib.suppress(OSError):
@@ -89,15 +93,15 @@ class Line:
 
     @contextlib.contextmanager
     def _as_connection_error(self) -> Iterator[None]:
-        """On which callers turn to another copy."""
+        """On a `ConnectionError`, callers turn to another copy."""
         try:
             yield
         except ssl.SSLError as error:
-            raise ConnectionError(f"{self._vault.node} is gone: {error}") from None
+            raise ConnectionError(f"{self._address.node} is gone: {error}") from None
 
 
 class Lines:
-    """Closing them frees every thread that waits on one."""
+    """Opens connections to snapshot stores. Closing it frees every thread that waits on one."""
 
     def __init__(self, key: str) -> None:
         self._key = key
@@ -111,30 +115,33 @@ class Lines:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def to(self, vault: Vault) -> Line:
+    def connect(self, address: Vault) -> Line:
+        """Opens a connection that lasts until the client is closed."""
         with self._lock:
             if self._closed:
-                raise ConnectionError("it is no longer wanted")
-            self._open.append(line := Line(vault))
+                raise ConnectionError("the client has been closed")
+            self._open.append(connection := Line(address))
         try:
-            line.connect(self._key)
+            connection.connect(self._key)
         except OSError as error:
-            raise ConnectionError(f"{vault.node} is out of reach: {error}") from None
-        return line
+            raise ConnectionError(f"{address.node} is out of reach: {error}") from None
+        return connection
 
-    def ask(self, vault: Vault, request: vm.Request) -> vm.Answer:
-        with self.borrowed(vault) as line:
-            return line.ask(request)
+    def request(self, address: Vault, request: protocol.Request) -> protocol.Answer:
+        """Makes one request, on a connection of its own."""
+        with self.connected(address) as connection:
+            return connection.request(request)
 
     @contextlib.contextmanager
-    def borrowed(self, vault: Vault) -> Iterator[Line]:
-        line = self.to(vault)
+    def connected(self, address: Vault) -> Iterator[Line]:
+        """Yields a connection, and closes it afterwards."""
+        connection = self.connect(address)
         try:
-            yield line
+            yield connection
         finally:
             with self._lock, contextlib.suppress(ValueError):
-                self._open.remove(line)
-            line.close()
+                self._open.remove(connection)
+            connection.close()
 
     def copies_at(
         self,
@@ -142,22 +149,23 @@ class Lines:
         optional: Sequence[Vault],
         while_waiting: Callable[[], None] = lambda: None,
     ) -> list[Copy]:
-        """An optional vault that does not answer counts as empty."""
+        """Lists the snapshots in these stores. An optional one that is down counts as empty."""
 
-        def look(vault: Vault) -> list[Copy]:
+        def list_one(address: Vault) -> list[Copy]:
             try:
-                found = self.ask(vault, vm.Listing()).copies
+                found = self.request(address, protocol.Listing()).copies
             except OSError:
-                if vault in needed:
+                if address in needed:
                     raise
                 return []
-            return [Copy(vault=vault, id=number, label=label) for number, label in found]
+            return [Copy(address=address, id=number, label=label) for number, label in found]
 
-        listed = map_in_threads(look, [*needed, *optional], while_waiting)
+        listed = map_in_threads(list_one, [*needed, *optional], while_waiting)
         return [copy for copies in listed for copy in copies]
 
     def close(self) -> None:
+        """Closes every connection, and refuses new ones."""
         with self._lock:
-            self._closed, lines, self._open = True, self._open, []
-        for line in lines:
-            line.close()
+            self._closed, connections, self._open = True, self._open, []
+        for connection in connections:
+            connection.close()

@@ -1,4 +1,4 @@
-"""A model version's files: weights as safetensors, with no optimizer and no position."""
+"""Writes and loads a registered model's files: safetensors, with no optimizer or data position."""
 
 import json
 from collections import OrderedDict
@@ -19,12 +19,13 @@ from regrow.training.snapshot import Snapshot
 
 
 def export(snapshot: Snapshot, output_dir: Path) -> None:
-    """The model's keys are those of its `state_dict`, so that any tool can load the file.
+    """Writes a snapshot's weights to the output folder, for the model registry.
 
-    Beside it go the objects of `state` that have weights of their own, such as an EMA. The file's
-    metadata says how their tensors are nested.
+    The model's keys are those of its `state_dict`, so that any tool can load the file. A second
+    file has the objects of `state` with weights of their own, such as an EMA, and its metadata says
+    how their tensors are nested.
     """
-    folder, parts = output_dir / registry.EXPORT, snapshot.head.parts
+    folder, parts = output_dir / registry.EXPORT, snapshot.metadata.parts
     folder.mkdir(parents=True, exist_ok=True)
     names = [name for name in parts if name.startswith("state.")]
     names = [name for name in names if name not in decode(parts["types"], {})]
@@ -38,18 +39,19 @@ def export(snapshot: Snapshot, output_dir: Path) -> None:
     )
 
 
-def load(parts: Parts, folder: Path, *, scoring: bool) -> None:
+def load(app_state: Parts, folder: Path, *, scoring: bool) -> None:
+    """Loads a registered model's weights into the script's objects, to train on or to score."""
     try:
-        saved = _read(folder, parts.capture()[1])
+        saved = _read(folder, app_state.capture()[1])
     except (OSError, SafetensorError) as error:
         raise BadInput(f"The current model in {folder} cannot be read: {error}.") from None
-    own = parts.module.state_dict()
+    own = app_state.module.state_dict()
     # Extra state that is no tensor is not in the file, and stays as the script made it.
     rest = {key: one for key, one in own.items() if not isinstance(one, torch.Tensor)}
     weights = {k: shards.laid_out_like(own.get(k, one), one) for k, one in saved["model"].items()}
     saved["model"] = OrderedDict(rest | weights)
     torch_compat.copy_format_versions(own, saved["model"])
-    for name, one in parts.with_weights(saved).items():
+    for name, one in app_state.with_weights(saved).items():
         try:
             if name not in saved:
                 raise ValueError("that model was trained without it.")

@@ -106,7 +106,7 @@ class Worker:
             return
         save: Callable[..., None] = self._writer.save
         if order.last:
-            save = partial(self._writer.save_last, patient=order.patient)
+            save = partial(self._writer.save_last, retry=order.patient)
         if self._held:
             save(self._held)
         elif scattered := newest_in_vaults(self._plan, order):

@@ -1,4 +1,4 @@
-"""Writes checkpoints in the background, so that a slow or absent store never holds up a step."""
+"""Writes checkpoints in the background, so that slow or absent storage never holds up a step."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from regrow.core import checkpoint as layout
 from regrow.core import events as ev
 from regrow.core import memory
-from regrow.core import vault_messages as vm
+from regrow.core import vault_messages as protocol
 from regrow.core.messages import GenerationPlan, Save
 from regrow.training import last_save, numbers, pulse
 from regrow.training.scattered import Scattered, Spoiled
@@ -25,8 +25,8 @@ _ATTEMPTS = 2
 _MAX_WAITING = 2
 
 
-class _Last(NamedTuple):
-    """A save with no later one to make up for it."""
+class _FinalSave(NamedTuple):
+    """A final save, which no later one will make up for."""
 
     contents: Contents
     seconds: float
@@ -34,10 +34,15 @@ class _Last(NamedTuple):
 
 
 class Writer:
+    """A worker's queue of checkpoints to write.
+
+    It outlives generations, and reports each outcome.
+    """
+
     def __init__(self, plan: GenerationPlan, report: Callable[[ev.Report], None]) -> None:
         self.store = Store.of(plan)
         self.weights: frozenset[str] = frozenset()  # the paths of those that must be finite
-        self.spoiled: str | None = None  # a tensor for which a checkpoint has been refused
+        self.non_finite: str | None = None  # a tensor for which a checkpoint has been refused
         self._plan = plan
         self._saves = not plan.retraining.score_only
         self._report = report
@@ -47,8 +52,8 @@ class Writer:
         self._changed = threading.Condition()
         self._newest: int | None = None
         self._stored: int | None = None
-        self._last: _Last | None = None  # until its turn comes
-        self.has_result = False  # a last save has been asked for in this generation
+        self._final: _FinalSave | None = None  # until its turn comes
+        self.has_result = False  # a final save has been asked for in this generation
         self._given_up: int | None = None
         self._last_time = plan.checkpoint.latest_time
         self._save_seconds: float | None = None
@@ -61,9 +66,10 @@ class Writer:
         threading.Thread(target=self._work, name="regrow-checkpoints", daemon=True).start()
 
     def enter(self, plan: GenerationPlan, *, shut_out_others: bool) -> None:
+        """Begins a generation. With `fence_off_others`, older writers are locked out at once."""
         self._fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
-        self._plan, self.spoiled = plan, None
-        self._last, self._given_up, self.has_result = None, None, False
+        self._plan, self.non_finite = plan, None
+        self._final, self._given_up, self.has_result = None, None, False
         # Another rank may have been writing the checkpoints until now.
         own = None if self._newest is None else self._last_time
         self._last_time = max(filter(None, [own, plan.checkpoint.latest_time]), default=None)
@@ -71,13 +77,14 @@ class Writer:
             self._enqueue(None)
 
     def is_due(self, step: int) -> bool:
+        """Whether to save after this step. It always is while the job has no checkpoint."""
         if self._last_time is None:
             return self._saves
         since, auto = time.time() - self._last_time, self._auto_seconds() or layout.AUTO_SECONDS
         return self._saves and layout.is_due(self.store.policy, step, since, auto)
 
     def after_step(self, snapshot: Snapshot) -> None:
-        """`snapshot` may share memory with the model."""
+        """Saves `snapshot` if a checkpoint is due. It may share memory with the model."""
         if self.is_due(snapshot.step):
             began = time.monotonic()
             kept = snapshot if self._last_time is None else snapshot.on_host(copy=True)
@@ -85,6 +92,7 @@ class Writer:
             self.save_due(kept)
 
     def save_due(self, contents: Contents) -> None:
+        """Saves a checkpoint that is due, and waits for it if it is the job's first."""
         # Until there is one checkpoint, the loss of every replica would be the end of the job.
         is_first = self._last_time is None
         self.save(contents)
@@ -92,46 +100,47 @@ class Writer:
             self.wait()
 
     def save(self, contents: Contents) -> None:
-        """`contents` must not change until it is written."""
+        """Queues a checkpoint. `contents` must not change until it is written."""
         if self._saves and contents.step != self._newest:
             self._newest, self._last_time = contents.step, time.time()
             self._enqueue(contents)
         else:
-            _let_go(contents)
+            _release(contents)
 
     def save_last(
         self,
         contents: Contents,
         *,
-        patient: bool = True,
+        retry: bool = True,
         is_abandoned: Callable[[], bool] = lambda: False,
     ) -> None:
-        """As `save`, but it holds on to `contents` while the store fails. `wait` waits for that."""
+        """As `save`, but it retries while the storage fails. `wait` waits for that too."""
         if not self._saves:
-            _let_go(contents)
+            _release(contents)
             return
         plan, self.has_result = self._plan, True
         self._newest, self._last_time = contents.step, time.time()
-        self._last = _Last(
+        self._final = _FinalSave(
             contents,
-            plan.checkpoint.last_save_seconds if patient else 0.0,
+            plan.checkpoint.last_save_seconds if retry else 0.0,
             lambda: self._plan is not plan or is_abandoned(),
         )
         self._enqueue(contents)
 
     def wait(self) -> None:
+        """Waits until every queued checkpoint is written or has failed."""
         with pulse.long_section(), self._changed:
             self._changed.wait_for(lambda: not self._waiting and not self._busy)
 
     def _enqueue(self, snapshot: Contents | None) -> None:
         with self._changed:
             if snapshot:
-                self._drop_overtaken()
+                self._drop_superseded()
             self._waiting.append(snapshot)
             self._changed.notify_all()
 
-    def _drop_overtaken(self) -> None:
-        """A newer checkpoint stands in for one that has not been started, unless that is kept."""
+    def _drop_superseded(self) -> None:
+        """A newer checkpoint replaces one that has not been started, except a milestone."""
         policy = self.store.policy
         kept = [one for one in self._waiting if one and layout.is_milestone(policy, one.step)]
         for lost in kept[_MAX_WAITING - 1 :]:
@@ -140,7 +149,7 @@ class Writer:
         staying = kept[: _MAX_WAITING - 1]
         for one in self._waiting:
             if not any(one is other for other in staying):
-                _let_go(one)
+                _release(one)
         self._waiting = deque(staying)
 
     def _work(self) -> None:
@@ -151,26 +160,26 @@ class Writer:
                 self._changed.wait_for(lambda: self._waiting)
                 snapshot, self._busy = self._waiting.popleft(), True
             if snapshot:
-                self._carry_out(snapshot)
-                _let_go(snapshot)
+                self._process(snapshot)
+                _release(snapshot)
             else:
                 with contextlib.suppress(OSError, layout.Fenced):  # the next write reports it
                     self.store.raise_fence(self._fence)
             del snapshot
 
-    def _carry_out(self, contents: Contents) -> None:
-        last, step = self._last, contents.step
-        if not (last and last.contents is contents):
+    def _process(self, contents: Contents) -> None:
+        final, step = self._final, contents.step
+        if not (final and final.contents is contents):
             outcome = self._write(contents)
         else:
-            self._last = None if self._last is last else self._last
+            self._final = None if self._final is final else self._final
             folder = self.store.root / layout.folder_name(step)
             is_stored = step == self._stored and os.path.isdir(folder)  # noqa: PTH112 - never raises
             if is_stored or step == self._given_up:
                 return
             attempt, plan = partial(self._attempt, contents), self._plan
             outcome = last_save.insist(
-                attempt, contents, plan, last.seconds, self._report, last.is_abandoned
+                attempt, contents, plan, final.seconds, self._report, final.is_abandoned
             )
         if isinstance(outcome, ev.CheckpointSaved):
             self._stored = step
@@ -193,7 +202,7 @@ class Writer:
         try:
             path = self._store(contents)
         except Spoiled as error:
-            self.spoiled = error.path
+            self.non_finite = error.path
             raise
         seconds = self._save_seconds = self._stall_seconds + time.monotonic() - began
         return ev.CheckpointSaved(
@@ -208,22 +217,22 @@ class Writer:
         self.store.weights = self.weights
         if isinstance(contents, Scattered):
             contents.weights = self.weights
-        elif spoiled := numbers.spoiled(contents.tensors, self.weights):
-            raise Spoiled(spoiled)
+        elif bad := numbers.spoiled(contents.tensors, self.weights):
+            raise Spoiled(bad)
         path = self.store.save(contents, lambda: self._fence)
         if isinstance(contents, Scattered) and not self._plan.checkpoint.upload_to:
-            self._store_again(contents)
+            self._store_second_copy(contents)
         return path
 
-    def _store_again(self, contents: Scattered) -> None:
-        """A disk that only this node has would be lost with it, just when it is needed."""
-        other = contents.vaults[memory.far_from_first(len(contents.vaults))]
-        if other.node not in contents.blind:
+    def _store_second_copy(self, contents: Scattered) -> None:
+        """Has another node write a copy if this disk would be lost with this node."""
+        other = contents.addresses[memory.far_from_first(len(contents.addresses))]
+        if other.node not in contents.with_own_disk:
             return
-        save = Save(rank=0, vaults=list(contents.vaults))
-        order = vm.WriteAll(plan=self._plan, save=save, key=contents.key)
+        save = Save(rank=0, vaults=list(contents.addresses))
+        request = protocol.WriteAll(plan=self._plan, save=save, key=contents.key)
         try:
-            contents.lines.ask(other, order)
+            contents.client.request(other, request)
         except OSError as error:
             reason = f"step {contents.step} is on one node's disk only, as its copy failed: {error}"
             self._report(ev.Notice(reason=reason))
@@ -240,6 +249,6 @@ class Writer:
         return layout.young_daly(cost, rate)
 
 
-def _let_go(contents: Contents | None) -> None:
+def _release(contents: Contents | None) -> None:
     if isinstance(contents, Scattered):
         contents.close()

@@ -109,7 +109,7 @@ def test_of_two_writers_of_one_step_the_first_to_commit_stands(aws, remote):
             remote.upload(on_disk(5, seed=2), lambda: FIRST)
         return FIRST
 
-    assert loaded(remote.upload(Path(slow), overtaken)).head.schedule == {"seed": 2}
+    assert loaded(remote.upload(Path(slow), overtaken)).metadata.schedule == {"seed": 2}
     assert len(aws.keys("runs/job/step-")) == 5
 
 

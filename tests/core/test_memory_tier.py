@@ -25,7 +25,7 @@ from simulator import World
 def copy(node, key, part, parts=2, rank=None, live=False):
     facts = {"rank": part if rank is None else rank, "part": part, "parts": parts, "live": live}
     label = Label(key=SetKey(*key), sharded=True, **facts)
-    return Copy(vault=Vault(node=node, host="", port=0), id=0, label=label)
+    return Copy(address=Vault(node=node, host="", port=0), id=0, label=label)
 
 
 @st.composite
@@ -71,8 +71,8 @@ def test_a_set_of_an_undone_or_unfinished_step_is_not_used():
 def test_a_rank_reads_its_own_node_first_and_else_from_several():
     copies = [copy(f"n{rank}", (1, 1), rank % 2, rank=rank) for rank in range(12)]
     own, other = memory.sources(copies, "n3", 3, 12)
-    assert [one.vault.node for one in own] == ["n3"]
-    assert len({one.vault.node for one in other}) == healing.MOST_SENDERS
+    assert [one.address.node for one in own] == ["n3"]
+    assert len({one.address.node for one in other}) == healing.MOST_SENDERS
     assert [one.senders for one in healing.handovers([0, 1, 3], 4)] == [[0, 1, 3]]
 
 
@@ -94,7 +94,7 @@ def test_the_last_good_set_is_never_dropped_and_at_most_three_are_held(steps):
             end()
         progress = progress.after_reduction(busy=under_way is not None, failed=failed)
         failed &= under_way is not None
-        assert progress.secured is None or progress.secured in held.intersection(good)
+        assert progress.replicated is None or progress.replicated in held.intersection(good)
         if taken:
             end()
             key = SetKey(1, number)

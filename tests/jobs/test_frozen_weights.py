@@ -68,7 +68,7 @@ def test_a_file_that_has_changed_or_is_damaged_is_not_shared(tmp_path):
     def save(step, base):
         tensors = {"model.base": torch.full([2**18], base), "model.adapter": torch.rand(2)}
         tensors["optimizer.state.adapter.exp_avg"] = torch.rand(2)
-        folder = checkpoints.save(Snapshot(snapshot_at(step).head, tensors), lambda: FENCE)
+        folder = checkpoints.save(Snapshot(snapshot_at(step).metadata, tensors), lambda: FENCE)
         assert_same(store.load(folder).tensors, tensors)
         [file] = folder.glob("frozen*")
         return file

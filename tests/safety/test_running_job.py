@@ -201,19 +201,19 @@ def test_callers_without_the_key_cannot_use_up_a_vault_s_threads_or_crowd_out_a_
     with contextlib.ExitStack() as stack, Lines("key") as lines:
         for _ in range(300):
             stack.enter_context(socket.create_connection((vault.host, vault.port))).send(b"k")
-        assert lines.to(vault).ask(vm.Listing()).copies == []
+        assert lines.connect(vault).request(vm.Listing()).copies == []
         assert psutil.Process().num_threads() < threads + 100
 
 
 def test_a_stale_generation_or_a_bad_request_takes_nothing_from_a_vault(vault, monkeypatch):
     monkeypatch.setattr(vm, "LONGEST_LINE", 1000)
     with Lines("key") as lines:
-        line = lines.to(vault)
+        line = lines.connect(vault)
         for key in (SetKey(2, 5), SetKey(1, 9)):
-            line.ask(vm.Commit(id=line.ask(reserve(key, 8)).id, manifest="{}", buddy=None))
+            line.request(vm.Commit(id=line.request(reserve(key, 8)).id, manifest="{}", buddy=None))
         for request in (reserve(SetKey(3, 1), 2**70), vm.Describe(id=99)):
             with pytest.raises(vm.Refused):
-                line.ask(request)
+                line.request(request)
         for data in (vm.line_of(vm.ReadFile(path="")), b" " * 1000 + vm.line_of(vm.Listing())):
             assert say((vault.host, vault.port), vm.local_greeting("key") + data) == b""
-        assert SetKey(2, 5) in [label.key for _, label in line.ask(vm.Listing()).copies]
+        assert SetKey(2, 5) in [label.key for _, label in line.request(vm.Listing()).copies]

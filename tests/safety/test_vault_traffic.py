@@ -66,12 +66,12 @@ def recorded(stack, vault):
 
 def deposit(lines, own, buddy):
     label = Label(key=SetKey(1, 1), rank=0, part=0, parts=1, sharded=True)
-    line = lines.to(own)
-    room = line.ask(vm.Reserve(label=label, size=len(WEIGHTS), keep=None, optional=False))
+    line = lines.connect(own)
+    room = line.request(vm.Reserve(label=label, size=len(WEIGHTS), keep=None, optional=False))
     with open(room.path, "r+b") as file:  # noqa: PTH123
         file.write(WEIGHTS)
-    line.ask(vm.Commit(id=room.id, manifest="{}", buddy=buddy))
-    line.hear()
+    line.request(vm.Commit(id=room.id, manifest="{}", buddy=buddy))
+    line.read_reply()
 
 
 @pytest.mark.parametrize(("host", "in_the_clear"), [(HERE, True), (THERE, False)])
@@ -81,12 +81,12 @@ def test_snapshots_and_files_are_encrypted_between_machines(stack, tmp_path, hos
     deposit(lines, open_vault(stack, HERE), buddy)
     (tmp_path / layout.MARKER).touch()
     (tmp_path / "part").write_bytes(WEIGHTS)
-    [copy], line = lines.copies_at([buddy], []), lines.to(buddy)
+    [copy], line = lines.copies_at([buddy], []), lines.connect(buddy)
     for request in (
         vm.Read(id=copy.id, spans=[(7, len(WEIGHTS) - 7)]),
         vm.ReadFile(path=str(tmp_path / "part"), start=7, length=len(WEIGHTS) - 7),
     ):
-        line.ask(request)
+        line.request(request)
         line.read_into(arrived := bytearray(len(WEIGHTS) - 7))
         assert arrived == WEIGHTS[7:]
     assert len(seen) > 3 * len(WEIGHTS) - 14
@@ -108,14 +108,14 @@ def test_an_order_to_write_does_not_carry_the_key(stack):
         restore={"vault_key": KEY},
         checkpoint={"spec": CheckpointSpec()},
     )
-    stack.enter_context(Lines(KEY)).ask(vault, vm.WriteAll(plan=plan, save=Save(rank=0)))
+    stack.enter_context(Lines(KEY)).request(vault, vm.WriteAll(plan=plan, save=Save(rank=0)))
     assert [order.plan.restore.vault_key for order in heard] == [""]
 
 
 def test_neither_end_speaks_to_another_job(stack):
     other = open_vault(stack, THERE, identity.vault_key("another token"))
     with pytest.raises(ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
-        stack.enter_context(Lines(KEY)).to(other)
+        stack.enter_context(Lines(KEY)).connect(other)
     with pytest.raises(vm.Refused, match="CERTIFICATE_VERIFY_FAILED"):
         deposit(stack.enter_context(Lines(KEY)), open_vault(stack, HERE), other)
 
@@ -137,24 +137,24 @@ def test_a_caller_from_elsewhere_gets_nothing_without_the_key(stack, caller):
         link.sendall(request)
         answer = link.recv(1000)
     assert answer == b""
-    assert stack.enter_context(Lines(KEY)).ask(vault, vm.Listing()).copies == []
+    assert stack.enter_context(Lines(KEY)).request(vault, vm.Listing()).copies == []
 
 
 def test_many_workers_get_in_at_once_past_callers_that_stall(stack):
     vault, lines = open_vault(stack, THERE), stack.enter_context(Lines(KEY))
     for _ in range(100):
         stack.enter_context(socket.create_connection((THERE, vault.port))).send(b"\x16")
-    answers = map_in_threads(lambda _: lines.ask(vault, vm.Listing()), range(100), threads=100)
+    answers = map_in_threads(lambda _: lines.request(vault, vm.Listing()), range(100), threads=100)
     assert answers == [vm.Answer()] * 100
 
 
 def test_closing_frees_a_thread_that_waits_over_tls(stack):
     lines, waiting = Lines(KEY), threading.Event()
-    line = lines.to(open_vault(stack, THERE))
+    line = lines.connect(open_vault(stack, THERE))
 
     def listen(_):
         waiting.set()
-        line.hear()
+        line.read_reply()
 
     with pytest.raises(ConnectionError):
         map_in_threads(listen, [None], lambda: waiting.is_set() and lines.close())

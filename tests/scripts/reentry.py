@@ -35,8 +35,8 @@ class Keeping(Session):
         self.start, self.fail_after, self.notices = start, fail_after, []
 
     def _on_step_counted(self, mark, loss):
-        head = Head.model_validate_json(mark.taken.described().model_dump_json())
-        self.kept = Snapshot(head, mark.taken.on_host(copy=True).tensors)
+        head = Head.model_validate_json(mark.captured.described().model_dump_json())
+        self.kept = Snapshot(head, mark.captured.on_host(copy=True).tensors)
         if head.step == self.fail_after:
             raise Fault
 
@@ -57,7 +57,7 @@ def state_after(script, step, **options):
 
 
 def as_new_run(snapshot):
-    start = Stored(snapshot.head.model_copy(update={"run": "earlier"}), None, None, None, 0)
+    start = Stored(snapshot.metadata.model_copy(update={"run": "earlier"}), None, None, None, 0)
     start.snapshot = snapshot
     return Keeping(start)
 

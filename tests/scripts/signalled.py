@@ -32,7 +32,7 @@ class SignalledSession(Session):
 
     def _on_step_counted(self, mark, loss):
         if self.stop_agreed:
-            raise Stopped(mark.taken.step)
+            raise Stopped(mark.captured.step)
 
 
 def last_step(place, victim, delay):

@@ -21,17 +21,18 @@ from regrow.core.messages import CheckpointPlan, GenerationPlan, RendezvousPlan
 from regrow.core.spec import CheckpointSpec
 from regrow.training import ladder, store
 from regrow.training.encoding import decode, encode
-from regrow.training.parts import Misfit, Parts
+from regrow.training.parts import Parts
 from regrow.training.snapshot import Head, Mark, Snapshot
 from regrow.training.tiers import Tiers
 from regrow.training.transfer import Board
+from regrow.training.validation import StateMismatch
 from regrow.training.writer import Writer
 from saving import FENCE, save_and_die, snapshot_at, store_in
 
 
 def load(parts, snapshot):
     parts.check_fit(snapshot.described())
-    parts.load(snapshot.head, snapshot.tensors)
+    parts.load(snapshot.metadata, snapshot.tensors)
 
 
 def plan_in(folder, **checkpoint):
@@ -83,8 +84,8 @@ def test_a_background_save_holds_the_values_of_its_step_and_holds_up_no_step(tmp
 def test_a_step_is_saved_again_only_if_its_data_has_changed(tmp_path):
     checkpoints = store_in(tmp_path)
     for schedule in ({}, {}, {"seed": 1}):
-        folder = checkpoints.save(snapshot_at(1).but(schedule=schedule), lambda: FENCE)
-    assert store.load(folder).head.schedule == {"seed": 1}
+        folder = checkpoints.save(snapshot_at(1).with_metadata(schedule=schedule), lambda: FENCE)
+    assert store.load(folder).metadata.schedule == {"seed": 1}
     assert len(list(tmp_path.glob("set-aside/*"))) == 1
 
 
@@ -133,8 +134,8 @@ def test_format_1_opens_whole_with_regrow_and_its_weights_without():
     snapshot = store.load(folder)
     load(Parts(model, optimizer, None, {"schedule": schedule}), snapshot)
     assert (snapshot.step, schedule.last_epoch, optimizer.param_groups[0]["lr"]) == (6, 6, 0.125)
-    assert snapshot.head.values.now == {"seen": 6}
-    assert snapshot.head.schedule["global_batch"] == 4
+    assert snapshot.metadata.values.now == {"seen": 6}
+    assert snapshot.metadata.schedule["global_batch"] == 4
     # Every gradient was 1, so six steps with momentum 1/2 have a closed form.
     assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[2 - 2**-5] * 2]
     assert model.weight.tolist() == [[-0.125 * (10 + 2**-5)] * 2]
@@ -167,7 +168,7 @@ def test_another_kind_of_scheduler_is_refused():
     optimizer = torch.optim.SGD(model.parameters(), 1)
     old = Parts(model, optimizer, None, {"lr": schedulers.StepLR(optimizer, 1)})
     new = Parts(model, optimizer, None, {"lr": schedulers.ConstantLR(optimizer)})
-    with pytest.raises(Misfit, match="StepLR there and ConstantLR here"):
+    with pytest.raises(StateMismatch, match="StepLR there and ConstantLR here"):
         load(new, snapshot_of(old))
 
 
@@ -229,7 +230,7 @@ def test_optimizer_state_follows_its_parameter_s_name_and_keeps_its_type():
     ],
 )
 def test_state_of_another_script_is_refused(other, said):
-    with pytest.raises(Misfit, match=said):
+    with pytest.raises(StateMismatch, match=said):
         load(other(), snapshot_of(parts_of(torch.nn.Linear(2, 2))))
 
 
@@ -247,7 +248,9 @@ def test_activation_checkpointing_can_be_turned_on_or_off_between_runs(saved_wit
     saved, tensors = parts.capture()
     # The form in which earlier releases have stored a wrapped parameter's name.
     text = json.dumps(saved["optimizer"]).replace('"0.bias"', '"0._checkpoint_wrapped_module.bias"')
-    head = snapshot_at(1).head.model_copy(update={"parts": saved | {"optimizer": json.loads(text)}})
+    head = snapshot_at(1).metadata.model_copy(
+        update={"parts": saved | {"optimizer": json.loads(text)}}
+    )
     _, other, other_parts = build(not saved_with_wrapper)
     other_parts.load(head, tensors)
     assert_same(other.state_dict()["state"], optimizer.state_dict()["state"])

@@ -38,7 +38,7 @@ class Leaving(Session):
         self.start, self.after, self.held = start and Held(start), after, None
 
     def _on_step_counted(self, mark, loss):
-        self.held = mark.taken.on_host(copy=True)
+        self.held = mark.captured.on_host(copy=True)
         if self.held.step == self.after:
             raise Left
 

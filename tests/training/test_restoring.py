@@ -240,7 +240,7 @@ def test_what_is_harmless_or_unchanged_is_neither_refused_nor_saved():
             print(running, time.monotonic() - began, optimizer.param_groups[0]["lr"])
             began = time.monotonic()
 
-    saved = state_after(script, 3).head.parts["script"]
+    saved = state_after(script, 3).metadata.parts["script"]
     assert (saved["changes"], saved["ranks"]) == ({}, [])
 
 
@@ -261,7 +261,7 @@ def test_a_batch_under_one_condition_twice_and_a_count_for_the_log_are_no_state(
                 loss = model(SAMPLES).mean()
                 print(loss, len(optimizer.state_dict()))
 
-    saved = state_after(script, 3, mixup=True).head.parts["script"]
+    saved = state_after(script, 3, mixup=True).metadata.parts["script"]
     assert (saved["changes"], saved["ranks"]) == ({}, [])
 
 
@@ -403,7 +403,7 @@ def of_the_fixture(run, first=1):
 @pytest.mark.usefixtures("_group")
 def test_script_format_1_opens_whole_and_a_later_one_is_refused():
     saved = store.load(ROOT / "tests/fixtures/checkpoint-1-script")
-    head = json.loads(saved.head.model_dump_json())
+    head = json.loads(saved.metadata.model_dump_json())
     assert enter(of_the_fixture, as_new_run(saved), first=100) == (0.1 / 2**4, 0.25, [4.0])
     head["parts"]["script"]["format"] = 2
     with pytest.raises(BadInput, match="Upgrade"):

@@ -38,7 +38,9 @@ class Node:
         asked = vm.Reserve(label=label, size=size, keep=keep, optional=True)
         room = self.depositor.reserve(asked, snapshot.tensors).result()
         self.depositor.fill(room, snapshot.tensors, overlap=False)
-        manifest = Manifest(head=snapshot.described(), pieces=pieces_of(snapshot, snapshot.tensors))
+        manifest = Manifest(
+            metadata=snapshot.described(), entries=pieces_of(snapshot, snapshot.tensors)
+        )
         if commit:
             self.depositor.commit(room, manifest.model_dump_json, buddy and buddy.vault).result()
 
@@ -120,8 +122,8 @@ def test_a_wrong_key_gets_nothing_and_only_a_checkpoint_s_files_are_served(node,
     own = node("own")
     own.put(1)
     with Lines("kex") as lines, pytest.raises(ConnectionError):
-        lines.ask(own.vault, vm.Listing())
+        lines.request(own.vault, vm.Listing())
     (tmp_path / "other").write_text("private")
     with Lines("key") as lines, pytest.raises(Refused, match="not a checkpoint"):
-        lines.ask(own.vault, vm.ReadFile(path=str(tmp_path / "other")))
+        lines.request(own.vault, vm.ReadFile(path=str(tmp_path / "other")))
     assert own.steps() == [1]
