@@ -65,7 +65,7 @@ class Swarm:
     def running(self) -> set[str]:
         return set(self._asked)
 
-    def survey(self) -> Survey:
+    def poll_status(self) -> Survey:
         return Survey()
 
     def reboot(self, node: str) -> bool:

@@ -48,7 +48,7 @@ def plan_for(
         checkpoint=msg.CheckpointPlan(
             spec=spec.checkpoints,
             last_save_seconds=recovery.save_seconds(state, spec),
-            disks_persist=spec.provider.kind in ("local", "slurm", "launch"),
+            disks_persist=spec.provider.traits.keeps_disks,
             latest_step=progress.saved_step,
             latest_time=latest.time if latest else None,
             latest_seconds=latest.seconds if latest else None,

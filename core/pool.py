@@ -100,7 +100,7 @@ def _serving(state: JobState, spec: JobSpec) -> int:
 
     A silent node that is kept counts, unless another spare costs nothing and takes no GPU from it.
     """
-    is_free = spec.provider.kind == "local" and not (spec.pooled or state.membership.gpus_per_node)
+    is_free = spec.provider.traits.local and not (spec.pooled or state.membership.gpus_per_node)
     refills = is_free and spec.spares > 0
     return sum(
         (node.id in state.members or not refills) if node.kept else _will_serve(spec, node)
@@ -151,8 +151,7 @@ def _repair_in_this_job(spec: JobSpec, node: Node) -> ev.Repair:
         return "release"
     if node.warning and how != "gone":
         return node.warning.repair
-    # A cluster has no other machine to offer, and a replacement there takes a quarter of an hour.
-    return "reboot" if how == "silent" and spec.provider.kind == "hyperpod" else "replace"
+    return "reboot" if how == "silent" and spec.provider.traits.reboots_silent_nodes else "replace"
 
 
 def grievance(node: Node) -> Grievance | None:

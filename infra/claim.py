@@ -95,7 +95,7 @@ def claim(
                 opening = opening.model_copy(update={"reason": opening.reason + kept})
             replace_file(folder.spec, spec.model_dump_json(indent=2))
         else:
-            spec, post = lookup.checked(lookup.completed(spec)), None
+            spec, post = lookup.preflight(lookup.with_defaults(spec)), None
             if succession != "pool":  # which stores nothing
                 lookup.plugin(spec.provider).check_storage(spec)
             opening = _open(spec, folder, before, resume=resume, fresh=fresh, start_from=start_from)

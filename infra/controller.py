@@ -17,7 +17,6 @@ from regrow.core import messages as msg
 from regrow.core import pool, reports
 from regrow.core.cautions import cautions
 from regrow.core.errors import BadInput
-from regrow.core.kubernetes_volumes import submitted_output
 from regrow.infra import debug_log, history, ownership, processes
 from regrow.infra.agent.settings import Dial
 from regrow.infra.claim import Claim
@@ -128,10 +127,7 @@ class Controller(JobRecorder):
     def output_store(self) -> str | None:
         """Where remote nodes keep `run.output_dir`."""
         assert self.state.started
-        aws, run = self.spec.aws, self.state.started.run_id
-        if not aws:
-            return submitted_output(self.spec, run)
-        return f"s3://{aws.bucket}/regrow/outputs/{self.spec.name}/{run}"
+        return lookup.plugin(self.spec.provider).output_store(self.spec, self.state.started.run_id)
 
     def close(self, *, release: bool = True) -> None:
         """Release every node and unlock the job's name. Any thread may call it, more than once.
@@ -170,7 +166,8 @@ class Controller(JobRecorder):
         try:
             self.provider.close()
         except ProviderError as error:
-            advice = f"It may still be {'billed' if self.spec.aws else 'held'}: run `regrow down`"
+            still = "billed" if self.spec.provider.traits.billed else "held"
+            advice = f"It may still be {still}: run `regrow down`"
             self.record(ev.Notice(reason=f"not all was given back: {error}. {advice}"))
             return
         finally:

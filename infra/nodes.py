@@ -84,7 +84,7 @@ def check(job: Controller) -> list[str]:
     A job that has yet to start does not wait long for nodes that it can start without.
     """
     # A pod that had to wait may start at any time, and so may a node of a shared cluster.
-    if job.spec.provider.kind == "kubernetes" or job.spec.pooled:
+    if job.spec.provider.traits.joins_before_launch or job.spec.pooled:
         unplaced = [node.id for node in job.state.having("joined") if not node.machine]
         for event in job.provider.acquire(unplaced, job.dial):
             if isinstance(event, ev.NodeLaunched):

@@ -53,7 +53,7 @@ class Retrainer:
         require_section(spec)
         assert spec.retrain
         self.policy = spec.retrain
-        self.registry = Registry(lookup.completed(spec))
+        self.registry = Registry(lookup.with_defaults(spec))
         self.current: records.Version | None = None
         self.attempt: records.Attempt
         self.resuming = False

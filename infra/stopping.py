@@ -56,5 +56,5 @@ def end_strays(spec: JobSpec, *, force: bool) -> int:
     """Do as `wait_stopped`, and also end the job's remote nodes that this home does not know of."""
     ended = wait_stopped(JobFolder(spec.name), force=force, for_good=False)
     if spec.remote:
-        ended += lookup.remote(lookup.completed(spec)).end_strays(save=not force, for_good=True)
+        ended += lookup.remote(lookup.with_defaults(spec)).end_orphans(save=not force, final=True)
     return ended

@@ -80,7 +80,7 @@ def _adoptable_run(
         return spec, post
     if not spec.provider.traits.shares_home:
         return None
-    here = lookup.checked(lookup.completed(asked)).remote
+    here = lookup.preflight(lookup.with_defaults(asked)).remote
     assert here
     moved = spec.remote.model_copy(update={"controller_host": here.controller_host})
     return spec.model_copy(update={"provider": moved}), post

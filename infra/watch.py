@@ -21,7 +21,7 @@ def monitor_provider(job: Controller, seconds: float) -> None:
     oom_kills: Counter[int] = Counter()  # by the highest step at the time
     while not job.state.closing:
         try:
-            found = job.provider.survey()
+            found = job.provider.poll_status()
         except ProviderError as error:
             if (failures := failures + 1) == _FAILURES_BEFORE_NOTICE:
                 job.record(

@@ -30,7 +30,7 @@ def assert_kept(job):
     first, second = agent_of(job, "node-1"), agent_of(job, "node-2")
     assert list(provider.acquire(["node-1", "node-2"], job.dial)) == []
     assert provider.running() == {"node-1", "node-2"}
-    assert not provider.survey().findings
+    assert not provider.poll_status().findings
 
     for _ in range(2):
         provider.replace(["node-1"])
@@ -91,7 +91,7 @@ def assert_adopted(job, machines):
 
     def surveyed():
         with suppress(ProviderError):  # it need not ask again at once after an outage
-            return [provider.survey()]
+            return [provider.poll_status()]
 
     wait_for(all_is_told)
     assert list(provider.acquire(sorted(LEFT), job.dial)) == []

@@ -108,7 +108,7 @@ class KubernetesProvider:
     def why_gone(self, node: str) -> str:
         return self._why_not(node) or "its pod is gone"
 
-    def survey(self) -> Survey:
+    def poll_status(self) -> Survey:
         self._finish_adoption()
         if (failure := self._pods.informer.failure) and not self._notes:
             raise failure
@@ -164,9 +164,9 @@ class KubernetesProvider:
         self._folder.unreleased.unlink(missing_ok=True)
         self._fetch_output()
 
-    def end_strays(self, *, save: bool, for_good: bool) -> int:
+    def end_orphans(self, *, save: bool, final: bool) -> int:
         ended = strays.end(self._api, self._spec, save=save)
-        if for_good:
+        if final:
             self._folder.unreleased.unlink(missing_ok=True)
         return ended
 

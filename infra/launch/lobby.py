@@ -280,7 +280,7 @@ class RendezvousServer:
     def why_gone(self, node: str) -> str:
         return f"see the output of `regrow launch` on {self._acquired.get(node)}"
 
-    def survey(self) -> Survey:
+    def poll_status(self) -> Survey:
         return Survey()
 
     def reboot(self, node: str) -> bool:

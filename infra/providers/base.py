@@ -58,7 +58,7 @@ class Provider(Protocol):
     def why_gone(self, node: str) -> str:
         """Say what is known of a node that did not join, and where a user can read more."""
 
-    def survey(self) -> Survey:
+    def poll_status(self) -> Survey:
         """Return what the provider reports of its machines: health, notices and end of capacity."""
 
     def reboot(self, node: str) -> bool:
@@ -104,7 +104,7 @@ class Fencer(Protocol):
 class RemoteProvider(Provider, Heir, Protocol):
     """A provider whose machines outlive a controller. Making one starts and calls nothing."""
 
-    def end_strays(self, *, save: bool, for_good: bool) -> int:
+    def end_orphans(self, *, save: bool, final: bool) -> int:
         """End the nodes of this job's earlier runs, and return how many there were.
 
         Unless this is `final`, a run is about to start, and what it can use is kept.

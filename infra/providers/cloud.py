@@ -129,7 +129,7 @@ class AwsProvider(ABC):
             self.staging.stop_heartbeat()
             while True:
                 try:
-                    self._end_nodes(save=False, for_good=True)
+                    self._end_nodes(save=False, final=True)
                     break
                 except ERRORS as error:
                     busy = code_of(error) == "ConflictException"
@@ -140,12 +140,12 @@ class AwsProvider(ABC):
             self._machines.clear()
         self._folder.unreleased.unlink(missing_ok=True)
 
-    def end_strays(self, *, save: bool, for_good: bool) -> int:
+    def end_orphans(self, *, save: bool, final: bool) -> int:
         with as_provider_error():
             if elsewhere := self.staging.live_controller():
                 raise ProviderError(f"it {elsewhere}")
-            ended = self._end_nodes(save=save, for_good=for_good)
-        if for_good:
+            ended = self._end_nodes(save=save, final=final)
+        if final:
             self._folder.unreleased.unlink(missing_ok=True)
         return ended
 
@@ -154,7 +154,7 @@ class AwsProvider(ABC):
             return self._kill(machine)
 
     @abstractmethod
-    def survey(self) -> Survey: ...
+    def poll_status(self) -> Survey: ...
 
     @abstractmethod
     def reboot(self, node: str) -> bool: ...
@@ -174,7 +174,7 @@ class AwsProvider(ABC):
         """Kill a machine for a drill, and say what was done."""
 
     @abstractmethod
-    def _end_nodes(self, *, save: bool, for_good: bool) -> int:
+    def _end_nodes(self, *, save: bool, final: bool) -> int:
         """End all of the job's nodes. Unless that is final, keep what the next run can use."""
 
     @abstractmethod

@@ -77,7 +77,7 @@ class Ec2Provider(AwsProvider):
             self._user_data("x" * 32)
         return self._requests.check()
 
-    def survey(self) -> Survey:
+    def poll_status(self) -> Survey:
         with as_provider_error():
             self._finish_adoption()
             nodes = self._refresh()
@@ -113,7 +113,7 @@ class Ec2Provider(AwsProvider):
                     self._config_key(self._config_ids[node]) for node in held
                 )
 
-    def _end_nodes(self, *, save: bool, for_good: bool) -> int:
+    def _end_nodes(self, *, save: bool, final: bool) -> int:
         try:
             self._terminate(self._machines.values())  # a listing may not show the newest
             found = self._not_terminated()

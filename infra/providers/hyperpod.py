@@ -83,7 +83,7 @@ class HyperPodProvider(AwsProvider):
             return []
         return list(network["Subnets"])
 
-    def survey(self) -> Survey:
+    def poll_status(self) -> Survey:
         with self._lock, as_provider_error():
             self._finish_adoption()
             if not (cluster := self._refresh()):
@@ -141,7 +141,7 @@ class HyperPodProvider(AwsProvider):
             self._gone[node] = f"has lost its node config for {self._machines.pop(node)}"
         return found
 
-    def _end_nodes(self, *, save: bool, for_good: bool) -> int:
+    def _end_nodes(self, *, save: bool, final: bool) -> int:
         configs = self.staging.control / self.staging.cluster_configs(self._cluster.name)
         holders = self._config_values("job")
         ours = {name for name, job in holders.items() if job == self._spec.name}
@@ -155,7 +155,7 @@ class HyperPodProvider(AwsProvider):
                 break
             time.sleep(self.poll_seconds)
         self.staging.clean_up()
-        if for_good:
+        if final:
             if cluster and cluster["ClusterStatus"] != "Deleting":
                 self._shrink(cluster, in_use=holders.keys() - ours)
             self.staging.control.delete([self._added_record])

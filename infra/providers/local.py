@@ -138,7 +138,7 @@ class LocalProvider:
         log = self.log_of(node)
         return "it printed nothing" if is_empty(Path(log)) else f"see {log}"
 
-    def survey(self) -> Survey:
+    def poll_status(self) -> Survey:
         return Survey()
 
     def reboot(self, node: str) -> bool:

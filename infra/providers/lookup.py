@@ -35,12 +35,12 @@ def remote(spec: JobSpec) -> RemoteProvider:
     return cast(RemoteProvider, open_provider(spec, JobFolder(spec.name), {}, lambda _: None))
 
 
-def completed(spec: JobSpec) -> JobSpec:
+def with_defaults(spec: JobSpec) -> JobSpec:
     """Return the job with the defaults that its provider has to look up."""
     return plugin(spec.provider).complete(spec)
 
 
-def checked(spec: JobSpec) -> JobSpec:
+def preflight(spec: JobSpec) -> JobSpec:
     """Refuse a job that its provider cannot run, and return it with the controller's address."""
     return spec if spec.pooled else plugin(spec.provider).check(spec)
 
@@ -58,10 +58,10 @@ def end_orphans(folder: JobFolder, *, save: bool = True, then: JobSpec | None = 
     """
     count, left = local_agents.end_orphans(folder, save=save), unreleased(folder)
     if left and not (then and then.provider.scope == left.provider.scope):
-        count += remote(left).end_strays(save=save, for_good=True)
+        count += remote(left).end_orphans(save=save, final=True)
     folder.post.unlink(missing_ok=True)
     if then and then.remote:
-        count += remote(then).end_strays(save=save, for_good=False)
+        count += remote(then).end_orphans(save=save, final=False)
     return count
 
 

@@ -76,7 +76,7 @@ class PooledProvider:
     def why_gone(self, node: str) -> str:
         return self.supply.gone.get(node, "it was given back")
 
-    def survey(self) -> Survey:
+    def poll_status(self) -> Survey:
         # Not only the launched nodes, as one may join before its launch is seen.
         supply, mine = self.supply, set(self._demand.nodes)
         findings = [Finding(node, "gone", why) for node, why in supply.gone.items()]

@@ -171,7 +171,7 @@ class SlurmProvider:
         )
         return f"{one_line(message.removeprefix('regrow: '), 400) or over}; see {log}"
 
-    def survey(self) -> Survey:
+    def poll_status(self) -> Survey:
         with self._lock:
             if self._closed:
                 return Survey()
@@ -253,12 +253,12 @@ class SlurmProvider:
             except (ProviderError, OSError) as error:
                 raise ProviderError(f"there is no new allocation to go on in: {error}") from error
 
-    def end_strays(self, *, save: bool, for_good: bool) -> int:
+    def end_orphans(self, *, save: bool, final: bool) -> int:
         seconds = self._spec.recovery.stop_timeout or _ORPHAN_SAVE_SECONDS
-        ended = self._cleanup.end_strays(seconds if save else 0.0)
+        ended = self._cleanup.end_orphans(seconds if save else 0.0)
         self._client.cancel(queued := self._resubmitter.waiting(self._client.listing.jobs))
         self._resubmitter.forget()
-        if for_good:
+        if final:
             self._folder.unreleased.unlink(missing_ok=True)
         return ended + len(queued)
 

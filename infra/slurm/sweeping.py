@@ -39,7 +39,7 @@ class SlurmCleanup:
         self._client = client
         self._name = name_of(folder.name)
 
-    def end_strays(self, save_seconds: float) -> int:
+    def end_orphans(self, save_seconds: float) -> int:
         """End the nodes of earlier runs, with so long to save. Returns how many there were."""
         try:
             jobs, steps = self._jobs(), self._steps()

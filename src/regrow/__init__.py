@@ -29,14 +29,14 @@ __all__ = [
 
 # Loaded on first use, because the command line shares this package and must start without torch.
 _MODULES = {
-    "Run": "run",
-    "Step": "step",
-    "TokenFiles": "tokens",
-    "elastic_event_detected": "recall",
-    "long_section": "pulse",
-    "resilient": "entry",
-    "storage_reader": "dcp_reader",
-    "storage_writer": "dcp_writer",
+    "Run": "regrow.training.run",
+    "Step": "regrow.training.step",
+    "TokenFiles": "regrow.training.tokens",
+    "elastic_event_detected": "regrow.training.recall",
+    "long_section": "regrow.training.pulse",
+    "resilient": "regrow.training.entry",
+    "storage_reader": "regrow.training.dcp_reader",
+    "storage_writer": "regrow.training.dcp_writer",
 }
 _NEED_PRIVATE_NAMES = ("Run", "Step", "resilient", "storage_reader", "storage_writer")
 
@@ -46,4 +46,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'regrow' has no attribute {name!r}")
     if name in _NEED_PRIVATE_NAMES:  # before an import could fail for lack of one
         import_module("regrow.training.torch_compat").require_for_training()
-    return getattr(import_module(f"regrow.training.{_MODULES[name]}"), name)
+    return getattr(import_module(_MODULES[name]), name)

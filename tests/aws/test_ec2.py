@@ -129,10 +129,10 @@ def test_a_controller_out_of_reach_is_alive_while_its_record_is_fresh(aws, open_
     launch(job)
     monkeypatch.setattr(network, "is_own", lambda _: False)
     with pytest.raises(ProviderError, match="is already running"):
-        lookup.remote(job.spec).end_strays(save=False, for_good=True)
+        lookup.remote(job.spec).end_orphans(save=False, final=True)
     monkeypatch.setattr(staging, "_ALIVE_SECONDS", -5)
     job.provider.staging.stop_heartbeat()
-    assert lookup.remote(job.spec).end_strays(save=True, for_good=True) == 1
+    assert lookup.remote(job.spec).end_orphans(save=True, final=True) == 1
 
 
 def test_a_node_whose_start_fails_switches_itself_off(aws, open_job):
@@ -185,7 +185,7 @@ def test_a_capacity_block_is_waited_for_and_used_in_its_own_zone(aws, open_job):
             f"CapacityReservationSpecification.{target}": "cr-1",
         }.items()
     )
-    assert job.provider.survey().end.detail.endswith("2040-01-01 11:00 UTC")
+    assert job.provider.poll_status().end.detail.endswith("2040-01-01 11:00 UTC")
 
 
 def test_with_no_capacity_each_subnet_and_type_is_tried_and_then_the_job_waits(aws, open_job):
@@ -264,7 +264,7 @@ def test_when_one_of_eight_is_preempted_exactly_one_is_requested(aws, open_job):
 
     before = start_what_is_wanted()
     aws.ec2.terminate(before.pop("node-7"))
-    [finding] = job.provider.survey().findings
+    [finding] = job.provider.poll_status().findings
     job.record(survey.judge(job.state, finding, 0))
     nodes.release(job)
     after = start_what_is_wanted()
@@ -286,7 +286,7 @@ def test_only_what_ec2_states_is_a_finding(aws, open_job):
     aws.ec2.schedule(machines[3], "system-reboot")
     aws.ec2.schedule(machines[4], "system-reboot", "[Completed] A reboot")
     aws.client("ec2").stop_instances(InstanceIds=[machines[5]])
-    found = {finding.node: finding.verdict for finding in job.provider.survey().findings}
+    found = {finding.node: finding.verdict for finding in job.provider.poll_status().findings}
     assert found == {"a": "reboot", "b": "replace", "d": "replace", "f": "gone"}
     aws.fail("ec2", "RequestTimeout", 504, times=1)
     assert job.provider.running() == set("abcde")

@@ -101,7 +101,9 @@ def test_the_configuration_is_passed_on_with_room_for_the_job_and_regrow_s_scrip
         "on_create.sh",
         "regrow_lifecycle.sh",
     ]
-    assert job.provider.survey().end.detail.endswith("Training Plan spring at 2039-12-31 23:30 UTC")
+    assert job.provider.poll_status().end.detail.endswith(
+        "Training Plan spring at 2039-12-31 23:30 UTC"
+    )
     aws.hyperpod.status = "Failed"
     with pytest.raises(ProviderError, match="the cluster pod has failed"):
         launch(job, 1)
@@ -137,7 +139,7 @@ def test_nodes_are_added_replaced_and_deleted_within_the_batch_limits(aws, open_
     busy, unlucky = list(aws.hyperpod.nodes)[:2]
     aws.hyperpod.refusals |= {busy: ["InstanceIdInUse"], unlucky: ["InternalServerError"]}
     job.provider.replace([f"node-{n}" for n in range(1, 31)])
-    notes = [note for _ in range(2) for note in job.provider.survey().notes]
+    notes = [note for _ in range(2) for note in job.provider.poll_status().notes]
     assert [len(batch) for batch in replaced(aws)] == [25, 5, 1]
     assert replaced(aws)[-1] == [unlucky]
     assert f"{busy} is bad, and HyperPod refused: InstanceIdInUse" in notes
@@ -154,7 +156,7 @@ def test_with_automatic_recovery_no_second_repair_is_asked_for(aws, open_job, mo
     job = open_job(**existing(aws, 2, NodeRecovery="Automatic", NodeProvisioningMode="Continuous"))
     noticed, overlooked = (one.machine for one in launch(job, 2))
     aws.hyperpod.set_status(noticed, "Failure")
-    assert [finding.node for finding in job.provider.survey().findings] == ["node-1"]
+    assert [finding.node for finding in job.provider.poll_status().findings] == ["node-1"]
     assert not job.provider.reboot("node-2")
     job.provider.replace(["node-1", "node-2"])
     aws.write(f"regrow/ready/pod/{overlooked}", b"")
@@ -164,7 +166,7 @@ def test_with_automatic_recovery_no_second_repair_is_asked_for(aws, open_job, mo
     assert launch(job, 1, first=3)[0].machine not in (noticed, overlooked)
     monkeypatch.setattr(hyperpod, "AUTOMATIC_SECONDS", 0)
     for _ in range(2):
-        job.provider.survey()
+        job.provider.poll_status()
     assert replaced(aws) == [[overlooked]]
 
 

@@ -15,7 +15,7 @@ from regrow.infra.claim import claim
 from regrow.infra.controller import Controller
 from regrow.infra.coordinator import Coordinator
 from regrow.infra.identity import Post, new_identity
-from regrow.infra.providers import local
+from regrow.infra.providers import local, lookup
 
 
 def job_with(**fields):
@@ -33,7 +33,7 @@ def is_taken_over(spec, **how):
 
 @pytest.fixture
 def _live_nodes(monkeypatch):
-    monkeypatch.setattr(local, "has_nodes", lambda _: True)
+    monkeypatch.setattr(lookup, "has_nodes", lambda _: True)
     assert not is_taken_over(job_with())
 
 

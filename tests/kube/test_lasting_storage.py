@@ -20,8 +20,8 @@ from regrow.infra.providers import lookup
     ],
 )
 def test_it_is_refused_and_nothing_is_made(load, monkeypatch, volume, path):
-    monkeypatch.setattr(lookup, "completed", with_default_store)  # these two ask the cluster
-    monkeypatch.setattr(lookup, "checked", lambda spec: spec)
+    monkeypatch.setattr(lookup, "with_defaults", with_default_store)  # these two ask the cluster
+    monkeypatch.setattr(lookup, "preflight", lambda spec: spec)
     container = {"name": "main", "image": "i"}
     pod = {"containers": [container]}
     if volume:

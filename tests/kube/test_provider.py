@@ -51,7 +51,9 @@ def lose(job, node, how, repair=None):
 def finding(job, node, despite=()):
     def look():
         with suppress(*despite):
-            return next((one for one in job.provider.survey().findings if one.node == node), None)
+            return next(
+                (one for one in job.provider.poll_status().findings if one.node == node), None
+            )
 
     return wait_for(look, f"a finding about {node}")
 
@@ -148,7 +150,7 @@ def test_what_the_cluster_says_becomes_findings(cluster, open_job):
     cluster.add_machines(*"abcde", labels=HYPERPOD)
     job = open_job(nodes=5)
     machines = place(job, *(f"node-{number}" for number in range(1, 6)))
-    assert not job.provider.survey().findings
+    assert not job.provider.poll_status().findings
     cluster.set_not_ready(machines[0])
     cluster.label(machines[1], "Unschedulable")
     cluster.label(machines[2], "UnschedulablePendingReplacement")
@@ -203,7 +205,7 @@ def test_hyperpod_is_asked_for_one_reboot_and_then_for_a_replacement(cluster, op
     for node, label in [("node-1", "Reboot"), ("node-2", "Replacement")]:
         cluster.label("a", "Schedulable")
         place(job, node)
-        wait_for(lambda: not job.provider.survey().findings)
+        wait_for(lambda: not job.provider.poll_status().findings)
         lose(job, node, "faulty", "reboot")
         cluster.delete("Pod", cluster.name_of(node), gracePeriodSeconds=0)
         machine = cluster.get("Node", "a")
@@ -224,7 +226,7 @@ def test_with_no_right_to_nodes_a_faulty_machine_is_kept_out_of_the_job(cluster,
     cluster.delete("Pod", cluster.name_of("node-1"), gracePeriodSeconds=0)
     delay(job, "node-2", "node affinity")
     assert not cluster.get("Node", "a")["spec"].get("unschedulable")
-    wait_for(lambda: notes.extend(job.provider.survey().notes) or "go unseen" in str(notes))
+    wait_for(lambda: notes.extend(job.provider.poll_status().notes) or "go unseen" in str(notes))
     assert "this run keeps off a, but could not mark it" in str(notes)
     cluster.add_machines("b")
     assert place(job, "node-2") == ["b"]
@@ -266,7 +268,7 @@ def test_pods_are_watched_once_that_is_no_longer_refused(cluster, open_job):
 
     def refusal():
         try:
-            job.provider.survey()
+            job.provider.poll_status()
         except ProviderError as error:
             return str(error)
 
@@ -292,7 +294,7 @@ def test_machines_are_watched_once_that_is_no_longer_refused(cluster, open_job):
     cluster.add_machines("a")
     job = open_job()
     place(job, "node-1")
-    wait_for(lambda: "go unseen" in str(job.provider.survey().notes))
+    wait_for(lambda: "go unseen" in str(job.provider.poll_status().notes))
     cluster.create("ClusterRoleBinding", binding | {"metadata": {"name": name}})
     cluster.set_not_ready("a")
     assert "NotReady" in finding(job, "node-1").detail
@@ -335,8 +337,10 @@ def test_what_cannot_work_is_refused_before_anything_is_made(cluster, load, cont
 
 def test_the_example_job_is_accepted_also_with_no_low_class(cluster, load):
     [example] = cluster.example("job.yaml")
-    assert lookup.checked(lookup.completed(load(**example))).provider.low_priority_class
+    assert lookup.preflight(lookup.with_defaults(load(**example))).provider.low_priority_class
     cluster.delete("PriorityClass", "regrow-low")
     wait_for(
-        lambda: not lookup.checked(lookup.completed(load(**example))).provider.low_priority_class
+        lambda: (
+            not lookup.preflight(lookup.with_defaults(load(**example))).provider.low_priority_class
+        )
     )

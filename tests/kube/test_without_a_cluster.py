@@ -91,11 +91,11 @@ def test_where_checkpoints_go_and_whether_they_last(
 ):
     mounts = {"volumeMounts": [{"name": "v", "mountPath": "/fsx/", **mount}]}
     own = provider(mounts, {"volumes": [{"name": "v", **volume}]})
-    spec = lookup.completed(load(provider=own, checkpoints={"path": path}))
+    spec = lookup.with_defaults(load(provider=own, checkpoints={"path": path}))
     assert spec.checkpoints.path.endswith(result)
     assert volumes.storage_of(spec) == storage
     assert volumes.is_durable(spec) == (storage not in ("pod", "container"))
-    assert lookup.completed(spec) == spec
+    assert lookup.with_defaults(spec) == spec
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_where_checkpoints_go_and_whether_they_last(
 )
 def test_a_template_file_and_the_context_become_part_of_the_job(kubeconfig, load, text):
     Path("pod.yaml").write_text(text)
-    own = lookup.completed(load(provider={"kind": "kubernetes", "template_file": "pod.yaml"}))
+    own = lookup.with_defaults(load(provider={"kind": "kubernetes", "template_file": "pod.yaml"}))
     own = own.provider
     assert own.template["spec"]["hostIPC"] is True
     assert (own.template_file, own.context, own.namespace) == (None, "own", "team")

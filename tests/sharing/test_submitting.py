@@ -119,7 +119,7 @@ def test_a_recall_reaches_a_node_that_joined_before_its_launch_was_seen(store):
     [news] = provider.acquire(["node-1"], Dial(url="", certificate="", token="", epoch=1))
     assert "governor is not running" in news.reason
     provider.supply = Supply(recalls={"node-1": ReclaimNotice(reason="goes back", deadline=5)})
-    assert provider.survey().findings == [Finding("node-1", "release", "goes back", 5)]
+    assert provider.poll_status().findings == [Finding("node-1", "release", "goes back", 5)]
     provider.close()
 
 

@@ -148,7 +148,7 @@ def test_proven_faults_drain_only_so_many_machines(cluster, open_job):
     provider.replace(names)
     reasons = [cluster.reason(host) for host in hosts]
     assert reasons == ["Regrow job job: it reports Xid 79"] * 2 + ["none"]
-    assert f"{hosts[2]} is only excluded" in provider.survey().notes[2]
+    assert f"{hosts[2]} is only excluded" in provider.poll_status().notes[2]
     assert launch(job, "node-4")[0] not in hosts
     assert cluster.job_of("node-4")["excluded"] == hosts[2]
 
@@ -170,7 +170,7 @@ def test_without_the_right_to_drain_a_machine_is_excluded(cluster, open_job):
     [host] = launch(job, "node-1")
     grievances["node-1"] = XID
     provider.replace(["node-1"])
-    assert "Slurm refuses to take it out" in provider.survey().notes[0]
+    assert "Slurm refuses to take it out" in provider.poll_status().notes[0]
     assert cluster.reason(host) == "none"
     delay(job, "node-2", "pending")
     assert cluster.job_of("node-2")["excluded"] == host
@@ -190,7 +190,7 @@ def test_hyperpod_is_asked_for_repairs_and_its_own_verdict_is_a_notice(
     assert all(cluster.states()[host].startswith("fail") for host in hosts[:2])
 
     cluster.run("scontrol", "update", f"NodeName={hosts[2]}", "State=FAIL", "Reason=Action:Reboot")
-    [finding] = provider.survey().findings
+    [finding] = provider.poll_status().findings
     assert (finding.node, finding.verdict) == ("node-3", "release")
 
 
@@ -201,7 +201,7 @@ def test_calls_do_not_grow_with_the_nodes_or_with_the_asking(cluster, open_job):
     for _ in range(300):
         assert len(list(job.provider.acquire(names, job.dial))) == 20
         job.provider.running()
-        job.provider.survey()
+        job.provider.poll_status()
     job.provider.release(names)
     seconds, calls = time.monotonic() - began, [one.split()[0] for one in cluster.calls()[before:]]
     assert (calls.count("sbatch"), calls.count("scancel")) == (20, 1)
@@ -224,7 +224,7 @@ def test_while_slurmctld_is_away_no_node_is_lost_and_one_can_be_ended(cluster, o
     wait_for(lambda: all(Path(f"up-{host}").exists() for host in hosts))
     cluster.stop_slurmctld()
     with pytest.raises(ProviderError, match="Slurm is not answering"):
-        wait_for(lambda: job.provider.survey().findings)
+        wait_for(lambda: job.provider.poll_status().findings)
     assert job.provider.running() == {"node-1", "node-2"}
     assert delay(job, "node-3", "not answering")
     job.provider.release(["node-1"])
@@ -286,7 +286,7 @@ def test_an_allocation_submits_only_for_machines_that_it_has_lost(cluster, open_
     job = open_job(nodes=2, **IDLE)
     assert launch(job, "node-1", "node-2") == ["n1", "n2"]
     assert delay(job, "node-3", "Slurm") == f"Slurm job {own} has 2 nodes, and none is free"
-    assert "--no-kill" in job.provider.survey().notes[0]
+    assert "--no-kill" in job.provider.poll_status().notes[0]
 
     cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
     launch(job, "node-3")

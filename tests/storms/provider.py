@@ -86,7 +86,7 @@ class Provider:
     def why_gone(self, _node):
         return "it has ended"
 
-    def survey(self):
+    def poll_status(self):
         cloud = self._cloud
         held = [node for node in self._held if node in cloud.started]
         verdicts = {n: cloud.warnings.get(n) if n in cloud.machines else "gone" for n in held}
