@@ -14,8 +14,9 @@ import time
 
 from regrow.core import events as ev
 from regrow.core import messages as msg
+from regrow.core.messages import Dial
 from regrow.core.vitals import Pace, Pulse, RankVitals
-from regrow.infra.agent.settings import Dial, Settings
+from regrow.infra.agent.settings import Settings
 from regrow.infra.agent.uplink import ControllerClient
 
 RANKS = 8

@@ -17,8 +17,8 @@ from regrow.core import messages as msg
 from regrow.core import pool, reports
 from regrow.core.cautions import cautions
 from regrow.core.errors import BadInput
+from regrow.core.messages import Dial
 from regrow.infra import debug_log, history, ownership, processes
-from regrow.infra.agent.settings import Dial
 from regrow.infra.claim import Claim
 from regrow.infra.home import replace_file
 from regrow.infra.identity import Post, own_release

@@ -12,16 +12,17 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from regrow.core.messages import Dial
 from regrow.core.spec import JobSpec
 from regrow.core.units import format_seconds
 from regrow.infra import network, processes
-from regrow.infra.agent.settings import RANK_VARIABLES, WORKER_DEFAULTS, Dial, Settings
+from regrow.infra.agent.settings import RANK_VARIABLES, WORKER_DEFAULTS, Settings
 
 _NOT_PASSED_ON = ("_", "SHLVL", "OLDPWD", *RANK_VARIABLES)
 _LOG = logging.getLogger(__name__)
 
 
-def join(node: str, dial: Dial, spec: JobSpec, scratch: Path) -> NoReturn:
+def join(node: str, controller: Dial, spec: JobSpec, scratch: Path) -> NoReturn:
     """Run `setup` and exec the agent, on a node that has the libraries and the code's folder.
 
     The workers get the variables that `setup` sets, and start in the folder where it ends.
@@ -32,7 +33,9 @@ def join(node: str, dial: Dial, spec: JobSpec, scratch: Path) -> NoReturn:
     if spec.setup:
         environment = _after_setup(spec.setup, environment, spec.recovery.join_timeout)
         folder = environment.get("PWD", folder)
-    become_agent(node, dial, spec.model_copy(update={"workdir": folder}), scratch, environment)
+    become_agent(
+        node, controller, spec.model_copy(update={"workdir": folder}), scratch, environment
+    )
 
 
 def _after_setup(setup: str, environment: dict[str, str], limit: float) -> dict[str, str]:
@@ -72,13 +75,13 @@ def run(
 
 
 def become_agent(
-    node: str, dial: Dial, spec: JobSpec, scratch: Path, environment: Mapping[str, str]
+    node: str, controller: Dial, spec: JobSpec, scratch: Path, environment: Mapping[str, str]
 ) -> NoReturn:
     """Replace this process with the node's agent."""
-    host = network.address_towards(str(urlsplit(dial.url).hostname))
+    host = network.address_towards(str(urlsplit(controller.url).hostname))
     kernel_log = spec.health.kernel_log or "/dev/kmsg"
     settings = Settings(
-        node=node, host=host, dial=dial, scratch=str(scratch), kernel_log=kernel_log
+        node=node, host=host, dial=controller, scratch=str(scratch), kernel_log=kernel_log
     )
     # A new interpreter, as `setup` may have changed the libraries. The token stays in memory.
     settings_file = os.memfd_create("settings", 0)

@@ -22,12 +22,12 @@ class Leader(Model):
     identity: _Identity
 
 
-def read(dial: Dial) -> Leader | None:
+def read(controller: Dial) -> Leader | None:
     """Return the controller that leads this node's run, or None if no record names that run."""
-    assert dial.post
-    path = Path(dial.post)
+    assert controller.post
+    path = Path(controller.post)
     with contextlib.suppress(OSError, ValidationError):
         os.close(os.open(path.parent, os.O_RDONLY))  # or NFS may show the old file for a minute
         leader = Leader.model_validate_json(path.read_bytes())
-        return leader if leader.identity.certificate == dial.certificate else None
+        return leader if leader.identity.certificate == controller.certificate else None
     return None

@@ -1,6 +1,6 @@
 """An agent's settings. They hold the job's token, so they are never put on a command line."""
 
-from regrow.core.messages import Dial as Dial
+from regrow.core.messages import Dial
 from regrow.core.model import Model
 
 WORKER_DEFAULTS = {

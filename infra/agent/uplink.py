@@ -17,11 +17,12 @@ from websockets.exceptions import WebSocketException
 from regrow.core import events as ev
 from regrow.core import messages as msg
 from regrow.core.logbook import Logbook
+from regrow.core.messages import Dial
 from regrow.core.text import Redactor
 from regrow.infra import network
 from regrow.infra.agent import post
 from regrow.infra.agent.output import OutputSender
-from regrow.infra.agent.settings import Dial, Settings
+from regrow.infra.agent.settings import Settings
 
 _RECONNECT_SECONDS = 0.5
 _OPEN_SECONDS = 10.0

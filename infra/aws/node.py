@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from importlib import invalidate_caches, metadata
 from pathlib import Path
 
+from regrow.core.messages import Dial
 from regrow.core.recipe_spec import RECIPE_LIBRARIES
 from regrow.infra import bundle
 from regrow.infra.agent.joining import become_agent, run
-from regrow.infra.agent.settings import Dial
 from regrow.infra.aws.account import ERRORS, Account, describe
 from regrow.infra.aws.s3 import Prefix
 from regrow.infra.aws.ticket import AwsNodeConfig

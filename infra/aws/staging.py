@@ -17,11 +17,11 @@ from urllib.parse import urlsplit
 from botocore.exceptions import ClientError
 
 from regrow.core.command import parse_command
+from regrow.core.messages import Dial
 from regrow.core.model import Model
 from regrow.core.spec import JobSpec
 from regrow.core.units import format_seconds
 from regrow.infra import bundle, network
-from regrow.infra.agent.settings import Dial
 from regrow.infra.atomic import sha256_of
 from regrow.infra.aws.account import ERRORS, Account, code_of
 from regrow.infra.aws.s3 import Prefix

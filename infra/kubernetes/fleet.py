@@ -9,8 +9,8 @@ from regrow.core import kubernetes_pods as pods
 from regrow.core.fields import is_s3
 from regrow.core.kubernetes_spec import Json
 from regrow.core.kubernetes_volumes import output_location
+from regrow.core.messages import Dial
 from regrow.core.spec import JobSpec
-from regrow.infra.agent.settings import Dial
 from regrow.infra.kubernetes.api import ApiError, KubernetesApi, ignoring
 from regrow.infra.kubernetes.lease import JobLease
 from regrow.infra.kubernetes.mirror import Informer

@@ -19,10 +19,10 @@ from regrow.core.kubernetes_pods import (
     TOKEN_VARIABLE,
     container_of,
 )
+from regrow.core.messages import Dial
 from regrow.core.spec import JobSpec
 from regrow.infra import ownership
 from regrow.infra.agent.joining import join
-from regrow.infra.agent.settings import Dial
 from regrow.infra.kubernetes.ticket import PodNodeConfig
 from regrow.infra.stored import FolderCheckpointStore
 

@@ -14,11 +14,11 @@ from regrow.core import scaling
 from regrow.core.errors import BadInput
 from regrow.core.fold import apply
 from regrow.core.kubernetes_pods import Scheduling, container_of, section
+from regrow.core.messages import Dial
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.core.survey import Finding, Survey
 from regrow.infra import journal
-from regrow.infra.agent.settings import Dial
 from regrow.infra.home import JobFolder
 from regrow.infra.kubernetes import strays
 from regrow.infra.kubernetes.api import ApiError, KubernetesApi

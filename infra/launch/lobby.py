@@ -12,11 +12,11 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.server import Server, ServerConnection
 
 from regrow.core import events as ev
+from regrow.core.messages import Dial
 from regrow.core.model import Model
 from regrow.core.state import JobState
 from regrow.core.survey import Survey
 from regrow.core.units import count
-from regrow.infra.agent.settings import Dial
 from regrow.infra.home import JobFolder, home
 from regrow.infra.launch import line, protocol
 from regrow.infra.launch.meeting import RendezvousEndpoint, request_exit

@@ -10,9 +10,9 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from regrow.core import events as ev
+from regrow.core.messages import Dial
 from regrow.core.model import Model
 from regrow.core.narrate import narrate
-from regrow.infra.agent.settings import Dial
 
 HANDSHAKE_SECONDS = 30.0
 # torchrun exits with 1 for whatever ends a job early, a signal included.

@@ -20,11 +20,11 @@ from typing import Protocol, runtime_checkable
 
 from regrow.core import events as ev
 from regrow.core.errors import BadInput
+from regrow.core.messages import Dial
 from regrow.core.pool import Grievance
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Survey
 from regrow.infra import network
-from regrow.infra.agent.settings import Dial
 from regrow.infra.home import JobFolder
 
 Launch = ev.NodeLaunched | ev.NodeDelayed

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 
 from regrow.core import events as ev
 from regrow.core.errors import BadInput
+from regrow.core.messages import Dial
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Survey
 from regrow.core.text import one_line
-from regrow.infra.agent.settings import Dial
 from regrow.infra.aws.account import ERRORS, code_of, describe, will_pass
 from regrow.infra.aws.staging import AwsStaging, config_id
 from regrow.infra.home import JobFolder

@@ -12,9 +12,9 @@ from botocore.exceptions import ClientError
 from regrow.core import events as ev
 from regrow.core import scaling
 from regrow.core.aws_spec import Ec2Spec
+from regrow.core.messages import Dial
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Finding, Survey
-from regrow.infra.agent.settings import Dial
 from regrow.infra.aws import boot
 from regrow.infra.aws.account import ERRORS, Json, as_bad_input, code_of
 from regrow.infra.aws.s3 import batches

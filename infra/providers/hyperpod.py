@@ -17,10 +17,10 @@ from regrow.core import events as ev
 from regrow.core import scaling
 from regrow.core.aws_spec import HyperPodSpec
 from regrow.core.errors import BadInput
+from regrow.core.messages import Dial
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Finding, Survey
 from regrow.core.units import count, format_seconds
-from regrow.infra.agent.settings import Dial
 from regrow.infra.aws.account import ERRORS, Json, as_bad_input, code_of, describe
 from regrow.infra.home import JobFolder
 from regrow.infra.providers.base import Launch, ProviderError

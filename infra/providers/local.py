@@ -10,11 +10,12 @@ import psutil
 
 from regrow.core import events as ev
 from regrow.core.errors import BadInput
+from regrow.core.messages import Dial
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Survey
 from regrow.core.units import count, whole_number
 from regrow.infra import files, processes
-from regrow.infra.agent.settings import RANK_VARIABLES, WORKER_DEFAULTS, Dial, Settings
+from regrow.infra.agent.settings import RANK_VARIABLES, WORKER_DEFAULTS, Settings
 from regrow.infra.home import JobFolder
 from regrow.infra.providers.base import Launch, ProviderError, ProviderPlugin
 from regrow.infra.providers.local_agents import (

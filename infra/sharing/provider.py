@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from regrow.core import events as ev
 from regrow.core import json_lines
+from regrow.core.messages import Dial
 from regrow.core.sharing.leases import Demand, Introduction, Supply
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Finding, Survey
-from regrow.infra.agent.settings import Dial
 from regrow.infra.providers.base import Grievances, Launch
 from regrow.infra.sharing import desk
 

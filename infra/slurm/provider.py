@@ -10,12 +10,12 @@ from functools import partial
 
 from regrow.core import events as ev
 from regrow.core import slurm
+from regrow.core.messages import Dial
 from regrow.core.slurm import SlurmJob
 from regrow.core.slurm_spec import SlurmSpec
 from regrow.core.spec import JobSpec
 from regrow.core.survey import Finding, Survey
 from regrow.core.text import one_line
-from regrow.infra.agent.settings import Dial
 from regrow.infra.home import JobFolder
 from regrow.infra.providers.base import TAKEN_OVER, Grievances, Launch, ProviderError
 from regrow.infra.slurm import cautions

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from pydantic import ConfigDict, Field, ValidationError
 
+from regrow.core.messages import Dial
 from regrow.core.model import Model
 from regrow.core.spec import JobSpec
-from regrow.infra.agent.settings import Dial
 from regrow.infra.home import JobFolder
 
 _REVOKED = b"revoked\n"

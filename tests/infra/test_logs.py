@@ -7,8 +7,9 @@ import pytest
 from regrow.cli.lines import LogReader
 from regrow.core import events as ev
 from regrow.core import messages as msg
+from regrow.core.messages import Dial
 from regrow.infra import logs
-from regrow.infra.agent.settings import Dial, Settings
+from regrow.infra.agent.settings import Settings
 from regrow.infra.agent.uplink import ControllerClient
 
 

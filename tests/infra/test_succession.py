@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 
 from harness import PATIENCE_SECONDS, wait_for
+from regrow.core.messages import Dial
 from regrow.infra import specs, takeover
-from regrow.infra.agent.settings import Dial, Settings
+from regrow.infra.agent.settings import Settings
 from regrow.infra.agent.uplink import ControllerClient
 from regrow.infra.claim import claim
 from regrow.infra.controller import Controller

@@ -4,8 +4,9 @@ from pathlib import Path
 from websockets.asyncio.server import serve
 
 from regrow.core import messages as msg
+from regrow.core.messages import Dial
 from regrow.infra.agent import post, uplink
-from regrow.infra.agent.settings import Dial, Settings
+from regrow.infra.agent.settings import Settings
 from regrow.infra.identity import Post, new_identity
 
 
