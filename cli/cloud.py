@@ -1,4 +1,4 @@
-"""The commands that prepare an AWS account: `regrow stack` and `regrow lifecycle`."""
+"""`regrow stack` and `regrow lifecycle`, which prepare an AWS account."""
 
 import shlex
 from pathlib import Path
@@ -15,6 +15,7 @@ from regrow.infra.providers.hyperpod_cluster import HyperPodCluster
 
 
 def write_stack(bucket: str, output: Path) -> None:
+    """Upload this build, write the CloudFormation template, and print how to deploy it."""
     try:
         bucket = TypeAdapter(Bucket).validate_python(bucket)
     except ValidationError:
@@ -38,6 +39,7 @@ def write_stack(bucket: str, output: Path) -> None:
 
 
 def print_lifecycle(file: Path) -> None:
+    """Print the lifecycle script for the nodes of a HyperPod job."""
     spec = specs.from_file(file)
     if spec.provider.kind != "hyperpod":
         raise BadInput(

@@ -1,4 +1,4 @@
-"""`regrow launch`: one node's part in a job, in place of torchrun or hyperpodrun."""
+"""`regrow launch`: runs one node of a job, in place of torchrun or hyperpodrun."""
 
 import os
 import signal
@@ -37,7 +37,7 @@ from regrow.infra.launch.meeting import ConnectFailed, RendezvousEndpoint, Rende
 from regrow.infra.launch.naming import claim_launch
 
 _POLL_SECONDS = 0.1
-_USUAL_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
+_STANDARD_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 _HELP = """\
 Usage: regrow launch [FLAGS] SCRIPT [ARGS]...
 
@@ -65,41 +65,42 @@ Exit code: 0 succeeded, 1 failed or stopped, 2 bad input."""
 
 
 def launch(words: Sequence[str]) -> NoReturn:
+    """Run this node from torchrun's arguments, between its hooks, and exit with the job's code."""
     given = torchrun.parse(words, os.environ)
     if "help" in given.flags:
         print(_HELP)
         sys.exit(0)
-    wish = launch_flags.interpret(given, os.environ)
-    settings = _settings(wish)
-    fields = launch_flags.job_fields(wish, settings) | {"procs_per_node": _procs(wish)}
-    for note in wish.notes:
+    options = launch_flags.interpret(given, os.environ)
+    settings = _settings(options)
+    fields = launch_flags.job_fields(options, settings) | {"procs_per_node": _procs(options)}
+    for note in options.notes:
         say(note)
-    check_hook("--pre-train-script", wish.pre_train)
-    _listen_for(wish.signals, _leave_early)
+    check_hook("--pre-train-script", options.pre_train)
+    _handle_signals(options.signals, _exit_on_signal)
     try:
-        rendezvous = RendezvousEndpoint(wish.rendezvous, say)
-        if not run_hook("--pre-train-script", wish.pre_train):
+        rendezvous = RendezvousEndpoint(options.rendezvous, say)
+        if not run_hook("--pre-train-script", options.pre_train):
             sys.exit(1)
-        check_hook("--post-train-script", wish.post_train)  # the first may have fetched it
+        check_hook("--post-train-script", options.post_train)  # the first may have fetched it
         provider = LaunchSpec(one_machine=rendezvous.one_machine)
-        spec = specs.from_command(wish.command, fields).model_copy(update={"provider": provider})
+        spec = specs.from_command(options.command, fields).model_copy(update={"provider": provider})
         environment = dict(os.environ)
         os.environ.update(spec.env_secrets)  # this node may take over, from the stored spec
-        code = _take_part(wish, spec, rendezvous, named="name" in fields)
+        code = _run_node(options, spec, rendezvous, named="name" in fields)
     except RendezvousTimeout as error:
         say(str(error))
         sys.exit(1)
     os.environ.clear()  # Prefect's settings were added to it
     os.environ.update(environment)
-    running.leave(code or int(not run_hook("--post-train-script", wish.post_train)))
+    running.leave(code or int(not run_hook("--post-train-script", options.post_train)))
 
 
-def _settings(wish: Launch) -> dict[str, object]:
-    return specs.read_fields(Path(path)) if (path := wish.flags.get("job")) else {}
+def _settings(options: Launch) -> dict[str, object]:
+    return specs.read_fields(Path(path)) if (path := options.flags.get("job")) else {}
 
 
-def _procs(wish: Launch) -> str:
-    if (asked := wish.procs_per_node).isdecimal():
+def _procs(options: Launch) -> str:
+    if (asked := options.procs_per_node).isdecimal():
         return asked
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if asked != "cpu" and not hidden and any(Path("/dev").glob("nvidia[0-9]*")):
@@ -109,23 +110,26 @@ def _procs(wish: Launch) -> str:
     return str(len(os.sched_getaffinity(0)))
 
 
-def _listen_for(names: str, handle: Callable[..., object], *, usual: bool = True) -> None:
-    for name in {*names.replace(" ", "").split(","), *_USUAL_SIGNALS} - {""}:
+def _handle_signals(names: str, handle: Callable[..., object], *, standard: bool = True) -> None:
+    for name in {*names.replace(" ", "").split(","), *_STANDARD_SIGNALS} - {""}:
         if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
             raise BadInput(
                 f"--signals-to-handle: {name!r:.40} is no signal that can be handled. Write "
                 "SIGTERM,SIGUSR1, say."
             )
         ignored = signal.getsignal(signal.Signals[name]) == signal.SIG_IGN  # as under nohup
-        if not ignored and (usual or name not in _USUAL_SIGNALS):
+        if not ignored and (standard or name not in _STANDARD_SIGNALS):
             signal.signal(signal.Signals[name], handle)
 
 
-def _leave_early(number: int, _: object) -> NoReturn:
+def _exit_on_signal(number: int, _: object) -> NoReturn:
     sys.exit(f"regrow: received {signal.Signals(number).name}")
 
 
-def _take_part(wish: Launch, spec: JobSpec, rendezvous: RendezvousEndpoint, *, named: bool) -> int:
+def _run_node(
+    options: Launch, spec: JobSpec, rendezvous: RendezvousEndpoint, *, named: bool
+) -> int:
+    """Join the rendezvous, run this node's agent, and lead the job if elected. Return its code."""
     plan, timeout = rendezvous.plan, spec.recovery.orphan_timeout
     terms = {
         "Regrow": version("regrow"),
@@ -137,20 +141,22 @@ def _take_part(wish: Launch, spec: JobSpec, rendezvous: RendezvousEndpoint, *, n
     rendezvous.retry(lambda: rendezvous.find_address(_location(line.find(spec.name, plan))))
     server, console = (
         RendezvousServer(rendezvous, terms, timeout),
-        LauncherConsole(wish.logs, plan.id),
+        LauncherConsole(options.logs, plan.id),
     )
-    participant = Participant(wish, spec, rendezvous, console, os.environ)
+    participant = Participant(options, spec, rendezvous, console, os.environ)
     try:
-        if console.folder and wish.logs.writes_files:
+        if console.folder and options.logs.writes_files:
             say(f"the workers' logs are in {console.folder}")
-        link, request = rendezvous.retry(partial(_arrive, spec, rendezvous, server, terms))
-        staying = _in_thread(partial(participant.run, link, request))
-        claimed = _begin(wish, spec, server, named=named) if server.is_open else None
-        while claimed := claimed or _wait_for_turn(wish, participant, staying):
-            if (code := _host(wish, claimed, server, participant)) is not None:
+        link, request = rendezvous.retry(partial(_connect, spec, rendezvous, server, terms))
+        participation = _in_thread(partial(participant.run, link, request))
+        opened = (
+            _open_as_first_leader(options, spec, server, named=named) if server.is_open else None
+        )
+        while opened := opened or _wait_to_lead(options, participant, participation):
+            if (code := _lead(options, opened, server, participant)) is not None:
                 return code
-            claimed = None
-        exit_request = staying.result()
+            opened = None
+        exit_request = participation.result()
     finally:
         participant.close()
         console.close()
@@ -164,10 +170,10 @@ def _location(record: line.ServerRecord | None) -> protocol.ServerAddress | None
     return record.location if record else None
 
 
-def _arrive(
+def _connect(
     spec: JobSpec, rendezvous: RendezvousEndpoint, server: RendezvousServer, terms: dict[str, str]
 ) -> tuple[ClientConnection, protocol.JoinRequest]:
-    """While a job that was begun at the endpoint goes on, nobody starts another there."""
+    """Connect to the rendezvous server, starting it unless this endpoint's job already runs."""
     record = None if server.is_open else line.find(spec.name, rendezvous.plan)
     if not (record or server.is_open) and (listener := rendezvous.bind_endpoint()):
         server.open(listener)
@@ -181,23 +187,25 @@ def _arrive(
 
 
 def _in_thread(work: Callable[[], protocol.ExitRequest]) -> Future[protocol.ExitRequest]:
-    """Not an executor's, which would keep a launcher that is told to exit from doing so."""
+    """Run `work` in a daemon thread. An executor's thread would keep the launcher from exiting."""
     result: Future[protocol.ExitRequest] = Future()
 
-    def run() -> None:
+    def target() -> None:
         try:
             result.set_result(work())
         except Exception as error:  # noqa: BLE001 - it is raised in the main thread
             result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=target, daemon=True).start()
     return result
 
 
-def _begin(wish: Launch, spec: JobSpec, server: RendezvousServer, *, named: bool) -> Claim:
+def _open_as_first_leader(
+    options: Launch, spec: JobSpec, server: RendezvousServer, *, named: bool
+) -> Claim:
     try:
         prefect_server.require_users_server()
-        return claim_launch(spec, wish.flags, named=named)
+        return claim_launch(spec, options.flags, named=named)
     except BadInput as error:
         server.exit_all(
             protocol.ExitRequest(code=protocol.EXIT_CODES["refused"], reason=str(error))
@@ -205,25 +213,25 @@ def _begin(wish: Launch, spec: JobSpec, server: RendezvousServer, *, named: bool
         raise
 
 
-def _wait_for_turn(
-    wish: Launch, participant: Participant, staying: Future[protocol.ExitRequest]
+def _wait_to_lead(
+    options: Launch, participant: Participant, participation: Future[protocol.ExitRequest]
 ) -> Claim | None:
-    """None if this node's part is over before it has had to take the job over."""
-    _listen_for(wish.signals, lambda *_: participant.leave.set())
-    while not wait([staying], _POLL_SECONDS).done:
+    """Wait until this node takes the job over. Return None if it is told to exit first."""
+    _handle_signals(options.signals, lambda *_: participant.leave.set())
+    while not wait([participation], _POLL_SECONDS).done:
         if not (candidate := participant.candidate):
             continue
         if participant.leave.is_set() or not participant.leader_lost.is_set():
             candidate.reset_wait()
-        elif candidate.should_lead() and (claimed := _succeed(candidate)):
-            return claimed
+        elif candidate.should_lead() and (opened := _take_over(candidate)):
+            return opened
     return None
 
 
-def _succeed(candidate: line.Candidate) -> Claim | None:
+def _take_over(candidate: line.Candidate) -> Claim | None:
     try:
         spec = JobSpec.model_validate_json(candidate.folder.spec.read_bytes())
-        claimed = claim(spec, succession="restart")
+        opened = claim(spec, succession="restart")
     except (BadInput, OSError, ValidationError) as error:
         if not candidate.folder.running:
             say(f"this node cannot take the job over: {error}")
@@ -233,19 +241,19 @@ def _succeed(candidate: line.Candidate) -> Claim | None:
     if (api := prefect_server.users_api()) and not prefect_server.answers(api):
         say(f"{prefect_server.ui_of(api)} does not answer, so Regrow's own Prefect server is used")
         del os.environ["PREFECT_API_URL"]
-    return claimed
+    return opened
 
 
-def _host(
-    wish: Launch, claimed: Claim, server: RendezvousServer, participant: Participant
+def _lead(
+    options: Launch, opened: Claim, server: RendezvousServer, participant: Participant
 ) -> int | None:
-    """None if the job goes on under another launcher."""
-    # The controller has handlers of its own for the usual ones.
-    _listen_for(wish.signals, lambda *_: signal.raise_signal(signal.SIGTERM), usual=False)
-    view = View(claimed, with_output=False, say=say)
-    attendance = _Attendance(wish, server, participant)
-    serve = partial(server.serve, claimed.folder, claimed.state, taken_over=bool(claimed.post))
-    state = running.control(claimed, view, attendance.take, serve)
+    """Control the job and return its exit code, or None if another launcher takes it over."""
+    # The controller has its own handlers for the standard signals.
+    _handle_signals(options.signals, lambda *_: signal.raise_signal(signal.SIGTERM), standard=False)
+    view = View(opened, with_output=False, say=say)
+    monitor = _NodeCountMonitor(options, server, participant)
+    serve = partial(server.serve, opened.folder, opened.state, taken_over=bool(opened.post))
+    state = running.control(opened, view, monitor.check, serve)
     assert state.ended
     if state.ended.reason == succession.DEPOSED:
         say(succession.DEPOSED)
@@ -253,20 +261,20 @@ def _host(
             participant.candidate.withdraw()
         server.abort()
         return None
-    exit_request = protocol.exit_request_after(claimed.spec.name, state.ended)
+    exit_request = protocol.exit_request_after(opened.spec.name, state.ended)
     server.exit_all(exit_request)
-    running.report_end(state, claimed.folder, view)
+    running.report_end(state, opened.folder, view)
     return exit_request.code
 
 
-class _Attendance:
-    """The job's spares are the nodes beyond its maximum, and it does not wait for ever."""
+class _NodeCountMonitor:
+    """Counts launchers beyond the maximum as spares, and stops a job that stays too small."""
 
-    def __init__(self, wish: Launch, server: RendezvousServer, participant: Participant) -> None:
-        self._plan, self._server, self._participant = wish.rendezvous, server, participant
+    def __init__(self, options: Launch, server: RendezvousServer, participant: Participant) -> None:
+        self._plan, self._server, self._participant = options.rendezvous, server, participant
         self._had_enough = time.monotonic()
 
-    def take(self, job: Controller) -> None:
+    def check(self, job: Controller) -> None:
         plan, present = self._plan, self._server.present
         if (spares := max(present - plan.most, 0)) != job.spec.spares:
             job.spec = job.spec.model_copy(update={"spares": spares})

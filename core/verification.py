@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from regrow.core.elastic_spec import ElasticSpec
 from regrow.core.metrics_spec import MetricsSpec
@@ -49,7 +49,7 @@ class Trial(Model):
     resize_after: int | None = None
 
     @classmethod
-    def disturbed(cls, folder: str, steps: int, *, resizes: bool) -> "Trial":
+    def disturbed(cls, folder: str, steps: int, *, resizes: bool) -> Self:
         """Plan the run that loses a node twice in one step, and may then be resized."""
         lose_in = steps // 3 + 1
         after = max(lose_in + 1, 2 * steps // 3) if resizes else None

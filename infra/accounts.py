@@ -27,10 +27,7 @@ class Accountant:
         return self._books.state
 
     def draw_up(self, price: float | None = None) -> Account:
-        """Return the job's goodput account up to now.
-
-        `price` overrides the job's node-hour price.
-        """
+        """Return the job's goodput up to now. `price` overrides the job's node-hour price."""
         # `running` is checked before and after the read, as the job may start or end meanwhile.
         controlled, tally = self._folder.running, live.read(self._folder).tally
         self.catch_up()

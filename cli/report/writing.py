@@ -66,7 +66,7 @@ def render(account: Account, points: list[curve.Point]) -> str:
     def moment(time: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
         return datetime.fromtimestamp(time, zone.tzinfo).strftime(form)
 
-    def told(incident: Story) -> str:
+    def event_lines(incident: Story) -> str:
         return "\n".join(f"{moment(time, '%H:%M:%S')} {line}" for time, line in incident.events)
 
     pages = jinja2.Environment(
@@ -84,10 +84,10 @@ def render(account: Account, points: list[curve.Point]) -> str:
         ledger=ledger,
         machines=account.machines,
         words=words,
-        told=told,
+        event_lines=event_lines,
         parts=PARTS,
         advice=words.advice(ledger, started.spares),
-        room=max(_TEXT_BYTES // max(len(ledger.incidents), 1), _MIN_TEXT_BYTES),
+        text_bytes=max(_TEXT_BYTES // max(len(ledger.incidents), 1), _MIN_TEXT_BYTES),
         zone=zone.tzname(),
         data=timeline_data(account, points) | {"offset": offset.total_seconds() if offset else 0},
         script=Markup(script),

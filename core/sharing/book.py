@@ -36,8 +36,8 @@ class Allocations(BaseModel):
 
     format: int = 1
     epoch: int = 0  # the pool's run epoch, within which these node ids are valid
-    holdings: dict[str, TenantAllocation] = {}
-    seats: dict[str, Binding] = {}  # by pool node
+    holdings: dict[str, TenantAllocation] = {}  # by tenant
+    seats: dict[str, Binding] = {}  # the bindings, by pool node
     usage: dict[str, float] = {}
 
     def record_plan(self, plan: Plan) -> None:

@@ -25,9 +25,9 @@ class AdmissionQueue:
         self._ledger, self._now = cycle, snapshot.now
         self._unserved = dict(snapshot.memory.unserved_since)
         self._heads: dict[int, tuple[TenantEntry, set[str]]] = {}
-        for turn in snapshot.memory.heads:
-            if (entry := cycle.by_name.get(turn.tenant)) and not entry.running:
-                self._heads[entry.priority] = (entry, cycle.by_name.keys() & turn.overtaken_by)
+        for head in snapshot.memory.heads:
+            if (entry := cycle.by_name.get(head.tenant)) and not entry.running:
+                self._heads[entry.priority] = (entry, cycle.by_name.keys() & head.overtaken_by)
 
     def waiting(self) -> Iterator[TenantEntry]:
         """Yield the tenants to try next. It is lazy, as each admission changes a team's share."""

@@ -48,6 +48,7 @@ class Gauges:
         self._lock = threading.Lock()
 
     def read(self) -> list[Gauge]:
+        """Return every gauge's current value."""
         with self._lock:
             account = self._reader.draw_up()
         return [*_step_gauges(account, live.read(self._folder)), *_goodput_gauges(account)]
@@ -57,6 +58,7 @@ class Gauges:
             return state_of(self._reader.catch_up(), controlled=self._folder.running)
 
     def started(self) -> JobStarted:
+        """Return the event that started the job's latest run."""
         with self._lock:
             started = self._reader.catch_up().started
         assert started

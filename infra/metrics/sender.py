@@ -3,6 +3,8 @@
 That process only reads the job's files, so no sink or library can delay a step or a recovery.
 """
 
+from __future__ import annotations
+
 import subprocess
 import sys
 import threading
@@ -22,8 +24,8 @@ _MAX_STARTS = 4
 class Sender:
     """Starts the metrics process, restarts it after a crash, and journals its notices."""
 
-    def __init__(self, claim: "Claim", record: Callable[[ev.Notice], None]) -> None:
-        self._claim, self._record = claim, record
+    def __init__(self, opened: Claim, record: Callable[[ev.Notice], None]) -> None:
+        self._opened, self._record = opened, record
         self._finishing, self._lock = False, threading.Lock()
         self._process = self._start()
         self._listener = threading.Thread(target=self._supervise, daemon=True)
@@ -37,18 +39,18 @@ class Sender:
         self._process.stdin.close()
         self._listener.join(FLUSH_SECONDS)
         self._process.kill()
-        spec = self._claim.spec
+        spec = self._opened.spec
         if self._process.wait() and spec.metrics.trackers:
             self._notify(
                 f"not all metrics could be sent; `regrow metrics {spec.name}` sends the rest"
             )
 
     def _start(self) -> subprocess.Popen[bytes]:
-        claim, program = self._claim, [sys.executable, "-P", "-m", "regrow.infra.metrics"]
-        with claim.folder.controller_log.open("ab") as log:
+        opened, program = self._opened, [sys.executable, "-P", "-m", "regrow.infra.metrics"]
+        with opened.folder.controller_log.open("ab") as log:
             return subprocess.Popen(
-                [*program, claim.spec.name, *claim.spec.metrics.sinks],
-                env=claim.environment | {"REGROW_HOME": str(home())},
+                [*program, opened.spec.name, *opened.spec.metrics.sinks],
+                env=opened.environment | {"REGROW_HOME": str(home())},
                 stdin=subprocess.PIPE,  # it ends when this closes, also if the controller is killed
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -72,7 +74,7 @@ class Sender:
             then = (
                 "is started again"
                 if again
-                else f"stays off; see {self._claim.folder.controller_log}"
+                else f"stays off; see {self._opened.folder.controller_log}"
             )
             self._notify(f"the process that sends metrics ended with code {code}, and {then}")
 

@@ -91,19 +91,19 @@ class Governor:
 
     def serve(self) -> None:
         """Start jobs and agents as the allocations say, and tell each job what it has."""
-        callers = dict(self._server.callers)
-        for job, caller in callers.items():
-            self._binder.assign(job, caller)
+        connections = dict(self._server.callers)
+        for job, connection in connections.items():
+            self._binder.assign(job, connection)
         self._write_allocations()
         self.pool.lent = self._allocations.in_use
         for job, allocation in self._allocations.holdings.items():
             due = job in self._jobs and job not in self._started and not allocation.suspension
             if due and self._processes.start(job):
                 self._started.add(job)
-        self._binder.start_agents(callers)
+        self._binder.start_agents(connections)
         waits = {wait.tenant: wait.reason for wait in self._plan.waits}
-        for job, caller in callers.items():
-            caller.tell(self._binder.supply_for(job, waits.get(job)))
+        for job, connection in connections.items():
+            connection.tell(self._binder.supply_for(job, waits.get(job)))
         status = self._queue.status(self._snapshot, self._plan, self.pool.state)
         if status != self._status:
             with contextlib.suppress(OSError):  # no decision rests on it
@@ -135,8 +135,8 @@ class Governor:
     def _reap_ended_jobs(self) -> None:
         for job in [job for job in self._started if not self._processes.is_alive(job)]:
             self._started.remove(job)
-            caller = self._server.callers.pop(job, None)
-            killed = not (caller and caller.demand.closed)
+            connection = self._server.callers.pop(job, None)
+            killed = not (connection and connection.demand.closed)
             self._binder.release_job(job, save_seconds=self.cluster.grace if killed else 0.0)
             self._allocations.holdings.pop(job, None)
             ran, queued = self._jobs.pop(job, None), self._store.queue.all().get(job)
@@ -164,7 +164,7 @@ class Governor:
         allocations.reclaim_unusable(set(usable))
         tenants = self._queue.claims(self._store, now)
         for job, submission in self._jobs.items():
-            demand = caller.demand if (caller := self._server.callers.get(job)) else None
+            demand = connection.demand if (connection := self._server.callers.get(job)) else None
             # A job whose controller has died must not restart while its old nodes still save.
             if not (demand and demand.closed) and not self._binder.is_saving(job):
                 tenants.append(self._queue.job(submission, demand))

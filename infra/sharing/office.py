@@ -44,6 +44,7 @@ class RecordFile(Generic[M]):
         self._kind, self._path, self._durable = kind, path, durable
 
     def read(self) -> M | None:
+        """Return the record, or None if the file does not exist."""
         return _read(self._kind, self._path)
 
     def write(self, record: M) -> None:

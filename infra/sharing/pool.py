@@ -40,10 +40,10 @@ def open_pool(path: Path, store: Office) -> tuple[ClusterRecord, Controller, Bin
         undo.enter_context(lock)
         _refuse_other_nodes(store.record.read(), record)
         spec = _spec_of(record)
-        claimed = claim(spec, succession="pool")
-        (claimed.folder.path / "pool").touch()
+        opened = claim(spec, succession="pool")
+        (opened.folder.path / "pool").touch()
         store.record.write(record)
-        pool = Controller(claimed)
+        pool = Controller(opened)
         undo.pop_all()
     return record, pool, lock
 

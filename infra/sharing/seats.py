@@ -52,14 +52,14 @@ class NodeBinder:
             self._unbind(node, None, save_seconds)
         self._gone.pop(job, None)
 
-    def release_finished(self, callers: Mapping[str, Caller]) -> None:
+    def release_finished(self, connections: Mapping[str, Caller]) -> None:
         """Unbind each node that was released or lost, whose agent ended, or that is overdue."""
         state = self._pool.state
         for node, binding in list(self._allocations.seats.items()):
-            caller, agent_exit = callers.get(binding.job), self._agent_exits.get(node)
+            connection, agent_exit = connections.get(binding.job), self._agent_exits.get(node)
             notice = self._allocations.notice_for(node)
-            if caller and binding.node not in caller.demand.nodes:
-                if grievance := caller.demand.faulty.get(binding.node):
+            if connection and binding.node not in connection.demand.nodes:
+                if grievance := connection.demand.faulty.get(binding.node):
                     self._mark_faulty(
                         node, f"{grievance.reason}, as {binding.node} of {binding.job}"
                     )
@@ -96,9 +96,9 @@ class NodeBinder:
             elif not reply or reply.done():
                 self._cleanups[node] = self._call(node, msg.Evict(save_seconds=save_seconds))
 
-    def assign(self, job: str, caller: Caller) -> None:
+    def assign(self, job: str, connection: Caller) -> None:
         """Bind a job's waiting nodes to the clean pool nodes that it was granted."""
-        wanted, allocations = caller.demand.nodes, self._allocations
+        wanted, allocations = connection.demand.nodes, self._allocations
         gone = self._gone[job] = {
             n: why for n, why in self._gone.get(job, {}).items() if n in wanted
         }
@@ -108,12 +108,12 @@ class NodeBinder:
         for name, node in zip(waiting, free, strict=False):
             allocations.seats[node] = Binding(id=uuid.uuid4().hex, job=job, node=name)
 
-    def start_agents(self, callers: Mapping[str, Caller]) -> None:
+    def start_agents(self, connections: Mapping[str, Caller]) -> None:
         """Start the job's agent on each bound node. Repeating the command starts no second one."""
         for node, binding in self._allocations.seats.items():
-            agent_exit, caller = self._agent_exits.get(node), callers.get(binding.job)
-            if caller and (not agent_exit or (agent_exit.done() and agent_exit.exception())):
-                job = caller.introduction
+            agent_exit, connection = self._agent_exits.get(node), connections.get(binding.job)
+            if connection and (not agent_exit or (agent_exit.done() and agent_exit.exception())):
+                job = connection.introduction
                 folder = None if job.spec.own_machines else str(JobFolder(binding.job).nodes)
                 command = msg.Lodge(
                     seat=binding.id,
@@ -136,13 +136,13 @@ class NodeBinder:
             self._allocations.holdings.get(job, TenantAllocation()),
             self._pool.state.nodes,
         )
-        seats = {
+        bindings = {
             binding.node: node
             for node, binding in self._allocations.seats.items()
             if binding.job == job
         }
         recalls = {}
-        for name, node in seats.items():
+        for name, node in bindings.items():
             if notice := allocation.leaving.get(node):
                 reason = f"goes back to the cluster: {notice.reason}"
                 recalls[name] = notice.model_copy(update={"reason": reason})
@@ -150,8 +150,8 @@ class NodeBinder:
                 deadline = time.time() // 60 * 60 if warning.signalled else warning.deadline
                 recalls[name] = ReclaimNotice(reason=warning.reason, deadline=deadline)
         return Supply(
-            seats=seats,
-            machines={name: nodes[node].machine or "" for name, node in seats.items()},
+            seats=bindings,
+            machines={name: nodes[node].machine or "" for name, node in bindings.items()},
             gone=dict(self._gone.get(job, {})),
             recalls=recalls,
             clearing=job in self._last_job.values(),
