@@ -99,7 +99,7 @@ def _read(folder: Path, name: str = ".gitignore") -> list[_Rules]:
 
 
 def _is_ignored(path: Path, rules: list[_Rules]) -> bool:
-    for folder, patterns in reversed(rules):  # the nearest file has the last word
+    for folder, patterns in reversed(rules):  # the nearest file decides
         if path != folder and path.is_relative_to(folder):
             name = f"{path.relative_to(folder)}{'/' * path.is_dir()}"
             if (ignored := patterns.check_file(name).include) is not None:

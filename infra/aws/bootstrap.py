@@ -134,6 +134,7 @@ class Bootstrap:
 
 
 def main() -> None:
+    """Serve this machine as the boot script's arguments say."""
     config = {**json.loads(sys.argv[2]), "failure": sys.argv[3]}
     machine = Bootstrap(Path(sys.argv[1]), config)
     signal.signal(signal.SIGTERM, lambda *_: setattr(machine, "leaving", True))

@@ -309,9 +309,9 @@ class KubernetesProvider:
     def _fetch_output(self) -> None:
         if volumes.storage_of(self._spec) != "s3" or not self._job_state().members:
             return
-        shelf = open_object_store(volumes.output_location(self._spec, self._run_id), self._spec)
-        with contextlib.suppress(BadInput, OSError), shelf.as_bad_input("run.output_dir"):
-            shelf.download_all(self._folder.output)  # the journal says where it is in any case
+        store = open_object_store(volumes.output_location(self._spec, self._run_id), self._spec)
+        with contextlib.suppress(BadInput, OSError), store.as_bad_input("run.output_dir"):
+            store.download_all(self._folder.output)  # the journal says where it is in any case
 
 
 def _explain_delay(error: ApiError) -> str:

@@ -163,6 +163,7 @@ class RendezvousEndpoint:
         if not self._secret:
             return network.is_own_user(connection.socket)
         shown = Proof.model_validate_json(connection.recv(HANDSHAKE_SECONDS))
+        # The two labels are part of the proofs, and must be the same in every release.
         wanted, own = (
             self._secret.proof(side, self._certificate, shown.nonce) for side in ("guest", "host")
         )

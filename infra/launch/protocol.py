@@ -52,7 +52,7 @@ class JoinRequest(Model):
 class Candidacy(Model):
     """The job that a launcher has joined, and its position among those that could take it over."""
 
-    kind: Literal["turn"] = "turn"
+    kind: Literal["candidacy"] = "candidacy"
     home: str
     job: str
     run_id: str
@@ -64,7 +64,7 @@ class Candidacy(Model):
 class StartAgent(Model):
     """Tells a launcher to start an agent as this node."""
 
-    kind: Literal["seat"] = "seat"
+    kind: Literal["start_agent"] = "start_agent"
     node: str
     controller: Dial
     folder: str | None  # of the job's nodes, if they are all on this machine
@@ -73,19 +73,19 @@ class StartAgent(Model):
 class AgentStarting(Model):
     """A launcher's acknowledgement of `StartAgent`."""
 
-    kind: Literal["seated"] = "seated"
+    kind: Literal["agent_starting"] = "agent_starting"
 
 
 class StopAgent(Model):
     """Tells a launcher to end its agent."""
 
-    kind: Literal["unseat"] = "unseat"
+    kind: Literal["stop_agent"] = "stop_agent"
 
 
 class AgentStopped(Model):
     """The node's agent has ended, and its launcher can start another."""
 
-    kind: Literal["vacant"] = "vacant"
+    kind: Literal["agent_stopped"] = "agent_stopped"
 
 
 class ExitRequest(Model):

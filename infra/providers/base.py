@@ -28,7 +28,7 @@ from regrow.infra import network
 from regrow.infra.home import JobFolder
 
 Launch = ev.NodeLaunched | ev.NodeDelayed
-Grievances = Callable[[str], Grievance | None]  # what the job has against a node
+Grievances = Callable[[str], Grievance | None]  # why the job is removing a node, if it is
 TAKEN_OVER = "started before the controller was"  # a launch that an earlier one did not record
 
 

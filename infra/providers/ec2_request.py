@@ -120,7 +120,7 @@ class InstanceRequests:
             "InstanceMarketOptions": self._market(),
             "CapacityReservationSpecification": reservation
             and {"CapacityReservationTarget": {"CapacityReservationId": spec.capacity_reservation}},
-            # A node that has lost its controller for good switches itself off.
+            # A node that has permanently lost its controller switches itself off.
             "InstanceInitiatedShutdownBehavior": "terminate",
             "MetadataOptions": self._template.get("MetadataOptions") is None
             and {"HttpTokens": "required"},

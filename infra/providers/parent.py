@@ -48,9 +48,9 @@ class AgentForkClient:
         """Start an agent, and return its pid."""
         with open(log or _STDERR, "ab", closefd=bool(log)) as output:
             forker.ask(self._channel, settings, [output.fileno()])
-        while (news := forker.hear(self._channel)).exit_code is not None:
+        while (reply := forker.hear(self._channel)).exit_code is not None:
             pass
-        return news.pid
+        return reply.pid
 
     def interrupt(self) -> None:
         """Make a `fork` that is waiting for the server return with an error."""

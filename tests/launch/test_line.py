@@ -111,3 +111,9 @@ def test_a_launcher_whose_run_is_over_starts_no_new_one(tmp_path):
         claim(spec, succession="restart")
     assert not JobFolder("job").journal.exists()
     assert not JobFolder("job").running
+
+
+def test_the_servers_record_keeps_its_stored_keys():
+    stored = {"rendezvous": "r", "run_id": "r", "epoch": 1, "term": 1, "door": DOOR.model_dump()}
+    record = line.ServerRecord.model_validate(stored)
+    assert (record.location, record.model_dump()) == (DOOR, stored)

@@ -15,6 +15,7 @@ from regrow.infra import specs
 from regrow.infra.claim import claim
 from regrow.infra.slurm import cautions
 from regrow.infra.slurm.client import SlurmClient
+from regrow.infra.slurm.ticket import SlurmNodeConfig
 
 DAY = 86400
 
@@ -184,3 +185,12 @@ def test_each_machines_gres_is_read_from_a_jobs_details():
      Nodes=n4 CPU_IDs=0 Mem=0 GRES=
    MinCPUsNode=1"""
     assert slurm.parse_gres(details) == {"n[1-2]": "gpu:h100:8,nvme:2", "n3": "gpu:h100:4"}
+
+
+def test_a_nodes_config_keeps_its_stored_keys():
+    controller = {"url": "wss://127.0.0.1:1", "certificate": "c", "token": "t", "epoch": 1}
+    spec = {"name": "job", "command": ["train.py"]}
+    stored = {"slurm_job": "7", "host": "a", "node": "node-1", "dial": controller, "spec": spec}
+    config = SlurmNodeConfig.model_validate(stored)
+    assert config.controller.token == "t"
+    assert config.model_dump().keys() == {*stored, "in_allocation"}
