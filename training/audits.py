@@ -84,10 +84,10 @@ class Auditor:
         due = wanted or step == self._agreed_step or self.is_disputed(step, "corruption")
         return self.enabled and due
 
-    def passed(self, mark: Mark) -> None:
+    def passed(self, state_ref: Mark) -> None:
         """Note that the audit has found nothing wrong with this state."""
         if self._leads:
-            self.schedule.passed(mark.snapshot(), self._began)
+            self.schedule.passed(state_ref.snapshot(), self._began)
 
     def is_disputed(self, step: int, cause: str) -> bool:
         """Whether the step is being redone, to see if `cause` follows a node."""

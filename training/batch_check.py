@@ -12,13 +12,13 @@ from torch.utils.hooks import RemovableHandle
 from regrow.core import batches
 from regrow.core import events as ev
 from regrow.core.messages import FIRST_BATCH_VARIABLE
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 
 
 class BatchCheck:
     """Counts the samples that go into the outermost modules, until the first update."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AgentLink) -> None:
         self._link = link
         self._depth = self._samples = 0
         self._awaiting = False  # the outermost module has had no tensor yet

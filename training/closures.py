@@ -1,4 +1,4 @@
-"""`optimizer.step(closure)`, where the passes run inside the optimizer, before its update."""
+"""Supports `optimizer.step(closure)`, where the passes run inside the optimizer's `step`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def follow(call: Call, session: Session, then: Callable[[Optimizer], None]) -> Call | None:
-    """The same call of `step`, with `then` after each run of its closure. None if it has none."""
+    """Return the same call of `step`, with `then` after each run of its closure, if it has one."""
     (optimizer, *rest), keywords = call
     closure = keywords.get("closure", rest[0] if rest else None)
     if not callable(closure):
@@ -33,12 +33,12 @@ def follow(call: Call, session: Session, then: Callable[[Optimizer], None]) -> C
 
 
 def _require_same(loss: Any, session: Session) -> None:
-    """LBFGS decides by this number how far to go, and how many passes to make."""
+    """Refuse a loss that differs by rank: LBFGS chooses its step size and passes from it."""
     with session.collective():
-        told = transfer.from_all(repr(float(loss.detach() if torch.is_tensor(loss) else loss)))
+        losses = transfer.from_all(repr(float(loss.detach() if torch.is_tensor(loss) else loss)))
         session.confirm()
-    if len(set(told)) > 1:
+    if len(set(losses)) > 1:
         raise BadInput(
-            f"The closure returned {told[0]} on rank 0 and another loss elsewhere, so LBFGS would "
-            "take other steps there. Return step.loss, which is the whole batch's."
+            f"The closure returned {losses[0]} on rank 0 and another loss elsewhere, so LBFGS "
+            "would take other steps there. Return step.loss, which is the whole batch's."
         )

@@ -92,7 +92,7 @@ def _is_called_by_script(call: FrameType) -> bool:
     return not caller.startswith(("torch.", "regrow.training."))
 
 
-class Collectives:
+class ScriptCollectives:
     """Refuses a collective of the script's if some rank would have no micro-batch to call it in.
 
     `min_batches` gives how many of a step's micro-batches every rank is sure to run, with padding.

@@ -1,4 +1,4 @@
-"""`regrow.storage_reader`."""
+"""`regrow.storage_reader`, which lets `dcp.load` read from Regrow's memory and storage tiers."""
 
 import io
 import operator
@@ -18,7 +18,7 @@ from regrow.core.errors import BadInput
 from regrow.training import scribe, unpickling
 from regrow.training.chunk_reads import ChunkRead, plan_reads
 from regrow.training.host import standalone_output_dir
-from regrow.training.own_loop import this_worker
+from regrow.training.own_loop import current_adapter
 from regrow.training.pulling import SnapshotReader
 from regrow.training.starts import InMemory, OnDisk, Start, reading, vault_of
 from regrow.training.stored import Stored
@@ -26,12 +26,12 @@ from regrow.training.vaults import Lines
 
 
 def storage_reader() -> dcp.StorageReader | None:
-    """For `dcp.load`: the newest whole save, from memory, a disk or S3. None in a new job.
+    """Return a reader for `dcp.load` of the newest complete save, or None in a new job.
 
-    Call it on every rank.
+    The save may be in memory, on a disk or in S3. Call this on every rank.
     """
-    if worker := this_worker():
-        start = worker.find_state()
+    if adapter := current_adapter():
+        start = adapter.find_state()
         return _TieredReader(start) if start else None
     saved = (
         path.parent for path in (standalone_output_dir() / "checkpoints").glob("step-*/.metadata")
@@ -40,18 +40,18 @@ def storage_reader() -> dcp.StorageReader | None:
     return unpickling.FolderReader(newest) if newest else None
 
 
-class _InVaults:
-    def __init__(self, start: InMemory, lines: Lines) -> None:
+class _InMemory:
+    """The entries of a save, read from the nodes' snapshot stores."""
+
+    def __init__(self, start: InMemory, client: Lines) -> None:
         plan = start.plan
-        node, world_size = (
-            vault_of(plan, start.rank).node,
-            plan.rendezvous.nodes * plan.rendezvous.procs_per_node,
-        )
+        node = vault_of(plan, start.rank).node
+        world_size = plan.rendezvous.nodes * plan.rendezvous.procs_per_node
         nearest = [some[0] for some in memory.sources(start.copies, node, start.rank, world_size)]
-        self._parts = scribe.divide(lines, nearest)
+        self._parts = scribe.divide(client, nearest)
         self._readers: dict[str, dict[Box, SnapshotReader]] = {}  # by path and chunk
         for part in self._parts:
-            reader = SnapshotReader(lines, part.copies[0], part.manifest)
+            reader = SnapshotReader(client, part.copies[0], part.manifest)
             for path in part.paths:
                 self._readers.setdefault(path, {})[part.manifest.entries[path].chunk] = reader
 
@@ -85,8 +85,8 @@ class _TieredReader(dcp.StorageReader):
             )
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        with reading(self._start.plan) as lines:
-            return self._entries(lines).metadata()
+        with reading(self._start.plan) as client:
+            return self._entries(client).metadata()
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -100,10 +100,10 @@ class _TieredReader(dcp.StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        # What is in the vaults has never left this run's memory.
+        # A snapshot has never left this run's memory, so its pickles can be trusted.
         loader = planner if isinstance(self._start, InMemory) else unpickling.Careful(planner)
-        with reading(self._start.plan) as lines:
-            entries = self._entries(lines)
+        with reading(self._start.plan) as client:
+            entries = self._entries(client)
             for item in plan.items:
                 if item.type == LoadItemType.BYTE_IO:
                     loader.load_bytes(item, io.BytesIO(entries.blob(item.storage_index)))
@@ -124,8 +124,8 @@ class _TieredReader(dcp.StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
 
-    def _entries(self, lines: Lines) -> _InVaults | Stored:
+    def _entries(self, client: Lines) -> _InMemory | Stored:
         start = self._start
         if isinstance(start, InMemory):
-            return _InVaults(start, lines)
-        return Stored(start.folder, start.marker, vault_of(start.plan, start.owner), lines)
+            return _InMemory(start, client)
+        return Stored(start.folder, start.marker, vault_of(start.plan, start.owner), client)

@@ -1,4 +1,4 @@
-"""`regrow.storage_writer`."""
+"""`regrow.storage_writer`, which lets `dcp.save` write to Regrow's memory and storage tiers."""
 
 import io
 import os
@@ -20,27 +20,28 @@ from regrow.training.data import whole_number
 from regrow.training.encoding import Tensors
 from regrow.training.host import standalone_output_dir
 from regrow.training.manifest import Manifest, lay_out, pieces_of
-from regrow.training.own_loop import OwnLoop, this_worker
+from regrow.training.own_loop import DcpAdapter, current_adapter
 from regrow.training.shards import Shard
 from regrow.training.snapshot import Head, Snapshot
 
 
 def storage_writer(step: int) -> dcp.StorageWriter:
-    """For one `dcp.save` or `dcp.async_save`, on every rank, with a `step` that rises.
+    """Return a writer for one `dcp.save` or `dcp.async_save`. Call it on every rank.
 
-    The state goes to the node's memory and to its buddy's. At each `checkpoints.every`, and when
-    the job ends, it also becomes a checkpoint. Outside `regrow run` it goes straight to disk.
+    `step` must rise from save to save. The state goes to the node's memory and to its buddy's. At
+    each `checkpoints.every`, and when the job ends, it also becomes a checkpoint. Outside `regrow
+    run` it goes straight to disk.
     """
     step = whole_number("regrow.storage_writer: step", step, least=0)
-    if worker := this_worker():
-        worker.begin_save(step)
-        return _TieredWriter(worker, step)
+    if adapter := current_adapter():
+        adapter.begin_save(step)
+        return _TieredWriter(adapter, step)
     return dcp.FileSystemWriter(standalone_output_dir() / "checkpoints" / layout.folder_name(step))
 
 
 class _TieredWriter(dcp.StorageWriter):
-    def __init__(self, worker: OwnLoop, step: int) -> None:
-        self._worker = worker
+    def __init__(self, adapter: DcpAdapter, step: int) -> None:
+        self._adapter = adapter
         self._step = step
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -57,24 +58,25 @@ class _TieredWriter(dcp.StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        worker = self._worker
-        if len(plans) != worker.world_size or worker.rank != 0:
+        adapter = self._adapter
+        if len(plans) != adapter.world_size or adapter.rank != 0:
             raise BadInput(
-                f"regrow.storage_writer: {len(plans)} of the {worker.world_size} ranks take part "
-                f"in this save, led by rank {worker.rank}. Call dcp.save on all, with its defaults."
+                f"regrow.storage_writer: {len(plans)} of the {adapter.world_size} ranks take part "
+                f"in this save, led by rank {adapter.rank}. Call dcp.save on all, with its "
+                "defaults."
             )
-        return [replace(plan, storage_data=worker.keep) for plan in plans]
+        return [replace(plan, storage_data=adapter.keep) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         tensors, manifest = self._resolve(plan, planner)
-        done = self._worker.deposit(tensors, manifest, plan.storage_data)
+        done = self._adapter.store_snapshot(tensors, manifest, plan.storage_data)
         future: Future[list[WriteResult]] = Future()
         future.set_result([WriteResult(MetadataIndex(""), lay_out(tensors)[1], done)])
         return future
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         outcomes = {one.storage_data for of_rank in results for one in of_rank}
-        self._worker.deposited(self._step, outcomes)
+        self._adapter.finish_save(self._step, outcomes)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -93,10 +95,10 @@ class _TieredWriter(dcp.StorageWriter):
             else:
                 assert item.tensor_data
                 chunk, tensors[path] = item.tensor_data.chunk, data.detach()
-                box = Box(tuple(chunk.offsets), tuple(data.shape))
-                shards[path] = Shard(box, tuple(item.tensor_data.size))
-        head = Head(step=self._step, schedule={}, parts={}, values=HeldValues())
-        snapshot, nesting = Snapshot(head, tensors, shards), plan.planner_data or {}
+                region = Box(tuple(chunk.offsets), tuple(data.shape))
+                shards[path] = Shard(region, tuple(item.tensor_data.size))
+        metadata = Head(step=self._step, schedule={}, parts={}, values=HeldValues())
+        snapshot, nesting = Snapshot(metadata, tensors, shards), plan.planner_data or {}
         return tensors, Manifest(
             metadata=snapshot.described(),
             entries=pieces_of(snapshot, tensors),

@@ -12,7 +12,7 @@ import torch.utils.deterministic
 from regrow.core.failure import DEVICE_UNUSABLE
 
 
-class Utilization(NamedTuple):
+class GpuUtilization(NamedTuple):
     """A GPU's busy time, in percent. A stuck kernel runs, but does not touch memory."""
 
     kernels: int = 0
@@ -35,13 +35,13 @@ def _own_gpu() -> int:
     return int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
 
 
-def utilization() -> Utilization | None:
+def utilization() -> GpuUtilization | None:
     """Read the GPU's use from NVML, which works however stuck CUDA is. None under MIG, say."""
     if not torch.cuda.is_initialized():
-        return Utilization()
+        return GpuUtilization()
     with suppress(Exception):  # NVML has errors of its own
         index = _own_gpu()
-        return Utilization(torch.cuda.utilization(index), torch.cuda.memory_usage(index))
+        return GpuUtilization(torch.cuda.utilization(index), torch.cuda.memory_usage(index))
     return None
 
 

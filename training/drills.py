@@ -17,18 +17,18 @@ _kind = ""
 _last_woke: float | None = None
 
 
-def look() -> None:
+def poll() -> None:
     """Read which drill is wanted. The watchdog's thread does, so that no step waits for a file."""
     global _kind
     if path := os.environ.get(DRILL_VARIABLE):
         with contextlib.suppress(OSError):
             _kind = Path(path).read_text()
     if _kind == "cut-node":
-        sockets.deafen_group()
+        sockets.drop_group_packets()
 
 
 @contextlib.contextmanager
-def tampering(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+def injecting(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
     """Inject the current drill's fault into the backward pass inside."""
     if _kind == "hang":
         Path(os.environ[DRILL_VARIABLE]).unlink(missing_ok=True)

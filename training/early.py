@@ -43,7 +43,7 @@ def backward_in_order(
     uncompiled(0, loss)
 
 
-class Taken:
+class GradientGuard:
     """Detects a change to a gradient after its hook, by re-entrant checkpointing or by the script.
 
     torch counts no version for a write to `.data`. But every write ends a copy-on-write, and as the
@@ -57,7 +57,7 @@ class Taken:
             with contextlib.suppress(RuntimeError):  # memory that is not torch's counts as written
                 torch_compat.begin_copy_on_write(gradient)
 
-    def is_still(self, gradient: torch.Tensor | None) -> bool:
+    def is_unchanged(self, gradient: torch.Tensor | None) -> bool:
         if gradient is None or gradient is not self._gradient:
             return gradient is self._gradient
         unwritten = torch_compat.is_copy_on_write(gradient)

@@ -1,4 +1,4 @@
-"""`@regrow.resilient`."""
+"""`@regrow.resilient`, the decorator that makes a training function recoverable."""
 
 import functools
 import os
@@ -14,9 +14,9 @@ from regrow.core.adapters import RUN_STEPS
 from regrow.core.errors import BadInput
 from regrow.training import loaders, scopes, transfer
 from regrow.training.devices import claim_device
-from regrow.training.group import Place, start_unsupervised
+from regrow.training.group import RankInfo, start_unsupervised
 from regrow.training.host import Session, standalone_output_dir
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 from regrow.training.run import Run
 from regrow.training.supervised import SupervisedSession
 from regrow.training.worker import Worker
@@ -39,7 +39,7 @@ def resilient(function: Callable[Concatenate[Run, P], R]) -> Callable[P, R]:
         def enter(run: Run) -> R:
             return function(run, *args, **kwargs)
 
-        if link := Link.inherited():
+        if link := AgentLink.inherited():
             scopes.read_ahead(function)
         try:
             return _supervised(link, enter) if link else _unsupervised(enter)
@@ -49,7 +49,7 @@ def resilient(function: Callable[Concatenate[Run, P], R]) -> Callable[P, R]:
     return call
 
 
-def _supervised(link: Link, enter: Callable[[Run], R]) -> R:
+def _supervised(link: AgentLink, enter: Callable[[Run], R]) -> R:
     global _served
     if _served:
         raise BadInput(
@@ -63,8 +63,8 @@ def _supervised(link: Link, enter: Callable[[Run], R]) -> R:
         )
     _served = True
 
-    def enter_generation(session: SupervisedSession, place: Place) -> R:
-        run = Run(session.plan.run_id, Path(session.plan.output_dir), place, session)
+    def enter_generation(session: SupervisedSession, rank_info: RankInfo) -> R:
+        run = Run(session.plan.run_id, Path(session.plan.output_dir), rank_info, session)
         try:
             return enter(run)
         except BaseException as error:
@@ -86,9 +86,11 @@ def _unsupervised(enter: Callable[[Run], R]) -> R:
     if ours:
         start_unsupervised(device)
     try:
-        place = Place(dist.get_rank(), dist.get_world_size(), device)
+        rank_info = RankInfo(dist.get_rank(), dist.get_world_size(), device)
         output_dir = standalone_output_dir()
-        return enter(Run(transfer.from_rank_zero(uuid.uuid4().hex), output_dir, place, Session()))
+        return enter(
+            Run(transfer.from_rank_zero(uuid.uuid4().hex), output_dir, rank_info, Session())
+        )
     finally:
         if ours and dist.is_initialized():
             dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""`run.evaluate`: the same figures on any number of ranks, with no trace left on the training."""
+"""`run.evaluate`: the same figures on any number of ranks, with no effect on the training."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -11,42 +11,43 @@ from regrow.core.errors import BadInput
 from regrow.training import transfer
 from regrow.training.data import Course
 from regrow.training.indexed import IndexedData
-from regrow.training.ledger import Ledger
+from regrow.training.ledger import StepAccumulator
 from regrow.training.loop import Loop
-from regrow.training.seeds import Generators, seed_all
+from regrow.training.seeds import RngState, seed_all
 
 _WEIGHT = "weight"
 
 
 def evaluate(loop: Loop, data: IndexedData, score: Callable[[Any], Any]) -> dict[str, float]:
+    """Score this rank's share of `data`, and return the weighted means over all ranks."""
     session, rows = loop.session, []
-    data.start(Course(1, loop.reducer.turns, session.leave_if_interrupted))
-    with closing(data), _untraced(loop) as buffers, session.collective():
-        for index in loop.reducer.turns(data.count(1)):
+    data.start(Course(1, loop.reducer.own_indices, session.leave_if_interrupted))
+    with closing(data), _without_side_effects(loop) as buffers, session.collective():
+        for index in loop.reducer.own_indices(data.count(1)):
             session.leave_if_interrupted()
             batch, samples, _ = data.draw(1, index or 0)
             seed_all(data.seed_for(0, index or 0), data.device)
             row = {_WEIGHT: float(samples)} | _numbers(score(batch))
-            buffers.put_back()
+            buffers.restore()
             rows += [] if index is None else [row]
         # In the order of the batches, so that the sums round alike at every world size.
         return _means([row for of_rank in transfer.from_all(rows) for row in of_rank])
 
 
 @contextmanager
-def _untraced(loop: Loop) -> Iterator[Ledger]:
-    model = loop.parts.module
+def _without_side_effects(loop: Loop) -> Iterator[StepAccumulator]:
+    model = loop.app_state.module
     modes = [(module, module.training) for module in model.modules()]
-    generators = Generators(loop.data.device)
+    rng_state = RngState(loop.data.device)
     model.eval()
     try:
         with torch.no_grad():
-            yield Ledger(model)
+            yield StepAccumulator(model)
     finally:
         model.train(modes[0][1])  # a module may do more in `train` than set its flag
         for module, training in modes:
             module.training = training
-        generators.put_back()
+        rng_state.restore()
         loop.state.mesh.reshard()
 
 

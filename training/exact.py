@@ -9,13 +9,13 @@ from torch import nn
 from regrow.core import tree
 from regrow.core.errors import BadInput
 from regrow.training import devices, numbers, pages
-from regrow.training.collectives import Collectives
-from regrow.training.early import Taken, backward_in_order
-from regrow.training.exchange import Exchange
-from regrow.training.group import Place
-from regrow.training.ledger import Entry, Flags, Ledger, Totals
+from regrow.training.collectives import ScriptCollectives
+from regrow.training.early import GradientGuard, backward_in_order
+from regrow.training.exchange import GradientExchange
+from regrow.training.group import RankInfo
+from regrow.training.ledger import Flags, MicroBatchRecord, StepAccumulator, StepTotals
 from regrow.training.mesh import Mesh
-from regrow.training.trained import Trained
+from regrow.training.trained import TrainedParameters
 
 BUCKET_BYTES = 8 * 2**20
 # Where a gradient lies in memory can change how a kernel that reads it rounds.
@@ -31,44 +31,46 @@ class ExactReducer:
     exchange is repeated.
     """
 
-    def __init__(self, trained: Trained, place: Place, mesh: Mesh) -> None:
+    def __init__(self, trained: TrainedParameters, rank_info: RankInfo, mesh: Mesh) -> None:
         self.trained = trained
-        self.collectives = Collectives(mesh, lambda count: count // place.world_size)
-        self._place = place
+        self.collectives = ScriptCollectives(mesh, lambda count: count // rank_info.world_size)
+        self._rank_info = rank_info
         self._free_rows: list[torch.Tensor] = []
         self._result = torch.empty(0)
         self._offsets: list[int] = []  # where each gradient starts in a row
         self._exchange_for: int | None = None  # the number of micro-batches
-        self._sends_early = place.world_size > 1 and place.device == place.wire
+        self._sends_early = rank_info.world_size > 1 and rank_info.device == rank_info.comm_device
         self._last = False
-        devices.use_repeatable_kernels(place.device)
+        devices.use_repeatable_kernels(rank_info.device)
 
-    def turns(self, count: int) -> list[int | None]:
+    def own_indices(self, count: int) -> list[int | None]:
         """Return the indices of this rank's micro-batches, in a step that has `count`."""
-        return list(tree.share(count, self._place.rank, self._place.world_size))
+        return list(tree.share(count, self._rank_info.rank, self._rank_info.world_size))
 
     def needs_batch(self, *, last: bool) -> bool:
         """Whether a micro-batch that has no samples must be padded, and not left out."""
         return False
 
     def begin(
-        self, count: int, *, first: bool, tallied: bool = False, disputed: bool = False
+        self, count: int, *, first: bool, with_outcomes: bool = False, disputed: bool = False
     ) -> list[int | None]:
         """Start a pass over `count` micro-batches, and return this rank's."""
         self._count = count
-        self._owned = tree.share(count, self._place.rank, self._place.world_size)
+        self._owned = tree.share(count, self._rank_info.rank, self._rank_info.world_size)
         self._subtrees = tree.subtrees(range(count), self._owned)
         self._sums: list[torch.Tensor] = []
         self._addends: list[torch.Tensor] = []  # earlier sums, which go into the newest
-        self._sent: dict[int, Taken] = {}
+        self._sent: dict[int, GradientGuard] = {}
         self._stale: tuple[list[torch.Tensor | None], float] | None = None
-        self._accumulator = Ledger(nn.ModuleList(self.trained.modules()), count * tallied)
+        self._accumulator = StepAccumulator(
+            nn.ModuleList(self.trained.modules()), count * with_outcomes
+        )
         self.parameters = self.trained.begin_pass(first=first)
         self._plan_buffers()
         if not first:  # the script may have kept the last pass's gradients, which are views of it
             self._result = torch.zeros_like(self._result)
         self._unsent = len(self._buckets)
-        return self.turns(count)
+        return self.own_indices(count)
 
     def around(self, *, last: bool) -> AbstractContextManager[None]:
         """Wrap one micro-batch's forward and backward pass."""
@@ -86,41 +88,41 @@ class ExactReducer:
         def take(number: int) -> None:
             at = first + number
             self._write(at, self.parameters[at].grad, weight)
-            self._sent[at] = Taken(self.parameters[at].grad)
+            self._sent[at] = GradientGuard(self.parameters[at].grad)
             while self._unsent > 1 and self._buckets[self._unsent - 1].start >= self._offsets[at]:
                 self._send_next()
 
         backward_in_order(loss, self.parameters[first:], take)
 
     @torch.no_grad()
-    def add(self, entry: Entry) -> None:
+    def add(self, record: MicroBatchRecord) -> None:
         """Move a finished micro-batch's gradients into this rank's partial sums."""
-        assert entry.index is not None
+        assert record.index is not None
         if not self._sent:
-            self._open_row(entry.index)
+            self._open_row(record.index)
         gradients = [parameter.grad for parameter in self.parameters]
-        if not all(guard.is_still(gradients[at]) for at, guard in self._sent.items()):
-            self._stale = gradients, entry.weight
+        if not all(guard.is_unchanged(gradients[at]) for at, guard in self._sent.items()):
+            self._stale = gradients, record.weight
         for at, parameter in enumerate(self.parameters):
             if at not in self._sent:
-                self._write(at, gradients[at], entry.weight)
+                self._write(at, gradients[at], record.weight)
             parameter.grad = None
         self._sent = {}
         header_flags, totals_row = self._header(self._sums[-1])
         header_flags.copy_(
             torch.tensor([bool(self._stale), *(one is not None for one in gradients)])
         )
-        self._accumulator.write(totals_row, entry)
+        self._accumulator.write(totals_row, record)
         self._add_earlier_sums(slice(self._buckets[self._unsent - 1].stop))
         if not self._stale:
             self._free_rows += self._addends
 
     @torch.no_grad()
-    def finish(self, flags: Flags) -> Totals:
+    def finish(self, flags: Flags) -> StepTotals:
         """Exchange the sums, and leave the global mean in each parameter's `.grad`."""
         if self._sums:
             self._accumulator.raise_flags(self._header(self._sums[0])[1], flags)
-        if self._place.world_size == 1:
+        if self._rank_info.world_size == 1:
             self._result, self._sums[0] = self._sums[0], self._result
         else:
             self._exchange_the_rest()
@@ -129,7 +131,7 @@ class ExactReducer:
         if stale:
             self._exchange_again()
         self._free_rows += self._sums
-        totals = self._accumulator.settle(totals_row)
+        totals = self._accumulator.apply(totals_row)
         gradients = self._result[self._offsets[0] : self._offsets[-1]].div_(totals.weight or 1)
         pieces = gradients.split(self._sizes)
         for parameter, segment, uses in zip(self.parameters, pieces, used, strict=True):
@@ -140,7 +142,7 @@ class ExactReducer:
 
     def own_part_is_finite(self) -> bool:
         """Whether this rank's own contribution to the last pass was free of NaN and Inf."""
-        return numbers.are_finite(self._sums if self._place.world_size > 1 else [self._result])
+        return numbers.are_finite(self._sums if self._rank_info.world_size > 1 else [self._result])
 
     def discard_gradients(self) -> None:
         """Drop the gradients of an audit's micro-batch."""
@@ -149,35 +151,35 @@ class ExactReducer:
     def has_moved_buffers(self) -> bool:
         return self._accumulator.has_moved()
 
-    def put_buffers_back(self) -> None:
-        self._accumulator.put_back()
+    def restore_buffers(self) -> None:
+        self._accumulator.restore()
 
     def _plan_buffers(self) -> None:
-        place = self._place
+        rank_info = self._rank_info
         self._sizes = [parameter.numel() for parameter in self.parameters]
         header = _round_up(1 + len(self.parameters) + self._accumulator.size, _ALIGNMENT)
         offsets = list(itertools.accumulate(self._sizes, initial=header))
         if offsets != self._offsets:
-            length = _round_up(offsets[-1], place.world_size)
+            length = _round_up(offsets[-1], rank_info.world_size)
             double = any(parameter.dtype == torch.float64 for parameter in self.parameters)
             dtype = torch.float64 if double else torch.float32
-            self._result = torch.zeros(length, dtype=dtype, device=place.device)
+            self._result = torch.zeros(length, dtype=dtype, device=rank_info.device)
             if self._result.is_cpu:  # each micro-batch's gradients are freed all at once
                 pages.keep_when_freed(self._result.nbytes)
             self._offsets, self._free_rows, self._exchange_for = offsets, [], None
-            size = _round_up(max(BUCKET_BYTES // dtype.itemsize, header), place.world_size)
+            size = _round_up(max(BUCKET_BYTES // dtype.itemsize, header), rank_info.world_size)
             self._buckets = [slice(start, start + size) for start in range(0, offsets[-1], size)]
-        if place.world_size > 1 and self._exchange_for != self._count:
+        if rank_info.world_size > 1 and self._exchange_for != self._count:
             self._exchange_for = self._count
-            self._exchange = Exchange(place, self._count, self._buckets, self._result)
+            self._exchange = GradientExchange(rank_info, self._count, self._buckets, self._result)
 
     def _may_send_early(self) -> bool:
         if not self._sends_early or len(self._buckets) == 1:
             return False
         # Collectives must come in one order on all ranks, the script's own among them. They do if
         # every rank starts these in the same one of its backward passes.
-        in_order = self._exchange.tagged or self._count % self._place.world_size == 0
-        return in_order and all(one.device == self._place.device for one in self.parameters)
+        in_order = self._exchange.tagged or self._count % self._rank_info.world_size == 0
+        return in_order and all(one.device == self._rank_info.device for one in self.parameters)
 
     def _header(self, row: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Split off a row's flags (a stale bucket, each gradient's presence) and its totals."""

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from regrow.core import tree
 from regrow.training import nccl, transfer
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 
 # The older name is deprecated from torch 2.13, and the newer is missing before it.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -29,9 +29,9 @@ def has_tags() -> bool:
     return not nccl.is_in_use()
 
 
-def sum_small(row: torch.Tensor, place: Place) -> torch.Tensor:
+def sum_small(row: torch.Tensor, rank_info: RankInfo) -> torch.Tensor:
     """Sum a small tensor over all ranks."""
-    row = row.to(place.wire)
+    row = row.to(rank_info.comm_device)
     if not has_tags():
         dist.all_reduce(row)
         return row
@@ -46,7 +46,7 @@ def _rows(positions: list[int], device: torch.device) -> slice | torch.Tensor:
     return torch.tensor(positions, device=device)
 
 
-class Exchange:
+class GradientExchange:
     """An all-reduce with a fixed order of addition.
 
     Each rank receives one slice of every partial sum, finishes the tree for it, and shares the
@@ -55,10 +55,14 @@ class Exchange:
     """
 
     def __init__(
-        self, place: Place, count: int, buckets: Sequence[slice], like: torch.Tensor
+        self, rank_info: RankInfo, count: int, buckets: Sequence[slice], like: torch.Tensor
     ) -> None:
         self.tagged = has_tags()
-        self._rank, self._size, self._device = place.rank, place.world_size, place.wire
+        self._rank, self._size, self._device = (
+            rank_info.rank,
+            rank_info.world_size,
+            rank_info.comm_device,
+        )
         # Each rank starts with a different peer, so that they do not all queue for the same.
         self._peers = [(self._rank + step) % self._size for step in range(1, self._size)]
         self._span = range(count)

@@ -1,6 +1,4 @@
-"""External reduction: gradients averaged by the model's own wrapper, DDP or FSDP, and then
-weighted.
-"""
+"""External reduction: gradients averaged by the model's own DDP or FSDP, and then weighted."""
 
 import sys
 from collections.abc import Iterator
@@ -12,11 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from regrow.core import tree
 from regrow.training import exchange, numbers, shards, unwrapped
-from regrow.training.collectives import Collectives
-from regrow.training.group import Place
-from regrow.training.ledger import Entry, Flags, Ledger, Totals
+from regrow.training.collectives import ScriptCollectives
+from regrow.training.group import RankInfo
+from regrow.training.ledger import Flags, MicroBatchRecord, StepAccumulator, StepTotals
 from regrow.training.mesh import Mesh
-from regrow.training.trained import Trained
+from regrow.training.trained import TrainedParameters
 
 
 class ExternalReducer:
@@ -26,11 +24,16 @@ class ExternalReducer:
     """
 
     def __init__(
-        self, model: nn.Module, trained: Trained, place: Place, mesh: Mesh, micro_batch: int
+        self,
+        model: nn.Module,
+        trained: TrainedParameters,
+        rank_info: RankInfo,
+        mesh: Mesh,
+        micro_batch: int,
     ) -> None:
         self.trained = trained
         self._mesh = mesh
-        self._place = place
+        self._rank_info = rank_info
         # Weights are divided by this before the backward pass, to keep half precision in range.
         self._unit = micro_batch
         self._wrappers, self._wrapped = _find_wrappers(model, trained)
@@ -41,13 +44,13 @@ class ExternalReducer:
             or any(map(shards.is_sharded, trained.parameters()))
         )
         is_known = bool(self._wrappers) or mesh.layout.sharded
-        self.collectives = Collectives(mesh, self._min_batches if is_known else None)
+        self.collectives = ScriptCollectives(mesh, self._min_batches if is_known else None)
         # DDP takes a parameter for used if only padding or an audit's batch has used it.
         self._tracks_use = any(
             getattr(wrapper, "find_unused_parameters", False) for wrapper in self._wrappers
         )
 
-    def turns(self, count: int) -> list[int | None]:
+    def own_indices(self, count: int) -> list[int | None]:
         """Return the indices of this rank's micro-batches, of `count`. None stands for padding."""
         layout = self._mesh.layout
         owned: list[int | None] = list(tree.share(count, layout.data_rank, layout.data_size))
@@ -62,13 +65,15 @@ class ExternalReducer:
         return last or self._in_lockstep
 
     def begin(
-        self, count: int, *, first: bool, tallied: bool = False, disputed: bool = False
+        self, count: int, *, first: bool, with_outcomes: bool = False, disputed: bool = False
     ) -> list[int | None]:
         self._disputed, self._own_finite = disputed, True
         self._mesh.reshard()
-        self._accumulator = Ledger(nn.ModuleList(self.trained.modules()), count * tallied)
+        self._accumulator = StepAccumulator(
+            nn.ModuleList(self.trained.modules()), count * with_outcomes
+        )
         self._row = torch.zeros(
-            self._accumulator.size, dtype=torch.float64, device=self._place.device
+            self._accumulator.size, dtype=torch.float64, device=self._rank_info.device
         )
         self.parameters = self.trained.begin_pass(first=first)
         self._unwrapped = [
@@ -79,7 +84,7 @@ class ExternalReducer:
         self._tracked = self.parameters if self._tracks_use else self._unwrapped
         self._used = [False] * len(self._tracked)
         self._touched: set[int] = set()
-        return self.turns(count)
+        return self.own_indices(count)
 
     @contextmanager
     def around(self, *, last: bool) -> Iterator[None]:
@@ -131,29 +136,31 @@ class ExternalReducer:
     def has_moved_buffers(self) -> bool:
         return self._accumulator.has_moved()
 
-    def put_buffers_back(self) -> None:
-        self._accumulator.put_back()
+    def restore_buffers(self) -> None:
+        self._accumulator.restore()
 
-    def add(self, entry: Entry) -> None:
+    def add(self, record: MicroBatchRecord) -> None:
         row = torch.empty_like(self._row)
-        self._accumulator.write(row, entry)
+        self._accumulator.write(row, record)
         self._row += row
-        for at in self._touched if entry.samples else ():
+        for at in self._touched if record.samples else ():
             self._used[at] = True
 
     @torch.no_grad()
-    def finish(self, flags: Flags) -> Totals:
+    def finish(self, flags: Flags) -> StepTotals:
         if self._unwrapped:
-            unwrapped.average(self._unwrapped, self._place, self._mesh)
+            unwrapped.average(self._unwrapped, self._rank_info, self._mesh)
         gradients = [one.grad for one in self.parameters if one.grad is not None]
         if not self._mesh.layout.sharded:  # the wrapper has given every rank the same
-            gradients = numbers.part_of(gradients, self._place.rank, self._place.world_size)
+            gradients = numbers.part_of(gradients, self._rank_info.rank, self._rank_info.world_size)
         finite = numbers.are_finite(gradients)
         own = self._row if self._mesh.leads else torch.zeros_like(self._row)
         self._accumulator.raise_flags(own, flags, finite=finite)
         own = torch.cat([own, own.new_tensor(self._used)]) if self._used else own
-        row, used = exchange.sum_small(own, self._place).split([len(self._row), len(self._used)])
-        totals = self._accumulator.settle(row)
+        row, used = exchange.sum_small(own, self._rank_info).split(
+            [len(self._row), len(self._used)]
+        )
+        totals = self._accumulator.apply(row)
         for parameter, uses in zip(self._tracked, used.tolist(), strict=True):
             parameter.grad = parameter.grad if uses else None
         scale = self._mesh.layout.data_size * self._unit / (totals.weight or 1)
@@ -163,7 +170,9 @@ class ExternalReducer:
         return totals
 
 
-def _find_wrappers(model: nn.Module, trained: Trained) -> tuple[list[nn.Module], set[torch.Tensor]]:
+def _find_wrappers(
+    model: nn.Module, trained: TrainedParameters
+) -> tuple[list[nn.Module], set[torch.Tensor]]:
     """Return the modules that have `no_sync`, and the unsharded parameters that they reduce."""
     modules = nn.ModuleList([model, *trained.modules()]).modules()
     wrappers = [module for module in modules if hasattr(type(module), "no_sync")]

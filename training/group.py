@@ -27,7 +27,7 @@ _releasing: list[threading.Thread] = []
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """A worker's rank, the world size and the worker's device."""
 
     rank: int
@@ -35,13 +35,13 @@ class Place:
     device: torch.device
 
     @property
-    def wire(self) -> torch.device:
+    def comm_device(self) -> torch.device:
         """The device that a tensor must be on for a collective."""
         return self.device if nccl.is_in_use() else torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """What the ranks learn of each other through the c10d store, before they have a group."""
 
     store: dist.Store
@@ -64,7 +64,7 @@ def _start_alone(backend: str) -> None:
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
 
-class Group:
+class GenerationGroup:
     """One generation's process group. Any thread may call `disconnect` and `abort`, at any time."""
 
     def __init__(self, store: Address) -> None:
@@ -79,17 +79,17 @@ class Group:
     def aborted(self) -> bool:
         return self.communicators is not None and self.communicators.aborted
 
-    def form(self, place: Place, held_step: int | None) -> Meeting:
+    def form(self, rank_info: RankInfo, held_step: int | None) -> Rendezvous:
         """Meet the other ranks, and initialize the default process group.
 
         A peer that dies while the ranks connect leaves no socket to shut down. So they connect in a
         thread, which is abandoned if `disconnect` does not end it.
         """
-        formed: Future[Meeting] = Future()
+        formed: Future[Rendezvous] = Future()
 
         def connect() -> None:
             try:
-                formed.set_result(self._connect(place, held_step))
+                formed.set_result(self._connect(rank_info, held_step))
             except Exception as error:  # noqa: BLE001 - raised again below
                 formed.set_exception(error)
 
@@ -101,7 +101,7 @@ class Group:
         sys.excepthook = hook
         return formed.result()
 
-    def _connect(self, place: Place, held_step: int | None) -> Meeting:
+    def _connect(self, rank_info: RankInfo, held_step: int | None) -> Rendezvous:
         host, port = self._store.host, self._store.port
         try:  # torch would keep trying a store that has died
             socket.create_connection((host, port), _STORE_TIMEOUT.total_seconds()).close()
@@ -110,31 +110,31 @@ class Group:
         store = dist.TCPStore(host, port, is_master=False, timeout=_STORE_TIMEOUT)
         store.set_timeout(_FOREVER)
         self._require_connected()  # by now the port may be another store's
-        meeting = _meet(store, place, held_step)
-        self.communicators = nccl.Communicators(place.device) if meeting.own_gpus else None
+        rendezvous = _rendezvous(store, rank_info, held_step)
+        self.communicators = nccl.Communicators(rank_info.device) if rendezvous.own_gpus else None
         self._require_connected()
         dist.init_process_group(
             nccl.BACKEND if self.communicators else "gloo",
             store=store,
-            rank=place.rank,
-            world_size=place.world_size,
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
             timeout=_FOREVER,
         )
         if self.communicators:
             self._require_connected()
             self.communicators.start()
-        return meeting
+        return rendezvous
 
     def _require_connected(self) -> None:
         if self._disconnected_at < math.inf:
             raise dist.DistNetworkError("the generation ended before it had formed")
 
-    def cut(self) -> None:
+    def disconnect(self) -> None:
         """Shut down the group's sockets, which frees any thread that is blocked in gloo."""
         with self._lock:
             self._disconnected_at = min(self._disconnected_at, time.monotonic())
             if not self._closed:
-                sockets.cut_group(self._earlier_sockets, self._store.port)
+                sockets.disconnect_group(self._earlier_sockets, self._store.port)
 
     def abort(self) -> None:
         """Abort the NCCL communicators, if there are any."""
@@ -144,7 +144,7 @@ class Group:
 
     def close(self) -> bool:
         """Destroy the group. False if NCCL stays stuck, so that this process can form no other."""
-        self.cut()
+        self.disconnect()
         self.abort()
         if self.aborted and self.communicators and not self.communicators.wait_for_abort():
             return False
@@ -180,14 +180,14 @@ def _wait_for_release() -> None:
         thread.join(_GIVE_UP_SECONDS)
 
 
-def _meet(store: dist.Store, place: Place, held_step: int | None) -> Meeting:
+def _rendezvous(store: dist.Store, rank_info: RankInfo, held_step: int | None) -> Rendezvous:
     """Wait until every rank has arrived at the store."""
-    store.append("regrow/held", f"{json.dumps([place.rank, held_step])}\n")  # type: ignore[attr-defined]
-    if (gpu := nccl.gpu_id(place.device)) and store.add(f"regrow/gpu/{gpu}", 1) == 1:
+    store.append("regrow/held", f"{json.dumps([rank_info.rank, held_step])}\n")  # type: ignore[attr-defined]
+    if (gpu := nccl.gpu_id(rank_info.device)) and store.add(f"regrow/gpu/{gpu}", 1) == 1:
         store.add("regrow/gpus", 1)
-    if store.add(ARRIVED_KEY, 1) == place.world_size:
+    if store.add(ARRIVED_KEY, 1) == rank_info.world_size:
         store.set("regrow/complete", "")
     store.wait(["regrow/complete"])
     held = dict(map(json.loads, store.get("regrow/held").splitlines()))
-    own_gpus = gpu is not None and store.add("regrow/gpus", 0) == place.world_size
-    return Meeting(store, [held[rank] for rank in range(place.world_size)], own_gpus)
+    own_gpus = gpu is not None and store.add("regrow/gpus", 0) == rank_info.world_size
+    return Rendezvous(store, [held[rank] for rank in range(rank_info.world_size)], own_gpus)

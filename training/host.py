@@ -17,14 +17,14 @@ from regrow.training.data import Data
 from regrow.training.ledger import Flags
 from regrow.training.mesh import Mesh
 from regrow.training.parts import Parts
-from regrow.training.referee import Doubt
+from regrow.training.referee import NumericsFault
 from regrow.training.registered_state import RegisteredState
-from regrow.training.reporter import Reporter
+from regrow.training.reporter import SessionReporter
 from regrow.training.snapshot import Head, Mark
 from regrow.training.starts import OnDisk, Start
-from regrow.training.stopwatch import Lap
+from regrow.training.stopwatch import TimeKind
 from regrow.training.validation import StateMismatch
-from regrow.training.values import Values
+from regrow.training.values import RunState
 
 # Stands for the length of a loop that ends when a stream does, whenever that may be.
 UNKNOWN_TOTAL = sys.maxsize
@@ -51,23 +51,23 @@ class Session:
 
     def __init__(self) -> None:
         self.start: Start | None = None  # what `restore` will load; None in a new job
-        self.mark: Mark | None = None  # the state of the last step that counts
+        self.state_ref: Mark | None = None  # the state of the last step that counts
         self.run_label = ""  # tells a recovery from a later `regrow run`
         self.retraining = Retraining()
         self.overrides = Overrides()
-        self.reporter = Reporter()
+        self.reporter = SessionReporter()
         self.auditor = Auditor()
 
     # The life cycle.
 
     def register_state(
-        self, parts: Parts, mesh: Mesh, values: Values, data: Data | None = None
+        self, app_state: Parts, mesh: Mesh, values: RunState, data: Data | None = None
     ) -> RegisteredState:
         """Name the objects to save and restore. The caller keeps the result, and passes it back.
 
         The session does not, because it outlives a model that must be freed before the next one.
         """
-        return RegisteredState(parts, mesh, values, data, self.run_label, self.reporter)
+        return RegisteredState(app_state, mesh, values, data, self.run_label, self.reporter)
 
     @property
     def resumes_earlier_run(self) -> bool:
@@ -100,33 +100,34 @@ class Session:
         for change in changes:
             self.notice(change)
         state.find_finite_weights(self.collective)
-        head = start.metadata
-        on_loaded(head)
-        first = state.capture(head.step).with_values(head.values.now)
-        mark = Mark(first.with_metadata(broke_out_of=total if head.broke_out_of == total else None))
+        metadata = start.metadata
+        on_loaded(metadata)
+        first = state.capture(metadata.step).with_values(metadata.values.now)
+        broke = metadata.broke_out_of == total
+        state_ref = Mark(first.with_metadata(broke_out_of=total if broke else None))
         self.confirm()
-        self.mark, self.start = mark, None
+        self.state_ref, self.start = state_ref, None
         self._on_restored(state, start, total)
-        return head
+        return metadata
 
     def begin_step(self, step: int) -> None:
         """Enter a step, unless the generation has ended."""
 
     def before_update(self, optimizers: Sequence[Optimizer]) -> None:
         """Give up the last step's tensors, which an optimizer is about to overwrite."""
-        if self.mark:
+        if self.state_ref:
             self.copy_for_undo(optimizers)
-            self.mark.invalidate()
+            self.state_ref.invalidate()
 
     def end_step(self, state: RegisteredState, step: int, loss: float | None = None) -> None:
         """Wait until every rank has left the step's body. Only then does the step count."""
         if not self.keeps_state:
-            state.values.mark()  # refuses now what `regrow run` would refuse later
+            state.values.capture()  # refuses now what `regrow run` would refuse later
             return
         # Captured first, so that state which cannot be saved keeps the step from counting.
         snapshot = state.capture(step)
-        self.mark = mark = Mark(snapshot.with_values(self._meet_at_step_end(state, step)))
-        self._on_step_counted(mark, loss)
+        self.state_ref = state_ref = Mark(snapshot.with_values(self._meet_at_step_end(state, step)))
+        self._on_step_counted(state_ref, loss)
 
     def save(self) -> None:
         """Store the last step as the job's result."""
@@ -157,7 +158,7 @@ class Session:
         yield
 
     def confirm(self) -> None:
-        """Leave the training code if an abort may have spoiled a collective. Every rank calls."""
+        """Leave the training code if an abort may have corrupted a collective. Every rank calls."""
 
     def leave_if_interrupted(self) -> None:
         """Leave the training code if the generation has ended. Call it where that is safe."""
@@ -175,12 +176,12 @@ class Session:
         """Tell the user something, once. Every rank calls this with the same text."""
         self.reporter.notice(text)
 
-    def lap(self, kind: Lap, batches: int = 0) -> None:
+    def lap(self, kind: TimeKind, batches: int = 0) -> None:
         """Attribute the time since the last call to `kind`, for finding stragglers."""
 
-    def doubt(self, doubt: Doubt) -> NoReturn:
+    def report_fault(self, fault: NumericsFault) -> NoReturn:
         """Leave the step because its numbers are wrong. Every rank calls."""
-        raise Diverged(doubt.error)
+        raise Diverged(fault.error)
 
     # What a subclass adds to the life cycle.
 
@@ -195,7 +196,7 @@ class Session:
 
     def _meet_at_step_end(self, state: RegisteredState, step: int) -> EncodedValues:
         """Return rank 0's `run.state`, once every rank has called."""
-        return state.values.mark().now
+        return state.values.capture().now
 
-    def _on_step_counted(self, mark: Mark, loss: float | None) -> None:
+    def _on_step_counted(self, state_ref: Mark, loss: float | None) -> None:
         """Every rank has left the step's body."""

@@ -64,8 +64,8 @@ class Keeper:
         busy = bool(self._commit and not self._commit.done())
         if not busy:
             self._note_outcome()
-        resting = time.monotonic() < self._next
-        return flags._replace(busy=busy, failed=self._failed, resting=resting)
+        over_budget = time.monotonic() < self._next
+        return flags._replace(busy=busy, failed=self._failed, over_budget=over_budget)
 
     def reduced(self, step: int, flags: Flags, before: Mark | None) -> None:
         """Acts on all ranks' flags.
@@ -122,12 +122,12 @@ class Keeper:
         if (
             self.layout.sharded
             and self._progress.is_behind(self._plan.generation)
-            and not flags.resting
+            and not flags.over_budget
         ):
             return True  # the last set has lost a node, or is of another size
         if self._every and self._every.steps:
             return step % self._every.steps == 0
-        return not (flags.busy or flags.resting)
+        return not (flags.busy or flags.over_budget)
 
     def _own(self, snapshot: Snapshot) -> Tensors:
         tensors, layout = snapshot.tensors, self.layout

@@ -19,14 +19,14 @@ _WEIGHT, _LOSS, _SAMPLES, _MOVED, _NOT_FINITE, _FLAGS = range(6)
 
 
 @dataclass(frozen=True)
-class Entry:
+class MicroBatchRecord:
     """What one micro-batch adds to its step. `index` is None for padding, which adds nothing."""
 
     index: int | None
     samples: int
     weight: float
     loss: torch.Tensor
-    tally: int = 0  # the outcome of a stream's micro-batch, which every rank must learn
+    outcome: int = 0  # the outcome of a stream's micro-batch, which every rank must learn
     collective: bool = False  # the script called a collective for it
 
 
@@ -38,19 +38,19 @@ class Flags(NamedTuple):
     save: bool = False  # save a sharded model's checkpoint after this step
     busy: bool = False  # the last snapshot is still being copied
     failed: bool = False  # the last snapshot has failed
-    resting: bool = False  # the budget does not yet allow the next snapshot
+    over_budget: bool = False  # the budget does not yet allow the next snapshot
 
 
 _FIXED = _FLAGS + len(Flags._fields)
 
 
-class Totals(NamedTuple):
+class StepTotals(NamedTuple):
     """The sums over all micro-batches of a pass, the same on every rank."""
 
     weight: float
     loss: float
     flags: Flags
-    tallies: list[int]  # by micro-batch
+    outcomes: list[int]  # by micro-batch
     gradients_finite: bool
     buffers_finite: bool
 
@@ -77,7 +77,7 @@ class _Buffer:
             setattr(self.module, self.name, value.to(self.now.device, copy=True))
 
 
-class Ledger:
+class StepAccumulator:
     """Packs each micro-batch's loss, weight and buffer changes into a tensor to be summed.
 
     BatchNorm's statistics move by the mean of the micro-batches' changes, weighted by samples. Any
@@ -85,7 +85,7 @@ class Ledger:
     ranks' batches. After one, each batch goes on from the last, and rank 0's last wins, as in DDP.
     """
 
-    def __init__(self, model: nn.Module, tallies: int = 0) -> None:
+    def __init__(self, model: nn.Module, outcomes: int = 0) -> None:
         self._averaged: list[_Buffer] = []
         self._others: list[_Buffer] = []
         self._moved: dict[int, torch.Tensor] = {}
@@ -98,24 +98,24 @@ class Ledger:
                     kind = self._averaged if torch_compat.is_batch_norm(module) else self._others
                     kind.append(_Buffer(module, name, tensor.detach().clone()))
         self._sizes = [buffer.start.numel() for buffer in self._averaged]
-        self._counts = _FIXED + tallies  # the elements before the buffers' changes
+        self._counts = _FIXED + outcomes  # the elements before the buffers' changes
         self.size = self._counts + sum(self._sizes)
 
     @torch.no_grad()
-    def write(self, row: torch.Tensor, entry: Entry) -> None:
+    def write(self, row: torch.Tensor, record: MicroBatchRecord) -> None:
         """Write the micro-batch's numbers into `row`, and restore the buffers."""
         row.zero_()
-        if entry.index is not None and entry.tally:
-            row[_FIXED + entry.index] = entry.tally
-        if entry.index is not None:
-            row[_WEIGHT], row[_SAMPLES] = entry.weight, entry.samples
-            if entry.weight:  # the mean over no tokens is NaN
-                row[_LOSS] = entry.loss.to(row) * entry.weight
+        if record.index is not None and record.outcome:
+            row[_FIXED + record.index] = record.outcome
+        if record.index is not None:
+            row[_WEIGHT], row[_SAMPLES] = record.weight, record.samples
+            if record.weight:  # the mean over no tokens is NaN
+                row[_LOSS] = record.loss.to(row) * record.weight
             for buffer, segment in self._changes(row):
-                segment.copy_((buffer.now - buffer.start).view(-1)).mul_(entry.samples)
-        self._chained |= entry.collective
-        self._has_first |= entry.index == 0
-        counts = self._has_first and (entry.index == 0 or (self._chained and entry.samples > 0))
+                segment.copy_((buffer.now - buffer.start).view(-1)).mul_(record.samples)
+        self._chained |= record.collective
+        self._has_first |= record.index == 0
+        counts = self._has_first and (record.index == 0 or (self._chained and record.samples > 0))
         if counts and self._others:
             self._moved = {
                 number: buffer.now.clone()
@@ -131,7 +131,7 @@ class Ledger:
         return not all(torch.equal(buffer.now, buffer.start) for buffer in self._others)
 
     @torch.no_grad()
-    def put_back(self) -> None:
+    def restore(self) -> None:
         """Restore every buffer to its value at the start of the pass."""
         for buffer in self._averaged + self._others:
             buffer.set(buffer.start)
@@ -143,7 +143,7 @@ class Ledger:
             row[_NOT_FINITE:_FIXED] = torch.tensor([not finite, *flags])
 
     @torch.no_grad()
-    def settle(self, row: torch.Tensor) -> Totals:
+    def apply(self, row: torch.Tensor) -> StepTotals:
         """Update the buffers from `row`, the sum over all micro-batches, and return the totals."""
         counts = row[: self._counts].tolist()
         weight, loss, samples, moved, not_finite, *flags = counts[:_FIXED]
@@ -157,11 +157,11 @@ class Ledger:
             sent = transfer.from_rank_zero(encode(self._moved, "buffers", None))
             for number, value in decode(sent, {}).items():
                 self._others[number].set(value)
-        return Totals(
+        return StepTotals(
             weight=weight,
             loss=loss / weight if weight else math.nan,
             flags=Flags(*(votes > 0 for votes in flags)),
-            tallies=list(map(int, counts[_FIXED:])),
+            outcomes=list(map(int, counts[_FIXED:])),
             gradients_finite=not not_finite,
             buffers_finite=not self._averaged or numbers.are_finite([row[self._counts :]]),
         )

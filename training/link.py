@@ -30,7 +30,7 @@ def _unlock() -> None:
 os.register_at_fork(after_in_child=_unlock)
 
 
-class Link:
+class AgentLink:
     """A worker's connection to its agent. Any thread may send on it."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -39,7 +39,7 @@ class Link:
         self._ids = itertools.count(1)
 
     @classmethod
-    def inherited(cls) -> "Link | None":
+    def inherited(cls) -> "AgentLink | None":
         """Open the agent's socket. None outside `regrow run`, and in a worker's subprocess."""
         try:
             descriptor, inode = map(int, os.environ[WORKER_LINK_VARIABLE].split(":"))

@@ -1,4 +1,4 @@
-"""The loop behind `run.steps`: restore, then yield steps and mark the state after each."""
+"""The loop behind `run.steps`: it restores the state, and then yields the steps that are left."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,13 +13,14 @@ from regrow.training import closures, rate, refusals, weights
 from regrow.training.data import Course, Data
 from regrow.training.host import UNKNOWN_TOTAL, Session
 from regrow.training.reducers import Reducer
-from regrow.training.referee import Referee
+from regrow.training.referee import NumericsChecker
 from regrow.training.registered_state import RegisteredState
 from regrow.training.seeds import seed_all
 from regrow.training.snapshot import Head
 from regrow.training.step import Step
 
-# So many steps into a run, what could not be restored is refused. Later that would cost more.
+# Up to this step, state that could not be restored is refused. Later it gets a warning, as to stop
+# would cost more.
 _FIRST_STEPS = 4
 
 
@@ -36,11 +37,11 @@ class Loop:
     session: Session
 
     def __post_init__(self) -> None:
-        self.parts = self.state.parts
+        self.app_state = self.state.app_state
         self.done = 0
         self._step: Step | None = None
         self._updating = False  # an optimizer has begun its update in this step
-        self._rate_factor = rate.factor(self.parts.optimizers[0], self.session.overrides.lr)
+        self._rate_factor = rate.factor(self.app_state.optimizers[0], self.session.overrides.lr)
         self._may_refuse = self.session.start is None or self.session.resumes_earlier_run
         self._warned = False
 
@@ -58,20 +59,22 @@ class Loop:
         if session.start is None:
             self._load_weights()
         first = max(self.total - 1, 0) if retraining.score_only else 0
-        head = session.restore(self.state, self.total, first_step=first, on_loaded=self._resume)
+        metadata = session.restore(self.state, self.total, first_step=first, on_loaded=self._resume)
         weights = self.state.finite_weights
-        self._referee = Referee(self.parts, weights, self.reducer, self.scaler, session)
-        self.done = head.step
-        return self._steps(head.step if head.broke_out_of == self.total else self.total)
+        self._checker = NumericsChecker(self.app_state, weights, self.reducer, self.scaler, session)
+        self.done = metadata.step
+        return self._steps(metadata.step if metadata.broke_out_of == self.total else self.total)
 
-    def _resume(self, head: Head) -> None:
-        self.data.start(Course(self.total, self.reducer.turns, self.session.leave_if_interrupted))
-        self.data.resume(head)
+    def _resume(self, metadata: Head) -> None:
+        self.data.start(
+            Course(self.total, self.reducer.own_indices, self.session.leave_if_interrupted)
+        )
+        self.data.resume(metadata)
         if self.scaler:  # it sets itself up on first use, and a rank may own no micro-batch
             self.scaler.scale(torch.zeros((), device=self.data.device))
 
-    def _begin_watching(self) -> None:
-        unlisted = self.parts.unlisted
+    def _track_unlisted(self) -> None:
+        unlisted = self.app_state.unlisted
         if unlisted.exchanges is None:  # or an earlier generation of this run has passed
             refusals.require_restorable(
                 ranks_can_be_lost=self.session.keeps_state and dist.get_world_size() > 1
@@ -83,29 +86,29 @@ class Loop:
                 unlisted.agree()
 
     def _compare_ranks(self, made: int) -> None:
-        """After 1, 3, 7, 15 and so on of this entry's steps."""
-        if not (self.parts.unlisted.compares and made and made & (made + 1) == 0):
+        """Check that unlisted state is alike on all ranks, after 1, 3, 7, 15 and so on steps."""
+        if not (self.app_state.unlisted.compares and made and made & (made + 1) == 0):
             return
         with self.session.collective():
-            name, is_meant = self.parts.unlisted.unlike()
+            name, is_deliberate = self.app_state.unlisted.unlike()
         self.session.lap("waiting")
         if name is None or self._warned:
             return
         problem = f"`{name}` differs between the ranks, so it would be lost with one of them"
-        if self._may_refuse and (made <= _FIRST_STEPS or is_meant):
+        if self._may_refuse and (made <= _FIRST_STEPS or is_deliberate):
             raise BadInput(f"run.steps: {problem}. Keep it, and update it, on every rank alike.")
         self._warned = True
         self.session.notice(problem)
 
-    def _exchange(self) -> None:
-        if self.parts.unlisted.exchanges:
+    def _exchange_unlisted(self) -> None:
+        if self.app_state.unlisted.exchanges:
             self.session.lap("other")
             with self.session.collective():
-                self.parts.unlisted.exchange()
+                self.app_state.unlisted.exchange()
             self.session.lap("waiting")
 
-    def _tell_layout(self, optimizer: object, *_: object) -> None:
-        for partition in self.parts.partitions.values():
+    def _announce_layout(self, optimizer: object, *_: object) -> None:
+        for partition in self.app_state.partitions.values():
             if partition.optimizer is optimizer and self.session.keeps_state:
                 with self.session.collective():
                     partition.tell_layout()
@@ -113,23 +116,23 @@ class Loop:
     def _load_weights(self, *_: object) -> None:
         self.state.mesh.reshard()
         if folder := self.session.retraining.init_from:
-            weights.load(self.parts, Path(folder), scoring=self.session.retraining.score_only)
+            weights.load(self.app_state, Path(folder), scoring=self.session.retraining.score_only)
 
     def _steps(self, last: int) -> Iterator[Step]:
-        self._begin_watching()
+        self._track_unlisted()
         first = self.done + 1
-        hooks = [one.register_step_pre_hook(self._on_update) for one in self.parts.optimizers]
+        hooks = [one.register_step_pre_hook(self._on_update) for one in self.app_state.optimizers]
         hooks += [
-            one.optimizer.register_step_post_hook(self._tell_layout)
-            for one in self.parts.partitions.values()
+            one.optimizer.register_step_post_hook(self._announce_layout)
+            for one in self.app_state.partitions.values()
         ]
-        hooks += rate.scale(self.parts.optimizers[0], self._rate_factor)
+        hooks += rate.scale(self.app_state.optimizers[0], self._rate_factor)
         # A script may evaluate in its last step or after the loop. To be scored in either place,
         # a model goes through that one step, and whatever the step changes is put back.
         scoring = self.session.retraining.score_only
         if scoring:
             hooks += [
-                one.register_step_post_hook(self._load_weights) for one in self.parts.optimizers
+                one.register_step_post_hook(self._load_weights) for one in self.app_state.optimizers
             ]
         try:
             for number in range(first, last + 1):
@@ -140,13 +143,13 @@ class Loop:
                 try:
                     yield step
                 except GeneratorExit:
-                    self.parts.unlisted.leave()
+                    self.app_state.unlisted.leave()
                     self._leave(step)
                     raise
                 if scoring:
                     self._load_weights()
                 if step._totals:
-                    self._exchange()
+                    self._exchange_unlisted()
                 self._end(step)
             self.session.save()
             seed_all(self.data.seed_for(min(last, self.done), "end"), self.data.device)
@@ -161,7 +164,7 @@ class Loop:
         seed_all(self.data.seed_for(number, "before"), self.data.device)
         values = self.state.values
         return Step(
-            number, self.data, self.reducer, self.scaler, values, self.session, self._referee
+            number, self.data, self.reducer, self.scaler, values, self.session, self._checker
         )
 
     def _end(self, step: Step) -> None:
@@ -177,13 +180,13 @@ class Loop:
                 "all of its batches in every step."
             )
         if self.session.keeps_state:
-            self.parts.unlisted.hooks.require_unchanged()
+            self.app_state.unlisted.hooks.require_unchanged()
             self._confirm_gradients()
         self.session.end_step(self.state, step.number, step._totals.loss)
         self.done = step.number
 
     def _leave(self, step: Step) -> None:
-        """Python closes the loop in the same way for a `break` and for an exception."""
+        """Handle an early exit. Python closes the loop alike for a `break` and for an exception."""
         done = self.done = step.number if step._stage == "reduced" else step.number - 1
         if self.session.retraining.score_only:
             self._load_weights()
@@ -207,10 +210,13 @@ class Loop:
         self.reducer.trained.note_update(optimizer)
         if self._step and self._step._stage == "reduced":
             self._confirm_gradients()
-        self.session.before_update(self.parts.optimizers)
+        self.session.before_update(self.app_state.optimizers)
 
     def _confirm_gradients(self) -> None:
-        """The script may have reduced more, say to clip. Once a step, even with no update."""
+        """Confirm the script's own collectives, as for clipping.
+
+        Once a step, even with no update.
+        """
         if not self._updating:
             self._updating = True
             self.session.confirm()

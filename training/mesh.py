@@ -1,4 +1,4 @@
-"""How a model is spread over the ranks. What Regrow could not recover is refused here."""
+"""Reads how a model is spread over the ranks, and refuses what Regrow could not recover."""
 
 import hashlib
 import sys
@@ -12,7 +12,7 @@ from torch import nn
 from regrow.core.errors import BadInput
 from regrow.core.parallel_layout import ParallelLayout
 from regrow.training import shards, torch_compat, transfer
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 from regrow.training.snapshot import Snapshot
 
 _HANDLED = "Regrow handles fully_shard over all ranks, also as HSDP and over tensor parallelism."
@@ -29,16 +29,16 @@ class Mesh:
 
     @property
     def leads(self) -> bool:
-        """Its micro-batches are counted here, and not once for each rank that works on them."""
+        """Whether this is the first of the ranks that share a micro-batch, and so counts it."""
         return all(group.rank() == 0 for group in self.tensor_groups)
 
     def reshard(self) -> None:
-        """After a forward pass with no backward pass, FSDP may leave whole weights in place."""
+        """Free the gathered weights that FSDP may keep after a forward pass with no backward."""
         for unit in self.units:
             unit.reshard()
 
     def equalize(self, tensor: torch.Tensor) -> None:
-        """Ranks that hold the same shard get the first one's."""
+        """Give all ranks that hold the same shard of `tensor` the first one's values."""
         if not shards.is_sharded(tensor):
             return
         mesh, held = tensor.device_mesh, shards.local(tensor)
@@ -51,7 +51,8 @@ class Mesh:
             held.copy_(sent)
 
 
-def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, place: Place) -> Mesh:
+def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, rank_info: RankInfo) -> Mesh:
+    """Derive the layout from the model. `group` is the data-parallel group given to `run.data`."""
     if any(type(one).__name__ == "FullyShardedDataParallel" for one in model.modules()):
         raise BadInput(f"run.steps: the model is wrapped in the first FSDP. {_HANDLED}")
     if "torch.distributed.fsdp" in sys.modules:  # as in `shards.forget_meshes`
@@ -59,8 +60,8 @@ def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, place: Place) -
     units = [one for one in model.modules() if torch_compat.is_fsdp_unit(one)]
     given = set(dist.get_process_group_ranks(group or dist.group.WORLD))
     if not units:
-        _require_whole(model, len(given), place)
-        return Mesh(ParallelLayout(data_size=place.world_size, data_rank=place.rank))
+        _require_whole(model, len(given), rank_info)
+        return Mesh(ParallelLayout(data_size=rank_info.world_size, data_rank=rank_info.rank))
     Mesh(ParallelLayout(), units).reshard()
     ranks = _data_ranks(model, units)
     if given != set(ranks):
@@ -74,11 +75,11 @@ def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, place: Place) -
         shards.box_of(parameter, name)
     layout = ParallelLayout(
         data_size=len(ranks),
-        data_rank=ranks.index(place.rank),
-        ranks_per_batch=place.world_size // len(ranks),
+        data_rank=ranks.index(rank_info.rank),
+        ranks_per_batch=rank_info.world_size // len(ranks),
         sharded=True,
     )
-    return Mesh(layout, units, _tensor_groups(model, ranks, place))
+    return Mesh(layout, units, _tensor_groups(model, ranks, rank_info))
 
 
 def divide_snapshot(
@@ -94,16 +95,16 @@ def divide_snapshot(
     return layout.with_shards(transfer.from_all(own), rank)
 
 
-def _require_whole(model: nn.Module, data_size: int, place: Place) -> None:
+def _require_whole(model: nn.Module, data_size: int, rank_info: RankInfo) -> None:
     for name, parameter in model.named_parameters():
         if shards.is_sharded(parameter):
             raise BadInput(
                 f"run.steps: `{name}` is a DTensor, but fully_shard was not called on the model. "
                 f"{_HANDLED} Call it last, even with a mesh of one rank."
             )
-    if data_size != place.world_size:
+    if data_size != rank_info.world_size:
         raise BadInput(
-            f"run.data: `group` has {data_size} of the {place.world_size} ranks, but each rank "
+            f"run.data: `group` has {data_size} of the {rank_info.world_size} ranks, but each rank "
             "holds the whole model. Leave `group` out."
         )
 
@@ -132,11 +133,13 @@ def _data_ranks(model: nn.Module, units: list[Any]) -> list[int]:
     return sorted(meshes[0])
 
 
-def _tensor_groups(model: nn.Module, data: list[int], place: Place) -> list[dist.ProcessGroup]:
-    if len(data) == place.world_size:
+def _tensor_groups(
+    model: nn.Module, data: list[int], rank_info: RankInfo
+) -> list[dist.ProcessGroup]:
+    if len(data) == rank_info.world_size:
         return []
     for parameter in filter(shards.is_sharded, model.parameters()):
-        if (mesh := parameter.device_mesh).size() == place.world_size:
+        if (mesh := parameter.device_mesh).size() == rank_info.world_size:
             return [
                 group
                 for group in mesh.get_all_groups()
@@ -144,6 +147,6 @@ def _tensor_groups(model: nn.Module, data: list[int], place: Place) -> list[dist
                 and len(set(dist.get_process_group_ranks(group)) & set(data)) == 1
             ]
     raise BadInput(
-        f"run.steps: the model is sharded over {len(data)} of the {place.world_size} ranks, and "
-        f"no parameter spans the rest, as under pipeline parallelism. {_HANDLED}"
+        f"run.steps: the model is sharded over {len(data)} of the {rank_info.world_size} ranks, "
+        f"and no parameter spans the rest, as under pipeline parallelism. {_HANDLED}"
     )

@@ -24,7 +24,7 @@ from regrow.core.parallel_layout import ParallelLayout
 from regrow.training import pulse, unpickling
 from regrow.training.depositor import Depositor
 from regrow.training.encoding import Tensors
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 from regrow.training.manifest import Manifest, lay_out
 from regrow.training.starts import InMemory, Start, vault_of
 from regrow.training.supervised import SupervisedSession
@@ -34,18 +34,20 @@ _POLL_SECONDS = 0.01
 _LATE_SECONDS = 30.0
 
 
-Outcome = Literal["nowhere", "on its node", "with its buddy"]
+StoredAt = Literal["nowhere", "on its node", "with its buddy"]
 
 
-class OwnLoop:
+class DcpAdapter:
     """Saves and restores DCP state dicts through a session, which lasts as long as the process.
 
     The ranks coordinate through DCP's own planning, as the script has its own process group.
     """
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AgentLink) -> None:
         joined: Future[msg.Join] = Future()
-        link.listen(lambda order: joined.set_result(order) if isinstance(order, msg.Join) else None)
+        link.listen(
+            lambda command: joined.set_result(command) if isinstance(command, msg.Join) else None
+        )
         self._link = link
         self._session = session = SupervisedSession(joined.result(), link, OWN_LOOP)
         self.plan, self.rank = session.plan, session.rank
@@ -54,25 +56,25 @@ class OwnLoop:
         self._c10d = dist.TCPStore(
             rendezvous.store.host, rendezvous.store.port, is_master=False, timeout=_FOREVER
         )
-        self._depositor: Depositor | None = None
-        self._one_save = threading.Lock()
+        self._stager: Depositor | None = None
+        self._save_lock = threading.Lock()
         self._calls = itertools.count()
-        self._tried_values: set[str] = set()
+        self._checked_values: set[str] = set()
         self._newest: SetKey | None = None  # known to rank 0 alone
-        self._secured: SetKey | None = None  # the newest that the buddies have too
+        self._replicated: SetKey | None = None  # the newest that the buddies have too
         self._start_step = 0
         self._last_step: int | None = None
         self._stored_step = self.plan.checkpoint.latest_step
-        self._rolls_back = self.plan.restore.start_from is not None
+        self._rolling_back = self.plan.restore.start_from is not None
         atexit.register(self._finish)
 
     def find_state(self) -> Start | None:
         """Return the newest complete save, or None in a new job. Every rank calls."""
-        self._await_the_others()
+        self._wait_for_all_ranks()
         start = self._session.find_state(self._c10d)
         if isinstance(start, InMemory):
             key = start.copies[0].label.key
-            self._secured, self._newest = key, key if self.rank == 0 else None
+            self._replicated, self._newest = key, key if self.rank == 0 else None
         self._last_step = start.step if start else None
         if start:
             self._start_step = start.step
@@ -82,9 +84,10 @@ class OwnLoop:
     @property
     def keep(self) -> list[SetKey] | None:
         """The snapshots that the next save must not replace."""
-        return [key for key in (self._secured, self._newest) if key] or None
+        return [key for key in (self._replicated, self._newest) if key] or None
 
     def begin_save(self, step: int) -> None:
+        """Refuse a step that is earlier than the last one saved."""
         last, self._last_step = self._last_step, step
         if last is not None and step < last:
             raise BadInput(
@@ -97,94 +100,100 @@ class OwnLoop:
             )
 
     def _is_due_on_disk(self, step: int) -> bool:
-        if self.plan.checkpoint.spec.snapshot_every == "never" or self._rolls_back:
+        if self.plan.checkpoint.spec.snapshot_every == "never" or self._rolling_back:
             return True
         passed = is_due_since(self.plan.checkpoint.spec, self._stored_step, step)
         return passed or self._session.writer.is_due(step)
 
-    def deposit(self, tensors: Tensors, manifest: Manifest, keep: list[SetKey] | None) -> Outcome:
+    def store_snapshot(
+        self, tensors: Tensors, manifest: Manifest, keep: list[SetKey] | None
+    ) -> StoredAt:
+        """Copy this rank's shards to its node's snapshot store and its buddy's."""
         plan, key = self.plan, SetKey(self.plan.generation, manifest.metadata.step)
         self._warn_of_unloadable(tensors, manifest)
         label = Label(key=key, rank=self.rank, part=self.rank, parts=self.world_size, sharded=True)
-        asked = vm.Reserve(label=label, size=lay_out(tensors)[1], keep=keep, optional=False)
+        request = vm.Reserve(label=label, size=lay_out(tensors)[1], keep=keep, optional=False)
         buddy = memory.buddy_of(self.rank // plan.rendezvous.procs_per_node, plan.rendezvous.nodes)
         device = next((one.device for one in tensors.values() if one.is_cuda), torch.device("cpu"))
-        with self._one_save, pulse.long_section():
-            vault = vault_of(plan, self.rank)
-            depositor = self._depositor = self._depositor or Depositor(
-                vault, plan.restore.vault_key, device
+        with self._save_lock, pulse.long_section():
+            address = vault_of(plan, self.rank)
+            stager = self._stager = self._stager or Depositor(
+                address, plan.restore.vault_key, device
             )
             try:
-                room = depositor.reserve(asked, tensors).result()
+                reservation = stager.reserve(request, tensors).result()
             except OSError:
                 return "nowhere"
             try:
-                if room.buffer:
-                    depositor.fill(room, tensors, overlap=False)
-                    there = None if buddy is None else plan.restore.vaults[buddy]
-                    depositor.commit(room, manifest.model_dump_json, there).result()
+                if reservation.buffer:
+                    stager.fill(reservation, tensors, overlap=False)
+                    buddy_address = None if buddy is None else plan.restore.vaults[buddy]
+                    stager.commit(reservation, manifest.model_dump_json, buddy_address).result()
             except OSError:
                 return "on its node"
         return "with its buddy"
 
     def _warn_of_unloadable(self, tensors: Tensors, manifest: Manifest) -> None:
-        """At the first save, and not when the checkpoint is needed."""
-        for path in sorted(set(manifest.blobs) - self._tried_values):
-            self._tried_values.add(path)
+        """Warn at the first save of a value that could not be loaded, not when it is needed."""
+        for path in sorted(set(manifest.blobs) - self._checked_values):
+            self._checked_values.add(path)
             try:
                 unpickling.value_in(tensors[path].numpy().tobytes(), path)
             except unpickling.Refused as refusal:
                 self._link.send(ev.Notice(reason=str(refusal).removesuffix(".")))
 
-    def deposited(self, step: int, outcomes: set[Outcome]) -> None:
-        """On rank 0, once every rank has had its turn."""
+    def finish_save(self, step: int, outcomes: set[StoredAt]) -> None:
+        """On rank 0, once every rank has stored its shards: write a checkpoint if one is due."""
         if "nowhere" in outcomes:
             self._link.send(ev.CheckpointFailed(step=step, error="a node has no memory for it"))
             return
         self._newest = key = SetKey(self.plan.generation, step)
-        self._secured = key if outcomes == {"with its buddy"} else self._secured
+        self._replicated = key if outcomes == {"with its buddy"} else self._replicated
         if self._is_due_on_disk(step):
             self._store(key)
 
     def _store(self, key: SetKey) -> None:
         plan = self.plan
-        if self._rolls_back:
+        if self._rolling_back:
             first = min(self._start_step + 1, key.step)
             self._session.tiers.undo(
                 first, "is undone by --from", plan.restore.start_from, self._link.send
             )
-        self._rolls_back, self._stored_step = False, key.step
+        self._rolling_back, self._stored_step = False, key.step
         self._session.save_snapshots(key)
 
     def _finish(self) -> None:
-        """The last save may be the job's result, and memory goes with the nodes."""
+        """Write the last save to disk.
+
+        It may be the job's result, and memory goes with the nodes.
+        """
         if self._newest and self._newest.step > self._stored_step:
             self._store(self._newest)
         self._session.close()
-        if self._depositor:
-            self._depositor.close()
+        if self._stager:
+            self._stager.close()
 
-    def _await_the_others(self) -> None:
+    def _wait_for_all_ranks(self) -> None:
         call, since = next(self._calls), time.monotonic()
         keys = [f"regrow/reader/{call}/{rank}" for rank in range(self.world_size)]
         self._c10d.set(keys[self.rank], "")
         while not self._c10d.check(keys) and time.monotonic() < since + _LATE_SECONDS:
             time.sleep(_POLL_SECONDS)
-        there = [self._c10d.check([key]) for key in keys] if not self._c10d.check(keys) else []
-        if there and not all(there) and there.index(True) == self.rank:
+        arrived = [self._c10d.check([key]) for key in keys] if not self._c10d.check(keys) else []
+        if arrived and not all(arrived) and arrived.index(True) == self.rank:
             waiting = (
-                f"rank {self.rank} waits in regrow.storage_reader for rank {there.index(False)}"
+                f"rank {self.rank} waits in regrow.storage_reader for rank {arrived.index(False)}"
             )
             self._link.send(ev.Notice(reason=f"{waiting}. Every rank must call it"))
 
 
 @functools.cache
-def this_worker() -> OwnLoop | None:
-    """None outside `regrow run`."""
-    if pulse.board.looping is not None:
+def current_adapter() -> DcpAdapter | None:
+    """Return this process's adapter, or None outside `regrow run`."""
+    if pulse.status.looping is not None:
         raise BadInput(
             "regrow.storage_writer and storage_reader are for scripts with their own loop. In a "
             "@regrow.resilient function, run.steps saves and restores the state. Remove the call."
         )
-    link = Link.inherited()
-    return OwnLoop(link) if link else None
+    link = AgentLink.inherited()
+    return DcpAdapter(link) if link else None

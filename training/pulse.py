@@ -18,7 +18,7 @@ from regrow.core.errors import BadInput
 from regrow.core.units import parse_seconds
 from regrow.core.vitals import STACK_SIGNAL, GpuState, Pace, Pulse, Source
 from regrow.training import devices, drills, frames, nccl, recorder, sockets, teardown
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 from regrow.training.step_hooks import StepCounter
 
 _REPORT_SECONDS = 0.25
@@ -28,7 +28,7 @@ _ALWAYS_BUSY = 99  # per cent
 
 
 @dataclass
-class Board:
+class WorkerStatus:
     """What the main thread publishes for the watchdog to report."""
 
     done: int = 0
@@ -43,7 +43,7 @@ class Board:
     hooks: list[RemovableHandle] = field(default_factory=list)
 
 
-board = Board()
+status = WorkerStatus()
 
 
 @contextlib.contextmanager
@@ -56,29 +56,29 @@ def long_section(timeout: float | str | None = None) -> Iterator[None]:
         until = float("inf") if timeout is None else time.monotonic() + parse_seconds(timeout)
     except ValueError as error:
         raise BadInput(f"regrow.long_section: timeout is {timeout!r}. It {error}.") from None
-    board.long_sections.append(until)
+    status.long_sections.append(until)
     try:
         yield
     finally:
-        board.long_sections.remove(until)
+        status.long_sections.remove(until)
 
 
 @contextlib.contextmanager
 def micro_batch() -> Iterator[None]:
     """Mark a block in which all that the script does counts as its forward pass."""
-    board.in_micro_batch[0] = 1
+    status.in_micro_batch[0] = 1
     try:
         yield
     finally:
-        board.in_micro_batch[0] = 0
+        status.in_micro_batch[0] = 0
 
 
 def start() -> None:
     """Start the watchdog. Call it before the script, and again if that uses the training API."""
-    if board.watchdog_pid != os.getpid() and (link := Link.inherited()):
-        board.watchdog_pid, stopped = os.getpid(), threading.Event()
+    if status.watchdog_pid != os.getpid() and (link := AgentLink.inherited()):
+        status.watchdog_pid, stopped = os.getpid(), threading.Event()
         os.ftruncate(flag := os.memfd_create("in-micro-batch"), 1)
-        board.in_micro_batch = mmap.mmap(flag, 1)
+        status.in_micro_batch = mmap.mmap(flag, 1)
         thread = threading.Thread(
             target=_watch, args=[link, stopped, flag], name="regrow-pulse", daemon=True
         )
@@ -86,22 +86,22 @@ def start() -> None:
         # A thread that is inside torch when the interpreter ends takes the process down.
         atexit.register(thread.join, 1)
         atexit.register(stopped.set)  # the last to be registered runs first
-        board.counter = StepCounter(link)
-        board.hooks = [teardown.keep_groups(), *board.counter.hooks]
-    if board.looping is not None:
-        board.counter = None
-        while board.hooks:
-            board.hooks.pop().remove()
+        status.counter = StepCounter(link)
+        status.hooks = [teardown.keep_groups(), *status.counter.hooks]
+    if status.looping is not None:
+        status.counter = None
+        while status.hooks:
+            status.hooks.pop().remove()
 
 
 def begin_generation() -> None:
     """Reset the status, and ignore earlier groups, whose interrupted collectives stay pending."""
-    board.done, board.looping, board.pace = 0, False, None
-    board.in_micro_batch[0] = 0
-    board.old_groups = frozenset(recorder.read("gloo") | recorder.read("nccl"))
+    status.done, status.looping, status.pace = 0, False, None
+    status.in_micro_batch[0] = 0
+    status.old_groups = frozenset(recorder.read("gloo") | recorder.read("nccl"))
 
 
-def _watch(link: Link, stopped: threading.Event, flag: int) -> None:
+def _watch(link: AgentLink, stopped: threading.Event, flag: int) -> None:
     descriptor = os.memfd_create("stacks")
     faulthandler.register(STACK_SIGNAL, descriptor)
     thread = threading.get_native_id()
@@ -109,10 +109,10 @@ def _watch(link: Link, stopped: threading.Event, flag: int) -> None:
     before = None
     with contextlib.suppress(OSError):  # the agent is gone, or the script has closed the link
         while not stopped.wait(_REPORT_SECONDS):
-            drills.look()
-            pulse = _observe(source, before)
-            link.send(pulse)
-            before = pulse.progress
+            drills.poll()
+            report = _observe(source, before)
+            link.send(report)
+            before = report.progress
             _report_steps()
         _report_steps()
         # multiprocessing has yet to wait for these, and one may be uploading the result.
@@ -121,41 +121,41 @@ def _watch(link: Link, stopped: threading.Event, flag: int) -> None:
 
 
 def _report_steps() -> None:
-    if counter := board.counter:
+    if counter := status.counter:
         counter.flush()
 
 
 def _observe(source: Source, before: int | None) -> Pulse:
     over_gloo, over_nccl = _current(recorder.read("gloo")), _current(recorder.read("nccl"))
     completed = sum(max(one.completed, 0) for one in over_gloo + over_nccl)
-    pulse = Pulse(
+    report = Pulse(
         source=source,
-        progress=completed + board.done,
-        done=board.done,
-        looping=completed >= _SETTLED_COLLECTIVES if board.looping is None else board.looping,
-        excused=max(board.long_sections, default=0) > time.monotonic(),
-        pace=board.pace,
+        progress=completed + status.done,
+        done=status.done,
+        looping=completed >= _SETTLED_COLLECTIVES if status.looping is None else status.looping,
+        excused=max(status.long_sections, default=0) > time.monotonic(),
+        pace=status.pace,
     )
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    if pulse.progress != before or frame is None:
-        return pulse
+    if report.progress != before or frame is None:
+        return report
     gpu, pending = _nccl_state(over_nccl), any(one.enqueued > one.completed for one in over_gloo)
     if over_nccl and not gpu and frames.is_in_transfer(frame):
         gpu = "finished"
     waiting = gpu != "stalled" if gpu else frames.is_waiting(frame, pending=pending)
-    (stack, place), spinning = frames.describe(frame), frames.is_spinning(frame)
-    loop = counter.loop if (counter := board.counter) else []
-    own_code = not (waiting or board.in_micro_batch[0]) and frames.is_in_own_code(frame, loop)
+    (stack, location), spinning = frames.describe(frame), frames.is_spinning(frame)
+    loop = counter.loop if (counter := status.counter) else []
+    own_code = not (waiting or status.in_micro_batch[0]) and frames.is_in_own_code(frame, loop)
     del frame  # or it would keep that function's tensors alive
-    used = devices.Utilization() if waiting else devices.utilization()
+    used = devices.GpuUtilization() if waiting else devices.utilization()
     if used is None:  # so nothing shows that the GPU is not working
-        waiting, gpu, used = gpu is not None, gpu and "queued", devices.Utilization()
+        waiting, gpu, used = gpu is not None, gpu and "queued", devices.GpuUtilization()
     elif not waiting and (used.touches_memory or used.kernels >= _ALWAYS_BUSY):
         gpu = None if used.touches_memory else "stalled"
     facts = {
         "waiting": waiting,
         "stack": stack,
-        "place": place,
+        "place": location,
         "own_code": own_code,
         # A thread that waits for CUDA uses a whole core.
         "spinning": spinning or gpu == "stalled" or bool(used.kernels and not used.touches_memory),
@@ -163,14 +163,14 @@ def _observe(source: Source, before: int | None) -> Pulse:
         "gpu": gpu,
         "socket_bytes": sockets.bytes_moved(),
     }
-    return pulse.model_copy(update=facts)
+    return report.model_copy(update=facts)
 
 
-def _current(groups: dict[str, recorder.Status]) -> list[recorder.Status]:
-    return [one for name, one in groups.items() if name not in board.old_groups]
+def _current(groups: dict[str, recorder.GroupStatus]) -> list[recorder.GroupStatus]:
+    return [one for name, one in groups.items() if name not in status.old_groups]
 
 
-def _nccl_state(groups: list[recorder.Status]) -> GpuState | None:
+def _nccl_state(groups: list[recorder.GroupStatus]) -> GpuState | None:
     """The host runs ahead, so only a collective that has started on the GPU waits for a peer."""
     if groups and nccl.has_failed():
         return "failed"

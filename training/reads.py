@@ -43,7 +43,7 @@ def refusal(what: str) -> BadInput:
     )
 
 
-class Reads:
+class InputTracker:
     """Compares the files that this worker uses with those that the run began with."""
 
     def __init__(self, folder: str, workdir: str) -> None:
@@ -62,7 +62,7 @@ class Reads:
         self._entries = 0
         self._finished = False
 
-    def hear(self, path: Any, *, writes: bool) -> None:
+    def on_open(self, path: Any, *, writes: bool) -> None:
         """Note that the script opens a file."""
         if isinstance(path, int) or getattr(self._reentered, "now", False):
             return
@@ -180,8 +180,8 @@ class Reads:
 
 def is_looping() -> bool:
     """Whether this worker has made a step of `run.steps`, and is still in that loop."""
-    pulse = sys.modules.get("regrow.training.pulse")
-    return bool(pulse and pulse.board.looping)
+    watchdog = sys.modules.get("regrow.training.pulse")
+    return bool(watchdog and watchdog.status.looping)
 
 
 def _is_called_from(files: tuple[str, ...]) -> bool:
@@ -191,11 +191,11 @@ def _is_called_from(files: tuple[str, ...]) -> bool:
     return frame is not None
 
 
-watched: Reads | None = None  # only under `regrow run`
+watched: InputTracker | None = None  # only under `regrow run`
 
 
-def start(workdir: str) -> Reads:
+def start(workdir: str) -> InputTracker:
     """Create this process's tracker. The caller tells it of each file that is opened."""
     global watched
-    watched = Reads(os.environ[stamps.FOLDER_VARIABLE], workdir)
+    watched = InputTracker(os.environ[stamps.FOLDER_VARIABLE], workdir)
     return watched

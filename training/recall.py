@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from regrow.core.messages import MAILBOX_VARIABLE, Flag
 from regrow.training import sigterm
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 
 
 def elastic_event_detected() -> bool:
@@ -40,7 +40,7 @@ def _own_gpu() -> str:
 @functools.cache
 def _listen() -> None:
     # A scheduler signals every process of a node, and this one is needed for the save.
-    if (link := Link.inherited()) and sigterm.guard(link):
+    if (link := AgentLink.inherited()) and sigterm.guard(link):
         _file("guarded").touch()
     _file("listening").touch()
 

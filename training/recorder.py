@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from regrow.training import torch_compat
 
 
-class Status(NamedTuple):
+class GroupStatus(NamedTuple):
     """The sequence numbers of a group's latest collectives, or -1."""
 
     enqueued: int
@@ -15,7 +15,7 @@ class Status(NamedTuple):
     completed: int  # or failed
 
 
-def read(backend: Literal["gloo", "nccl"]) -> dict[str, Status]:
+def read(backend: Literal["gloo", "nccl"]) -> dict[str, GroupStatus]:
     """Return each group's status. Empty if the recorder is off, or torch has changed its format.
 
     It leaves out the single collectives. To list those, torch would query the GPU while it holds
@@ -24,7 +24,9 @@ def read(backend: Literal["gloo", "nccl"]) -> dict[str, Status]:
     with contextlib.suppress(AttributeError, TypeError, KeyError, ValueError, RuntimeError):
         record = json.loads(torch_compat.dump_flight_recorder(backend))
         return {
-            backend + group: Status(*(int(one[f"last_{at}_collective"]) for at in Status._fields))
+            backend + group: GroupStatus(
+                *(int(one[f"last_{at}_collective"]) for at in GroupStatus._fields)
+            )
             for group, one in record["pg_status"].items()
         }
     return {}

@@ -1,4 +1,4 @@
-"""Under `regrow verify`, the loop notes its state after each step, and waits to be disturbed."""
+"""For `regrow verify`: records the state after each step, and waits for the planned faults."""
 
 import hashlib
 import os
@@ -14,47 +14,47 @@ from regrow.core.verification import Record, Summary, Trial
 from regrow.training import scopes, shards
 from regrow.training.encoding import as_bytes, decode
 from regrow.training.exact import ExactReducer
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 from regrow.training.loop import Loop
 from regrow.training.pulse import long_section
 from regrow.training.step import Step
 
 _SAMPLE = 32
-_MOST_NUMBERS = 1000
+_MAX_NUMBERS = 1000
 _POLL_SECONDS = 0.02
 _HALF = (torch.float16, torch.bfloat16)
 _has_used_autocast = False
 
 
-def steps_of(loop: Loop, place: Place) -> Iterator[Step]:
-    """Restores the loop. Outside a verification, these are its steps as they are."""
+def steps_of(loop: Loop, rank_info: RankInfo) -> Iterator[Step]:
+    """Restore the loop and return its steps, which are recorded only under `regrow verify`."""
     text, resumed = os.environ.get(verification.VARIABLE), loop.session.start is not None
     steps = loop.restore()
     if not text:
         return steps
-    return _Recorder(Trial.model_validate_json(text), loop, place, resumed).watch(steps)
+    return _Recorder(Trial.model_validate_json(text), loop, rank_info, resumed).watch(steps)
 
 
 class _Recorder:
-    def __init__(self, trial: Trial, loop: Loop, place: Place, resumed: bool) -> None:
-        self._trial, self._loop, self._place, self._resumed = trial, loop, place, resumed
+    def __init__(self, trial: Trial, loop: Loop, rank_info: RankInfo, resumed: bool) -> None:
+        self._trial, self._loop, self._rank_info, self._resumed = trial, loop, rank_info, resumed
         self._folder = Path(trial.folder)
         self._last: Step | None = None
         self._exact = isinstance(loop.reducer, ExactReducer)
         if not self._exact:
-            loop.parts.module.register_forward_pre_hook(_note_autocast)
+            loop.app_state.module.register_forward_pre_hook(_note_autocast)
 
     def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """A step is over only once the next has been asked for."""
+        """Yield the steps, and record each once the next is asked for, as only then is it over."""
         scopes.before_code_after_the_loop(self._end_at_a_break)
         for step in steps:
             self._record(self._last)
             if step.number > self._trial.steps:
                 self._end()
-            self._await_disturbance(step.number)
+            self._await_fault(step.number)
             self._last = step
             yield step
-            self._await_loss(step.number, self._trial.lose_after, verification.SECOND_LOSS)
+            self._await_node_loss(step.number, self._trial.lose_after, verification.SECOND_LOSS)
         self._record(self._last)
         self._end()
 
@@ -64,37 +64,41 @@ class _Recorder:
         self._end()
 
     def _end(self) -> None:
-        """What follows the loop would publish a model of a few steps."""
+        """Wait to be stopped. The code after the loop would publish a model of a few steps."""
         self._wait(verification.ENDED, lambda: False)
 
-    def _await_disturbance(self, number: int) -> None:
-        """The other ranks go on into the step, so a lost node finds them in the middle of it."""
-        if self._place.rank != 0:
+    def _await_fault(self, number: int) -> None:
+        """Hold rank 0 back. The others go on, so that a lost node finds them in mid-step."""
+        if self._rank_info.rank != 0:
             return
-        self._await_loss(number, self._trial.lose_in, verification.FIRST_LOSS)
+        self._await_node_loss(number, self._trial.lose_in, verification.FIRST_LOSS)
         if (
             number == self._trial.resize_after
             and not (self._folder / verification.AWAITS_RESIZE).exists()
         ):
             self._wait(verification.AWAITS_RESIZE, self._loop.session.is_asked_to_pause)
 
-    def _await_loss(self, number: int, planned: int | None, loss: verification.Loss) -> None:
-        if self._place.rank == 0 and number == planned and not (self._folder / loss.done).exists():
+    def _await_node_loss(self, number: int, planned: int | None, loss: verification.Loss) -> None:
+        if (
+            self._rank_info.rank == 0
+            and number == planned
+            and not (self._folder / loss.done).exists()
+        ):
             self._wait(loss.awaited, lambda: False)
 
-    def _wait(self, sign: str, is_over: Callable[[], bool]) -> None:
-        if self._place.rank == 0:
-            (self._folder / sign).touch()
+    def _wait(self, signal_file: str, is_over: Callable[[], bool]) -> None:
+        if self._rank_info.rank == 0:
+            (self._folder / signal_file).touch()
         with long_section():
             while not is_over():
                 self._loop.session.leave_if_interrupted()
                 time.sleep(_POLL_SECONDS)
 
     def _record(self, step: Step | None) -> None:
-        loop, is_first = self._loop, self._place.rank == 0
+        loop, is_first = self._loop, self._rank_info.rank == 0
         if (step is None and self._resumed) or not (is_first or loop.state.layout.sharded):
             return
-        parts, tensors = loop.parts.capture()
+        parts, tensors = loop.app_state.capture()
         summaries: dict[str, Summary] = {}
         with long_section(), loop.session.collective(), torch.no_grad():
             for name, tensor in tensors.items():
@@ -103,17 +107,21 @@ class _Recorder:
         if not is_first:
             return
         values: dict[str, object] = {}
-        for at, optimizer in enumerate(loop.parts.optimizers):
+        for at, optimizer in enumerate(loop.app_state.optimizers):
             for number, group in enumerate(optimizer.param_groups):
                 values[f"optimizer{at or ''}.param_groups.{number}.lr"] = group.get("lr")
         values |= {n: decode(one, tensors) for n, one in parts.items() if n.startswith("state.")}
         values |= {"loss": step and step.loss}
         values |= {verification.STATE + key: one for key, one in loop.state.values.live.items()}
-        values |= {verification.FOUND + n: one for n, one in loop.parts.unlisted.numbers().items()}
-        coarse = self._place.device.type != "cpu" or any(t.dtype in _HALF for t in tensors.values())
+        values |= {
+            verification.FOUND + n: one for n, one in loop.app_state.unlisted.numbers().items()
+        }
+        coarse = self._rank_info.device.type != "cpu" or any(
+            t.dtype in _HALF for t in tensors.values()
+        )
         record = Record(
             step=step.number if step else 0,
-            ranks=self._place.world_size,
+            ranks=self._rank_info.world_size,
             resumed=self._resumed,
             tolerance=verification.tolerance(
                 exact=self._exact, coarse=coarse or _has_used_autocast
@@ -121,7 +129,7 @@ class _Recorder:
             numbers={
                 path: number
                 for name, value in values.items()
-                for path, number in islice(_numbers(name, value), _MOST_NUMBERS)
+                for path, number in islice(_numbers(name, value), _MAX_NUMBERS)
             },
             tensors=summaries,
         )

@@ -7,16 +7,21 @@ from regrow.core.errors import BadInput
 from regrow.training import shards, unwrapped
 from regrow.training.exact import ExactReducer
 from regrow.training.external import ExternalReducer
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 from regrow.training.mesh import Mesh
 from regrow.training.parts import Parts, wrappers
-from regrow.training.trained import Trained
+from regrow.training.trained import TrainedParameters
 
 Reducer = ExactReducer | ExternalReducer
 
 
 def choose_reducer(
-    reduce: str, model: nn.Module, parts: Parts, place: Place, mesh: Mesh, micro_batch: int
+    reduce: str,
+    model: nn.Module,
+    app_state: Parts,
+    rank_info: RankInfo,
+    mesh: Mesh,
+    micro_batch: int,
 ) -> Reducer:
     """Return the reducer that `run.steps(reduce=...)` asks for, or refuse one that cannot work."""
     if reduce not in ("auto", "exact", "external"):
@@ -26,19 +31,19 @@ def choose_reducer(
             "run.steps: reduce is 'exact', but the model is sharded, and FSDP reduces its "
             "gradients. Leave `reduce` out."
         )
-    trained = Trained(parts)
+    trained = TrainedParameters(app_state)
     is_ddp = any(isinstance(layer, DistributedDataParallel) for layer in wrappers(model))
     if reduce == "external" or (reduce == "auto" and (is_ddp or mesh.layout.sharded)):
-        return ExternalReducer(model, trained, place, mesh, micro_batch)
+        return ExternalReducer(model, trained, rank_info, mesh, micro_batch)
     if conflict := _other_reducer(model, trained):
         raise BadInput(
             f"run.steps: reduce is {reduce!r}, but {conflict}. Pass a plain model for exact "
             "reduction, or the whole wrapper with reduce='external'."
         )
-    return ExactReducer(trained, place, mesh)
+    return ExactReducer(trained, rank_info, mesh)
 
 
-def _other_reducer(model: nn.Module, trained: Trained) -> str | None:
+def _other_reducer(model: nn.Module, trained: TrainedParameters) -> str | None:
     for name, module in model.named_modules():
         if hasattr(type(module), "no_sync") or isinstance(module, nn.SyncBatchNorm):
             where = f"`{name}`" if name else "the model"

@@ -1,4 +1,4 @@
-"""Checks a step's numbers before the optimizer gets them. All ranks come to one verdict."""
+"""Checks a step's numbers before the optimizer gets them. All ranks reach the same verdict."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -11,19 +11,19 @@ from regrow.core import disputes
 from regrow.core.errors import Diverged
 from regrow.training import numbers, transfer
 from regrow.training.audits import Auditor
-from regrow.training.ledger import Totals
+from regrow.training.ledger import StepTotals
 from regrow.training.parts import Parts
 from regrow.training.reducers import Reducer
 from regrow.training.snapshot import Mark
 
 MOST_SKIPPED = 20  # in a row
-_MOST_REPLAYS = 100
+_MAX_REPLAYS = 100
 _AUDITED_OVERFLOWS = (2, 4, 8, 16)
 
 Replay = Callable[[], Generator[Any, None, str]]
 
 
-class Doubt(NamedTuple):
+class NumericsFault(NamedTuple):
     """Wrong numbers in a step, and the ranks that had them. The controller decides what follows."""
 
     how: Literal["nonfinite", "corruption"]
@@ -43,11 +43,11 @@ class CheckedSession(Protocol):
 
     def notice(self, text: str) -> None: ...
 
-    def doubt(self, doubt: Doubt) -> NoReturn: ...
+    def report_fault(self, fault: NumericsFault) -> NoReturn: ...
 
 
 class _Streak:
-    """Steps in a row of which some pass had a trouble."""
+    """Counts consecutive steps in which some pass had a problem."""
 
     def __init__(self) -> None:
         self._last = self._length = 0
@@ -60,7 +60,7 @@ class _Streak:
         return self._length if step == self._last else 0
 
 
-class Referee:
+class NumericsChecker:
     """Checks each pass for NaN and Inf, and audits steps by comparing the ranks' checksums.
 
     `weights` are the paths of the weights that must stay finite.
@@ -68,13 +68,13 @@ class Referee:
 
     def __init__(
         self,
-        parts: Parts,
+        app_state: Parts,
         weights: frozenset[str],
         reducer: Reducer,
         scaler: torch.amp.GradScaler | None,
         session: CheckedSession,
     ) -> None:
-        self._parts = parts
+        self._app_state = app_state
         self._weights = weights
         self._reducer = reducer
         self._scaler = scaler if scaler and scaler.is_enabled() else None
@@ -84,41 +84,46 @@ class Referee:
         self._compares = self._replays = True
         self._deviated: Counter[int] = Counter()
 
-    def check(self, step: int, totals: Totals) -> None:
-        """After each pass's reduction. If this returns, an optimizer may run."""
+    def check(self, step: int, totals: StepTotals) -> None:
+        """Check a pass after its reduction. If this returns, an optimizer may run."""
         if not totals.gradients_finite:
             self._overflows.add(step)
         if self._skipped.up_to(step):  # later passes build on the one that was skipped
             self._drop_pass()
             return
-        if self._is_sound(totals):
+        if self._is_finite(totals):
             return
-        state = self._parts.capture()[1]
+        state = self._app_state.capture()[1]
         own = self._reducer.own_part_is_finite(), numbers.spoiled(state, self._weights)
         with self._session.collective():
-            told = transfer.from_all(own)
-        if spoiled := {rank: path for rank, (_, path) in enumerate(told) if path}:
-            path = next(iter(spoiled.values()))
+            answers = transfer.from_all(own)
+        if non_finite := {rank: path for rank, (_, path) in enumerate(answers) if path}:
+            path = next(iter(non_finite.values()))
             what = f"`{path}` holds NaN or Inf before step {step}"
-            if len(spoiled) < len(told) and self._session.auditor.enabled:
-                self._session.doubt(
-                    Doubt("corruption", step, list(spoiled), f"{what}, on {_ranks(list(spoiled))}")
+            if len(non_finite) < len(answers) and self._session.auditor.enabled:
+                self._session.report_fault(
+                    NumericsFault(
+                        "corruption",
+                        step,
+                        list(non_finite),
+                        f"{what}, on {_ranks(list(non_finite))}",
+                    )
                 )
             raise Diverged.in_update(path, step - 1)
-        ranks = [rank for rank, (finite, _) in enumerate(told) if not finite]
+        ranks = [rank for rank, (finite, _) in enumerate(answers) if not finite]
         what = f"step {step} made NaN or Inf" + (f" on {_ranks(ranks)}" if ranks else "")
         if not self._skipped.up_to(step - 1) and not self._session.auditor.may_skip(step):
-            self._session.doubt(Doubt("nonfinite", step, ranks, what))
+            self._session.report_fault(NumericsFault("nonfinite", step, ranks, what))
         self._skip(step, what)
 
     def wants_audit(self, step: int) -> bool:
-        """A scaler hides a node's NaN as its own overflow, but that seldom comes twice in a row."""
+        """Whether repeated overflows call for an audit: a scaler hides a node's NaN as overflow."""
         return self._scaler is not None and self._overflows.up_to(step - 1) in _AUDITED_OVERFLOWS
 
-    def _is_sound(self, totals: Totals) -> bool:
+    def _is_finite(self, totals: StepTotals) -> bool:
         if not totals.buffers_finite:
             return False
-        # The scaler looks for its scale by overflowing. One that gets below 1 has another cause.
+        # The scaler finds its scale by overflowing. A scale below 1 has another cause.
         scaled_too_far = self._scaler and not totals.gradients_finite and totals.loss_finite
         return totals.gradients_finite or bool(
             scaled_too_far and self._scaler and self._scaler.get_scale() >= 1
@@ -135,16 +140,16 @@ class Referee:
         self._session.notice(f"{what}, so its update is skipped")
 
     def _drop_pass(self) -> None:
-        self._reducer.put_buffers_back()
+        self._reducer.restore_buffers()
         if not self._scaler:  # which skips the update by itself, and needs gradients to do so
             self._reducer.trained.clear()
 
-    def audit(self, step: int, mark: Mark, replay: Replay) -> Iterator[Any]:
+    def audit(self, step: int, state_ref: Mark, replay: Replay) -> Iterator[Any]:
         """Compare the replicas, and their gradients for one and the same micro-batch."""
         self._rounds = 0
         if not self._compares:
             return
-        tensors = mark.captured.tensors
+        tensors = state_ref.captured.tensors
         held = [
             one
             for path, one in tensors.items()
@@ -164,16 +169,16 @@ class Referee:
             self._stop_replays()
         if self._replays and not (yield from self._compare_gradients(step, replay, 1)):
             self._stop_replays()
-        self._session.auditor.passed(mark)
+        self._session.auditor.passed(state_ref)
 
     def audit_again(self, step: int, replay: Replay) -> Iterator[Any]:
-        """In a later pass. It has as many replays as the first had, whatever they show.
+        """Repeat the audit in a later pass, with as many replays as the first had.
 
         So a list that the script has filled batch by batch in one pass still fits the next.
         """
         if not self._replays:
             for _ in range(self._rounds):
-                with self._parts.unlisted.untouched():
+                with self._app_state.unlisted.untouched():
                     yield from replay()
         elif self._rounds and not (yield from self._compare_gradients(step, replay, self._rounds)):
             self._stop_replays()
@@ -190,11 +195,11 @@ class Referee:
     def _compare_gradients(
         self, step: int, replay: Replay, least: int
     ) -> Generator[Any, None, bool]:
-        """False if the script is not repeatable. A mismatch is replayed until that is clear."""
+        """Replay until a mismatch is explained. False if the script is not deterministic."""
         rounds: list[list[str]] = []
-        most = self._rounds or _MOST_REPLAYS
+        most = self._rounds or _MAX_REPLAYS
         while len(rounds) < most:
-            with self._parts.unlisted.untouched():
+            with self._app_state.unlisted.untouched():
                 found = yield from replay()
             rounds.append(self._gather(found))
             self._rounds = max(self._rounds, len(rounds))
@@ -203,10 +208,12 @@ class Referee:
             answers = list(zip(*rounds, strict=True))
             if not (deviated := disputes.deviations(answers)):
                 return True
-            whose = disputes.weigh(self._deviated + deviated, len(answers))
-            if whose != "unclear":
+            culprit = disputes.weigh(self._deviated + deviated, len(answers))
+            if culprit != "unclear":
                 sets = list(map(set, answers))
-                return whose != "the job" and self._agree(step, sets, "gradients for a micro-batch")
+                return culprit != "the job" and self._agree(
+                    step, sets, "gradients for a micro-batch"
+                )
         self._deviated += deviated
         self._session.notice(
             f"in step {step}, {_ranks(sorted(deviated))} had other gradients than the rest in "
@@ -219,18 +226,22 @@ class Referee:
             return transfer.from_all(answer)
 
     def _agree(self, step: int, answers: list[set[str]], what: str) -> bool:
-        """False if the ranks have no common answer at all."""
+        """Report the ranks that differ from the rest. False if there is no common answer at all."""
         found = disputes.dissent(answers)
         if found and found.ranks:
-            whose = "half of the ranks" if len(found.ranks) == len(answers) else _ranks(found.ranks)
-            error = f"in step {step}, {whose} had other {what} than the rest"
+            culprit = (
+                "half of the ranks" if len(found.ranks) == len(answers) else _ranks(found.ranks)
+            )
+            error = f"in step {step}, {culprit} had other {what} than the rest"
             evidence = ", ".join(
                 f"rank {rank}: {' and '.join(sorted(answers[rank])[:3])}"
                 for rank in sorted({*found.ranks[:4], *range(min(len(answers), 4))})
             )
             steady = found.steady and what.startswith("gradients")
-            self._session.doubt(
-                Doubt("corruption", step, found.ranks, error, f"checksums of {evidence}", steady)
+            self._session.report_fault(
+                NumericsFault(
+                    "corruption", step, found.ranks, error, f"checksums of {evidence}", steady
+                )
             )
         return found is not None
 

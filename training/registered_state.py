@@ -13,11 +13,11 @@ from regrow.training.encoding import Tensors
 from regrow.training.mesh import Mesh
 from regrow.training.pages import about_to_fill
 from regrow.training.parts import Parts
-from regrow.training.reporter import Reporter
+from regrow.training.reporter import SessionReporter
 from regrow.training.search import plain_name
 from regrow.training.snapshot import Head, Snapshot
 from regrow.training.starts import Held, Start
-from regrow.training.values import Values
+from regrow.training.values import RunState
 
 Collective = Callable[[], AbstractContextManager[None]]
 
@@ -26,38 +26,38 @@ Collective = Callable[[], AbstractContextManager[None]]
 class RegisteredState:
     """The script's model, optimizers and other state, as given to `Session.register_state`."""
 
-    parts: Parts
+    app_state: Parts
     mesh: Mesh
-    values: Values
+    values: RunState
     data: Data | None  # None if the script decides the order of its samples
     run_label: str
-    reporter: Reporter
+    reporter: SessionReporter
 
     def __post_init__(self) -> None:
         # ZeRO shards the optimizer's state, though every rank has the whole model.
-        sharded = self.mesh.layout.sharded or bool(self.parts.partitions)
+        sharded = self.mesh.layout.sharded or bool(self.app_state.partitions)
         self.layout = replace(self.mesh.layout, sharded=sharded)
         self.finite_weights: frozenset[str] = frozenset()  # the paths of those that must stay so
         if sharded:
-            self.parts.require_reshardable(self.parts.capture()[1])
+            self.app_state.require_reshardable(self.app_state.capture()[1])
 
     def capture(self, step: int) -> Snapshot:
         """Return this rank's state as of `step`. It shares its large tensors with the model."""
         self.mesh.reshard()
-        parts, tensors = self.parts.capture()
+        parts, tensors = self.app_state.capture()
         if not self.layout.sharded:
             return Snapshot(self._metadata(step, parts), tensors)
-        self.parts.require_reshardable(tensors)
+        self.app_state.require_reshardable(tensors)
         wrappers = list(filter(shards.is_sharded, tensors.values()))
         local, chunks = shards.split(tensors)
-        chunks |= self.parts.mark_as_partitioned(local) if self.parts.partitions else {}
+        chunks |= self.app_state.mark_as_partitioned(local) if self.app_state.partitions else {}
         return Snapshot(self._metadata(step, parts), local, chunks, wrappers)
 
     def broadcast_initial(self, step: int, collective: Collective) -> Start:
         """Return a new job's state. Whatever is replicated comes from the first rank with it."""
         with collective():
-            self.parts.unlisted.start_alike()
-        parts, tensors = self.parts.capture()
+            self.app_state.unlisted.start_alike()
+        parts, tensors = self.app_state.capture()
         sharded = {path: one for path, one in tensors.items() if shards.is_sharded(one)}
         replicated = {path: one for path, one in tensors.items() if path not in sharded}
         with collective(), torch.no_grad():
@@ -68,10 +68,10 @@ class RegisteredState:
 
     def read(self, start: Start, while_waiting: Callable[[], None], *, is_new: bool) -> Tensors:
         """Read the saved tensors, or this rank's shards of them. Every rank calls."""
-        self.parts.check_fit(start.metadata)
+        self.app_state.check_fit(start.metadata)
         if whole := start.whole() if is_new or not self.layout.sharded else None:
             return whole.tensors
-        tensors = self.parts.places_for(start.metadata)
+        tensors = self.app_state.places_for(start.metadata)
         targets = {
             path: (shards.box_of(one, path), about_to_fill(shards.local(one)))
             for path, one in tensors.items()
@@ -80,15 +80,15 @@ class RegisteredState:
         start.fill(targets, while_waiting)
         return tensors
 
-    def load(self, head: Head, tensors: Tensors, *, new_run: bool) -> list[str]:
+    def load(self, metadata: Head, tensors: Tensors, *, new_run: bool) -> list[str]:
         """Load what `read` returned. Returns notices of the settings that the script changed."""
-        changes = self.parts.load(head, tensors, new_run=new_run)
-        self.values.load(head.values.now)
+        changes = self.app_state.load(metadata, tensors, new_run=new_run)
+        self.values.load(metadata.values.now)
         return changes
 
     def find_finite_weights(self, collective: Collective) -> None:
         """Note which weights to check for NaN. A script may mask some with Inf, for good."""
-        named = {plain_name(name): one for name, one in self.parts.module.named_parameters()}
+        named = {plain_name(name): one for name, one in self.app_state.module.named_parameters()}
         masked = {
             name
             for name, one in named.items()
@@ -106,6 +106,6 @@ class RegisteredState:
             schedule=self.data.layout if self.data is not None else {},
             positions=self.data.positions if self.data is not None else None,
             parts=parts,
-            values=self.values.mark(),
+            values=self.values.capture(),
             logged=self.reporter.logged_up_to(step),
         )

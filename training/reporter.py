@@ -7,14 +7,14 @@ from typing import Any
 
 from regrow.core import events as ev
 from regrow.core.messages import Progress
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 from regrow.training.snapshot import Head
 
 # Snapshots carry so many steps' metrics, in case rank 0's agent dies before it has sent them on.
 _STEPS_REMEMBERED = 20
 
 
-class Reporter:
+class SessionReporter:
     """Collects the script's metrics, and prints notices. Used as it is outside `regrow run`."""
 
     def __init__(self) -> None:
@@ -42,10 +42,10 @@ class Reporter:
             print(f"regrow: {text}", file=sys.stderr)
 
 
-class AgentReporter(Reporter):
+class AgentReporter(SessionReporter):
     """Sends rank 0's progress, metrics and notices to its agent. Other ranks send nothing."""
 
-    def __init__(self, link: Link, rank: int) -> None:
+    def __init__(self, link: AgentLink, rank: int) -> None:
         super().__init__()
         self.progress: Progress | None = None  # on rank 0, once the state is restored
         self._link = link

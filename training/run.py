@@ -12,7 +12,7 @@ from regrow.core.errors import BadInput
 from regrow.training import recording
 from regrow.training.data import Data, Options, whole_number
 from regrow.training.evaluation import evaluate
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 from regrow.training.host import UNKNOWN_TOTAL, Session
 from regrow.training.indexed import IndexedData, is_indexed
 from regrow.training.loop import Loop
@@ -22,33 +22,35 @@ from regrow.training.reducers import choose_reducer
 from regrow.training.step import Step
 from regrow.training.streaming import StreamData
 from regrow.training.validation import check_types
-from regrow.training.values import Values
+from regrow.training.values import RunState
 
 
 class Run:
-    """One entry into the function. A recovery makes a new one."""
+    """A rank's handle on the job, for one entry into the function. A recovery makes a new one."""
 
-    def __init__(self, run_id: str, output_dir: Path, place: Place, session: Session) -> None:
+    def __init__(
+        self, run_id: str, output_dir: Path, rank_info: RankInfo, session: Session
+    ) -> None:
         self.id = run_id
-        self.rank = place.rank
-        self.world_size = place.world_size
-        self.device = place.device
+        self.rank = rank_info.rank
+        self.world_size = rank_info.world_size
+        self.device = rank_info.device
         self.resuming = session.start is not None
         self.data_path = session.retraining.data_path
         self.init_from = (
             Path(session.retraining.init_from) if session.retraining.init_from else None
         )
-        self._values = Values(place.rank)
+        self._values = RunState(rank_info.rank)
         self._values.load(session.start.metadata.values.now if session.start else {})
         self._output_dir = output_dir
-        self._place = place
+        self._rank_info = rank_info
         self._session = session
         self._loop: Loop | None = None
         self._resumed_at = session.start.step if session.start else 0
 
     @property
     def state(self) -> dict[str, Any]:
-        """Small values that are saved and restored with the model. Rank 0's win."""
+        """Small values that are saved and restored with the model. Rank 0's are the ones kept."""
         return self._values.live
 
     @state.setter
@@ -124,17 +126,19 @@ class Run:
             found = type(data).__name__
             raise BadInput(f"run.steps: data is a {found}. Pass what run.data(...) returns.")
         check_types(model, optimizer, state or {})
-        mesh = read_mesh(model, data.options.group, self._place)
-        parts = Parts(model, optimizer, scaler, state or {}, in_loop=True)
-        reducer = choose_reducer(reduce, model, parts, self._place, mesh, data.options.micro_batch)
+        mesh = read_mesh(model, data.options.group, self._rank_info)
+        app_state = Parts(model, optimizer, scaler, state or {}, in_loop=True)
+        reducer = choose_reducer(
+            reduce, model, app_state, self._rank_info, mesh, data.options.micro_batch
+        )
         last = _last_step(total, epochs, data)
-        registered = self._session.register_state(parts, mesh, self._values, data)
+        registered = self._session.register_state(app_state, mesh, self._values, data)
         self._loop = Loop(last, epochs, data, registered, reducer, scaler, self._session)
-        return recording.steps_of(self._loop, self._place)
+        return recording.steps_of(self._loop, self._rank_info)
 
     def _rewind(self) -> None:
         if self._loop:
-            self._loop.parts.unlisted.rewind()
+            self._loop.app_state.unlisted.rewind()
 
     def evaluate(
         self,
@@ -145,7 +149,7 @@ class Run:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
     ) -> dict[str, float]:
-        """The means of what `score(batch)` returns, with the batches shared out over the ranks.
+        """Return the means of `score(batch)` over a dataset, with the batches split over the ranks.
 
         Call it on every rank: in the loop but outside `step.micro_batches()`, or after the loop.
         """
@@ -176,7 +180,7 @@ class Run:
         return evaluate(self._loop, IndexedData(dataset, options, kept=False), score)
 
     def log(self, **metrics: float | torch.Tensor) -> None:
-        """As `step.log`, outside the loop."""
+        """Record metrics outside the loop, as `step.log` does inside it."""
         self._session.log(metrics)
 
 

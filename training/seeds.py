@@ -17,7 +17,7 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
 
 
-class Generators:
+class RngState:
     """A copy of the global generators' states, from the moment when it was made."""
 
     def __init__(self, device: torch.device) -> None:
@@ -27,7 +27,7 @@ class Generators:
         self._numpy = np.random.get_state()
         self._random = random.getstate()
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         torch.set_rng_state(self._torch)
         if self._cuda is not None:
             torch.cuda.set_rng_state(self._cuda, self._device)

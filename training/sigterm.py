@@ -5,10 +5,10 @@ import signal
 import threading
 
 from regrow.core import events as ev
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 
 
-def guard(link: Link) -> bool:
+def guard(link: AgentLink) -> bool:
     """Install the handler. False if the script has its own, or this thread may not set one."""
 
     def ask() -> None:

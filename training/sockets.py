@@ -23,7 +23,7 @@ def open_sockets() -> frozenset[int]:
     return frozenset(inode for inode, _ in _descriptors())
 
 
-def cut_group(exempt: frozenset[int], store_port: int) -> None:
+def disconnect_group(exempt: frozenset[int], store_port: int) -> None:
     """Shut down gloo's and the store's connections, but none whose inode is in `exempt`."""
     for inode, descriptor in _descriptors():
         if inode not in exempt:
@@ -32,7 +32,7 @@ def cut_group(exempt: frozenset[int], store_port: int) -> None:
                     connection.shutdown(socket.SHUT_RDWR)
 
 
-def deafen_group() -> None:
+def drop_group_packets() -> None:
     """Make gloo's sockets drop all that they receive, for a network partition drill."""
     for inode, descriptor in _descriptors():
         with contextlib.suppress(OSError), _duplicated(descriptor, inode) as connection:

@@ -36,7 +36,7 @@ class StateFinder:
         self._plan, self._rank, self._adapter = plan, rank, adapter
         self._writer, self._tiers, self._report = writer, tiers, report
         self._source = self._why = ""
-        self._board: Board | None = None
+        self._exchange: Board | None = None
 
     def find(
         self,
@@ -52,8 +52,10 @@ class StateFinder:
         plan = self._plan
         # Kept, as it numbers its keys and a script with its own loop may search more than once.
         world_size = plan.rendezvous.nodes * plan.rendezvous.procs_per_node
-        self._board = self._board or Board(store, self._rank, world_size)
-        restorer = Ladder(plan, self._board, self._writer, self._tiers, self._report, while_waiting)
+        self._exchange = self._exchange or Board(store, self._rank, world_size)
+        restorer = Ladder(
+            plan, self._exchange, self._writer, self._tiers, self._report, while_waiting
+        )
         if self._adapter.reentrant:
             found = restorer.find_state(held, held_steps)
         else:  # no state outlives its process

@@ -21,7 +21,7 @@ from regrow.core import stacks
 from regrow.core.messages import StepsSeen
 from regrow.training import frames, shards, torch_compat
 from regrow.training.batch_check import BatchCheck
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 
 # Steps that come faster than this, for longer than a burst, are reported several at a time.
 _REPORTS_PER_SECOND, _BURST = 50, 200
@@ -80,7 +80,7 @@ class StepCounter:
     With several optimizers, a new step begins when one of them runs for the second time.
     """
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AgentLink) -> None:
         self.loop: list[stacks.Call] = []  # the frames around the first step
         self._link, self._pid = link, os.getpid()
         self._reports = os.environ.get("RANK") == "0"

@@ -12,7 +12,7 @@ import torch
 from regrow.core import stragglers
 from regrow.core.vitals import Pace
 
-Lap = Literal["batch", "other", "waiting"]
+TimeKind = Literal["batch", "other", "waiting"]
 
 
 class _Clock(Protocol):
@@ -62,7 +62,7 @@ class _GpuClock:
         pass
 
 
-class Stopwatch:
+class StepTimer:
     """Splits each step's time into micro-batches, other work and waiting, and averages it."""
 
     def __init__(self, device: torch.device, *, shared_machine: bool) -> None:
@@ -71,11 +71,13 @@ class Stopwatch:
             _GpuClock(device) if on_gpu else _HostClock(shared_machine=shared_machine)
         )
         self._stretches: deque[stragglers.Stretch] = deque(maxlen=stragglers.STRETCHES)
-        self._steps: deque[list[tuple[Lap, int, Any]]] = deque([[]])  # laps, not yet in the sums
+        self._steps: deque[list[tuple[TimeKind, int, Any]]] = deque(
+            [[]]
+        )  # laps, not yet in the sums
         self._sums: Counter[str] = Counter()
         self._began, self._last = time.monotonic(), self._clock.now()
 
-    def lap(self, kind: Lap, batches: int = 0) -> None:
+    def lap(self, kind: TimeKind, batches: int = 0) -> None:
         """Attribute the time since the last lap to `kind`."""
         self._steps[-1].append((kind, batches, self._clock.now()))
 
@@ -97,7 +99,7 @@ class Stopwatch:
     def close(self) -> None:
         self._clock.close()
 
-    def _count(self, laps: list[tuple[Lap, int, Any]]) -> bool:
+    def _count(self, laps: list[tuple[TimeKind, int, Any]]) -> bool:
         """Add a step to the sums, unless the device is still working on it."""
         step: Counter[str] = Counter(steps=1)
         last = self._last

@@ -18,14 +18,14 @@ from regrow.core.messages import EncodedValues, Join, Progress, StoreReply, Stor
 from regrow.core.parallel_layout import ParallelLayout
 from regrow.training import pulse, transfer
 from regrow.training.audits import Auditor, AuditSchedule
-from regrow.training.group import Group, Place
+from regrow.training.group import GenerationGroup, RankInfo
 from regrow.training.host import UNKNOWN_TOTAL, Session
 from regrow.training.interrupts import Interrupted, interrupt_on_lost_peer
 from regrow.training.keeper import Keeper
 from regrow.training.ledger import Flags
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 from regrow.training.mesh import divide_snapshot
-from regrow.training.referee import Doubt
+from regrow.training.referee import NumericsFault
 from regrow.training.registered_state import RegisteredState
 from regrow.training.reporter import AgentReporter
 from regrow.training.safekeeping import Safekeeping
@@ -33,7 +33,7 @@ from regrow.training.scattered import Scattered
 from regrow.training.snapshot import Mark, Snapshot
 from regrow.training.starts import Held, InMemory, Start
 from regrow.training.state_finder import StateFinder
-from regrow.training.stopwatch import Lap, Stopwatch
+from regrow.training.stopwatch import StepTimer, TimeKind
 from regrow.training.tiers import Tiers
 from regrow.training.undo import UndoCopy
 from regrow.training.writer import Writer
@@ -55,7 +55,7 @@ class SupervisedSession(Session):
     def __init__(
         self,
         join: Join,
-        link: Link,
+        link: AgentLink,
         adapter: AdapterTraits,
         writer: Writer | None = None,
         audit_schedule: AuditSchedule | None = None,
@@ -72,7 +72,7 @@ class SupervisedSession(Session):
         all_paused = adapter.reentrant and plan.rendezvous.after_pause
         self.writer.enter(plan, shut_out_others=self.rank == 0 and not all_paused)
         self.tiers = Tiers(self.writer.store, plan.checkpoint.upload_to, self._ask_agent)
-        self.group = Group(plan.rendezvous.store)  # formed only by `join`
+        self.group = GenerationGroup(plan.rendezvous.store)  # formed only by `join`
         self.interrupted = False
         self.paused = False  # at a step that all ranks have agreed on
         self.step: int | None = None  # that is under way
@@ -82,28 +82,28 @@ class SupervisedSession(Session):
         self._finder = StateFinder(plan, self.rank, adapter, self.writer, self.tiers, link.send)
         self._manager: Safekeeping | None = None  # once the state is restored
         self._undo: UndoCopy | None = None
-        self._timer: Stopwatch | None = None
+        self._timer: StepTimer | None = None
         self._flags: Flags | None = None  # of the step under way, once the ranks have agreed
         self._stall_seconds = 0.0
         self._releasing = threading.Lock()
 
     # Finding and restoring the state.
 
-    def join(self, place: Place, held: Snapshot | None) -> None:
+    def join(self, rank_info: RankInfo, held: Snapshot | None) -> None:
         """Form the generation's process group, and find the state that it starts from."""
-        self._device = place.device
+        self._device = rank_info.device
         pulse.begin_generation()
         with self.collective():
-            meeting = self.group.form(place, held.step if held else None)
+            rendezvous = self.group.form(rank_info, held.step if held else None)
             nccl = self.group.communicators
             backend = "NCCL" if nccl else "gloo"
-            _log.debug("rank %d formed a %s group of %d", self.rank, backend, place.world_size)
-            start = self.find_state(meeting.store, held, meeting.held_steps)
+            _log.debug("rank %d formed a %s group of %d", self.rank, backend, rank_info.world_size)
+            start = self.find_state(rendezvous.store, held, rendezvous.held_steps)
         if nccl and nccl.warning and not self.plan.rendezvous.attempt:
             self.notice(nccl.warning)
         self.start = start
         self.reporter.history = start.metadata.logged if start else {}
-        self.mark = Mark(start.snapshot) if isinstance(start, Held) else None
+        self.state_ref = Mark(start.snapshot) if isinstance(start, Held) else None
         if isinstance(start, InMemory) and start.copies[0].label.sharded:
             self.step_in_store = start.step
 
@@ -140,12 +140,12 @@ class SupervisedSession(Session):
         return self._finder.explain_mismatch(difference)
 
     def _on_restored(self, state: RegisteredState, start: Start, total: int) -> None:
-        assert self.mark
-        snapshot, plan, layout = self.mark.captured, self.plan, state.layout
+        assert self.state_ref
+        snapshot, plan, layout = self.state_ref.captured, self.plan, state.layout
         self.writer.weights = state.finite_weights
         # Under FSDP every layer waits for the other ranks, so a slow one looks like the rest.
         if not layout.sharded:
-            self._timer = Stopwatch(self._device, shared_machine=plan.checks.shared_machine)
+            self._timer = StepTimer(self._device, shared_machine=plan.checks.shared_machine)
         self.auditor.start(snapshot, layout, self.rank, total)
         with self.collective():
             divided = divide_snapshot(layout, snapshot, self.rank, plan.rendezvous.procs_per_node)
@@ -188,11 +188,11 @@ class SupervisedSession(Session):
         assert self._manager
         self._flags = flags
         with self._stalling():
-            self._manager.snapshotter.reduced(step, flags, self.mark)
+            self._manager.snapshotter.reduced(step, flags, self.state_ref)
 
     def copy_for_undo(self, optimizers: Sequence[Optimizer]) -> None:
-        if self._undo and self.mark:
-            self._undo.take(self.mark, optimizers)
+        if self._undo and self.state_ref:
+            self._undo.take(self.state_ref, optimizers)
 
     def _meet_at_step_end(self, state: RegisteredState, step: int) -> EncodedValues:
         self.lap("other")
@@ -208,26 +208,26 @@ class SupervisedSession(Session):
         self.lap("waiting")
         return shared
 
-    def _on_step_counted(self, mark: Mark, loss: float | None) -> None:
+    def _on_step_counted(self, state_ref: Mark, loss: float | None) -> None:
         assert self._manager
         assert self._flags
-        snapshot, flags = mark.captured, self._flags
+        snapshot, flags = state_ref.captured, self._flags
         if self._undo:
             self._undo.release()
         self.reporter.history = snapshot.metadata.logged
         with self._stalling():
             self._manager.stepped(snapshot, flags)
         self.reporter.report(self._stall_seconds, step=snapshot.step, loss=loss)
-        board = pulse.board
-        board.done, board.looping = snapshot.step, True
-        board.pace = (self._timer.step() or board.pace) if self._timer else None
+        status = pulse.status
+        status.done, status.looping = snapshot.step, True
+        status.pace = (self._timer.step() or status.pace) if self._timer else None
         if flags.audit:
             self.auditor.agree_on(snapshot.step + 1)
         if flags.stop:
             self.paused = True
             raise Interrupted
 
-    def lap(self, kind: Lap, batches: int = 0) -> None:
+    def lap(self, kind: TimeKind, batches: int = 0) -> None:
         if self._timer:
             self._timer.lap(kind, batches)
 
@@ -238,10 +238,10 @@ class SupervisedSession(Session):
         elif self._manager and self.step is None:
             self.reporter.report()
 
-    def doubt(self, doubt: Doubt) -> NoReturn:
-        self.paused, error = True, doubt.error
-        if doubt.how == "corruption":
-            self.mark = None  # one rank's wrong gradients are in every replica by now
+    def report_fault(self, fault: NumericsFault) -> NoReturn:
+        self.paused, error = True, fault.error
+        if fault.how == "corruption":
+            self.state_ref = None  # one rank's wrong gradients are in every replica by now
             if self._manager and (verified := self.auditor.schedule.verified):
                 why = "may hold corrupted data"
                 self._manager.start_history_at(verified, why, verified.step + 1)
@@ -250,12 +250,12 @@ class SupervisedSession(Session):
             self._link.send(
                 ev.WorkerFailed(
                     generation=self.plan.generation,
-                    how=doubt.how,
+                    how=fault.how,
                     error=error,
-                    traceback=doubt.evidence,
-                    step=doubt.step,
-                    ranks=doubt.ranks,
-                    steady=doubt.steady,
+                    traceback=fault.evidence,
+                    step=fault.step,
+                    ranks=fault.ranks,
+                    steady=fault.steady,
                 )
             )
         raise Interrupted
@@ -289,15 +289,15 @@ class SupervisedSession(Session):
 
     def save(self) -> None:
         assert self._manager
-        if self.mark and (snapshot := self.mark.snapshot()):
+        if self.state_ref and (snapshot := self.state_ref.snapshot()):
             copy = self._manager.finished(snapshot)
-            self.mark = Mark(copy) if copy else None
-        self.step, pulse.board.looping = None, False
+            self.state_ref = Mark(copy) if copy else None
+        self.step, pulse.status.looping = None, False
 
     def save_early_exit(self, state: RegisteredState, step: int, total: int) -> None:
         assert self._manager
         snapshot = state.capture(step).with_metadata(broke_out_of=total)
-        pulse.board.looping = False
+        pulse.status.looping = False
         if not self.interrupted:  # or the function will not return
             self._manager.left(snapshot)
 
@@ -326,7 +326,7 @@ class SupervisedSession(Session):
 
     def close(self) -> None:
         if self._adapter.reports_steps:
-            pulse.board.looping = False
+            pulse.status.looping = False
         if self._timer:
             self._timer.close()
         if not self._adapter.reentrant:  # the writer's thread ends with the process
@@ -335,9 +335,11 @@ class SupervisedSession(Session):
     def release_state(self) -> Snapshot | None:
         """Give up the last complete step: shards to the snapshot store, a replica to the caller."""
         with self._releasing:
-            snapshot = (self.mark.snapshot() or self._undo_update()) if self.mark else None
+            snapshot = (
+                (self.state_ref.snapshot() or self._undo_update()) if self.state_ref else None
+            )
             manager = self._manager
-            self.mark = self.start = self._undo = None
+            self.state_ref = self.start = self._undo = None
             if manager and manager.sharded:
                 if snapshot:
                     manager.snapshotter.hand_in(snapshot, broke=False)
@@ -354,7 +356,7 @@ class SupervisedSession(Session):
         if self._manager and not gpu_works:
             return
         self._releasing.acquire()
-        if snapshot := (self.mark.freeze() or self._undo_update()) if self.mark else held:
+        if snapshot := (self.state_ref.freeze() or self._undo_update()) if self.state_ref else held:
             if self._manager:
                 snapshotter = self._manager.snapshotter
             else:  # until the model has been restored, the whole state is in host memory
@@ -364,7 +366,7 @@ class SupervisedSession(Session):
     def _undo_update(self) -> Snapshot | None:
         """Return the last step that counts, or put this rank's part of it in the snapshot store."""
         undo = self._undo
-        snapshot = undo.snapshot(self.mark) if undo and self.mark else None
+        snapshot = undo.snapshot(self.state_ref) if undo and self.state_ref else None
         if not (undo and snapshot and undo.is_partial):
             return snapshot
         snapshotter = self._make_snapshotter(undo.layout, self._device, None)

@@ -108,10 +108,12 @@ def begin_copy_on_write(tensor: Tensor) -> None:
 
 
 def is_copy_on_write(tensor: Tensor) -> bool:
+    """Whether nothing has written to a tensor since `begin_copy_on_write`."""
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
 def is_in_backward() -> bool:
+    """Whether autograd is running a backward pass on this thread."""
     return torch._C._current_graph_task_id() >= 0
 
 
@@ -149,6 +151,7 @@ OPTIMIZER_PRIMING_FUNCTION = "_init_optim_state"
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether the module has a forward hook or pre-hook of its own."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
@@ -158,6 +161,7 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 def inner_schedulers(scheduler: object) -> Sequence[Any]:
+    """Return the schedulers that a sequential or chained scheduler holds."""
     return getattr(scheduler, INNER_SCHEDULERS, ())
 
 
@@ -167,6 +171,7 @@ def copy_format_versions(source: Mapping[str, Any], target: Any) -> None:
 
 
 def overlaps_with_ddp(optimizer: Any) -> bool:
+    """Whether a ZeroRedundancyOptimizer runs inside DDP's backward pass."""
     with _required("ZeroRedundancyOptimizer._overlap_with_ddp"):
         return bool(optimizer._overlap_with_ddp)
 
@@ -182,10 +187,12 @@ BLOCKING_PATHS = (
 
 
 def all_process_groups() -> list[dist.ProcessGroup]:
+    """Return the default process group and all others of this process."""
     return list(dist.distributed_c10d._world.pg_names)
 
 
 def cuda_backend(group: dist.ProcessGroup) -> Any:
+    """Return a group's NCCL backend. Raises if it has none."""
     return group._get_backend(torch.device("cuda"))
 
 
@@ -272,8 +279,10 @@ def storage_info_type() -> Any:
 
 
 def memory_format_enum() -> Any:
+    """Return the enum in which DCP records a tensor's memory format."""
     return pkgutil.resolve_name("torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING")
 
 
 def layout_lookup() -> Any:
+    """Return the function that pickles name in order to rebuild a tensor's layout."""
     return torch.serialization._get_layout

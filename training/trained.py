@@ -8,11 +8,11 @@ from regrow.core.errors import BadInput
 from regrow.training.parts import Parts
 
 
-class Trained:
+class TrainedParameters:
     """The model's parameters, and any others that an optimizer holds. A script may add to them."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, app_state: Parts) -> None:
+        self._app_state = app_state
         self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._applied: set[Optimizer] = set()
         self._known: set[int] = set()  # when the last pass began
@@ -20,16 +20,16 @@ class Trained:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return self._parts.optimizers
+        return self._app_state.optimizers
 
     def parameters(self) -> list[torch.Tensor]:
         """Return all of them, frozen ones too, in the same order on every rank."""
-        own = {id(one): one for one in self._parts.module.parameters()}
+        own = {id(one): one for one in self._app_state.module.parameters()}
         return list((own | _held_by(self.optimizers)).values())
 
     def modules(self) -> list[nn.Module]:
         """Return the model, and the other modules that an optimizer updates (so not an EMA)."""
-        model, *others = self._parts.modules
+        model, *others = self._app_state.modules
         held = _held_by(self.optimizers) if others else {}
         return [model, *(one for one in others if any(id(p) in held for p in one.parameters()))]
 

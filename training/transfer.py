@@ -35,7 +35,7 @@ class Board:
         self.rank = rank
         self._store = store
         self._world_size = world_size
-        self._keys = (f"regrow/board/{number}" for number in itertools.count())
+        self._keys = (f"regrow/exchange/{number}" for number in itertools.count())
 
     def from_rank(self, source: int, text: str | None) -> bytes:
         """Return the text of rank `source`."""
@@ -120,9 +120,9 @@ def spread(snapshot: Snapshot | None, holders: Iterable[int]) -> Snapshot:
 def _send(snapshot: Snapshot, senders: list[int], receiver: int) -> None:
     position = senders.index(dist.get_rank())
     if position == 0:
-        head = _tensor_of(snapshot.described().model_dump_json())
-        dist.send(torch.tensor([len(head)]), receiver)
-        dist.send(head, receiver)
+        metadata = _tensor_of(snapshot.described().model_dump_json())
+        dist.send(torch.tensor([len(metadata)]), receiver)
+        dist.send(metadata, receiver)
     small, large = _pieces(snapshot, len(senders))
     own = [torch.cat(small), *large[0]] if position == 0 else large[position]
     wait_for([dist.isend(piece, receiver) for piece in own])
@@ -131,9 +131,9 @@ def _send(snapshot: Snapshot, senders: list[int], receiver: int) -> None:
 def _receive(senders: list[int]) -> Snapshot:
     size = torch.tensor([0])
     dist.recv(size, senders[0])
-    head = torch.empty(int(size), dtype=torch.uint8)
-    dist.recv(head, senders[0])
-    snapshot = Snapshot.allocate(Head.model_validate_json(head.numpy().tobytes()))
+    metadata = torch.empty(int(size), dtype=torch.uint8)
+    dist.recv(metadata, senders[0])
+    snapshot = Snapshot.allocate(Head.model_validate_json(metadata.numpy().tobytes()))
     small, large = _pieces(snapshot, len(senders))
     packed = torch.cat(small)
     large[0].insert(0, packed)

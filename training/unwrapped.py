@@ -1,4 +1,4 @@
-"""Trained parameters that DDP or FSDP does not reduce, such as a head beside the model."""
+"""Averages the gradients that DDP or FSDP does not reduce, such as a head's beside the model."""
 
 import gc
 from collections.abc import Iterable, Sequence
@@ -9,12 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from regrow.core.errors import BadInput
 from regrow.training import torch_compat
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 from regrow.training.mesh import Mesh
 
 
 def wrappers_of(parameters: Iterable[torch.Tensor]) -> list[DistributedDataParallel]:
-    """A module does not know its wrapper, so the only way to find one is to look everywhere."""
+    """Find the DDP wrappers around these parameters, which do not know of them, through `gc`."""
     own = set(parameters)
     kinds: list[type] = [DistributedDataParallel]
     for kind in kinds:  # grows as subclasses are found
@@ -25,7 +25,7 @@ def wrappers_of(parameters: Iterable[torch.Tensor]) -> list[DistributedDataParal
 
 
 def reduced_by(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
-    """DDP reduces what was trainable when it was made, whatever has been unfrozen since."""
+    """Return what a DDP wrapper reduces: the parameters that were trainable when it was made."""
     trainable: list[torch.Tensor] = [one for one in wrapper.parameters() if one.requires_grad]
     totals = len(trainable), sum(one.nbytes for one in trainable)
     if torch_compat.ddp_parameter_totals(wrapper) == totals:
@@ -34,21 +34,21 @@ def reduced_by(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
 
 
 @torch.no_grad()
-def average(parameters: Sequence[torch.Tensor], place: Place, mesh: Mesh) -> None:
-    """Over the ranks that have batches of their own, as a wrapper does. All get a gradient."""
+def average(parameters: Sequence[torch.Tensor], rank_info: RankInfo, mesh: Mesh) -> None:
+    """Average the gradients over the data-parallel ranks. Every parameter ends with one."""
     double = any(one.dtype == torch.float64 for one in parameters)
     sizes = [one.numel() for one in parameters]
     row = torch.zeros(
-        sum(sizes), dtype=torch.float64 if double else torch.float32, device=place.wire
+        sum(sizes), dtype=torch.float64 if double else torch.float32, device=rank_info.comm_device
     )
-    for one, cells in zip(parameters, row.split(sizes), strict=True):
+    for one, segment in zip(parameters, row.split(sizes), strict=True):
         if one.is_complex() or (one.grad is not None and one.grad.is_sparse):
             raise BadInput(
                 "run.steps: a parameter outside the model's wrapper has a sparse or complex "
                 "gradient, which Regrow cannot sum. Put it in a module that DDP wraps."
             )
         if one.grad is not None and mesh.leads:
-            cells.view_as(one).copy_(one.grad)
+            segment.view_as(one).copy_(one.grad)
     dist.all_reduce(row.div_(mesh.layout.data_size))
-    for one, cells in zip(parameters, row.split(sizes), strict=True):
-        one.grad = torch.empty_like(one).copy_(cells.view_as(one))
+    for one, segment in zip(parameters, row.split(sizes), strict=True):
+        one.grad = torch.empty_like(one).copy_(segment.view_as(one))

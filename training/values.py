@@ -50,7 +50,7 @@ def _fill(old: Any, value: Any, filled: set[int]) -> bool:
     return True
 
 
-class Values:
+class RunState:
     """The dict behind `run.state`, with the means to save, restore and compare it."""
 
     def __init__(self, rank: int) -> None:
@@ -90,7 +90,7 @@ class Values:
             self._shared = of_rank_zero, transfer.from_rank_zero(own)
         return self._shared[1]
 
-    def mark(self) -> HeldValues:
+    def capture(self) -> HeldValues:
         """Return this rank's own values, encoded."""
         return HeldValues(now=self._encode())
 

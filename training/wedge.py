@@ -31,7 +31,7 @@ _GPU_SECONDS = 30.0
 _MIN_POLLS = 6
 
 
-class WedgeWatch:
+class StuckCollectiveDetector:
     """Watches the main thread's stack and CPU time, from another thread."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class WedgeWatch:
         self._clock = time.pthread_getcpuclockid(self._thread)
         self._used, self._since, self._polls = 0, time.monotonic(), 0
 
-    def is_wedged(self, *, freeing: bool, over_nccl: bool) -> bool:
+    def is_stuck(self, *, freeing: bool, over_nccl: bool) -> bool:
         """Poll the main thread.
 
         `freeing` says that it is collecting garbage, the group included.

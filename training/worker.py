@@ -1,4 +1,4 @@
-"""A worker under `regrow run`. It enters the user's function once for each generation."""
+"""A worker process under `regrow run`. It enters the user's function once for each generation."""
 
 import contextlib
 import gc
@@ -20,20 +20,20 @@ from regrow.core.adapters import AdapterTraits
 from regrow.core.units import format_seconds
 from regrow.training import devices, nccl, pulse, shards, sigterm
 from regrow.training.audits import AuditSchedule
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 from regrow.training.interrupts import Interrupted, interrupt_script_collectives
-from regrow.training.link import Link
+from regrow.training.link import AgentLink
 from regrow.training.scattered import newest_in_vaults
-from regrow.training.seeds import Generators
+from regrow.training.seeds import RngState
 from regrow.training.snapshot import Snapshot
 from regrow.training.supervised import SupervisedSession
-from regrow.training.wedge import WedgeWatch
+from regrow.training.wedge import StuckCollectiveDetector
 from regrow.training.writer import Writer
 
 _log = logging.getLogger(__name__)
 
-_CUT_AGAIN_SECONDS = 0.02
-# A rank that is not blocked gets this long to finish its step, before NCCL's results turn void.
+_DISCONNECT_AGAIN_SECONDS = 0.02
+# A rank that is not blocked gets this long to finish its step, before NCCL is aborted.
 _ABORT_AFTER_SECONDS = 0.25
 # After returning, a rank keeps its connections this long for peers that are still reading.
 _LINGER_SECONDS = 2.0
@@ -44,31 +44,32 @@ class Worker:
 
     def __init__(
         self,
-        link: Link,
+        link: AgentLink,
         adapter: AdapterTraits,
-        function: Callable[[SupervisedSession, Place], Any],
+        function: Callable[[SupervisedSession, RankInfo], Any],
     ) -> None:
         self._link = link
         self._adapter = adapter
         self._function = function
-        self._orders: queue.SimpleQueue[msg.WorkerOrder] = queue.SimpleQueue()
-        self._stop = threading.Event()
+        self._commands: queue.SimpleQueue[msg.WorkerOrder] = queue.SimpleQueue()
+        self._pause = threading.Event()
         self._ended_generation = 0
         self._session: SupervisedSession | None = None
         self._freeing: SupervisedSession | None = None
         self._returned_from: SupervisedSession | None = None
         self._writer: Writer | None = None
-        self._generators: Generators | None = None
+        self._rng_state: RngState | None = None
         self._held: Snapshot | None = None
-        self._step_in_vaults: int | None = None
+        self._step_in_store: int | None = None
         self._plan: msg.GenerationPlan | None = None
-        self._audits = AuditSchedule()
-        self._orders_done = 0
+        self._audit_schedule = AuditSchedule()
+        self._commands_done = 0
         self._result: Any = None
 
     def serve(self) -> Any:
-        self._link.listen(self._on_order)
-        pulse.board.looping = False
+        """Run until the job ends, and return the function's result."""
+        self._link.listen(self._on_command)
+        pulse.status.looping = False
         pulse.start()
         devices.warm_up()
         # What is loaded by now is not searched for garbage again, which keeps a recovery short.
@@ -76,11 +77,11 @@ class Worker:
         gc.freeze()
         with self._stopping_on_sigterm():
             while True:
-                held = self._held.step if self._held else self._step_in_vaults
-                self._link.send(msg.Idle(orders_done=self._orders_done, held_step=held))
-                match self._next_order():
+                held = self._held.step if self._held else self._step_in_store
+                self._link.send(msg.Idle(orders_done=self._commands_done, held_step=held))
+                match self._next_command():
                     case msg.Join() as join:
-                        self._take_part(join)
+                        self._run_generation(join)
                     case msg.Save() as save:
                         self._save(save)
                     case msg.Pause(flush=True) if self._writer:
@@ -94,71 +95,77 @@ class Worker:
                         self._close_group()
                         sys.exit(0)
 
-    def _next_order(self) -> msg.WorkerOrder:
-        self._orders_done += 1
+    def _next_command(self) -> msg.WorkerOrder:
+        self._commands_done += 1
         with contextlib.suppress(queue.Empty):
-            return self._orders.get(timeout=_LINGER_SECONDS)
-        self._close_group()  # a rank that still waits for this one now hears of it
-        return self._orders.get()
+            return self._commands.get(timeout=_LINGER_SECONDS)
+        self._close_group()  # which frees a rank that still waits for this one
+        return self._commands.get()
 
-    def _save(self, order: msg.Save) -> None:
+    def _save(self, command: msg.Save) -> None:
         if not (self._writer and self._plan):
             return
         save: Callable[..., None] = self._writer.save
-        if order.last:
-            save = partial(self._writer.save_last, retry=order.patient)
+        if command.last:
+            save = partial(self._writer.save_last, retry=command.patient)
         if self._held:
             save(self._held)
-        elif scattered := newest_in_vaults(self._plan, order):
-            save(scattered)
+        elif snapshots := newest_in_vaults(self._plan, command):
+            save(snapshots)
         self._writer.wait()
 
     def _save_unfinished_loop(self, session: SupervisedSession) -> None:
-        """The function may return from the middle of a step, or keep the loop's iterator open."""
-        holds = self._held or self._step_in_vaults
+        """Save for a function that returned in mid-step, or kept the loop's iterator open."""
+        holds = self._held or self._step_in_store
         if holds and session.rank == 0 and self._writer and not self._writer.has_result:
             self._save(msg.Save(rank=0))
 
-    def _on_order(self, order: msg.WorkerOrder) -> None:
-        """Runs in the link's thread, while the main one may be anywhere in the user's code."""
-        if isinstance(order, msg.Interrupt):
-            self._interrupt(order.generation)
+    def _on_command(self, command: msg.WorkerOrder) -> None:
+        """Runs in the link's thread, while the main thread may be anywhere in the user's code."""
+        if isinstance(command, msg.Interrupt):
+            self._interrupt(command.generation)
             return
-        if isinstance(order, msg.Join):
-            self._interrupt(order.plan.generation - 1)
-            self._stop.clear()
-        elif isinstance(order, msg.Halt):
+        if isinstance(command, msg.Join):
+            self._interrupt(command.plan.generation - 1)
+            self._pause.clear()
+        elif isinstance(command, msg.Halt):
             self._interrupt(sys.maxsize)
-        elif isinstance(order, msg.Pause):
-            self._stop.set()
-        self._orders.put(order)
+        elif isinstance(command, msg.Pause):
+            self._pause.set()
+        self._commands.put(command)
 
     def _interrupt(self, generation: int) -> None:
         self._ended_generation = max(self._ended_generation, generation)
         session = self._session or self._freeing
         if session and session.plan.generation <= generation and not session.interrupted:
             session.interrupted = True
-            threading.Thread(target=self._free, args=[session], daemon=True).start()
+            threading.Thread(target=self._unblock, args=[session], daemon=True).start()
 
-    def _free(self, session: SupervisedSession) -> None:
-        """No exception is ever injected, so the optimizer is never cut short."""
-        began, watch = time.monotonic(), WedgeWatch()
+    def _unblock(self, session: SupervisedSession) -> None:
+        """Make the main thread's collectives fail, until it has left the session.
+
+        No exception is ever injected into that thread, so the optimizer is never cut short.
+        """
+        began, detector = time.monotonic(), StuckCollectiveDetector()
         while session in (self._session, self._freeing):  # the rank may yet open more connections
-            session.group.cut()
+            session.group.disconnect()
             waited = time.monotonic() - began
             if waited > _ABORT_AFTER_SECONDS:
                 session.group.abort()
-            comms = session.group.communicators
-            wedged = watch.is_wedged(freeing=self._freeing is session, over_nccl=comms is not None)
-            if (comms and comms.has_hung_gpu) or (wedged and (not comms or comms.is_drained)):
-                self._hand_over(session)
-            time.sleep(min(_CUT_AGAIN_SECONDS + waited / 10, 1))
+            communicators = session.group.communicators
+            stuck = detector.is_stuck(
+                freeing=self._freeing is session, over_nccl=communicators is not None
+            )
+            if (communicators and communicators.has_hung_gpu) or (
+                stuck and (not communicators or communicators.is_drained)
+            ):
+                self._rescue_and_exit(session)
+            time.sleep(min(_DISCONNECT_AGAIN_SECONDS + waited / 10, 1))
 
-    def _hand_over(self, session: SupervisedSession) -> NoReturn:
-        """This process is lost. Its state is not, and the next worker finds it in the vault."""
-        hung = (
-            session.group.communicators is not None and not session.group.communicators.is_drained
-        )
+    def _rescue_and_exit(self, session: SupervisedSession) -> NoReturn:
+        """Give up a stuck process. The next worker finds its state in the snapshot store."""
+        communicators = session.group.communicators
+        hung = communicators is not None and not communicators.is_drained
         try:
             if hung:
                 self._link.send(_hung_gpu(session))
@@ -168,13 +175,13 @@ class Worker:
                 devices.exit_unusable("NCCL was aborted, and did not let go of it")
             os._exit(failure.WEDGED)
 
-    def _take_part(self, join: msg.Join) -> None:
+    def _run_generation(self, join: msg.Join) -> None:
         self._close_group()
         self._returned_from, plan = None, join.plan
         self._plan = plan
         _log.debug("rank %d enters generation %d", join.rank, plan.generation)
         session = self._session = SupervisedSession(
-            join, self._link, self._adapter, self._writer, self._audits, self._stop
+            join, self._link, self._adapter, self._writer, self._audit_schedule, self._pause
         )
         self._writer = session.writer
         os.environ.update(join.environment)
@@ -187,21 +194,22 @@ class Worker:
         elif not session.paused:  # or a peer may still be reading the last step's sum
             self._close_group()
         self._keep_state(session)
-        held = self._held.step if self._held else self._step_in_vaults
+        held = self._held.step if self._held else self._step_in_store
         _log.debug("rank %d left generation %d, holding step %s", join.rank, plan.generation, held)
 
     def _enter(self, session: SupervisedSession) -> bool:
+        """Join the generation and call the function. True if that returned."""
         plan = session.plan
         try:
             world_size = plan.rendezvous.nodes * plan.rendezvous.procs_per_node
-            place = Place(session.rank, world_size, devices.claim_device())
-            session.join(place, self._held)
-            self._held = self._step_in_vaults = None
+            rank_info = RankInfo(session.rank, world_size, devices.claim_device())
+            session.join(rank_info, self._held)
+            self._held = self._step_in_store = None
             # Set-up draws the same numbers at each entry, say for a random split of the data.
-            self._generators = self._generators or Generators(place.device)
-            self._generators.put_back()
+            self._rng_state = self._rng_state or RngState(rank_info.device)
+            self._rng_state.restore()
             with interrupt_script_collectives():
-                self._call(session, place)
+                self._call(session, rank_info)
             session.returned()
         except Interrupted as interrupt:
             if interrupt.__cause__:
@@ -212,10 +220,10 @@ class Worker:
             return True
         return False
 
-    def _call(self, session: SupervisedSession, place: Place) -> None:
+    def _call(self, session: SupervisedSession, rank_info: RankInfo) -> None:
         self._result = None
         try:
-            self._result = self._function(session, place)
+            self._result = self._function(session, rank_info)
         except SystemExit as request:
             if request.code:
                 raise
@@ -235,23 +243,23 @@ class Worker:
         if session := self._session:
             with devices.exiting_if_broken():
                 if not session.group.close():
-                    self._hand_over(session)
+                    self._rescue_and_exit(session)
             self._session = None
 
     def _keep_state(self, session: SupervisedSession) -> None:
-        """Keep the last whole step, and let go of the old model."""
+        """Keep the last complete step, and free the old model."""
         with devices.exiting_if_broken():
-            had_mark = session.mark is not None
+            had_state = session.state_ref is not None
             snapshot = session.release_state()
-            self._step_in_vaults = session.step_in_store or self._step_in_vaults
-            self._held, self._freeing = snapshot if had_mark else self._held, session
+            self._step_in_store = session.step_in_store or self._step_in_store
+            self._held, self._freeing = snapshot if had_state else self._held, session
             if session.interrupted:
-                threading.Thread(target=self._free, args=[session], daemon=True).start()
+                threading.Thread(target=self._unblock, args=[session], daemon=True).start()
             shards.forget_meshes()
             gc.collect()  # first, so that a tensor is freed as soon as it has been copied
             self._freeing = None
             if snapshot:
-                _set_apart(snapshot)
+                _copy_to_host(snapshot)
             devices.release_memory()
 
     @contextlib.contextmanager
@@ -275,8 +283,11 @@ def _hung_gpu(session: SupervisedSession) -> ev.WorkerFailed:
     )
 
 
-def _set_apart(snapshot: Snapshot) -> None:
-    """Into host memory. A model that outlives the function is overwritten by DDP's constructor."""
+def _copy_to_host(snapshot: Snapshot) -> None:
+    """Move a snapshot to host memory, as a copy where it may be shared with a live model.
+
+    A model that outlives the function is overwritten by DDP's constructor.
+    """
     tensors = snapshot.tensors
     for path in tensors:
         tensors[path] = tensors[path].to("cpu", copy=not path.startswith("optimizer."))

@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from regrow.training.reads import Reads
+    from regrow.training.reads import InputTracker
 
 ARCHIVE_VARIABLE = "REGROW_CODE"
 WORKDIR_VARIABLE = "REGROW_WORKDIR"
@@ -259,7 +259,7 @@ def _watch_files(code: Code, on_access: Callable[..., None]) -> None:
 def start(*, watch: bool) -> Code:
     """Pin the job's code in this interpreter. With `watch`, also record the files that it reads."""
     code = Code()
-    reads: Reads | None = None
+    reads: InputTracker | None = None
     code.install()
     if watch:
         with contextlib.suppress(ImportError, KeyError):
@@ -270,7 +270,7 @@ def start(*, watch: bool) -> Code:
             assert reads
             code.on_use, code.on_rewrite = reads.imported, reads.rewritten
             code.refusal, code.is_looping = module.BadInput, module.is_looping
-    _watch_files(code, reads.hear if reads else lambda *_, **__: None)
+    _watch_files(code, reads.on_open if reads else lambda *_, **__: None)
     return code
 
 

@@ -16,7 +16,7 @@ def train(run):
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
-    mesh = read_mesh(model, None, run._place)
+    mesh = read_mesh(model, None, run._rank_info)
     state = session.register_state(Parts(model, optimizer, None, {}), mesh, run._values)
     for step in range(session.restore(state, 8).step + 1, 9):
         session.begin_step(step)

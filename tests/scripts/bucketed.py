@@ -173,7 +173,7 @@ def check(run, loop, count, *, early):
     samples = torch.randn(count * MICRO_BATCH, 9)
     optimizer = torch.optim.SGD(layers.parameters(), 0.1)
     data = run.data(samples, global_batch=len(samples), micro_batch=MICRO_BATCH, shuffle=False)
-    owned, send = tree.share(count, run.rank, run.world_size), exchange.Exchange.send
+    owned, send = tree.share(count, run.rank, run.world_size), exchange.GradientExchange.send
     for step in run.steps(STEPS, data=data, model=layers, optimizer=optimizer):
         loop.before_step(layers, step.number)
         in_backward = []
@@ -182,7 +182,7 @@ def check(run, loop, count, *, early):
             in_backward.append(torch._C._current_graph_task_id() >= 0)
             send(*arguments)
 
-        with mock.patch.object(exchange.Exchange, "send", noting):
+        with mock.patch.object(exchange.GradientExchange, "send", noting):
             for turn, x in enumerate(step.micro_batches()):
                 step.backward(loop.loss(layers, x, owned[turn]), loop.weight(owned[turn]))
                 loop.after_backward(layers, x, owned[turn])
@@ -225,7 +225,7 @@ def small_sum(fan_out):
     transfer._FAN_OUT = fan_out
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
-    place = exchange.Place(rank, size, torch.device("cpu"))
+    place = exchange.RankInfo(rank, size, torch.device("cpu"))
     for scale in (1, 3):
         total = exchange.sum_small(torch.tensor([scale * 2.0**rank]), place)
         assert total == scale * (2**size - 1)

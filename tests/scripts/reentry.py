@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from regrow.core.errors import BadInput
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 from regrow.training.host import Session
 from regrow.training.run import Run
 from regrow.training.snapshot import Head, Snapshot
@@ -46,7 +46,7 @@ class Keeping(Session):
 
 def enter(script, session, **options):
     torch.manual_seed(0)
-    place = Place(dist.get_rank(), dist.get_world_size(), CPU)
+    place = RankInfo(dist.get_rank(), dist.get_world_size(), CPU)
     return script(Run("id", Path(), place, session), **options)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 from regrow.training.host import Session
 from regrow.training.run import Run
 
@@ -56,7 +56,7 @@ def last_step(place, victim, delay):
 
 def main(folder):
     dist.init_process_group("gloo")
-    place, chance = Place(dist.get_rank(), 3, torch.device("cpu")), random.Random(0)
+    place, chance = RankInfo(dist.get_rank(), 3, torch.device("cpu")), random.Random(0)
     steps = [last_step(place, chance.randrange(3), chance.uniform(0, 0.03)) for _ in range(TRIALS)]
     torch.save(steps, folder / f"{place.rank}.pt")
     dist.barrier()

@@ -95,7 +95,7 @@ def time_steps_on_a_gpu():
     """The GPU is two steps behind the host, which has no way to wait for it here."""
     torch.cuda.Event, torch.cuda.current_stream = _TimingEvent, lambda _: None
     stragglers.STRETCH_SECONDS = 0
-    watch = stopwatch.Stopwatch(GPU, shared_machine=False)
+    watch = stopwatch.StepTimer(GPU, shared_machine=False)
     for _ in range(stragglers.STRETCHES + 2):
         for kind, seconds, batches in [("batch", 6, 2), ("waiting", 3, 0), ("other", 1, 0)]:
             _TimingEvent.now += seconds
@@ -155,9 +155,9 @@ def copy_aside():
 def _form_as_if_on_a_gpu():
     server = _open_store()
     nccl.BACKEND = "gloo"
-    group._meet = lambda store, _, held: group.Meeting(store, [held], own_gpus=True)
-    formed = group.Group(Address(host="127.0.0.1", port=server.port))
-    formed.form(group.Place(0, 1, torch.device("cpu")), None)
+    group._rendezvous = lambda store, _, held: group.Rendezvous(store, [held], own_gpus=True)
+    formed = group.GenerationGroup(Address(host="127.0.0.1", port=server.port))
+    formed.form(group.RankInfo(0, 1, torch.device("cpu")), None)
     return formed, server
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import regrow
 from regrow.core.errors import BadInput
 from regrow.core.messages import ARRIVED_KEY, Address
-from regrow.training.group import Group, Place
+from regrow.training.group import GenerationGroup, RankInfo
 
 ONES = torch.ones(8, 2)
 
@@ -215,9 +215,9 @@ def test_no_wait_on_a_peer_has_a_short_timeout():
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    group = Group(address)
+    group = GenerationGroup(address)
     with mock.patch.object(dist, "init_process_group", wraps=dist.init_process_group) as init:
-        group.form(Place(0, 1, torch.device("cpu")), None)
+        group.form(RankInfo(0, 1, torch.device("cpu")), None)
     group.close()
     assert store.check([ARRIVED_KEY])
     assert init.call_args.kwargs["timeout"].days >= 1

@@ -19,7 +19,7 @@ import trainer
 from harness import ROOT, assert_same, wait_for
 from regrow.core.errors import BadInput
 from regrow.training import loaders, rate, store
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 from regrow.training.host import Session
 from regrow.training.run import Run
 from regrow.training.starts import Held
@@ -54,7 +54,7 @@ def _group_of_one():
 def enter(dataset, *, start=None, after=None, epochs=3, body=None, **options):
     """The batches that were drawn, and the state after the last step."""
     session, batches = Leaving(start, after), []
-    run, model = Run("id", Path(), Place(0, 1, torch.device("cpu")), session), nn.Linear(1, 1)
+    run, model = Run("id", Path(), RankInfo(0, 1, torch.device("cpu")), session), nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     data = run.data(dataset, **{"global_batch": 4, "micro_batch": 2, **options})
     try:

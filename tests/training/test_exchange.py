@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from regrow.training import exchange, transfer
-from regrow.training.group import Place
+from regrow.training.group import RankInfo
 
-PLACE = Place(1, 2, torch.device("cpu"))
+PLACE = RankInfo(1, 2, torch.device("cpu"))
 
 
 def close_the_connection(monkeypatch, *, arrived):
@@ -30,14 +30,14 @@ def close_the_connection(monkeypatch, *, arrived):
     )
     monkeypatch.setattr(exchange, "dist", messages)
     monkeypatch.setattr(transfer, "dist", messages)
-    monkeypatch.setattr(Place, "wire", PLACE.device)
+    monkeypatch.setattr(RankInfo, "wire", PLACE.device)
     monkeypatch.setattr(exchange, "has_tags", lambda: True)
 
 
 @pytest.mark.parametrize("arrived", range(4))
 def test_an_exchange_fails_while_anything_has_yet_to_arrive(monkeypatch, arrived):
     close_the_connection(monkeypatch, arrived=arrived)
-    sums = exchange.Exchange(PLACE, 2, [slice(0, 4), slice(4, 8)], torch.zeros(8))
+    sums = exchange.GradientExchange(PLACE, 2, [slice(0, 4), slice(4, 8)], torch.zeros(8))
     for bucket in (1, 0):
         sums.send(bucket, [torch.ones(8)])
     with pytest.raises(RuntimeError, match="closed by peer"):
