@@ -22,6 +22,7 @@ from regrow.core.sharing.clusterfile import check_cluster
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 COMMANDS = typer.main.get_command(app).commands
 BLOCK = re.compile(r"^(?:<!-- (\S+) -->\n)?```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+PROMETHEUS = "examples/prometheus.yml"
 SOURCE_FOLDERS = "benchmarks|cli|core|docs|examples|flows|infra|src|tasks|tests|training"
 
 
@@ -74,7 +75,9 @@ def test_a_quoted_example_matches_its_file(block):
 
 
 @pytest.mark.parametrize(
-    "block", [one for one in BLOCKS if one.language == "yaml" and not one.quoted_file], ids=label
+    "block",
+    [one for one in BLOCKS if one.language == "yaml" and one.quoted_file != PROMETHEUS],
+    ids=label,
 )
 def test_a_yaml_block_is_a_valid_job_or_cluster_file(block):
     fields = parse_yaml(block.text, label(block))
