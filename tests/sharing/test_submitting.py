@@ -55,6 +55,12 @@ def test_with_no_cluster(words):
     assert "Start one with `regrow govern" in regrow(*words, code=2)
 
 
+def test_the_submitter_s_log_level_is_queued_with_the_job(store, monkeypatch):
+    monkeypatch.setenv("REGROW_LOG_LEVEL", "DEBUG")
+    submit("team: research")
+    assert store.queue.read("job").log_level == "debug"
+
+
 def test_quotas_above_the_size_are_refused_with_the_numbers():
     Path("c.yaml").write_text("{nodes: 3, teams: {a: {quota: 2}, b: {quota: 2}}}")
     assert "add up to 4 nodes (a 2, b 2), and the cluster has 3" in regrow(
