@@ -231,7 +231,7 @@ def _wait_to_lead(
 def _take_over(candidate: line.Candidate) -> Claim | None:
     try:
         spec = JobSpec.model_validate_json(candidate.folder.spec.read_bytes())
-        opened = claim(spec, succession="restart")
+        opened = claim(spec, takeover_mode="restart")
     except (BadInput, OSError, ValidationError) as error:
         if not candidate.folder.running:
             say(f"this node cannot take the job over: {error}")
@@ -252,7 +252,9 @@ def _lead(
     _handle_signals(options.signals, lambda *_: signal.raise_signal(signal.SIGTERM), standard=False)
     view = View(opened, with_output=False, say=say)
     monitor = _NodeCountMonitor(options, server, participant)
-    serve = partial(server.serve, opened.folder, opened.state, taken_over=bool(opened.post))
+    serve = partial(
+        server.serve, opened.folder, opened.state, taken_over=bool(opened.previous_leader)
+    )
     state = running.control(opened, view, monitor.check, serve)
     assert state.ended
     if state.ended.reason == succession.DEPOSED:

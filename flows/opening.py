@@ -69,5 +69,5 @@ def _reopen(spec: JobSpec, state: JobState, attempt: RunAttempt, *, resume: bool
     if state.started and not takeover.has_nodes(JobFolder(spec.name)):
         saved = state.progress.checkpoint and state.progress.checkpoint.time > state.started.time
         source = None if saved else state.started.start_from
-    succession: takeover.Succession = "restart" if attempt.jobs else "same job"
-    return claim(spec, resume=resume, start_from=source, succession=succession)
+    takeover_mode: takeover.Succession = "restart" if attempt.jobs else "same job"
+    return claim(spec, resume=resume, start_from=source, takeover_mode=takeover_mode)

@@ -49,7 +49,7 @@ class Claim:
     environment: dict[str, str]  # before Prefect's settings are added to it
     retraining: Retraining
     spec_digest: str  # of the spec as it was asked for
-    post: Post | None = None  # of the controller whose nodes it takes over
+    previous_leader: Post | None = None  # the controller whose nodes it takes over
     last_event: ev.Event | None = None  # which that controller may not have followed up
 
 
@@ -60,7 +60,7 @@ def claim(
     fresh: bool = False,
     start_from: str | None = None,
     retraining: Retraining | None = None,
-    succession: takeover.Succession = "same job",
+    takeover_mode: takeover.Succession = "same job",
 ) -> Claim:
     """Lock a job's name, and take over a dead controller's nodes or else start a new run.
 
@@ -80,23 +80,25 @@ def claim(
         asked = takeover.digest(spec)
         reader = journal.Reader(folder.journal)
         before = JobState() if fresh else fold(reader.read())
-        if fresh and folder.post.exists():
+        if fresh and folder.leader_record.exists():
             before = _dead_run_only(folder)
         starts_over = fresh or start_from
-        if not starts_over and (found := takeover.adoptable_run(folder, before, spec, succession)):
-            spec, post = found[0].with_env_secrets(spec.env_secrets), found[1]
+        if not starts_over and (
+            found := takeover.adoptable_run(folder, before, spec, takeover_mode)
+        ):
+            spec, leader = found[0].with_env_secrets(spec.env_secrets), found[1]
             specs.check_secrets(spec)  # the file may since have lost one that the nodes need
-            asked = post.asked  # the run goes on as it was, whatever its file says by now
+            asked = leader.asked  # the run goes on as it was, whatever its file says by now
             journal.seize(folder.journal)
             before = reduce(apply, reader.read(), before)
-            opening = taking_over(before, post.term, time.time())
+            opening = taking_over(before, leader.term, time.time())
             if edited := inputs.changed_code(spec, folder):
                 kept = f"; it goes on with {stamps.listed(edited)} as when the run began"
                 opening = opening.model_copy(update={"reason": opening.reason + kept})
             replace_file(folder.spec, spec.model_dump_json(indent=2))
         else:
-            spec, post = lookup.preflight(lookup.with_defaults(spec)), None
-            if succession != "pool":  # which stores nothing
+            spec, leader = lookup.preflight(lookup.with_defaults(spec)), None
+            if takeover_mode != "pool":  # which stores nothing
                 lookup.plugin(spec.provider).check_storage(spec)
             opening = _open(spec, folder, before, resume=resume, fresh=fresh, start_from=start_from)
         writer = journal.Writer(folder.journal, reader.offset)
@@ -116,7 +118,7 @@ def claim(
         environment,
         retraining,
         asked,
-        post,
+        leader,
         reader.last,
     )
 
@@ -171,7 +173,7 @@ def _open(
         ownership.require_same_code(spec, owner, before.started)
     store.require_writable()
     epoch = ownership.acquire(spec, stored, max(before.epoch, stored.epoch) + 1)
-    if folder.post.exists() and folder.journal.exists():
+    if folder.leader_record.exists() and folder.journal.exists():
         journal.seize(folder.journal)
     try:
         orphans = lookup.end_orphans(folder, then=spec)

@@ -45,7 +45,7 @@ class Controller(JobRecorder):
         super().__init__(opened)
         self.retraining, self.environment = opened.retraining, opened.environment
         self.journal_offset = opened.journal_offset
-        self.taken_over = opened.post is not None
+        self.taken_over = opened.previous_leader is not None
         self.lent: Collection[str] = ()  # of a shared cluster's nodes, those that jobs are using
         self.closed = threading.Event()
         self._opened, self._close_once = opened, threading.Lock()
@@ -55,8 +55,8 @@ class Controller(JobRecorder):
         msg.build_schemas()
         host = self.provider.controller_host
         self.agents = MessageHandler(self, opened, self._files, host, self.output_store)
-        self.dial = self._publish_endpoint()
-        secrets = [self.dial.token, *(self.environment[name] for name in self.spec.secrets)]
+        self.endpoint = self._publish_endpoint()
+        secrets = [self.endpoint.token, *(self.environment[name] for name in self.spec.secrets)]
         debug_log.configure_controller(log_level, self.folder.controller_log, secrets)
         if self.taken_over:
             self._adopt_nodes()
@@ -79,13 +79,13 @@ class Controller(JobRecorder):
             leader = Post(
                 url=url, epoch=epoch, term=term, asked=asked, release=ours, identity=identity
             )
-            replace_file(self.folder.post, leader.model_dump_json())
+            replace_file(self.folder.leader_record, leader.model_dump_json())
         return Dial(
             url=url,
             certificate=identity.certificate,
             token=identity.token,
             epoch=epoch,
-            post=str(self.folder.post),
+            post=str(self.folder.leader_record),
         )
 
     def _adopt_nodes(self) -> None:
@@ -93,7 +93,7 @@ class Controller(JobRecorder):
         assert isinstance(self.provider, Heir)
         held = self.state.having("requested", "joined", "admitted", "lost", "retired")
         _LOG.debug("asking the provider to adopt %d nodes", len(held))
-        self.provider.adopt({node.id: node.machine for node in held}, self.dial)
+        self.provider.adopt({node.id: node.machine for node in held}, self.endpoint)
         if last := self._opened.last_event:
             self.decide(lambda state: reports.consequence(state, last))
 
@@ -140,7 +140,7 @@ class Controller(JobRecorder):
             if release:
                 self.record(ev.JobEnded(outcome="failed", reason="the controller was shut down"))
             if release and not (self.superseded or self.journal.superseded):
-                self.folder.post.unlink(missing_ok=True)
+                self.folder.leader_record.unlink(missing_ok=True)
                 self._release_all()
                 self._fetch_output()
             finished = bool(self.state.ended and self.state.ended.outcome == "succeeded")

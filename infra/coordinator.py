@@ -93,9 +93,9 @@ class Coordinator:
     """Holds a connection to each agent, and tells its listener when one closes or falls silent."""
 
     def __init__(
-        self, listener: Listener, epoch: int, term: int, host: str, post: Post | None
+        self, listener: Listener, epoch: int, term: int, host: str, leader: Post | None
     ) -> None:
-        self.identity = post.identity if post else new_identity()
+        self.identity = leader.identity if leader else new_identity()
         self._listener = listener
         self._epoch, self._term = epoch, term
         self._links: dict[str, _Link] = {}
@@ -104,7 +104,7 @@ class Coordinator:
         self._ids = itertools.count(
             time.time_ns()
         )  # a reply to a previous controller must match no call
-        port = urlsplit(post.url).port or 0 if post else 0
+        port = urlsplit(leader.url).port or 0 if leader else 0
         _allow_many_links()
         self._loop = asyncio.new_event_loop()
         try:

@@ -157,7 +157,7 @@ class JobFolder:
         self.stop_request = self.path / "stop.json"
         self.scale_request = self.path / "scale.json"
         self.unreleased = self.path / "unreleased.json"  # while a run may hold other machines
-        self.post = self.path / "post.json"  # while a successor could take the nodes over
+        self.leader_record = self.path / "post.json"  # while the nodes can be taken over
         self.checkpoints = self.path / "checkpoints"
         self.output = self.path / "output"
         self.nodes = self.path / "nodes"

@@ -47,7 +47,9 @@ class MessageHandler:
         self._highest = (0, 0)  # the generation and step that any rank is known to have completed
         self._unheard: Mapping[str, float] = {}
         self._last_blackout, self._in_blackout = -math.inf, False
-        self.server = Coordinator(self, job.state.epoch, job.state.term, host, opened.post)
+        self.server = Coordinator(
+            self, job.state.epoch, job.state.term, host, opened.previous_leader
+        )
 
     def start(self) -> None:
         """Start accepting agents."""

@@ -67,7 +67,7 @@ def _give_up_exited(job: Controller) -> None:
 def _launch(job: Controller) -> None:
     unplaced = [node.id for node in job.state.having("requested") if not node.machine]
     _LOG.debug("asking the provider for %s", unplaced)
-    for event in job.provider.acquire(unplaced, job.dial):
+    for event in job.provider.acquire(unplaced, job.endpoint):
         if isinstance(event, ev.NodeLaunched) or job.state.nodes[event.node].delay != event.reason:
             job.record(event)
 
@@ -86,7 +86,7 @@ def check(job: Controller) -> list[str]:
     # A pod that had to wait may start at any time, and so may a node of a shared cluster.
     if job.spec.provider.traits.joins_before_launch or job.spec.pooled:
         unplaced = [node.id for node in job.state.having("joined") if not node.machine]
-        for event in job.provider.acquire(unplaced, job.dial):
+        for event in job.provider.acquire(unplaced, job.endpoint):
             if isinstance(event, ev.NodeLaunched):
                 job.record(event)
     (checker := NodeChecker(job)).run()

@@ -27,7 +27,7 @@ class JobRecorder:
 
     def __init__(self, opened: Claim) -> None:
         self.spec, self.folder, self.state = opened.spec, opened.folder, opened.state
-        self.meter = live.Meter(live.read(self.folder) if opened.post else None)
+        self.meter = live.Meter(live.read(self.folder) if opened.previous_leader else None)
         self.journal = opened.writer
         self.lock = threading.Condition()  # held to change the state, and notified afterwards
         self.sealed = threading.Event()  # once set, nothing is recorded and no thread waits

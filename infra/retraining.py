@@ -202,8 +202,8 @@ class Retrainer:
         if task.score_only:
             spec = spec.model_copy(update={"spares": 0, "elastic": None, "metrics": MetricsSpec()})
         task = task.model_copy(update={"data_path": specs.data_path(spec)})
-        succession: takeover.Succession = "restart" if name in self._begun else "same job"
-        return claim(spec, resume=True, retraining=task, succession=succession)
+        takeover_mode: takeover.Succession = "restart" if name in self._begun else "same job"
+        return claim(spec, resume=True, retraining=task, takeover_mode=takeover_mode)
 
     def _job_named(self, name: str) -> JobSpec:
         path = self._spec.checkpoints.path

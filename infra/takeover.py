@@ -42,48 +42,50 @@ def digest(spec: JobSpec) -> str:
 
 def has_nodes(folder: JobFolder) -> bool:
     """Return whether a job may still have nodes from a controller that has died."""
-    return folder.post.exists() and lookup.has_nodes(folder)
+    return folder.leader_record.exists() and lookup.has_nodes(folder)
 
 
 def adoptable_run(
-    folder: JobFolder, state: JobState, asked: JobSpec, succession: Succession
+    folder: JobFolder, state: JobState, asked: JobSpec, takeover_mode: Succession
 ) -> tuple[JobSpec, Post] | None:
     """Return the live nodes' spec and leader record, or None if a new run must start."""
-    found = _adoptable_run(folder, state, asked, succession)
+    found = _adoptable_run(folder, state, asked, takeover_mode)
     launched = asked.provider.traits.started_by_user
-    if launched and succession == "restart" and not found:  # nobody has asked for a new run
+    if launched and takeover_mode == "restart" and not found:  # nobody has asked for a new run
         raise BadInput(f"The job {folder.name} has no run to take over.")
     # Nodes from `regrow launch` accept only one of their launchers, which controls no other nodes.
     if found and (launched or found[0].provider.traits.started_by_user):
-        ours = succession == "restart" and found[0].provider.kind == asked.provider.kind
+        ours = takeover_mode == "restart" and found[0].provider.kind == asked.provider.kind
         return found if ours else None
     return found
 
 
 def _adoptable_run(
-    folder: JobFolder, state: JobState, asked: JobSpec, succession: Succession
+    folder: JobFolder, state: JobState, asked: JobSpec, takeover_mode: Succession
 ) -> tuple[JobSpec, Post] | None:
-    if not has_nodes(folder) or state.ended or (state.closing and succession != "restart"):
+    if not has_nodes(folder) or state.ended or (state.closing and takeover_mode != "restart"):
         return None
     try:
-        post = read_versioned(Post, folder.post.read_bytes(), str(folder.post), "leader record")
+        leader = read_versioned(
+            Post, folder.leader_record.read_bytes(), str(folder.leader_record), "leader record"
+        )
         spec = JobSpec.model_validate_json(folder.spec.read_bytes())
     except (OSError, ValidationError):
         return None
-    if (post.epoch, post.release) != (state.epoch, own_release()):
+    if (leader.epoch, leader.release) != (state.epoch, own_release()):
         return None
-    if succession == "same job" and post.asked != digest(asked):
+    if takeover_mode == "same job" and leader.asked != digest(asked):
         return None
-    if succession == "pool":
+    if takeover_mode == "pool":
         spec = spec.model_copy(update={"nodes": asked.nodes})
-    if not spec.remote or _is_free(post.url):
-        return spec, post
+    if not spec.remote or _is_free(leader.url):
+        return spec, leader
     if not spec.provider.traits.shares_home:
         return None
     here = lookup.preflight(lookup.with_defaults(asked)).remote
     assert here
     moved = spec.remote.model_copy(update={"controller_host": here.controller_host})
-    return spec.model_copy(update={"provider": moved}), post
+    return spec.model_copy(update={"provider": moved}), leader
 
 
 def _is_free(url: str) -> bool:

@@ -28,7 +28,7 @@ def assert_kept(job):
     nodes.acquire(job)
     assert [node.id for node in job.state.having("joined")] == ["node-1", "node-2"]
     first, second = agent_of(job, "node-1"), agent_of(job, "node-2")
-    assert list(provider.acquire(["node-1", "node-2"], job.dial)) == []
+    assert list(provider.acquire(["node-1", "node-2"], job.endpoint)) == []
     assert provider.running() == {"node-1", "node-2"}
     assert not provider.poll_status().findings
 
@@ -36,7 +36,7 @@ def assert_kept(job):
         provider.replace(["node-1"])
     provider.release(["node-1", "never-acquired"])
     wait_for(lambda: not processes.is_alive(first))
-    assert list(provider.acquire(["node-1"], job.dial)) == []
+    assert list(provider.acquire(["node-1"], job.endpoint)) == []
     assert provider.running() == {"node-2"}
     assert not provider.reboot("node-1")
 
@@ -52,7 +52,7 @@ def assert_kept(job):
     last = agent_of(job, "node-3")
     for _ in range(2):
         provider.close()
-    assert list(provider.acquire(["node-4"], job.dial)) == []
+    assert list(provider.acquire(["node-4"], job.endpoint)) == []
     wait_for(lambda: not processes.is_alive(last))
     assert provider.running() == set()
 
@@ -85,7 +85,7 @@ def assert_adopted(job, machines):
     agents["node-3"] = agent_of(job, "node-3")
 
     def all_is_told():
-        news = [*provider.acquire(sorted(LEFT), job.dial)]
+        news = [*provider.acquire(sorted(LEFT), job.endpoint)]
         assert {one.node for one in news} <= {"node-3"}
         return not any(isinstance(one, ev.NodeDelayed) for one in news)
 
@@ -94,7 +94,7 @@ def assert_adopted(job, machines):
             return [provider.poll_status()]
 
     wait_for(all_is_told)
-    assert list(provider.acquire(sorted(LEFT), job.dial)) == []
+    assert list(provider.acquire(sorted(LEFT), job.endpoint)) == []
     assert (provider.running(), machines()) == (LEFT, 3)
     assert not wait_for(surveyed)[0].findings
     nodes.check(job)

@@ -76,7 +76,7 @@ def _is_live(folder: JobFolder, record: ServerRecord) -> bool:
     """Whether the record's run has a controller, or is about to get one."""
     folder.look_afresh()
     with contextlib.suppress(OSError, ValidationError):
-        same_run = Post.model_validate_json(folder.post.read_bytes()).epoch == record.epoch
+        same_run = Post.model_validate_json(folder.leader_record.read_bytes()).epoch == record.epoch
         return same_run and (has_candidates(folder) or folder.running)
     return False
 

@@ -59,7 +59,7 @@ def end_orphans(folder: JobFolder, *, save: bool = True, then: JobSpec | None = 
     count, left = local_agents.end_orphans(folder, save=save), unreleased(folder)
     if left and not (then and then.provider.scope == left.provider.scope):
         count += remote(left).end_orphans(save=save, final=True)
-    folder.post.unlink(missing_ok=True)
+    folder.leader_record.unlink(missing_ok=True)
     if then and then.remote:
         count += remote(then).end_orphans(save=save, final=False)
     return count

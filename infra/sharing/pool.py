@@ -40,7 +40,7 @@ def open_pool(path: Path, store: Office) -> tuple[ClusterRecord, Controller, Bin
         undo.enter_context(lock)
         _refuse_other_nodes(store.record.read(), record)
         spec = _spec_of(record)
-        opened = claim(spec, succession="pool")
+        opened = claim(spec, takeover_mode="pool")
         (opened.folder.path / "pool").touch()
         store.record.write(record)
         pool = Controller(opened)

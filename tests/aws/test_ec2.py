@@ -35,7 +35,7 @@ BLOCK = {
 
 
 def launch(job, *names):
-    return list(job.provider.acquire(names or ["node-1"], job.dial))
+    return list(job.provider.acquire(names or ["node-1"], job.endpoint))
 
 
 def last_request(aws):

@@ -28,7 +28,7 @@ def existing(aws, count, **keys):
 
 
 def launch(job, count, first=1):
-    return list(job.provider.acquire([f"node-{first + n}" for n in range(count)], job.dial))
+    return list(job.provider.acquire([f"node-{first + n}" for n in range(count)], job.endpoint))
 
 
 def replaced(aws):
@@ -209,6 +209,6 @@ def test_a_bootstrap_of_an_earlier_release_is_named_as_the_cause(aws, open_job):
     launch(job, 1)
     staging = job.provider.staging
     missing = subprocess.run([sys.executable, "-m", "regrow.moved.node"], capture_output=True)
-    log = staging.node_config("node-1", job.dial).log
+    log = staging.node_config("node-1", job.endpoint).log
     staging.account.client("s3").put_object(Bucket=staging.bucket, Key=log, Body=missing.stderr)
     assert "the script that `regrow lifecycle` prints now" in job.provider.why_gone("node-1")

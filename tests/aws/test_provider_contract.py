@@ -66,7 +66,7 @@ def test_a_local_node_whose_start_was_cut_short_is_started_again(load, tmp_path)
     stray = local_agents.agent_of(folder := JobFolder(spec.name), "node-3")
     (folder.nodes / "node-3.pid").unlink()  # it is the last thing that a start writes
     with closing(Controller(claim(spec))) as job:
-        job.provider.acquire(["node-3"], job.dial)
+        job.provider.acquire(["node-3"], job.endpoint)
         assert job.provider.running() == provider_contract.LEFT
         assert not processes.is_alive(stray)
     Site(tmp_path).assert_nothing_left()

@@ -39,4 +39,4 @@ def test_nodes_are_not_taken_over_without_a_secret_that_they_were_given(monkeypa
     stored = job(HF_TOKEN="hf_" + "a1" * 17)
     monkeypatch.setattr(takeover, "adoptable_run", lambda *_: (stored, None))
     with pytest.raises(BadInput, match="HF_TOKEN is not set here"):
-        claim(job(), succession="restart")
+        claim(job(), takeover_mode="restart")

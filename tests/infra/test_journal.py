@@ -91,7 +91,7 @@ def test_a_fresh_run_knows_the_flow_run_of_the_controller_that_died(tmp_path):
     for fresh in (False, True):
         claimed = claim(spec, fresh=fresh)
         claimed.writer.append(ev.FlowLinked(url="the run"))
-        claimed.folder.post.touch()
+        claimed.folder.leader_record.touch()
         claimed.writer.close()
         claimed.lock.close()
     assert (claimed.state.abandoned_url, claimed.state.epoch) == ("the run", 1)

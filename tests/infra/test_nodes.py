@@ -52,30 +52,30 @@ def greet(to, node="guest", epoch=1, then=None):
 def test_only_this_run_s_agents_are_let_in(job):
     job.record(ev.NodeRequested(node="guest", reason="a test"))
     with pytest.raises(InvalidStatus, match="401"):
-        greet(job.dial.model_copy(update={"token": "wrong"}))
+        greet(job.endpoint.model_copy(update={"token": "wrong"}))
     with pytest.raises(ssl.SSLCertVerificationError):
-        greet(job.dial.model_copy(update={"certificate": new_identity().certificate}))
+        greet(job.endpoint.model_copy(update={"certificate": new_identity().certificate}))
     for stranger in ({"node": "unasked"}, {"epoch": 0}):
         with pytest.raises(ConnectionClosed):
-            greet(job.dial, **stranger)
+            greet(job.endpoint, **stranger)
     assert job.state.nodes["guest"].status == "requested"
-    assert greet(job.dial).kind == "welcome"
+    assert greet(job.endpoint).kind == "welcome"
 
     verdict = ev.JobEnded(outcome="succeeded", reason="only the controller may say this")
     with pytest.raises(ConnectionClosed):
-        greet(job.dial, then=verdict.model_dump_json())
+        greet(job.endpoint, then=verdict.model_dump_json())
     assert not job.state.ended
     for path in job.folder.path.rglob("*"):
-        if path != job.folder.post:
-            assert path.is_dir() or job.dial.token.encode() not in path.read_bytes()
-    assert job.folder.post.stat().st_mode & 0o777 == 0o600
+        if path != job.folder.leader_record:
+            assert path.is_dir() or job.endpoint.token.encode() not in path.read_bytes()
+    assert job.folder.leader_record.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.extended
 def test_the_provider_starts_one_node_for_a_name_and_release_ends_it(job):
     nodes.acquire(job)
     first, second = (psutil.Process(node.pid) for node in job.state.nodes.values())
-    job.provider.acquire(["node-1"], job.dial)
+    job.provider.acquire(["node-1"], job.endpoint)
     assert job.provider.running() == {"node-1", "node-2"}
     assert first.parent().children() == [first, second]
     assert os.getpgid(first.pid) == first.pid

@@ -41,7 +41,7 @@ def _live_nodes(monkeypatch):
 @pytest.mark.usefixtures("_live_nodes")
 def test_an_edit_that_a_restart_has_passed_over_counts_when_somebody_runs_the_job():
     assert is_taken_over(job_with())
-    assert is_taken_over(job_with(spares=1), succession="restart")
+    assert is_taken_over(job_with(spares=1), takeover_mode="restart")
     assert not is_taken_over(job_with(spares=1))
 
 
@@ -49,7 +49,7 @@ def test_an_edit_that_a_restart_has_passed_over_counts_when_somebody_runs_the_jo
 @pytest.mark.parametrize("succession", ["same job", "restart"])
 def test_another_release_takes_no_agent_over(monkeypatch, succession):
     monkeypatch.setattr(takeover, "own_release", lambda: "99")
-    assert not is_taken_over(job_with(), succession=succession)
+    assert not is_taken_over(job_with(), takeover_mode=succession)
 
 
 def test_an_expected_node_s_silence_begins_when_it_has_had_time_to_dial(monkeypatch):

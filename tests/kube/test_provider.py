@@ -28,7 +28,7 @@ def ask(job, *names):
     for name in names:
         if name not in job.state.nodes:
             job.record(ev.NodeRequested(node=name, reason="a test"))
-    for news in job.provider.acquire(names, job.dial):
+    for news in job.provider.acquire(names, job.endpoint):
         job.record(news)
     return [job.state.nodes[name] for name in names]
 
@@ -98,8 +98,8 @@ def test_pods_are_labelled_kept_apart_and_owned_and_only_the_secret_has_the_toke
     assert "anti-affinity" in delay(job, "node-3", "no machine")
     assert cluster.priorities() == {"node-1": 0, "node-2": 0, "node-3": -1}
     [secret], [lease], pods = cluster.all("Secret"), cluster.all("Lease"), cluster.pods().values()
-    assert base64.b64decode(secret["data"]["REGROW_POD_TOKEN"]).decode() == job.dial.token
-    assert job.dial.token not in json.dumps([lease, *pods]) + job.folder.spec.read_text()
+    assert base64.b64decode(secret["data"]["REGROW_POD_TOKEN"]).decode() == job.endpoint.token
+    assert job.endpoint.token not in json.dumps([lease, *pods]) + job.folder.spec.read_text()
     for thing in [secret, *pods]:
         assert thing["metadata"]["ownerReferences"][0]["uid"] == lease["metadata"]["uid"]
         assert thing["metadata"]["labels"]["regrow/run"] == job.state.started.run_id

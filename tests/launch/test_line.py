@@ -27,7 +27,7 @@ def begin(name="job"):
     folder = JobFolder(name)
     for path in (folder.path, folder.lock.parent):
         make_folder(path, "REGROW_HOME")
-    folder.post.write_text(
+    folder.leader_record.write_text(
         Post(url="wss://x:1", epoch=1, identity=new_identity()).model_dump_json()
     )
     record = line.ServerRecord(
@@ -86,7 +86,7 @@ def test_a_latecomer_finds_only_a_run_of_its_endpoint_that_goes_on(candidate, na
     assert not line.find("job", plan("--rdzv-id=other"))
     assert not line.find("job", plan("--rdzv-endpoint=first:2"))
     assert not line.find("other", plan())
-    folder.post.unlink()
+    folder.leader_record.unlink()
     assert not line.find("job", plan())
 
 
@@ -108,7 +108,7 @@ def test_a_launcher_whose_run_is_over_starts_no_new_one(tmp_path):
     spec = JobSpec(name="job", command=["t.py"], workdir=str(tmp_path))
     spec = spec.model_copy(update={"provider": LaunchSpec(one_machine=True)})
     with pytest.raises(BadInput, match="has no run to take over"):
-        claim(spec, succession="restart")
+        claim(spec, takeover_mode="restart")
     assert not JobFolder("job").journal.exists()
     assert not JobFolder("job").running
 

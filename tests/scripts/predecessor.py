@@ -14,7 +14,9 @@ from regrow.infra.controller import Controller
 job = Controller(claim(JobSpec.model_validate_json(Path(sys.argv[1]).read_bytes())))
 nodes.acquire(job)
 job.record(ev.NodeRequested(node="node-3", reason="a test"))
-while any(isinstance(one, ev.NodeDelayed) for one in [*job.provider.acquire(["node-3"], job.dial)]):
+while any(
+    isinstance(one, ev.NodeDelayed) for one in [*job.provider.acquire(["node-3"], job.endpoint)]
+):
     time.sleep(job.provider.poll_seconds)
 job.close(release=False)
 os._exit(0)

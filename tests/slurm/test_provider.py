@@ -31,7 +31,7 @@ def launch(job, *names, provider=None):
     machines = {}
 
     def all_launched():
-        for news in (provider or job.provider).acquire(names, job.dial):
+        for news in (provider or job.provider).acquire(names, job.endpoint):
             if isinstance(news, ev.NodeLaunched):
                 machines[news.node] = news.machine
         return len(machines) == len(names)
@@ -42,7 +42,9 @@ def launch(job, *names, provider=None):
 
 def delay(job, node, containing):
     def reasons():
-        return [one for one in job.provider.acquire([node], job.dial) if containing in one.reason]
+        return [
+            one for one in job.provider.acquire([node], job.endpoint) if containing in one.reason
+        ]
 
     return wait_for(reasons, containing)[0].reason
 
@@ -108,15 +110,17 @@ def test_a_job_has_its_settings_and_no_secret_gets_out(cluster, open_job, monkey
     shown = [" ".join(one.info["cmdline"]).encode() for one in ours]
     stored = [path.read_bytes() for path in cluster.folder.glob("s*/**/*") if path.is_file()]
     assert any(b"regrow.infra.slurm.node" in text for text in stored)
-    assert not any(job.dial.token.encode() in text for text in shown + stored)
+    assert not any(job.endpoint.token.encode() in text for text in shown + stored)
     assert not any(b"hf-very-secret" in text for text in stored)
 
     def holders():
         files = [path for path in home.rglob("*") if path.is_file()]
-        return [path for path in files if job.dial.token.encode() in path.read_bytes()]
+        return [path for path in files if job.endpoint.token.encode() in path.read_bytes()]
 
-    [ticket] = set(holders()) - {job.folder.post}
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (ticket, job.folder.post)} == {0o600}
+    [ticket] = set(holders()) - {job.folder.leader_record}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (ticket, job.folder.leader_record)} == {
+        0o600
+    }
     job.close()
     assert not holders()
 
@@ -199,7 +203,7 @@ def test_calls_do_not_grow_with_the_nodes_or_with_the_asking(cluster, open_job):
     job, names = open_job({"status_interval": 2}), [f"node-{n}" for n in range(1, 21)]
     before, began = len(cluster.calls()), time.monotonic()
     for _ in range(300):
-        assert len(list(job.provider.acquire(names, job.dial))) == 20
+        assert len(list(job.provider.acquire(names, job.endpoint))) == 20
         job.provider.running()
         job.provider.poll_status()
     job.provider.release(names)

@@ -30,7 +30,7 @@ class Reign(clock.Process):
 
     def _claim(self):
         world, earlier = self.world, self.journal.earlier
-        before, post = fold(earlier), world.folder.post
+        before, post = fold(earlier), world.folder.leader_record
         assert before == world.state, "the journal does not give the state back"
         if post.exists() and not before.ended:
             post = Post.model_validate_json(post.read_bytes())
@@ -50,7 +50,7 @@ class Reign(clock.Process):
             environment={},
             retraining=Retraining(),
             spec_digest="",
-            post=post,
+            previous_leader=post,
             last_event=earlier[-1] if earlier else None,
         )
 

@@ -99,7 +99,7 @@ class World:
 
     @property
     def post(self):
-        if (content := self.folder.post.content) is not self._post[0]:
+        if (content := self.folder.leader_record.content) is not self._post[0]:
             self._post = content, content and Post.model_validate_json(content)
         return self._post[1]
 
