@@ -30,7 +30,7 @@ def close_the_connection(monkeypatch, *, arrived):
     )
     monkeypatch.setattr(exchange, "dist", messages)
     monkeypatch.setattr(transfer, "dist", messages)
-    monkeypatch.setattr(RankInfo, "wire", PLACE.device)
+    monkeypatch.setattr(RankInfo, "comm_device", PLACE.device)
     monkeypatch.setattr(exchange, "has_tags", lambda: True)
 
 
