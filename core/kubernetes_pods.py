@@ -21,7 +21,6 @@ PRIORITY_LABEL = f"{OWN_PREFIX}priority"
 TOKEN_VARIABLE = "REGROW_POD_TOKEN"
 CONFIG_VARIABLE = "REGROW_POD_TICKET"
 NODE_VARIABLE = "REGROW_POD_NODE"
-OUTPUT_VARIABLE = "REGROW_POD_OUTPUT"
 
 # They are about the command that Regrow replaces, and a failing probe would kill the agent.
 _REPLACED_KEYS = ("args", "livenessProbe", "readinessProbe", "startupProbe", "ports")

@@ -8,6 +8,9 @@ from pydantic import AfterValidator
 from regrow.core.fields import Section, Text
 from regrow.core.units import Seconds
 
+# A provider's node program may set this to the URL to which its agent uploads `run.output_dir`.
+OUTPUT_URL_VARIABLE = "REGROW_POD_OUTPUT"
+
 
 def like(pattern: str, example: str) -> AfterValidator:
     """Return a validator that requires `pattern`, and shows `example` if a value fails it."""

@@ -17,7 +17,7 @@ from regrow.core import events as ev
 from regrow.core import messages as msg
 from regrow.core.errors import BadInput
 from regrow.core.fields import is_s3
-from regrow.core.kubernetes_pods import OUTPUT_VARIABLE
+from regrow.core.remote_spec import OUTPUT_URL_VARIABLE
 from regrow.core.spec import JobSpec
 from regrow.infra.aws import checkpoints
 from regrow.infra.aws.account import ERRORS, Account, describe, will_pass
@@ -68,7 +68,7 @@ class NodeStorage:
                 loop.call_soon_threadsafe(report, event)
 
             self._uploader = Uploader(self._store, spec.checkpoints, scratch / "outbox", relay)
-        if output := welcome.output_store or os.environ.get(OUTPUT_VARIABLE):
+        if output := welcome.output_store or os.environ.get(OUTPUT_URL_VARIABLE):
             self._mirror = Mirror(scratch / "output", Prefix(self._account, output))
             self._mirroring = asyncio.create_task(self._keep_mirrored(self._mirror))
 

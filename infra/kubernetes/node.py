@@ -15,11 +15,11 @@ from regrow.core.fields import is_s3
 from regrow.core.kubernetes_pods import (
     CONFIG_VARIABLE,
     NODE_VARIABLE,
-    OUTPUT_VARIABLE,
     TOKEN_VARIABLE,
     container_of,
 )
 from regrow.core.messages import Dial
+from regrow.core.remote_spec import OUTPUT_URL_VARIABLE
 from regrow.core.spec import JobSpec
 from regrow.infra import ownership
 from regrow.infra.agent.joining import join
@@ -78,7 +78,7 @@ def _become_agent() -> NoReturn:
     spec = config.spec
     check_store(spec)
     if config.output_store:
-        os.environ[OUTPUT_VARIABLE] = config.output_store
+        os.environ[OUTPUT_URL_VARIABLE] = config.output_store
     if not container_of(spec).get("workingDir"):
         with contextlib.suppress(OSError):  # it is the controller's, and may not be here
             os.chdir(spec.workdir)
