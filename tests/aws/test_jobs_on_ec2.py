@@ -64,7 +64,7 @@ main()
 """
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_folder_becomes_a_running_node_and_no_secret_travels_with_it(aws, site):
     project = site.folder / "project"
     (project / "data").mkdir(parents=True)
@@ -105,12 +105,16 @@ def test_a_folder_becomes_a_running_node_and_no_secret_travels_with_it(aws, site
     assert_all_given_back(aws)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("broken", "said"),
     [
         ("setup", "`setup` exited with code 7 after 'no such mount'"),
-        ("lifecycle", "provider.lifecycle_script exited with code 7: no such mount"),
+        pytest.param(
+            "lifecycle",
+            "provider.lifecycle_script exited with code 7: no such mount",
+            marks=pytest.mark.soak,
+        ),
     ],
 )
 def test_a_node_that_cannot_start_says_why(aws, site, broken, said):
@@ -123,7 +127,7 @@ def test_a_node_that_cannot_start_says_why(aws, site, broken, said):
     assert_all_given_back(aws)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_warnings_cost_no_step_and_silent_status_calls_cost_nothing(aws, site):
     def ride_out_silence(notices):
         silence = aws.fail("DescribeInstanceStatus", "RequestTimeout", 504)
@@ -175,7 +179,7 @@ def test_spot_notices_drain_a_node_before_its_deadline(aws, site):
     assert_all_given_back(aws)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_new_xid_has_an_instance_rebooted_and_replaced_if_it_comes_again(aws, site):
     def report_xid():
         [path] = aws.machines.root(first["machine"]).rglob("kern.log")
@@ -199,7 +203,7 @@ def test_a_new_xid_has_an_instance_rebooted_and_replaced_if_it_comes_again(aws, 
     assert_all_given_back(aws)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_lone_node_hands_over_through_s3_and_a_block_s_end_stops_the_job(aws, site):
     aws.ec2.reservation = {
         "capacityReservationId": "cr-1",
@@ -222,7 +226,7 @@ def test_a_lone_node_hands_over_through_s3_and_a_block_s_end_stops_the_job(aws, 
     assert_all_given_back(aws)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_the_next_run_takes_over_the_instances_and_replaces_one_that_went_meanwhile(aws, site):
     job = site.trainer(ENDLESS, nodes=2, **aws.provider()).start()
     first, second = nodes_with(job.until_training(), "active")
@@ -241,8 +245,15 @@ def test_the_next_run_takes_over_the_instances_and_replaces_one_that_went_meanwh
     assert_all_given_back(aws)
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("then", ["down", "give up", "run again with no home"])
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "then",
+    [
+        pytest.param("down", marks=pytest.mark.soak),
+        "give up",
+        pytest.param("run again with no home", marks=pytest.mark.soak),
+    ],
+)
 def test_nodes_that_no_controller_takes_over_save_and_stop_costing(aws, site, then):
     limits = {"orphan_timeout": 1 if then == "give up" else "1h"}
     job = site.trainer(ENDLESS, recovery=limits, **aws.provider()).start()

@@ -216,7 +216,7 @@ def test_with_the_home_and_every_node_gone_a_job_resumes_from_s3_at_another_size
     assert committed(aws)[-1] == job.status()["step"]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_from_and_fresh_work_on_s3_and_lose_nothing(aws, as_user, site):
     policy = {"path": URL, "every": "3 steps", "keep_every": "3 steps"}
     site.trainer({"steps": 6}, checkpoints=policy).run()
@@ -239,7 +239,7 @@ def test_from_and_fresh_work_on_s3_and_lose_nothing(aws, as_user, site):
     assert fork.checkpoints() == [6, 8]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_job_whose_last_checkpoint_cannot_be_stored_does_not_pass_for_a_success(
     aws, as_user, site
 ):

@@ -20,7 +20,7 @@ def test_probes_that_give_nothing_error_or_hang_after_agent_start_cost_no_node(s
     assert not job.events("node_rebooted")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_user_s_probe_keeps_a_node_out_at_the_start_and_in_a_recovery(site):
     script = 'case $REGROW_NODE in node-[14]) echo "no mount on $REGROW_NODE"; exit 1;; esac'
     health = {"checks": {"probes": [shell("data", script)]}}
@@ -40,7 +40,7 @@ def test_a_user_s_probe_keeps_a_node_out_at_the_start_and_in_a_recovery(site):
     assert "no mount on node-1" in job.terminal()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_job_ends_and_says_why_when_no_node_passes(site):
     health = {"checks": {"probes": [shell("data", "echo no mount; exit 1")]}}
     job = site.trainer({}, health=health)
@@ -49,7 +49,7 @@ def test_a_job_ends_and_says_why_when_no_node_passes(site):
     assert not job.events("node_admitted")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_job_trains_beside_a_spare_whose_check_hangs(site):
     script = f"test $REGROW_NODE != node-2 || {{ {HANGS}; }}"
     checks = {"probes": [shell("mine", script, timeout="1h")]}

@@ -19,7 +19,7 @@ def workers(status):
     "data",
     [
         {"samples": 307, "num_workers": 2},
-        pytest.param({"shards": [40, 0, 77, 3, 61, 90, 36]}, marks=pytest.mark.soak),
+        pytest.param({"shards": [40, 0, 77, 3, 61, 90, 36]}, marks=pytest.mark.extended),
     ],
     ids=["map-style", "stream"],
 )
@@ -58,7 +58,7 @@ def test_ddp_is_resized_within_rounding_and_on_several_workers_a_node(site):
     job.assert_undisturbed_result()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_nodes_that_arrive_apart_cause_one_resize_and_useless_ones_are_not_taken(site):
     capacity = Capacity(site, 2)
     policy = {"min_nodes": 2, "max_nodes": 8, "scale_up_after": 10, "stable_for": 0}
@@ -103,7 +103,7 @@ def test_a_fault_shrinks_the_job_and_below_the_minimum_it_waits_even_with_no_nod
     assert all(redone <= 1 for redone in job.values("recovered", "steps_redone"))
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_after_a_fault_a_spare_comes_first_and_then_a_node_within_shrink_after(site):
     capacity = Capacity(site, 4)
     fields = {"nodes": 3, "spares": 1, "elastic": {"min_nodes": 1, **NEVER}}
@@ -156,8 +156,12 @@ def test_a_node_may_die_in_the_middle_of_a_resize(site, rank):
     assert set(job.values("state_restored", "rung")[1:]) == {"in-process"}
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("kind", [{}, {"ddp": True, "shards": [9, 0, 31]}], ids=["plain", "ddp"])
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "kind",
+    [{}, pytest.param({"ddp": True, "shards": [9, 0, 31]}, marks=pytest.mark.soak)],
+    ids=["plain", "ddp"],
+)
 def test_a_fault_during_an_evaluation_loses_no_step(site, kind):
     faults = [fault(1, 3, "evaluate"), fault(0, 9, "evaluate", "kill-node")]
     job = site.trainer({"evaluate": True, "faults": faults, **kind}, nodes=3)
@@ -189,7 +193,7 @@ train()
 """
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_scale_config_sets_the_micro_batch_and_the_rate_for_one_size_only(site):
     policy = {"max_nodes": 2, "scale_config": {2: {"micro_batch": 4, "lr": 2}}, **NEVER}
     job = site.script(SCALED, elastic=policy).start()

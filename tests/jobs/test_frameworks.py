@@ -70,7 +70,7 @@ def test_the_hugging_face_trainer_ends_the_same_after_a_node_is_lost_during_a_sa
     assert_same(*(load_file(f"{name}/final/model.safetensors") for name in ("job", "calm")))
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_lightning_ends_the_same_after_a_node_is_lost_and_a_checkpoint_is_cut_short(site):
     arguments = ["lightning_trainer", "--epochs", 16]
     example(site, *arguments, job="calm", spares=0).run()
@@ -91,7 +91,7 @@ def test_lightning_ends_the_same_after_a_node_is_lost_and_a_checkpoint_is_cut_sh
     assert_same(torch.load("job/final.pt"), torch.load("calm/final.pt"))
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_lightning_s_exit_code_0_after_sigterm_is_no_success(site):
     job = example(site, "lightning_trainer", "--epochs", 12, nodes=1, spares=0).start()
     job.until(lambda _: len(list(site.folder.glob("job/*.ckpt"))) >= 2)
@@ -122,7 +122,7 @@ child.join()
 """
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_preloaded_lightning_knows_its_rank_and_a_child_s_sigterm_is_not_the_worker_s(site):
     job = site.script(ON_RANK_ZERO, nodes=2)
     job.run()

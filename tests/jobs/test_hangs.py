@@ -31,7 +31,7 @@ def test_the_rank_that_hangs_is_named_with_its_stack_and_none_that_waited(site, 
     assert not job.events("node_lost")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["hang", "freeze-worker"])
 def test_a_node_that_hangs_again_is_given_up(site, kind):
     job = site.trainer(ENDLESS, nodes=2, health=QUICK, recovery=NO_RETRY).start()
@@ -69,7 +69,7 @@ class SlowSink(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_rank_that_works_or_has_declared_its_pause_is_not_hung(site):
     with http.server.HTTPServer(("127.0.0.1", 0), SlowSink) as sink:
         threading.Thread(target=sink.handle_request, daemon=True).start()
@@ -99,8 +99,10 @@ runpy.run_path(sys.argv.pop(1))
 """
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("how", ["spins", "holds the interpreter"])
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "how", [pytest.param("spins", marks=pytest.mark.soak), "holds the interpreter"]
+)
 def test_a_hang_is_found_in_a_script_with_its_own_loop(site, how):
     (site.folder / "script.py").write_text(STUCK)
     (calm := site.folder / "calm").mkdir()
@@ -140,7 +142,7 @@ def test_a_kill_during_a_save_costs_one_restart_however_long_the_job_goes_on(sit
     assert job.verdicts() == [("worker_killed", "restart", "node-1")]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_hang_after_the_loop_is_found_although_nobody_waits(site):
     job = site.trainer(
         {"faults": [fault(0, None, "end", "hang")]}, nodes=2, health={"hang_timeout": 2}
@@ -151,7 +153,7 @@ def test_a_hang_after_the_loop_is_found_although_nobody_waits(site):
     assert job.verdicts() == [("hang", "restart", "node-1")]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_stop_does_not_wait_for_a_rank_that_hangs(site):
     job = site.trainer({"faults": [fault(1, 6, "forward", "hang")]}, nodes=2).start()
     job.until(lambda _: list(job.out.glob("fired-*")))

@@ -83,7 +83,7 @@ def test_an_ecc_error_is_its_node_s_until_it_follows_the_job(site, when, code, c
     assert "node-1" not in job.values("node_lost", "node")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_cause_that_the_user_calls_fatal_is_not_retried(site):
     signals = {"bad_shard": {"pattern": "shard \\d+ is empty", "action": "fail"}}
     job = site.script("raise OSError('shard 7 is empty')", health={"signals": signals})
@@ -104,7 +104,7 @@ runpy.run_path(sys.argv.pop(1))
 """
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_each_kind_of_log_rule_restarts_a_script_and_a_slow_pattern_stalls_nothing(site):
     speed = {"pattern": r"speed (\d+)", "operator": "lt", "threshold": 5, "data_points": 3}
     rules = [
@@ -131,7 +131,7 @@ def test_each_kind_of_log_rule_restarts_a_script_and_a_slow_pattern_stalls_nothi
     assert (site.folder / "own.pt").exists()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_script_s_last_line_can_break_a_rule_and_shows_no_secret(site):
     site.env["TOKEN"] = "correct-horse-battery"
     source = "import os\nprint('nan', 'x' * 185, os.environ['TOKEN'], flush=True)\nos._exit(0)"
@@ -141,7 +141,7 @@ def test_a_script_s_last_line_can_break_a_rule_and_shows_no_secret(site):
     assert "correct" not in (job.folder / "journal.jsonl").read_text()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_drill_cuts_a_node_off_from_its_peers(site):
     job = site.trainer(ENDLESS, nodes=2, spares=1, recovery={"max_restarts": 0}).start()
     job.until_training(spares=1)

@@ -32,7 +32,7 @@ def test_sigterm_to_the_node_of_rank_0_costs_a_job_of_fixed_size_no_step(site, f
     assert not job.events("diagnosed")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_job_of_fixed_size_that_must_wait_after_a_notice_saves(site):
     capacity = Capacity(site, 2)
     job = site.trainer(ENDLESS, nodes=2, provider=capacity.provider).start()
@@ -102,8 +102,8 @@ def test_a_script_written_for_hyperpod_is_restarted_at_each_new_size(site):
     assert not job.events("diagnosed")
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("way", ["regrow", "sigterm"])
+@pytest.mark.extended
+@pytest.mark.parametrize("way", [pytest.param("regrow", marks=pytest.mark.soak), "sigterm"])
 def test_a_save_that_takes_most_of_the_grace_completes_on_resize_preemption_and_stop(site, way):
     capacity = Capacity(site, 3)
     job = own_loop(site, way, 8, 14, nodes=3, provider=capacity.provider)
@@ -119,7 +119,7 @@ def test_a_save_that_takes_most_of_the_grace_completes_on_resize_preemption_and_
     assert not job.events("diagnosed")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_save_that_outlasts_the_grace_is_cut_off_and_the_job_goes_on(site):
     job = own_loop(site, "regrow", 3600, 1, nodes=2)
     steps_at(site, 2)
@@ -130,7 +130,7 @@ def test_a_save_that_outlasts_the_grace_is_cut_off_and_the_job_goes_on(site):
     assert not job.events("diagnosed")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_node_that_is_killed_before_it_has_drained_costs_at_most_one_step(site):
     job = site.trainer(ENDLESS, nodes=3, elastic={"min_nodes": 2, **AT_ONCE}).start()
     first = nodes_with(job.until_training(), "active")[0]
@@ -145,8 +145,12 @@ def test_a_node_that_is_killed_before_it_has_drained_costs_at_most_one_step(site
     assert set(job.values("state_restored", "rung")[1:]) == {"in-process"}
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("fields", [{}, {"elastic": {"min_nodes": 2}}], ids=["fixed", "elastic"])
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "fields",
+    [{}, pytest.param({"elastic": {"min_nodes": 2}}, marks=pytest.mark.soak)],
+    ids=["fixed", "elastic"],
+)
 def test_a_script_that_saves_on_sigterm_and_exits_with_0_has_not_finished(site, fields):
     job = site.job([SCRIPTS / "own_elastic.py", "sigterm", 0], nodes=2, **fields).start()
     for resizes in range(3):

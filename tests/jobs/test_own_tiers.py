@@ -48,7 +48,7 @@ def test_it_resumes_from_memory_and_its_last_save_becomes_a_plain_checkpoint(sit
     assert_same(state, {"model": weights_after(11), "loop": {"step": 11}}, exact=False)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_it_resumes_from_a_checkpoint_at_another_size_and_rolls_back(site):
     checkpoints = {"every": "3 steps", "keep": 10}
     own_job(site, {"steps": 7}, nodes=3, checkpoints=checkpoints).run()
@@ -70,7 +70,7 @@ def test_with_no_regrow_around_it_the_script_saves_to_a_folder(tmp_path):
     assert_result(tmp_path, 5)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_fault_after_the_last_save_or_a_full_buddy_does_not_lose_the_result(site):
     options = {"steps": 7, "faults": [fault(1, None, "end")]}
     job = own_job(site, options, nodes=2, checkpoints={"snapshot_memory": "1B"})
@@ -80,7 +80,7 @@ def test_a_fault_after_the_last_save_or_a_full_buddy_does_not_lose_the_result(si
     assert job.checkpoints() == [1, 7]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_shrink_and_a_stop_keep_the_last_save_of_a_script_that_sigterm_ends(site):
     elastic = {"min_nodes": 1, "max_nodes": 3}
     job = own_job(site, {"steps": 10**6}, nodes=3, elastic=elastic).start()
@@ -103,7 +103,7 @@ def test_a_shrink_and_a_stop_keep_the_last_save_of_a_script_that_sigterm_ends(si
     assert_same(state["model"], weights_after(last), exact=False)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_step_that_falls_is_refused_and_one_that_stays_is_remarked_on(site):
     source = "import regrow\nfor step in (3, 3, 2):\n    regrow.storage_writer(step)\n"
     job = site.script(source)

@@ -74,7 +74,7 @@ def test_the_timeline_tells_each_incident(site, prefect_api):
     assert "job has succeeded at step 12" in shown["markdown"]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_resize_is_a_task_and_an_event(site, prefect_api):
     job = site.trainer(ENDLESS, "resized", nodes=2, elastic={"min_nodes": 1}).start()
     job.until_training()
@@ -123,7 +123,7 @@ def test_a_task_is_retried_and_launches_no_second_node(site, prefect_api):
     assert sorted(job.values("node_joined", "node")) == ["node-1", "node-2", "node-3"]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_faults_are_healed_while_regrow_s_own_server_is_down(bare_site):
     job = bare_site.trainer(ENDLESS, nodes=2, spares=1).start()
     status = job.until_training(spares=1)

@@ -219,7 +219,7 @@ def test_twenty_kills_do_not_touch_a_budget_of_two_restarts(site):
     assert job.values("diagnosed", "counted") == [False] * 20
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_spare_that_dies_is_replaced_and_training_never_notices(site):
     job = site.trainer(ENDLESS, nodes=2, spares=1).start()
     [spare] = nodes_with(job.until_training(spares=1), "spare")

@@ -248,9 +248,16 @@ def test_a_retry_leaves_a_live_controller_alone_and_never_starts_over(site):
     job.assert_undisturbed_result()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("why", ["it keeps dying", "regrow stop", "cancelled"])
+@pytest.mark.parametrize(
+    "why",
+    [
+        "it keeps dying",
+        pytest.param("regrow stop", marks=pytest.mark.soak),
+        pytest.param("cancelled", marks=pytest.mark.soak),
+    ],
+)
 def test_a_job_is_not_brought_back_and_leaves_no_descendant(site, why):
     process, server = serve(site)
     job = site.script(STUBBORN, recovery={"stop_timeout": 1})

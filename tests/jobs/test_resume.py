@@ -53,7 +53,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before_and_says_so(site):
     assert len({entry["id"] for entry in job.notes("entries")}) == 1
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_checkpoint_that_does_not_fit_is_refused_and_nothing_is_lost(site):
     job = site.trainer({"steps": 4})
     job.run()

@@ -62,7 +62,7 @@ def test_a_model_is_promoted_only_if_it_beats_the_current_one_on_the_same_data(s
     assert f"| Version 1, scored again | {distance:.6g} | 4 |" in artifacts["data"]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_worse_model_a_bug_and_a_missing_metric_leave_latest_alone(site):
     project = Project(site, metric="average_error")
     project.retrain()
@@ -82,7 +82,7 @@ def test_a_worse_model_a_bug_and_a_missing_metric_leave_latest_alone(site):
     assert [path.name for path in project.registry.glob("v*")] == ["v0001"]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_runs_do_not_overlap_a_crashed_one_resumes_and_changed_data_is_scored_again(site):
     project = Project(site)
     project.retrain()

@@ -67,7 +67,7 @@ def active(job):
     return sorted(nodes_with(job.until(bool), "active"), key=lambda node: node["ranks"])
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_from_4_to_3_to_4_with_rank_1_lost_a_survivor_changes_its_rank(site):
     (capacity := site.folder / "capacity").write_text("4")
     job = sharded_job(
@@ -93,7 +93,7 @@ def test_from_4_to_3_to_4_with_rank_1_lost_a_survivor_changes_its_rank(site):
     assert_undisturbed(job)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_tensor_parallelism_recovers_and_resizes_along_the_data_axis(site):
     faults = [fault(3, 3, "backward", "kill-node"), fault(0, 6, "forward")]
     options = {"layout": "tp", "width": 6, "faults": faults, "evaluate": True, **ENDLESS}
@@ -113,7 +113,7 @@ def test_tensor_parallelism_recovers_and_resizes_along_the_data_axis(site):
     assert_undisturbed(job)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_node_and_its_buddy_that_are_drained_together_hand_their_shards_on(site):
     elastic = {"min_nodes": 2, "max_nodes": 4, "scale_up_after": "1h"}
     job = sharded_job(site, ENDLESS, nodes=4, elastic=elastic).start()
@@ -129,7 +129,7 @@ def test_a_node_and_its_buddy_that_are_drained_together_hand_their_shards_on(sit
     assert_undisturbed(job)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_faults_in_a_recovery_after_the_update_and_after_the_loop(site):
     faults = [
         fault(2, 4, "stepped", "kill-node"),
@@ -149,7 +149,7 @@ def test_faults_in_a_recovery_after_the_update_and_after_the_loop(site):
     assert_same(torch.load(job.out / "result.pt"), torch.load(calm / "result.pt"), exact=False)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_hung_rank_is_named_and_the_job_s_own_nan_is_skipped(site):
     options = {"faults": [fault(1, 9, "forward", "hang")], "poisoned": [4]}
     job = sharded_job(site, options, nodes=3, health={"hang_timeout": "4s"}, checkpoints=EACH_STEP)
@@ -160,7 +160,7 @@ def test_a_hung_rank_is_named_and_the_job_s_own_nan_is_skipped(site):
     assert_undisturbed(job)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_stopped_job_goes_on_at_another_size_and_sharded_in_another_way(site):
     keep = {"checkpoints": {"keep": 10}}
     job = sharded_job(site, ENDLESS, nodes=3, **keep).start()
@@ -181,7 +181,7 @@ def test_a_stopped_job_goes_on_at_another_size_and_sharded_in_another_way(site):
     assert_undisturbed(job)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_nodes_with_no_controller_save_their_shards_before_they_go(site):
     job = sharded_job(site, ENDLESS, nodes=3).start()
     step = job.until_training(step=5)["step"]

@@ -15,7 +15,7 @@ def last_steps(job):
     return set({note["rank"]: note["step"] for note in job.notes("samples")}.values())
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_every_way_of_stopping_saves_at_an_agreed_step_and_loses_none(site):
     def one_rank(status):
         os.kill(nodes_with(status, "active")[-1]["worker_pids"][0], signal.SIGTERM)

@@ -132,7 +132,7 @@ def test_a_controller_may_die_at_every_event_of_a_launch_a_recovery_and_a_resize
     bare_site.assert_nothing_left()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_successor_whose_flow_cannot_run_saves_before_it_fails(site):
     job = site.trainer(ENDLESS, nodes=2).start()
     job.until_training()

@@ -48,7 +48,6 @@ def test_the_loss_of_a_node_with_its_buddy_falls_to_the_shared_disk(site):
     assert_undisturbed(job)
 
 
-@pytest.mark.soak
 def test_and_to_s3_when_the_disk_has_gone_with_them(aws, site):
     checkpoints = {"path": "s3://team-bucket/job", **EVERY_FOUR}
     site.env["AWS_ACCESS_KEY_ID"] = "user"
@@ -58,7 +57,6 @@ def test_and_to_s3_when_the_disk_has_gone_with_them(aws, site):
     assert_result(job.out, job.options)
 
 
-@pytest.mark.soak
 @needs_mounts
 def test_each_node_may_have_a_disk_of_its_own(site):
     checkpoints = {"path": "disk", **EVERY_FOUR}
@@ -85,9 +83,8 @@ def test_each_node_may_have_a_disk_of_its_own(site):
     assert job.values("checkpoint_saved", "step") == [1, 2]
 
 
-@pytest.mark.soak
 @needs_mounts
-@pytest.mark.parametrize("layout", ["plain", "fsdp"])
+@pytest.mark.parametrize("layout", [pytest.param("plain", marks=pytest.mark.soak), "fsdp"])
 def test_a_full_disk_warns_and_keeps_the_last_checkpoint(site, layout):
     fields = {
         "env": own_disks(site, size="2m"),
@@ -108,7 +105,6 @@ def test_a_full_disk_warns_and_keeps_the_last_checkpoint(site, layout):
     assert_result(job.out, job.options)
 
 
-@pytest.mark.soak
 def test_full_memory_warns_once_and_keeps_the_last_whole_snapshot(site):
     """There is room for one set, which is that of the first checkpoint."""
     checkpoints = {"snapshot_every": "2 steps", "snapshot_memory": "40kB"}
@@ -124,7 +120,6 @@ def test_full_memory_warns_once_and_keeps_the_last_whole_snapshot(site):
     assert_undisturbed(job)
 
 
-@pytest.mark.soak
 def test_a_node_s_ranks_divide_a_replica_s_snapshot_among_them(site):
     options = {"faults": [fault("all", 6, "forward")]}
     job = site.trainer(options, nodes=2, procs_per_node=2, checkpoints=EVERY_FOUR)
@@ -134,7 +129,6 @@ def test_a_node_s_ranks_divide_a_replica_s_snapshot_among_them(site):
     job.assert_undisturbed_result()
 
 
-@pytest.mark.soak
 def test_the_first_step_after_a_recovery_has_a_snapshot_at_any_interval(site):
     faults = [fault(1, 7, "forward", "kill-node"), fault(2, 9, "forward", "kill-node")]
     job = sharded_job(site, {"faults": faults}, nodes=3, checkpoints={"snapshot_every": "5 steps"})

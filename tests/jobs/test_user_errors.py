@@ -134,7 +134,7 @@ def test_a_secret_reaches_the_script_and_no_file_and_output_stays_text(site):
         assert path.is_dir() or b"hunter2" not in path.read_bytes(), path
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_job_whose_nodes_cannot_start_fails_and_says_where_to_look(site):
     job = site.script("", env={"PYTHONHOME": "/nowhere"})
     assert "nursery.log" in job.run(code=1).stderr

@@ -26,7 +26,7 @@ def assert_finite_checkpoints(job):
         (2, 1, {}),
         pytest.param(2, 0, {}, marks=pytest.mark.soak, id="no spare"),
         pytest.param(3, 1, {"ddp": True}, marks=pytest.mark.soak, id="ddp"),
-        pytest.param(2, 1, {"amp": True}, marks=pytest.mark.soak, id="mixed precision"),
+        pytest.param(2, 1, {"amp": True}, marks=pytest.mark.extended, id="mixed precision"),
     ],
 )
 def test_nan_that_goes_away_on_another_node_is_the_node_s(site, nodes, spares, options):
@@ -63,7 +63,7 @@ def test_the_policy_can_stop_the_job_at_its_last_sound_step(site):
     assert not job.events("node_lost")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_job_that_makes_nothing_but_nan_fails(site):
     job = site.trainer({"steps": 60, "poisoned": list(range(5, 61))}, nodes=2)
     assert "Look at the data" in job.run(code=1).stderr
@@ -71,14 +71,14 @@ def test_a_job_that_makes_nothing_but_nan_fails(site):
     assert not job.events("node_lost")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("nodes", "spares", "node", "ddp"),
     [
         (3, 1, "node-1", False),
-        (3, 1, "node-2", True),
-        (2, 0, "node-1", False),
-        (2, 1, "node-2", False),
+        pytest.param(3, 1, "node-2", True, marks=pytest.mark.soak),
+        pytest.param(2, 0, "node-1", False, marks=pytest.mark.soak),
+        pytest.param(2, 1, "node-2", False, marks=pytest.mark.soak),
     ],
 )
 def test_a_node_that_flips_bits_is_evicted_and_its_steps_are_undone(site, nodes, spares, node, ddp):
@@ -95,7 +95,7 @@ def test_a_node_that_flips_bits_is_evicted_and_its_steps_are_undone(site, nodes,
     assert "checksums of rank 0" in job.values("diagnosed", "evidence")[0]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_audits_of_sound_nodes_change_nothing(site):
     job = site.trainer(ENDLESS | {"shards": [9, 0, 31, 14]}, nodes=2, health=OFTEN).start()
     job.until(lambda _: job.notes("replays"))
@@ -105,7 +105,7 @@ def test_audits_of_sound_nodes_change_nothing(site):
     assert (job.verdicts(), job.events("notice")) == ([], [])
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 @pytest.mark.parametrize("options", [{"steps": 6}, ENDLESS], ids=["at the end", "at a checkpoint"])
 def test_an_update_that_spoils_a_weight_fails_the_job_and_reaches_no_checkpoint(site, options):
     options = options | {"faults": [fault("all", 6, "stepped", "spoil")]}
@@ -115,7 +115,7 @@ def test_an_update_that_spoils_a_weight_fails_the_job_and_reaches_no_checkpoint(
     assert_finite_checkpoints(job)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_script_with_a_generator_of_its_own_loses_no_node_and_no_step(site):
     job = site.trainer(ENDLESS | {"own_noise": True}, nodes=2, health=OFTEN).start()
     assert "need not give the same gradients" in job.until_event("notice")["reason"]
@@ -139,7 +139,7 @@ def test_of_two_nodes_that_disagree_neither_trains_alone(site):
     assert job.values("node_lost", "node") == ["node-1"]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_node_that_the_majority_names_makes_room_for_its_replacement(site):
     job = site.trainer(ENDLESS, nodes=3, health=OFTEN, provider=Capacity(site, 3).provider)
     job.start().until_training()

@@ -78,7 +78,7 @@ def test_the_minimum_keeps_its_priority_through_a_deletion_and_a_shrink(cluster,
     [
         pytest.param("not-ready", "which is NotReady", marks=pytest.mark.extended),
         pytest.param("label", "marked UnschedulablePendingReboot", marks=pytest.mark.soak),
-        pytest.param("eviction", "was evicted", marks=pytest.mark.soak),
+        pytest.param("eviction", "was evicted", marks=pytest.mark.extended),
     ],
 )
 def test_a_node_that_is_warned_of_hands_over_with_no_step_lost(
@@ -181,7 +181,7 @@ def test_fresh_and_from_work_on_a_volume_that_the_controller_cannot_see(cluster,
     assert "holds checkpoints of the job job" in site.regrow("events", "other").stdout
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_checkpoints_and_output_go_through_s3(aws, cluster, kubelet, site):
     cluster.add_machines("a")
     role = [{"name": name, "value": value} for name, value in aws.environment("node").items()]
@@ -254,7 +254,7 @@ def test_a_spare_stands_in_for_a_killed_container_whose_machine_is_only_avoided(
     assert job.values("state_restored", "rung") == ["new", "in-process"]
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_container_that_keeps_running_out_of_memory_fails_the_job(cluster, kubelet, site):
     cluster.add_machines("a")
     kubelet.reason_for_failures = "OOMKilled"

@@ -54,7 +54,6 @@ def test_a_range_of_nodes_grows_with_a_latecomer_and_shrinks_when_it_leaves(site
     job.assert_undisturbed_result()
 
 
-@pytest.mark.soak
 def test_sigterm_to_every_node_saves_and_the_same_command_resumes(site):
     job, script = trainer(site)
     words = [*meeting(2), *script]

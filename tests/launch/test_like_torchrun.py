@@ -120,7 +120,7 @@ def test_a_script_that_only_looks_killed_from_outside_fails(site, last_line):
     assert ran == (1 if "130" in last_line else 26)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_stdin_reaches_the_script(site):
     (site.folder / "t.py").write_text("print(input()[::-1])")
     command = [*site.program, "launch", "--standalone", "--nnodes=1:2", "t.py"]

@@ -110,7 +110,7 @@ def test_the_lowest_rank_that_lives_leads_a_smaller_job_and_sigterm_to_it_saves(
     job.assert_undisturbed_result()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_host_that_has_lost_the_lock_is_fenced_and_goes_on_as_a_node(site):
     job, script = trainer(site)
     words = [*meeting(2), *script]
@@ -173,7 +173,7 @@ def test_the_job_outlives_a_machine_that_vanishes_with_its_prefect_server(tmp_pa
         job.assert_undisturbed_result()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_with_no_shared_home_the_others_save_and_say_why_they_exit(site):
     job, script = trainer(site)
     words = [*meeting(2), *script]

@@ -176,9 +176,10 @@ def test_a_model_that_cannot_be_trained_is_explained(keys, said):
         fit({"data": tiny()["data"], "tokenizer": "bytes", **keys})
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 @pytest.mark.parametrize(
-    ("world_size", "strategies"), [(3, ["plain", "ddp", "fsdp"]), (4, ["hsdp"])]
+    ("world_size", "strategies"),
+    [(3, ["plain", "ddp", "fsdp"]), pytest.param(4, ["hsdp"], marks=pytest.mark.soak)],
 )
 def test_every_strategy_gives_the_result_of_one_process(world_size, strategies):
     recipes = {

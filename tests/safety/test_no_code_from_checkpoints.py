@@ -182,7 +182,7 @@ def test_a_recipe_runs_neither_a_model_s_pickle_nor_its_python():
         fit(recipe, "trapped")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_job_resumes_from_before_a_trapped_checkpoint_and_does_not_start_from_one(site):
     job = site.trainer({"steps": 6}, checkpoints={"every": "3 steps"})
     job.run()
@@ -196,7 +196,7 @@ def test_a_job_resumes_from_before_a_trapped_checkpoint_and_does_not_start_from_
     assert ".metadata is refused" in refused.stdout + refused.stderr
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_script_with_its_own_loop_is_warned_as_it_saves_and_refused_as_it_loads(site):
     job = site.script(OWN_LOOP)
     job.run()

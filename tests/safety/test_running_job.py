@@ -178,7 +178,7 @@ def test_an_unmodified_script_and_its_metrics_are_on_loopback_and_closed_to_othe
     assert not job.events("diagnosed")
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_standalone_launch_listens_on_loopback(site):
     (site.folder / "script.py").write_text(UNMODIFIED)
     del site.env["GLOO_SOCKET_IFNAME"]

@@ -155,7 +155,7 @@ def test_a_claim_takes_nodes_from_a_job_and_gives_them_back(site):
     job.assert_undisturbed_result()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_job_whose_controller_is_killed_saves_and_starts_again(site):
     govern(site, nodes=2)
     job = submit(site, "job", nodes=2)
@@ -196,7 +196,7 @@ def test_sigterm_leaves_the_jobs_running_and_ctrl_c_suspends_them(site):
     job.assert_undisturbed_result()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_job_that_will_not_save_loses_its_nodes_when_its_grace_is_over(site):
     govern(site, nodes=1, grace=2)
     (site.folder / "script.py").write_text(
