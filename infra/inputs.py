@@ -120,16 +120,16 @@ class RunInputs:
         own = {"code": {}, "data": known.fixed, "varying": varying, "changed": []}
         return known.model_copy(update=own).model_dump_json()
 
-    def hear(self, node: str, news: msg.InputsUsed, state: JobState) -> list[str]:
+    def add_uses(self, node: str, used: msg.InputsUsed, state: JobState) -> list[str]:
         """Merge what a node has read into the record, and return warnings for the user."""
         with self._lock:
-            if news.code and not self.code:
-                self.code = news.code
-                self._write(self._folder.code, news.code)
+            if used.code and not self.code:
+                self.code = used.code
+                self._write(self._folder.code, used.code)
             founder = node in state.members and state.generation.number == state.first_generation
             before = self._known
             self._known = after = inputs.merge(
-                before, news.uses, founder=founder, own_disks=self._spec.own_machines
+                before, used.uses, founder=founder, own_disks=self._spec.own_machines
             )
             if after != before:
                 self._write(self._folder.inputs, after.model_dump_json())

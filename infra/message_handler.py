@@ -250,7 +250,7 @@ class MessageHandler:
                 self._handle_report(job.state.members[0], failed)
 
     def _handle_inputs(self, node: str, used: msg.InputsUsed) -> None:
-        for reason in self._inputs.hear(node, used, self._job.state):
+        for reason in self._inputs.add_uses(node, used, self._job.state):
             self._job.record(ev.Notice(reason=reason))
 
     def _handle_leaving(self, node: str, notice: msg.Leaving) -> None:

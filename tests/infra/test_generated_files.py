@@ -30,7 +30,7 @@ def begun(files, *command):
         env = os.environ | scratch.variables(1, 0) | own
         said = subprocess.check_output(words, env=env, text=True)
         if news := scratch.new_uses():
-            assert controller.hear("one", news, JobState()) == []
+            assert controller.add_uses("one", news, JobState()) == []
         return said
 
     return spec, folder, worker

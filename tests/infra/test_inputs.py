@@ -78,7 +78,7 @@ def test_the_first_node_s_code_reaches_later_nodes_and_their_processes_after_a_t
     write({"train.py": script, "pkg/mod.py": "VALUE = 'first'"})
     spec, folder = job()
     _, offered = node("one", None, sources.Sources(spec).pack())
-    inputs.RunInputs(spec, folder).hear("one", offered, JobState())
+    inputs.RunInputs(spec, folder).add_uses("one", offered, JobState())
     shutil.rmtree("pkg")
     write({"train.py": "print('second')"})
     later, offered = node("two", inputs.RunInputs(spec, folder).code, sources.Sources(spec).pack())
@@ -107,7 +107,7 @@ def test_changed_settings_are_refused_and_the_script_s_own_files_are_not():
     def worker():
         scratch.write_record(controller.for_workers())
         said = python(scratch, "train.py").stderr
-        return said, controller.hear("one", scratch.new_uses(), JobState())
+        return said, controller.add_uses("one", scratch.new_uses(), JobState())
 
     assert worker() == ("", [])
     write({"own.pt": "2"})

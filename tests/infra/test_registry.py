@@ -61,7 +61,7 @@ def test_a_fingerprint_follows_names_and_content_alone(spec, root):
 def test_a_crash_at_any_point_of_a_promotion_gives_one_version(spec, monkeypatch):
     first, _ = begin(spec)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(first.registry._shelf, "swap", lambda *_: 1 / 0)
+        patch.setattr(first.registry._store, "swap", lambda *_: 1 / 0)
         promote(first)
     assert first.registry.current() is None
     second, _ = begin(spec)
