@@ -165,6 +165,6 @@ def answer_in(line: bytes, address: Vault) -> Answer:
     """Decodes a reply, and raises if it is an error or the connection has closed."""
     if not line.endswith(b"\n"):
         raise ConnectionError(f"{address.node} is gone")
-    if (answer := json_lines.decode(Answer, line)).error:
-        raise Refused(f"{address.node}: {answer.error}")
-    return answer
+    if (reply := json_lines.decode(Answer, line)).error:
+        raise Refused(f"{address.node}: {reply.error}")
+    return reply

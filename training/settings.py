@@ -170,7 +170,7 @@ def _apply_to_other(
         return [f"`{name}` is now {'enabled' if now else 'disabled'}"]
     if not isinstance(state, dict):
         return []
-    # A value that has moved since set-up is progress, such as a count, and no setting.
+    # A value that has moved since setup is progress, such as a count, and no setting.
     keys = [k for k in _changed(was, now) if is_scaler or _value(state.get(k)) == was[k]]
     state.update({key: one.state_dict()[key] for key in keys})
     return [f"`{key}` of `{name}` was {was[key]} and is now {now[key]}" for key in keys]

@@ -39,14 +39,14 @@ def test_ranks_that_hold_the_same_shard_start_from_the_same_values():
     on_ranks(4, meshes.begin_unlike)
 
 
-def test_an_in_place_write_to_a_shard_voids_the_mark():
+def test_an_in_place_write_to_a_shard_invalidates_the_snapshot_ref():
     @regrow.resilient
     def train(run):
         model = fully_shard(torch.nn.Linear(32, 2))
         data = run.data(torch.ones(2, 32), global_batch=2, micro_batch=2)
         run.steps(1, data=data, model=model, optimizer=torch.optim.SGD(model.parameters()))
-        assert run._loop._mark.snapshot()
+        assert run._session.state_ref.snapshot()
         model.weight.detach().clamp_(max=model.weight.to_local()[-1, :8].max().item())
-        assert run._loop._mark.snapshot() is None
+        assert run._session.state_ref.snapshot() is None
 
     train()
