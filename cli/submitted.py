@@ -10,7 +10,7 @@ from regrow.cli.view import View
 from regrow.core import events as ev
 from regrow.core import leaving, scaling
 from regrow.core.errors import BadInput
-from regrow.core.sharing.records import SUSPENDED
+from regrow.core.events import SUSPENDED
 from regrow.core.spec import JobSpec
 from regrow.infra import debug_log
 from regrow.infra.controller import Controller

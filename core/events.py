@@ -9,6 +9,7 @@ from regrow.core.actions import Action
 from regrow.core.model import Model
 
 JOURNAL_FORMAT = 4
+SUSPENDED = "suspended"  # begins the reason of a stop after which the job is still queued
 
 Outcome = Literal["succeeded", "failed", "refused", "stopped"]
 Repair = Literal["reboot", "replace", "release"]

@@ -1,4 +1,4 @@
-"""What the controller, the agents and the workers say to each other, as JSON."""
+"""The JSON messages between the controller, the agents and the workers. None is stored."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +14,7 @@ from regrow.core.vitals import Pulse, RankVitals
 MAX_MESSAGE_BYTES = 32 * 2**20
 # Names the inherited socket over which a worker reaches its agent, as "descriptor:inode".
 WORKER_LINK_VARIABLE = "REGROW_WORKER_LINK"
-# An agent and a script with its own loop tell each other of a resize by files: "<this>.<flag>".
+# An agent and a script with its own loop signal a resize to each other by files: "<this>.<flag>".
 MAILBOX_VARIABLE = "REGROW_MAILBOX"
 Flag = Literal["listening", "guarded", "raised", "seen", "signals"]
 # A folder on the node's own disk that outlives its workers.
@@ -26,25 +26,27 @@ FIRST_BATCH_VARIABLE = "REGROW_FIRST_BATCH"
 # A file by which `regrow fault` has a node's first worker misbehave.
 DRILL_VARIABLE = "REGROW_DRILL"
 DRILL_FILE = "drill"
-# IP_MINTTL. With it the kernel drops what comes for a socket, in silence and with no special right.
+# IP_MINTTL, with which the kernel silently drops a socket's packets. It needs no privileges.
 DEAF = (0, 21, 255)
 
 EncodedValues = dict[str, Any]
 
 
 class Address(Model):
+    """A host and a TCP port."""
+
     host: str
     port: int
 
 
 class Dial(Model):
-    """How an agent reaches its controller."""
+    """How an agent reaches its controller. The fields are stored in node configs."""
 
     url: str
     certificate: str
     token: str = Field(repr=False)
     epoch: int
-    post: str | None = None  # a file in the home, which names the successor if there is one
+    post: str | None = None  # the leader record's file, which names a controller that takes over
 
 
 class Vault(Address):
@@ -132,10 +134,12 @@ class GenerationPlan(Model):
         return self.model_copy(update={"restore": self.restore.model_copy(update=changes)})
 
 
-# Orders, from the controller to an agent. Some go on to its workers.
+# Commands, from the controller to an agent. The agent passes some on to its workers.
 
 
 class Welcome(Model):
+    """The first command on a connection: the job's settings for this agent."""
+
     kind: Literal["welcome"] = "welcome"
     heartbeat_seconds: float
     rejoin_seconds: float
@@ -146,7 +150,7 @@ class Welcome(Model):
     start_from: str | None = None
     init_from: str | None = None
     output_store: str | None = None  # where a remote node's output folder is mirrored
-    heard: int | None = None  # from a successor: the number of the last report in the journal
+    heard: int | None = None  # after a takeover: the number of the last report in the journal
     code: str | None = Field(default=None, repr=False)  # the run's, unless this node is to pack it
     run: str = ""  # tells this run from every other, of any job
     inputs: str = ""  # as in `Assign`, for a spare that loads the script before it has a rank
@@ -154,24 +158,28 @@ class Welcome(Model):
 
 
 class InputsUsed(Model):
+    """From an agent: the code and files that its workers have read."""
+
     kind: Literal["inputs_used"] = "inputs_used"
     uses: list[Use] = []
     code: str | None = Field(default=None, repr=False)
 
 
 class RollCall(Model):
-    """The reply follows all that the node had to tell a successor."""
+    """Asks for a reply that follows all the reports that the node replays after a takeover."""
 
-    kind: Literal["roll_call"] = "roll_call"
+    kind: Literal["sync_reports"] = "sync_reports"
 
 
 class OpenStore(Model):
+    """Serve a new c10d store, and reply with its address."""
+
     kind: Literal["open_store"] = "open_store"
     purpose: str
 
 
 class Check(Model):
-    """Take these ranks in a collective of two. A node on trial also checks itself."""
+    """Run the health checks, with these ranks in a collective of two."""
 
     kind: Literal["check"] = "check"
     store: Address
@@ -183,22 +191,28 @@ class Check(Model):
 
 
 class Warm(Model):
+    """Start workers that load the script and wait for ranks."""
+
     kind: Literal["warm"] = "warm"
     nodes: int
     procs_per_node: int
 
 
 class Assign(Model):
+    """Give the node's workers their ranks in a new generation."""
+
     kind: Literal["assign"] = "assign"
     plan: GenerationPlan
     node_rank: int
-    # The vaults that are new since the node's last `Assign`, as lines that `core.launch` writes.
-    # Naming all to all, as objects, would hold a thousand nodes' controller up for seconds.
+    # The snapshot addresses that have changed since the node's last `Assign`, one a line. Sending
+    # all to all, as objects, would block the controller of a thousand nodes for seconds.
     vaults: str = ""
     inputs: str = ""  # what the run has read so far, as JSON
 
 
 class Join(Model):
+    """From an agent to a worker: take this rank in a new generation."""
+
     kind: Literal["join"] = "join"
     plan: GenerationPlan
     rank: int
@@ -206,15 +220,17 @@ class Join(Model):
 
 
 class Interrupt(Model):
+    """End a generation: survivors leave their function, and keep their state."""
+
     kind: Literal["interrupt"] = "interrupt"
     generation: int
     kill: list[int] = []  # ranks that hang
 
 
 class Reach(Model):
-    """Dial these nodes' agents, for so long at most."""
+    """Try to connect to these nodes' agents, and reply with those that answered in time."""
 
-    kind: Literal["reach"] = "reach"
+    kind: Literal["probe_peers"] = "probe_peers"
     peers: dict[str, Address]
     seconds: float
 
@@ -241,7 +257,7 @@ class Pause(Model):
 
 
 class AskIfListening(Model):
-    """Whether a script with its own loop would save on a `Recall`."""
+    """Ask whether a script with its own loop would save on a `SaveAndExit`."""
 
     kind: Literal["ask_if_listening"] = "ask_if_listening"
 
@@ -249,31 +265,35 @@ class AskIfListening(Model):
 class Recall(Model):
     """Have a script with its own loop save and exit."""
 
-    kind: Literal["recall"] = "recall"
+    kind: Literal["save_and_exit"] = "save_and_exit"
 
 
 class Retire(Model):
-    """The node is out of the job: end its workers, and finish its uploads."""
+    """Leave the job: end the node's workers, and finish its uploads."""
 
     kind: Literal["retire"] = "retire"
 
 
 class Save(Model):
+    """Have one rank save the state that it holds as a checkpoint."""
+
     kind: Literal["save"] = "save"
     rank: int
     saved_step: int = 0
     last: bool = True  # the job is ending, so the state is held while the store fails
-    patient: bool = True  # or else each place is tried once
-    own_loop: bool = False  # so it is for the agent to do, from what is in the vaults
+    patient: bool = True  # or else each location is tried once
+    own_loop: bool = False  # so the agent does it, from the snapshots
     vaults: list[Vault] | None = None  # that can still be reached, if the controller is there
 
 
 class Dismiss(Model):
+    """Let the workers run the rest of the script and exit."""
+
     kind: Literal["dismiss"] = "dismiss"
 
 
 class Halt(Model):
-    """End the workers: ask, and SIGKILL them after the grace."""
+    """End the workers: SIGTERM, and SIGKILL after the grace period."""
 
     kind: Literal["halt"] = "halt"
     grace_seconds: float
@@ -284,7 +304,7 @@ class Halt(Model):
 class Lodge(Model):
     """To a node of a shared cluster's pool: run this job's agent, and reply when it has ended."""
 
-    kind: Literal["lodge"] = "lodge"
+    kind: Literal["start_job_agent"] = "start_job_agent"
     seat: str
     node: str
     dial: Dial
@@ -294,13 +314,15 @@ class Lodge(Model):
 
 
 class Evict(Model):
-    """End that agent with all that it has started, and delete its files."""
+    """End the job's agent on a pool node with all that it has started, and delete its files."""
 
-    kind: Literal["evict"] = "evict"
+    kind: Literal["stop_job_agent"] = "stop_job_agent"
     save_seconds: float = 0.0
 
 
 class StoreReply(Model):
+    """An agent's answer to a worker's `StoreRequest`."""
+
     kind: Literal["store_reply"] = "store_reply"
     id: int = 0
     steps: list[int] = []
@@ -309,9 +331,9 @@ class StoreReply(Model):
 
 
 class Dictation(Model):
-    """What a fork that is no worker is told, or its answer."""
+    """The input or the result of an agent's child process that is not a worker."""
 
-    kind: Literal["dictation"] = "dictation"
+    kind: Literal["child_payload"] = "child_payload"
     key: str = Field(default="", repr=False)
     text: str
 
@@ -340,11 +362,13 @@ WorkerOrder = Join | Interrupt | Pause | Save | Dismiss | Halt | StoreReply | Di
 
 
 def wants_reply(order: Order) -> bool:
-    """The next generation's orders would wait behind a reply from every node."""
+    """Whether the agent replies. Replies to an `Interrupt` would delay the next generation."""
     return not isinstance(order, Interrupt)
 
 
 class Call(Model):
+    """A command, with the numbers by which an agent fences out older controllers."""
+
     id: int
     epoch: int
     term: int = 0
@@ -355,6 +379,8 @@ class Call(Model):
 
 
 class Hello(Model):
+    """An agent's first message on a connection."""
+
     kind: Literal["hello"] = "hello"
     node: str = Field(pattern=r"^[\w.-]{1,128}$")
     host: str
@@ -368,19 +394,23 @@ class Hello(Model):
 
 
 class Heartbeat(Model):
+    """Shows that an agent is alive."""
+
     kind: Literal["heartbeat"] = "heartbeat"
 
 
 class Vitals(Model):
+    """The vitals of a node's ranks."""
+
     kind: Literal["vitals"] = "vitals"
     generation: int
     ranks: list[RankVitals]
 
 
 class Leaving(Model):
-    """The node has been given notice."""
+    """The node has received a preemption notice."""
 
-    kind: Literal["leaving"] = "leaving"
+    kind: Literal["preemption_notice"] = "preemption_notice"
     detail: str  # follows the node's name in a sentence
     deadline: float | None = None
     signalled: bool = False
@@ -389,19 +419,23 @@ class Leaving(Model):
 class NoFirstLine(Model):
     """None of the node's ranks has matched a log rule within its `start_within`."""
 
-    kind: Literal["no_first_line"] = "no_first_line"
+    kind: Literal["log_rule_timeout"] = "log_rule_timeout"
     generation: int
     rule: str
 
 
 class Findings(Model):
-    kind: Literal["findings"] = "findings"
+    """The results of a node's health checks."""
+
+    kind: Literal["probe_results"] = "probe_results"
     probes: list[ev.Probe]
     platform: str = ""
     gpus: int = 0
 
 
 class Reply(Model):
+    """An agent's answer to the `Call` with the same id."""
+
     kind: Literal["reply"] = "reply"
     id: int = 0
     error: str | None = None
@@ -413,11 +447,15 @@ class Reply(Model):
 
 
 class Output(Model):
+    """Lines that a node's workers have printed."""
+
     kind: Literal["output"] = "output"
     lines: list[tuple[int | None, str]]  # a spare's worker has no rank
 
 
 class Progress(Model):
+    """A completed step, with its loss and metrics."""
+
     kind: Literal["progress"] = "progress"
     generation: int
     step: int
@@ -430,7 +468,7 @@ class Progress(Model):
 
 
 class StepsSeen(Model):
-    """From rank 0 of a script with its own loop. A fingerprint is a hash of a few weights."""
+    """The optimizer steps on rank 0 of an own loop. A fingerprint is a hash of a few weights."""
 
     kind: Literal["steps_seen"] = "steps_seen"
     generation: int = 0  # added by the agent
@@ -444,15 +482,15 @@ class StepsSeen(Model):
 
 
 class Recap(Model):
-    """To a successor, from a node that has had rank 0: how far the steps have come."""
+    """After a takeover, from a node that has had rank 0: the last step that it reported."""
 
-    kind: Literal["recap"] = "recap"
+    kind: Literal["latest_progress"] = "latest_progress"
     progress: Progress
     age_seconds: float
 
 
 class Idle(Model):
-    """The worker is outside the user's function and waits for orders."""
+    """The worker is outside the user's function and waits for commands."""
 
     kind: Literal["idle"] = "idle"
     orders_done: int  # an `Interrupt` is not counted
@@ -460,7 +498,10 @@ class Idle(Model):
 
 
 class StoreRequest(Model):
-    """The agent does all the talking to S3, so that an upload outlives the worker."""
+    """A worker's request about S3.
+
+    Only the agent talks to S3, so that an upload outlives the worker.
+    """
 
     kind: Literal["store_request"] = "store_request"
     id: int = 0
@@ -485,7 +526,7 @@ TO_WORKER: TypeAdapter[WorkerOrder] = TypeAdapter(Annotated[WorkerOrder, _BY_KIN
 
 
 def build_schemas() -> None:
-    """Pay for every schema now, so that no recovery does."""
+    """Build every model's schema now, so that no recovery has to."""
     pending = [Model]
     while pending:
         model = pending.pop()

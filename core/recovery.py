@@ -13,7 +13,6 @@ from regrow.core import (
     scaling,
 )
 from regrow.core import events as ev
-from regrow.core.sharing.records import SUSPENDED
 from regrow.core.spec import JobSpec
 from regrow.core.state import Incident, JobState
 from regrow.core.units import count
@@ -194,7 +193,7 @@ def ending(state: JobState) -> ev.JobEnded:
     reason = state.stop.reason
     if state.progress.unsaved and not state.stop.force:  # which asks for no save
         # A suspended job is resumed automatically, and then redoes the lost steps.
-        outcome: ev.Outcome = "stopped" if reason.startswith(SUSPENDED) else "failed"
+        outcome: ev.Outcome = "stopped" if reason.startswith(ev.SUSPENDED) else "failed"
         return ev.JobEnded(outcome=outcome, reason=f"{reason}, but {explain_loss(state)}")
     if state.progress.checkpoint:
         reason += f"; the newest checkpoint is at step {state.progress.checkpoint.step}"

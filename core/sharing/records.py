@@ -11,8 +11,6 @@ from regrow.core.sharing.snapshot import TeamUse
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 
-SUSPENDED = "suspended"  # how the reason begins of a stop after which the job is still queued
-
 
 class ClusterRecord(Model):
     """The cluster file, as the last governor read it."""
@@ -43,7 +41,7 @@ class Submission(Model):
         """Return whether this submission's run has ended, other than by a suspension."""
         if not (state.ended and self.has_begun(state)):
             return False
-        suspended = state.stop is not None and state.stop.reason.startswith(SUSPENDED)
+        suspended = state.stop is not None and state.stop.reason.startswith(ev.SUSPENDED)
         return not (suspended and state.ended.outcome == "stopped")
 
 

@@ -11,8 +11,8 @@ from harness import ENDLESS, assert_same, undisturbed, wait_for
 from regrow.core import events as ev
 from regrow.core import recovery
 from regrow.core.adapters import RUN_STEPS
+from regrow.core.events import SUSPENDED
 from regrow.core.fold import apply
-from regrow.core.sharing.records import SUSPENDED
 from regrow.core.spec import JobSpec
 from regrow.core.state import JobState, MembershipState
 from regrow.core.status import state_of

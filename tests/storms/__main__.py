@@ -20,5 +20,5 @@ try:
     with simulated():
         world.run()
 finally:
-    for time, entry in world.story:
+    for time, entry in world.trace:
         print(f"{time - began:7.2f}  {_line(entry)}")

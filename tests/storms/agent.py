@@ -1,4 +1,4 @@
-"""A node's agent, as `infra/agent/` behaves: its link, its real logbook, and its one worker."""
+"""A node's agent, as `infra/agent/` behaves: its connection, a real report log and one worker."""
 
 from regrow.core import events as ev
 from regrow.core import messages as msg
@@ -17,9 +17,10 @@ class Agent:
         self.boots_at = world.clock.now + world.random.random() * 2
         self.connection, self.connected = None, False
         self.worker = self.assignment = None
+        self.defect = None  # a silent fault
         self.obeyed = 0  # the highest term
         self._url, self._term, self._life = dial.url, 0, str(next(world.numbers))
-        self._logbook, self._notices, self._overdue = Logbook(node), [], []
+        self._report_log, self._notices, self._overdue = Logbook(node), [], []
 
     def soon(self, seconds, work, *args):
         self.world.clock.within(seconds, self._when_awake, work, *args)
@@ -47,7 +48,7 @@ class Agent:
 
     def tick(self):
         if not self.connection and self.world.clock.now >= self.boots_at:
-            self.soon(0.5, self._dial)
+            self.soon(0.5, self._connect)
         if (post := self.world.post) and post.term > self._term and self.world.shared_home:
             self.soon(1, self._follow, post)
 
@@ -57,7 +58,7 @@ class Agent:
             if self.connection and (moved or self.connected):
                 self.connection.close()
 
-    def _dial(self):
+    def _connect(self):
         if self.connection or not (links := self.world.listening.get(self._url)):
             return
         self.connection = Connection(self, links)
@@ -69,20 +70,24 @@ class Agent:
             epoch=self.dial.epoch,
             term=self._term,
             life=self._life,
-            reports=self._logbook.count,
+            reports=self._report_log.count,
+            beacon=_STORE,
             vault=msg.Vault(node=self.node, host="", port=1),
         )
         self.connection.send(links, hello)
 
     def send(self, message):
-        message = self._logbook.note(message, self.world.clock.now)
+        message = self._report_log.note(message, self.world.clock.now)
         if self.connected:
             self.connection.send(self.connection.links, message)
-            if isinstance(message, ev.Event) and self.world.random.random() < self.world.echoes:
+            if (
+                isinstance(message, ev.Event)
+                and self.world.random.random() < self.world.repeat_chance
+            ):
                 self.world.fired["repeated report"] += 1
                 self.soon(1, self.connection.send, self.connection.links, message)
 
-    def give_notice(self, deadline):
+    def send_preemption_notice(self, deadline):
         self._notices.append(msg.Leaving(detail="is being taken away", deadline=deadline))
         self.send(self._notices[-1])
 
@@ -93,12 +98,12 @@ class Agent:
         if connection is not self.connection:
             return
         if call is None or (call.epoch, call.term) < (self.dial.epoch, self._term):
-            self.world.fired["fenced order"] += call is not None
+            self.world.fired["fenced command"] += call is not None
             connection.close()
             self.connection, self.connected = None, False
             return
         self.connected, self._term = True, call.term
-        self.world.rules.on_order(self, call)
+        self.world.invariants.on_command(self, call)
 
         def reply(**facts):
             if self.alive:
@@ -108,15 +113,23 @@ class Agent:
 
     def _welcome(self, order, reply):
         if order.heard is not None:
-            for missed in self._logbook.since(order.heard, self.world.clock.now):
+            for missed in self._report_log.since(order.heard, self.world.clock.now):
                 self.world.fired["replayed report"] += isinstance(missed, ev.Event)
                 self.connection.send(self.connection.links, missed)
         for notice in self._notices:
             self.send(notice)
         reply()
 
-    def _roll_call(self, _, reply):
+    def _sync_reports(self, _, reply):
         reply()
+
+    def _probe_peers(self, order, reply):
+        def is_reachable(agent):
+            return agent and not agent.frozen and agent.defect != "partition"
+
+        machines = self.world.cloud.machines
+        peers = [peer for peer in order.peers if is_reachable(machines.get(peer))]
+        self.soon(order.seconds, lambda: reply(reached=peers if is_reachable(self) else []))
 
     def _open_store(self, _, reply):
         reply(store=_STORE)
@@ -132,12 +145,12 @@ class Agent:
     def _assign(self, order, reply):
         if self.generation < order.plan.generation:
             self.assignment = order
-            self.world.rules.on_rank(self, order)
-            if self.worker and not (self.worker.takes_orders or self.worker.on_standby):
+            self.world.invariants.on_rank(self, order)
+            if self.worker and not (self.worker.takes_commands or self.worker.on_standby):
                 self.worker.end()
             self._place()
         else:
-            self.world.fired["repeated order"] += 1
+            self.world.fired["repeated command"] += 1
         reply()
 
     def _place(self):
@@ -151,14 +164,16 @@ class Agent:
         return self.assignment.plan.generation if self.assignment else 0
 
     def _interrupt(self, order, reply):
-        if self.worker:
+        if self.worker and self.worker.group and self.worker.rank in order.kill:
+            self.worker.end()
+        elif self.worker:
             self.worker.interrupt(order.generation)
         reply()
 
     def _pause(self, order, reply):
         def tell_held():
             one = self.worker
-            holds = one and one.takes_orders and None not in (one.rank, one.held)
+            holds = one and one.takes_commands and None not in (one.rank, one.held)
             reply(held={one.rank: one.held} if holds else {})
 
         if self.worker and not self.worker.dismissed:
@@ -167,13 +182,13 @@ class Agent:
             tell_held()
 
     def _save(self, order, reply):
-        if self.worker and self.worker.takes_orders and self.worker.rank == order.rank:
+        if self.worker and self.worker.takes_commands and self.worker.rank == order.rank:
             self.worker.order(order, reply)
         else:
             reply()
 
     def _dismiss(self, order, reply):
-        if self.worker and self.worker.takes_orders:
+        if self.worker and self.worker.takes_commands:
             self.worker.order(order)
             self.worker.dismissed = True
         reply()
@@ -198,5 +213,5 @@ class Agent:
         else:
             killed = {"rank": worker.rank, "how": "signal", "error": "was killed"}
             self.send(ev.WorkerFailed(generation=self.generation, **killed))
-            if worker.takes_orders:
+            if worker.takes_commands:
                 self.worker = Worker(self, ahead=True)

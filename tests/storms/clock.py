@@ -15,18 +15,18 @@ _PREEMPTION_CHANCE = 0.05
 class Clock:
     def __init__(self, random):
         self.random, self.now = random, 1000.0
-        self._agenda, self._order = [], itertools.count()
+        self._queue, self._order = [], itertools.count()
 
     def at(self, time, work, *args):
-        heapq.heappush(self._agenda, (time, next(self._order), work, args))
+        heapq.heappush(self._queue, (time, next(self._order), work, args))
 
     def within(self, seconds, work, *args):
         self.at(self.now + self.random.random() * seconds, work, *args)
 
     def tick(self):
         end = self.now + TICK
-        while self._agenda and self._agenda[0][0] <= end:
-            self.now, _, work, args = heapq.heappop(self._agenda)
+        while self._queue and self._queue[0][0] <= end:
+            self.now, _, work, args = heapq.heappop(self._queue)
             work(*args)
         self.now = end
 
@@ -66,7 +66,7 @@ class Process:
         for thread, turn in overdue:
             self.resume(thread, turn)
 
-    def whereabouts(self):
+    def stacks(self):
         """For each thread that waits, the functions that it is in."""
         frames = [thread.gr_frame for thread in self._threads if thread.gr_frame]
         stacks = [[one for one, _ in traceback.walk_stack(frame)] for frame in frames]
@@ -75,7 +75,7 @@ class Process:
             for stack in stacks
         ]
 
-    def bury(self):
+    def free_threads(self):
         """Frees the stacks. What they would do on the way out ends at their first lock."""
         self.alive = False
         for thread in self._threads:

@@ -48,9 +48,9 @@ class Folder(SimpleNamespace):
 class Journal:
     """In place of `journal.Writer`. The newest one has seized the file."""
 
-    def __init__(self, reign):
-        self._reign, self._world = reign, reign.world
-        self._file = reign.world.folder.journal
+    def __init__(self, process):
+        self._process, self._world = process, process.world
+        self._file = process.world.folder.journal
         reader = journal.Reader(self._file)
         self.earlier = list(reader.read())
         self._file.content = (self._file.content or b"")[: reader.offset]
@@ -63,13 +63,13 @@ class Journal:
 
     def append(self, event):
         line = event.model_dump_json().encode() + b"\n"
-        self._reign.at_risk("before a record", lambda: self._tear(line))
+        self._process.fault_point("before a record", lambda: self._tear(line))
         if self.superseded:
             self.refused = event
             return
         self._file.content += line
         self._world.note(event)
-        self._reign.at_risk("after a record")
+        self._process.fault_point("after a record")
 
     def _tear(self, line):
         if not self.superseded and self._world.random.random() < 0.5:

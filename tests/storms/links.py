@@ -1,4 +1,4 @@
-"""Connections, and the controller's end of them. As over TCP, what arrives is in order."""
+"""Connections, and the controller's end of them. As over TCP, messages arrive in order."""
 
 import math
 from collections import deque
@@ -13,7 +13,7 @@ from regrow.infra.identity import Identity
 from storms.clock import TICK, Condition
 
 _IDENTITY = Identity(certificate="", key="", token="")
-_REDIAL_SECONDS = 2.0
+_RECONNECT_SECONDS = 2.0
 
 
 class Connection:
@@ -32,7 +32,7 @@ class Connection:
         if self._world.clock.now < self.ends_at:
             to.receive(self, message)
         else:
-            self._world.fired["lost order" if to is self.agent else "lost report"] += 1
+            self._world.fired["lost command" if to is self.agent else "lost report"] += 1
 
     def close(self):
         """Some of what is on its way still arrives."""
@@ -52,40 +52,40 @@ class _Link:
     waiting: dict = field(default_factory=dict)
 
 
-class Links:
-    """In place of the `Coordinator`, whose thread it has too. Heartbeats are only counted."""
+class SimulatedServer:
+    """Stands in for the controller's server and its thread. Heartbeats are only counted."""
 
     identity = _IDENTITY
 
     def __init__(self, listener, epoch, term, _host, post):
-        self._reign = getcurrent().process
-        self._world = world = self._reign.world
+        self._process = getcurrent().process
+        self._world = world = self._process.world
         self._listener, self._epoch, self._term = listener, epoch, term
         self._links, self._inbox, self._news = {}, deque(), Condition()
-        moved = not post or post.url in world.listening or self._reign.elsewhere
+        moved = not post or post.url in world.listening or self._process.elsewhere
         self.url = f"wss://controller-{next(world.numbers)}" if moved else post.url
-        self._reign.links = world.listening[self.url] = self
+        self._process.links = world.listening[self.url] = self
         self.connections, self._thread = [], None
 
     def start(self, expected):
-        self._links = {node: _Link(None, -_REDIAL_SECONDS) for node in expected}
-        self._thread = self._reign.spawn(self._serve)
+        self._links = {node: _Link(None, -_RECONNECT_SECONDS) for node in expected}
+        self._thread = self._process.spawn(self._serve)
 
     @property
     def is_awaiting(self):
         return not all(link.connection for link in self._links.values())
 
     def call(self, node, order):
-        self._reign.at_risk("before an order")
+        self._process.fault_point("before a command")
         self._soon(self._post, node, order, reply := Future())
         return reply
 
-    def drop(self, node, last_order=None):
+    def drop(self, node, last_command=None):
         if getcurrent() is not self._thread:
-            self._soon(self.drop, node, last_order)
+            self._soon(self.drop, node, last_command)
         elif link := self._links.pop(node, None):
-            if link.connection and last_order:
-                call = msg.Call(id=0, epoch=self._epoch, term=self._term, order=last_order)
+            if link.connection and last_command:
+                call = msg.Call(id=0, epoch=self._epoch, term=self._term, order=last_command)
                 link.connection.send(link.connection.agent, call)
             if link.connection:
                 link.connection.close()

@@ -1,4 +1,4 @@
-"""Machines, which outlive any controller, and one controller's unreliable way to them."""
+"""Machines, which outlive any controller, and one controller's unreliable client for them."""
 
 from regrow.core import events as ev
 from regrow.core.survey import Finding, Survey
@@ -12,7 +12,7 @@ class Cloud:
         self._world = world
         self.machines = {}  # those that run, each with its agent
         self.started, self.warnings = set(), {}
-        self.strays = set()  # started by a request that its controller's successor has overtaken
+        self.orphans = set()  # started by a request that its controller's successor has overtaken
         self.errors = []  # for the next calls
         self.full_until, self.next_is_bad = 0.0, False
 
@@ -43,24 +43,24 @@ class Provider:
 
     controller_host, poll_seconds = "controller", 0.5
 
-    def __init__(self, reign):
-        self._reign, self._world, self._cloud = reign, reign.world, reign.world.cloud
+    def __init__(self, process):
+        self._process, self._world, self._cloud = process, process.world, process.world.cloud
         self._held, self._closed = {}, False
 
     def _request(self, name, work, *args):
         world, errors = self._world, self._cloud.errors
         sleep(world.random.random() * 0.2)
         error = errors.pop() if errors else None
-        self._reign.at_risk("before a request")
+        self._process.fault_point("before a request")
         answer = None if error == "fails" else work(*args)
-        self._reign.at_risk("after a request")
+        self._process.fault_point("after a request")
         sleep(world.random.random() * 0.2)
         if error:
             world.fired[f"{name} {error}"] += 1
             raise ProviderError(f"{name} {error}")
         return answer
 
-    def adopt(self, machines, _dial):
+    def adopt(self, machines, _endpoint):
         self._held |= machines
 
     def acquire(self, nodes, dial):
@@ -76,7 +76,7 @@ class Provider:
                 continue
             if node not in cloud.started:
                 cloud.start(node, dial)
-                cloud.strays |= {node} if self._reign.journal.superseded else set()
+                cloud.orphans |= {node} if self._process.journal.superseded else set()
             news.append(ev.NodeLaunched(node=node, machine=node))
         return news
 

@@ -13,19 +13,19 @@ from storms.home import Journal
 from storms.provider import Provider
 
 
-class Reign(clock.Process):
+class ControllerProcess(clock.Process):
     def __init__(self, world):
         super().__init__(world.clock)
         self.world, self.job, self.links = world, None, None
         self.elsewhere = world.shared_home and world.random.random() < 0.3
-        self.doom = None  # a fault that waits for one of the next points of risk
+        self.pending_fault = None  # a fault that waits for one of the next points of risk
         self.journal = Journal(self)
         self.spawn(self._run)
 
     def _run(self):
         self.job = controller.Controller(self._claim(), lambda _: Provider(self))
         train.run_job(self.job, [])
-        self.world.see_off(self)
+        self.world.on_controller_exit(self)
         self.kill()
 
     def _claim(self):
@@ -62,10 +62,12 @@ class Reign(clock.Process):
             time=self.clock.now, epoch=before.epoch + 1, spares=spec.spares, **same, **blank
         )
 
-    def at_risk(self, point, last_act=None):
-        if self.doom and self.world.random.random() < (0.7 if "request" in point else 0.25):
-            doom, self.doom = self.doom, None
-            doom(self, point, last_act)
+    def fault_point(self, point, before_dying=None):
+        if self.pending_fault and self.world.random.random() < (
+            0.7 if "request" in point else 0.25
+        ):
+            pending_fault, self.pending_fault = self.pending_fault, None
+            pending_fault(self, point, before_dying)
 
     def kill(self):
         if self.links:

@@ -1,31 +1,36 @@
-"""The invariants. They hold the journal and the controllers against what is really so."""
+"""The invariants, which check the journal and the controllers against the simulated truth."""
 
 from regrow.core import events as ev
 from regrow.core import succession
 
 
-class Rules:
+class Invariants:
     def __init__(self, world):
         self._world = world
         self._ranks, self._reports = {}, set()
         self._stopped_unsaved = False
 
-    def _accountable(self):
+    def _tracked_machines(self):
         """No provider is fenced, so a request that a frozen controller had begun goes through."""
         cloud = self._world.cloud
-        return [node for node in cloud.machines if node not in cloud.strays]
+        return [node for node in cloud.machines if node not in cloud.orphans]
 
     def on_tick(self):
         world = self._world
-        for node in self._accountable():
+        for node in self._tracked_machines():
             known = world.state.nodes.get(node)
             assert known, f"leaked node: {node} runs, and is not in the journal"
             assert known.status != "released", f"leaked node: {node} runs, but counts as released"
-        for reign in world.reigns:
-            if reign.alive and reign.job and (event := reign.journal.refused) and not reign.frozen:
-                ended = reign.job.state.ended
-                deposed = ended and ended.reason == succession.DEPOSED
-                assert deposed, f"two controllers: one goes on after {event.kind} was refused"
+        for process in world.controllers:
+            if (
+                process.alive
+                and process.job
+                and (event := process.journal.refused)
+                and not process.frozen
+            ):
+                ended = process.job.state.ended
+                superseded = ended and ended.reason == succession.DEPOSED
+                assert superseded, f"two controllers: one goes on after {event.kind} was refused"
 
     def on_event(self, before, event, after):
         if isinstance(event, ev.Reported) and event.origin and event.kind != "node_joined":
@@ -60,17 +65,17 @@ class Rules:
         kept = (holders | (state.progress.holders & world.harmed)).intersection(staying)
         assert kept or not sound, f"lost progress: only {sorted(sound)} had it, and none stays"
 
-    def on_order(self, agent, call):
+    def on_command(self, agent, call):
         assert call.term >= agent.obeyed, f"two controllers: {agent.node} obeys an earlier one"
         agent.obeyed = call.term
 
     def on_rank(self, agent, order):
-        seat = order.plan.generation, order.node_rank
-        holder = self._ranks.setdefault(seat, agent.node)
-        assert holder == agent.node, f"rank held twice: {seat} by {holder} and {agent.node}"
-        members = self._world.seating.get(order.plan.generation, ())
+        slot = order.plan.generation, order.node_rank
+        holder = self._ranks.setdefault(slot, agent.node)
+        assert holder == agent.node, f"rank held twice: {slot} by {holder} and {agent.node}"
+        members = self._world.placements.get(order.plan.generation, ())
         is_recorded = members[order.node_rank :][:1] == (agent.node,)
-        assert is_recorded, f"rank held twice: the journal does not give {seat} to {agent.node}"
+        assert is_recorded, f"rank held twice: the journal does not give {slot} to {agent.node}"
 
     def on_restore(self, plan, step, rung):
         world = self._world
@@ -85,7 +90,9 @@ class Rules:
         """Of a controller that has ended the run."""
         world = self._world
         told = any("not all was given back" in getattr(one, "reason", "") for one in world.events)
-        assert told or not self._accountable(), f"leaked node: {self._accountable()} run on"
+        assert told or not self._tracked_machines(), (
+            f"leaked node: {self._tracked_machines()} run on"
+        )
 
     def on_end(self, ended):
         world = self._world

@@ -17,16 +17,18 @@ from prefect import Task
 from prefect.runtime import flow_run
 
 from regrow.core import messages as msg
+from regrow.core.provider_spec import SECTIONS
 from regrow.flows import control, train
 from regrow.infra import curve, history, logs, processes
 from regrow.infra.coordinator import Coordinator
 from regrow.infra.home import replace_file
+from regrow.infra.providers import lookup
 from regrow.infra.providers.base import ProviderError
 from regrow.tasks.stage import log, title
 from regrow.tasks.training import _hold_reports
 from storms import clock
 from storms.home import File
-from storms.links import Links
+from storms.links import SimulatedServer
 
 
 def _run_task(task, *args):
@@ -66,7 +68,7 @@ class _Sink:
 _FAKES = (
     (time, clock.time),
     (threading, clock.threading),
-    (Coordinator, Links),
+    (Coordinator, SimulatedServer),
     (replace_file, File.write_text),
     *((module, _Sink()) for module in (processes, history, curve, logs)),
     (control.synced_with_prefect, lambda *_, **__: contextlib.nullcontext()),
@@ -112,6 +114,8 @@ def _holders():
 @contextlib.contextmanager
 def simulated():
     """Put the stand-ins in place, and yield a count of the uses of each."""
+    for kind in ("local", "slurm"):  # or the controller would import them after the patching
+        lookup.plugin(SECTIONS[kind])
     uses = Counter()
     stand_ins = {id(real): _StandIn(real, fake, uses) for real, fake in _FAKES}
     with contextlib.ExitStack() as stack:
@@ -120,4 +124,4 @@ def simulated():
             stack.enter_context(mock.patch.object(module, name, stand_in))
         stack.enter_context(mock.patch.object(Task, "__call__", _run_task))
         yield uses
-        assert not _holders(), "these were imported during the simulation, and got the real objects"
+        assert not _holders(), f"imported too late to get stand-ins: {_holders()}"

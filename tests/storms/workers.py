@@ -2,8 +2,8 @@
 
 from collections import deque
 
+from regrow.core import disputes, healing
 from regrow.core import events as ev
-from regrow.core import healing
 from regrow.core import messages as msg
 from simulator import VICTIM
 
@@ -18,11 +18,11 @@ class Worker:
         self.alive, self.loaded, self.dismissed = True, False, False
         self.rank = self.held = self.joined = self.group = None
         self.stopping, self.returned, self.ended_generation = False, False, 0
-        self._orders, self._busy = deque(), True
+        self._commands, self._busy = deque(), True
         agent.soon(self._world.load_seconds, self._on_loaded)
 
     @property
-    def takes_orders(self):
+    def takes_commands(self):
         return self.loaded and not self.dismissed
 
     @property
@@ -41,7 +41,7 @@ class Worker:
             self.rank, self.stopping = order.node_rank, False
             self.interrupt(order.plan.generation - 1)
         self.stopping |= isinstance(order, msg.Pause)
-        self._orders.append((order, then))
+        self._commands.append((order, then))
         if not self._busy:
             self._next()
 
@@ -59,22 +59,22 @@ class Worker:
         self.alive, self.agent.worker = False, None
         if self.group:
             self.leave()
-        for _, then in self._orders:
+        for _, then in self._commands:
             if then:
                 self.agent.soon(0, then)
 
     def _idle(self):
         """The order at the head of the queue has been carried out, if one was begun."""
         if self.alive:
-            if self._busy is not True and (then := self._orders.popleft()[1]):
+            if self._busy is not True and (then := self._commands.popleft()[1]):
                 then()
             self._busy = False
             self._next()
 
     def _next(self):
-        if not self._orders:
+        if not self._commands:
             return
-        self._busy = order = self._orders[0][0]
+        self._busy = order = self._commands[0][0]
         if isinstance(order, msg.Assign):
             self._join(order)
         elif isinstance(order, msg.Save):
@@ -116,6 +116,7 @@ class Group:
     def __init__(self, world, plan):
         self._world, self._plan, self.number = world, plan, plan.generation
         self.workers, self.step, self.broken = {}, None, False
+        self.stepped_at = world.clock.now
 
     def add(self, worker):
         self.workers[worker.joined.node_rank] = worker
@@ -150,19 +151,38 @@ class Group:
         self.step = held[holders[0]] if holders else world.committed
         rung = "in-process" if holders else "storage" if self.step else "new"
         world.fence = max(world.fence, self.number)
-        world.rules.on_restore(plan, self.step, rung)
+        world.invariants.on_restore(plan, self.step, rung)
         facts = {"step": self.step, "rung": rung, "batch": (64, 1), "reason": rung}
         self.workers[0].agent.send(ev.StateRestored(generation=self.number, **facts))
         self._after_step(stopping=False)
 
     def _take_step(self):
         world, first = self._world, self.workers[0]
-        self.step += 1
+        defects = [self.workers[rank].agent.defect for rank in range(len(self.workers))]
+        if "hang" in defects or "partition" in defects or self._has_wrong_numbers(defects):
+            return
+        self.step, self.stepped_at = self.step + 1, world.clock.now
         world.reached = max(world.reached, self.step)
         if self.step in (1, world.total) or self.step % CHECKPOINT_EVERY == 0:
             first.commit(self.step)
         first.agent.send(msg.Progress(generation=self.number, step=self.step))
         self._after_step(stopping=any(one.stopping for one in self.workers.values()))
+
+    def _has_wrong_numbers(self, defects):
+        """Every step is audited here. If one fails, all ranks leave and rank 0 reports it."""
+        if "nonfinite" in defects:
+            facts = {"how": "nonfinite", "ranks": [defects.index("nonfinite")]}
+        elif "corruption" in defects:
+            found = disputes.dissent([{str(one)} for one in defects])
+            facts = {"how": "corruption", "ranks": found.ranks, "steady": found.steady}
+        else:
+            return False
+        for worker in self.workers.values():
+            worker.held = worker.held if "nonfinite" in defects else None
+            worker.leave()
+        where = {"generation": self.number, "rank": 0, "step": self.step + 1}
+        self.workers[0].agent.send(ev.WorkerFailed(**where, **facts, error="wrong numbers"))
+        return True
 
     def _after_step(self, *, stopping):
         done = self.step >= self._world.total

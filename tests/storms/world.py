@@ -1,4 +1,4 @@
-"""One seed's job and its storm. Each seed has its own job and its own choice of faults."""
+"""One seed's job and its faults. Each seed has its own job and its own choice of faults."""
 
 import itertools
 import random
@@ -15,8 +15,8 @@ from storms.agent import LATENCY
 from storms.clock import Clock
 from storms.home import Folder
 from storms.provider import Cloud
-from storms.reign import Reign
-from storms.rules import Rules
+from storms.reign import ControllerProcess
+from storms.rules import Invariants
 
 NODE_FAULTS = (
     *("kill worker", "kill node", "kill all", "freeze node", "drop link", "slow link"),
@@ -41,7 +41,7 @@ _JOBS = (
     {"nodes": 2, "elastic": {"sizes": [2, 4], **_QUICK}},
 )
 _PROVIDERS = ({"kind": "local"}, {"kind": "slurm", "status_interval": 3})
-_STORM_SECONDS, _CALM_SECONDS, _NOTICE_SECONDS = 20, 150, 15
+_FAULTY_SECONDS, _CALM_SECONDS, _NOTICE_SECONDS = 20, 150, 15
 
 
 @cache
@@ -54,44 +54,44 @@ class World:
         self.random = draw = random.Random(seed)
         self.spec = _spec(draw.randrange(len(_JOBS)), draw.randrange(len(_PROVIDERS)))
         self.total, self.load_seconds = draw.randint(5, 14), draw.choice([0.3, 1.5])
-        self.shared_home, self.echoes = draw.random() < 0.6, draw.choice([0, 0.2])
+        self.shared_home, self.repeat_chance = draw.random() < 0.6, draw.choice([0, 0.2])
         others = NODE_FAULTS + PROVIDER_FAULTS + REQUESTS
         self._kinds = draw.sample(others, draw.randint(1, 5)) + draw.sample(CONTROLLER_FAULTS, 2)
         self._kinds += draw.sample(_COMMON_FAULTS, draw.randint(0, 2))
         self._faults_left = draw.randint(3, 12)
 
         self.clock, self.folder, self.numbers = Clock(draw), Folder(), itertools.count()
-        self.cloud, self.rules = Cloud(self), Rules(self)
-        self.reigns, self.listening, self.groups, self.seating = [], {}, {}, {}
+        self.cloud, self.invariants = Cloud(self), Invariants(self)
+        self.controllers, self.listening, self.groups, self.placements = [], {}, {}, {}
         self.events, self.state = [], JobState()
         self.reached = self.committed = self.fence = 0
-        self.fired, self.story, self.harmed = Counter(), [], set()
+        self.fired, self.trace, self.harmed = Counter(), [], set()
         self._post = None, None
-        self._calm_from = self.clock.now + _STORM_SECONDS
+        self._calm_from = self.clock.now + _FAULTY_SECONDS
 
     def run(self):
         """Faults for a while, and then none: from there on the job must finish."""
         for _ in range(self._faults_left // 2):
             self.clock.within(4 + self.total, self._fault)
-        self._succeed(None)
+        self._start_controller(None)
         try:
             while not self._is_over():
                 assert self.clock.now < self._calm_from + _CALM_SECONDS, self._why_stuck()
                 for agent in self.cloud.machines.values():
                     agent.tick()
                 self.clock.tick()
-                self.rules.on_tick()
+                self.invariants.on_tick()
         finally:
-            for reign in self.reigns:
-                reign.bury()
+            for process in self.controllers:
+                process.free_threads()
         return self
 
     def _why_stuck(self):
-        waits = [line for reign in self.reigns if reign.alive for line in reign.whereabouts()]
+        waits = [line for process in self.controllers if process.alive for line in process.stacks()]
         return "\n".join(["the job does not finish, and its threads are in:", *waits])
 
     def _is_over(self):
-        return self._has_succeeded and not any(reign.alive for reign in self.reigns)
+        return self._has_succeeded and not any(process.alive for process in self.controllers)
 
     @property
     def _has_succeeded(self):
@@ -106,19 +106,19 @@ class World:
     def note(self, event):
         before, self.state = self.state, apply(self.state, event)
         self.events.append(event)
-        self.story.append((self.clock.now, event))
-        self.rules.on_event(before, event, self.state)
+        self.trace.append((self.clock.now, event))
+        self.invariants.on_event(before, event, self.state)
         if isinstance(event, ev.GenerationStarted):
-            self.seating[event.generation] = self.state.members
+            self.placements[event.generation] = self.state.members
         elif isinstance(event, ev.JobEnded):
-            self.rules.on_end(event)
+            self.invariants.on_end(event)
         # Most of a job's time is calm, so half of the faults are kept for when it is not.
-        if isinstance(event, ev.Decision) and self.random.random() < self._appetite():
+        if isinstance(event, ev.Decision) and self.random.random() < self._fault_chance():
             self.clock.within(self.random.choice([0, 0.1, 1]), self._fault)
         if isinstance(event, _ACTED_ON) and self.random.random() < 0.04 and self._take_a_fault():
-            self._crash(self.reigns[-1], "after a decision", None)
+            self._crash(self.controllers[-1], "after a decision", None)
 
-    def _appetite(self):
+    def _fault_chance(self):
         state = self.state
         busy = (
             state.incidents.current
@@ -130,27 +130,29 @@ class World:
 
     @property
     def _taking_over(self):
-        reign = self.reigns[-1]
-        return self.state.term and (not (reign.job and self.state.url) or reign.links.is_awaiting)
+        process = self.controllers[-1]
+        return self.state.term and (
+            not (process.job and self.state.url) or process.links.is_awaiting
+        )
 
-    def see_off(self, reign):
-        if reign is self.reigns[-1]:
-            self.rules.on_exit()
-            self.clock.within(1, self._succeed, reign)
+    def on_controller_exit(self, process):
+        if process is self.controllers[-1]:
+            self.invariants.on_exit()
+            self.clock.within(1, self._start_controller, process)
         else:
-            self.fired["deposed controller exits"] += 1
+            self.fired["superseded controller exits"] += 1
 
-    def _succeed(self, last):
+    def _start_controller(self, last):
         """Somebody runs the job again. A frozen controller's lock is lost only across machines."""
-        if self._has_succeeded or (last and last is not self.reigns[-1]):
+        if self._has_succeeded or (last and last is not self.controllers[-1]):
             return
         if last and last.alive and not (last.frozen and self.post and not self.state.ended):
             return
-        self._tell("a controller starts")
-        self.reigns.append(Reign(self))
+        self._log("a controller starts")
+        self.controllers.append(ControllerProcess(self))
 
-    def _tell(self, what):
-        self.story.append((self.clock.now, what))
+    def _log(self, what):
+        self.trace.append((self.clock.now, what))
 
     def _situation(self):
         state = self.state
@@ -175,43 +177,45 @@ class World:
         if kind in NODE_FAULTS:
             up = [one for one in self.cloud.machines.values() if not one.frozen]
             for agent in up if kind.endswith(" all") else self.random.sample(up, min(len(up), 1)):
-                self._strike(agent, kind)
+                self._inject_node_fault(agent, kind)
         elif kind in CONTROLLER_FAULTS:
-            self._doom(self.reigns[-1], self._crash if kind == "crash" else self._freeze)
+            self._schedule_fault(
+                self.controllers[-1], self._crash if kind == "crash" else self._freeze
+            )
         else:
-            self._tell(kind)
-            self._trouble(kind)
+            self._log(kind)
+            self._inject_provider_fault_or_request(kind)
 
-    def _doom(self, reign, fault):
+    def _schedule_fault(self, process, fault):
         def at_the_latest():
-            if reign.doom is fault and reign.alive and not reign.frozen:
-                reign.doom = None
-                fault(reign, "while it waits", None)
+            if process.pending_fault is fault and process.alive and not process.frozen:
+                process.pending_fault = None
+                fault(process, "while it waits", None)
 
-        reign.doom = fault
+        process.pending_fault = fault
         self.clock.within(2, at_the_latest)
 
-    def _crash(self, reign, point, last_act):
+    def _crash(self, process, point, before_dying):
         self.fired.update([f"crash {point}", f"crash in a {self._situation()}"])
-        self._tell(f"the controller crashes {point}")
-        if last_act:
-            last_act()
-        self.clock.within(self.random.choice([0.5, 6]), self._succeed, reign)
-        reign.kill()
+        self._log(f"the controller crashes {point}")
+        if before_dying:
+            before_dying()
+        self.clock.within(self.random.choice([0.5, 6]), self._start_controller, process)
+        process.kill()
 
-    def _freeze(self, reign, point, _):
+    def _freeze(self, process, point, _):
         self.fired["frozen controller"] += 1
-        self._tell(f"the controller freezes {point}")
+        self._log(f"the controller freezes {point}")
         if self.shared_home:
-            self.clock.within(3, self._succeed, reign)
-        self.clock.within(8, self._thaw, reign)
-        reign.freeze()
+            self.clock.within(3, self._start_controller, process)
+        self.clock.within(8, self._thaw, process)
+        process.freeze()
 
-    def _thaw(self, reign):
-        self._tell("a controller wakes")
-        reign.thaw()
+    def _thaw(self, process):
+        self._log("a controller wakes")
+        process.thaw()
 
-    def _trouble(self, kind):
+    def _inject_provider_fault_or_request(self, kind):
         cloud, draw = self.cloud, self.random
         if kind in ("errors", "outage"):
             errors = ["fails", "loses its answer"]
@@ -229,29 +233,29 @@ class World:
             self.folder.stop_request.write_text(request.model_dump_json())
             self.fired[kind] += 1
 
-    def _strike(self, agent, kind):
+    def _inject_node_fault(self, agent, kind):
         node, clock = agent.node, self.clock
         lacks = {"kill worker": not agent.worker, "drop link": not agent.connection}
         if lacks.get(kind) or not agent.alive:
             return
-        leader = self.reigns[-1]
+        leader = self.controllers[-1]
         leaderless = not leader.alive or leader.frozen
         when = "with no controller" if leaderless else f"in a {self._situation()}"
         self.fired.update([kind, f"fault {when}"])
-        self._tell(f"{kind}: {node}")
+        self._log(f"{kind}: {node}")
         if kind in ("failed status check", "scheduled event"):
             self.cloud.warnings[node] = "replace" if kind == "scheduled event" else "reboot"
         elif kind.startswith("notice"):
-            agent.give_notice(clock.now + _NOTICE_SECONDS)
-            clock.at(clock.now + _NOTICE_SECONDS, self._strike, agent, "kill node")
+            agent.send_preemption_notice(clock.now + _NOTICE_SECONDS)
+            clock.at(clock.now + _NOTICE_SECONDS, self._inject_node_fault, agent, "kill node")
         elif kind == "slow link":
             agent.latency = 2.0
             clock.within(8, setattr, agent, "latency", LATENCY)
         else:
             self.harmed.add(node)
-            self._harm(agent, kind)
+            self._break_node(agent, kind)
 
-    def _harm(self, agent, kind):
+    def _break_node(self, agent, kind):
         if kind == "kill worker":
             agent.kill_worker()
         elif kind == "drop link":
