@@ -90,7 +90,7 @@ def until(job: Controller, condition: Callable[[JobState], object]) -> None:
 
 def is_whole(state: JobState) -> bool:
     spares = sum(map(state.is_warm, state.free_nodes()))
-    settled = not (state.incidents.current or state.having("requested", "joined", "lost"))
+    settled = not (state.incidents.current or state.nodes_with("requested", "joined", "lost"))
     return state.phase == "training" and settled and spares == _SPARES
 
 

@@ -81,13 +81,13 @@ class Agent:
 
     def _answer(self, call: msg.Call) -> None:
         send, reply, pids = self._client.send, msg.Reply(id=call.id), [*range(RANKS)]
-        match order := call.order:
+        match order := call.command:
             case msg.Welcome():
                 self._client.heartbeat_seconds = order.heartbeat_seconds
             case msg.OpenStore():
                 reply = msg.Reply(id=call.id, store=msg.Address(host="127.0.0.1", port=1))
             case msg.Check():
-                reply = msg.Reply(id=call.id, findings=_FINDINGS)
+                reply = msg.Reply(id=call.id, probe_results=_FINDINGS)
             case msg.Warm():
                 send(ev.ScriptLoaded(node="", pids=pids, seconds=0))
             case msg.Assign():
@@ -116,9 +116,9 @@ class Agent:
                     send(ev.StateRestored(generation=generation, step=swarm.step, **how))
                 swarm.step += 1
                 send(msg.Progress(generation=generation, step=swarm.step, samples_per_step=1))
-            pulse = Pulse(progress=swarm.step, done=swarm.step, looping=True, pace=_PACE)
+            watchdog = Pulse(progress=swarm.step, done=swarm.step, looping=True, pace=_PACE)
             first = place.node_rank * RANKS
-            ranks = [RankVitals(rank=first + local, pulse=pulse) for local in range(RANKS)]
+            ranks = [RankVitals(rank=first + local, watchdog=watchdog) for local in range(RANKS)]
             send(msg.Vitals(generation=generation, ranks=ranks))
 
 

@@ -65,7 +65,7 @@ class _Terminal(Audience):
         finally:
             follower.join()
             view.close(job.state)
-        if (verdict := job.state.verdict) and verdict.evidence:
+        if (verdict := job.state.fatal_diagnosis) and verdict.evidence:
             complain(f"\n{verdict.evidence}\nThe workers' log: {job.folder.log}")
 
     def on_final_state(self, state: State[Any]) -> None:

@@ -90,7 +90,7 @@ def report_end(state: JobState, folder: JobFolder, view: View) -> int:
     elif ended.outcome == "refused":
         complain(f"Error: {ended.reason}")
     else:
-        evidence = state.verdict.evidence if state.verdict else ""
+        evidence = state.fatal_diagnosis.evidence if state.fatal_diagnosis else ""
         complain(f"\n{evidence}\n{folder.name} {narrate(ended)}\nThe workers' log: {folder.log}")
     return EXIT_CODES[ended.outcome]
 

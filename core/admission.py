@@ -36,12 +36,12 @@ class Pair(NamedTuple):
 
 def pairs_to_check(state: JobState) -> list[Pair]:
     """Pair the new nodes. An odd one, or one that is tried again, gets a proven peer."""
-    return _pairs_among(state, state.having("joined"), busy=())
+    return _pairs_among(state, state.nodes_with("joined"), busy=())
 
 
 def pairs_due(state: JobState, busy: Collection[str], now: float) -> list[Pair]:
     """Return the pairs that can start now, leaving out the `busy` nodes."""
-    due = [node for node in state.having("joined") if now >= _due_at(node)]
+    due = [node for node in state.nodes_with("joined") if now >= _due_at(node)]
     return _pairs_among(state, due, busy)
 
 
@@ -70,7 +70,7 @@ def _pairs_among(state: JobState, due: list[Node], busy: Collection[str]) -> lis
 def _best_peers(state: JobState, node: Node) -> list[str]:
     """List the peers to wait for. The same peer again would not show which of the two is bad."""
     proven = [one.id for one in state.free_nodes()] + state.live_members()[::-1]
-    unproven = [one.id for one in state.having("joined") if one is not node and _responds(one)]
+    unproven = [one.id for one in state.nodes_with("joined") if one is not node and _responds(one)]
     tried = {check.peer for check in node.checks}
     untried = [[one for one in peers if one not in tried] for peers in (proven, unproven)]
     return next(filter(None, [*untried, proven, unproven]), [node.id])
@@ -88,7 +88,7 @@ def tries_nccl(state: JobState, spec: JobSpec, pair: Pair) -> bool:
 
 def judge_checks(state: JobState, spec: JobSpec) -> ev.Event | None:
     """Admit or reject one checked node. A node that gets no verdict is checked again."""
-    for node in state.having("joined"):
+    for node in state.nodes_with("joined"):
         if node.checks and (verdict := _judge(state, spec, node)):
             return verdict
     return None
@@ -97,7 +97,7 @@ def judge_checks(state: JobState, spec: JobSpec) -> ev.Event | None:
 def _judge(state: JobState, spec: JobSpec, node: Node) -> ev.Event | None:
     checks = [graded(state, spec, check) for check in node.checks]
     last = checks[-1]
-    if failed := last.having("failed"):
+    if failed := last.probes_with("failed"):
         if not any(_counts(state, probe, checks) for probe in failed):
             return None
         return _rejected(node, f"failed its check ({_listed(failed)})")
@@ -114,7 +114,7 @@ def _judge(state: JobState, spec: JobSpec, node: Node) -> ev.Event | None:
 def _counts(state: JobState, failure: ev.Probe, checks: list[ev.NodeChecked]) -> bool:
     if not must_repeat(failure):
         return True
-    times = sum(one.name == failure.name for check in checks for one in check.having("failed"))
+    times = sum(one.name == failure.name for check in checks for one in check.probes_with("failed"))
     last = checks[-1]
     peer = state.nodes.get(last.peer)
     shares_blame = peer is not None and peer.id != last.node and peer.status != "admitted"
@@ -127,12 +127,12 @@ def must_repeat(failure: ev.Probe) -> bool:
 
 
 def _unanswered(check: ev.NodeChecked) -> list[ev.Probe]:
-    return [probe for probe in check.having("doubtful") if probe.name in _ESSENTIAL_PROBES]
+    return [probe for probe in check.probes_with("doubtful") if probe.name in _ESSENTIAL_PROBES]
 
 
 def _admit(state: JobState, node: Node, check: ev.NodeChecked) -> ev.Event:
-    found = [", ".join(probe.detail for probe in check.having("passed"))]
-    if doubts := check.having("doubtful"):
+    found = [", ".join(probe.detail for probe in check.probes_with("passed"))]
+    if doubts := check.probes_with("doubtful"):
         why = "it has passed before" if _unanswered(check) else "that does not count against it"
         found.append(f"doubtful ({_listed(doubts)}), but {why}")
     gpus, platform = node.platform_check.gpus, node.platform_check.platform
@@ -140,7 +140,7 @@ def _admit(state: JobState, node: Node, check: ev.NodeChecked) -> ev.Event:
         return _rejected(node, f"has {count(gpus, 'GPU')} where the others have {usual}")
     if state.membership.platform not in ("", platform):
         differs = f"runs {platform} where the job has run {state.membership.platform}"
-        if state.having("admitted"):  # replicas that round differently would drift apart
+        if state.nodes_with("admitted"):  # replicas that round differently would drift apart
             return _rejected(node, differs)
         found.append(f"it {differs}, so results may differ in their last bits")
     return ev.NodeAdmitted(node=node.id, reason="; ".join(filter(None, found)))
@@ -156,9 +156,9 @@ def _listed(probes: Iterable[ev.Probe]) -> str:
 
 def _usual_gpus(state: JobState, otherwise: int) -> int:
     """Among a job's first nodes the majority decides, so that one that lacks a GPU does not."""
-    if state.having("admitted"):
+    if state.nodes_with("admitted"):
         return state.membership.gpus_per_node
-    seen = Counter(node.checks[-1].gpus for node in state.having("joined") if node.checks)
+    seen = Counter(node.checks[-1].gpus for node in state.nodes_with("joined") if node.checks)
     return max(seen.keys() - {0}, key=lambda gpus: (seen[gpus], gpus), default=otherwise)
 
 
@@ -187,7 +187,7 @@ def _against_others(state: JobState, check: ev.NodeChecked, probe: ev.Probe) -> 
         return probe
     latest = [
         node.checks[-1] if node.checks else node.admitted
-        for node in state.having("joined", "admitted")
+        for node in state.nodes_with("joined", "admitted")
     ]
     rates = [
         one.bandwidth
@@ -218,5 +218,5 @@ def plugin_warning(state: JobState, check: ev.NodeChecked) -> ev.Notice | None:
 
 def repair_after(check: ev.NodeChecked) -> ev.Repair:
     """Choose what the provider does with a machine that has failed its check."""
-    failed = {probe.name for probe in check.having("failed")}
+    failed = {probe.name for probe in check.probes_with("failed")}
     return "replace" if failed.intersection(_HARDWARE_PROBES) else "release"

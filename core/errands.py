@@ -28,7 +28,7 @@ class Errand(Model):
     # The stored job has only their names, and its file may be broken by the time of a restart.
     env_secrets: dict[str, str] = Field(default={}, repr=False)
 
-    def given_to(self, run: str, *, taken_up: bool) -> "Errand":
+    def assigned_to(self, run: str, *, taken_up: bool) -> "Errand":
         """Return a copy whose current flow run is `run`."""
         runs = (*(one for one in self.runs if one != run), run)
         return self.model_copy(update={"runs": runs, "taken_up": taken_up})
@@ -38,7 +38,7 @@ class Errand(Model):
         crashes = 1 if step > self.step else self.crashes + 1
         return self.model_copy(update={"crashes": crashes, "step": max(step, self.step)})
 
-    def has_lost(self, job: JobState) -> bool:
+    def is_superseded(self, job: JobState) -> bool:
         """Whether another request has run the job since."""
         return job.url is not None and not job.url.endswith(self.runs)
 

@@ -176,7 +176,7 @@ class NodeChecked(Event):
     platform: str = ""  # all that decides the bits of a result
     gpus: int = 0
 
-    def having(self, result: ProbeResult) -> list[Probe]:
+    def probes_with(self, result: ProbeResult) -> list[Probe]:
         return [probe for probe in self.probes if probe.result == result]
 
 

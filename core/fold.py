@@ -213,11 +213,11 @@ def _node_recalled(state: JobState, event: ev.NodeRecalled) -> JobState:
 @_on(ev.NodeJoined)
 def _node_joined(state: JobState, event: ev.NodeJoined) -> JobState:
     # In the journals of earlier releases, a node may rejoin after the state has forgotten it.
-    if event.node not in state.nodes and state.having("released"):
+    if event.node not in state.nodes and state.nodes_with("released"):
         state = _with_node(state, Node(event.node, "joined", 0.0))
     node = replace(state.nodes[event.node], status="joined", since=event.time, warmth="cold")
     node = replace(node, worker_pids=(), checks=(), loss=None, delay=None, kept=False)
-    return _with_node(state, replace(node, host=event.host, pid=event.pid, life=event.life))
+    return _with_node(state, replace(node, host=event.host, pid=event.pid, incarnation=event.life))
 
 
 @_on(ev.NodeChecked)
@@ -312,7 +312,7 @@ def _node_released(state: JobState, event: ev.NodeReleased) -> JobState:
 def _without_old_nodes(state: JobState, now: float) -> JobState:
     """A long job goes through thousands of nodes, so only the journal keeps them all."""
     health, membership = state.health, state.membership
-    times = sorted((node.released, node.id) for node in state.having("released"))
+    times = sorted((node.released, node.id) for node in state.nodes_with("released"))
     old = {name for time, name in times[:-_RELEASED_REMEMBERED] if now > time + _RELEASED_SECONDS}
     old -= {*state.members, *(one.node for one in health.hangs)}
     if not (old := old.difference(health.dispute.suspects if health.dispute else ())):

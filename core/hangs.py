@@ -41,7 +41,7 @@ def judge(
     if stopped := [one for one in ranks if one.stopped > spec.recovery.heartbeat_timeout]:
         how = f"has been stopped by a signal for {format_seconds(stopped[0].stopped)}"
         return _hang(state, stopped, how, place="")
-    if not all(one.pulse and not one.stopped for one in ranks):
+    if not all(one.watchdog and not one.stopped for one in ranks):
         return None
     limit = _timeout(state, spec, ranks, step_seconds, _GPU_TIMEOUT_STEPS)
     if found := _judge_gpus(state, ranks, limit):
@@ -73,7 +73,9 @@ def _judge_gpus(
         return found if is_on_one_node(state, found) else _hang_of_all(state, late, how, gpu=True)
     started = [one for one in ranks if one.gpu == "in_collective"]
     # Any other rank may be at work inside torch, say starting a communicator or unpickling.
-    finished = [one for one in ranks if one.gpu == "finished" and one.pulse and one.pulse.looping]
+    finished = [
+        one for one in ranks if one.gpu == "finished" and one.watchdog and one.watchdog.looping
+    ]
     seconds = min(one.unmoved for one in ranks)
     if started and len(started) + len(finished) == len(ranks) and seconds > limit:
         how = f"has waited for NCCL for {format_seconds(seconds)}, and every other rank waits too"
@@ -85,7 +87,7 @@ def _judge_late(
     state: JobState, spec: JobSpec, late: list[RankVitals], waiting: int, limit: float
 ) -> ev.Event | None:
     """A rank that sleeps may be polling for one that works, so all must be over the limit."""
-    first = late[0].pulse
+    first = late[0].watchdog
     assert first
     idle, unmoved = min(one.idle for one in late), min(one.unmoved for one in late)
     in_training = min(one.idle_in_training for one in late) > limit
@@ -93,7 +95,7 @@ def _judge_late(
     overdue = in_training or (idle > limit and bool(spec.health.hang_timeout))
     alike = [one for one in state.health.hangs if first.place and one.place == first.place]
     finished = len(state.generation.finished)
-    if all(one.pulse and one.pulse.exiting for one in late):
+    if all(one.watchdog and one.watchdog.exiting for one in late):
         hung = idle > limit
     elif waiting:
         hung = unmoved > LONG * limit or (overdue and bool(first.looping or alike))
@@ -135,7 +137,7 @@ def _hang(state: JobState, ranks: Sequence[RankVitals], how: str, place: str) ->
         rank=first.rank,
         how="hang",
         error=how + (more if others and place else ""),
-        traceback=first.pulse.stack if first.pulse else "",
+        traceback=first.watchdog.stack if first.watchdog else "",
         ranks=[one.rank for one in ranks],
         silent_seconds=first.stopped or first.idle,
         place=place,

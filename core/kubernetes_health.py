@@ -140,9 +140,11 @@ def replace_low_priority(
     """
     if state.phase != "training" or state.elasticity.resize or state.closing:
         return None
-    if state.having("requested") or pool.requests(state, spec, now):  # the next pod makes up for it
+    if state.nodes_with("requested") or pool.requests(
+        state, spec, now
+    ):  # the next pod makes up for it
         return None
-    healthy = [node.id for node in state.having("joined", "admitted") if not node.warning]
+    healthy = [node.id for node in state.nodes_with("joined", "admitted") if not node.warning]
     low_members = [node for node in state.members if node in low and node in healthy]
     if not low_members or sum(node not in low for node in healthy) >= scaling.sizes(spec)[0]:
         return None

@@ -24,7 +24,7 @@ def plan_for(
     return msg.GenerationPlan(
         job=spec.name,
         run_id=state.started.run_id,
-        epoch=state.epoch,
+        run_epoch=state.run_epoch,
         generation=generation.number,
         output_dir=output_dir,
         retraining=retraining,
@@ -77,7 +77,7 @@ def vaults_after(known: Sequence[msg.Vault], command: msg.Assign) -> list[msg.Va
     """Return all snapshot addresses by node rank, from the known ones and the command's changes."""
     new = {
         int(at): msg.Vault(node=node, host=host, port=int(port))
-        for at, node, host, port in map(str.split, command.vaults.splitlines())
+        for at, node, host, port in map(str.split, command.new_snapshot_addresses.splitlines())
     }
     return [new.get(at) or known[at] for at in range(command.plan.rendezvous.nodes)]
 

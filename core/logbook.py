@@ -20,7 +20,7 @@ class Logbook:
         self._rule_timeouts: dict[str, msg.NoFirstLine] = {}
         self._progress: tuple[float, msg.Progress] | None = None
 
-    def note(self, message: msg.NodeMessage, now: float) -> msg.NodeMessage:
+    def add(self, message: msg.NodeMessage, now: float) -> msg.NodeMessage:
         """Remember the message, and return it as it is to be sent: a report gets its number."""
         if isinstance(message, ev.Event):
             self.count += 1

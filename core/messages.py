@@ -82,8 +82,8 @@ class RestorePlan(Model):
     start_from: str | None = None
     recorded_step: int = 0
     began_fresh: bool = False
-    vaults: list[Vault] = []  # by node rank; added by the agent
-    vault_key: str = Field(default="", repr=False)  # added by the agent
+    snapshot_addresses: list[Vault] = []  # by node rank; added by the agent
+    snapshot_key: str = Field(default="", repr=False)  # added by the agent
     donors: list[Vault] = []  # nodes that have just given up their ranks
     trusted_from: int = 0  # the first generation whose snapshots count
 
@@ -116,7 +116,7 @@ class GenerationPlan(Model):
 
     job: str
     run_id: str
-    epoch: int
+    run_epoch: int
     generation: int
     output_dir: str
     fetched_to: str | None = None  # where the controller puts `output_dir`, if that is mirrored
@@ -150,7 +150,7 @@ class Welcome(Model):
     start_from: str | None = None
     init_from: str | None = None
     output_store: str | None = None  # where a remote node's output folder is mirrored
-    heard: int | None = None  # after a takeover: the number of the last report in the journal
+    last_report: int | None = None  # after a takeover: the number of the last report in the journal
     code: str | None = Field(default=None, repr=False)  # the run's, unless this node is to pack it
     run: str = ""  # tells this run from every other, of any job
     inputs: str = ""  # as in `Assign`, for a spare that loads the script before it has a rank
@@ -206,7 +206,7 @@ class Assign(Model):
     node_rank: int
     # The snapshot addresses that have changed since the node's last `Assign`, one a line. Sending
     # all to all, as objects, would block the controller of a thousand nodes for seconds.
-    vaults: str = ""
+    new_snapshot_addresses: str = ""
     inputs: str = ""  # what the run has read so far, as JSON
 
 
@@ -280,10 +280,12 @@ class Save(Model):
     kind: Literal["save"] = "save"
     rank: int
     saved_step: int = 0
-    last: bool = True  # the job is ending, so the state is held while the store fails
-    patient: bool = True  # or else each location is tried once
+    final: bool = True  # the job is ending, so the state is held while the store fails
+    retry: bool = True  # or else each location is tried once
     own_loop: bool = False  # so the agent does it, from the snapshots
-    vaults: list[Vault] | None = None  # that can still be reached, if the controller is there
+    snapshot_addresses: list[Vault] | None = (
+        None  # that can still be reached, if the controller is there
+    )
 
 
 class Dismiss(Model):
@@ -298,16 +300,16 @@ class Halt(Model):
     kind: Literal["halt"] = "halt"
     grace_seconds: float
     final: bool = False  # the job is ending
-    recall: bool = False  # its ranks are all there, so a script that listens can still save
+    save_first: bool = False  # its ranks are all there, so a script that listens can still save
 
 
 class Lodge(Model):
     """To a node of a shared cluster's pool: run this job's agent, and reply when it has ended."""
 
     kind: Literal["start_job_agent"] = "start_job_agent"
-    seat: str
+    binding: str
     node: str
-    dial: Dial
+    controller: Dial
     spec: JobSpec
     code: str | None
     folder: str | None  # of the job's nodes, if they are on its controller's machine
@@ -326,7 +328,7 @@ class StoreReply(Model):
     kind: Literal["store_reply"] = "store_reply"
     id: int = 0
     steps: list[int] = []
-    place: str = ""
+    location: str = ""
     error: str | None = None
 
 
@@ -361,18 +363,18 @@ Order = (
 WorkerOrder = Join | Interrupt | Pause | Save | Dismiss | Halt | StoreReply | Dictation
 
 
-def wants_reply(order: Order) -> bool:
+def wants_reply(command: Order) -> bool:
     """Whether the agent replies. Replies to an `Interrupt` would delay the next generation."""
-    return not isinstance(order, Interrupt)
+    return not isinstance(command, Interrupt)
 
 
 class Call(Model):
     """A command, with the numbers by which an agent fences out older controllers."""
 
     id: int
-    epoch: int
+    run_epoch: int
     term: int = 0
-    order: Order = Field(discriminator="kind")
+    command: Order = Field(discriminator="kind")
 
 
 # From a worker to its agent, and from an agent to the controller.
@@ -385,12 +387,12 @@ class Hello(Model):
     node: str = Field(pattern=r"^[\w.-]{1,128}$")
     host: str
     pid: int
-    epoch: int
+    run_epoch: int
     term: int = 0  # the highest that it has heard of
-    life: str = ""  # new each time that an agent starts
+    incarnation: str = ""  # new each time that an agent starts
     reports: int = 0  # how many it has made
-    beacon: Address | None = None  # where other nodes can see whether they reach it
-    vault: Vault | None = None
+    reachability_address: Address | None = None  # where other nodes can see whether they reach it
+    snapshot_address: Vault | None = None
 
 
 class Heartbeat(Model):
@@ -440,7 +442,7 @@ class Reply(Model):
     id: int = 0
     error: str | None = None
     store: Address | None = None
-    findings: Findings | None = None
+    probe_results: Findings | None = None
     held: dict[int, int] = {}  # rank -> the step whose state it holds
     reached: list[str] = []
     listening: bool = False
@@ -493,7 +495,7 @@ class Idle(Model):
     """The worker is outside the user's function and waits for commands."""
 
     kind: Literal["idle"] = "idle"
-    orders_done: int  # an `Interrupt` is not counted
+    commands_done: int  # an `Interrupt` is not counted
     held_step: int | None
 
 
@@ -507,7 +509,7 @@ class StoreRequest(Model):
     id: int = 0
     action: Literal["list", "fetch", "set_aside", "flush"]
     url: str = ""
-    patient: bool = True  # wait for a store that is away
+    retry: bool = True  # wait for a store that is away
 
 
 _LAZY = ConfigDict(defer_build=True)

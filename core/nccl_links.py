@@ -35,7 +35,7 @@ def neighbours(ring: Sequence[str]) -> dict[str, list[str]]:
 
 def awaits_witness(state: JobState) -> bool:
     """Whether the third node that was requested, to break a tie, is on its way."""
-    coming = any(not node.delay for node in state.having("requested", "joined"))
+    coming = any(not node.delay for node in state.nodes_with("requested", "joined"))
     return (
         state.generation.needs_tiebreaker
         and coming

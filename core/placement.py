@@ -51,7 +51,7 @@ def _place_first(state: JobState, spec: JobSpec) -> ev.Event | None:
     needed = scaling.needed(state, spec)
     min_size = scaling.least(state, spec)
     size = scaling.fit(spec, min(needed, len(free))) if len(free) >= min_size else 0
-    refused = sum(node.delay is not None for node in state.having("requested"))
+    refused = sum(node.delay is not None for node in state.nodes_with("requested"))
     if size == needed or (
         size and (len(free) + refused >= needed or state.membership.join_failures)
     ):
@@ -159,7 +159,7 @@ def _why_not_shrink(
             f"short of {count(short, 'node')}, with no spare ready; after "
             f"{format_seconds(wait_seconds)} (elastic.shrink_after) the job goes on with {size}"
         )
-    if state.waiting and len(state.live_members()) < size and state.having("joined"):
+    if state.waiting and len(state.live_members()) < size and state.nodes_with("joined"):
         return state.waiting  # nodes that come back together start together
     return None
 
@@ -216,7 +216,7 @@ def _too_few(state: JobState, spec: JobSpec, short: int, *, below: bool = True) 
         min_size = scaling.sizes(spec)[0]
         reason = f"it has {min_size - short} of the minimum of {count(min_size, 'node')}"
         reason += " (elastic.min_nodes)"
-    if kept := [node.id for node in state.having("lost") if node.kept]:
+    if kept := [node.id for node in state.nodes_with("lost") if node.kept]:
         reason += f"; {kept[0]} may only have stalled, and is waited for"
     elif state.delay:
         reason += f"; {state.delay}"

@@ -49,7 +49,7 @@ def requests(state: JobState, spec: JobSpec, now: float) -> list[ev.NodeRequeste
 
 def to_withdraw(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
     """Withdraw a request that the provider has not met and an elastic job no longer needs."""
-    delayed = [node for node in state.having("requested") if node.delay]
+    delayed = [node for node in state.nodes_with("requested") if node.delay]
     have = _serving(state, spec)
     if (
         spec.elastic
@@ -64,7 +64,7 @@ def to_retire(state: JobState, spec: JobSpec) -> ev.NodeRetired | None:
     """Retire a node without ranks that is under a warning, or that the job no longer needs."""
     if state.closing:
         return None
-    present = state.having("joined", "admitted")
+    present = state.nodes_with("joined", "admitted")
     members = set(state.members)
     idle = [node for node in present if node.id not in members]
     idle = [node for node in idle if not state.is_needed_as_donor(node.id)]
@@ -90,9 +90,9 @@ def _capacity(state: JobState, spec: JobSpec) -> int:
 
 def can_start_without_the_rest(state: JobState, spec: JobSpec) -> bool:
     """Whether a new job has enough nodes to start, and the provider has no more to give."""
-    present = len(state.having("joined", "admitted"))
-    enough = not state.members and state.having("joined") and scaling.fit(spec, present)
-    return bool(enough) and all(node.delay for node in state.having("requested"))
+    present = len(state.nodes_with("joined", "admitted"))
+    enough = not state.members and state.nodes_with("joined") and scaling.fit(spec, present)
+    return bool(enough) and all(node.delay for node in state.nodes_with("requested"))
 
 
 def _serving(state: JobState, spec: JobSpec) -> int:
@@ -124,7 +124,7 @@ def repair_for(spec: JobSpec, node: Node) -> ev.Repair:
 
 def rebooted(state: JobState, node: str, life: str | None) -> ev.NodeRebooted | None:
     """Record a reboot, unless the node has reconnected since: it would be awaited in vain."""
-    is_away = _is_out(state, node) and state.nodes[node].life == life
+    is_away = _is_out(state, node) and state.nodes[node].incarnation == life
     return ev.NodeRebooted(node=node) if is_away else None
 
 
@@ -210,10 +210,10 @@ def overdue(
     late = f"did not join within {format_seconds(limits.join_timeout)} (recovery.join_timeout)"
     lost: list[ev.NodeLost | ev.NodeGivenUp] = [
         ev.NodeLost(node=node.id, how="never_joined", reason=late)
-        for node in state.having("requested")
+        for node in state.nodes_with("requested")
         if not node.delay and now > node.since + limits.join_timeout
     ]
-    for node in state.having("joined", "admitted"):
+    for node in state.nodes_with("joined", "admitted"):
         silence = silences.get(node.id, 0.0)
         if silence > limits.heartbeat_timeout and not (holding and silence >= since_blackout):
             lost.append(_silent(node, silence, now))
@@ -232,7 +232,7 @@ def _silent(node: Node, silence: float, now: float) -> ev.NodeLost:
 
 def _not_back(state: JobState, now: float) -> list[ev.NodeGivenUp]:
     is_short, found = state.waiting and not pausing.why_waiting(state), []
-    for node in state.having("lost"):
+    for node in state.nodes_with("lost"):
         if not (node.kept and (loss := node.loss)):
             continue
         silence = loss.silent_seconds + now - loss.time
@@ -263,7 +263,7 @@ def to_release(state: JobState) -> list[str]:
     """
     return [
         node.id
-        for node in state.having("lost", "retired")
+        for node in state.nodes_with("lost", "retired")
         if not node.kept
         if state.is_calm or (node.loss and node.loss.how in ("silent", "faulty", "isolated"))
     ]

@@ -184,7 +184,7 @@ def last_step(state: JobState, reported: int) -> int:
 
 def ending(state: JobState) -> ev.JobEnded:
     """Return the last event of a job that is closing for a fatal diagnosis or on request."""
-    if verdict := state.verdict:
+    if verdict := state.fatal_diagnosis:
         reason = verdict.reason
         if (lost := state.progress.unsaved) and lost.stage:
             reason = f"{reason.rstrip('.')}; {explain_loss(state)}"

@@ -191,7 +191,7 @@ def _hold_growth(state: JobState, reason: str | None) -> ev.GrowthHeld | None:
 def _grow_at(state: JobState, spec: JobSpec, policy: ElasticSpec, ready: list[Node]) -> float:
     """When the ready nodes have proved stable, and no other is worth waiting for."""
     short = target(state, spec) - len(state.members)
-    refused = sum(node.delay is not None for node in state.having("requested"))
+    refused = sum(node.delay is not None for node in state.nodes_with("requested"))
     stable = 0.0 if state.elasticity.urgent else policy.scale_up_after
     arrivals = sorted(node.since for node in ready)
     # Spares came long before. The job grows on them alone only if no other node is on its way.

@@ -38,7 +38,7 @@ class Node:
     since: float
     host: str = ""
     pid: int | None = None
-    life: str = ""
+    incarnation: str = ""
     worker_pids: tuple[int, ...] = ()
     checks: tuple[ev.NodeChecked, ...] = ()
     warmth: Literal["cold", "warming", "loaded"] = "cold"
@@ -250,7 +250,7 @@ class JobState:
         return self.membership.members
 
     @property
-    def epoch(self) -> int:
+    def run_epoch(self) -> int:
         return self.started.epoch if self.started else 0
 
     @property
@@ -285,7 +285,7 @@ class JobState:
         return elasticity.resize is not None or elasticity.size not in (0, len(self.members))
 
     @property
-    def verdict(self) -> ev.Diagnosed | None:
+    def fatal_diagnosis(self) -> ev.Diagnosed | None:
         """The diagnosis that fails the job, if there is one."""
         diagnosis = self.generation.diagnosis
         return diagnosis if diagnosis and diagnosis.action == "fail" else None
@@ -293,7 +293,7 @@ class JobState:
     @property
     def closing(self) -> bool:
         """Whether the job is ending, so that no further generation will start."""
-        return bool(self.ended or self.stop or self.verdict)
+        return bool(self.ended or self.stop or self.fatal_diagnosis)
 
     @property
     def awaited_save(self) -> ev.CheckpointFailed | None:
@@ -310,14 +310,14 @@ class JobState:
         steady = self.incidents.current is None and (self.elasticity.resize is None or self.pausing)
         return steady or self.waiting is not None or redoing
 
-    def having(self, *statuses: NodeStatus) -> list[Node]:
+    def nodes_with(self, *statuses: NodeStatus) -> list[Node]:
         """The nodes that have one of these statuses."""
         return [node for node in self.nodes.values() if node.status in statuses]
 
     def free_nodes(self) -> list[Node]:
         """Admitted nodes that hold no rank, the warmest first."""
         members = set(self.members)
-        free = [node for node in self.having("admitted") if node.id not in members]
+        free = [node for node in self.nodes_with("admitted") if node.id not in members]
         return sorted(free, key=lambda node: node.warmth != "loaded")
 
     def usable_nodes(self) -> list[Node]:
@@ -345,7 +345,7 @@ class JobState:
     @property
     def delay(self) -> str | None:
         """Why the provider is not starting a node that was asked for."""
-        return next((node.delay for node in self.having("requested") if node.delay), None)
+        return next((node.delay for node in self.nodes_with("requested") if node.delay), None)
 
     def live_members(self) -> list[str]:
         """The members that are still in the job."""
@@ -353,7 +353,7 @@ class JobState:
 
     def live_donors(self) -> list[str]:
         """The nodes without ranks whose snapshots the next generation may read."""
-        present = {node.id for node in self.having("joined", "admitted")}
+        present = {node.id for node in self.nodes_with("joined", "admitted")}
         return sorted(self.progress.donors.intersection(present).difference(self.members))
 
     def is_needed_as_donor(self, node: str) -> bool:

@@ -23,13 +23,13 @@ def taking_over(state: JobState, leader_term: int, now: float) -> ev.TakenOver:
 
 def awaited(state: JobState) -> list[str]:
     """The nodes that were connected, and keep their role if they reconnect."""
-    return [node.id for node in state.having("joined", "admitted")]
+    return [node.id for node in state.nodes_with("joined", "admitted")]
 
 
 def barred_lives(state: JobState) -> set[str]:
     """The incarnations of agents that may still run, and must not rejoin as their nodes."""
     return {
-        node.life
+        node.incarnation
         for node in state.nodes.values()
         if node.status in ("retired", "released")
         or (node.status == "requested" and node.rebooted is not None)
@@ -39,7 +39,7 @@ def barred_lives(state: JobState) -> set[str]:
 
 def heard(state: JobState, hello: msg.Hello) -> int | None:
     """The number of an awaited node's last report in the journal. None for a new agent."""
-    same = state.nodes[hello.node].life == hello.life
+    same = state.nodes[hello.node].incarnation == hello.incarnation
     return state.membership.last_report.get(hello.node, 0) if same else None
 
 
@@ -47,7 +47,7 @@ def joining(hello: msg.Hello) -> ev.NodeJoined:
     """Return the event for an agent that joins anew."""
     origin = (hello.node, hello.reports)
     return ev.NodeJoined(
-        node=hello.node, host=hello.host, pid=hello.pid, life=hello.life, origin=origin
+        node=hello.node, host=hello.host, pid=hello.pid, life=hello.incarnation, origin=origin
     )
 
 

@@ -109,7 +109,7 @@ class WriteAll(Model):
 
 def with_vault_key(request: WriteAll, key: str) -> WriteAll:
     """Returns the request with its plan's snapshot key replaced."""
-    return request.model_copy(update={"plan": request.plan.with_restore(vault_key=key)})
+    return request.model_copy(update={"plan": request.plan.with_restore(snapshot_key=key)})
 
 
 class Answer(Model):

@@ -47,13 +47,13 @@ class Source(Model):
 class Pulse(Model):
     """What a worker's watchdog thread reports to the agent, a few times a second."""
 
-    kind: Literal["pulse"] = "pulse"
+    kind: Literal["watchdog"] = "watchdog"
     source: Source | None = None  # only the agent needs it
     progress: int  # changes with each step, and with each collective that ends
     done: int = 0  # the last step that it has completed
     looping: bool = False  # past its first step, and not past its last
     waiting: bool = False  # for other ranks
-    excused: bool = False  # in a section that the script has declared long
+    in_long_section: bool = False  # in a section that the script has declared long
     exiting: bool = False  # the last report: the script and its exit handlers have ended
     stack: str = ""  # this and the rest, only while there is no progress
     place: str = ""
@@ -81,7 +81,7 @@ class RankVitals(Model):
     """One rank's latest report, and for how long it has shown no sign of work."""
 
     rank: int
-    pulse: Pulse | None  # None for a program that is not Python
+    watchdog: Pulse | None  # None for a program that is not Python
     stalled: float = 0.0  # seconds with no progress,
     unmoved: float = 0.0  # with no sure sign of work,
     idle: float = 0.0  # with not even CPU use or a trickle of I/O,
@@ -91,7 +91,7 @@ class RankVitals(Model):
 
     @property
     def waiting(self) -> bool:
-        return bool(self.pulse and self.pulse.waiting and not self.stopped)
+        return bool(self.watchdog and self.watchdog.waiting and not self.stopped)
 
     @property
     def idle_in_training(self) -> float:
@@ -100,15 +100,15 @@ class RankVitals(Model):
 
     @property
     def gpu(self) -> GpuState | None:
-        return self.pulse.gpu if self.pulse else None
+        return self.watchdog.gpu if self.watchdog else None
 
 
 class Tracker:
     """Computes the vitals of one worker in one generation. Times are monotonic."""
 
     def __init__(self, now: float) -> None:
-        self.pulse: Pulse | None = None
-        self.heard = self.progressed = now
+        self.watchdog: Pulse | None = None
+        self.reported_at = self.progressed_at = now
         self._worked_at = self._active_at = self._ran_at = self._measured_at = now
         self.dumped = self.dumped_place = ""  # the stack of a worker whose watchdog is silent
         self.dumped_own_code = False
@@ -119,27 +119,31 @@ class Tracker:
         self._socket_bytes = 0
         self._gaps: deque[float] = deque(maxlen=_GAPS_REMEMBERED)
 
-    def hear(self, pulse: Pulse, now: float) -> None:
+    def add_report(self, report: Pulse, now: float) -> None:
         """Take in a report from the worker's watchdog."""
-        before, self.pulse = self.pulse, pulse
-        self.heard = self._ran_at = now
-        if pulse.own_code or self.dumped_own_code:
+        before, self.watchdog = self.watchdog, report
+        self.reported_at = self._ran_at = now
+        if report.own_code or self.dumped_own_code:
             self._in_own_code = now
         self.dumped = self.dumped_place = ""
         self.dumped_own_code = False
-        self._stacks.add(pulse.stack)
-        if pulse.stack and not pulse.waiting:
-            self._stack_counts[pulse.stack, pulse.place] += 1
-        if before and before.stack and pulse.stack:
-            self._socket_bytes += max(pulse.socket_bytes - before.socket_bytes, 0)
-        if not before or pulse.progress != before.progress:
-            self._gaps.append(now - self.progressed if before and before.looping else 0.0)
-            self.progressed, self._usage = now, None
+        self._stacks.add(report.stack)
+        if report.stack and not report.waiting:
+            self._stack_counts[report.stack, report.place] += 1
+        if before and before.stack and report.stack:
+            self._socket_bytes += max(report.socket_bytes - before.socket_bytes, 0)
+        if not before or report.progress != before.progress:
+            self._gaps.append(now - self.progressed_at if before and before.looping else 0.0)
+            self.progressed_at, self._usage = now, None
             self._note_work(now)
-        elif pulse.excused or pulse.device_active or (before.waiting and not pulse.waiting):
+        elif (
+            report.in_long_section
+            or report.device_active
+            or (before.waiting and not report.waiting)
+        ):
             self._note_work(now)
 
-    def measure(self, usage: Usage, now: float) -> None:
+    def add_usage(self, usage: Usage, now: float) -> None:
         """Take in the kernel's counters, and decide whether they show work."""
         before, self._usage = self._usage, usage
         seconds, self._measured_at = now - self._measured_at, now
@@ -150,7 +154,9 @@ class Tracker:
             return
         io_bytes = usage.io_bytes - before.io_bytes + sent
         # With no report, native code holds the interpreter, so a long section is still open.
-        if io_bytes >= _BULK_BYTES_PER_SECOND * seconds or (self.pulse and self.pulse.excused):
+        if io_bytes >= _BULK_BYTES_PER_SECOND * seconds or (
+            self.watchdog and self.watchdog.in_long_section
+        ):
             self._note_work(now)
         computing = usage.cpu_seconds - before.cpu_seconds > _BUSY_CORES * seconds
         computing |= usage.on_disk or usage.main_seconds - before.main_seconds > seconds / 2
@@ -160,7 +166,9 @@ class Tracker:
                 self._note_work(now)
         trickle = io_bytes >= _SLOW_BYTES_PER_SECOND * seconds
         trickle |= usage.main_written > before.main_written  # a loop that polls only reads
-        spinning = self.pulse and self.pulse.spinning and now < self.heard + MUTE_SECONDS
+        spinning = (
+            self.watchdog and self.watchdog.spinning and now < self.reported_at + MUTE_SECONDS
+        )
         if trickle or (computing and not spinning):
             self._active_at = now
 
@@ -168,19 +176,19 @@ class Tracker:
         """Return the vitals to send to the controller."""
         changes: dict[str, object] = {"source": None}
         in_own_code = now if self.dumped_own_code else self._in_own_code
-        if self.pulse and self.pulse.exiting:
+        if self.watchdog and self.watchdog.exiting:
             changes["place"] = "the interpreter's exit"
-        elif now > self.heard + MUTE_SECONDS:
+        elif now > self.reported_at + MUTE_SECONDS:
             changes |= {"stack": self.dumped, "place": self.dumped_place}
             changes |= {"waiting": False, "gpu": None}
-        elif self.pulse and self.pulse.waiting:  # a thousand of these would say nothing
+        elif self.watchdog and self.watchdog.waiting:  # a thousand of these would say nothing
             changes["stack"] = ""
         elif self._stack_counts:  # not the latest, which may be just past the end of a pause
             [((changes["stack"], changes["place"]), _)] = self._stack_counts.most_common(1)
         return RankVitals(
             rank=rank,
-            pulse=self.pulse and self.pulse.model_copy(update=changes),
-            stalled=now - self.progressed,
+            watchdog=self.watchdog and self.watchdog.model_copy(update=changes),
+            stalled=now - self.progressed_at,
             unmoved=now - self._worked_at,
             idle=now - self._active_at,
             stopped=max(self._measured_at - self._ran_at, 0),

@@ -161,7 +161,7 @@ def _load_history(
             return final_state(ended)
     else:
         request = Errand(id=_request_id(run))
-    attempt.request = request.given_to(str(run.id), taken_up=True)
+    attempt.request = request.assigned_to(str(run.id), taken_up=True)
     attempt.update()
     return None
 
@@ -273,6 +273,6 @@ def _restart(client: SyncPrefectClient, dead: FlowRun, request: Errand) -> ev.Jo
                 work_queue_name=dead.work_queue_name,
                 idempotency_key=f"{_RESTART} {request.id} {dead.id} {dead.run_count}",
             )
-            errands.write(request.given_to(str(successor.id), taken_up=False))
+            errands.write(request.assigned_to(str(successor.id), taken_up=False))
             return None
     return ev.JobEnded(outcome="failed", reason=f"{dead_runs.DIED}, and its deployment is gone")

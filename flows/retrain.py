@@ -166,6 +166,6 @@ class _Jobs:
         if ended.outcome == "succeeded":
             self._stops += filter(None, [job.state.stop])
             return job
-        if job.state.verdict:
+        if job.state.fatal_diagnosis:
             self._retrainer.note(outcome="failed", reason=ended.reason)
         raise _JobUnsuccessful(final_state(ended, job.spec.name))

@@ -32,4 +32,4 @@ class Accountant:
         controlled, tally = self._folder.running, live.read(self._folder).tally
         self.catch_up()
         now = time.time() if controlled or self._folder.running else None
-        return self._books.draw_up(now, tally, price)
+        return self._books.build(now, tally, price)

@@ -172,7 +172,7 @@ def _open(
         ownership.require_same_run(spec, stored, before.started)
         ownership.require_same_code(spec, owner, before.started)
     store.require_writable()
-    epoch = ownership.acquire(spec, stored, max(before.epoch, stored.epoch) + 1)
+    epoch = ownership.acquire(spec, stored, max(before.run_epoch, stored.epoch) + 1)
     if folder.leader_record.exists() and folder.journal.exists():
         journal.seize(folder.journal)
     try:

@@ -63,7 +63,7 @@ class Controller(JobRecorder):
         self.agents.start()
         self._files.start()
         self._metrics = Sender(opened, self.record) if self.spec.metrics.sinks else None
-        self._renewal = ownership.Renewal(self.spec, self.record, self.state.epoch)
+        self._renewal = ownership.Renewal(self.spec, self.record, self.state.run_epoch)
         if not self.taken_over:
             self._record_warnings()
 
@@ -72,7 +72,7 @@ class Controller(JobRecorder):
 
     def _publish_endpoint(self) -> Dial:
         """Write the leader record for a successor, and return what agents need to connect."""
-        epoch, term = self.state.epoch, self.state.term
+        epoch, term = self.state.run_epoch, self.state.term
         url, identity = self.agents.server.url, self.agents.server.identity
         if isinstance(self.provider, Heir):
             asked, ours = self._opened.spec_digest, own_release()
@@ -91,7 +91,7 @@ class Controller(JobRecorder):
     def _adopt_nodes(self) -> None:
         """Take over the previous controller's nodes, and follow up on its last event."""
         assert isinstance(self.provider, Heir)
-        held = self.state.having("requested", "joined", "admitted", "lost", "retired")
+        held = self.state.nodes_with("requested", "joined", "admitted", "lost", "retired")
         _LOG.debug("asking the provider to adopt %d nodes", len(held))
         self.provider.adopt({node.id: node.machine for node in held}, self.endpoint)
         if last := self._opened.last_event:
@@ -172,7 +172,7 @@ class Controller(JobRecorder):
             return
         finally:
             timer.cancel()
-        for node in self.state.having("requested", "joined", "admitted", "lost", "retired"):
+        for node in self.state.nodes_with("requested", "joined", "admitted", "lost", "retired"):
             self.record(ev.NodeReleased(node=node.id))
 
     def _fetch_output(self) -> None:

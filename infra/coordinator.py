@@ -210,10 +210,10 @@ class Coordinator:
         hello = msg.Hello.model_validate_json(
             await asyncio.wait_for(connection.recv(), _HELLO_SECONDS)
         )
-        _LOG.debug("%s connects, in epoch %d and term %d", hello.node, hello.epoch, hello.term)
-        if hello.epoch == self._epoch and hello.term > self._term:
+        _LOG.debug("%s connects, in epoch %d and term %d", hello.node, hello.run_epoch, hello.term)
+        if hello.run_epoch == self._epoch and hello.term > self._term:
             self._listener.on_superseded()
-        if hello.epoch != self._epoch or not (welcome := self._listener.on_hello(hello)):
+        if hello.run_epoch != self._epoch or not (welcome := self._listener.on_hello(hello)):
             _LOG.debug("%s is refused", hello.node)
             return
         node, why = hello.node, "dropped its link"
@@ -263,7 +263,7 @@ class Coordinator:
             link.sender = asyncio.create_task(self._send(link.connection, link.outbox))
 
     def _as_call(self, command: msg.Order) -> msg.Call:
-        return msg.Call(id=next(self._ids), epoch=self._epoch, term=self._term, order=command)
+        return msg.Call(id=next(self._ids), run_epoch=self._epoch, term=self._term, command=command)
 
     async def _send(self, connection: ServerConnection, outbox: deque[str]) -> None:
         with contextlib.suppress(ConnectionClosed):

@@ -48,7 +48,7 @@ class Writer:
             self.refusal = f"this run's loss and logged numbers are not kept: {error}"
         tail = [] if state.progress.start_from else _tail(path)
         self._history = (
-            tail[-1].history if tail else state.epoch if state.progress.start_from else 0
+            tail[-1].history if tail else state.run_epoch if state.progress.start_from else 0
         )
         self._step = tail[-1].step if tail else -1
         self._names = {name for one in tail if one.step == self._step for name in one.logged}

@@ -90,7 +90,7 @@ def after_crash(request: Errand) -> Errand:
 def is_superseded(request: Errand) -> bool:
     """Return whether another run has taken over one of the request's jobs."""
     return any(
-        request.has_lost(state_of(folder.name))
+        request.is_superseded(state_of(folder.name))
         or (not _stop_of(folder) and _has_controller(folder))
         for folder in map(JobFolder, request.jobs)
     )
@@ -143,7 +143,7 @@ def _end_job(folder: JobFolder, request: Errand, ended: ev.JobEnded) -> None:
         return
     with lock:
         reader = journal.Reader(folder.journal)
-        if request.has_lost(state := fold(reader.read())):
+        if request.is_superseded(state := fold(reader.read())):
             return
         lookup.end_orphans(folder)
         if state.ended or not state.started:
@@ -152,5 +152,5 @@ def _end_job(folder: JobFolder, request: Errand, ended: ev.JobEnded) -> None:
         stamp = {"time": time.time(), "step": recovery.last_step(state, latest.step)}
         with contextlib.closing(journal.Writer(folder.journal, reader.offset)) as writer:
             writer.append(ended.model_copy(update={**stamp, "tally": latest.tally}))
-            for node in state.having("requested", "joined", "admitted", "lost", "retired"):
+            for node in state.nodes_with("requested", "joined", "admitted", "lost", "retired"):
                 writer.append(ev.NodeReleased(node=node.id, time=time.time()))

@@ -249,9 +249,9 @@ def _save_command(job: Controller, rank: int, *, last: bool) -> msg.Save:
         rank=rank,
         saved_step=state.progress.saved_step,
         own_loop=not state.adapter.reentrant,
-        last=last,
-        patient=not _has_given_up(state),
-        vaults=[
+        final=last,
+        retry=not _has_given_up(state),
+        snapshot_addresses=[
             job.agents.snapshot_addresses[node]
             for node in state.live_members() + state.live_donors()
         ],
@@ -277,7 +277,7 @@ def save_and_halt(job: Controller) -> None:
             _record_save_timeout(job, timeout)
     if job.state.adapter.reentrant:
         timeout = _EXIT_GRACE_SECONDS
-    elif job.state.verdict:
+    elif job.state.fatal_diagnosis:
         timeout = RESTART_GRACE_SECONDS
     _halt(job, timeout)
     if not (_forced(job.state) or job.state.ended or _has_given_up(job.state)):
@@ -294,8 +294,8 @@ def _record_save_timeout(job: Controller, timeout: float) -> None:
 
 def _halt(job: Controller, grace_seconds: float) -> None:
     intact = job.state.running and not job.state.generation.signs
-    command = msg.Halt(grace_seconds=grace_seconds, final=True, recall=intact)
-    replies = [job.call(node.id, command) for node in job.state.having("admitted")]
+    command = msg.Halt(grace_seconds=grace_seconds, final=True, save_first=intact)
+    replies = [job.call(node.id, command) for node in job.state.nodes_with("admitted")]
     job.wait_for(lambda state: _forced(state) or all(reply.done() for reply in replies))
 
 

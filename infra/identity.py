@@ -53,7 +53,7 @@ def tls_context(pem: str, *, server: bool, mutual: bool = True) -> ssl.SSLContex
     return context
 
 
-def vault_key(token: str) -> str:
+def snapshot_key(token: str) -> str:
     """Derive the snapshot stores' key and certificate from the token, so that none is sent."""
     seed = HKDF(hashes.SHA256(), 32, salt=None, info=b"regrow vault").derive(token.encode())
     key = ed25519.Ed25519PrivateKey.from_private_bytes(seed)  # whose signatures are repeatable

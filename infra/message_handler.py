@@ -48,7 +48,7 @@ class MessageHandler:
         self._unheard: Mapping[str, float] = {}
         self._last_blackout, self._in_blackout = -math.inf, False
         self.server = Coordinator(
-            self, job.state.epoch, job.state.term, host, opened.previous_leader
+            self, job.state.run_epoch, job.state.term, host, opened.previous_leader
         )
 
     def start(self) -> None:
@@ -72,7 +72,9 @@ class MessageHandler:
                 if id(known := self._sent_addresses.get(node, ())) not in changes:
                     changes[id(known)] = launch.new_vaults(known, addresses)
                 changed = changes[id(known)]
-                command = msg.Assign(plan=plan, node_rank=rank, vaults=changed, inputs=read)
+                command = msg.Assign(
+                    plan=plan, node_rank=rank, new_snapshot_addresses=changed, inputs=read
+                )
                 replies.append(self.call(node, command))
             self._sent_addresses |= dict.fromkeys(members, addresses)
         return replies
@@ -80,7 +82,7 @@ class MessageHandler:
     def ban(self, node: str) -> None:
         """Keep a node's current agent process, which may still be running, from reconnecting."""
         with self._job.lock:
-            if incarnation := self._job.state.nodes[node].life:
+            if incarnation := self._job.state.nodes[node].incarnation:
                 self._banned.add(incarnation)
 
     def disconnect(self, lost: ev.NodeLost) -> None:
@@ -110,17 +112,21 @@ class MessageHandler:
             self.snapshot_addresses.pop(node, None)
             self._health.probe_addresses.pop(node, None)
             self._health.forget(node)
-        self._banned &= {node.life for node in known.values()}
+        self._banned &= {node.incarnation for node in known.values()}
         self._not_started = {key: one for key, one in self._not_started.items() if key[0] in known}
 
     def on_hello(self, hello: msg.Hello) -> msg.Welcome | None:
         """Admit a connecting agent and return its settings, or return None to refuse it."""
         job, node = self._job, hello.node
         with job.lock:
-            if job.state.ended or node not in job.state.nodes or hello.life in self._banned:
+            if job.state.ended or node not in job.state.nodes or hello.incarnation in self._banned:
                 return None
-            self._health.probe_addresses |= {node: hello.beacon} if hello.beacon else {}
-            self.snapshot_addresses |= {node: hello.vault} if hello.vault else {}
+            self._health.probe_addresses |= (
+                {node: hello.reachability_address} if hello.reachability_address else {}
+            )
+            self.snapshot_addresses |= (
+                {node: hello.snapshot_address} if hello.snapshot_address else {}
+            )
             last_report = succession.heard(job.state, hello) if node in self._expected else None
             if last_report is None:
                 self.on_dropped(node, "was restarted")  # if its old connection still seems alive
@@ -139,10 +145,10 @@ class MessageHandler:
             start_from=state.progress.start_from,
             init_from=self._opened.retraining.init_from,
             output_store=self._output_store,
-            heard=last_report,
+            last_report=last_report,
             code=self._inputs.code,
             inputs=self._inputs.for_workers(),
-            run=f"{state.started and state.started.run_id}-{state.epoch}",
+            run=f"{state.started and state.started.run_id}-{state.run_epoch}",
             log_level=debug_log.level_from(self._opened.environment),
         )
 
@@ -230,7 +236,7 @@ class MessageHandler:
         job = self._job
         with job.lock:
             self._health.add_report(node, report)
-            done = max((one.pulse.done for one in report.ranks if one.pulse), default=0)
+            done = max((one.watchdog.done for one in report.ranks if one.watchdog), default=0)
             if report.generation != job.state.generation.number or not done:
                 return
             self._mark_members_alive(done)

@@ -63,5 +63,5 @@ def _answer(reply: Future[msg.Reply]) -> msg.Reply:
 
 
 def _probes(reply: Future[msg.Reply] | None) -> dict[str, ev.Probe]:
-    findings = _answer(reply).findings if reply else None
+    findings = _answer(reply).probe_results if reply else None
     return {probe.name: probe for probe in findings.probes} if findings else {}

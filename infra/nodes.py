@@ -21,7 +21,7 @@ def wanted(job: Controller) -> list[str]:
     """Return the nodes that `acquire` would work on now."""
     state = job.state
     new = [request.node for request in pool.requests(state, job.spec, time.time())]
-    return [node.id for node in state.having("requested")] + new
+    return [node.id for node in state.nodes_with("requested")] + new
 
 
 def acquire(job: Controller) -> None:
@@ -36,7 +36,7 @@ def acquire(job: Controller) -> None:
 
     def has_changed(state: JobState) -> object:
         changed = next_request(state) or pool.to_withdraw(state, job.spec)
-        return state.closing or not state.having("requested") or changed
+        return state.closing or not state.nodes_with("requested") or changed
 
     ask_at, pause = 0.0, min(_FIRST_RETRY_SECONDS, job.provider.poll_seconds)
     while not job.state.closing:
@@ -45,7 +45,7 @@ def acquire(job: Controller) -> None:
         # Here, so that no launch of that node can be under way.
         while job.decide(lambda state: pool.to_withdraw(state, job.spec)):
             pass
-        if not job.state.having("requested") or pool.can_start_without_the_rest(
+        if not job.state.nodes_with("requested") or pool.can_start_without_the_rest(
             job.state, job.spec
         ):
             return
@@ -59,13 +59,13 @@ def acquire(job: Controller) -> None:
 
 
 def _give_up_exited(job: Controller) -> None:
-    if started := {node.id for node in job.state.having("requested") if not node.delay}:
+    if started := {node.id for node in job.state.nodes_with("requested") if not node.delay}:
         for node in sorted(started - job.provider.running()):
             give_up(job, node, f"exited before it joined: {job.provider.why_gone(node)}")
 
 
 def _launch(job: Controller) -> None:
-    unplaced = [node.id for node in job.state.having("requested") if not node.machine]
+    unplaced = [node.id for node in job.state.nodes_with("requested") if not node.machine]
     _LOG.debug("asking the provider for %s", unplaced)
     for event in job.provider.acquire(unplaced, job.endpoint):
         if isinstance(event, ev.NodeLaunched) or job.state.nodes[event.node].delay != event.reason:
@@ -85,7 +85,7 @@ def check(job: Controller) -> list[str]:
     """
     # A pod that had to wait may start at any time, and so may a node of a shared cluster.
     if job.spec.provider.traits.joins_before_launch or job.spec.pooled:
-        unplaced = [node.id for node in job.state.having("joined") if not node.machine]
+        unplaced = [node.id for node in job.state.nodes_with("joined") if not node.machine]
         for event in job.provider.acquire(unplaced, job.endpoint):
             if isinstance(event, ev.NodeLaunched):
                 job.record(event)
@@ -100,7 +100,7 @@ def release(job: Controller) -> None:
         for node in pool.to_release(job.state)
     }
     _LOG.debug("asking the provider to repair or release %s", lost)
-    incarnations = {node: job.state.nodes[node].life for node in lost}
+    incarnations = {node: job.state.nodes[node].incarnation for node in lost}
     _retire(job, [node for node in lost if job.state.nodes[node].status == "retired"])
     for node in [node for node, repair in lost.items() if repair == "reboot"]:
         job.agents.ban(node)

@@ -22,7 +22,9 @@ def draw(account: Account) -> bytes:
     """Return a PNG with one lane for the job, one for each node, and a dot for each incident."""
     ledger = account.ledger
     length = max(ledger.ended - ledger.began, 1e-3)
-    nodes = sorted({period.node for period in account.stays}, key=lambda node: (len(node), node))
+    nodes = sorted(
+        {period.node for period in account.node_spans}, key=lambda node: (len(node), node)
+    )
     each = min(_LANE, _MAX_LANES_HEIGHT / max(len(nodes), 1))
     tops = {node: _LANES_TOP + round(at * each) for at, node in enumerate(nodes)}
     bottom, thick = _LANES_TOP + round(len(nodes) * each), max(int(each) - 2, 1)
@@ -36,7 +38,7 @@ def draw(account: Account) -> bytes:
     for span in account.spans:
         image.paste(LOOKS[span.part].colour, (x_of(span.start), _JOB_TOP, x_of(span.end), 58))
     job = image.crop((0, _JOB_TOP, _WIDTH, _JOB_TOP + thick))
-    for period in account.stays:
+    for period in account.node_spans:
         left, right, top = x_of(period.start), x_of(period.end), tops[period.node]
         if period.part == "as the job":
             image.paste(job.crop((left, 0, right, thick)), (left, top))

@@ -56,7 +56,7 @@ def read_status(folder: JobFolder) -> Status:
 def _pool_status(status: Status, pool: JobState) -> Status:
     """Adapt the status to a shared cluster, whose active nodes are those that are allocated."""
     allocations = Office().allocations.read()
-    roles = dict.fromkeys((node.id for node in pool.having("admitted")), "spare")
+    roles = dict.fromkeys((node.id for node in pool.nodes_with("admitted")), "spare")
     roles |= dict.fromkeys(roles.keys() & (allocations.in_use if allocations else set()), "active")
     nodes = [one.model_copy(update={"role": roles.get(one.id, one.role)}) for one in status.nodes]
     reason = status.reason or "it keeps a shared cluster's nodes. See `regrow queue`"

@@ -72,7 +72,7 @@ def _adoptable_run(
         spec = JobSpec.model_validate_json(folder.spec.read_bytes())
     except (OSError, ValidationError):
         return None
-    if (leader.epoch, leader.release) != (state.epoch, own_release()):
+    if (leader.epoch, leader.release) != (state.run_epoch, own_release()):
         return None
     if takeover_mode == "same job" and leader.asked != digest(asked):
         return None

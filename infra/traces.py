@@ -77,7 +77,7 @@ def _from_journal(text: str) -> Trace:
     if not (events and isinstance(events[0], JobStarted)):
         raise ValueError("line 1: is not the start of a job")
     try:
-        return history.trace_of(Books(events).draw_up())
+        return history.trace_of(Books(events).build())
     except (LookupError, AssertionError, ArithmeticError, AttributeError):
         raise ValueError(
             "its events do not fit together, as if lines were lost or edited"

@@ -40,7 +40,7 @@ class NodeChecker:
             state = job.state
             # One task checks a large batch of new nodes, however far apart they arrive.
             batch = (state.members or state.waiting) and len(
-                state.having("requested")
+                state.nodes_with("requested")
             ) >= _LARGE_BATCH
             if not (self._any_candidate() or batch or admission.pairs_to_check(state)):
                 return
@@ -71,7 +71,11 @@ class NodeChecker:
     def _judge(self) -> None:
         job = self._job
         waited = time.monotonic() - min(self._unjudged.values(), default=math.inf)
-        if job.state.having("admitted") or not self._any_candidate() or waited > _PEER_WAIT_SECONDS:
+        if (
+            job.state.nodes_with("admitted")
+            or not self._any_candidate()
+            or waited > _PEER_WAIT_SECONDS
+        ):
             self._unjudged.clear()
             while job.decide(lambda state: admission.judge_checks(state, job.spec)):
                 pass
@@ -130,7 +134,7 @@ class _PairCheck:
     def _record(self, node: str, reply: msg.Reply) -> None:
         job, pair = self._job, self._pair
         nothing = grading.doubtful("agent", reply.error or "gave no findings")
-        found = reply.findings or msg.Findings(probes=[nothing])
+        found = reply.probe_results or msg.Findings(probes=[nothing])
         checked = ev.NodeChecked(
             node=node,
             peer=pair.peer if node == pair.node else pair.node,

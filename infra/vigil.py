@@ -52,7 +52,7 @@ class Vigil:
         due = not self._replies and now > self._next_round
         if due and partitions.is_stuck(state, self._spec, ranks, step_seconds):
             self._begin_round(state, now + min((one.stalled for one in ranks), default=0) / 10)
-        paces = {one.rank: one.pulse.pace for one in ranks if one.pulse and one.pulse.pace}
+        paces = {one.rank: one.watchdog.pace for one in ranks if one.watchdog and one.watchdog.pace}
         event = hangs.judge(state, self._spec, ranks, step_seconds)
         event = event or stragglers.judge(state, self._spec, paces, step_seconds)
         self._next_check = now + max(_CHECK_SECONDS, (time.thread_time() - began) / _CPU_SHARE)
@@ -101,7 +101,9 @@ class Vigil:
     def _begin_round(self, state: JobState, next_round: float) -> None:
         """Have the nodes try to connect to each other, to find a network partition."""
         nodes = [
-            one.id for one in state.having("joined", "admitted") if one.id in self.probe_addresses
+            one.id
+            for one in state.nodes_with("joined", "admitted")
+            if one.id in self.probe_addresses
         ]
         seconds = partitions.dial_seconds(self._spec)
         self._peers_tried, self._round_of = partitions.whom_to_dial(nodes), state.generation.number

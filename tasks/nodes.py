@@ -21,9 +21,9 @@ def provision(job: Controller) -> Fault | None:
     except Exception as error:  # noqa: BLE001 - it becomes the reason for the loss
         fault, refused = Fault(str(error)), isinstance(error, LaunchRefused)
     if fault and not job.state.closing:
-        if refused and not (job.state.members or job.state.having("admitted")):
+        if refused and not (job.state.members or job.state.nodes_with("admitted")):
             job.record(ev.JobEnded(outcome="refused", reason=f"provider: a node {fault.reason}"))
-        for node in job.state.having("requested"):
+        for node in job.state.nodes_with("requested"):
             if not node.machine:
                 nodes.give_up(job, node.id, fault.reason)
     return fault
@@ -40,11 +40,11 @@ def _provision(job: Controller) -> Fault | None:
 @stage
 def health_check(job: Controller) -> Fault | None:
     """Run the probes on each node that has joined, some of them with a peer."""
-    new = [node.id for node in job.state.having("joined")]
+    new = [node.id for node in job.state.nodes_with("joined")]
     title(", ".join(new))
     new = list(dict.fromkeys([*new, *nodes.check(job)]))
     title(", ".join(new))
-    passed = {node.id for node in job.state.having("admitted")}
+    passed = {node.id for node in job.state.nodes_with("admitted")}
     if admitted := [node for node in new if node in passed]:
         log(f"{', '.join(admitted)} passed, running {job.state.membership.platform}")
     return _losses(job, new)

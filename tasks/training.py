@@ -125,7 +125,7 @@ def pause(job: Controller) -> Fault | None:
 def take_over(job: Controller) -> None:
     """Continue with the nodes of a controller that has died, without restarting their workers."""
     generations.take_over(job)
-    title(f"{count(len(job.state.having('joined', 'admitted')), 'node')} answered")
+    title(f"{count(len(job.state.nodes_with('joined', 'admitted')), 'node')} answered")
 
 
 @stage

@@ -81,11 +81,11 @@ class AilingWorld(World):
     def hang(self, culprit):
         times = dict.fromkeys(["stalled", "unmoved", "idle"], self.stalled())
         place = f"somewhere in generation {self.state.generation.number}"
-        pulses = [
+        reports = [
             Pulse(progress=0, looping=True, waiting=rank != culprit, place=place)
             for rank in range(self.state.world_size)
         ]
-        ranks = [RankVitals(rank=rank, pulse=one, **times) for rank, one in enumerate(pulses)]
+        ranks = [RankVitals(rank=rank, watchdog=one, **times) for rank, one in enumerate(reports)]
         if event := hangs.judge(self.state, self.spec, ranks, STEP_SECONDS):
             self.record(event)
 
@@ -93,7 +93,9 @@ class AilingWorld(World):
         if self.stalled() < 2 * partitions.dial_seconds(self.spec):
             return
         self.stuck_since = None
-        dialled = partitions.whom_to_dial([n.id for n in self.state.having("joined", "admitted")])
+        dialled = partitions.whom_to_dial(
+            [n.id for n in self.state.nodes_with("joined", "admitted")]
+        )
         up = {node for node in dialled if self.machines[node].linked}
         up -= {node for node in dialled if self.machines[node].frozen_at}
         reached = {

@@ -163,7 +163,7 @@ class Chaos:
 
     def _all_nodes(self):
         since = len(self.events)
-        for node in self.state.having("joined", "admitted"):
+        for node in self.state.nodes_with("joined", "admitted"):
             self._signal("kill-node", node)
         self._until_event(since, "state_restored", rung="storage")
 
@@ -237,7 +237,7 @@ class Chaos:
     def _exposed(self):
         spared = () if self._spared is None else self.state.members[self._spared :][:1]
         doomed = {process.pid for process in self._doomed}
-        nodes = self.state.having("admitted")
+        nodes = self.state.nodes_with("admitted")
         return [node for node in nodes if node.id not in spared and node.pid not in doomed]
 
     def _member(self):

@@ -66,7 +66,7 @@ class Census:
 
     def _owners(self, state):
         roles = {psutil.Process(self._job.process.pid): "controller"}
-        for node in state.having("admitted"):
+        for node in state.nodes_with("admitted"):
             with contextlib.suppress(psutil.Error):
                 agent = psutil.Process(node.pid)
                 roles |= {agent: "agent", agent.parent(): "nursery"}

@@ -26,7 +26,7 @@ def assert_kept(job):
     """For the controller of a job of two nodes: one node for a name, and only its own go back."""
     provider = job.provider
     nodes.acquire(job)
-    assert [node.id for node in job.state.having("joined")] == ["node-1", "node-2"]
+    assert [node.id for node in job.state.nodes_with("joined")] == ["node-1", "node-2"]
     first, second = agent_of(job, "node-1"), agent_of(job, "node-2")
     assert list(provider.acquire(["node-1", "node-2"], job.endpoint)) == []
     assert provider.running() == {"node-1", "node-2"}
@@ -43,7 +43,7 @@ def assert_kept(job):
     wait_for(lambda: job.state.nodes["node-1"].status == "lost")
     nodes.acquire(job)
     nodes.check(job)
-    assert [node.id for node in job.state.having("admitted")] == ["node-2", "node-3"]
+    assert [node.id for node in job.state.nodes_with("admitted")] == ["node-2", "node-3"]
     assert agent_of(job, "node-2") == second
 
     if provider.reboot("node-2"):
@@ -81,7 +81,7 @@ def assert_adopted(job, machines):
     """`machines` counts those that the provider runs for the job."""
     provider = job.provider
     agents = {node: agent_of(job, node) for node in ("node-1", "node-2")}
-    wait_for(lambda: {one.id for one in job.state.having("joined")} == LEFT)
+    wait_for(lambda: {one.id for one in job.state.nodes_with("joined")} == LEFT)
     agents["node-3"] = agent_of(job, "node-3")
 
     def all_is_told():
@@ -98,14 +98,14 @@ def assert_adopted(job, machines):
     assert (provider.running(), machines()) == (LEFT, 3)
     assert not wait_for(surveyed)[0].findings
     nodes.check(job)
-    assert {one.id: agent_of(job, one.id) for one in job.state.having("admitted")} == agents
+    assert {one.id: agent_of(job, one.id) for one in job.state.nodes_with("admitted")} == agents
 
     provider.replace(["node-1"])
     job.call("node-3", msg.Retire()).result(PATIENCE_SECONDS)  # or it waits to hand over
     provider.release(["node-3"])
     wait_for(lambda: not any(processes.is_alive(agents[one]) for one in ("node-1", "node-3")))
     assert provider.running() == {"node-2"}
-    wait_for(lambda: len(job.state.having("lost")) == 2)
+    wait_for(lambda: len(job.state.nodes_with("lost")) == 2)
     nodes.acquire(job)
     assert provider.running() == {"node-2", "node-4"}
     assert processes.is_alive(agents["node-2"])

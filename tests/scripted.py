@@ -26,7 +26,9 @@ class ScriptedJob:
     def start(self):
         facts = self.spec.model_dump(include={"name", "command", "nodes", "spares"})
         facts |= {"run_id": "id", "workdir": "", "checkpoints": "", "node_hour_price": self.price}
-        self.record(ev.JobStarted(**facts, epoch=self.state.epoch + 1, step=self.step, reason=""))
+        self.record(
+            ev.JobStarted(**facts, epoch=self.state.run_epoch + 1, step=self.step, reason="")
+        )
         return self
 
     def record(self, event):
@@ -100,7 +102,7 @@ class ScriptedJob:
         return self.record(ev.JobEnded(outcome=outcome, reason=reason))
 
     def ledger(self, **options):
-        return Books(self.journal).draw_up(**options).ledger
+        return Books(self.journal).build(**options).ledger
 
     def write(self):
         """As the job's folder under the test's home."""

@@ -121,7 +121,7 @@ class World:
             self.machines[request.node] = Machine(boot, healthy=not self.next_is_bad)
             self.next_is_bad = False
         for node, peer in admission.pairs_to_check(self.state):
-            for one in {node, peer} & {joined.id for joined in self.state.having("joined")}:
+            for one in {node, peer} & {joined.id for joined in self.state.nodes_with("joined")}:
                 probe = ev.Probe(name="compute", passed=self.machines[one].healthy, detail="")
                 self.machines[one].held, self.machines[one].generation = None, 0
                 self.record(ev.NodeChecked(node=one, peer=peer, probes=[probe]))

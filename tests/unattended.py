@@ -62,7 +62,7 @@ def run(job):
 def until(controller, condition, what):
     controller.wait_for(lambda state: state.closing or condition(state), PATIENCE_SECONDS)
     state = controller.state
-    assert not state.closing, (state.verdict or state.ended or state.stop).reason
+    assert not state.closing, (state.fatal_diagnosis or state.ended or state.stop).reason
     assert condition(state), f"gave up waiting for {what}"
 
 

@@ -45,19 +45,19 @@ def _write(
 def _write_all(request: protocol.WriteAll, report: Callable[[Report], None]) -> protocol.Answer:
     plan, save, began = request.plan, request.save, time.monotonic()
     if request.key:
-        contents = Scattered(request.key, plan.restore.vault_key, save.vaults or ())
+        contents = Scattered(request.key, plan.restore.snapshot_key, save.snapshot_addresses or ())
         contents.delegates = False
     elif newest := newest_in_vaults(plan, save):
         contents = newest
     else:
         return protocol.Answer()
-    fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
+    fence = layout.Fence(epoch=plan.run_epoch, generation=plan.generation)
 
     def attempt() -> CheckpointSaved:
         path, seconds = Store.of(plan).save(contents, lambda: fence), time.monotonic() - began
         return CheckpointSaved(step=contents.step, path=str(path), seconds=seconds)
 
-    if request.key or not save.last:
+    if request.key or not save.final:
         return protocol.Answer(saved=attempt())
     report(last_save.insist(attempt, contents, plan, plan.checkpoint.last_save_seconds, report))
     return protocol.Answer()

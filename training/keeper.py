@@ -45,10 +45,12 @@ class Keeper:
         self._plan, self._rank, self.layout, self._device = plan, rank, layout, device
         self._every = "never" if plan.retraining.score_only else plan.checkpoint.spec.snapshot_every
         self._buddy = (
-            None if buddy is None or self._every == "never" else plan.restore.vaults[buddy]
+            None
+            if buddy is None or self._every == "never"
+            else plan.restore.snapshot_addresses[buddy]
         )
-        self._address = plan.restore.vaults[node_rank]
-        self._stager = Depositor(self._address, plan.restore.vault_key, device)
+        self._address = plan.restore.snapshot_addresses[node_rank]
+        self._stager = Depositor(self._address, plan.restore.snapshot_key, device)
         self._while_waiting = while_waiting
         self._progress = memory.Progress(restored_from)
         self._reservation: Future[Room] | None = None  # for the step that is ending
@@ -101,7 +103,7 @@ class Keeper:
         """Stores the state with which the rank leaves its function. It waits for no peer."""
         key = self.key(snapshot.step, broke=broke)._replace(undone=undone)
         self._stager.close()
-        self._stager = Depositor(self._address, self._plan.restore.vault_key, self._device)
+        self._stager = Depositor(self._address, self._plan.restore.snapshot_key, self._device)
         self._buddy, self._commit, self._while_waiting = None, None, lambda: None
         self._take(snapshot, self._reserve(snapshot, key, optional=False, live=True), overlap=False)
         if self._commit:

@@ -99,10 +99,10 @@ class Ladder:
         plan = self.plan
         if plan.restore.start_from or not plan.rendezvous.attempt:
             return _InMemory()
-        with pulse.long_section(), Lines(plan.restore.vault_key) as client:
+        with pulse.long_section(), Lines(plan.restore.snapshot_key) as client:
             try:
                 copies = client.copies_at(
-                    plan.restore.vaults, plan.restore.donors, self.while_waiting
+                    plan.restore.snapshot_addresses, plan.restore.donors, self.while_waiting
                 )
                 chosen = memory.newest_set(copies, plan.restore.trusted_from)
                 if not chosen:

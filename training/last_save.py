@@ -54,7 +54,7 @@ def insist(
 
 
 def _save_elsewhere(contents: Contents, plan: GenerationPlan) -> str | None:
-    fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
+    fence = layout.Fence(epoch=plan.run_epoch, generation=plan.generation)
     for root, known_as, host in _fallback_locations(plan):
         policy = plan.checkpoint.spec.model_copy(update={"path": str(root), "keep": 1})
         with suppress(Exception):

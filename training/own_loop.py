@@ -118,7 +118,7 @@ class DcpAdapter:
         with self._save_lock, pulse.long_section():
             address = vault_of(plan, self.rank)
             stager = self._stager = self._stager or Depositor(
-                address, plan.restore.vault_key, device
+                address, plan.restore.snapshot_key, device
             )
             try:
                 reservation = stager.reserve(request, tensors).result()
@@ -127,7 +127,9 @@ class DcpAdapter:
             try:
                 if reservation.buffer:
                     stager.fill(reservation, tensors, overlap=False)
-                    buddy_address = None if buddy is None else plan.restore.vaults[buddy]
+                    buddy_address = (
+                        None if buddy is None else plan.restore.snapshot_addresses[buddy]
+                    )
                     stager.commit(reservation, manifest.model_dump_json, buddy_address).result()
             except OSError:
                 return "on its node"

@@ -133,7 +133,7 @@ def _observe(source: Source, before: int | None) -> Pulse:
         progress=completed + status.done,
         done=status.done,
         looping=completed >= _SETTLED_COLLECTIVES if status.looping is None else status.looping,
-        excused=max(status.long_sections, default=0) > time.monotonic(),
+        in_long_section=max(status.long_sections, default=0) > time.monotonic(),
         pace=status.pace,
     )
     frame = sys._current_frames().get(threading.main_thread().ident or 0)

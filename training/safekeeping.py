@@ -145,7 +145,10 @@ class Safekeeping:
     def _sharded_snapshot(self, key: SetKey) -> Scattered:
         plan = self.plan
         shards = Scattered(
-            key, plan.restore.vault_key, plan.restore.vaults, is_abandoned=self.is_interrupted
+            key,
+            plan.restore.snapshot_key,
+            plan.restore.snapshot_addresses,
+            is_abandoned=self.is_interrupted,
         )
         shards.pin(self.while_waiting)
         return shards

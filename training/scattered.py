@@ -150,11 +150,11 @@ class Scattered:
 
 def newest_in_vaults(plan: GenerationPlan, save: Save) -> Scattered | None:
     """Finds and pins the newest complete set, if it is unsaved. It needs no process group."""
-    addresses = save.vaults or plan.restore.vaults
-    with Lines(plan.restore.vault_key) as client:
+    addresses = save.snapshot_addresses or plan.restore.snapshot_addresses
+    with Lines(plan.restore.snapshot_key) as client:
         chosen = memory.newest_set(client.copies_at([], addresses), plan.restore.trusted_from)
     if not chosen or chosen[0].label.key.step <= save.saved_step:
         return None
-    snapshot = Scattered(chosen[0].label.key, plan.restore.vault_key, addresses)
+    snapshot = Scattered(chosen[0].label.key, plan.restore.snapshot_key, addresses)
     snapshot.pin()
     return snapshot

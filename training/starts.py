@@ -96,13 +96,13 @@ class OnDisk(Start):
 
 def vault_of(plan: GenerationPlan, rank: int) -> Vault:
     """Returns the address of the snapshot store on a rank's node."""
-    return plan.restore.vaults[rank // plan.rendezvous.procs_per_node]
+    return plan.restore.snapshot_addresses[rank // plan.rendezvous.procs_per_node]
 
 
 @contextmanager
 def reading(plan: GenerationPlan) -> Iterator[Lines]:
     """Yields a client for the snapshot stores, and turns a failed read into a fault."""
-    with pulse.long_section(), Lines(plan.restore.vault_key) as client:
+    with pulse.long_section(), Lines(plan.restore.snapshot_key) as client:
         try:
             yield client
         except OSError as error:  # the next generation looks for the state anew

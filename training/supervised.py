@@ -64,7 +64,7 @@ class SupervisedSession(Session):
         super().__init__()
         # A node that has lost its rank is kept waiting only for a script that is entered again.
         self.plan = plan = join.plan if adapter.reentrant else join.plan.with_restore(donors=[])
-        self.rank, self.run_label = join.rank, f"{plan.run_id}/{plan.epoch}"
+        self.rank, self.run_label = join.rank, f"{plan.run_id}/{plan.run_epoch}"
         self.retraining, self.overrides = plan.retraining, plan.overrides
         self.reporter = AgentReporter(link, self.rank)
         self.auditor = Auditor(plan.checks, audit_schedule)
@@ -303,7 +303,9 @@ class SupervisedSession(Session):
 
     def save_snapshots(self, key: SetKey) -> None:
         """On rank 0, write a checkpoint from snapshots that are in the nodes' snapshot stores."""
-        snapshots = Scattered(key, self.plan.restore.vault_key, self.plan.restore.vaults)
+        snapshots = Scattered(
+            key, self.plan.restore.snapshot_key, self.plan.restore.snapshot_addresses
+        )
         snapshots.pin()
         self.writer.save_due(snapshots)
 

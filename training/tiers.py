@@ -38,7 +38,7 @@ class Tiers:
         """
         if not self._upload_to:
             return []
-        request = StoreRequest(action="list", patient=retry)
+        request = StoreRequest(action="list", retry=retry)
         reply = self._require(request) if retry else self._ask_agent(request)
         return [
             layout.Offer(0, step, f"{self._upload_to}/{layout.folder_name(step)}", None)
@@ -48,13 +48,13 @@ class Tiers:
     def fetch(self, location: str) -> Path:
         """Returns a local folder with the checkpoint, which is downloaded if it is in S3."""
         if is_s3(location):
-            location = self._require(StoreRequest(action="fetch", url=location)).place
+            location = self._require(StoreRequest(action="fetch", url=location)).location
         return Path(location)
 
     def set_aside(self, location: str) -> str:
         """Takes a checkpoint out of resuming and retention, and returns its new location."""
         if is_s3(location):
-            return self._require(StoreRequest(action="set_aside", url=location)).place
+            return self._require(StoreRequest(action="set_aside", url=location)).location
         return str(self._disk.set_aside(Path(location)))
 
     def undo(

@@ -78,7 +78,7 @@ class Worker:
         with self._stopping_on_sigterm():
             while True:
                 held = self._held.step if self._held else self._step_in_store
-                self._link.send(msg.Idle(orders_done=self._commands_done, held_step=held))
+                self._link.send(msg.Idle(commands_done=self._commands_done, held_step=held))
                 match self._next_command():
                     case msg.Join() as join:
                         self._run_generation(join)
@@ -106,8 +106,8 @@ class Worker:
         if not (self._writer and self._plan):
             return
         save: Callable[..., None] = self._writer.save
-        if command.last:
-            save = partial(self._writer.save_last, retry=command.patient)
+        if command.final:
+            save = partial(self._writer.save_last, retry=command.retry)
         if self._held:
             save(self._held)
         elif snapshots := newest_in_vaults(self._plan, command):

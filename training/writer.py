@@ -67,7 +67,7 @@ class Writer:
 
     def enter(self, plan: GenerationPlan, *, shut_out_others: bool) -> None:
         """Begins a generation. With `fence_off_others`, older writers are locked out at once."""
-        self._fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
+        self._fence = layout.Fence(epoch=plan.run_epoch, generation=plan.generation)
         self._plan, self.non_finite = plan, None
         self._final, self._given_up, self.has_result = None, None, False
         # Another rank may have been writing the checkpoints until now.
@@ -229,7 +229,7 @@ class Writer:
         other = contents.addresses[memory.far_from_first(len(contents.addresses))]
         if other.node not in contents.with_own_disk:
             return
-        save = Save(rank=0, vaults=list(contents.addresses))
+        save = Save(rank=0, snapshot_addresses=list(contents.addresses))
         request = protocol.WriteAll(plan=self._plan, save=save, key=contents.key)
         try:
             contents.client.request(other, request)

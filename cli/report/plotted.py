@@ -29,7 +29,7 @@ def timeline_data(account: Account, points: Sequence[Point]) -> dict[str, Any]:
         return [(since(time), float(f"{value:.5g}")) for time, value in _downsample(series, most)]
 
     lanes: dict[str, list[tuple[float, float, str, str]]] = defaultdict(list)
-    for period in sorted(account.stays, key=lambda one: (len(one.node), one.node, one.start)):
+    for period in sorted(account.node_spans, key=lambda one: (len(one.node), one.node, one.start)):
         lanes[period.node].append(
             (since(period.start), since(period.end), period.role, period.part)
         )

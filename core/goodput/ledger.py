@@ -57,7 +57,7 @@ class Account:
     ledger: Ledger
     state: JobState
     spans: Sequence[Span]
-    stays: Sequence[Stay]
+    node_spans: Sequence[Stay]
     sizes: Sequence[tuple[float, int]]  # the world size, from each time on
     machines: dict[str, str]
 
@@ -97,19 +97,19 @@ class Books:
             tracker.add(event, before, self.state, self._last_seen)
         self._last_seen = max(self._last_seen, event.time)
 
-    def draw_up(
-        self, now: float | None = None, tally: ev.Tally | None = None, price: float | None = None
+    def build(
+        self, now: float | None = None, sample: ev.Tally | None = None, price: float | None = None
     ) -> Account:
         """Return the report so far.
 
-        `now` is None unless the job has a controller, and `tally` is its latest progress sample.
+        `now` is None unless the job has a controller, and `sample` is its latest progress sample.
         """
         state = self.state
         assert state.started
         assert self._began is not None
-        seen = max(self._last_seen, tally.time if tally else 0.0, now or 0.0)
+        seen = max(self._last_seen, sample.time if sample else 0.0, now or 0.0)
         end = max(state.ended.time if state.ended else seen, self._began)
-        tracker, stays = self._spans.until(end, tally), self._node_spans.until(end)
+        tracker, stays = self._spans.until(end, sample), self._node_spans.until(end)
         seconds, node_seconds = (
             _add_up(tracker.spans, lambda time: time),
             _node_time(tracker, stays),

@@ -82,11 +82,11 @@ class Clock:
         if not (self._samples or after.ended) and (part := _part_of(after)) != self._part:
             self._switch(event.time, part)
 
-    def until(self, now: float, tally: ev.Tally | None) -> "Clock":
+    def until(self, now: float, sample: ev.Tally | None) -> "Clock":
         """Return a copy whose spans reach up to `now`."""
         copy = Clock()
         vars(copy).update(vars(self), spans=[*self.spans], _samples=[*self._samples])
-        copy._note(tally)
+        copy._note(sample)
         if len(samples := copy._samples) > 1:
             first, last = samples[0], samples[-1]
             usual = (last.time - first.time) / (last.step - first.step)
@@ -98,10 +98,10 @@ class Clock:
         copy.spans = [part for span in copy.spans for part in _cut_at(span, copy.step)]
         return copy
 
-    def _note(self, tally: ev.Tally | None) -> None:
+    def _note(self, sample: ev.Tally | None) -> None:
         last = self._samples[-1] if self._samples else None
-        if last and tally and tally.generation == last.generation and tally.step > last.step:
-            self._samples.append(tally)
+        if last and sample and sample.generation == last.generation and sample.step > last.step:
+            self._samples.append(sample)
 
     def _switch(
         self, time: float, part: Part | None, stalled: float = 0.0, steps: tuple[int, int] = (0, 0)
@@ -190,7 +190,7 @@ def _part_of(state: JobState) -> Part:
         return "waiting"
     if state.phase == "detecting":
         return "detect"
-    if state.incidents.current and not state.verdict:
+    if state.incidents.current and not state.fatal_diagnosis:
         return "replace" if state.phase == "placing" else "resume"
     return "resize" if state.elasticity.resize else "start_up"
 

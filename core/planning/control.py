@@ -34,7 +34,9 @@ class ControllerState:
         state, spec, following = self.state, self.spec, ControllerState(self.spec, self.state)
         for report in _reports(state, observation, now):
             state = apply(state, report)
-        stuck = shortcuts and state.waiting and not scaling.fit(spec, len(state.having("admitted")))
+        stuck = (
+            shortcuts and state.waiting and not scaling.fit(spec, len(state.nodes_with("admitted")))
+        )
         while not stuck and (event := recovery.decide(state, spec, now)):
             state = apply(state, _at(event, now))
             pauses = can_pause and isinstance(event, ev.ResizePlanned)
@@ -59,7 +61,7 @@ class ControllerState:
         if not spec.elastic:
             return False
         if state.waiting:
-            return bool(scaling.fit(spec, len(state.having("admitted"))))
+            return bool(scaling.fit(spec, len(state.nodes_with("admitted"))))
         small = state.phase == "training" and len(state.members) < spec.nodes
         return small and bool(state.free_nodes())
 
@@ -126,6 +128,6 @@ def _without_the_lost(state: JobState) -> JobState:
     for node in gone:
         state = apply(state, ev.NodeReleased(node=node))
     # Or each decision of a long burst would go through all the nodes that it has had.
-    past = {one.id for one in state.having("released")}.difference(state.members)
+    past = {one.id for one in state.nodes_with("released")}.difference(state.members)
     nodes = {name: one for name, one in state.nodes.items() if name not in past}
     return replace(state, membership=replace(state.membership, nodes=nodes))

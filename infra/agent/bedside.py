@@ -47,7 +47,7 @@ class WorkerMonitor:
         self._workers[rank] = _WatchedWorker(child)
 
     def on_watchdog_report(
-        self, rank: int | None, child: ChildProcess, pulse: Pulse, *, joined: bool
+        self, rank: int | None, child: ChildProcess, watchdog: Pulse, *, joined: bool
     ) -> None:
         """Record a worker's watchdog report.
 
@@ -55,7 +55,9 @@ class WorkerMonitor:
         """
         if rank in self._workers and (worker := self._workers[rank]).child is child:
             old = {"done": 0, "pace": None, "looping": False, "gpu": None}
-            worker.tracker.hear(pulse if joined else pulse.model_copy(update=old), time.monotonic())
+            worker.tracker.add_report(
+                watchdog if joined else watchdog.model_copy(update=old), time.monotonic()
+            )
 
     async def run(self) -> None:
         """Report the ranks' vitals once a second, and more often while one is stalled."""
@@ -69,7 +71,7 @@ class WorkerMonitor:
                 rank: one for rank, one in self._workers.items() if not one.child.exit_code.done()
             }
             stalled = [
-                one for one in live.values() if now > one.tracker.progressed + _STALL_SECONDS
+                one for one in live.values() if now > one.tracker.progressed_at + _STALL_SECONDS
             ]
             for worker in stalled if tick % _MEASURE_TICKS == 0 else ():
                 self._inspect(worker, now)
@@ -84,15 +86,15 @@ class WorkerMonitor:
 
     def _inspect(self, worker: _WatchedWorker, now: float) -> None:
         tracker = worker.tracker
-        source = tracker.pulse and tracker.pulse.source
+        source = tracker.watchdog and tracker.watchdog.source
         if not worker.child.pid.done():
             return
         if not (used := usage.read(source.pid if source else worker.child.pid.result())):
             return
-        tracker.measure(used, now)
-        if not source or used.stopped or now < tracker.heard + MUTE_SECONDS or tracker.dumped:
+        tracker.add_usage(used, now)
+        if not source or used.stopped or now < tracker.reported_at + MUTE_SECONDS or tracker.dumped:
             return
-        if worker.stack_requested > tracker.heard:
+        if worker.stack_requested > tracker.reported_at:
             lines = usage.dumped_stack(source)
             own = bool(lines) and stacks.is_own_code(stacks.from_dump(lines))
             tracker.dumped_own_code = own and not _is_in_micro_batch(source)
@@ -104,10 +106,12 @@ class WorkerMonitor:
             usage.ask_for_stacks(source)
 
     def _redacted(self, vitals: RankVitals) -> RankVitals:
-        if not (vitals.pulse and vitals.pulse.stack):
+        if not (vitals.watchdog and vitals.watchdog.stack):
             return vitals
-        pulse = vitals.pulse.model_copy(update={"stack": self._client.redact(vitals.pulse.stack)})
-        return vitals.model_copy(update={"pulse": pulse})
+        watchdog = vitals.watchdog.model_copy(
+            update={"stack": self._client.redact(vitals.watchdog.stack)}
+        )
+        return vitals.model_copy(update={"watchdog": watchdog})
 
 
 def _is_in_micro_batch(source: Source) -> bool:

@@ -168,8 +168,8 @@ class WorkerGroup:
 
     def halt(self, command: msg.Halt) -> asyncio.Future[list[int]]:
         """Ask the workers to exit, kill them after the grace period, and return the codes."""
-        notified = command.recall and self._listens
-        if command.recall:
+        notified = command.save_first and self._listens
+        if command.save_first:
             self._scratch.set_flag(self._generation, "raised")
         # Regrow's own handler would keep it alive, with no peer left to save with.
         stop_signal = signal.SIGKILL if self._has_flag("guarded") else signal.SIGTERM
@@ -265,7 +265,7 @@ class WorkerGroup:
         elif isinstance(message, msg.StepsSeen):
             self._on_steps(worker, message)
         elif isinstance(message, msg.Idle):
-            worker.commands_done, worker.held_step = message.orders_done, message.held_step
+            worker.commands_done, worker.held_step = message.commands_done, message.held_step
             if not worker.serving and not worker.ending:
                 self._on_loaded(worker)
             self._changed.set()

@@ -36,7 +36,7 @@ class Custody:
         def warn(problem: str) -> None:
             self._loop.call_soon_threadsafe(report, ev.Notice(reason=f"{settings.node} {problem}"))
 
-        self.key = identity.vault_key(settings.dial.token)
+        self.key = identity.snapshot_key(settings.dial.token)
         self._store = Slots(spec.checkpoints.snapshot_memory, warn)
         server = VaultServer(settings.node, settings.host, self.key, self._store, self._write)
         self.address = server.address

@@ -36,9 +36,9 @@ class JobAgentRunner:
     async def run(self, command: msg.Lodge) -> msg.Reply:
         """Start the job's agent unless it is running, and return when it has ended."""
         async with self._lock:
-            if command.seat != self._binding:
+            if command.binding != self._binding:
                 await self._evict(0)
-                self._binding, self._agent = command.seat, self._start(command)
+                self._binding, self._agent = command.binding, self._start(command)
             agent = self._agent
         if not agent:
             return msg.Reply(error="was taken back")
@@ -53,7 +53,7 @@ class JobAgentRunner:
         settings = Settings(
             node=command.node,
             host=own.host,
-            dial=command.dial,
+            dial=command.controller,
             scratch=str(self._files[0]),
             kernel_log=str(self._files[0] / "kernel.log") if command.folder else own.kernel_log,
         )

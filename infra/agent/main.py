@@ -198,15 +198,15 @@ class Agent:
     # From the controller.
 
     async def _answer(self, call: msg.Call) -> None:
-        kind = call.order.kind
+        kind = call.command.kind
         _LOG.debug("Command %d: %s", call.id, kind)
         try:
-            reply = await self._execute(call.order) or msg.Reply()
+            reply = await self._execute(call.command) or msg.Reply()
         except Exception as error:  # noqa: BLE001 - the controller must get a reply
             _LOG.exception("The command %s has failed", kind)
             reply = msg.Reply(error=f"{self._settings.node} failed at {kind}: {error}")
         _LOG.debug("Command %d is done: %s", call.id, kind)
-        if msg.wants_reply(call.order):
+        if msg.wants_reply(call.command):
             self._client.send(reply.model_copy(update={"id": call.id}))
 
     async def _execute(self, command: msg.Order) -> msg.Reply | None:  # noqa: C901 - a flat match
@@ -219,11 +219,11 @@ class Agent:
             case msg.OpenStore():
                 return msg.Reply(store=self._stores.open(command.purpose))
             case msg.Check():
-                return msg.Reply(findings=await self._check(command))
+                return msg.Reply(probe_results=await self._check(command))
             case msg.Reach():
                 return msg.Reply(reached=await self._reachability.reach(command))
             case msg.ProbeLinks():
-                return msg.Reply(findings=await self._probe_links(command))
+                return msg.Reply(probe_results=await self._probe_links(command))
             case msg.Warm():
                 self._workers.warm(command)
             case msg.Assign():
@@ -266,7 +266,7 @@ class Agent:
         self._scratch.write_record(welcome.inputs)
         if own := self._scratch.write_code(welcome.code, self._script.code, self._spec.workdir):
             client.send(own)
-        if welcome.heard is None:
+        if welcome.last_report is None:
             self._hardware.resend_persistent()
 
     async def _open_storage(self, welcome: msg.Welcome) -> None:
@@ -288,7 +288,9 @@ class Agent:
         self._log_monitor.begin(plan.generation)
         self._client.output.nodes = self._monitor.nodes = plan.rendezvous.nodes
         self._snapshot_addresses = launch.vaults_after(self._snapshot_addresses, command)
-        plan = plan.with_restore(vault_key=self._snapshots.key, vaults=self._snapshot_addresses)
+        plan = plan.with_restore(
+            snapshot_key=self._snapshots.key, snapshot_addresses=self._snapshot_addresses
+        )
         plan = self._storage.localize(plan) if self._storage else plan
         command = command.model_copy(update={"plan": plan})
         if self._storage:

@@ -89,8 +89,8 @@ class NodeShutdown:
     async def save(self, command: msg.Save) -> None:
         """Write a checkpoint, and wait for its upload."""
         await self._write_checkpoint(command)
-        if self.storage and command.last:
-            await self.storage.settle_last(self._upload_seconds if command.patient else 0)
+        if self.storage and command.final:
+            await self.storage.settle_last(self._upload_seconds if command.retry else 0)
         elif self.storage:
             await self.storage.settle(self._upload_seconds)
 
@@ -137,5 +137,5 @@ class NodeShutdown:
         assignment = self._workers.assignment
         if not command.own_loop:
             await self._workers.save(command)
-        elif assignment and (command.vaults or assignment.node_rank == 0):
+        elif assignment and (command.snapshot_addresses or assignment.node_rank == 0):
             await self._snapshots.save(assignment.plan, command, self._report)

@@ -37,7 +37,7 @@ def prepare(link: int) -> tuple[Settings, JobSpec]:
     spec = spec.model_copy(update={"workdir": str(Path.cwd()), "health": health, "setup": setup})
     # The libraries that are loaded have read their variables, and `setup` may replace them.
     if setup or any(os.environ.get(name) != value for name, value in spec.env.items()):
-        joining.join(command.node, command.dial, spec, scratch)
+        joining.join(command.node, command.controller, spec, scratch)
     return settings, spec
 
 

@@ -82,7 +82,7 @@ class ControllerClient:
         if isinstance(message, ev.Event):
             texts = {k: self.redact(v) for k, v in message if k in _TEXT_FIELDS}
             message = message.model_copy(update=texts)
-        message = self._sent_reports.note(message, time.monotonic())
+        message = self._sent_reports.add(message, time.monotonic())
         if self._is_keeping_up or (self.connected and not _is_soon_outdated(message)):
             self._queue(message)
 
@@ -152,12 +152,12 @@ class ControllerClient:
             node=node,
             host=socket.gethostname(),
             pid=os.getpid(),
-            epoch=epoch,
+            run_epoch=epoch,
             term=self._term,
-            life=self._agent_id,
+            incarnation=self._agent_id,
             reports=self._sent_reports.count,
-            beacon=self.reachability_address,
-            vault=self.snapshot_address,
+            reachability_address=self.reachability_address,
+            snapshot_address=self.snapshot_address,
         )
         self._connection = connection
         await connection.send(hello.model_dump_json())
@@ -165,11 +165,13 @@ class ControllerClient:
         try:
             async for text in connection:
                 call = msg.Call.model_validate_json(text)
-                if (call.epoch, call.term) < (epoch, self._term):
+                if (call.run_epoch, call.term) < (epoch, self._term):
                     return
                 self.connected, self._term = True, call.term
-                if isinstance(call.order, msg.Welcome) and call.order.heard is not None:
-                    for missed in self._sent_reports.since(call.order.heard, time.monotonic()):
+                if isinstance(call.command, msg.Welcome) and call.command.last_report is not None:
+                    for missed in self._sent_reports.since(
+                        call.command.last_report, time.monotonic()
+                    ):
                         self._queue(missed)
                 self._on_call(call)
         finally:

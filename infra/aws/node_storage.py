@@ -89,7 +89,7 @@ class NodeStorage:
         changes: dict[str, object] = {}
         self._output = plan.output_dir
         if self._uploader:
-            self._uploader.fence = layout.Fence(epoch=plan.epoch, generation=plan.generation)
+            self._uploader.fence = layout.Fence(epoch=plan.run_epoch, generation=plan.generation)
             tier = plan.checkpoint.spec.model_copy(
                 update={"path": str(self._scratch / "checkpoints")}
             )
@@ -181,7 +181,7 @@ class NodeStorage:
         if request.action == "flush":
             return msg.StoreReply(error=await self._uploaded())
         try:
-            if request.patient:
+            if request.retry:
                 return await self._with_retries(lambda: self._serve(request))
             return await asyncio.to_thread(self._serve, request)
         except _FAILURES as error:
@@ -193,13 +193,13 @@ class NodeStorage:
             folder = self._scratch / "fetched" / uuid.uuid4().hex
             shutil.rmtree(folder.parent, ignore_errors=True)
             checkpoints.download(Prefix(self._account, request.url), folder)
-            return msg.StoreReply(place=str(folder))
+            return msg.StoreReply(location=str(folder))
         assert self._store
         if request.action == "list":
             return msg.StoreReply(steps=self._store.steps())
         step = layout.step_of(request.url.rpartition("/")[2])
         assert step is not None
-        return msg.StoreReply(place=self._store.set_aside(step))
+        return msg.StoreReply(location=self._store.set_aside(step))
 
     def _try_stores(self) -> None:
         if self._store:

@@ -196,7 +196,7 @@ class KubernetesProvider:
         if not (waiting := [node for node in wanted if not job_pods.machine(node)]):
             return
         job_pods.prepare(controller, self._run_id)
-        staying = self._job_state().having("requested", "joined", "admitted")
+        staying = self._job_state().nodes_with("requested", "joined", "admitted")
         others = {one.id for one in staying if not (one.warning or self._why_not(one.id))}
         others = others.intersection(job_pods.requests).difference(waiting)
         short = scaling.sizes(self._spec)[0] - sum(

@@ -184,7 +184,7 @@ class Participant:
         if self.candidate and (record := self.candidate.record()):
             with contextlib.suppress(BadInput, OSError):
                 state = fold(journal.Reader(self.candidate.folder.journal).read())
-                if state.ended and state.epoch == record.epoch:
+                if state.ended and state.run_epoch == record.epoch:
                     return protocol.exit_request_after(self.candidate.folder.name, state.ended)
         if self.leave.is_set():
             return _LEFT

@@ -121,7 +121,7 @@ class RendezvousServer:
         record = line.ServerRecord(
             rendezvous=line.rendezvous_key(self._plan),
             run_id=run_id,
-            epoch=state.epoch,
+            epoch=state.run_epoch,
             term=state.term,
             location=location,
         )
@@ -136,7 +136,7 @@ class RendezvousServer:
                 home=str(home()),
                 job=self._run.folder.name,
                 run_id=state.started.run_id,
-                epoch=state.epoch,
+                epoch=state.run_epoch,
                 term=state.term,
                 order=(participant.request.node_rank or 0, state.term, participant.number),
             )

@@ -42,7 +42,7 @@ class Governor:
         self._store = store = Office()
         last = store.allocations.read() or Allocations()
         record, self.pool, self._lock = open_pool(cluster_file, store)
-        self.cluster, epoch = record.cluster, self.pool.state.epoch
+        self.cluster, epoch = record.cluster, self.pool.state.run_epoch
         self._allocations = (
             last
             if last.epoch == epoch and self.pool.taken_over
@@ -148,7 +148,7 @@ class Governor:
         """Stop requesting machines for a while if new ones keep failing to join."""
         pool, state = self.pool, self.pool.state
         backing_off = scaling.is_wary(state, pool.spec, time.time())
-        size = min(len(state.having("admitted")), self._size) if backing_off else self._size
+        size = min(len(state.nodes_with("admitted")), self._size) if backing_off else self._size
         if size < pool.spec.nodes == self._size:
             failures, pause = state.membership.join_failures, format_seconds(scaling.WARY_SECONDS)
             self._notify(
@@ -160,7 +160,7 @@ class Governor:
 
     def _take_snapshot(self) -> ClusterSnapshot:
         allocations, now, state = self._allocations, time.time(), self.pool.state
-        usable = [node.id for node in state.having("admitted") if not node.warning]
+        usable = [node.id for node in state.nodes_with("admitted") if not node.warning]
         allocations.reclaim_unusable(set(usable))
         tenants = self._queue.claims(self._store, now)
         for job, submission in self._jobs.items():

@@ -82,7 +82,7 @@ def to_retire(state: JobState, size: int, free: list[str]) -> ev.NodeRetired | N
     for node in [state.nodes[name] for name in free]:
         if node.warning and node.status == "admitted":
             return ev.NodeRetired(node=node.id, reason=node.warning.reason)
-    healthy = [node.id for node in state.having("admitted") if not node.warning]
+    healthy = [node.id for node in state.nodes_with("admitted") if not node.warning]
     if len(healthy) > size and (spare := [node for node in healthy if node in free]):
         return ev.NodeRetired(node=spare[-1], reason=f"is one too many for {count(size, 'node')}")
     return None

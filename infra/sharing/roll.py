@@ -74,7 +74,7 @@ class JobQueue(NamedTuple):
             cluster=self.cluster.name,
             nodes=self.cluster.nodes,
             spares=self.cluster.spares,
-            ready=len(pool.having("admitted")),
+            ready=len(pool.nodes_with("admitted")),
             idle=len(set(snapshot.idle) - self.allocations.in_use),
             teams=list(plan.teams),
             jobs=[row for row in rows if row.kind == "job"],

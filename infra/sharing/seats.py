@@ -30,7 +30,9 @@ class NodeBinder:
         self._gone: dict[str, dict[str, str]] = {}  # by job and node, until it is released
         # Nothing is known of what the last governor left on them.
         unbound = [
-            node.id for node in pool.state.having("admitted") if node.id not in allocations.seats
+            node.id
+            for node in pool.state.nodes_with("admitted")
+            if node.id not in allocations.seats
         ]
         self._dirty: dict[str, float] = dict.fromkeys(unbound, 0.0)
         self._last_job: dict[str, str] = {}  # of the dirty nodes, where it is known
@@ -116,10 +118,10 @@ class NodeBinder:
                 job = connection.introduction
                 folder = None if job.spec.own_machines else str(JobFolder(binding.job).nodes)
                 command = msg.Lodge(
-                    seat=binding.id,
+                    binding=binding.id,
                     node=binding.node,
                     folder=folder,
-                    dial=job.dial,
+                    controller=job.dial,
                     spec=job.spec,
                     code=job.code,
                 )

@@ -260,7 +260,7 @@ def test_when_one_of_eight_is_preempted_exactly_one_is_requested(aws, open_job):
             job.record(ev.NodeRequested(node=node, reason=""))
             job.record(launch(job, node)[0])
             job.record(ev.NodeJoined(node=node, host="", pid=1))
-        return {node.id: node.machine for node in job.state.having("joined")}
+        return {node.id: node.machine for node in job.state.nodes_with("joined")}
 
     before = start_what_is_wanted()
     aws.ec2.terminate(before.pop("node-7"))

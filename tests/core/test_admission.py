@@ -50,7 +50,7 @@ class Ward:
 
     @property
     def lost(self):
-        return {node.id: pool.repair_for(self.spec, node) for node in self.state.having("lost")}
+        return {node.id: pool.repair_for(self.spec, node) for node in self.state.nodes_with("lost")}
 
 
 def link(rate, name="collective"):

@@ -99,9 +99,9 @@ def test_a_node_that_is_back_before_its_reboot_is_recorded_is_not_awaited(traini
     lost = ev.NodeLost(node=node.id, how="silent", reason="")
     away = apply(training, lost)
     back = apply(away, ev.NodeJoined(node=node.id, host="", pid=1, life="after the reboot"))
-    assert pool.rebooted(away, node.id, node.life) == ev.NodeRebooted(node=node.id)
-    assert pool.rebooted(back, node.id, node.life) is None
-    assert pool.rebooted(apply(back, lost), node.id, node.life) is None
+    assert pool.rebooted(away, node.id, node.incarnation) == ev.NodeRebooted(node=node.id)
+    assert pool.rebooted(back, node.id, node.incarnation) is None
+    assert pool.rebooted(apply(back, lost), node.id, node.incarnation) is None
 
 
 ON_AWS = JobSpec(

@@ -26,7 +26,7 @@ class Pool(World):
         return float("inf")
 
     def tick(self):
-        for node in self.state.having("requested"):
+        for node in self.state.nodes_with("requested"):
             booted = [one for one in self.machines.values() if one.up and one.boots_at < 10**9]
             if node.delay and len(booted) < self.room:
                 self.record(ev.NodeLaunched(node=node.id, machine=node.id))
@@ -121,7 +121,7 @@ def test_scale_waits_for_no_timer_and_holds_the_size():
     assert world.offer(6, 5) == [4]
     world.record(ev.ScaleRequested(nodes=1, reason=""))
     assert world.calm_for(5).sizes() == [4, 1]
-    assert len(world.state.having("requested", "joined", "admitted")) == 1
+    assert len(world.state.nodes_with("requested", "joined", "admitted")) == 1
 
 
 @pytest.mark.parametrize(("batch", "size"), [((12, 4), 3), ((13, 4), 4), ((4, 4), 1)])
@@ -174,7 +174,7 @@ def test_machines_that_cannot_join_are_not_bought_for_growing_without_end():
     on_aws = {"provider": {"kind": "hyperpod", "cluster": "a", "stack": "a"}}
     world.spec = JobSpec(**world.spec.model_dump() | on_aws)
     for _ in range(300):
-        for node in world.state.having("requested"):
+        for node in world.state.nodes_with("requested"):
             world.machines[node.id].healthy = False
         world.offer(3, 0.5)
     assert len(world.events(ev.NodeRequested)) == 2 + scaling.PAID_JOIN_ATTEMPTS

@@ -86,12 +86,14 @@ def test_a_plugin_that_cannot_abort_is_doubted(version, old):
 def gpus(seconds, usual="in_collective", *, looping=True, **others):
     """`others` names the ranks whose GPUs are not in the usual state."""
     states = {rank: gpu for gpu, ranks in others.items() for rank in ranks}
-    pulses = [
+    reports = [
         Pulse(progress=0, looping=looping, gpu=gpu, waiting=gpu != "stalled", place="train.py:7")
         for gpu in (states.get(rank, usual) for rank in range(8))
     ]
     times = dict.fromkeys(["stalled", "unmoved", "idle"], seconds)
-    return [RankVitals(rank=rank, pulse=pulse, **times) for rank, pulse in enumerate(pulses)]
+    return [
+        RankVitals(rank=rank, watchdog=watchdog, **times) for rank, watchdog in enumerate(reports)
+    ]
 
 
 @pytest.mark.parametrize(

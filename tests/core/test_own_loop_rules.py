@@ -38,10 +38,10 @@ def state():
     )
 
 
-def rank(number, seconds, since_own_code=None, idle=None, **pulse):
+def rank(number, seconds, since_own_code=None, idle=None, **watchdog):
     times = {"stalled": seconds, "unmoved": seconds, "idle": seconds if idle is None else idle}
-    pulse = Pulse(**{"progress": 0, "looping": True, "place": "t.py:7", **pulse})
-    return RankVitals(rank=number, pulse=pulse, since_own_code=since_own_code, **times)
+    watchdog = Pulse(**{"progress": 0, "looping": True, "place": "t.py:7", **watchdog})
+    return RankVitals(rank=number, watchdog=watchdog, since_own_code=since_own_code, **times)
 
 
 @pytest.mark.parametrize("adapter", [OWN_LOOP, RUN_STEPS])
@@ -65,7 +65,7 @@ def test_own_code_gets_five_minutes(state, adapter, seconds, since_own_code, tim
 def test_a_pause_is_dated_by_its_last_sighting():
     tracker = Tracker(0)
     for second in range(20):
-        tracker.hear(Pulse(progress=7, stack="here", own_code=second < 15), second)
+        tracker.add_report(Pulse(progress=7, stack="here", own_code=second < 15), second)
     assert tracker.vitals(0, 19).idle_in_training == 5
 
 

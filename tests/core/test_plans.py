@@ -15,6 +15,6 @@ def test_a_node_that_hears_only_of_new_vaults_knows_them_all(generations):
         assert len(news.splitlines()) == len({*enumerate(vaults)} - {*enumerate(told)})
         rendezvous = msg.RendezvousPlan.model_construct(nodes=len(vaults))
         plan = msg.GenerationPlan.model_construct(rendezvous=rendezvous)
-        order = msg.Assign.model_construct(plan=plan, vaults=news)
+        order = msg.Assign.model_construct(plan=plan, new_snapshot_addresses=news)
         told, known = vaults, launch.vaults_after(known, order)
         assert known == vaults

@@ -26,10 +26,15 @@ def state():
 
 def stalled(seconds, late=(5,), **changes):
     """All ranks but the `late` ones wait in a collective."""
-    pulse = {"progress": 0, "looping": True, "place": "train.py:7", **changes.pop("pulse", {})}
+    watchdog = {
+        "progress": 0,
+        "looping": True,
+        "place": "train.py:7",
+        **changes.pop("watchdog", {}),
+    }
     times = {"stalled": seconds, "unmoved": seconds, "idle": seconds} | changes
     return [
-        RankVitals(rank=rank, pulse=Pulse(waiting=rank not in late, **pulse), **times)
+        RankVitals(rank=rank, watchdog=Pulse(waiting=rank not in late, **watchdog), **times)
         for rank in range(8)
     ]
 
@@ -46,10 +51,10 @@ def stalled(seconds, late=(5,), **changes):
         (stalled(299, idle=0), STEP, None),  # it uses the CPU
         (stalled(301, idle=0), STEP, [5]),
         (stalled(9999, idle=0, unmoved=0), STEP, None),  # it surely works
-        (stalled(299, pulse={"looping": False}), STEP, None),  # a first step
+        (stalled(299, watchdog={"looping": False}), STEP, None),  # a first step
         (stalled(299, late=range(8)), STEP, None),  # all wait for their data
-        (stalled(301, late=range(8), pulse={"looping": False}), STEP, list(range(8))),
-        (stalled(9999, late=range(8), idle=0, pulse={"looping": False}), STEP, None),
+        (stalled(301, late=range(8), watchdog={"looping": False}), STEP, list(range(8))),
+        (stalled(9999, late=range(8), idle=0, watchdog={"looping": False}), STEP, None),
         (stalled(301, late=()), STEP, []),  # all wait for each other
     ],
 )
@@ -61,16 +66,16 @@ def test_who_hangs(state, ranks, step, culprits):
 @pytest.mark.parametrize(("gap", "hangs_by_now"), [(0.25, True), (2, False)])
 def test_a_script_with_its_own_loop_is_timed_by_its_collectives(state, gap, hangs_by_now):
     tracker = Tracker(0)
-    tracker.hear(Pulse(progress=0), 0)
+    tracker.add_report(Pulse(progress=0), 0)
     for turn in range(1, 5):  # after a minute of set-up
-        tracker.hear(Pulse(progress=turn, looping=True), 60 + turn * gap)
-    tracker.hear(Pulse(progress=9, looping=True), 600)  # and one evaluation
+        tracker.add_report(Pulse(progress=turn, looping=True), 60 + turn * gap)
+    tracker.add_report(Pulse(progress=9, looping=True), 600)  # and one evaluation
     ranks = stalled(11, gap=tracker.vitals(0, 600).gap)
     assert bool(hangs.judge(replace(state, adapter=OWN_LOOP), SPEC, ranks, 0)) == hangs_by_now
 
 
 @pytest.mark.parametrize(
-    ("pulse", "usage", "signs"),
+    ("watchdog", "usage", "signs"),
     [
         (lambda t: {}, lambda t: {}, (False, False)),
         (lambda t: {}, lambda t: {"cpu_seconds": t}, (False, True)),
@@ -83,14 +88,14 @@ def test_a_script_with_its_own_loop_is_timed_by_its_collectives(state, gap, hang
         (lambda t: {"stack": f"line {t % 4}"}, lambda t: {"cpu_seconds": t}, (True, True)),
         (lambda t: {}, lambda t: {"main_written": t}, (False, True)),
         (lambda t: {"device_active": True}, lambda t: {}, (True, True)),
-        (lambda t: {"excused": True}, lambda t: {}, (True, True)),
+        (lambda t: {"in_long_section": True}, lambda t: {}, (True, True)),
     ],
 )
-def test_what_shows_work_for_sure_and_what_may(pulse, usage, signs):
+def test_what_shows_work_for_sure_and_what_may(watchdog, usage, signs):
     tracker = Tracker(0)
     for second in range(21):
-        tracker.hear(Pulse(progress=7, **{"stack": "here", **pulse(second)}), second)
-        tracker.measure(Usage(**usage(second)), second + 0.1)
+        tracker.add_report(Pulse(progress=7, **{"stack": "here", **watchdog(second)}), second)
+        tracker.add_usage(Usage(**usage(second)), second + 0.1)
     vitals = tracker.vitals(0, 20.2)
     assert (vitals.unmoved < 10, vitals.idle < 10) == signs
 
@@ -98,20 +103,20 @@ def test_what_shows_work_for_sure_and_what_may(pulse, usage, signs):
 def test_a_pause_is_placed_where_most_of_it_was_spent():
     tracker = Tracker(0)
     for second, place in enumerate(["", "pause", "pause", "the next line"]):
-        tracker.hear(Pulse(progress=7, stack=place, place=place), second)
-    assert tracker.vitals(0, 3).pulse.place == "pause"
+        tracker.add_report(Pulse(progress=7, stack=place, place=place), second)
+    assert tracker.vitals(0, 3).watchdog.place == "pause"
 
 
 def test_time_spent_waiting_for_others_is_not_held_against_a_rank():
     tracker = Tracker(0)
     for second in range(61):
-        tracker.hear(Pulse(progress=7, stack="here", waiting=second < 60), second)
+        tracker.add_report(Pulse(progress=7, stack="here", waiting=second < 60), second)
     assert tracker.vitals(0, 60).idle == 0
 
 
 def test_a_pause_that_is_the_job_s_counts_against_no_node(state):
     def hang_of(state, rank, place="train.py:7"):
-        return hangs.judge(state, SPEC, stalled(11, late=[rank], pulse={"place": place}), STEP)
+        return hangs.judge(state, SPEC, stalled(11, late=[rank], watchdog={"place": place}), STEP)
 
     first = hang_of(state, 0)
     swapped = replace(
@@ -132,7 +137,7 @@ def test_a_pause_that_is_the_job_s_counts_against_no_node(state):
 
 def test_two_hangs_at_unknown_places_are_no_pause_of_the_job_s(state):
     def hang_of(state, rank):
-        return hangs.judge(state, SPEC, stalled(11, late=[rank], pulse={"place": ""}), STEP)
+        return hangs.judge(state, SPEC, stalled(11, late=[rank], watchdog={"place": ""}), STEP)
 
     second = hang_of(replace(state, health=replace(state.health, hangs=(hang_of(state, 0),))), 1)
     assert (second.kind, second.ranks) == ("worker_failed", [1])

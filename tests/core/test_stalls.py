@@ -41,7 +41,7 @@ def test_a_node_that_stays_silent_is_given_up_and_sooner_if_the_job_waits(spares
     [released] = world.calm_for(40).events(ev.NodeReleased)
     kept = pool.KEEP_SECONDS if spares else pool.WAIT_SECONDS + 3
     assert (released.node, released.time - frozen_at) == (node, pytest.approx(kept, abs=0.5))
-    assert (world.state.phase, len(world.state.having("admitted"))) == ("training", 2 + spares)
+    assert (world.state.phase, len(world.state.nodes_with("admitted"))) == ("training", 2 + spares)
 
 
 def test_no_machine_is_asked_for_in_place_of_a_node_that_comes_back():

@@ -115,7 +115,7 @@ def test_steps_beyond_the_last_checkpoint_of_a_failed_job_are_not_kept():
 
 def test_after_a_rollback_only_the_steps_that_the_job_has_are_kept():
     job = training(2, 1).lose("node-1").restore(8, "storage", step=10).train(5)
-    ledger = job.ledger(now=job.now + 0.5, tally=job.tally)
+    ledger = job.ledger(now=job.now + 0.5, sample=job.tally)
     assert seconds(ledger) == {"start_up": 15, "kept": 15, "resume": 8, "redone": 90.5}
     assert ledger.step == 15
     assert seconds(job.end().ledger())["kept"] == 15
@@ -123,7 +123,7 @@ def test_after_a_rollback_only_the_steps_that_the_job_has_are_kept():
 
 def test_a_job_that_makes_no_step_gains_no_goodput():
     job = training()
-    ledger = job.ledger(now=job.now + 600, tally=job.tally)
+    ledger = job.ledger(now=job.now + 600, sample=job.tally)
     assert seconds(ledger) == {"start_up": 15, "kept": 100, "waiting": 600}
     assert "No step has ended for 10 min." in words.summary(ledger)
     assert words.advice(ledger, spares=0) == []
@@ -131,13 +131,13 @@ def test_a_job_that_makes_no_step_gains_no_goodput():
 
 def test_a_running_job_is_counted_up_to_now():
     job = training(2, 1)
-    ledger = job.ledger(now=job.now + 0.5, tally=job.tally)
+    ledger = job.ledger(now=job.now + 0.5, sample=job.tally)
     assert (ledger.state, ledger.step, ledger.wall_seconds) == (
         "training",
         100,
         pytest.approx(115.5),
     )
-    ledger = job.lose("node-1").ledger(now=job.now + 2, tally=job.tally)
+    ledger = job.lose("node-1").ledger(now=job.now + 2, sample=job.tally)
     assert (ledger.incidents[0].outcome, ledger.down_seconds) == ("open", pytest.approx(2))
     assert "has so far taken 2.0 s" in " ".join(words.summary(ledger))
 
@@ -178,7 +178,7 @@ def node_time_in(events):
 
 
 def assert_adds_up(events):
-    ledger = Books(events).draw_up().ledger
+    ledger = Books(events).build().ledger
     whole = [event for event in events if event.kind == "job_ended"][-1].time - events[0].time
     assert sum(ledger.seconds.values()) + ledger.stopped_seconds == pytest.approx(whole, abs=0.01)
     assert sum(ledger.node_hours.values()) * 3600 == pytest.approx(node_time_in(events), abs=0.01)
@@ -208,5 +208,5 @@ def test_the_parts_add_up_after_any_storm_and_at_any_time_during_it(seed):
     for at, event in enumerate(events):
         books.add([event])
         if at % 10 == 0 and not books.state.ended:
-            assert books.draw_up(event.time).ledger.wall_seconds == pytest.approx(event.time)
-    assert books.draw_up().ledger == ledger
+            assert books.build(event.time).ledger.wall_seconds == pytest.approx(event.time)
+    assert books.build().ledger == ledger

@@ -82,7 +82,7 @@ def test_a_user_s_probe_keeps_one_node_out_and_a_hung_one_holds_up_no_other(open
     checks = {"probes": [shell("mine", script, timeout="1h")], "dcgm_level": 2}
     job = open_job(checks, nodes=2, spares=2, secrets=["TOKEN"], env={"PATH": fake_dcgmi("Pass")})
     nodes.check(job)
-    assert [node.id for node in job.state.having("admitted")] == ["node-3", "node-4"]
+    assert [node.id for node in job.state.nodes_with("admitted")] == ["node-3", "node-4"]
     assert job.state.nodes["node-2"].status == "joined"
 
     nodes.check(job)

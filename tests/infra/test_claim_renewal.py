@@ -29,7 +29,7 @@ def events(monkeypatch):
     monkeypatch.setattr(ownership, "RENEW_SECONDS", 0.05)
     claimed, heard = claim(load()), []
     first = FILE.read_bytes()
-    renewal = ownership.Renewal(claimed.spec, heard.append, claimed.state.epoch)
+    renewal = ownership.Renewal(claimed.spec, heard.append, claimed.state.run_epoch)
     wait_for(lambda: FILE.read_bytes() != first)
     yield heard
     renewal.end(release=True)

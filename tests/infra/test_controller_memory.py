@@ -41,8 +41,13 @@ def heal(job):
         for request in pool.requests(job.state, job.spec, 0):
             job.record(request)
             node, place = request.node, {"host": "127.0.0.1", "port": 1}
-            found = {"beacon": msg.Address(**place), "vault": msg.Vault(node=node, **place)}
-            job.agents.on_hello(msg.Hello(node=node, host="", pid=1, epoch=1, life=node, **found))
+            found = {
+                "reachability_address": msg.Address(**place),
+                "snapshot_address": msg.Vault(node=node, **place),
+            }
+            job.agents.on_hello(
+                msg.Hello(node=node, host="", pid=1, run_epoch=1, incarnation=node, **found)
+            )
             job.record(ev.NodeChecked(node=node, peer=node, probes=[]))
             job.record(ev.NodeAdmitted(node=node, reason=""))
         decide()
@@ -76,7 +81,7 @@ def test_the_controller_holds_no_more_after_twice_as_many_faults(job):
         tracemalloc.stop()
     assert job.state.incidents.count == 230
     assert grown < 150 * 100  # a node's name alone has 57 bytes
-    assert job.agents.on_hello(msg.Hello(node="node-1", host="", pid=1, epoch=1)) is None
+    assert job.agents.on_hello(msg.Hello(node="node-1", host="", pid=1, run_epoch=1)) is None
     job.agents.on_message("node-1", ev.WarmingFailed(node="node-1", error="late"))
     assert "node-1" not in job.state.nodes
 

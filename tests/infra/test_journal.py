@@ -94,4 +94,4 @@ def test_a_fresh_run_knows_the_flow_run_of_the_controller_that_died(tmp_path):
         claimed.folder.leader_record.touch()
         claimed.writer.close()
         claimed.lock.close()
-    assert (claimed.state.abandoned_url, claimed.state.epoch) == ("the run", 1)
+    assert (claimed.state.abandoned_url, claimed.state.run_epoch) == ("the run", 1)

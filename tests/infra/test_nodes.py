@@ -38,13 +38,13 @@ def greet(to, node="guest", epoch=1, then=None):
     async def talk():
         async with dial(to) as connection:
             await connection.send(
-                msg.Hello(node=node, host="", pid=1, epoch=epoch).model_dump_json()
+                msg.Hello(node=node, host="", pid=1, run_epoch=epoch).model_dump_json()
             )
             welcome = await connection.recv()
             if then:
                 await connection.send(then)
                 await connection.recv()
-            return msg.Call.model_validate_json(welcome).order
+            return msg.Call.model_validate_json(welcome).command
 
     return asyncio.run(talk())
 
@@ -92,7 +92,7 @@ def test_the_provider_starts_one_node_for_a_name_and_release_ends_it(job):
     wait_for(lambda: job.state.nodes["node-1"].status == "lost")
     nodes.acquire(job)
     nodes.check(job)
-    assert [node.id for node in job.state.having("admitted")] == ["node-2", "node-3"]
+    assert [node.id for node in job.state.nodes_with("admitted")] == ["node-2", "node-3"]
     job.provider.release(["node-2"])
     assert log.read_text() == "last words"
 
@@ -104,7 +104,7 @@ def test_a_node_whose_link_breaks_dials_in_again_and_is_checked_again(job):
     links._loop.call_soon_threadsafe(links._links["node-1"].connection.transport.abort)
     wait_for(lambda: job.state.nodes["node-1"].status == "joined")
     nodes.check(job)
-    assert len(job.state.having("admitted")) == 2
+    assert len(job.state.nodes_with("admitted")) == 2
 
 
 def test_the_probes_notice_a_wrong_answer_and_a_lack_of_room(monkeypatch, tmp_path):

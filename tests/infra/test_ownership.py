@@ -69,7 +69,7 @@ def test_a_second_job_is_refused_before_there_is_a_checkpoint(place, begin, name
         with pytest.raises(BadInput, match=r"the job job under .*home on .* is already running"):
             begin(place, name, home, fresh=fresh)
     first.lock.close()
-    assert begin(place, name, home).state.epoch > first.state.epoch
+    assert begin(place, name, home).state.run_epoch > first.state.run_epoch
 
 
 def race(barrier, results, number):
@@ -106,7 +106,7 @@ def test_from_another_machine_a_claim_holds_while_it_is_renewed(place, begin, mo
         begin(place, home="two")
     renewal.end(release=True)
     monkeypatch.setattr(ownership, "_changes", pytest.fail)
-    assert begin(place, home="two").state.epoch == 2
+    assert begin(place, home="two").state.run_epoch == 2
 
 
 def test_a_claim_that_is_not_renewed_passes_on_and_its_holder_stops(place, begin, monkeypatch):
@@ -124,7 +124,7 @@ def test_a_home_that_moves_to_another_machine_does_not_wait_for_itself(place, be
     begin(place).lock.close()
     from_another_machine(monkeypatch, 0)
     monkeypatch.setattr(ownership, "_changes", pytest.fail)
-    assert begin(place).state.epoch == 2
+    assert begin(place).state.run_epoch == 2
 
 
 def test_another_home_goes_on_with_a_run_only_if_it_is_the_same(place, begin):
@@ -146,7 +146,7 @@ def test_a_folder_with_no_claim_and_a_claim_of_format_1_are_taken(begin):
     name = job_checkpoint_store(load("store", "job")).contents().job
     begin("store", name).lock.close()
     shutil.copy(ROOT / "tests/fixtures/claim-1.json", Path("store", layout.CLAIM))
-    assert begin("store", name).state.epoch == 5
+    assert begin("store", name).state.run_epoch == 5
 
 
 def test_a_filesystem_with_no_locks_can_be_claimed(begin, monkeypatch):

@@ -25,7 +25,7 @@ def test_a_node_that_reads_a_successor_s_post_as_it_awaits_its_welcome_keeps_its
             while sum(map(bool, readings)) < 2:
                 await asyncio.sleep(0.01)
             await connection.send(
-                msg.Call(id=1, epoch=1, term=1, order=msg.RollCall()).model_dump_json()
+                msg.Call(id=1, run_epoch=1, term=1, command=msg.RollCall()).model_dump_json()
             )
             await connection.wait_closed()
 

@@ -59,7 +59,7 @@ def fired(job):
 
 
 def ledger_of(job):
-    return Books(journal.Reader(JobFolder(job.name).journal).read()).draw_up().ledger
+    return Books(journal.Reader(JobFolder(job.name).journal).read()).build().ledger
 
 
 def test_a_pause_is_left_alone_a_hang_is_healed_and_each_restart_has_its_cost(bare_site, quick):

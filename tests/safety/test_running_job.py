@@ -22,7 +22,7 @@ from regrow.core.memory import Label, SetKey
 from regrow.infra.agent.uplink import dial
 from regrow.infra.agent.vault import Slots
 from regrow.infra.agent.vault_server import VaultServer
-from regrow.infra.identity import Post, vault_key
+from regrow.infra.identity import Post, snapshot_key
 from regrow.training.vaults import Lines
 from stranger import by_stranger, needs_root, open_folder, within_reach
 
@@ -78,7 +78,7 @@ def speak(to, node, *texts):
     async def talk():
         async with dial(to) as link:
             await link.send(
-                msg.Hello(node=node, host="", pid=0, epoch=to.epoch).model_dump_json()
+                msg.Hello(node=node, host="", pid=0, run_epoch=to.epoch).model_dump_json()
                 if node
                 else texts[0]
             )
@@ -136,7 +136,7 @@ def test_a_job_listens_on_loopback_and_trains_on_through_what_it_refuses(site):
     assert speak(to, gone, oversized)
     assert stale[-1].reason in job.values("notice", "reason")
 
-    key = vm.local_greeting(vault_key(token))
+    key = vm.local_greeting(snapshot_key(token))
     pids, vaults = {job.process.pid, *(node["pid"] for node in nodes)}, []
     for address in [address for address, pid in listeners(site).items() if pid in pids]:
         assert not any(b"copies" in say(address, data) for data in NONSENSE)

@@ -25,7 +25,7 @@ from regrow.training.vaults import Lines
 from sharding import assert_undisturbed, rungs, sharded_job
 
 HERE, THERE = "127.0.0.1", "127.0.0.2"
-KEY = identity.vault_key("token")
+KEY = identity.snapshot_key("token")
 WEIGHTS = b"the weights of a private model. " * 100_000
 
 
@@ -76,7 +76,7 @@ def deposit(lines, own, buddy):
 
 @pytest.mark.parametrize(("host", "in_the_clear"), [(HERE, True), (THERE, False)])
 def test_snapshots_and_files_are_encrypted_between_machines(stack, tmp_path, host, in_the_clear):
-    lines = stack.enter_context(Lines(identity.vault_key("token")))
+    lines = stack.enter_context(Lines(identity.snapshot_key("token")))
     buddy, seen = recorded(stack, open_vault(stack, host))
     deposit(lines, open_vault(stack, HERE), buddy)
     (tmp_path / layout.MARKER).touch()
@@ -101,19 +101,19 @@ def test_an_order_to_write_does_not_carry_the_key(stack):
     plan = GenerationPlan(
         job="a",
         run_id="b",
-        epoch=1,
+        run_epoch=1,
         generation=1,
         output_dir="",
         rendezvous={"store": Address(host="", port=0), **numbers},
-        restore={"vault_key": KEY},
+        restore={"snapshot_key": KEY},
         checkpoint={"spec": CheckpointSpec()},
     )
     stack.enter_context(Lines(KEY)).request(vault, vm.WriteAll(plan=plan, save=Save(rank=0)))
-    assert [order.plan.restore.vault_key for order in heard] == [""]
+    assert [order.plan.restore.snapshot_key for order in heard] == [""]
 
 
 def test_neither_end_speaks_to_another_job(stack):
-    other = open_vault(stack, THERE, identity.vault_key("another token"))
+    other = open_vault(stack, THERE, identity.snapshot_key("another token"))
     with pytest.raises(ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
         stack.enter_context(Lines(KEY)).connect(other)
     with pytest.raises(vm.Refused, match="CERTIFICATE_VERIFY_FAILED"):
@@ -126,7 +126,7 @@ def test_a_caller_from_elsewhere_gets_nothing_without_the_key(stack, caller):
     link, answer = stack.enter_context(socket.create_connection((THERE, vault.port))), b""
     context = ssl.create_default_context()
     if caller == "another key":
-        context = identity.tls_context(identity.vault_key("another token"), server=False)
+        context = identity.tls_context(identity.snapshot_key("another token"), server=False)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     with contextlib.suppress(OSError):
         if caller == "no TLS":

@@ -163,7 +163,7 @@ def test_a_machine_that_fails_the_jobs_own_probe_is_only_excluded(cluster, open_
     job = open_job(nodes=2, health={"checks": {"probes": [probe]}})
     for stage in (nodes.acquire, nodes.check, nodes.release, nodes.acquire, nodes.check):
         stage(job)
-    assert [node.machine for node in job.state.having("admitted")] == ["n2", "n3"]
+    assert [node.machine for node in job.state.nodes_with("admitted")] == ["n2", "n3"]
     assert (cluster.job_of("node-3")["excluded"], cluster.reason("n1")) == ("n1", "none")
 
 

@@ -67,17 +67,17 @@ class Agent:
             node=self.node,
             host="",
             pid=1,
-            epoch=self.dial.epoch,
+            run_epoch=self.dial.epoch,
             term=self._term,
-            life=self._life,
+            incarnation=self._life,
             reports=self._report_log.count,
-            beacon=_STORE,
-            vault=msg.Vault(node=self.node, host="", port=1),
+            reachability_address=_STORE,
+            snapshot_address=msg.Vault(node=self.node, host="", port=1),
         )
         self.connection.send(links, hello)
 
     def send(self, message):
-        message = self._report_log.note(message, self.world.clock.now)
+        message = self._report_log.add(message, self.world.clock.now)
         if self.connected:
             self.connection.send(self.connection.links, message)
             if (
@@ -97,7 +97,7 @@ class Agent:
     def _receive(self, connection, call):
         if connection is not self.connection:
             return
-        if call is None or (call.epoch, call.term) < (self.dial.epoch, self._term):
+        if call is None or (call.run_epoch, call.term) < (self.dial.epoch, self._term):
             self.world.fired["fenced command"] += call is not None
             connection.close()
             self.connection, self.connected = None, False
@@ -109,11 +109,11 @@ class Agent:
             if self.alive:
                 self.send(msg.Reply(id=call.id, **facts))
 
-        getattr(self, f"_{call.order.kind}")(call.order, reply)
+        getattr(self, f"_{call.command.kind}")(call.command, reply)
 
     def _welcome(self, order, reply):
-        if order.heard is not None:
-            for missed in self._report_log.since(order.heard, self.world.clock.now):
+        if order.last_report is not None:
+            for missed in self._report_log.since(order.last_report, self.world.clock.now):
                 self.world.fired["replayed report"] += isinstance(missed, ev.Event)
                 self.connection.send(self.connection.links, missed)
         for notice in self._notices:
@@ -136,7 +136,9 @@ class Agent:
 
     def _check(self, _, reply):
         probes = [ev.Probe(name="compute", passed=self.healthy, detail="")]
-        self.soon(0.5, lambda: reply(findings=msg.Findings(probes=probes, platform="simulated")))
+        self.soon(
+            0.5, lambda: reply(probe_results=msg.Findings(probes=probes, platform="simulated"))
+        )
 
     def _warm(self, _, reply):
         self.worker = self.worker or Worker(self, ahead=True)

@@ -85,7 +85,7 @@ class SimulatedServer:
             self._soon(self.drop, node, last_command)
         elif link := self._links.pop(node, None):
             if link.connection and last_command:
-                call = msg.Call(id=0, epoch=self._epoch, term=self._term, order=last_command)
+                call = msg.Call(id=0, run_epoch=self._epoch, term=self._term, command=last_command)
                 link.connection.send(link.connection.agent, call)
             if link.connection:
                 link.connection.close()
@@ -133,9 +133,9 @@ class SimulatedServer:
         self._listener.on_tick(silences, unheard)
 
     def _greet(self, connection, hello):
-        if hello.epoch == self._epoch and hello.term > self._term:
+        if hello.run_epoch == self._epoch and hello.term > self._term:
             self._listener.on_superseded()
-        if hello.epoch != self._epoch or not (welcome := self._listener.on_hello(hello)):
+        if hello.run_epoch != self._epoch or not (welcome := self._listener.on_hello(hello)):
             connection.close()
             return
         link = self._links.setdefault(hello.node, _Link(None))
@@ -162,7 +162,7 @@ class SimulatedServer:
             reply.set_exception(NodeGone(node))
             return
         number = next(self._world.numbers)
-        call = msg.Call(id=number, epoch=self._epoch, term=self._term, order=order)
+        call = msg.Call(id=number, run_epoch=self._epoch, term=self._term, command=order)
         link.waiting[number] = reply
         if link.connection:
             link.connection.send(link.connection.agent, call)

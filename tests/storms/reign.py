@@ -59,7 +59,7 @@ class ControllerProcess(clock.Process):
         same = {"name": spec.name, "command": spec.command, "nodes": spec.nodes}
         blank = dict.fromkeys(["run_id", "workdir", "checkpoints", "reason"], "")
         return ev.JobStarted(
-            time=self.clock.now, epoch=before.epoch + 1, spares=spec.spares, **same, **blank
+            time=self.clock.now, epoch=before.run_epoch + 1, spares=spec.spares, **same, **blank
         )
 
     def fault_point(self, point, before_dying=None):

@@ -34,7 +34,7 @@ class Invariants:
 
     def on_event(self, before, event, after):
         if isinstance(event, ev.Reported) and event.origin and event.kind != "node_joined":
-            report = before.nodes[event.origin[0]].life, event.origin
+            report = before.nodes[event.origin[0]].incarnation, event.origin
             assert report not in self._reports, f"a report is recorded twice: {event!r}"
             self._reports.add(report)
         if before.progress.checkpoint:

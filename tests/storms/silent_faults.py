@@ -51,7 +51,9 @@ class SilentFaultWorld(World):
         )
         stalled = self.clock.now - group.stepped_at
         rank = agent.worker.joined.node_rank
-        return RankVitals(rank=rank, pulse=report, stalled=stalled, unmoved=stalled, idle=stalled)
+        return RankVitals(
+            rank=rank, watchdog=report, stalled=stalled, unmoved=stalled, idle=stalled
+        )
 
     def note(self, event):
         super().note(event)

@@ -161,7 +161,7 @@ class World:
             "stop": state.closing,
             "recovery": state.incidents.current,
             "resize": state.elasticity.resize,
-            "launch": state.having("requested", "joined"),
+            "launch": state.nodes_with("requested", "joined"),
             "finish": state.is_finishing,
         }
         return next((name for name, holds in situations.items() if holds), "training")

@@ -40,7 +40,7 @@ def plan_in(folder, **checkpoint):
     return GenerationPlan.model_construct(
         job="job",
         run_id="run",
-        epoch=1,
+        run_epoch=1,
         generation=1,
         rendezvous=RendezvousPlan.model_construct(nodes=1, procs_per_node=1, attempt=0),
         checkpoint=CheckpointPlan(spec=policy, **checkpoint),
