@@ -128,7 +128,8 @@ def test_faults_are_healed_while_regrow_s_own_server_is_down(bare_site):
     job = bare_site.trainer(ENDLESS, nodes=2, spares=1).start()
     status = job.until_training(spares=1)
     assert status["url"].startswith("http://127.0.0.1:")
-    [server] = [one for one in bare_site.processes() if "prefect_guard" in str(one.cmdline())]
+    module = "regrow.infra.prefect_guard"
+    [server] = [one for one in bare_site.processes() if module in one.cmdline()]
     listening = [
         c for p in bare_site.processes() for c in p.net_connections() if c.status == "LISTEN"
     ]

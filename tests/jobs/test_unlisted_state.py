@@ -24,7 +24,8 @@ def job_of(site, options, **fields):
 
 
 def resume(job, monkeypatch):
-    monkeypatch.setattr(unattended, "claim", functools.partial(unattended.claim, resume=True))
+    opener = unattended.claim
+    monkeypatch.setattr(unattended, opener.__name__, functools.partial(opener, resume=True))
     unattended.run(job)
 
 
