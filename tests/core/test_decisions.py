@@ -12,7 +12,8 @@ from regrow.core.fold import apply, fold
 from regrow.core.narrate import narrate
 from regrow.core.spec import CheckpointSpec, JobSpec
 from regrow.core.text import Redactor, printable
-from simulator import VICTIM, World
+from storms.scenario import Scenario
+from storms.workers import VICTIM
 
 SPEC = JobSpec(name="job", command=["t.py"], nodes=2, spares=1)
 
@@ -20,8 +21,7 @@ SPEC = JobSpec(name="job", command=["t.py"], nodes=2, spares=1)
 @pytest.fixture(scope="module")
 def training():
     """Two nodes train in generation 1, and one is spare."""
-    journal = World(0, 2, 1).run(0, 0).journal
-    return fold(journal[: [event.kind for event in journal].index("worker_returned")])
+    return Scenario(2, 1).run_for(20).state
 
 
 def failed(state, rank, how="error", error="ValueError: bad", generation=1, time=100.0):
@@ -58,7 +58,7 @@ def test_late_word_of_an_older_save_leaves_the_newest_checkpoint(training):
 
 def test_nodes_may_be_lost_between_their_first_placing_and_its_start():
     spec = JobSpec(name="job", command=["t.py"], nodes=2, elastic={"min_nodes": 1, "max_nodes": 2})
-    journal = World(0, 2, 0).run(0, 0).journal
+    journal = Scenario(2).run_for(10).events
     placed = fold(journal[: [event.kind for event in journal].index("generation_started")])
     kept, lost = placed.members
     state = apply(placed, ev.NodeLost(node=lost, how="gone", reason=""))
@@ -183,7 +183,7 @@ def test_a_checkpoint_that_could_not_be_loaded_does_not_excuse_a_stop_from_savin
     assert recovery.savers(state, {0: 86, 1: 87}) == [1, 0]
 
 
-def checked(state, *probes, platform=""):
+def checked(state, *probes, platform="simulated"):
     state = apply(state, ev.NodeRequested(node="new", reason=""))
     state = apply(state, ev.NodeJoined(node="new", host="", pid=1))
     for name, passed in probes:

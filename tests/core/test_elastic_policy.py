@@ -1,4 +1,4 @@
-"""When an elastic job changes size, in the simulator's time."""
+"""When an elastic job changes size, in simulated time."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -9,47 +9,37 @@ from regrow.core import events as ev
 from regrow.core import recovery, scaling, survey
 from regrow.core.adapters import OWN_LOOP
 from regrow.core.elastic_spec import ElasticSpec
-from regrow.core.spec import JobSpec
-from simulator import World
+from regrow.core.fold import apply
+from storms.scenario import Scenario
 
 
-class Pool(World):
-    """With room for so many machines, each of which boots in a second."""
+class Pool(Scenario):
+    """An elastic job whose provider has room for so many machines."""
 
-    def __init__(self, nodes, spares=0, batch=(64, 1), **elastic):
-        super().__init__(0, nodes, spares, elastic=elastic)
-        self.total, self.batch, self.room = 10**9, batch, nodes + spares
-        self.calm_for(10)
+    boot_seconds, step_seconds = 0.0, 0.2
 
-    def launch(self, node):
-        self.record(ev.NodeDelayed(node=node, reason="no capacity"))
-        return float("inf")
-
-    def tick(self):
-        for node in self.state.nodes_with("requested"):
-            booted = [one for one in self.machines.values() if one.up and one.boots_at < 10**9]
-            if node.delay and len(booted) < self.room:
-                self.record(ev.NodeLaunched(node=node.id, machine=node.id))
-                self.machines[node.id].boots_at = self.now + 1
-        super().tick()
+    def __init__(self, nodes, spares=0, batch=(64, 1), provider=None, **elastic):
+        super().__init__(nodes, spares, elastic=elastic, provider=provider or {"kind": "local"})
+        self.batch, self.cloud.room = batch, nodes + spares
+        self.run_for(10)
 
     def offer(self, room, seconds):
-        self.room = room
-        return self.calm_for(seconds).sizes()
+        self.cloud.room = room
+        return self.run_for(seconds).sizes()
 
     def lose(self, room, seconds):
-        self.strike(self.state.members[-1], "kill node")
+        self.inject(self.state.members[-1], "kill node")
         return self.offer(room, seconds)
 
     def sizes(self):
-        return [event.nodes for event in self.events(ev.Resized)]
+        return [event.nodes for event in self.events_of(ev.Resized)]
 
 
 def test_nodes_that_arrive_close_together_cause_one_resize():
     world = Pool(4, max_nodes=8, scale_up_after=20, stable_for=0)
     assert world.offer(5, 15) == []
     assert world.offer(6, 19) == []
-    assert world.calm_for(5).sizes() == [6]
+    assert world.run_for(10).sizes() == [6]
 
 
 def test_nodes_that_trickle_in_do_not_put_the_resize_off_for_ever():
@@ -60,7 +50,7 @@ def test_nodes_that_trickle_in_do_not_put_the_resize_off_for_ever():
 def test_a_node_that_does_not_stay_causes_no_resize():
     world = Pool(2, max_nodes=3, scale_up_after=20)
     world.offer(3, 15)
-    world.strike(world.state.free_nodes()[0].id, "kill node")
+    world.inject(world.state.free_nodes()[0].id, "kill node")
     assert world.offer(2, 60) == []
 
 
@@ -82,7 +72,7 @@ def test_a_spare_stands_idle_only_once_the_job_has_its_full_size(room, size, spa
 def test_a_fault_shrinks_the_job_only_after_shrink_after_and_it_grows_back():
     world = Pool(3, min_nodes=2, shrink_after=30, scale_up_after=5)
     assert world.lose(2, 29) == []
-    assert world.calm_for(3).sizes() == [2]
+    assert world.run_for(3).sizes() == [2]
     assert world.offer(3, 15) == [2, 3]
 
 
@@ -90,20 +80,20 @@ def test_a_job_keeps_a_new_size_for_stable_for():
     world = Pool(3, shrink_after=0, scale_up_after=0, stable_for=100)
     assert world.lose(2, 5) == [2]
     assert world.offer(3, 90) == [2]
-    assert world.calm_for(10).sizes() == [2, 3]
+    assert world.run_for(10).sizes() == [2, 3]
 
 
 def test_each_growth_that_does_not_last_doubles_the_wait_up_to_max_backoff():
     world = Pool(2, max_nodes=3, shrink_after=0, scale_up_after=0, stable_for=5, max_backoff=50)
     for _ in range(6):
-        world.room = 3
+        world.cloud.room = 3
         while len(world.state.members) < 3 or world.state.elasticity.resize:
-            world.calm_for(0.5)
+            world.run_for(0.5)
         world.lose(2, 2)
-    changes = pairwise(world.events(ev.Resized))
-    gaps = [after.time - before.time for before, after in changes if after.nodes == 3]
+    changes = pairwise(world.events_of(ev.Resized | ev.ResizePlanned))
+    gaps = [after.time - before.time for before, after in changes if before.nodes < after.nodes]
     assert gaps == pytest.approx([10, 20, 40, 50, 50], abs=1)
-    assert "growths in a row did not last" in world.events(ev.GrowthHeld)[-1].reason
+    assert "growths in a row did not last" in world.events_of(ev.GrowthHeld)[-1].reason
 
 
 def test_a_growth_that_lasts_ends_the_back_off():
@@ -118,9 +108,9 @@ def test_a_growth_that_lasts_ends_the_back_off():
 def test_scale_waits_for_no_timer_and_holds_the_size():
     world = Pool(2, max_nodes=6, scale_up_after="1h", stable_for="1h")
     world.record(ev.ScaleRequested(nodes=4, reason=""))
-    assert world.offer(6, 5) == [4]
+    assert world.offer(6, 10) == [4]
     world.record(ev.ScaleRequested(nodes=1, reason=""))
-    assert world.calm_for(5).sizes() == [4, 1]
+    assert world.run_for(5).sizes() == [4, 1]
     assert len(world.state.nodes_with("requested", "joined", "admitted")) == 1
 
 
@@ -128,7 +118,7 @@ def test_scale_waits_for_no_timer_and_holds_the_size():
 def test_no_node_is_asked_for_that_would_get_no_micro_batch(batch, size):
     world = Pool(1, batch=batch, max_nodes=8, scale_up_after=1)
     world.offer(8, 20)
-    assert len(world.state.members) == len(world.events(ev.NodeRequested)) == size
+    assert len(world.state.members) == len(world.events_of(ev.NodeRequested)) == size
     assert "micro-batch" in world.state.elasticity.hold_reason
 
 
@@ -136,30 +126,29 @@ def test_a_node_with_a_far_deadline_stays_until_it_is_near():
     world = Pool(2, grace=100)
     finding = survey.Finding("node-1", "release", "is to be retired", world.now + 300)
     world.record(survey.judge(world.state, finding, world.now))
-    assert world.calm_for(100).sizes() == []
-    assert world.calm_for(50).sizes() == [1]
+    assert world.run_for(100).sizes() == []
+    assert world.run_for(50).sizes() == [1]
 
 
 def test_scale_stays_in_a_hurry_until_the_job_is_there():
     world = Pool(2, max_nodes=6, scale_up_after="1h", stable_for="1h")
     world.record(ev.ScaleRequested(nodes=4, reason=""))
-    assert world.offer(3, 5) == [3]
-    assert world.offer(4, 5) == [3, 4]
+    assert world.offer(3, 10) == [3]
+    assert world.offer(4, 10) == [3, 4]
     assert not world.state.elasticity.urgent
 
 
 @pytest.mark.parametrize("leaves_by", ["notice", "scale"])
 def test_the_only_node_with_the_state_does_not_go_with_it(leaves_by):
     world = Pool(2, shrink_after=0)
-    world.checkpoint, reached = 1, world.step
+    reached = world.reached
     if leaves_by == "scale":
         world.record(ev.ScaleRequested(nodes=1, reason=""))
     else:
-        world.warn("node-2", "notice")
-    world.upset_peers = lambda *_: None
-    world.strike("node-1", "kill worker")
-    world.calm_for(10)
-    assert world.events(ev.StateRestored)[-1].step >= reached
+        world.inject("node-2", "notice")
+    world.inject("node-1", "kill worker")
+    world.run_for(10)
+    assert world.events_of(ev.StateRestored)[-1].step >= reached
 
 
 def test_a_recommendation_that_comes_with_each_new_machine_is_passed_over():
@@ -170,45 +159,39 @@ def test_a_recommendation_that_comes_with_each_new_machine_is_passed_over():
 
 
 def test_machines_that_cannot_join_are_not_bought_for_growing_without_end():
-    world = Pool(2, max_nodes=3)
-    on_aws = {"provider": {"kind": "hyperpod", "cluster": "a", "stack": "a"}}
-    world.spec = JobSpec(**world.spec.model_dump() | on_aws)
-    for _ in range(300):
-        for node in world.state.nodes_with("requested"):
-            world.machines[node.id].healthy = False
-        world.offer(3, 0.5)
-    assert len(world.events(ev.NodeRequested)) == 2 + scaling.PAID_JOIN_ATTEMPTS
+    world = Pool(2, max_nodes=3, provider={"kind": "slurm"})
+    for _ in range(75):
+        world.cloud.next_is_bad = True
+        world.offer(3, 2)
+    assert len(world.events_of(ev.NodeRequested)) == 2 + scaling.PAID_JOIN_ATTEMPTS
     assert "6 nodes could not join" in world.state.elasticity.hold_reason
 
 
 def test_a_node_that_comes_back_holds_no_state():
-    world = Pool(2)
-    world.record(ev.NodeLost(node="node-1", how="link_dropped", reason=""))
-    assert world.state.progress.holders == {"node-2"}
+    state = apply(Pool(2).state, ev.NodeLost(node="node-1", how="link_dropped", reason=""))
+    assert state.progress.holders == {"node-2"}
 
 
 @pytest.mark.parametrize("guarded", [True, False])
 def test_a_resize_is_called_off_for_a_rank_that_has_finished_by_itself(guarded):
     world = Pool(2)
-    world.state = replace(world.state, adapter=OWN_LOOP)
-    world.record(ev.ResizePlanned(nodes=1, reason=""))
-    world.record(ev.WorkerFinished(generation=1, rank=1, guarded=guarded))
-    decision = recovery.decide(world.state, world.spec, world.now)
+    state = apply(replace(world.state, adapter=OWN_LOOP), ev.ResizePlanned(nodes=1, reason=""))
+    state = apply(state, ev.WorkerFinished(generation=1, rank=1, guarded=guarded))
+    decision = recovery.decide(state, world.spec, world.now)
     assert isinstance(decision, ev.ResizeCancelled) == guarded
 
 
 @pytest.mark.parametrize("was_reported", [True, False])
 def test_a_newcomer_saves_before_it_goes_if_it_may_be_the_last_with_the_state(was_reported):
     world = Pool(1, max_nodes=2, scale_up_after=1)
-    world.room = 2
+    world.cloud.room = 2
     while not (world.state.generation.number == 2 and world.state.generation.restored):
-        world.calm_for(0.05)
+        world.run_for(0.05)
     assert world.state.progress.holders == {"node-1"}
-    world.state = replace(
-        world.state, progress=replace(world.state.progress, has_state=was_reported)
-    )
-    world.checkpoint, reached = 1, world.step
-    world.strike("node-1", "kill node")
-    world.warn("node-2", "notice")
-    world.calm_for(10)
-    assert world.events(ev.StateRestored)[-1].step == reached
+    state = world.state.with_parts(replace(world.state.progress, has_state=was_reported))
+    world.state = world.controllers[-1].job.state = state
+    reached = world.reached
+    world.inject("node-1", "kill node")
+    world.inject("node-2", "notice")
+    world.run_for(10)
+    assert world.events_of(ev.StateRestored)[-1].step == reached

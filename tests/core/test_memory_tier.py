@@ -19,7 +19,7 @@ from regrow.core.messages import Vault
 from regrow.core.parallel_layout import ParallelLayout
 from regrow.core.spec import CheckpointSpec
 from regrow.core.units import Interval
-from simulator import World
+from storms.scenario import Scenario
 
 
 def copy(node, key, part, parts=2, rank=None, live=False):
@@ -154,29 +154,22 @@ def test_a_setting_that_could_mean_anything_is_refused(fields):
         CheckpointSpec(**fields)
 
 
-class Sharded(World):
-    def record(self, event):
-        if isinstance(event, ev.StateRestored):
-            event = event.model_copy(update={"sharded": True})
-        super().record(event)
-
-
 @pytest.mark.parametrize("why", ["scale", "notice"])
 def test_a_node_with_shards_leaves_only_once_steps_flow_without_it(why):
-    world = Sharded(0, 3, 0, elastic={"min_nodes": 2, "max_nodes": 3})
-    world.total = 10**9
-    world.calm_for(10)
+    world = Scenario(3, elastic={"min_nodes": 2, "max_nodes": 3})
+    world.sharded = True
+    world.run_for(10)
     if why == "scale":
         world.record(ev.ScaleRequested(nodes=2, reason=""))
     else:
-        world.warn(world.state.members[0], "notice")
-    kinds = [type(one) for one in world.calm_for(20).journal]
+        world.inject(world.state.members[0], "notice")
+    kinds = [type(one) for one in world.run_for(20).events]
     after = kinds[kinds.index(ev.RanksPaused) :]
     assert after.index(ev.StepsFlowing) < after.index(ev.NodeRetired)
 
 
 def test_snapshots_from_before_a_corruption_or_a_fall_to_storage_are_not_trusted():
-    state = World(0, 2, 0).calm_for(10).state
+    state = Scenario(2, 0).run_for(10).state
     number = state.generation.number
     doubt = ev.WorkerFailed(generation=number, how="corruption", error="")
     assert apply(state, doubt).progress.trusted_from == number + 1
@@ -191,7 +184,7 @@ def test_snapshots_from_before_a_corruption_or_a_fall_to_storage_are_not_trusted
 
 
 def test_under_tensor_parallelism_a_micro_batch_has_work_for_several_ranks():
-    world = World(0, 1, 0, elastic={"min_nodes": 1, "max_nodes": 16})
+    world = Scenario(1, 0, elastic={"min_nodes": 1, "max_nodes": 16})
     state = replace(world.state, elasticity=replace(world.state.elasticity, batch=(4, 1)))
     assert scaling.useful(state, world.spec, 16) == 4
     assert (

@@ -7,10 +7,10 @@ import pytest
 from regrow.core import diagnosis, grading, hangs, nccl, nccl_links, tree
 from regrow.core import events as ev
 from regrow.core.adapters import OWN_LOOP
-from regrow.core.fold import apply, fold
+from regrow.core.fold import apply
 from regrow.core.spec import JobSpec
 from regrow.core.vitals import Pulse, RankVitals
-from simulator import World
+from storms.scenario import Scenario
 
 SPEC = JobSpec(name="job", command=["t.py"], nodes=8)
 LOG = """\
@@ -20,8 +20,7 @@ host:7:7 [0] NCCL INFO Using network {}
 
 
 def training(nodes, spares=0):
-    journal = World(0, nodes, spares).run(0, 0).journal
-    return fold(journal[: [event.kind for event in journal].index("worker_returned")])
+    return Scenario(nodes, spares).run_for(20).state
 
 
 def test_nvls_is_off_unless_the_user_has_chosen_and_torch_never_ends_a_survivor():

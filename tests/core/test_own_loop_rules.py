@@ -13,22 +13,21 @@ from harness import ROOT
 from regrow.core import batches, hangs, placement, resuming, scaling, stacks
 from regrow.core import events as ev
 from regrow.core.adapters import OWN_LOOP, RUN_STEPS
-from regrow.core.fold import apply, fold
+from regrow.core.fold import apply
 from regrow.core.messages import StepsSeen
 from regrow.core.spec import JobSpec
 from regrow.core.vitals import Pulse, RankVitals, Tracker
 from regrow.infra.home import JobFolder
 from regrow.infra.step_history import StepHistory
 from regrow.training.step_hooks import StepCounter
-from simulator import World
+from storms.scenario import Scenario
 
 SPEC = JobSpec(name="job", command=["t.py"], nodes=2)
 
 
 @pytest.fixture(scope="module")
 def state():
-    journal = World(0, 2, 0).run(0, 0).journal
-    api = fold(journal[: [event.kind for event in journal].index("worker_returned")])
+    api = Scenario(2, 0).run_for(20).state
     generation = replace(api.generation, reports_steps=False, restored=None)
     return replace(
         api,

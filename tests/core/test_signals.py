@@ -11,7 +11,7 @@ from regrow.core import events as ev
 from regrow.core.adapters import OWN_LOOP
 from regrow.core.errors import BadInput
 from regrow.core.health_spec import HealthSpec
-from simulator import World
+from storms.scenario import Scenario
 
 SAMPLES = ROOT.parent / "shared/data/failure-signals.jsonl"
 
@@ -158,21 +158,20 @@ def test_a_driver_that_shows_no_gpu_or_answers_nothing_is_no_fault():
 
 @pytest.fixture
 def world():
-    world = World(0, 3, 1)
-    world.total = 10**9
-    return world.calm_for(10)
+    world = Scenario(3, 1)
+    return world.run_for(10)
 
 
 def crash(world, rank, cause, action):
     """The job gets as far as a new generation, and makes no step."""
     node, number = world.state.members[rank], world.state.generation.number
-    world.train = lambda: None
+    world.makes_steps = False
     world.signal(node, cause, action)
     failed = {"node": node, "rank": rank, "how": "error", "error": "RuntimeError: CUDA error"}
-    world.record(ev.WorkerFailed(generation=number, **failed))
-    world.calm_for(10)
-    world.now += 7200  # however slowly it fails
-    return world.events(ev.Diagnosed)[-1]
+    world.report(node, ev.WorkerFailed(generation=number, **failed))
+    world.run_for(10)
+    world.clock.skip(7200)  # however slowly it fails
+    return world.events_of(ev.Diagnosed)[-1]
 
 
 def test_an_application_s_error_that_keeps_to_one_gpu_takes_that_node_out(world):
@@ -186,13 +185,13 @@ def test_an_application_s_error_that_keeps_to_one_gpu_takes_that_node_out(world)
 def test_the_same_error_on_one_gpu_after_another_blames_the_job(world):
     found = [crash(world, turn % 3, "xid_31", "restart") for turn in range(4)]
     assert [one.action for one in found] == ["restart"] * 3 + ["fail"]
-    assert not world.events(ev.NodeLost)
+    assert not world.events_of(ev.NodeLost)
 
 
 def test_a_fatal_error_that_follows_the_job_costs_two_nodes_and_no_more(world):
     found = [crash(world, 0, "xid_109", "reboot") for _ in range(8) if not world.state.closing]
     assert len({one.node for one in found if one.cause == "hardware"}) == 2
-    assert "the job is the likelier cause" in world.events(ev.Notice)[0].reason
+    assert "the job is the likelier cause" in world.events_of(ev.Notice)[0].reason
     assert found[-1].action == "fail"
 
 
@@ -207,20 +206,21 @@ def test_a_job_that_reports_no_steps_keeps_no_gpu_that_is_dead_for_certain(world
     assert blame.judge(replace(state, adapter=OWN_LOOP), seen).kind == "node_lost"
 
 
-def test_a_node_is_rebooted_once_and_replaced_when_the_error_comes_back(world):
+def test_a_node_is_rebooted_once_and_replaced_when_the_error_comes_back():
+    world = Scenario(3, 1, provider={"kind": "slurm"}).run_for(10)
     for _ in range(2):
         world.signal("node-1", "xid_79", "reboot")
-        world.calm_for(10)
-    assert [one.node for one in world.events(ev.NodeRebooted)] == ["node-1"]
-    assert [one.node for one in world.events(ev.NodeReleased)] == ["node-1"]
+        world.run_for(10)
+    assert [one.node for one in world.events_of(ev.NodeRebooted)] == ["node-1"]
+    assert [one.node for one in world.events_of(ev.NodeReleased)] == ["node-1"]
 
 
 def test_a_doubtful_signal_costs_no_step_and_never_the_whole_fleet(world):
     for _ in range(5):
         world.signal(world.state.members[0], "gpu_hot", "replace", sure=False)
-        world.calm_for(10)
-    assert [one.steps_redone for one in world.events(ev.Resized)] == [0, 0]
-    assert not world.events(ev.Diagnosed)
+        world.run_for(10)
+    assert [one.steps_redone for one in world.events_of(ev.Resized)] == [0, 0]
+    assert not world.events_of(ev.Diagnosed)
 
 
 def test_a_crash_on_a_node_that_waits_to_be_relieved_is_that_node_s(world):

@@ -9,10 +9,10 @@ from regrow.core import disputes, hangs, partitions, pool, stragglers
 from regrow.core import events as ev
 from regrow.core.adapters import OWN_LOOP
 from regrow.core.cautions import cautions
-from regrow.core.fold import apply, fold
+from regrow.core.fold import apply
 from regrow.core.spec import JobSpec
 from regrow.core.vitals import Pace, Pulse, RankVitals, Tracker, Usage
-from simulator import World
+from storms.scenario import Scenario
 
 SPEC = JobSpec(name="job", command=["t.py"], nodes=8, spares=1)
 STEP = 0.07
@@ -20,8 +20,7 @@ STEP = 0.07
 
 @pytest.fixture(scope="module")
 def state():
-    journal = World(0, 8, 1).run(0, 0).journal
-    return fold(journal[: [event.kind for event in journal].index("worker_returned")])
+    return Scenario(8, 1).run_for(20).state
 
 
 def stalled(seconds, late=(5,), **changes):

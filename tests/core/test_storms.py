@@ -59,7 +59,7 @@ def test_so_they_do_for_ten_thousand_seeds(first):
 
 
 @pytest.mark.parametrize("defect", DEFECTS)
-@pytest.mark.parametrize(("nodes", "spares"), [(2, 0), (2, 1), (4, 1)])
+@pytest.mark.parametrize(("nodes", "spares"), [(2, 0), (2, 1), (4, 1), (12, 1)])
 def test_a_node_that_fails_silently_is_found(nodes, spares, defect):
     # One hang only costs a node its rank, and a slow node is better than none.
     is_spared = defect == ("hang" if spares else "straggler")

@@ -2,14 +2,16 @@
 
 import pytest
 
-from ailments import AILMENTS, AilingWorld
 from harness import ROOT
 from regrow.core import events as ev
 from regrow.core.goodput import words
 from regrow.core.goodput.ledger import Books
 from regrow.infra import journal
 from scripted import ScriptedJob
-from simulator import CLOUD_FAULTS, ELASTIC_FAULTS, FAULTS, GPU_FAULTS, World
+from storms.scenario import Scenario
+from storms.silent_faults import SilentFaultWorld
+from storms.stand_ins import simulated
+from storms.world import NODE_FAULTS
 
 
 def training(nodes=2, spares=0, **options):
@@ -195,18 +197,27 @@ def test_the_parts_of_each_stored_journal_add_up(version):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_parts_add_up_after_any_storm_and_at_any_time_during_it(seed):
-    faults = FAULTS + CLOUD_FAULTS + GPU_FAULTS
     if seed % 3 == 2:
-        world = AilingWorld(seed, 3, 1, FAULTS + AILMENTS)
+        with simulated():
+            world = SilentFaultWorld(
+                seed,
+                ("hang", "partition", "nonfinite", "corruption")[seed // 3],
+                3,
+                1,
+                other_faults=False,
+            ).run()
     else:
         elastic = {"min_nodes": 2, "max_nodes": 5, "scale_up_after": 1} if seed % 3 else None
-        world = World(seed, 3, seed % 2, faults + ELASTIC_FAULTS, elastic=elastic)
-    events = world.run(40, fault_chance=0.05).journal
+        world = Scenario(3, seed % 2, seed, elastic=elastic)
+        world.run_with_faults((*NODE_FAULTS, "capacity", "scale"), 12)
+    events = world.events
     ledger = assert_adds_up(events)
     assert len(ledger.incidents) == world.state.incidents.count > 0
     books = Books()
     for at, event in enumerate(events):
         books.add([event])
         if at % 10 == 0 and not books.state.ended:
-            assert books.build(event.time).ledger.wall_seconds == pytest.approx(event.time)
+            assert books.build(event.time).ledger.wall_seconds == pytest.approx(
+                event.time - events[0].time
+            )
     assert books.build().ledger == ledger

@@ -14,7 +14,7 @@ class Agent:
     def __init__(self, world, node, dial, *, healthy):
         self.world, self.node, self.dial, self.healthy = world, node, dial, healthy
         self.alive, self.frozen, self.latency = True, False, LATENCY
-        self.boots_at = world.clock.now + world.random.random() * 2
+        self.boots_at = world.clock.now + world.random.random() * world.boot_seconds
         self.connection, self.connected = None, False
         self.worker = self.assignment = None
         self.defect = None  # a silent fault

@@ -23,8 +23,13 @@ class Clock:
     def within(self, seconds, work, *args):
         self.at(self.now + self.random.random() * seconds, work, *args)
 
-    def tick(self):
-        end = self.now + TICK
+    def skip(self, seconds):
+        """Move the time on, and all that is scheduled with it."""
+        self.now += seconds
+        self._queue = [(time + seconds, *rest) for time, *rest in self._queue]
+
+    def tick(self, seconds):
+        end = self.now + seconds
         while self._queue and self._queue[0][0] <= end:
             self.now, _, work, args = heapq.heappop(self._queue)
             work(*args)

@@ -1,5 +1,7 @@
 """Machines, which outlive any controller, and one controller's unreliable client for them."""
 
+import math
+
 from regrow.core import events as ev
 from regrow.core.survey import Finding, Survey
 from regrow.infra.providers.base import ProviderError
@@ -15,6 +17,7 @@ class Cloud:
         self.orphans = set()  # started by a request that its controller's successor has overtaken
         self.errors = []  # for the next calls
         self.full_until, self.next_is_bad = 0.0, False
+        self.room = math.inf  # for so many machines
 
     def start(self, node, dial):
         self.started.add(node)
@@ -70,7 +73,8 @@ class Provider:
         news, cloud = [], self._cloud
         for node in [] if self._closed else nodes:
             self._held[node] = node
-            if node not in cloud.started and self._world.clock.now < cloud.full_until:
+            is_full = self._world.clock.now < cloud.full_until or len(cloud.machines) >= cloud.room
+            if node not in cloud.started and is_full:
                 self._world.fired["no capacity"] += 1
                 news.append(ev.NodeDelayed(node=node, reason="no capacity"))
                 continue

@@ -98,6 +98,6 @@ class Invariants:
         world = self._world
         if ended.outcome == "succeeded":
             assert world.committed == world.total, "lost progress: the last step is not stored"
-        else:
+        elif world.makes_steps:
             excused = "could not join" in ended.reason or ended.reason.startswith("asked to")
             assert excused, f"the job has {ended.outcome}: {ended.reason}"

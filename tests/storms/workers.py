@@ -5,10 +5,8 @@ from collections import deque
 from regrow.core import disputes, healing
 from regrow.core import events as ev
 from regrow.core import messages as msg
-from simulator import VICTIM
 
-STEP_SECONDS = 0.8
-CHECKPOINT_EVERY = 4
+VICTIM = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
 
 
 class Worker:
@@ -136,7 +134,7 @@ class Group:
         if not any(worker.agent.frozen for worker in inside):
             self._restore() if self.step is None else self._take_step()
         if not self.broken:
-            world.clock.within(2 * STEP_SECONDS if self.step else 0.3, self._work)
+            world.clock.within(world.step_seconds if self.step else 0.3, self._work)
 
     def _fail(self, worker):
         if worker.group is self:
@@ -152,18 +150,19 @@ class Group:
         rung = "in-process" if holders else "storage" if self.step else "new"
         world.fence = max(world.fence, self.number)
         world.invariants.on_restore(plan, self.step, rung)
-        facts = {"step": self.step, "rung": rung, "batch": (64, 1), "reason": rung}
-        self.workers[0].agent.send(ev.StateRestored(generation=self.number, **facts))
+        facts = {"step": self.step, "rung": rung, "batch": world.batch, "sharded": world.sharded}
+        self.workers[0].agent.send(ev.StateRestored(generation=self.number, reason=rung, **facts))
         self._after_step(stopping=False)
 
     def _take_step(self):
         world, first = self._world, self.workers[0]
         defects = [self.workers[rank].agent.defect for rank in range(len(self.workers))]
-        if "hang" in defects or "partition" in defects or self._has_wrong_numbers(defects):
+        is_stuck = not world.makes_steps or "hang" in defects or "partition" in defects
+        if is_stuck or self._has_wrong_numbers(defects):
             return
         self.step, self.stepped_at = self.step + 1, world.clock.now
         world.reached = max(world.reached, self.step)
-        if self.step in (1, world.total) or self.step % CHECKPOINT_EVERY == 0:
+        if self.step in (1, world.total) or self.step % world.checkpoint_every == 0:
             first.commit(self.step)
         first.agent.send(msg.Progress(generation=self.number, step=self.step))
         self._after_step(stopping=any(one.stopping for one in self.workers.values()))

@@ -12,7 +12,7 @@ from regrow.core.spec import JobSpec
 from regrow.core.state import JobState
 from regrow.infra.identity import Post
 from storms.agent import LATENCY
-from storms.clock import Clock
+from storms.clock import TICK, Clock
 from storms.home import Folder
 from storms.provider import Cloud
 from storms.reign import ControllerProcess
@@ -50,6 +50,10 @@ def _spec(job, provider):
 
 
 class World:
+    boot_seconds, step_seconds = 2.0, 1.6  # at most
+    checkpoint_every, batch, sharded = 4, (64, 1), False
+    makes_steps = True  # if not, the job is expected to fail
+
     def __init__(self, seed):
         self.random = draw = random.Random(seed)
         self.spec = _spec(draw.randrange(len(_JOBS)), draw.randrange(len(_PROVIDERS)))
@@ -77,14 +81,17 @@ class World:
         try:
             while not self._is_over():
                 assert self.clock.now < self._calm_from + _CALM_SECONDS, self._why_stuck()
-                for agent in self.cloud.machines.values():
-                    agent.tick()
-                self.clock.tick()
-                self.invariants.on_tick()
+                self.tick()
         finally:
             for process in self.controllers:
                 process.free_threads()
         return self
+
+    def tick(self, seconds=TICK):
+        for agent in self.cloud.machines.values():
+            agent.tick()
+        self.clock.tick(seconds)
+        self.invariants.on_tick()
 
     def _why_stuck(self):
         waits = [line for process in self.controllers if process.alive for line in process.stacks()]
