@@ -1,4 +1,4 @@
-"""`PYTHONPATH=tests python -m storms SEED` runs one seed, and prints its faults and its journal."""
+"""`PYTHONPATH=tests python -m simulation SEED` prints the faults and the journal of one seed."""
 
 import sys
 
