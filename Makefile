@@ -26,8 +26,8 @@ test-all soak: schedulers
 
 # The tests start these themselves. Slurm comes from Debian, and Kubernetes from conda-forge.
 schedulers:
-	tests/slurm/install.sh
-	tests/kube/install.sh
+	tests/support/slurm/install.sh
+	tests/support/kube/install.sh
 
 # The tests start thousands of processes, which may not be allowed to cache bytecode themselves.
 test test-all soak: setup

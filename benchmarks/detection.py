@@ -18,11 +18,11 @@ import measuring
 from measuring import CALM_STEPS, HERE, REGROW, Record, regrow_run, running
 from workload import WORKERS
 
-from regrow.infra import drills
-from regrow.infra.home import JobFolder
-from regrow.infra.status import read_status
+from regrow.infra.jobs import drills
+from regrow.infra.jobs.status import read_status
+from regrow.infra.state.home import JobFolder
 
-sys.path += [str(HERE.parent / "tests"), str(HERE.parent / "tests" / "scripts")]
+sys.path += [str(HERE.parent / "tests" / one) for one in ("support", "support/scripts")]
 import fake_nccl
 import namespaces
 

@@ -15,9 +15,9 @@ import measuring
 from measuring import CALM_STEPS, regrow_run, running
 from workload import WORKERS
 
-from regrow.infra import journal
-from regrow.infra.home import JobFolder
 from regrow.infra.providers.local_agents import kernel_log_of
+from regrow.infra.state import journal
+from regrow.infra.state.home import JobFolder
 
 ALARMS = ("diagnosed", "node_lost", "node_warned", "suspected", "resize_planned", "witness_wanted")
 HARMLESS = [
@@ -54,7 +54,7 @@ def main() -> int:
                 with hogs(dice.choice([0, 1, 2, 4]) * (os.cpu_count() or 2) // 2):
                     time.sleep(min(dice.uniform(5, 40), left))
             record.wait(lambda: True)
-            seen = Counter(event.kind for event in journal.Reader(job.journal).read())
+            seen = Counter(event.kind for event in journal.JournalReader(job.journal).read())
     own = [line.time for line in record.lines if line.rank == 0]
     gaps = [b - a for a, b in itertools.pairwise(own)]
     alarms = {kind: seen[kind] for kind in ALARMS if seen[kind]}

@@ -20,9 +20,9 @@ from recovery import SYSTEMS, Fault, introduce, job, one_fault
 from systems import PEERS, Case
 from workload import CHECKPOINT_EVERY, WORKERS
 
-from regrow.core import events as ev
-from regrow.infra import journal
-from regrow.infra.home import JobFolder
+from regrow.core.job import events as ev
+from regrow.infra.state import journal
+from regrow.infra.state.home import JobFolder
 
 PERIOD_SECONDS = 30.0
 CALM_SECONDS = 15.0  # the end of each period
@@ -95,7 +95,10 @@ def measure(case: Case, scratch: Path, losses: int) -> list[Period]:
 
 
 def _scripts_loaded(name: str) -> list[float]:
-    events, offset = journal.Reader(JobFolder(name).journal).read(), time.time() - time.monotonic()
+    events, offset = (
+        journal.JournalReader(JobFolder(name).journal).read(),
+        time.time() - time.monotonic(),
+    )
     return [event.time - offset for event in events if isinstance(event, ev.ScriptLoaded)]
 
 

@@ -12,17 +12,18 @@ import large_workload
 import torch
 import torch.distributed as dist
 
-from regrow.core import vault_messages as vm
-from regrow.core.healing import HeldValues
-from regrow.core.memory import Label, SetKey
-from regrow.core.messages import Vault
-from regrow.infra.agent.vault import Slots
-from regrow.infra.agent.vault_server import VaultServer
-from regrow.training import pulling, transfer
-from regrow.training.depositor import Depositor
-from regrow.training.manifest import Manifest, lay_out, pieces_of
-from regrow.training.snapshot import Head, Snapshot
-from regrow.training.vaults import Lines
+from regrow.core.checkpoint import snapshot_protocol as vm
+from regrow.core.checkpoint.peer_transfer import SavedValues
+from regrow.core.checkpoint.snapshot_policy import SnapshotLabel, SnapshotSetKey
+from regrow.core.protocol.messages import SnapshotAddress
+from regrow.infra.agent.checkpoints.snapshot_server import SnapshotServer
+from regrow.infra.agent.checkpoints.snapshot_store import SnapshotStore
+from regrow.training.checkpoint.memory import snapshot_reader
+from regrow.training.checkpoint.memory.client import SnapshotClient
+from regrow.training.checkpoint.memory.manifest import SnapshotManifest, entries_of, lay_out
+from regrow.training.checkpoint.memory.stager import Stager
+from regrow.training.distributed import transfer
+from regrow.training.state.snapshot import Snapshot, SnapshotMetadata
 
 RAW = "Raw gloo send, into memory in use"
 RANKS, ROUNDS, KEY = 3, 9, "benchmark"
@@ -50,20 +51,20 @@ def _make_snapshot() -> Snapshot:
         for part in ("model", "optimizer.mean", "optimizer.variance")
         for name, one in model.state_dict().items()
     }
-    return Snapshot(Head(step=1, schedule={}, parts={}, values=HeldValues()), tensors)
+    return Snapshot(SnapshotMetadata(step=1, schedule={}, parts={}, values=SavedValues()), tensors)
 
 
-def _open_vault(rank: int, snapshot: Snapshot) -> Vault:
-    server = VaultServer(
-        f"node-{rank}", "127.0.0.1", KEY, Slots(None, print), lambda _: vm.Answer()
+def _open_vault(rank: int, snapshot: Snapshot) -> SnapshotAddress:
+    server = SnapshotServer(
+        f"node-{rank}", "127.0.0.1", KEY, SnapshotStore(None, print), lambda _: vm.SnapshotReply()
     )
-    label = Label(key=SetKey(1, 1), rank=rank, part=0, parts=1, sharded=False)
+    label = SnapshotLabel(key=SnapshotSetKey(1, 1), rank=rank, part=0, parts=1, sharded=False)
     asked = vm.Reserve(label=label, size=lay_out(snapshot.tensors)[1], keep=None, optional=False)
-    depositor = Depositor(server.address, KEY, torch.device("cpu"))
+    depositor = Stager(server.address, KEY, torch.device("cpu"))
     room = depositor.reserve(asked, snapshot.tensors).result()
     depositor.fill(room, snapshot.tensors, overlap=False)
-    manifest = Manifest(
-        metadata=snapshot.described(), entries=pieces_of(snapshot, snapshot.tensors)
+    manifest = SnapshotManifest(
+        metadata=snapshot.described(), entries=entries_of(snapshot, snapshot.tensors)
     )
     depositor.commit(room, manifest.model_dump_json, None).result()
     return server.address
@@ -74,7 +75,10 @@ def _rank(rank: int, folder: str, results: SimpleQueue) -> None:
     snapshot = _make_snapshot()
     size = sum(one.nbytes for one in snapshot.tensors.values())
     flat = torch.ones(size, dtype=torch.uint8)
-    vaults = [Vault(**one) for one in transfer.from_all(_open_vault(rank, snapshot).model_dump())]
+    vaults = [
+        SnapshotAddress(**one)
+        for one in transfer.from_all(_open_vault(rank, snapshot).model_dump())
+    ]
 
     def raw(into: Callable[[], torch.Tensor]) -> object:
         if rank == 0:
@@ -90,10 +94,12 @@ def _rank(rank: int, folder: str, results: SimpleQueue) -> None:
     def from_vaults(count: int) -> object:
         if rank != 0:
             return None
-        with Lines(KEY) as lines:
+        with SnapshotClient(KEY) as lines:
             new = Snapshot.allocate(snapshot.described())
             targets = {path: (new.chunk(path), one) for path, one in new.tensors.items()}
-            pulling.pull(lines, [lines.copies_at(vaults[1 : 1 + count], [])], targets, lambda: None)
+            snapshot_reader.pull(
+                lines, [lines.list_copies(vaults[1 : 1 + count], [])], targets, lambda: None
+            )
         return new
 
     cases: dict[str, Callable[[], object]] = {

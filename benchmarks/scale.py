@@ -20,15 +20,15 @@ import httpx
 import psutil
 from scale_agents import RANKS
 
-from regrow.cli import running
-from regrow.cli.view import View
-from regrow.core import events as ev
-from regrow.core.messages import Dial
-from regrow.core.state import JobState
-from regrow.core.survey import Survey
-from regrow.infra import specs
-from regrow.infra.claim import claim
-from regrow.infra.controller import Controller
+from regrow.cli.common.job_view import JobView
+from regrow.cli.jobs import run as jobs_run
+from regrow.core.health.provider_status import ProviderStatus
+from regrow.core.job import events as ev
+from regrow.core.job.state import JobState
+from regrow.core.protocol.messages import ControllerEndpoint
+from regrow.infra.controller.controller import Controller
+from regrow.infra.jobs import specs
+from regrow.infra.jobs.opening import open_job
 
 HERE = Path(__file__).resolve().parent
 PATIENCE_SECONDS = 300
@@ -56,7 +56,7 @@ class Swarm:
     def hear(self, key: str) -> dict[str, float]:
         return next(one for one in map(json.loads, self._process.stdout) if key in one)
 
-    def acquire(self, nodes: Sequence[str], dial: Dial) -> list[ev.NodeLaunched]:
+    def acquire(self, nodes: Sequence[str], dial: ControllerEndpoint) -> list[ev.NodeLaunched]:
         new = [node for node in nodes if node not in self._asked]
         self._asked.update(new)
         self.tell(start=new, dial=dial.model_dump(), seconds_apart=_SECONDS_APART / 2)
@@ -65,8 +65,8 @@ class Swarm:
     def running(self) -> set[str]:
         return set(self._asked)
 
-    def poll_status(self) -> Survey:
-        return Survey()
+    def poll_status(self) -> ProviderStatus:
+        return ProviderStatus()
 
     def reboot(self, node: str) -> bool:
         return False
@@ -137,7 +137,7 @@ def control(nodes: int, options: argparse.Namespace) -> None:
     """In a process of its own, as `regrow run` is. Prints the figures as JSON."""
     Path("train.py").touch()
     fields = {"name": f"scale-{nodes}", "nodes": nodes, "spares": _SPARES, "procs_per_node": RANKS}
-    claimed, swarm, figures = claim(specs.from_command(["train.py"], fields)), Swarm(), {}
+    claimed, swarm, figures = open_job(specs.from_command(["train.py"], fields)), Swarm(), {}
 
     def attend(job: Controller) -> None:
         try:
@@ -153,12 +153,14 @@ def control(nodes: int, options: argparse.Namespace) -> None:
             attendants.append(threading.Thread(target=attend, args=[job], daemon=True))
             attendants[0].start()
 
-    state = running.control(claimed, View(claimed, say=lambda _: None), begin, lambda _: swarm)
+    state = jobs_run.control_job(
+        claimed, JobView(claimed, say=lambda _: None), begin, lambda _: swarm
+    )
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (tasks := task_runs(state.url))["stop"] and time.monotonic() < deadline:
         time.sleep(0.5)
     print(json.dumps(figures | {"tasks": tasks}))
-    running.leave(0 if figures else 1)
+    jobs_run.exit_now(0 if figures else 1)
 
 
 def main() -> int:

@@ -12,16 +12,16 @@ import resource
 import sys
 import time
 
-from regrow.core import events as ev
-from regrow.core import messages as msg
-from regrow.core.messages import Dial
-from regrow.core.vitals import Pace, Pulse, RankVitals
-from regrow.infra.agent.settings import Settings
-from regrow.infra.agent.uplink import ControllerClient
+from regrow.core.job import events as ev
+from regrow.core.protocol import messages as msg
+from regrow.core.protocol.messages import ControllerEndpoint
+from regrow.core.protocol.vitals import RankVitals, StepTiming, WatchdogReport
+from regrow.infra.agent.common.settings import AgentSettings
+from regrow.infra.agent.link.controller_client import ControllerClient
 
 RANKS = 8
-_PACE = Pace(batches=1, batch_seconds=0.9, other_seconds=0.1, best_seconds=1)
-_FINDINGS = msg.Findings(
+_PACE = StepTiming(batches=1, batch_seconds=0.9, other_seconds=0.1, best_seconds=1)
+_FINDINGS = msg.ProbeResults(
     probes=[ev.Probe(name="compute", passed=True, detail="")], platform="simulated", gpus=RANKS
 )
 
@@ -49,7 +49,7 @@ class Swarm:
         async for line in lines:
             wish = json.loads(line)
             for node in wish.get("start", ()):
-                self.agents[node] = Agent(self, node, Dial(**wish["dial"]))
+                self.agents[node] = Agent(self, node, ControllerEndpoint(**wish["dial"]))
                 await asyncio.sleep(wish["seconds_apart"])
             if wish.get("kill"):
                 self.stepping = False
@@ -61,12 +61,12 @@ class Swarm:
 
 
 class Agent:
-    def __init__(self, swarm: Swarm, node: str, dial: Dial) -> None:
+    def __init__(self, swarm: Swarm, node: str, dial: ControllerEndpoint) -> None:
         self._swarm, self._node = swarm, node
         dial = dial.model_copy(update={"post": None})
-        settings = Settings(node=node, host="127.0.0.1", dial=dial, scratch="", kernel_log="")
+        settings = AgentSettings(node=node, host="127.0.0.1", dial=dial, scratch="", kernel_log="")
         self._client = ControllerClient(settings, self._answer)
-        self._client.snapshot_address = msg.Vault(node=node, host="127.0.0.1", port=1)
+        self._client.snapshot_address = msg.SnapshotAddress(node=node, host="127.0.0.1", port=1)
         self._place: msg.Assign | None = None
         self._restored_in = 0
         self._tasks = [
@@ -115,8 +115,10 @@ class Agent:
                     how = {"rung": "in-process", "reason": "simulated"}
                     send(ev.StateRestored(generation=generation, step=swarm.step, **how))
                 swarm.step += 1
-                send(msg.Progress(generation=generation, step=swarm.step, samples_per_step=1))
-            watchdog = Pulse(progress=swarm.step, done=swarm.step, looping=True, pace=_PACE)
+                send(msg.StepProgress(generation=generation, step=swarm.step, samples_per_step=1))
+            watchdog = WatchdogReport(
+                progress=swarm.step, done=swarm.step, looping=True, pace=_PACE
+            )
             first = place.node_rank * RANKS
             ranks = [RankVitals(rank=first + local, watchdog=watchdog) for local in range(RANKS)]
             send(msg.Vitals(generation=generation, ranks=ranks))

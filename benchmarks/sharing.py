@@ -13,11 +13,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from regrow.core.sharing.cluster_spec import ClusterSpec
-from regrow.core.sharing.refusals import CLAIM_PRIORITY
-from regrow.core.sharing.scheduler import plan
-from regrow.core.sharing.snapshot import ClusterSnapshot, Tenant, apply_plan
-from regrow.infra.sharing.windows import is_open
+from regrow.core.scheduler.cluster_spec import ClusterSpec
+from regrow.core.scheduler.feasibility import CLAIM_PRIORITY
+from regrow.core.scheduler.scheduler import plan
+from regrow.core.scheduler.snapshot import ClusterSnapshot, Tenant, apply_plan
+from regrow.infra.cluster.claim_windows import is_open
 
 GOAL_SECONDS, GOAL_SHARE = 0.1, 0.95
 NODES, JOBS = 1024, 1000

@@ -4,8 +4,8 @@ import os
 import signal
 import sys
 
-from regrow.core.errors import BadInput, ServerError
-from regrow.core.text import printable
+from regrow.core.common.errors import BadInput, ServerError
+from regrow.core.common.text import printable
 
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 128 + signal.SIGINT
@@ -17,14 +17,14 @@ def main() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         # The imports are in here, so that an early Ctrl-C is quiet.
-        from regrow.infra import debug_log
+        from regrow.infra.system import debug_log
 
         debug_log.level_from(os.environ)  # refuses a bad value before anything starts
         if sys.argv[1:2] == ["launch"]:  # its flags follow torchrun's rules, not Typer's
-            from regrow.cli.launching import launch
+            from regrow.cli.jobs.launch import launch
 
             launch(sys.argv[2:])
-        from regrow.cli.commands import app
+        from regrow.cli.app import app
 
         app(prog_name="regrow")
     except BadInput as error:

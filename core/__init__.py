@@ -1,1 +1,4 @@
-"""Pure logic: no I/O, no clock, and no Prefect, boto3 or torch. Private."""
+"""Regrow's decisions and data formats, as pure logic: no I/O and no clock.
+
+It imports no other part of Regrow, and neither Prefect, boto3 nor torch.
+"""

@@ -1,1 +1,4 @@
-"""The Prefect flows. `train` runs a job, `retrain` renews a model and `govern` shares a cluster."""
+"""The Prefect flows, which call the tasks in order. Start at `train.py`.
+
+It may import `tasks`, `infra` and `core`.
+"""

@@ -55,7 +55,9 @@ def close_tasks(client: SyncPrefectClient, run_id: UUID, before: datetime | None
             client.set_task_run_state(task.id, Crashed(message=DIED), force=True)
 
 
-def insist(work: Callable[[SyncPrefectClient], None], until: threading.Event) -> None:
+def retry_until_reachable(
+    work: Callable[[SyncPrefectClient], None], until: threading.Event
+) -> None:
     """Call `work` again until the server answers or `until` is set. Run it in its own thread."""
     while True:
         with contextlib.suppress(httpx.HTTPError), get_client(sync_client=True) as client:

@@ -20,11 +20,11 @@ from prefect.schedules import Cron, Schedule
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
-from regrow.core.errors import BadInput
+from regrow.core.common.errors import BadInput
 from regrow.flows.govern import govern_cluster
 from regrow.flows.retrain import retrain_job
 from regrow.flows.train import train_job
-from regrow.infra.serving import POOL
+from regrow.infra.prefect.serving import POOL
 
 _POLL_SECONDS = 0.5
 

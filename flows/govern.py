@@ -12,18 +12,19 @@ from prefect import flow
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, State
 
-from regrow.core import events as ev
-from regrow.core.errors import BadInput
+from regrow.core.common.errors import BadInput
+from regrow.core.job import events as ev
 from regrow.flows import dead_runs
-from regrow.flows.control import run_link, synced_with_prefect
+from regrow.flows.node_pool import in_background, refilling_nodes, releasing_lost_nodes
 from regrow.flows.outcomes import final_state, refusal
-from regrow.flows.pool import in_background, refilling_nodes, releasing_lost_nodes
 from regrow.flows.restarts import RunAttempt, after_death, as_run_request
-from regrow.infra import errands, signals
-from regrow.infra.controller import Controller
-from regrow.infra.home import JobFolder
-from regrow.infra.sharing.governor import Governor
-from regrow.infra.sharing.office import Office
+from regrow.flows.run_sync import run_link, synced_with_prefect
+from regrow.infra.cluster.governor import Governor
+from regrow.infra.controller.controller import Controller
+from regrow.infra.jobs import run_requests
+from regrow.infra.state.cluster_store import ClusterStore
+from regrow.infra.state.home import JobFolder
+from regrow.infra.system import signals
 from regrow.tasks.sharing import share, suspend
 
 # `regrow govern` opens the cluster itself, to refuse bad input before Prefect is up.
@@ -67,20 +68,22 @@ def _open_and_govern(attempt: RunAttempt, cluster_file: str) -> State[Any]:
 
 def _close_dead_jobs_runs(pool: Controller) -> None:
     """Close the flow runs of jobs whose controller has died, as their next run may never come."""
-    queue = Office().queue
+    queue = ClusterStore().queue
     watched = set(queue.all())
     while not pool.closed.wait(_POLL_SECONDS):
         running = {name for name in watched | set(queue.all()) if JobFolder(name).running}
         for name in watched - running:
             with contextlib.suppress(BadInput):  # the governor refuses a damaged journal
-                if (job := errands.state_of(name)).url and not job.ended:
+                if (job := run_requests.job_state(name)).url and not job.ended:
                     _close_if_dead(name, job.url, pool)
         watched = running
 
 
 def _close_if_dead(name: str, link: str, pool: Controller) -> None:
     if not JobFolder(name).running:  # or the link may be its successor's
-        dead_runs.insist(partial(dead_runs.close_run, run_id=dead_runs.run_of(link)), pool.closed)
+        dead_runs.retry_until_reachable(
+            partial(dead_runs.close_run, run_id=dead_runs.run_of(link)), pool.closed
+        )
 
 
 def _govern(governor: Governor, stops: Sequence[ev.StopRequested]) -> None:

@@ -4,9 +4,11 @@ import threading
 import time
 import traceback
 
-from regrow.core import events as ev
-from regrow.infra import generations, imports, prefect_server
-from regrow.infra.controller import Controller
+from regrow.core.job import events as ev
+from regrow.infra.controller import generations
+from regrow.infra.controller.controller import Controller
+from regrow.infra.prefect import local_server
+from regrow.infra.system import imports
 
 LAST_REPORT_SECONDS = 30.0
 _POLL_SECONDS = 0.5
@@ -31,14 +33,14 @@ class HostedFlow:
             self._thread.join(_POLL_SECONDS)
             if not self._thread.is_alive():
                 return True
-            if not prefect_server.answers(self._api, 5):
+            if not local_server.is_reachable(self._api, 5):
                 break
         return self._job.state.url is None
 
     def _run(self) -> None:
         job = self._job
         try:
-            self._api = prefect_server.connect()
+            self._api = local_server.connect()
             self._call_flow()
         except Exception as error:  # noqa: BLE001 - the job ends with it as the reason
             traceback.print_exc()
@@ -53,7 +55,7 @@ class HostedFlow:
 
     def _call_flow(self) -> None:
         # Prefect reads its settings as it is imported, which must therefore follow `connect`.
-        with imports.for_good():
+        with imports.gc_frozen():
             from regrow.flows.train import opened_job, train_job
 
         opened_job.set(self._job)

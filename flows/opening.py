@@ -4,15 +4,15 @@ from typing import Any
 
 from prefect.states import State
 
-from regrow.core.errors import BadInput
-from regrow.core.spec import JobSpec
-from regrow.core.state import JobState
+from regrow.core.common.errors import BadInput
+from regrow.core.config.spec import JobSpec
+from regrow.core.job.state import JobState
 from regrow.flows.outcomes import final_state, load_job, refusal
 from regrow.flows.restarts import RunAttempt
-from regrow.infra import errands, takeover
-from regrow.infra.claim import Claim, claim
-from regrow.infra.controller import Controller
-from regrow.infra.home import JobFolder
+from regrow.infra.controller.controller import Controller
+from regrow.infra.jobs import run_requests, takeover
+from regrow.infra.jobs.opening import OpenedJob, open_job
+from regrow.infra.state.home import JobFolder
 
 
 def open_controller(
@@ -27,9 +27,9 @@ def open_controller(
     """Return the job's controller, or the flow run's final state if the job is refused or over."""
     try:
         spec = _load(attempt, job_file, overrides)
-        before = errands.state_of(spec.name) if attempt.begun else None
+        before = run_requests.job_state(spec.name) if attempt.begun else None
         if not before:
-            opened = claim(spec, resume=resume, fresh=fresh, start_from=start_from)
+            opened = open_job(spec, resume=resume, fresh=fresh, start_from=start_from)
         elif before.ended and attempt.must_respect(before.ended):
             return final_state(before.ended)
         else:
@@ -60,7 +60,7 @@ def _load(attempt: RunAttempt, job_file: str, overrides: dict[str, Any]) -> JobS
     return spec.with_env_secrets(lost | spec.env_secrets)
 
 
-def _reopen(spec: JobSpec, state: JobState, attempt: RunAttempt, *, resume: bool) -> Claim:
+def _reopen(spec: JobSpec, state: JobState, attempt: RunAttempt, *, resume: bool) -> OpenedJob:
     """Reopen a job after its controller died.
 
     `fresh` is not applied again, and `start_from` only if no newer checkpoint exists.
@@ -69,5 +69,5 @@ def _reopen(spec: JobSpec, state: JobState, attempt: RunAttempt, *, resume: bool
     if state.started and not takeover.has_nodes(JobFolder(spec.name)):
         saved = state.progress.checkpoint and state.progress.checkpoint.time > state.started.time
         source = None if saved else state.started.start_from
-    takeover_mode: takeover.Succession = "restart" if attempt.jobs else "same job"
-    return claim(spec, resume=resume, start_from=source, takeover_mode=takeover_mode)
+    takeover_mode: takeover.TakeoverMode = "restart" if attempt.jobs else "same job"
+    return open_job(spec, resume=resume, start_from=source, takeover_mode=takeover_mode)

@@ -8,13 +8,13 @@ from typing import Any
 from prefect.logging import get_run_logger
 from prefect.states import Cancelled, Completed, Failed, State
 
-from regrow.core import events as ev
-from regrow.core.errors import BadInput
-from regrow.core.fields import is_s3
-from regrow.core.narrate import narrate
-from regrow.core.spec import JobSpec
-from regrow.core.text import printable
-from regrow.infra import specs
+from regrow.core.common.errors import BadInput
+from regrow.core.common.fields import is_s3
+from regrow.core.common.text import printable
+from regrow.core.config.spec import JobSpec
+from regrow.core.job import events as ev
+from regrow.core.job.narrate import narrate
+from regrow.infra.jobs import specs
 
 _REFUSED = "Refused"
 
@@ -27,7 +27,7 @@ def load_job(job_file: str, given: Mapping[str, Any] | None = None) -> JobSpec:
         if not (Path(full).is_absolute() or os.path.isfile(full)):  # noqa: PTH113
             raise BadInput(f"job_file is {job_file!r}. Give its full path on the worker's machine.")
         return specs.to_run(Path(full).absolute(), overrides, _warn)
-    from regrow.infra.aws import sending
+    from regrow.infra.jobs import sending
 
     path = sending.receive(job_file)
     sending.load_secrets(specs.from_file(path))

@@ -7,9 +7,9 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import flow_run
 from prefect.states import Paused, Running, State
 
-from regrow.core import events as ev
-from regrow.core.pausing import REFUSED
-from regrow.infra.controller import Controller
+from regrow.core.job import events as ev
+from regrow.core.recovery.pausing import REFUSED
+from regrow.infra.controller.controller import Controller
 
 PAUSED = "the run is paused in Prefect"
 RESUMED = "the run is resumed"

@@ -25,15 +25,15 @@ from prefect.exceptions import Abort, ObjectNotFound
 from prefect.logging import get_run_logger
 from prefect.states import Cancelled, State
 
-from regrow.core import events as ev
-from regrow.core.errands import STEADY_SECONDS, Errand, giving_up
-from regrow.core.errors import BadInput
+from regrow.core.common.errors import BadInput
+from regrow.core.job import events as ev
+from regrow.core.recovery.run_requests import STEADY_SECONDS, RunRequest, giving_up
 from regrow.flows import dead_runs
+from regrow.flows.node_pool import in_background
 from regrow.flows.outcomes import final_state, outcome_of, refusal
-from regrow.flows.pool import in_background
-from regrow.infra import errands
-from regrow.infra.home import is_locked, take_lock
+from regrow.infra.jobs import run_requests
 from regrow.infra.providers.base import ProviderError
+from regrow.infra.state.home import is_locked, take_lock
 
 CANCELLED = "the run was cancelled in Prefect"
 _SUPERSEDED = "another run has taken its job over"
@@ -49,7 +49,7 @@ _PENDING_GRACE = timedelta(minutes=5)
 class RunAttempt:
     """One process's attempt to carry out a run request."""
 
-    request: Errand | None = None  # None outside a deployment
+    request: RunRequest | None = None  # None outside a deployment
     begun: bool = False  # what is done once, such as starting over, has been done
     automatic_since: float | None = None  # the request's start, unless a person asked for this try
 
@@ -70,7 +70,7 @@ class RunAttempt:
         with self._lock:
             if self.request:
                 self.request = self.request.model_copy(update=changes)
-                errands.write(self.request)
+                run_requests.write(self.request)
 
     def begin(self, job: str) -> None:
         """Record that the request has begun a job."""
@@ -80,7 +80,7 @@ class RunAttempt:
         """Delete the run request, so that nothing restarts it."""
         with self._lock:
             if self.request:
-                errands.forget(self.request.id)
+                run_requests.delete(self.request.id)
             self.request = None
 
 
@@ -101,10 +101,10 @@ def _run_request(
     context: FlowRunContext, run: FlowRun, work: Callable[[RunAttempt], State[Any]]
 ) -> State[Any]:
     request_id = _request_id(run)
-    with errands.turn():
+    with run_requests.exclusively():
         lock, request = (
-            take_lock(errands.lock_of(request_id), _PROBE_SECONDS),
-            errands.read(request_id),
+            take_lock(run_requests.lock_path(request_id), _PROBE_SECONDS),
+            run_requests.read(request_id),
         )
     if not lock:
         if request and request.runs[-1] != str(run.id):
@@ -121,7 +121,7 @@ def _run_request(
             steady.start()
             state = work(attempt)
         attempt.end()
-        errands.forget(request_id)
+        run_requests.delete(request_id)
         return state
 
 
@@ -129,7 +129,7 @@ def _load_history(
     client: SyncPrefectClient,
     run: FlowRun,
     began: datetime,
-    request: Errand | None,
+    request: RunRequest | None,
     attempt: RunAttempt,
 ) -> State[Any] | None:
     """Fill in `attempt` from earlier attempts, or return the final state if the request is over."""
@@ -141,7 +141,7 @@ def _load_history(
     is_restart = _request_id(run) != str(run.id)
     if history:
         close = partial(dead_runs.close_tasks, run_id=run.id, before=began)
-        in_background(dead_runs.insist, close, threading.Event())
+        in_background(dead_runs.retry_until_reachable, close, threading.Event())
     if reports := [state for state in history[sent:] if _is_reported_end(state)]:
         last = reports[-1]  # its first process ended while this one was starting
         return State(type=last.type, name=last.name, message=last.message)
@@ -153,14 +153,14 @@ def _load_history(
     if attempt.begun and not asked:
         attempt.automatic_since = (run.start_time or began).timestamp()
     if request and not asked:
-        request = errands.after_crash(request) if request.taken_up else request
-        if errands.is_superseded(request):
+        request = run_requests.after_crash(request) if request.taken_up else request
+        if run_requests.is_superseded(request):
             return _superseded()
         if ended := _final_outcome(request, client, run):
-            errands.wind_up(request, ended)
+            run_requests.finish(request, ended)
             return final_state(ended)
     else:
-        request = Errand(id=_request_id(run))
+        request = RunRequest(id=_request_id(run))
     attempt.request = request.assigned_to(str(run.id), taken_up=True)
     attempt.update()
     return None
@@ -180,9 +180,11 @@ def _superseded() -> State[Any]:
     return Cancelled(name="Superseded", message=_SUPERSEDED)
 
 
-def _final_outcome(request: Errand, client: SyncPrefectClient, run: FlowRun) -> ev.JobEnded | None:
+def _final_outcome(
+    request: RunRequest, client: SyncPrefectClient, run: FlowRun
+) -> ev.JobEnded | None:
     several_jobs = client.read_flow(run.flow_id).name == "retrain"
-    return errands.ending(request, several_jobs=several_jobs) or giving_up(request)
+    return run_requests.final_outcome(request, several_jobs=several_jobs) or giving_up(request)
 
 
 def after_death(_flow: Any, run: FlowRun, _state: Any) -> None:
@@ -190,7 +192,7 @@ def after_death(_flow: Any, run: FlowRun, _state: Any) -> None:
 
     A worker calls this hook in a new process, also when it has killed a cancelled run after 30 s.
     """
-    if errands.read(request_id := _request_id(run)):
+    if run_requests.read(request_id := _request_id(run)):
         with get_client(sync_client=True) as client:
             _restart_or_end(client, request_id)
 
@@ -200,7 +202,7 @@ def supervise() -> None:
     threads: dict[str, threading.Thread] = {}
     while True:
         threads = {key: thread for key, thread in threads.items() if thread.is_alive()}
-        for request in errands.unattended():
+        for request in run_requests.orphaned():
             if request.id not in threads:  # a thread each, as nodes may take long to save
                 threads[request.id] = in_background(_supervise_one, request.id)
         time.sleep(_POLL_SECONDS)
@@ -217,28 +219,30 @@ def _supervise_one(request_id: str) -> None:
 
 def _restart_or_end(client: SyncPrefectClient, request_id: str) -> None:
     """Restart or end a run request that no process holds."""
-    with errands.turn():
-        if not (request := errands.read(request_id)) or is_locked(errands.lock_of(request_id)):
+    with run_requests.exclusively():
+        if not (request := run_requests.read(request_id)) or is_locked(
+            run_requests.lock_path(request_id)
+        ):
             return
         try:
             run = client.read_flow_run(UUID(request.runs[-1]))
         except ObjectNotFound:
-            errands.forget(request_id)
+            run_requests.delete(request_id)
             return
         if not (state := run.state) or _may_be_starting(state):
             return
-        if errands.is_superseded(request):
+        if run_requests.is_superseded(request):
             dead_runs.close_run(client, run.id, f"{dead_runs.DIED}, and {_SUPERSEDED}")
-            errands.forget(request_id)
+            run_requests.delete(request_id)
             return
-        request = errands.after_crash(request)
+        request = run_requests.after_crash(request)
         ended = (
             _cancellation(state)
             or _final_outcome(request, client, run)
             or _restart(client, run, request)
         )
     if ended:
-        errands.wind_up(request, ended)
+        run_requests.finish(request, ended)
         if not _is_reported_end(state):
             client.set_flow_run_state(run.id, final_state(ended), force=True)
         dead_runs.close_tasks(client, run.id)
@@ -259,7 +263,7 @@ def _cancellation(state: State[Any]) -> ev.JobEnded | None:
     return None
 
 
-def _restart(client: SyncPrefectClient, dead: FlowRun, request: Errand) -> ev.JobEnded | None:
+def _restart(client: SyncPrefectClient, dead: FlowRun, request: RunRequest) -> ev.JobEnded | None:
     dead_runs.close_run(client, dead.id)
     with contextlib.suppress(ObjectNotFound):
         if dead.deployment_id:
@@ -273,6 +277,6 @@ def _restart(client: SyncPrefectClient, dead: FlowRun, request: Errand) -> ev.Jo
                 work_queue_name=dead.work_queue_name,
                 idempotency_key=f"{_RESTART} {request.id} {dead.id} {dead.run_count}",
             )
-            errands.write(request.assigned_to(str(successor.id), taken_up=False))
+            run_requests.write(request.assigned_to(str(successor.id), taken_up=False))
             return None
     return ev.JobEnded(outcome="failed", reason=f"{dead_runs.DIED}, and its deployment is gone")

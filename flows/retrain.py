@@ -12,30 +12,31 @@ from prefect import flow
 from prefect.runtime import flow_run
 from prefect.states import Completed, State
 
-from regrow.core import events as ev
-from regrow.core import registry as records
-from regrow.core.errors import BadInput
-from regrow.core.text import printable
+from regrow.core.checkpoint import registry
+from regrow.core.common.errors import BadInput
+from regrow.core.common.text import printable
+from regrow.core.job import events as ev
 from regrow.flows import dead_runs
+from regrow.flows.node_pool import in_background
 from regrow.flows.outcomes import final_state, load_job, refusal
-from regrow.flows.pool import in_background
 from regrow.flows.restarts import RunAttempt, after_death, as_run_request
 from regrow.flows.train import run_job
-from regrow.infra import errands, signals
-from regrow.infra.claim import Claim
-from regrow.infra.controller import Controller
-from regrow.infra.retraining import Candidate, Retrainer
+from regrow.infra.controller.controller import Controller
+from regrow.infra.jobs import run_requests
+from regrow.infra.jobs.opening import OpenedJob
+from regrow.infra.retraining.retrainer import CandidateModel, Retrainer
+from regrow.infra.system import signals
 from regrow.tasks.retraining import Scores, check_data, promote, publish
 
 # The data may change while it is scored. After this many rounds, the next retraining tries again.
 _SCORING_ROUNDS = 2
 
 
-class Audience:
+class RetrainObserver:
     """Follows a retraining's progress. This one does nothing, and `regrow retrain` sets its own."""
 
     @contextmanager
-    def watching(self, opened: Claim, job: Controller) -> Iterator[None]:
+    def watching(self, opened: OpenedJob, job: Controller) -> Iterator[None]:
         """Follow one of the retraining's jobs while it runs."""
         yield
 
@@ -43,7 +44,7 @@ class Audience:
         """Receive the final state before Prefect does, which blocks while its server is down."""
 
 
-audience: ContextVar[Audience] = ContextVar("audience", default=Audience())  # noqa: B039
+observer: ContextVar[RetrainObserver] = ContextVar("audience", default=RetrainObserver())  # noqa: B039
 
 
 class _JobUnsuccessful(Exception):
@@ -87,7 +88,7 @@ def _retrain(attempt: RunAttempt, job_file: str, *, force: bool) -> State[Any]:
         state = refusal(error)
     except _JobUnsuccessful as unsuccessful:
         state = unsuccessful.state
-    audience.get().on_final_state(state)
+    observer.get().on_final_state(state)
     if scores:
         publish(spec.name, retrainer, scores)
     return state
@@ -97,10 +98,10 @@ def _close_dead_runs(retrainer: Retrainer) -> None:
     """Close the flow runs of unfinished jobs. If the data has changed, no later controller will."""
     for spec in retrainer.unfinished_jobs():
         with contextlib.suppress(BadInput):  # its journal may be damaged
-            job = errands.state_of(spec.name)
+            job = run_requests.job_state(spec.name)
             if job.url and not job.ended and not job.url.endswith(str(flow_run.id)):
                 close = partial(dead_runs.close_run, run_id=dead_runs.run_of(job.url))
-                in_background(dead_runs.insist, close, threading.Event())
+                in_background(dead_runs.retry_until_reachable, close, threading.Event())
 
 
 class _Jobs:
@@ -118,15 +119,15 @@ class _Jobs:
         job = self._run(retrainer.open_training)
         if old and current is None:
             current = self._score(old)
-        files = job.folder.output / records.EXPORT
-        if not (files / records.WEIGHTS).is_file():
+        files = job.folder.output / registry.EXPORT
+        if not (files / registry.WEIGHTS).is_file():
             raise BadInput(
                 f"{job.spec.name} has left no model in {files}. To be retrained, a script must use "
                 f"@regrow.resilient and run.steps. If it does, see `regrow events {job.spec.name}`."
             )
-        location = f"{job.output_store or job.folder.output}/{records.EXPORT}"
+        location = f"{job.output_store or job.folder.output}/{registry.EXPORT}"
         step = job.state.progress.step
-        new = Candidate(location, step, ended_early=step < (job.meter.latest.total or 0))
+        new = CandidateModel(location, step, ended_early=step < (job.meter.latest.total or 0))
         candidate = job.meter.latest.metrics.get(retrainer.policy.metric)
         if candidate is None:  # logged before a crash, perhaps
             candidate = self._score(new)
@@ -140,7 +141,7 @@ class _Jobs:
             candidate, current = self._score(new), self._score(old)
         return Scores(files, new, candidate, current)
 
-    def _score(self, model: Candidate) -> float:
+    def _score(self, model: CandidateModel) -> float:
         metrics = self._run(lambda: self._retrainer.open_scoring(model)).meter.latest.metrics
         if (metric := self._retrainer.policy.metric) not in metrics:
             raise BadInput(
@@ -150,7 +151,7 @@ class _Jobs:
             )
         return metrics[metric]
 
-    def _run(self, opener: Callable[[], Claim]) -> Controller:
+    def _run(self, opener: Callable[[], OpenedJob]) -> Controller:
         """Run one job.
 
         If it is stopped or gets no nodes it is resumed next time, but not if it fails.
@@ -161,7 +162,7 @@ class _Jobs:
             )
         self._attempt.begin((opened := opener()).spec.name)
         job = Controller(opened)
-        with audience.get().watching(opened, job):
+        with observer.get().watching(opened, job):
             ended = run_job(job, self._stops)
         if ended.outcome == "succeeded":
             self._stops += filter(None, [job.state.stop])

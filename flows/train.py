@@ -12,15 +12,16 @@ from prefect import flow
 from prefect.runtime import flow_run
 from prefect.states import State
 
-from regrow.core import events as ev
-from regrow.core.stages import next_stage
-from regrow.flows.control import run_link, synced_with_prefect
+from regrow.core.job import events as ev
+from regrow.core.recovery.stages import next_stage
+from regrow.flows.node_pool import refilling_nodes, releasing_lost_nodes
 from regrow.flows.opening import open_controller
 from regrow.flows.outcomes import final_state
-from regrow.flows.pool import refilling_nodes, releasing_lost_nodes
 from regrow.flows.restarts import RunAttempt, after_death, as_run_request
-from regrow.infra import generations, signals
-from regrow.infra.controller import Controller
+from regrow.flows.run_sync import run_link, synced_with_prefect
+from regrow.infra.controller import generations
+from regrow.infra.controller.controller import Controller
+from regrow.infra.system import signals
 from regrow.tasks.nodes import health_check, provision, release
 from regrow.tasks.stage import Fault
 from regrow.tasks.training import (

@@ -14,7 +14,7 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.workers.process import ProcessWorker
 
 from regrow.flows import restarts
-from regrow.infra.serving import POOL
+from regrow.infra.prefect.serving import POOL
 
 with warnings.catch_warnings(action="ignore"):  # it replaces the worker type `process`
 

@@ -1,1 +1,4 @@
-"""The outside world: providers, agents, the coordinator and the journal. Private."""
+"""The controller, the agents, the providers and storage: all that runs outside a worker.
+
+It may import `core`, but not `training`.
+"""

@@ -1,1 +1,4 @@
-"""The Prefect tasks that the flows call: one for each stage, each safe to retry."""
+"""The Prefect tasks: one for each stage of a job.
+
+It may import `infra` and `core`.
+"""

@@ -10,10 +10,10 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.runtime import flow_run
 
-from regrow.core.state import JobState
-from regrow.core.text import markdown_text
-from regrow.infra import overview
-from regrow.infra.controller import Controller
+from regrow.core.common.text import markdown_text
+from regrow.core.job.state import JobState
+from regrow.infra.analysis import overview
+from regrow.infra.controller.controller import Controller
 
 _POLL_SECONDS = 1.0
 _UPDATE_SECONDS = 15.0
@@ -32,7 +32,7 @@ def keep_current(job: Controller) -> None:
         while True:
             over = job.closed.wait(_POLL_SECONDS)
             milestones = _milestones(job.state)
-            if over or (job.state.is_calm and (milestones != shown or time.monotonic() > due)):
+            if over or (job.state.is_steady and (milestones != shown or time.monotonic() > due)):
                 began, shown = time.thread_time(), milestones
                 with contextlib.suppress(Exception):  # the job does not need the server
                     artifacts.update(client)
@@ -55,7 +55,7 @@ def _milestones(state: JobState) -> object:
 class _Artifacts:
     def __init__(self, job: Controller) -> None:
         self._job = job
-        self._source = overview.Source(job.folder)
+        self._source = overview.OverviewSource(job.folder)
         self.child_cpu_seconds = 0.0  # of a core, for the last update
         self._posted: dict[str, tuple[UUID, object]] = {}
 

@@ -1,9 +1,10 @@
 """The tasks that acquire nodes, check them and release them."""
 
-from regrow.core import events as ev
-from regrow.core import fault_signs, pool
-from regrow.infra import nodes
-from regrow.infra.controller import Controller
+from regrow.core.job import events as ev
+from regrow.core.job import fault_signs
+from regrow.core.recovery import node_pool
+from regrow.infra.controller import nodes
+from regrow.infra.controller.controller import Controller
 from regrow.infra.providers.base import LaunchRefused
 from regrow.tasks.stage import Fault, log, stage, title
 
@@ -58,11 +59,13 @@ def release(job: Controller) -> None:
         job.close()
     else:
         released: list[str] = []
-        while due := pool.to_release(job.state):
+        while due := node_pool.to_release(job.state):
             title(", ".join(released := released + due))
             nodes.release(job)
             # A rack's nodes are lost one by one, and should share one task.
-            job.wait_for(lambda state: state.closing or pool.to_release(state), _LINGER_SECONDS)
+            job.wait_for(
+                lambda state: state.closing or node_pool.to_release(state), _LINGER_SECONDS
+            )
             if job.state.closing:
                 return
 

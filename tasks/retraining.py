@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from prefect.artifacts import create_markdown_artifact
 
-from regrow.core import registry as records
-from regrow.core.text import markdown_text
-from regrow.infra.retraining import Candidate, Retrainer
-from regrow.tasks.announcing import announce
+from regrow.core.checkpoint import registry
+from regrow.core.common.text import markdown_text
+from regrow.infra.retraining.retrainer import CandidateModel, Retrainer
+from regrow.tasks.prefect_events import announce
 from regrow.tasks.stage import log, stage, title
 
 
@@ -18,7 +18,7 @@ class Scores(NamedTuple):
     """A new model, with its score and that of the current model."""
 
     files: Path
-    model: Candidate
+    model: CandidateModel
     candidate: float
     current: float | None
 
@@ -32,9 +32,9 @@ def check_data(retrainer: Retrainer) -> str | None:
 
 
 @stage
-def promote(retrainer: Retrainer, scores: Scores) -> records.Attempt:
+def promote(retrainer: Retrainer, scores: Scores) -> registry.RetrainAttempt:
     """Make the new model the current one, if it scores better."""
-    verdict = records.compare(retrainer.policy, scores.candidate, scores.current)
+    verdict = registry.compare(retrainer.policy, scores.candidate, scores.current)
     if verdict.promote:
         number = retrainer.promote(*scores)
         where = retrainer.registry.location_of(number)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from regrow.core.sharing.snapshot import Plan
-from regrow.infra.sharing.governor import Governor, describe
+from regrow.core.scheduler.snapshot import SchedulingPlan
+from regrow.infra.cluster.governor import Governor, describe
 from regrow.tasks.stage import stage, title
 
 
 @stage
-def share(governor: Governor, plan: Plan) -> None:
+def share(governor: Governor, plan: SchedulingPlan) -> None:
     """Move nodes between jobs, as one scheduling cycle has decided."""
     title("; ".join(describe(move).partition(":")[0] for move in plan.moves))
     governor.carry_out(plan)

@@ -11,9 +11,9 @@ from prefect.context import TaskRunContext
 from prefect.results import ResultRecord
 from prefect.states import Failed, State
 
-from regrow.core.errors import BadInput
-from regrow.core.text import one_line, printable
-from regrow.infra import prefect_compat
+from regrow.core.common.errors import BadInput
+from regrow.core.common.text import one_line, printable
+from regrow.infra.prefect import compat
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,7 +37,7 @@ def stage(work: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(work)
     def run(*args: P.args, **kwargs: P.kwargs) -> R | State[Any]:
-        prefect_compat.forget_finished_tasks()
+        compat.forget_finished_tasks()
         result = work(*args, **kwargs)
         if isinstance(result, Fault):
             return Failed(message=printable(result.reason), data=result)

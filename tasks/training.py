@@ -6,14 +6,16 @@ its own. There is no such result after a takeover.
 
 import time
 
-from regrow.core import diagnosis, fault_signs, recovery
-from regrow.core import events as ev
-from regrow.core import messages as msg
-from regrow.core.narrate import narrate, size_change
-from regrow.core.state import JobState
-from regrow.core.units import count
-from regrow.infra import generations, prefect_compat
-from regrow.infra.controller import Controller
+from regrow.core.common.units import count
+from regrow.core.job import events as ev
+from regrow.core.job import fault_signs
+from regrow.core.job.narrate import narrate, size_change
+from regrow.core.job.state import JobState
+from regrow.core.protocol import messages as msg
+from regrow.core.recovery import decisions, diagnosis
+from regrow.infra.controller import generations
+from regrow.infra.controller.controller import Controller
+from regrow.infra.prefect import compat
 from regrow.tasks.stage import Fault, log, stage, title
 
 # A long wait, such as for a new node, should show in Prefect's UI while it lasts.
@@ -61,7 +63,7 @@ def replace_node(job: Controller, cause: ev.Diagnosed | None) -> ev.NodesPlaced 
         halt = msg.Halt(grace_seconds=generations.RESTART_GRACE_SECONDS)
         generations.collect(job, generations.call_members(job, halt))
     generations.advance(
-        job, recovery.while_placing, until=lambda state: state.phase != "placing" or state.closing
+        job, decisions.while_placing, until=lambda state: state.phase != "placing" or state.closing
     )
     placed = job.state.membership.placement if job.state.phase == "ready" else None
     title(placed.reason if placed else "stopped while waiting")
@@ -72,7 +74,7 @@ def replace_node(job: Controller, cause: ev.Diagnosed | None) -> ev.NodesPlaced 
 def resume(job: Controller, placement: ev.NodesPlaced | None) -> Fault | None:
     """Start the next generation, and wait for its first new step or for a second fault.
 
-    The workers restore their own state, with the `Restorer` in `regrow.training.ladder`.
+    The workers restore their own state, with the `Restorer` in `regrow.training.checkpoint.restorer`.
     """
 
     def is_over(state: JobState) -> bool:
@@ -132,7 +134,7 @@ def take_over(job: Controller) -> None:
 def stop(job: Controller) -> None:
     """Save at a step that all ranks agree on, end the workers and record how the job has ended."""
     generations.save_and_halt(job)
-    job.decide(lambda state: None if state.ended else recovery.ending(state))
+    job.decide(lambda state: None if state.ended else decisions.final_event(state))
     assert job.state.ended
     title(job.state.ended.reason)
 
@@ -185,4 +187,4 @@ def _hold_reports(job: Controller) -> None:
         )
         time.sleep(_AFTER_STEP_SECONDS)
 
-    prefect_compat.run_in_reporting_thread(hold)
+    compat.run_in_reporting_thread(hold)

@@ -22,7 +22,7 @@ os.environ.update(AWS_MAX_ATTEMPTS="1", MOTO_EC2_LOAD_DEFAULT_AMIS="false")
 pytest.register_assert_rewrite("harness", "mock_aws", "provider_contract")
 
 from harness import Site  # noqa: E402
-from regrow.infra.home import serve_lock, take_lock  # noqa: E402
+from regrow.infra.state.home import serve_lock, take_lock  # noqa: E402
 
 settings.register_profile("untimed", deadline=None, database=None)
 settings.load_profile("untimed")

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from regrow.core.errors import BadInput
+from regrow.core.common.errors import BadInput
 
 TESTED = ("2.11", "2.13")
 

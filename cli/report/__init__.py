@@ -1,1 +1,4 @@
-"""`regrow report`: one HTML file that says what happened to a job and what it cost."""
+"""Holds `regrow report`, which writes one HTML page about a job's faults and cost.
+
+It may import anything outside `cli`, and these packages of `cli`: `common`, `jobs` and `status`.
+"""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from regrow.cli.options import Name, parsed
+from regrow.cli.common.options import Name, parsed
 
 
 def report(
@@ -20,8 +20,8 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print the goodput ledger.")] = False,
 ) -> None:
     """Write one HTML page: what broke, for how long, what it cost and what to change."""
-    from regrow.cli.report.writing import write_report
-    from regrow.core.units import parse_price
+    from regrow.cli.report.page import write_report
+    from regrow.core.common.units import parse_price
 
     price = parsed("--node-hour-price", node_hour_price, parse_price)
     write_report(name, output, price, as_json=as_json)

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from regrow.core import diagnosis, fault_signs
-from regrow.core import events as ev
-from regrow.core.model import Model
-from regrow.core.narrate import narrate
-from regrow.core.state import JobState
-from regrow.core.text import one_line
+from regrow.core.common.model import Model
+from regrow.core.common.text import one_line
+from regrow.core.job import events as ev
+from regrow.core.job import fault_signs
+from regrow.core.job.narrate import narrate
+from regrow.core.job.state import JobState
+from regrow.core.recovery import diagnosis
 
 _MAX_LINES = 30
 _MAX_LINE_LENGTH = 400
@@ -28,7 +29,7 @@ _SHOWN = (
 )
 
 
-class Story(Model):
+class IncidentRecord(Model):
     """One incident, as the report shows it."""
 
     number: int
@@ -41,7 +42,7 @@ class Story(Model):
     action: str | None = None
     culprits: list[str] = []  # none, if the fault is the job's own
     remedy: str | None = None
-    rung: ev.Rung | None = None
+    rung: ev.Tier | None = None
     steps_redone: int | None = None
     own_loop: bool = False  # the script's steps were seen, and it resumed by its own means
     phases: dict[str, float] = {}  # in seconds; `resume` lasts until a new step has ended
@@ -49,11 +50,11 @@ class Story(Model):
     events: list[tuple[float, str]] = []
 
 
-class Chronicle:
+class IncidentTracker:
     """Builds the incident records from a journal's events."""
 
     def __init__(self) -> None:
-        self.records: list[Story] = []
+        self.records: list[IncidentRecord] = []
 
     def add(self, event: ev.Event, before: JobState, after: JobState, last_seen: float) -> None:
         if after.incidents.current and not before.incidents.current:
@@ -68,7 +69,7 @@ class Chronicle:
         signs, incident = state.generation.signs, state.incidents.current
         reason = fault_signs.describe(diagnosis.likeliest(signs))
         self.records.append(
-            Story(
+            IncidentRecord(
                 number=state.incidents.count,
                 began=incident.began,
                 step=incident.step,

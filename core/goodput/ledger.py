@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import get_args
 
-from regrow.core import events as ev
-from regrow.core.fold import apply, is_stale
-from regrow.core.goodput.incidents import Chronicle, Story
-from regrow.core.goodput.spans import Clock, Part, Span
-from regrow.core.goodput.stays import Roster, Stay
-from regrow.core.model import Model
-from regrow.core.state import JobState
-from regrow.core.status import State, state_of
+from regrow.core.common.model import Model
+from regrow.core.goodput.incidents import IncidentRecord, IncidentTracker
+from regrow.core.goodput.node_time import NodeSpan, NodeSpanTracker
+from regrow.core.goodput.spans import Part, Span, SpanTracker
+from regrow.core.job import events as ev
+from regrow.core.job.fold import apply, is_stale
+from regrow.core.job.state import JobState
+from regrow.core.job.status import State, state_of
 
 PARTS: tuple[Part, ...] = get_args(Part)
 PHASES = ("detect", "replace", "resume", "total")
@@ -22,7 +22,7 @@ PHASES = ("detect", "replace", "resume", "total")
 _BULK = (ev.WorkersStarted, ev.WorkerReturned, ev.WorkerFinished)
 
 
-class Ledger(Model):
+class GoodputLedger(Model):
     """A job's time, cost and incidents, as `regrow report --json` prints them."""
 
     name: str
@@ -47,27 +47,31 @@ class Ledger(Model):
     failures_by_node: dict[str, int]
     phase_seconds: dict[str, dict[str, float]]
     resizes: int
-    incidents: list[Story]
+    incidents: list[IncidentRecord]
 
 
 @dataclass(frozen=True)
-class Account:
+class GoodputReport:
     """The ledger, with the spans of time from which it was added up."""
 
-    ledger: Ledger
+    ledger: GoodputLedger
     state: JobState
     spans: Sequence[Span]
-    node_spans: Sequence[Stay]
+    node_spans: Sequence[NodeSpan]
     sizes: Sequence[tuple[float, int]]  # the world size, from each time on
     machines: dict[str, str]
 
 
-class Books:
+class LedgerBuilder:
     """Takes a journal's events as they come, and can build the ledger at any time."""
 
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
         self.state = JobState()
-        self._spans, self._node_spans, self._incidents = Clock(), Roster(), Chronicle()
+        self._spans, self._node_spans, self._incidents = (
+            SpanTracker(),
+            NodeSpanTracker(),
+            IncidentTracker(),
+        )
         self._sizes: list[tuple[float, int]] = []
         self._machines: dict[str, str] = {}
         self._began: float | None = None
@@ -98,8 +102,11 @@ class Books:
         self._last_seen = max(self._last_seen, event.time)
 
     def build(
-        self, now: float | None = None, sample: ev.Tally | None = None, price: float | None = None
-    ) -> Account:
+        self,
+        now: float | None = None,
+        sample: ev.ProgressSample | None = None,
+        price: float | None = None,
+    ) -> GoodputReport:
         """Return the report so far.
 
         `now` is None unless the job has a controller, and `sample` is its latest progress sample.
@@ -118,7 +125,7 @@ class Books:
         price = state.started.node_hour_price if price is None else price
         node_hours = {part: node_seconds[part] / 3600 for part in PARTS}
         step = tracker.step if tracker.knows_steps else state.progress.step
-        ledger = Ledger(
+        ledger = GoodputLedger(
             name=state.started.name,
             state=state_of(state, controlled=now is not None),
             reason=state.ended.reason if state.ended else state.waiting or state.delay,
@@ -143,7 +150,9 @@ class Books:
             resizes=state.elasticity.resize_count,
             incidents=records,
         )
-        return Account(ledger, state, tracker.spans, stays, [*self._sizes], {**self._machines})
+        return GoodputReport(
+            ledger, state, tracker.spans, stays, [*self._sizes], {**self._machines}
+        )
 
 
 def _add_up(spans: Iterable[Span], so_far: Callable[[float], float]) -> dict[Part, float]:
@@ -155,7 +164,7 @@ def _add_up(spans: Iterable[Span], so_far: Callable[[float], float]) -> dict[Par
     return totals
 
 
-def _node_time(tracker: Clock, stays: Sequence[Stay]) -> dict[Part, float]:
+def _node_time(tracker: SpanTracker, stays: Sequence[NodeSpan]) -> dict[Part, float]:
     following = [one for one in stays if one.part == "as the job"]
     changes = sorted([(one.start, 1) for one in following] + [(one.end, -1) for one in following])
     times, counts = [time for time, _ in changes], list(accumulate(by for _, by in changes))

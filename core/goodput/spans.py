@@ -3,9 +3,9 @@
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from regrow.core import events as ev
-from regrow.core.state import JobState
-from regrow.core.status import state_of
+from regrow.core.job import events as ev
+from regrow.core.job.state import JobState
+from regrow.core.job.status import state_of
 
 Part = Literal[
     "kept",
@@ -33,7 +33,7 @@ class Span(NamedTuple):
     steps: tuple[float, float] = (0, 0)  # if it is kept: the steps at whose ends it begins and ends
 
 
-class Clock:
+class SpanTracker:
     """Builds the spans from a journal's events.
 
     A step counts as kept the first time that it is made, and as redone work after that. The first
@@ -50,11 +50,13 @@ class Clock:
         self._own_loop = False  # so what it has stored shows only when it resumes
         self._part: Part | None = None  # None between runs
         self._since = 0.0
-        self._samples: list[ev.Tally] = []  # of the running generation, from its restored state on
+        self._samples: list[
+            ev.ProgressSample
+        ] = []  # of the running generation, from its restored state on
         self._cut_short: int | None = None  # the span of the step that the last fault came in
 
     def add(self, event: ev.Event, before: JobState, after: JobState, last_seen: float) -> None:
-        if isinstance(event, ev.Tallied):
+        if isinstance(event, ev.WithProgress):
             self._note(event.tally or _implied_sample(event, before))
         self._stored = _stored_step(event, self._stored)
         match event:
@@ -82,9 +84,9 @@ class Clock:
         if not (self._samples or after.ended) and (part := _part_of(after)) != self._part:
             self._switch(event.time, part)
 
-    def until(self, now: float, sample: ev.Tally | None) -> "Clock":
+    def until(self, now: float, sample: ev.ProgressSample | None) -> "SpanTracker":
         """Return a copy whose spans reach up to `now`."""
-        copy = Clock()
+        copy = SpanTracker()
         vars(copy).update(vars(self), spans=[*self.spans], _samples=[*self._samples])
         copy._note(sample)
         if len(samples := copy._samples) > 1:
@@ -98,7 +100,7 @@ class Clock:
         copy.spans = [part for span in copy.spans for part in _cut_at(span, copy.step)]
         return copy
 
-    def _note(self, sample: ev.Tally | None) -> None:
+    def _note(self, sample: ev.ProgressSample | None) -> None:
         last = self._samples[-1] if self._samples else None
         if last and sample and sample.generation == last.generation and sample.step > last.step:
             self._samples.append(sample)
@@ -121,7 +123,7 @@ class Clock:
         self._cut_short, self.knows_steps = None, True
         self._own_loop = isinstance(event, ev.StepsBegan)
         self.step, self._reached = step, max(self._reached, step)
-        self._samples = [ev.Tally(generation=event.generation, step=step, time=event.time)]
+        self._samples = [ev.ProgressSample(generation=event.generation, step=step, time=event.time)]
 
     def _end_steps(self) -> float:
         """Close the generation's steps. Return when the last ended, or 0 if none is reported."""
@@ -195,17 +197,19 @@ def _part_of(state: JobState) -> Part:
     return "resize" if state.elasticity.resize else "start_up"
 
 
-def _implied_sample(event: ev.Event, state: JobState) -> ev.Tally | None:
+def _implied_sample(event: ev.Event, state: JobState) -> ev.ProgressSample | None:
     """Infer a progress sample, for the journals of releases that wrote none."""
     flowing = isinstance(event, ev.StepsFlowing) or state.phase == "training"
     if flowing and isinstance(event, ev.StepsFlowing | ev.GenerationEnded | ev.JobEnded):
         signs = state.generation.signs
         time = signs[0].time - signs[0].silent_seconds if signs else event.time
-        return ev.Tally(generation=state.generation.number, step=event.step or 0, time=time)
+        return ev.ProgressSample(
+            generation=state.generation.number, step=event.step or 0, time=time
+        )
     return None
 
 
-def _first_step_began(samples: list[ev.Tally]) -> float:
+def _first_step_began(samples: list[ev.ProgressSample]) -> float:
     """When training began. Extra time in the first steps, such as compiling, is start-up."""
     if len(samples) < 3:
         return samples[0].time

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from regrow.core.errors import BadInput
-from regrow.core.kubernetes_spec import as_kubectl_reads
-from regrow.core.loading import PlainScalar, yaml_documents
+from regrow.core.common.errors import BadInput
+from regrow.core.config.parsing import PlainScalar, yaml_documents
+from regrow.core.config.providers.kubernetes import as_kubectl_reads
 
 KIND = "HyperPodPyTorchJob"
 _SURELY_ONE = re.compile(rf"(?im)^apiVersion:|\bkind\W{{1,9}}{KIND}")

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Mapping
 
-from regrow.core.kubernetes_spec import as_kubectl_reads
+from regrow.core.common.units import whole_number
+from regrow.core.config.providers.kubernetes import as_kubectl_reads
+from regrow.core.config.secret_detection import HIDDEN, SecretRegistry
 from regrow.core.manifest.findings import FieldReader, TranslationFindings
-from regrow.core.manifest.secrets import HIDDEN, SecretRegistry
-from regrow.core.units import whole_number
 
 REFERENCE = re.compile(
     r"\$\$|\$(?P<bare>[A-Za-z_]\w*)|\$\{(?P<braced>[A-Za-z_]\w*)(?::?-(?P<default>[^{}$`'\"]*))?\}",

@@ -3,13 +3,13 @@
 import re
 from typing import Any, NamedTuple
 
-from regrow.core.kubernetes_spec import as_kubectl_reads
-from regrow.core.loading import PlainScalar
+from regrow.core.config.parsing import PlainScalar
+from regrow.core.config.providers.kubernetes import as_kubectl_reads
+from regrow.core.config.secret_detection import has_secret_name
+from regrow.core.manifest.container_env import ContainerEnv
 from regrow.core.manifest.findings import FieldReader
 from regrow.core.manifest.placeholders import PlaceholderFiller, is_for_run_time
 from regrow.core.manifest.script_secrets import find_script_secret
-from regrow.core.manifest.secrets import has_secret_name
-from regrow.core.manifest.variables import ContainerEnv
 
 _ALWAYS_TEXT = (
     *("name", "key", "value", "values", "image", "path", "subPath", "claimName", "secretName"),

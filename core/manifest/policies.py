@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from regrow.core.kubernetes_spec import as_kubectl_reads
+from regrow.core.config.providers.kubernetes import as_kubectl_reads
 from regrow.core.manifest.findings import FieldReader
 from regrow.core.manifest.placeholders import PlaceholderFiller
 

@@ -2,8 +2,8 @@
 
 import re
 
+from regrow.core.config.secret_detection import SecretRegistry, has_secret_name
 from regrow.core.manifest import shell
-from regrow.core.manifest.secrets import SecretRegistry, has_secret_name
 
 _VALUE = r"""\\?['"]?(?P<value>[^\s'"$`\\;&|<>(){},-][^\s'"$`\\;&|<>(){},]*)(?![^\s'"\\;&|>)},])"""
 _GAP = r"(?:[ \t]|\\\n)+"

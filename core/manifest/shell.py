@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import regex
 
-from regrow.core.errors import BadInput
+from regrow.core.common.errors import BadInput
 
 MAX_LENGTH = 2**15
 # Brackets that are never closed can make a match take exponential time.

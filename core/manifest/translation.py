@@ -4,14 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from regrow.core.errors import BadInput
-from regrow.core.manifest import expansion, groups, launching, pod, policies, shell
+from regrow.core.common.errors import BadInput
+from regrow.core.config.secret_detection import SecretRegistry, has_secret_name
+from regrow.core.config.spec import name_from_stem
+from regrow.core.manifest import container_command, expansion, pod, policies, replica_groups, shell
 from regrow.core.manifest.documents import KIND, is_job
 from regrow.core.manifest.findings import FieldReader, TranslationFindings
 from regrow.core.manifest.placeholders import PlaceholderFiller, is_for_run_time, names_in, not_set
 from regrow.core.manifest.policies import given
-from regrow.core.manifest.secrets import SecretRegistry, has_secret_name
-from regrow.core.spec import name_from_stem
 
 _SERVER_SET_KEYS = (
     *("uid", "resourceVersion", "generation", "creationTimestamp"),
@@ -43,7 +43,7 @@ class Translation(NamedTuple):
     secrets: SecretRegistry
 
 
-def in_their_words(problem: str) -> str:
+def with_manifest_names(problem: str) -> str:
     """Rewrite a job file's error message with the manifest's field names."""
     for ours, theirs in _MANIFEST_NAMES.items():
         problem = re.sub(ours, theirs, problem)
@@ -112,16 +112,16 @@ def _fields(
     if not (parts := spec.parts("replicaSpecs")):
         filler.findings.errors.append("spec.replicaSpecs: needs an entry, with a pod `template`.")
         return {}
-    entries = groups.read(parts, overrides, filler)
-    found = groups.common_pod(entries, filler)
-    launch = launching.read(found.command, filler, found.variables) if found else None
+    entries = replica_groups.read(parts, overrides, filler)
+    found = replica_groups.common_pod(entries, filler)
+    launch = container_command.read(found.command, filler, found.variables) if found else None
     flags = launch.flags if launch else {}
     run_policy = spec.part("runPolicy")
     restarts = run_policy.part("restartPolicy")
     elastic = policies.elastic(
-        spec.part("elasticPolicy"), restarts, groups.largest(entries), filler
+        spec.part("elasticPolicy"), restarts, replica_groups.largest(entries), filler
     )
-    replicas = groups.total([one.replicas for one in entries])
+    replicas = replica_groups.total([one.replicas for one in entries])
     nodes = overrides.get("nodes") or _nodes(replicas, flags, elastic, filler)
     procs = _procs(spec, flags, overrides.get("procs_per_node"), filler)
     recovery = policies.recovery(run_policy, restarts, filler)
@@ -132,16 +132,18 @@ def _fields(
         "name": _job_name(metadata, overrides, filler),
         "nodes": nodes,
         "procs_per_node": procs,
-        "spares": groups.total([one.spares for one in entries]),
+        "spares": replica_groups.total([one.spares for one in entries]),
         "elastic": given(elastic),
         "recovery": given(recovery),
         "health": given({"log_rules": policies.log_rules(run_policy, filler)}),
         "provider": _provider(metadata, found, filler)
-        | given(groups.low_priority(entries, elastic, filler)),
+        | given(replica_groups.low_priority(entries, elastic, filler)),
     }
     if found and launch:
         sizes = {"NNODES": nodes} | ({"NPROC_PER_NODE": procs} if str(procs).isdecimal() else {})
-        fields |= launching.fields(launch, found.variables, filler, sizes, elastic=bool(elastic))
+        fields |= container_command.fields(
+            launch, found.variables, filler, sizes, elastic=bool(elastic)
+        )
     return fields
 
 

@@ -6,13 +6,13 @@ Its argument is a descriptor of its settings.
 import os
 import sys
 
-from regrow.core.spec import JobSpec
-from regrow.infra.agent import preload
+from regrow.core.config.spec import JobSpec
+from regrow.infra.agent.common.settings import AgentSettings
 from regrow.infra.agent.main import run_agent
-from regrow.infra.agent.settings import Settings
+from regrow.infra.agent.workers import preload
 
 with os.fdopen(int(sys.argv[1]), "rb") as settings_file:
     settings_file.seek(0)
-    settings = Settings.model_validate_json(settings_file.readline())
+    settings = AgentSettings.model_validate_json(settings_file.readline())
     spec = JobSpec.model_validate_json(settings_file.readline())
 run_agent(settings, spec, preload.preload(spec))

@@ -11,46 +11,49 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from regrow.core import events as ev
-from regrow.core import launch
-from regrow.core import messages as msg
-from regrow.core.fields import is_s3
-from regrow.core.spec import JobSpec
-from regrow.core.text import Redactor
-from regrow.infra import debug_log, forker
-from regrow.infra.agent import lazy_modules, preload, spot, tenant
-from regrow.infra.agent.beacon import ReachabilityPort
-from regrow.infra.agent.bedside import WorkerMonitor
-from regrow.infra.agent.children import Template
-from regrow.infra.agent.crew import WorkerGroup
-from regrow.infra.agent.custody import Custody
-from regrow.infra.agent.examiner import ProbeRunner
-from regrow.infra.agent.lodging import JobAgentRunner
-from regrow.infra.agent.log_watch import LogMonitor
-from regrow.infra.agent.lookout import HardwareMonitor
-from regrow.infra.agent.preload import ScriptTraits
-from regrow.infra.agent.premises import NodeScratch
-from regrow.infra.agent.relay import LauncherRelay
-from regrow.infra.agent.runner import run_child
-from regrow.infra.agent.settings import Settings
+from regrow.core.common.fields import is_s3
+from regrow.core.common.text import Redactor
+from regrow.core.config.spec import JobSpec
+from regrow.core.job import events as ev
+from regrow.core.protocol import messages as msg
+from regrow.core.recovery import generation_plan
+from regrow.infra.agent import job_agent
+from regrow.infra.agent.checkpoints.snapshot_service import SnapshotService
+from regrow.infra.agent.common import lazy_modules
+from regrow.infra.agent.common.settings import AgentSettings
+from regrow.infra.agent.health import spot
+from regrow.infra.agent.health.hardware_monitor import HardwareMonitor
+from regrow.infra.agent.health.log_monitor import LogMonitor
+from regrow.infra.agent.health.probe_runner import ProbeRunner
+from regrow.infra.agent.health.reachability import ReachabilityPort
+from regrow.infra.agent.job_agent_runner import JobAgentRunner
+from regrow.infra.agent.link.controller_client import ControllerClient
+from regrow.infra.agent.rendezvous import RendezvousStores
 from regrow.infra.agent.shutdown import EXIT_SECONDS, FINAL_SAVE_SECONDS, NodeShutdown
-from regrow.infra.agent.stores import RendezvousStores
-from regrow.infra.agent.uplink import ControllerClient
-from regrow.infra.agent.worker_process import WorkerFactory
+from regrow.infra.agent.workers import preload
+from regrow.infra.agent.workers.child_main import run_child
+from regrow.infra.agent.workers.fork_server import ForkServer
+from regrow.infra.agent.workers.launcher_relay import LauncherRelay
+from regrow.infra.agent.workers.preload import ScriptTraits
+from regrow.infra.agent.workers.scratch import NodeScratch
+from regrow.infra.agent.workers.worker_group import WorkerGroup
+from regrow.infra.agent.workers.worker_monitor import WorkerMonitor
+from regrow.infra.agent.workers.worker_process import WorkerFactory
+from regrow.infra.system import debug_log, forking
 
 if TYPE_CHECKING:
-    from regrow.infra.aws.node_storage import NodeStorage
+    from regrow.infra.storage.node_storage import NodeStorage
 
 _POLL_SECONDS = 0.2
 _LOG = logging.getLogger(__name__)
 
 
-def run_agent(settings: Settings, spec: JobSpec, script: ScriptTraits) -> NoReturn:
+def run_agent(settings: AgentSettings, spec: JobSpec, script: ScriptTraits) -> NoReturn:
     """Start the fork server, and run this process as the node's agent until it must exit."""
-    ours, theirs = forker.channel()
+    ours, theirs = forking.channel()
     if os.fork() == 0:  # before this process has a thread
         ours.close()
-        run_child(forker.serve(theirs, outlive_client=False), spec.command, _run_job_agent)
+        run_child(forking.serve(theirs, outlive_client=False), spec.command, _run_job_agent)
     theirs.close()
 
     async def serve() -> None:
@@ -65,7 +68,7 @@ def run_agent(settings: Settings, spec: JobSpec, script: ScriptTraits) -> NoRetu
 
 
 def _run_job_agent(link: int) -> NoReturn:
-    settings, spec = tenant.prepare(link)
+    settings, spec = job_agent.prepare(link)
     run_agent(settings, spec, preload.preload(spec))
 
 
@@ -73,7 +76,7 @@ class Agent:
     """Connects a node's workers, monitors and snapshot store to the controller."""
 
     def __init__(
-        self, settings: Settings, spec: JobSpec, script: ScriptTraits, channel: socket.socket
+        self, settings: AgentSettings, spec: JobSpec, script: ScriptTraits, channel: socket.socket
     ) -> None:
         self._settings = settings
         self._spec = spec
@@ -82,14 +85,14 @@ class Agent:
         self._tasks: set[asyncio.Task[None]] = set()
         self._storage: NodeStorage | None = None
         self._opening_storage = asyncio.Lock()
-        self._snapshot_addresses: list[msg.Vault] = []
+        self._snapshot_addresses: list[msg.SnapshotAddress] = []
         client = self._client = ControllerClient(settings, lambda c: self._spawn(self._answer(c)))
-        fork_server = Template(channel, on_lost=lambda: os._exit(1))
+        fork_server = ForkServer(channel, on_lost=lambda: os._exit(1))
         launcher = settings.launcher
         self._stores = RendezvousStores(settings.host, launcher.store_port if launcher else 0)
         self._scratch = NodeScratch(Path(settings.scratch), drills=not spec.own_machines)
         self._reachability = ReachabilityPort(settings.host)
-        self._snapshots = Custody(settings, spec, fork_server, client.send)
+        self._snapshots = SnapshotService(settings, spec, fork_server, client.send)
         self._monitor = WorkerMonitor(client)
         relay = LauncherRelay(launcher, lambda text: client.redact(text)) if launcher else None
         self._factory = WorkerFactory(fork_server, self._scratch, relay, client.send)
@@ -125,7 +128,7 @@ class Agent:
         await self._job_agent.evict(FINAL_SAVE_SECONDS)
         if not self._terminated.is_set():
             _LOG.error(
-                "No controller answers at %s: %s", self._settings.dial.url, client.last_error
+                "No controller answers at %s: %s", self._settings.controller.url, client.last_error
             )
 
     def _start_monitors(self) -> None:
@@ -167,7 +170,7 @@ class Agent:
         if isinstance(message, ev.StopRequested):  # a worker has received SIGTERM
             asyncio.get_running_loop().call_later(_POLL_SECONDS, send_unless_node_is_terminated)
         elif self._storage and isinstance(message, ev.CheckpointSaved):
-            self._storage.note(message)
+            self._storage.on_saved(message)
         elif isinstance(message, ev.WorkerFinished):
             self._spawn(self._report_finished(message))
         else:
@@ -209,8 +212,8 @@ class Agent:
         if msg.wants_reply(call.command):
             self._client.send(reply.model_copy(update={"id": call.id}))
 
-    async def _execute(self, command: msg.Order) -> msg.Reply | None:  # noqa: C901 - a flat match
-        if isinstance(command, msg.Interrupt | msg.Pause | msg.Recall | msg.Halt | msg.Retire):
+    async def _execute(self, command: msg.Command) -> msg.Reply | None:  # noqa: C901 - a flat match
+        if isinstance(command, msg.Interrupt | msg.Pause | msg.SaveAndExit | msg.Halt | msg.Retire):
             self._log_monitor.end()
         match command:
             case msg.Welcome():
@@ -220,7 +223,7 @@ class Agent:
                 return msg.Reply(store=self._stores.open(command.purpose))
             case msg.Check():
                 return msg.Reply(probe_results=await self._check(command))
-            case msg.Reach():
+            case msg.ProbePeers():
                 return msg.Reply(reached=await self._reachability.reach(command))
             case msg.ProbeLinks():
                 return msg.Reply(probe_results=await self._probe_links(command))
@@ -234,7 +237,7 @@ class Agent:
                 return msg.Reply(held=await self._shutdown.pause(command))
             case msg.AskIfListening():
                 return msg.Reply(listening=self._workers.has_listened)
-            case msg.Recall():
+            case msg.SaveAndExit():
                 await self._workers.request_exit()
             case msg.Retire():
                 await self._shutdown.retire()
@@ -244,9 +247,9 @@ class Agent:
                 self._workers.dismiss()
             case msg.Halt():
                 await self._shutdown.halt(command)
-            case msg.Lodge():
+            case msg.StartJobAgent():
                 return await self._job_agent.run(command)
-            case msg.Evict():
+            case msg.StopJobAgent():
                 await self._job_agent.evict(command.save_seconds)
         return None
 
@@ -255,7 +258,7 @@ class Agent:
         client.heartbeat_seconds = welcome.heartbeat_seconds
         client.orphan_seconds = welcome.orphan_seconds
         client.redact = Redactor(secrets.values())
-        hidden = [*secrets.values(), self._settings.dial.token, self._snapshots.key]
+        hidden = [*secrets.values(), self._settings.controller.token, self._snapshots.key]
         debug_log.configure(welcome.log_level, client.write_log, hidden)
         self._factory.log_level = welcome.log_level
         self._factory.secrets = self._probes.secrets = secrets
@@ -287,7 +290,9 @@ class Agent:
         self._hardware.begin(plan.generation)
         self._log_monitor.begin(plan.generation)
         self._client.output.nodes = self._monitor.nodes = plan.rendezvous.nodes
-        self._snapshot_addresses = launch.vaults_after(self._snapshot_addresses, command)
+        self._snapshot_addresses = generation_plan.apply_new_addresses(
+            self._snapshot_addresses, command
+        )
         plan = plan.with_restore(
             snapshot_key=self._snapshots.key, snapshot_addresses=self._snapshot_addresses
         )
@@ -310,7 +315,7 @@ class Agent:
             in_use = store.num_keys() > 0
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _probe_links(self, command: msg.ProbeLinks) -> msg.Findings:
+    async def _probe_links(self, command: msg.ProbeLinks) -> msg.ProbeResults:
         probing = asyncio.create_task(self._probes.probe_links(command, left := asyncio.Event()))
         if command.halt:
             await self._workers.halt(msg.Halt(grace_seconds=EXIT_SECONDS))
@@ -319,9 +324,9 @@ class Agent:
         left.set()
         return await probing
 
-    async def _check(self, command: msg.Check) -> msg.Findings:
+    async def _check(self, command: msg.Check) -> msg.ProbeResults:
         found = await self._probes.check(command)
         async with self._opening_storage:
-            if not (self._storage and command.on_trial):
+            if not (self._storage and command.self_test):
                 return found
         return found.model_copy(update={"probes": [*found.probes, await self._storage.probe()]})

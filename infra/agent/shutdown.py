@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from regrow.core import events as ev
-from regrow.core import messages as msg
-from regrow.core.spec import JobSpec
-from regrow.infra.agent.crew import WorkerGroup
-from regrow.infra.agent.custody import Custody
-from regrow.infra.agent.uplink import ControllerClient
+from regrow.core.config.spec import JobSpec
+from regrow.core.job import events as ev
+from regrow.core.protocol import messages as msg
+from regrow.infra.agent.checkpoints.snapshot_service import SnapshotService
+from regrow.infra.agent.link.controller_client import ControllerClient
+from regrow.infra.agent.workers.worker_group import WorkerGroup
 
 if TYPE_CHECKING:
-    from regrow.infra.aws.node_storage import NodeStorage
+    from regrow.infra.storage.node_storage import NodeStorage
 
 FINAL_SAVE_SECONDS = 600.0
 EXIT_SECONDS = 3.0
@@ -34,7 +34,7 @@ class NodeShutdown:
         spec: JobSpec,
         client: ControllerClient,
         workers: WorkerGroup,
-        snapshots: Custody,
+        snapshots: SnapshotService,
         report: Callable[[msg.NodeMessage], None],
     ) -> None:
         self.storage: NodeStorage | None = None  # set if the job uses S3
@@ -47,7 +47,7 @@ class NodeShutdown:
         self._job_is_stopping = False
         self._retired = False
         self._grace_seconds = 0.0
-        self._notices: list[msg.Leaving] = []
+        self._notices: list[msg.PreemptionNotice] = []
 
     def on_welcome(self, welcome: msg.Welcome) -> None:
         """Take the controller's grace period, and repeat the notices that it may have missed."""
@@ -55,7 +55,7 @@ class NodeShutdown:
         for notice in self._notices:
             self._client.send(notice)
 
-    def give_notice(self, notice: msg.Leaving) -> None:
+    def give_notice(self, notice: msg.PreemptionNotice) -> None:
         """Tell the controller that this node is about to go away."""
         _LOG.info("This node %s", notice.detail)
         self._notices.append(notice)
@@ -64,7 +64,9 @@ class NodeShutdown:
     async def drain(self) -> None:
         """After SIGTERM, wait until the controller has moved the ranks or saved their state."""
         deadline = time.time() + self._grace_seconds
-        self.give_notice(msg.Leaving(detail="received SIGTERM", deadline=deadline, signalled=True))
+        self.give_notice(
+            msg.PreemptionNotice(detail="received SIGTERM", deadline=deadline, signalled=True)
+        )
         while self._client.connected and not self._retired:
             if time.time() > deadline and not self._job_is_stopping:
                 return
@@ -75,7 +77,7 @@ class NodeShutdown:
         await self._workers.halt(msg.Halt(grace_seconds=EXIT_SECONDS))
         await self._client.output.flush()
         if self.storage:
-            await self.storage.settle(_FINAL_GRACE_SECONDS)
+            await self.storage.flush(_FINAL_GRACE_SECONDS)
         self._retired = True
 
     async def pause(self, command: msg.Pause) -> dict[int, int]:
@@ -83,16 +85,16 @@ class NodeShutdown:
         self._job_is_stopping |= command.final
         held = await self._workers.pause(command)
         if command.flush and not command.final and self.storage:  # its replacement needs the files
-            await self.storage.settle(_HANDOVER_SECONDS, uploads=False)
+            await self.storage.flush(_HANDOVER_SECONDS, uploads=False)
         return held
 
     async def save(self, command: msg.Save) -> None:
         """Write a checkpoint, and wait for its upload."""
         await self._write_checkpoint(command)
         if self.storage and command.final:
-            await self.storage.settle_last(self._upload_seconds if command.retry else 0)
+            await self.storage.flush_final(self._upload_seconds if command.retry else 0)
         elif self.storage:
-            await self.storage.settle(self._upload_seconds)
+            await self.storage.flush(self._upload_seconds)
 
     async def halt(self, command: msg.Halt) -> None:
         """End the workers. If the job is ending, also send their last output and files."""
@@ -101,7 +103,7 @@ class NodeShutdown:
         if command.final:
             await self._client.output.flush()
         if command.final and self.storage:
-            problem = await self.storage.settle(_FINAL_GRACE_SECONDS, uploads=False)
+            problem = await self.storage.flush(_FINAL_GRACE_SECONDS, uploads=False)
             if problem:
                 self._client.send(ev.Notice(reason=f"output files may be missing: {problem}"))
 
@@ -116,15 +118,15 @@ class NodeShutdown:
             async with asyncio.timeout(FINAL_SAVE_SECONDS):
                 await self._workers.pause(msg.Pause())
                 await self._write_checkpoint(msg.Save(rank=0, own_loop=own_loop))
-                await self._snapshots.outlast_save()
+                await self._snapshots.wait_for_save()
         if self.storage:
-            await self.storage.settle(self._upload_seconds)
+            await self.storage.flush(self._upload_seconds)
         await self.halt(halt)
 
     async def report_finished(self, finished: ev.WorkerFinished) -> None:
         """Report a worker's success once its files are safe, as the node is then released."""
         await self._client.output.flush(_FINAL_OUTPUT_SECONDS)
-        if self.storage and (problem := await self.storage.settle_last(self._upload_seconds)):
+        if self.storage and (problem := await self.storage.flush_final(self._upload_seconds)):
             error = f"the job has finished, but its last files are not in S3: {problem.rstrip('.')}"
             generation, rank = finished.generation, finished.rank
             self._client.send(

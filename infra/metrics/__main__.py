@@ -5,9 +5,9 @@ import os
 import sys
 import threading
 
-from regrow.infra.home import JobFolder
 from regrow.infra.metrics import sinks
 from regrow.infra.metrics.sender import FLUSH_SECONDS
+from regrow.infra.state.home import JobFolder
 
 
 def main() -> None:

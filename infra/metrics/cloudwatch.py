@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from regrow.core.spec import JobSpec
-from regrow.infra.aws.account import Account, Json, as_bad_input
+from regrow.core.config.spec import JobSpec
 from regrow.infra.metrics.gauges import Gauge, Gauges
+from regrow.infra.system.aws_account import AwsAccount, Json, as_bad_input
 
 _SENT = {
     "step": ("Step", "Count"),
@@ -22,7 +22,7 @@ class CloudWatch:
     seconds_between = 60.0
 
     def __init__(self, spec: JobSpec, gauges: Gauges) -> None:
-        self._spec, self._gauges, self._account = spec, gauges, Account(spec)
+        self._spec, self._gauges, self._account = spec, gauges, AwsAccount(spec)
 
     def send(self) -> None:
         job = [

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from pydantic import ValidationError
 
-from regrow.core.model import Model, read_versioned
-from regrow.infra import curve
-from regrow.infra.home import JobFolder, replace_file
+from regrow.core.common.model import Model, read_versioned
+from regrow.infra.state import curve
+from regrow.infra.state.home import JobFolder, replace_file
 
 _BATCH = 500
 
@@ -21,7 +21,7 @@ class ExperimentTracker(Protocol):
     name: str
     place: str  # where it writes; if that changes, the whole curve is sent again
 
-    def write(self, points: Sequence[curve.Point], *, rolled_back: bool) -> None:
+    def write(self, points: Sequence[curve.CurvePoint], *, rolled_back: bool) -> None:
         """Write points of one history. `rolled_back` marks the first ones after `--from`."""
 
     def caught_up(self, history: int) -> None:
@@ -72,7 +72,7 @@ class TrackerFeed:
             self._bookmark = FeedBookmark(place=self._tracker.place, offset=offset, history=history)
             replace_file(_path(self._folder, self._tracker.name), self._bookmark.model_dump_json())
 
-    def _next_batch(self) -> tuple[list[curve.Point], int]:
+    def _next_batch(self) -> tuple[list[curve.CurvePoint], int]:
         """Read points of one history, so that one write is either bookmarked or retried."""
         points, offset = curve.read(self._folder.curve, self._bookmark.offset, _BATCH)
         alike = len(list(takewhile(lambda one: one.history == points[0].history, points)))

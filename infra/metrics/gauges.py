@@ -4,12 +4,12 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
-from regrow.core.events import Cause, JobStarted
-from regrow.core.goodput.ledger import Account
-from regrow.core.status import Role, State, role_of, state_of
-from regrow.infra import live
-from regrow.infra.accounts import Accountant
-from regrow.infra.home import JobFolder
+from regrow.core.goodput.ledger import GoodputReport
+from regrow.core.job.events import Cause, JobStarted
+from regrow.core.job.status import Role, State, role_of, state_of
+from regrow.infra.analysis.goodput_reader import GoodputReader
+from regrow.infra.state import live_progress
+from regrow.infra.state.home import JobFolder
 
 DESCRIPTIONS = {
     "state": "1 for the state that the job is in",
@@ -44,28 +44,28 @@ class Gauges:
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self._reader = Accountant(folder)
+        self._reader = GoodputReader(folder)
         self._lock = threading.Lock()
 
     def read(self) -> list[Gauge]:
         """Return every gauge's current value."""
         with self._lock:
-            account = self._reader.draw_up()
-        return [*_step_gauges(account, live.read(self._folder)), *_goodput_gauges(account)]
+            account = self._reader.read_report()
+        return [*_step_gauges(account, live_progress.read(self._folder)), *_goodput_gauges(account)]
 
     def state(self) -> State:
         with self._lock:
-            return state_of(self._reader.catch_up(), controlled=self._folder.running)
+            return state_of(self._reader.read_state(), controlled=self._folder.running)
 
     def started(self) -> JobStarted:
         """Return the event that started the job's latest run."""
         with self._lock:
-            started = self._reader.catch_up().started
+            started = self._reader.read_state().started
         assert started
         return started
 
 
-def _step_gauges(account: Account, latest: live.Live) -> Iterator[Gauge]:
+def _step_gauges(account: GoodputReport, latest: live_progress.LiveProgress) -> Iterator[Gauge]:
     ledger, state = account.ledger, account.state
     for name in get_args(State):
         yield Gauge("state", name == ledger.state, {"state": name})
@@ -87,7 +87,7 @@ def _step_gauges(account: Account, latest: live.Live) -> Iterator[Gauge]:
     )
 
 
-def _goodput_gauges(account: Account) -> Iterator[Gauge]:
+def _goodput_gauges(account: GoodputReport) -> Iterator[Gauge]:
     ledger = account.ledger
     yield Gauge("goodput_ratio", ledger.goodput)
     for part, seconds in ledger.seconds.items():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 
-from regrow.core.errors import BadInput
+from regrow.core.common.errors import BadInput
 from regrow.infra.metrics.gauges import DESCRIPTIONS, Gauges
 
 

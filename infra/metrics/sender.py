@@ -11,20 +11,20 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from regrow.core import events as ev
-from regrow.infra.home import home
+from regrow.core.job import events as ev
+from regrow.infra.state.home import home
 
 if TYPE_CHECKING:
-    from regrow.infra.claim import Claim
+    from regrow.infra.jobs.opening import OpenedJob
 
 FLUSH_SECONDS = 20.0  # for what is left to send when the job has ended
 _MAX_STARTS = 4
 
 
-class Sender:
+class MetricsProcess:
     """Starts the metrics process, restarts it after a crash, and journals its notices."""
 
-    def __init__(self, opened: Claim, record: Callable[[ev.Notice], None]) -> None:
+    def __init__(self, opened: OpenedJob, record: Callable[[ev.Notice], None]) -> None:
         self._opened, self._record = opened, record
         self._finishing, self._lock = False, threading.Lock()
         self._process = self._start()

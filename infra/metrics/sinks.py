@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Protocol
 
-from regrow.core.errors import BadInput
-from regrow.core.metrics_spec import TRACKERS
-from regrow.core.spec import JobSpec
-from regrow.core.text import Redactor, one_line
-from regrow.infra.home import JobFolder
+from regrow.core.common.errors import BadInput
+from regrow.core.common.text import Redactor, one_line
+from regrow.core.config.metrics_spec import TRACKERS
+from regrow.core.config.spec import JobSpec
 from regrow.infra.metrics.feed import TrackerFeed
 from regrow.infra.metrics.gauges import Gauges
+from regrow.infra.state.home import JobFolder
 
 _RETRY_SECONDS = 5.0
 _MAX_OUTAGES_REPORTED = 5  # or a sink that comes and goes would fill the journal

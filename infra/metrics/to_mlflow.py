@@ -8,10 +8,10 @@ from functools import cached_property
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Run
 
-from regrow.core.events import JobStarted
-from regrow.core.spec import JobSpec
-from regrow.infra import curve
+from regrow.core.config.spec import JobSpec
+from regrow.core.job.events import JobStarted
 from regrow.infra.metrics.gauges import Gauges
+from regrow.infra.state import curve
 
 _MAX_BATCH = 1000
 _STATUSES = {"succeeded": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
@@ -40,7 +40,7 @@ class MLflow:
             found.experiment_id if found else self._client.create_experiment(self._experiment_name)
         )
 
-    def write(self, points: Sequence[curve.Point], *, rolled_back: bool) -> None:
+    def write(self, points: Sequence[curve.CurvePoint], *, rolled_back: bool) -> None:
         """Log points. A batch sent again after an error adds nothing, as its times are the same."""
         if (history := points[0].history) not in self._open:
             self._open[history] = self._open_run(points[0])
@@ -68,7 +68,7 @@ class MLflow:
         runs = self._client.search_runs([self._experiment], ours)
         return {int(run.data.tags["regrow_history"]): run for run in runs}
 
-    def _open_run(self, first: curve.Point) -> str:
+    def _open_run(self, first: curve.CurvePoint) -> str:
         runs, started = self._runs(), self._started
         for history, run in runs.items():
             if history != first.history and run.info.status == "RUNNING":

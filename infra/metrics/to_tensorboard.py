@@ -10,8 +10,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from regrow.core.events import JobStarted
-from regrow.infra.curve import Point
+from regrow.core.job.events import JobStarted
+from regrow.infra.state.curve import CurvePoint
 
 
 class TensorBoard:
@@ -28,7 +28,7 @@ class TensorBoard:
         self.place = str(self._folder)
         self._may_repeat = True  # a killed process may have written past its bookmark
 
-    def write(self, points: Sequence[Point], *, rolled_back: bool) -> None:
+    def write(self, points: Sequence[CurvePoint], *, rolled_back: bool) -> None:
         first, events = points[0], list[Any]()
         if rolled_back:  # TensorBoard drops what it has from this step on, but not at a first start
             restart = SessionLog(status=SessionLog.START)

@@ -1,1 +1,6 @@
-"""Defines what a provider of machines must implement, and finds a job's provider."""
+"""Defines what a provider of machines must implement, finds a job's provider, and holds what
+several providers share.
+
+It may import `core`, and these packages of `infra`: `system`, `state`, `storage`, `analysis`,
+`metrics` and `agent`.
+"""

@@ -3,10 +3,10 @@
 A new provider needs:
 
 1. A section of the job file: a subclass of `RemoteSpec` with its keys, its `ProviderTraits` and
-   the name of its plugin module. Add the class to the table in `regrow.core.provider_spec`.
+   the name of its plugin module. Add the class to the table in `regrow.core.config.providers.registry`.
 2. A package beside this module, with a class that implements `RemoteProvider`.
 3. In that package, the plugin module. It defines `PLUGIN`, a `ProviderPlugin`.
-4. A program for its machines to run, which calls `regrow.infra.agent.joining.join` with the
+4. A program for its machines to run, which calls `regrow.infra.agent.startup.join` with the
    node's name, the controller's address and the job.
 
 No other code may test a provider's kind or import its package. Where behaviour must differ, add a
@@ -18,17 +18,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from regrow.core import events as ev
-from regrow.core.errors import BadInput
-from regrow.core.messages import Dial
-from regrow.core.pool import Grievance
-from regrow.core.spec import JobSpec
-from regrow.core.survey import Survey
-from regrow.infra import network
-from regrow.infra.home import JobFolder
+from regrow.core.common.errors import BadInput
+from regrow.core.config.spec import JobSpec
+from regrow.core.health.provider_status import ProviderStatus
+from regrow.core.job import events as ev
+from regrow.core.protocol.messages import ControllerEndpoint
+from regrow.core.recovery.node_pool import RemovalReason
+from regrow.infra.state.home import JobFolder
+from regrow.infra.system import network
 
-Launch = ev.NodeLaunched | ev.NodeDelayed
-Grievances = Callable[[str], Grievance | None]  # why the job is removing a node, if it is
+LaunchEvent = ev.NodeLaunched | ev.NodeDelayed
+RemovalReasons = Callable[[str], RemovalReason | None]  # why the job is removing a node, if it is
 TAKEN_OVER = "started before the controller was"  # a launch that an earlier one did not record
 
 
@@ -49,7 +49,9 @@ class Provider(Protocol):
     poll_seconds: float
     """How often `running` may be called."""
 
-    def acquire(self, nodes: Sequence[str], controller: Dial) -> Iterable[Launch]:
+    def acquire(
+        self, nodes: Sequence[str], controller: ControllerEndpoint
+    ) -> Iterable[LaunchEvent]:
         """Start a machine whose agent connects under each name, unless that was done before."""
 
     def running(self) -> set[str]:
@@ -58,7 +60,7 @@ class Provider(Protocol):
     def why_gone(self, node: str) -> str:
         """Say what is known of a node that did not join, and where a user can read more."""
 
-    def poll_status(self) -> Survey:
+    def poll_status(self) -> ProviderStatus:
         """Return what the provider reports of its machines: health, notices and end of capacity."""
 
     def reboot(self, node: str) -> bool:
@@ -78,10 +80,10 @@ class Provider(Protocol):
 
 
 @runtime_checkable
-class Heir(Protocol):
+class Adoptable(Protocol):
     """A provider whose running nodes a new controller can take over."""
 
-    def adopt(self, machines: Mapping[str, str | None], controller: Dial) -> None:
+    def adopt(self, machines: Mapping[str, str | None], controller: ControllerEndpoint) -> None:
         """Continue as the provider of an earlier controller that had the same address.
 
         `machines` has the nodes that it had requested and not released, each with its machine if
@@ -91,7 +93,7 @@ class Heir(Protocol):
 
 
 @runtime_checkable
-class Fencer(Protocol):
+class WorkerKiller(Protocol):
     """A provider that can reach a node's processes while its agent does not answer."""
 
     def end_workers(self, node: str) -> None:
@@ -101,7 +103,7 @@ class Fencer(Protocol):
         """
 
 
-class RemoteProvider(Provider, Heir, Protocol):
+class RemoteProvider(Provider, Adoptable, Protocol):
     """A provider whose machines outlive a controller. Making one starts and calls nothing."""
 
     def end_orphans(self, *, save: bool, final: bool) -> int:
@@ -133,7 +135,7 @@ def _unlink_stale_output(spec: JobSpec, folder: JobFolder, run_id: str) -> None:
 class ProviderPlugin:
     """The functions through which Regrow reaches a provider's package. Most have a default."""
 
-    open: Callable[[JobSpec, JobFolder, Grievances, Mapping[str, str]], Provider] | None
+    open: Callable[[JobSpec, JobFolder, RemovalReasons, Mapping[str, str]], Provider] | None
     """Makes the provider, given also the user's environment. None if a command makes it."""
 
     check_file: Callable[[str, Path], object] = lambda key, path: None

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from regrow.infra import processes
-from regrow.infra.home import JobFolder
+from regrow.infra.state.home import JobFolder
+from regrow.infra.system import processes
 
 FORK_SERVER = "nursery"  # the stem of the fork server's pid file and log
 _EXIT_SECONDS = 5.0
@@ -20,7 +20,7 @@ _ORPHAN_SAVE_SECONDS = 120.0
 
 def agent_of(folder: JobFolder, node: str) -> psutil.Process | None:
     """Return the node's agent, if it is running on this machine."""
-    return processes.recall(folder.nodes / f"{node}.pid")
+    return processes.read_pid_file(folder.nodes / f"{node}.pid")
 
 
 def kernel_log_of(folder: JobFolder, node: str) -> Path:
@@ -37,7 +37,9 @@ def end_orphans(folder: JobFolder, *, save: bool = True) -> int:
     """End the nodes that a killed controller left behind, and return how many there were."""
     agents = [agent for node in recorded_nodes(folder) if (agent := agent_of(folder, node))]
     if save:  # an agent with no controller takes SIGTERM to mean: save and exit
-        processes.send_signal((p for a in agents for p in processes.family(a)), signal.SIGCONT)
+        processes.send_signal(
+            (p for a in agents for p in processes.with_descendants(a)), signal.SIGCONT
+        )
         processes.send_signal(agents, signal.SIGTERM)
         processes.wait_gone(agents, _ORPHAN_SAVE_SECONDS)
     end_all(folder)
@@ -63,7 +65,7 @@ def end_all(folder: JobFolder) -> None:
 def end_node(folder: JobFolder, node: str) -> None:
     """Kill the node's processes, and delete its files."""
     if agent := agent_of(folder, node):
-        processes.kill_family(agent)
+        processes.kill_tree(agent)
     (folder.nodes / f"{node}.pid").unlink(missing_ok=True)
     shutil.rmtree(folder.nodes / node, ignore_errors=True)
     # A healthy agent prints nothing, and a long job goes through thousands of them.

@@ -7,12 +7,12 @@ from typing import cast
 
 from pydantic import ValidationError
 
-from regrow.core.provider_spec import SECTIONS
-from regrow.core.remote_spec import ProviderSection, RemoteSpec
-from regrow.core.spec import JobSpec
-from regrow.infra.home import JobFolder
+from regrow.core.config.providers.base import ProviderSection, RemoteSpec
+from regrow.core.config.providers.registry import SECTIONS
+from regrow.core.config.spec import JobSpec
 from regrow.infra.providers import local_agents
-from regrow.infra.providers.base import Grievances, Provider, ProviderPlugin, RemoteProvider
+from regrow.infra.providers.base import Provider, ProviderPlugin, RemoteProvider, RemovalReasons
+from regrow.infra.state.home import JobFolder
 
 
 def plugin(section: ProviderSection | type[ProviderSection]) -> ProviderPlugin:
@@ -21,7 +21,10 @@ def plugin(section: ProviderSection | type[ProviderSection]) -> ProviderPlugin:
 
 
 def open_provider(
-    spec: JobSpec, folder: JobFolder, environment: Mapping[str, str], removal_reasons: Grievances
+    spec: JobSpec,
+    folder: JobFolder,
+    environment: Mapping[str, str],
+    removal_reasons: RemovalReasons,
 ) -> Provider:
     """Make the provider that the job file names."""
     make = plugin(spec.provider).open
@@ -30,7 +33,7 @@ def open_provider(
     return make(spec, folder, removal_reasons, environment)
 
 
-def remote(spec: JobSpec) -> RemoteProvider:
+def remote_provider(spec: JobSpec) -> RemoteProvider:
     """Make the job's remote provider, for a process that is not its controller."""
     return cast(RemoteProvider, open_provider(spec, JobFolder(spec.name), {}, lambda _: None))
 
@@ -58,10 +61,10 @@ def end_orphans(folder: JobFolder, *, save: bool = True, then: JobSpec | None = 
     """
     count, left = local_agents.end_orphans(folder, save=save), unreleased(folder)
     if left and not (then and then.provider.scope == left.provider.scope):
-        count += remote(left).end_orphans(save=save, final=True)
+        count += remote_provider(left).end_orphans(save=save, final=True)
     folder.leader_record.unlink(missing_ok=True)
     if then and then.remote:
-        count += remote(then).end_orphans(save=save, final=False)
+        count += remote_provider(then).end_orphans(save=save, final=False)
     return count
 
 

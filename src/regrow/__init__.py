@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from regrow.training.dcp_reader import storage_reader
-    from regrow.training.dcp_writer import storage_writer
-    from regrow.training.entry import resilient
-    from regrow.training.pulse import long_section
-    from regrow.training.recall import elastic_event_detected
-    from regrow.training.run import Run
-    from regrow.training.step import Step
-    from regrow.training.tokens import TokenFiles
+    from regrow.training.api.dcp_reader import storage_reader
+    from regrow.training.api.dcp_writer import storage_writer
+    from regrow.training.api.entry import resilient
+    from regrow.training.health.watchdog import long_section
+    from regrow.training.api.elastic_event import elastic_event_detected
+    from regrow.training.api.run import Run
+    from regrow.training.api.step import Step
+    from regrow.training.data.tokens import TokenFiles
 
 __all__ = [
     "Run",
@@ -29,14 +29,14 @@ __all__ = [
 
 # Loaded on first use, because the command line shares this package and must start without torch.
 _MODULES = {
-    "Run": "regrow.training.run",
-    "Step": "regrow.training.step",
-    "TokenFiles": "regrow.training.tokens",
-    "elastic_event_detected": "regrow.training.recall",
-    "long_section": "regrow.training.pulse",
-    "resilient": "regrow.training.entry",
-    "storage_reader": "regrow.training.dcp_reader",
-    "storage_writer": "regrow.training.dcp_writer",
+    "Run": "regrow.training.api.run",
+    "Step": "regrow.training.api.step",
+    "TokenFiles": "regrow.training.data.tokens",
+    "elastic_event_detected": "regrow.training.api.elastic_event",
+    "long_section": "regrow.training.health.watchdog",
+    "resilient": "regrow.training.api.entry",
+    "storage_reader": "regrow.training.api.dcp_reader",
+    "storage_writer": "regrow.training.api.dcp_writer",
 }
 _NEED_PRIVATE_NAMES = ("Run", "Step", "resilient", "storage_reader", "storage_writer")
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 _TESTS = Path(__file__).resolve().parents[1]
-_PATHS = [str(_TESTS), str(_TESTS / "scripts")]
+_PATHS = [str(_TESTS), str(_TESTS / "support"), str(_TESTS / "support" / "scripts")]
 sys.path[:1] = _PATHS
 os.environ.pop("PREFECT_API_URL", None)
 os.environ.update(

@@ -3,8 +3,8 @@
 import importlib.util
 import sys
 
-from regrow.core.errors import BadInput
-from regrow.core.recipe_spec import RECIPE_LIBRARIES, RecipeSpec, requirements
+from regrow.core.common.errors import BadInput
+from regrow.core.config.recipe_spec import RECIPE_LIBRARIES, RecipeSpec, requirements
 
 
 def main(text: str) -> None:
@@ -14,9 +14,9 @@ def main(text: str) -> None:
             f"recipe: needs {', '.join(absent)}, which this node does not have. "
             f"Add to the job's `setup`: pip install {requirements(absent)}"
         )
-    from regrow.training.recipes import fitting
+    from regrow.training.recipes import train_loop
 
-    fitting.fit(fitting.prepare(RecipeSpec.model_validate_json(text)))
+    train_loop.fit(train_loop.prepare(RecipeSpec.model_validate_json(text)))
 
 
 if __name__ == "__main__":

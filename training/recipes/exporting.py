@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from regrow.core.export import Architecture
+from regrow.core.checkpoint.export import Architecture
 from regrow.training.recipes import hub
-from regrow.training.recipes.blueprint import Blueprint, adapted, empty_model
-from regrow.training.recipes.spreading import Weights
+from regrow.training.recipes.model_builder import ModelBuilder, adapted, empty_model
+from regrow.training.recipes.parallelism import Weights
 
 
 def export(
-    builder: Blueprint, weights: Weights, tokenizer: hub.Tokenizer | None, output: Path
+    builder: ModelBuilder, weights: Weights, tokenizer: hub.Tokenizer | None, output: Path
 ) -> list[Path]:
     """Write the model, its adapter or both under `output`, and return their folders."""
     recipe, model, folders = builder.recipe, builder.empty(), []
@@ -30,7 +30,7 @@ def export(
     return [_save(model, tokenizer, output / "model"), *folders]
 
 
-def describe(builder: Blueprint, model: Any) -> str:
+def describe(builder: ModelBuilder, model: Any) -> str:
     """Return the architecture as JSON, from which `regrow export` can rebuild the model."""
     lora = builder.recipe.lora
     config = hub.config_text(model.get_base_model() if lora else model)

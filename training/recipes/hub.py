@@ -18,10 +18,10 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.utils.quantization_config import Mxfp4Config
 
-from regrow.core.errors import BadInput
-from regrow.core.export import CONFIG
-from regrow.core.recipe_spec import BYTE_TOKENIZER, RecipeSpec
-from regrow.core.text import decode, one_line
+from regrow.core.checkpoint.export import CONFIG
+from regrow.core.common.errors import BadInput
+from regrow.core.common.text import decode, one_line
+from regrow.core.config.recipe_spec import BYTE_TOKENIZER, RecipeSpec
 
 # transformers makes its classes at run time, so their types say little.
 Config = Any

@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple, NoReturn
 
-from regrow.core.errors import BadInput
-from regrow.core.loading import json_value
-from regrow.core.text import LONGEST_LINE, decoded_lines, one_line
+from regrow.core.common.errors import BadInput
+from regrow.core.common.text import LONGEST_LINE, decoded_lines, one_line
+from regrow.core.config.parsing import json_value
 
 _FORMS = "A line has `text`, or `prompt` and `completion`, or `messages`."
 _ONE_TO_A_LINE = "Write one whole object on each line, and no list."
@@ -17,7 +17,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-class Where(NamedTuple):
+class LineLocation(NamedTuple):
     """A line or array item of a file, for error messages."""
 
     file: str
@@ -32,7 +32,7 @@ class Where(NamedTuple):
         raise BadInput(f"{self}: {problem}") from None
 
 
-class Pair(NamedTuple):
+class PromptCompletion(NamedTuple):
     """A prompt and its completion."""
 
     prompt: str
@@ -47,18 +47,20 @@ class Chat(NamedTuple):
     tools: Any
 
 
-def numbered(name: str, stream: IO[bytes]) -> Iterator[tuple[Where, str]]:
+def numbered(name: str, stream: IO[bytes]) -> Iterator[tuple[LineLocation, str]]:
     """Yield the lines of a plain or gzipped file, each with its location."""
     raw: Any = gzip.open(stream) if name.lower().endswith(".gz") else stream  # noqa: SIM115
     number = 0
     try:
         for number, line in decoded_lines(raw, name):
-            yield Where(name, number), line
+            yield LineLocation(name, number), line
     except (OSError, EOFError, zlib.error) as error:
-        Where(name, number + 1).refuse(f"cannot be read: {error}. Write the file again.")
+        LineLocation(name, number + 1).refuse(f"cannot be read: {error}. Write the file again.")
 
 
-def records(found: Iterable[tuple[Where, str]]) -> Iterator[tuple[Where, str | Pair | Chat]]:
+def records(
+    found: Iterable[tuple[LineLocation, str]],
+) -> Iterator[tuple[LineLocation, str | PromptCompletion | Chat]]:
     """Yield the record on each line, or each item if the whole file is one JSON array."""
     rest, is_first = iter(found), True
     for where, line in rest:
@@ -70,23 +72,23 @@ def records(found: Iterable[tuple[Where, str]]) -> Iterator[tuple[Where, str | P
             yield where, parse(where, line)
 
 
-def _items(file: str, text: str) -> Iterator[tuple[Where, str | Pair | Chat]]:
+def _items(file: str, text: str) -> Iterator[tuple[LineLocation, str | PromptCompletion | Chat]]:
     try:
         items = json_value(text)
     except ValueError as error:
         advice = "Write one array of objects, or one object on each line."
         raise BadInput(f"{file}: {error}. {advice}") from None
     for number, item in enumerate(items, start=1):
-        where = Where(file, number, "item")
+        where = LineLocation(file, number, "item")
         yield where, _interpret(where, item)
 
 
-def parse(where: Where, line: str) -> str | Pair | Chat:
+def parse(where: LineLocation, line: str) -> str | PromptCompletion | Chat:
     """Parse one line of JSON as a text, a prompt with its completion, or a chat."""
     return _interpret(where, _load(where, line))
 
 
-def _interpret(where: Where, value: Any) -> str | Pair | Chat:
+def _interpret(where: LineLocation, value: Any) -> str | PromptCompletion | Chat:
     if not isinstance(value, dict):
         where.refuse(f"is {_show(value)}, and not an object. {_FORMS}")
     # A table that is saved as JSON Lines has nulls in the columns that a row does not use.
@@ -99,7 +101,9 @@ def _interpret(where: Where, value: Any) -> str | Pair | Chat:
             answer = _messages(where, record, "completion")
             return _chat(where, prompt + answer, len(prompt), record)
         if "completion" in record or "text" not in record:
-            return Pair(_text(where, record, "prompt"), _text(where, record, "completion"))
+            return PromptCompletion(
+                _text(where, record, "prompt"), _text(where, record, "completion")
+            )
     if "text" not in record and "conversations" in record:
         return _chat(where, _messages(where, record, "conversations"), 0, record)
     if "text" not in record:
@@ -107,7 +111,7 @@ def _interpret(where: Where, value: Any) -> str | Pair | Chat:
     return _text(where, record, "text")
 
 
-def _load(where: Where, line: str) -> Any:
+def _load(where: LineLocation, line: str) -> Any:
     if len(line) >= LONGEST_LINE:
         where.refuse(f"has {LONGEST_LINE:,} characters or more. {_ONE_TO_A_LINE}")
     try:
@@ -118,7 +122,7 @@ def _load(where: Where, line: str) -> Any:
         where.refuse(f"{error}: `{one_line(line[:200], 60)}`. {_ONE_TO_A_LINE}")
 
 
-def _text(where: Where, record: dict[str, Any], key: str) -> str:
+def _text(where: LineLocation, record: dict[str, Any], key: str) -> str:
     if key not in record:
         where.refuse(f"has no `{key}`. {_FORMS}")
     if not isinstance(text := record[key], str):
@@ -126,7 +130,7 @@ def _text(where: Where, record: dict[str, Any], key: str) -> str:
     return text
 
 
-def _messages(where: Where, record: dict[str, Any], key: str) -> list[dict[str, Any]]:
+def _messages(where: LineLocation, record: dict[str, Any], key: str) -> list[dict[str, Any]]:
     messages = record.get(key)
     if not isinstance(messages, list):
         where.refuse(f"`{key}` is {_show(messages)}. It must be a list of messages. {_MESSAGE}")
@@ -160,7 +164,9 @@ def _joined(content: Any) -> Any:
     return "".join(map(str, texts)) if texts and all(isinstance(t, str) for t in texts) else content
 
 
-def _chat(where: Where, messages: list[dict[str, Any]], first: int, record: dict[str, Any]) -> Chat:
+def _chat(
+    where: LineLocation, messages: list[dict[str, Any]], first: int, record: dict[str, Any]
+) -> Chat:
     taught = [
         at for at in range(max(first, 1), len(messages)) if messages[at]["role"] == "assistant"
     ]

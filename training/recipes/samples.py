@@ -7,13 +7,13 @@ import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from regrow.core.errors import BadInput
-from regrow.core.recipe_spec import RecipeSpec
-from regrow.core.sampling import Permutation
+from regrow.core.common.errors import BadInput
+from regrow.core.config.recipe_spec import RecipeSpec
+from regrow.core.data.sampling import Permutation
+from regrow.training.data.tokens import TokenFiles
 from regrow.training.recipes import sources
 from regrow.training.recipes.hub import Config, Tokenizer
 from regrow.training.recipes.tokenizing import OPENS_A_DOCUMENT, Tokenized, tokenize
-from regrow.training.tokens import TokenFiles
 
 IGNORED = -100
 # In a sample, the target of a document's last token: the next document does not follow from it.
@@ -23,7 +23,7 @@ _DEFAULT_CONTEXT = 1024
 Sample = tuple[torch.Tensor, torch.Tensor]
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     """A collated micro-batch of token ids."""
 
     inputs: torch.Tensor
@@ -75,7 +75,7 @@ class Samples:
             )
 
 
-class Part:
+class ShuffledSlice:
     """A slice of one fixed shuffle, so that the held-out samples come from all of the files."""
 
     def __init__(self, whole: Samples, positions: range) -> None:
@@ -92,8 +92,8 @@ class Part:
 class Datasets(NamedTuple):
     """A recipe's datasets, with notes for the user on how its files were used."""
 
-    training: Samples | Part
-    held_out: Samples | Part  # may be empty
+    training: Samples | ShuffledSlice
+    held_out: Samples | ShuffledSlice  # may be empty
     remarks: list[str]
 
 
@@ -109,7 +109,9 @@ def load(
         held_out = read("eval_data" if recipe.eval_data else "data", files.evaluation)
         return Datasets(whole, held_out, list(dict.fromkeys(remarks + held_out.remarks)))
     kept = recipe.held_out_of(len(whole))
-    return Datasets(Part(whole, range(kept, len(whole))), Part(whole, range(kept)), remarks)
+    return Datasets(
+        ShuffledSlice(whole, range(kept, len(whole))), ShuffledSlice(whole, range(kept)), remarks
+    )
 
 
 def _read(
@@ -118,7 +120,7 @@ def _read(
     tokenizer: Tokenizer | None,
     packs: bool,
     key: str,
-    found: list[sources.Source],
+    found: list[sources.DataFile],
 ) -> Samples:
     context, text, tokens = _context(recipe, config), None, None
     if readable := [source for source in found if source.kind != "tokens"]:
@@ -162,7 +164,7 @@ def _context(recipe: RecipeSpec, config: Config) -> int:
     return recipe.context or (longest if 0 < longest < _DEFAULT_CONTEXT else _DEFAULT_CONTEXT)
 
 
-def collate_packed(samples: list[Sample]) -> Batch:
+def collate_packed(samples: list[Sample]) -> TokenBatch:
     """Collate with positions that restart at each document, from which transformers masks."""
     batch = _padded(samples)
     targets = pad_sequence([one[1] for one in samples], batch_first=True)
@@ -173,7 +175,7 @@ def collate_packed(samples: list[Sample]) -> Batch:
     return batch._replace(mask=None, positions=columns - starts)
 
 
-def collate_apart(samples: list[Sample]) -> Batch:
+def collate_apart(samples: list[Sample]) -> TokenBatch:
     """Collate with a row for each document. Only a token file's samples can hold several."""
     rows: list[Sample] = []
     for inputs, targets in samples:
@@ -183,11 +185,11 @@ def collate_apart(samples: list[Sample]) -> Batch:
     return _padded(rows)
 
 
-def _padded(rows: list[Sample]) -> Batch:
+def _padded(rows: list[Sample]) -> TokenBatch:
     """Pad on the right, where no real token attends, so any id will do."""
     inputs, targets = [one[0] for one in rows], [one[1].clamp(min=IGNORED) for one in rows]
     mask = pad_sequence([torch.ones_like(one) for one in inputs], batch_first=True)
-    return Batch(
+    return TokenBatch(
         pad_sequence(inputs, batch_first=True),
         pad_sequence(targets, batch_first=True, padding_value=IGNORED),
         None if mask.all() else mask,

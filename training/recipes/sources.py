@@ -10,11 +10,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, NoReturn
 
-from regrow.core.errors import BadInput
-from regrow.core.fields import is_s3
-from regrow.core.recipe_spec import RecipeSpec
-from regrow.core.splits import Split, for_evaluation, splits_of
-from regrow.core.units import count
+from regrow.core.common.errors import BadInput
+from regrow.core.common.fields import is_s3
+from regrow.core.common.units import count
+from regrow.core.config.recipe_spec import RecipeSpec
+from regrow.core.data.splits import Split, for_evaluation, splits_of
 
 Kind = Literal["text", "lines", "tokens"]
 
@@ -36,7 +36,7 @@ _NAMES_SHOWN = 5
 _READ_BYTES = 2**20
 
 
-class Source(NamedTuple):
+class DataFile(NamedTuple):
     """One data file."""
 
     name: str
@@ -49,28 +49,28 @@ class Source(NamedTuple):
         return next((kind for ending, kind in _KINDS.items() if name.endswith(ending)), None)
 
 
-class Files(NamedTuple):
+class DataFiles(NamedTuple):
     """A recipe's data files, in the order of its locations and by name within each."""
 
-    training: list[Source]
-    evaluation: list[Source]
+    training: list[DataFile]
+    evaluation: list[DataFile]
     remarks: list[str]  # on every file that is not used as its key says
 
 
 class _Location(NamedTuple):
-    files: dict[str, Source]  # by their paths within it
+    files: dict[str, DataFile]  # by their paths within it
     splits: dict[str, Split | None]
     skipped: list[str]
     is_one_file: bool = False
 
-    def training(self) -> list[Source]:
+    def training(self) -> list[DataFile]:
         return [one for path, one in self.files.items() if self.splits[path] in (None, "train")]
 
-    def evaluation(self) -> list[Source]:
+    def evaluation(self) -> list[DataFile]:
         return [self.files[path] for path in for_evaluation(self.splits)]
 
 
-def find(recipe: RecipeSpec) -> Files:
+def find(recipe: RecipeSpec) -> DataFiles:
     """Sort the recipe's files into those for training and those for evaluation."""
     data = [_scan("data", location) for location in recipe.data]
     others = [_scan("eval_data", location) for location in recipe.eval_data]
@@ -103,7 +103,7 @@ def find(recipe: RecipeSpec) -> Files:
         [o.name for o in found if o.version not in used], "left out, as another split"
     )
     skipped = [name for location in data + others for name in location.skipped]
-    return Files(training, evaluation, remarks + remark(skipped, "passed over, as no data"))
+    return DataFiles(training, evaluation, remarks + remark(skipped, "passed over, as no data"))
 
 
 def _is_within(location: _Location, versions: set[str]) -> bool:
@@ -145,12 +145,12 @@ def _scan(key: str, location: str) -> _Location:
     )
 
 
-def _may_be_data(file: Source) -> bool:
+def _may_be_data(file: DataFile) -> bool:
     name = file.name.rpartition("/")[2].lower()
     return bool(file.kind or _OTHER_DATA.search(name)) and not _DESCRIBES_DATA.fullmatch(name)
 
 
-def _readable(key: str, file: Source) -> Source:
+def _readable(key: str, file: DataFile) -> DataFile:
     if not file.kind:
         raise BadInput(
             f"recipe.{key}: {file.name} cannot be read. A name must end in .txt for text, .jsonl "
@@ -160,7 +160,7 @@ def _readable(key: str, file: Source) -> Source:
     return file
 
 
-def _on_disk(location: str) -> Iterator[Source]:
+def _on_disk(location: str) -> Iterator[DataFile]:
     """List the matching files. A folder that a pattern matches counts with its files, as in S3."""
     names = [location] if os.path.lexists(location) else glob.glob(location, recursive=True)  # noqa: PTH207
     for path in {file for name in names for file in _files_at(Path(name))}:
@@ -168,10 +168,10 @@ def _on_disk(location: str) -> Iterator[Source]:
             stats = path.stat()
         except OSError as error:  # a link to nothing
             stats = path.lstat()
-            if _may_be_data(Source(str(path), "", io.BytesIO)):
+            if _may_be_data(DataFile(str(path), "", io.BytesIO)):
                 _refuse(error)
         version = f"{os.path.realpath(path)} {stats.st_size} {stats.st_mtime_ns}"
-        yield Source(str(path), version, partial(_open, path))
+        yield DataFile(str(path), version, partial(_open, path))
 
 
 def _files_at(path: Path) -> Iterator[Path]:
@@ -196,11 +196,11 @@ def _refuse(error: OSError) -> NoReturn:
     raise BadInput(f"{problem}. Check its rights, and where it links to.") from None
 
 
-def _in_s3(location: str) -> Iterator[Source]:
+def _in_s3(location: str) -> Iterator[DataFile]:
     start = re.split(r"[*?\[]", location)[0]
-    for one in import_module("regrow.training.remote").find(location, ("",)):
+    for one in import_module("regrow.training.data.s3_files").find(location, ("",)):
         if "/." not in one.name.removeprefix(start):
-            yield Source(one.name, f"{one.name} {one.tag}", partial(_open_remote, one))
+            yield DataFile(one.name, f"{one.name} {one.tag}", partial(_open_remote, one))
 
 
 def _open_remote(file: Any) -> IO[bytes]:

@@ -12,14 +12,14 @@ from typing import IO
 
 import numpy as np
 
-from regrow.core.errors import BadInput
-from regrow.core.messages import CACHE_VARIABLE
-from regrow.core.units import count
-from regrow.training import cache
+from regrow.core.common.errors import BadInput
+from regrow.core.common.units import count
+from regrow.core.protocol.messages import CACHE_VARIABLE
+from regrow.training.data import cache
 from regrow.training.recipes import lines
-from regrow.training.recipes.examples import Encoder, Marked
+from regrow.training.recipes.encoding import Encoder, MaskedIds
 from regrow.training.recipes.hub import Tokenizer
-from regrow.training.recipes.sources import Source, remark
+from regrow.training.recipes.sources import DataFile, remark
 
 # Added to the id that opens a document. An end token would not do: a chat that has been written
 # out as text has one after each turn.
@@ -42,12 +42,12 @@ class Tokenized:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def __getitem__(self, index: int) -> Marked:
+    def __getitem__(self, index: int) -> MaskedIds:
         return self._ids[self._starts[index] : self._starts[index + 1]]
 
 
 def tokenize(
-    sources: list[Source], tokenizer: Tokenizer, context: int, *, packs: bool
+    sources: list[DataFile], tokenizer: Tokenizer, context: int, *, packs: bool
 ) -> Tokenized:
     """Return the files' samples from the cache, tokenizing them first if no worker has."""
     root = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache" / "regrow")
@@ -68,7 +68,7 @@ def tokenize(
     return Tokenized(folder)
 
 
-def _fingerprint(sources: list[Source], tokenizer: Tokenizer, context: int, packs: bool) -> str:
+def _fingerprint(sources: list[DataFile], tokenizer: Tokenizer, context: int, packs: bool) -> str:
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     special = [tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id]
     files = [(source.name, source.version) for source in sources]
@@ -76,7 +76,9 @@ def _fingerprint(sources: list[Source], tokenizer: Tokenizer, context: int, pack
     return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
 
-def _fill(folder: Path, sources: list[Source], encoder: Encoder, context: int, packs: bool) -> None:
+def _fill(
+    folder: Path, sources: list[DataFile], encoder: Encoder, context: int, packs: bool
+) -> None:
     """Write a cache entry that appears whole or not at all, even after a power loss."""
     (draft := folder.with_suffix(".draft")).mkdir(exist_ok=True)
     try:
@@ -111,7 +113,7 @@ class _Writer:
         self._packs, self._written = packs, 0
         self.taken = 0  # documents and examples
         self._pending: list[int] = []
-        self._noted: dict[str, tuple[int, lines.Where]] = {}
+        self._noted: dict[str, tuple[int, lines.LineLocation]] = {}
         starts.write(np.int64(0).tobytes())
 
     def begin_document(self, ids: list[int]) -> None:
@@ -127,7 +129,7 @@ class _Writer:
             self._write(np.array(pending[start : start + context + 1], np.int32))
         self._pending = pending[whole:]
 
-    def add_example(self, where: lines.Where, ids: Marked) -> None:
+    def add_example(self, where: lines.LineLocation, ids: MaskedIds) -> None:
         self.taken += 1
         kept = ids[: self._context + 1]
         if not (kept[1:] >= 0).any():
@@ -149,17 +151,19 @@ class _Writer:
             self._write(np.array(self._pending, np.int32))
         self._pending = []
 
-    def _note(self, where: lines.Where, what: str) -> None:
+    def _note(self, where: lines.LineLocation, what: str) -> None:
         times, first = self._noted.get(what, (0, where))
         self._noted[what] = times + 1, first
 
-    def _write(self, ids: Marked) -> None:
+    def _write(self, ids: MaskedIds) -> None:
         self._written += len(ids)
         self._ids.write(ids.tobytes())
         self._starts.write(np.int64(self._written).tobytes())
 
 
-def _read_text(found: Iterable[tuple[lines.Where, str]], encoder: Encoder, out: _Writer) -> None:
+def _read_text(
+    found: Iterable[tuple[lines.LineLocation, str]], encoder: Encoder, out: _Writer
+) -> None:
     _add_document((line for _, line in found), encoder, out)
 
 
@@ -190,7 +194,9 @@ def _pieces(parts: Iterable[str]) -> Iterator[str]:
         yield text
 
 
-def _read_records(found: Iterable[tuple[lines.Where, str]], encoder: Encoder, out: _Writer) -> None:
+def _read_records(
+    found: Iterable[tuple[lines.LineLocation, str]], encoder: Encoder, out: _Writer
+) -> None:
     for where, record in lines.records(found):
         if isinstance(record, str):
             _add_document([record], encoder, out)

@@ -16,7 +16,7 @@ MOST_BYTES = 55 * 2**20
 UNUSED = {"boto3", "matplotlib"}
 # The manual is the text that the recipe trains on.
 SOURCES = [
-    *("tests/*.py", "tests/scripts/**/*", "tests/gpu/**/*.py", "benchmarks/*.py"),
+    *("tests/support/*.py", "tests/support/scripts/**/*", "tests/gpu/**/*.py", "benchmarks/*.py"),
     *("examples/recipes/*", "docs/*/*.md", "LICENSE"),
 ]
 # Left to itself, pip would take wheels that need as new a glibc as this machine's.

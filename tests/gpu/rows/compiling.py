@@ -7,7 +7,7 @@ import sys
 import torch
 
 import elasticity
-import unattended
+import without_prefect
 from gpu.rows.recovery import TWO_KILLS
 from harness import ENDLESS, SCRIPTS, assert_same
 
@@ -18,9 +18,9 @@ def compiles_once(bench, wrapper):
     options = {"wrapper": wrapper, "backend": backend, "faults": TWO_KILLS[:1], **ENDLESS}
     sizes = {"min_nodes": 2, "max_nodes": 3, **elasticity.NEVER}
     job = bench.script("compiled.py", options, nodes=2, elastic=sizes)
-    with unattended.controlled(job) as controller:
-        unattended.until_steps_flow(controller, size=2, generation=2)
-        unattended.resize(controller, 3)
+    with without_prefect.controlled(job) as controller:
+        without_prefect.until_steps_flow(controller, size=2, generation=2)
+        without_prefect.resize(controller, 3)
         (job.out / "finish").touch()
     job.assert_faults_fired()
     bench.assert_backend(job)

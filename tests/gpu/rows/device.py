@@ -4,7 +4,7 @@ import torch
 
 import stand_in
 from gpu.rows.recovery import TWO_KILLS, finished
-from regrow.infra.agent import nvml
+from regrow.infra.agent.health import nvml
 
 _CYCLES = 2 * 10**9  # about a second of a GPU's
 

@@ -1,9 +1,9 @@
-"""The faults that only NCCL has. tests/jobs/test_nccl.py also runs these over a fake of it."""
+"""The faults that only NCCL has. tests/e2e/recovery/test_nccl.py also runs these over a fake of it."""
 
 import json
 
 import sharding
-import unattended
+import without_prefect
 from gpu.rows.recovery import finished
 from harness import fault
 
@@ -27,7 +27,7 @@ def late_interrupt(bench, layout):
     """
     faults = [fault(2, 5, "start", "stall-agent"), fault(1, 5, "forward")]
     job = bench.script("sharded.py", {"layout": layout, "faults": faults}, nodes=3)
-    unattended.run(job)
+    without_prefect.run(job)
     job.assert_faults_fired()
     sharding.assert_undisturbed(job)
     assert _processes(job) == 4, "a survivor was started again"

@@ -4,9 +4,9 @@ import time
 
 import elasticity
 import sharding
-import unattended
+import without_prefect
 from harness import ENDLESS, fault
-from regrow.core.status import role_of
+from regrow.core.job.status import role_of
 
 TWO_KILLS = [fault(1, 4, "backward"), fault(0, 8, "reduced", "kill-node")]
 EACH_STEP = {"snapshot_every": "1 step"}
@@ -21,7 +21,7 @@ def pids(job, rank):
 
 
 def finished(job):
-    unattended.run(job)
+    without_prefect.run(job)
     job.assert_faults_fired()
     job.assert_undisturbed_result()
 
@@ -54,13 +54,13 @@ def warm_spare(bench):
         return [node for node in state.nodes.values() if role_of(state, node) == "spare"]
 
     job = bench.trainer(ENDLESS, nodes=2, spares=1)
-    with unattended.controlled(job) as controller:
-        unattended.until_steps_flow(controller, size=2, generation=1)
-        unattended.until(controller, spares, "a spare")
+    with without_prefect.controlled(job) as controller:
+        without_prefect.until_steps_flow(controller, size=2, generation=1)
+        without_prefect.until(controller, spares, "a spare")
         state, killed = controller.state, time.time()
         [pid] = spares(state)[0].worker_pids
         elasticity.kill([{"pid": state.nodes[state.members[1]].pid}])
-        unattended.until_steps_flow(controller, size=2, generation=2)
+        without_prefect.until_steps_flow(controller, size=2, generation=2)
         (job.out / "finish").touch()
     job.assert_undisturbed_result()
     [entry] = [entry for entry in job.notes("entries") if entry["pid"] == pid]
@@ -108,7 +108,7 @@ def shards_survive(bench, layout, nodes, rung):
     options = {"layout": layout, "faults": [fault(1, 6, "forward", "kill-node")]}
     checkpoints = EACH_STEP if rung == "memory" else {"snapshot_every": "never"}
     job = bench.script("sharded.py", options, nodes=nodes, checkpoints=checkpoints)
-    unattended.run(job)
+    without_prefect.run(job)
     job.assert_faults_fired()
     sharding.assert_undisturbed(job)
     backend = bench.assert_backend(job)

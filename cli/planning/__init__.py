@@ -1,1 +1,0 @@
-"""`regrow plan`."""

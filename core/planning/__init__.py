@@ -1,1 +1,0 @@
-"""Estimates what faults will cost a job, by formula and by simulation, for `regrow plan`."""

@@ -1,1 +1,0 @@
-"""Decides which jobs get the nodes of a cluster that several teams share."""

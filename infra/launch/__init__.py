@@ -1,1 +1,0 @@
-"""Turns the machines on which `regrow launch` runs into a job's nodes."""

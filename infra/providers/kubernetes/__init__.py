@@ -1,0 +1,4 @@
+"""Runs each node as a Kubernetes pod.
+
+It may import what `infra.providers` may, and the modules there, but no other provider.
+"""

@@ -1,1 +1,0 @@
-"""Runs a shared cluster: its governor, its node pool and the processes of submitted jobs."""

@@ -1,1 +1,0 @@
-"""Runs nodes as Slurm batch jobs, or as steps of the controller's own allocation."""

@@ -1,0 +1,189 @@
+"""Sends snapshots and small JSON values from rank to rank.
+
+A rank whose stack is in this file counts as waiting for its peers, and not as hung.
+"""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from regrow.core.checkpoint import chunking, peer_transfer
+from regrow.training import torch_compat
+from regrow.training.state.encoding import as_bytes
+from regrow.training.state.snapshot import Snapshot, SnapshotMetadata
+from regrow.training.util import memory_pages
+
+_SMALL_BYTES = 64 * 2**10
+_STORE_VALUE_BYTES = 4 * 2**20
+_FAN_OUT = 8
+_VALUES_TAG = 0x52620000  # far from a script's, and below Regrow's others
+_POLL_SECONDS = 0.05
+_REPLICATED = ("model.", "optimizer.")
+
+
+class StoreExchange:
+    """Exchanges text through the generation's c10d store, which needs no process group.
+
+    Every rank makes the same calls.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
+        self.rank = rank
+        self._store = store
+        self._world_size = world_size
+        self._keys = (f"regrow/exchange/{number}" for number in itertools.count())
+
+    def from_rank(self, source: int, text: str | None) -> bytes:
+        """Return the text of rank `source`."""
+        key = next(self._keys)
+        if self.rank == source:
+            assert text is not None
+            self._set(key, text.encode())
+        return self._get(key)
+
+    def from_all(self, line: str) -> list[bytes]:
+        """Return each rank's line, in the order of the ranks."""
+        key = next(self._keys)
+        self._set(f"{key}/{self.rank}", line.encode())
+        ranks = range(self._world_size) if self.rank == 0 else ()
+        joined = b"\n".join(self._get(f"{key}/{rank}") for rank in ranks)
+        return self.from_rank(0, joined.decode()).splitlines()
+
+    def _set(self, key: str, data: bytes) -> None:
+        """The store takes no value above 8 MB."""
+        starts = range(0, len(data), _STORE_VALUE_BYTES)
+        for number, start in enumerate(starts):
+            self._store.set(f"{key}:{number}", data[start : start + _STORE_VALUE_BYTES])  # type: ignore[arg-type]
+        self._store.set(key, str(len(starts)))
+
+    def _get(self, key: str) -> bytes:
+        pieces = range(int(self._store.get(key)))
+        return b"".join([self._store.get(f"{key}:{number}") for number in pieces])
+
+
+def from_rank_zero(value: Any) -> Any:
+    """Return rank 0's JSON value, on every rank."""
+    return from_all(None if dist.get_rank() else value)[0]
+
+
+def from_all(value: Any) -> list[Any]:
+    """Return each rank's JSON value, in the order of the ranks.
+
+    Not an all-gather, which would mix with the collectives of a script's thread, as in async_save.
+    """
+    rank, payload = dist.get_rank(), _tensor_of(json.dumps(value))
+    own = torch.zeros(dist.get_world_size(), dtype=torch.int64, device="cpu")
+    own[rank] = len(payload)
+    sizes = tree_sum(own, _VALUES_TAG).tolist()
+    row = torch.zeros(sum(sizes), dtype=torch.uint8, device="cpu")
+    row.narrow(0, sum(sizes[:rank]), len(payload)).copy_(payload)
+    texts = tree_sum(row, _VALUES_TAG).numpy().tobytes()
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [json.loads(texts[start:end]) for start, end in bounds]
+
+
+def tree_sum(row: torch.Tensor, tag: int, group: dist.ProcessGroup | None = None) -> torch.Tensor:
+    """Sum a small tensor up a wide tree and down again. gloo's ring takes longer at this size.
+
+    Tagged messages cannot get out of order with collectives, so any thread may send them.
+    """
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    children = range(size)[rank * _FAN_OUT + 1 :][:_FAN_OUT]
+    parts = {child: torch.empty_like(row) for child in children}
+    wait_for([dist.irecv(part, child, group, tag) for child, part in parts.items()])
+    total = sum(parts.values(), row)
+    if rank:
+        parent, part, total = (rank - 1) // _FAN_OUT, total, torch.empty_like(row)
+        answer = dist.irecv(total, parent, group, tag)
+        wait_for([answer, dist.isend(part, parent, group, tag)])
+    wait_for([dist.isend(total, child, group, tag) for child in children])
+    return total
+
+
+def broadcast_snapshot(snapshot: Snapshot | None, holders: Iterable[int]) -> Snapshot:
+    """Give every rank the holders' snapshot. What the others pass in is ignored."""
+    rank = dist.get_rank()
+    for senders, receiver in peer_transfer.plan_transfers(holders, dist.get_world_size()):
+        if rank == receiver:
+            snapshot = _receive(senders)
+        elif rank in senders:
+            assert snapshot
+            _send(snapshot.on_host(copy=False), senders, receiver)
+    assert snapshot
+    return snapshot
+
+
+def _send(snapshot: Snapshot, senders: list[int], receiver: int) -> None:
+    position = senders.index(dist.get_rank())
+    if position == 0:
+        metadata = _tensor_of(snapshot.described().model_dump_json())
+        dist.send(torch.tensor([len(metadata)]), receiver)
+        dist.send(metadata, receiver)
+    small, large = _pieces(snapshot, len(senders))
+    own = [torch.cat(small), *large[0]] if position == 0 else large[position]
+    wait_for([dist.isend(piece, receiver) for piece in own])
+
+
+def _receive(senders: list[int]) -> Snapshot:
+    size = torch.tensor([0])
+    dist.recv(size, senders[0])
+    metadata = torch.empty(int(size), dtype=torch.uint8)
+    dist.recv(metadata, senders[0])
+    snapshot = Snapshot.allocate(SnapshotMetadata.model_validate_json(metadata.numpy().tobytes()))
+    small, large = _pieces(snapshot, len(senders))
+    packed = torch.cat(small)
+    large[0].insert(0, packed)
+    works = [dist.irecv(one, by) for by, own in zip(senders, large, strict=True) for one in own]
+    for piece in large[0][1:] if len(senders) == 1 else ():  # gloo has one thread to a sender
+        memory_pages.prefault(piece)
+    wait_for(works)
+    torch_compat.copy_all(small, packed.split([len(piece) for piece in small]))
+    return snapshot
+
+
+def _pieces(
+    snapshot: Snapshot, senders: int
+) -> tuple[list[torch.Tensor], list[list[torch.Tensor]]]:
+    """Return the small tensors, which share one message, and each sender's large ones.
+
+    The shared message is never empty, and large tensors go without a copy. The model's and the
+    optimizer's are divided among the senders. Anything else may differ from rank to rank, and so
+    comes from the first.
+    """
+    pieces = {path: as_bytes(tensor) for path, tensor in snapshot.tensors.items()}
+    small = [piece for piece in pieces.values() if len(piece) < _SMALL_BYTES]
+    sizes = {path: len(piece) for path, piece in pieces.items() if len(piece) >= _SMALL_BYTES}
+    replicated = {path: size for path, size in sizes.items() if path.startswith(_REPLICATED)}
+    useful_senders = min(
+        max(sum(replicated.values()) // peer_transfer.MIN_BYTES_PER_SENDER, 1), senders
+    )
+    assigned = chunking.balance(replicated, useful_senders) + [
+        [] for _ in range(senders - useful_senders)
+    ]
+    assigned[0] += [path for path in sizes if path not in replicated]
+    return [torch.zeros(1, dtype=torch.uint8), *small], [
+        [pieces[p] for p in own] for own in assigned
+    ]
+
+
+def wait_for(works: Iterable[dist.Work | None]) -> None:
+    """Wait for gloo's messages."""
+    for work in works:
+        assert work
+        work.wait()
+
+
+def wait_for_thread(messages: Future[Any], while_waiting: Callable[[], None]) -> None:
+    """Wait for messages that another thread sends. `while_waiting` may raise, to give up."""
+    while not wait([messages], _POLL_SECONDS).done:
+        while_waiting()
+    messages.result()
+
+
+def _tensor_of(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
