@@ -74,7 +74,7 @@ def replace_node(job: Controller, cause: ev.Diagnosed | None) -> ev.NodesPlaced 
 def resume(job: Controller, placement: ev.NodesPlaced | None) -> Fault | None:
     """Start the next generation, and wait for its first new step or for a second fault.
 
-    The workers restore their own state, with the `Restorer` in `regrow.training.checkpoint.restorer`.
+    The workers restore their own state, with `regrow.training.checkpoint.restorer`.
     """
 
     def is_over(state: JobState) -> bool:

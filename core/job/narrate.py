@@ -23,7 +23,8 @@ def _recovered(event: ev.Recovered) -> str:
     if event.steps_redone is None:  # whether that has healed it, only the script knows
         return f"incident {event.incident}: {event.reason} after {format_recovery_times(event)}"
     redone = count(event.steps_redone, "step")
-    return f"incident {event.incident} healed in {format_recovery_times(event)}: {event.reason}; {redone} redone"
+    times = format_recovery_times(event)
+    return f"incident {event.incident} healed in {times}: {event.reason}; {redone} redone"
 
 
 def size_change(before: int, nodes: int) -> str:

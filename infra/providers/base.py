@@ -3,7 +3,8 @@
 A new provider needs:
 
 1. A section of the job file: a subclass of `RemoteSpec` with its keys, its `ProviderTraits` and
-   the name of its plugin module. Add the class to the table in `regrow.core.config.providers.registry`.
+   the name of its plugin module. Add the class to the table in
+   `regrow.core.config.providers.registry`.
 2. A package beside this module, with a class that implements `RemoteProvider`.
 3. In that package, the plugin module. It defines `PLUGIN`, a `ProviderPlugin`.
 4. A program for its machines to run, which calls `regrow.infra.agent.startup.join` with the

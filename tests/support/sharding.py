@@ -1,4 +1,4 @@
-"""Runs tests/support/scripts/sharded.py, and holds its results against one plain, undisturbed process."""
+"""Runs scripts/sharded.py, and compares its results with one plain, undisturbed process."""
 
 import json
 import tempfile

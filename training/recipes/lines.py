@@ -53,7 +53,10 @@ def numbered(name: str, stream: IO[bytes]) -> Iterator[tuple[LineLocation, str]]
     number = 0
     try:
         for number, line in decoded_lines(raw, name):
-            yield LineLocation(name, number), line
+            location = LineLocation(name, number)
+            if "\0" in line:  # UTF-16 with no byte-order mark passes for UTF-8
+                location.refuse("is not text, as it has a NUL byte. Save the file as UTF-8.")
+            yield location, line
     except (OSError, EOFError, zlib.error) as error:
         LineLocation(name, number + 1).refuse(f"cannot be read: {error}. Write the file again.")
 

@@ -71,7 +71,8 @@ class JobPods:
     def adopt(self, machines: Mapping[str, str | None]) -> None:
         """Take over the pods that an earlier controller made for these nodes, and its Lease."""
         self.lease.hold()
-        selector = f"{kubernetes_pods.JOB_LABEL}={self._labels[kubernetes_pods.JOB_LABEL]},{kubernetes_pods.NODE_LABEL}"
+        job_label = kubernetes_pods.JOB_LABEL
+        selector = f"{job_label}={self._labels[job_label]},{kubernetes_pods.NODE_LABEL}"
         for pod in self._api.list(self._api.pods, selector)[0]:
             name, labels = pod["metadata"]["name"], pod["metadata"]["labels"]
             node = labels[kubernetes_pods.NODE_LABEL]

@@ -59,7 +59,9 @@ def test_it_resumes_from_a_checkpoint_at_another_size_and_rolls_back(site):
     job.run("--from", "1")
     job.assert_faults_fired()
     assert resumed_at(job.out) == [0, 7, 1, 4]
-    assert job.checkpoints() == [1, 2, 6]
+    # Which steps in between reach the disk depends on how far a write had got at the kill.
+    first, *_, last = job.checkpoints()
+    assert (first, last) == (1, 6)
     assert_result(job.out, 6)
 
 

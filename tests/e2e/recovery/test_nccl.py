@@ -225,7 +225,8 @@ def test_a_deadlock_of_the_script_s_own_blames_no_node(fabric):
 HAS_GPUS_AND_EFA = """
 import sys, fake_nccl
 from regrow.cli.main import main
-from regrow.infra.agent.probes import nccl_probes; from regrow.infra.agent.probes import machine_probes as probes
+from regrow.infra.agent.probes import nccl_probes
+from regrow.infra.agent.probes import machine_probes as probes
 fake_nccl.install()
 examine = probes._examine
 probes._examine = lambda machine: examine(machine).model_copy(update={"gpus": 3})

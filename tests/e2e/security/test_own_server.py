@@ -121,7 +121,10 @@ def test_another_user_s_server_is_not_taken_for_ours_nor_can_it_follow_ours(bare
                     assert listener.accept()[0].recv(1) == b""
 
     (folder := bare_site.home / "prefect").mkdir(parents=True)
-    script = "from regrow.infra.prefect.local_server import connect; print(connect(), flush=True); input()"
+    script = (
+        "from regrow.infra.prefect.local_server import connect; "
+        "print(connect(), flush=True); input()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with as_stranger(squat) as recorded:
         (folder / "port").write_text(str(recorded))

@@ -1,4 +1,4 @@
-"""The faults that only NCCL has. tests/e2e/recovery/test_nccl.py also runs these over a fake of it."""
+"""The faults that only NCCL has. The end-to-end tests also run these over a fake of it."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The `regrow` command, with each local node in a network namespace. See tests/support/namespaces.py.
+"""The `regrow` command, with each local node in a network namespace. See `namespaces`.
 
 Its first argument is a JSON object that says where each node lives. It is told of no cut.
 """

@@ -134,11 +134,12 @@ def test_a_bad_line_is_named_by_file_and_number(line, said):
         ("a.csv", b"a,b", {}, "a.csv cannot be read. A name must end in"),
         ("a.txt", b"", {}, "gives no sample. It is empty"),
         ("a.txt", "wide".encode("utf-16"), {}, "a.txt, line 1: is not UTF-8 text"),
+        ("a.txt", "wide".encode("utf-16-le"), {}, "a.txt, line 1: is not text, as it has a NUL"),
         ("a.jsonl.gz", gzip.compress(GOOD * 9)[:-9], {}, r"a.jsonl.gz, line \d+: cannot be read"),
         ("a.txt", b"text", {"tokenizer": None}, "recipe.tokenizer: is required for a.txt"),
         ("a.txt", b"text", {"context": 5000}, "more than the model's 2048 positions"),
     ],
-    ids=["csv", "empty", "utf-16", "cut-short", "no-tokenizer", "context"],
+    ids=["csv", "empty", "utf-16", "utf-16-le", "cut-short", "no-tokenizer", "context"],
 )
 def test_a_bad_file_is_explained(name, content, keys, said):
     Path(name).write_bytes(content)
