@@ -64,7 +64,9 @@ class Agent:
     def __init__(self, swarm: Swarm, node: str, dial: ControllerEndpoint) -> None:
         self._swarm, self._node = swarm, node
         dial = dial.model_copy(update={"post": None})
-        settings = AgentSettings(node=node, host="127.0.0.1", dial=dial, scratch="", kernel_log="")
+        settings = AgentSettings(
+            node=node, host="127.0.0.1", controller=dial, scratch="", kernel_log=""
+        )
         self._client = ControllerClient(settings, self._answer)
         self._client.snapshot_address = msg.SnapshotAddress(node=node, host="127.0.0.1", port=1)
         self._place: msg.Assign | None = None

@@ -1,4 +1,3 @@
-import json
 import os
 import sys
 from pathlib import Path
@@ -7,10 +6,10 @@ import pytest
 
 from harness import Site
 from regrow.infra.controller.controller import Controller
-from regrow.infra.jobs import specs
 from regrow.infra.jobs.opening import open_job
 from regrow.infra.state.home import take_lock
 from slurm.cluster import Cluster, why_unavailable
+from slurm.fixtures import load as load
 
 
 @pytest.fixture(scope="session")
@@ -51,18 +50,6 @@ def site(cluster, _api_in_cluster, tmp_path):
             yield site
         finally:
             cluster.reset()
-
-
-@pytest.fixture
-def load():
-    def load(provider=None, **fields):
-        Path("train.py").touch()
-        provider = {"kind": "slurm", "status_interval": 0.5, **(provider or {})}
-        text = json.dumps({"command": "train.py", "provider": provider, **fields})
-        Path("job.yaml").write_text(text)
-        return specs.from_file(Path("job.yaml"))
-
-    return load
 
 
 @pytest.fixture

@@ -37,7 +37,11 @@ def test_it_reads_a_command_line_as_torchrun_does(line):
 
 def test_a_flag_goes_before_its_variable():
     found = read("--nnodes 2:4 t.py", PET_NNODES="8", PET_NPROC_PER_NODE="3", PET_STANDALONE="0")
-    assert (found.rendezvous.least, found.rendezvous.most, found.procs_per_node) == (2, 4, "3")
+    assert (found.rendezvous.min_nodes, found.rendezvous.max_nodes, found.procs_per_node) == (
+        2,
+        4,
+        "3",
+    )
 
 
 @pytest.mark.parametrize(

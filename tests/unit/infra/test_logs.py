@@ -48,7 +48,7 @@ def test_a_report_does_not_wait_behind_a_flood_and_no_line_is_lost():
     async def flood():
         dial = ControllerEndpoint(url="", certificate="", token="", epoch=1)
         uplink = ControllerClient(
-            AgentSettings(node="n", host="", dial=dial, scratch="", kernel_log=""), print
+            AgentSettings(node="n", host="", controller=dial, scratch="", kernel_log=""), print
         )
         uplink.connected, uplink.output.nodes = True, 1024
         for at in range(0, len(lines), 500):

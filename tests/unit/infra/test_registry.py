@@ -47,13 +47,15 @@ def promote(retrainer):
 
 def test_a_fingerprint_follows_names_and_content_alone(spec, root):
     data = open_object_store(spec.retrain.data, spec)
-    seen = [fingerprint(data.place, spec)]
+    seen = [fingerprint(data.location, spec)]
     for name, content in [("a/one", b"1"), (".cache/x", b""), ("a/one", b"2"), ("a/two", b"")]:
         data.write(name, content)
-        seen.append(fingerprint(data.place, spec))
+        seen.append(fingerprint(data.location, spec))
     open_object_store(f"{root}/data2", spec).write("beside", b"")
     assert [seen.index(one) for one in seen] == [0, 0, 0, 3, 4]
-    assert fingerprint(data.place, spec) == seen[-1] != fingerprint(f"{data.place}/a/one", spec)
+    assert (
+        fingerprint(data.location, spec) == seen[-1] != fingerprint(f"{data.location}/a/one", spec)
+    )
     with pytest.raises(BadInput, match="holds no file"):
         fingerprint(f"{root}/dat", spec)
 

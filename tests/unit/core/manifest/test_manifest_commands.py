@@ -225,9 +225,9 @@ def test_what_setup_reads_of_a_workers_is_not_passed_on_empty(load, pod):
     assert not {"LOCAL_RANK", "HF_TOKEN"} & startup._after_setup(loaded.spec.setup, pod, 60).keys()
 
 
-def test_a_setup_that_leaves_nothing_says_so(pod, capsys):
+def test_a_setup_that_leaves_nothing_says_so(pod, caplog):
     assert startup._after_setup("A=1; exec true", pod, 60) == pod
-    assert "neither its variables nor its folder" in capsys.readouterr().err
+    assert "neither its variables nor its folder" in caplog.text
 
 
 @pytest.mark.parametrize(

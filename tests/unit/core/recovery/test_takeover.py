@@ -73,7 +73,7 @@ def test_an_agent_gives_up_dialling_an_address_that_the_post_no_longer_names(mon
             url=old, certificate=identity.certificate, token="", epoch=1, post="post.json"
         )
         uplink = ControllerClient(
-            AgentSettings(node="n", host="", dial=dial, scratch="", kernel_log=""), print
+            AgentSettings(node="n", host="", controller=dial, scratch="", kernel_log=""), print
         )
         async with await asyncio.start_server(
             lambda _, writer: (dialled.set(), writer.close()), "127.0.0.1"

@@ -38,7 +38,9 @@ def test_a_node_that_reads_a_successor_s_post_as_it_awaits_its_welcome_keeps_its
             dial = ControllerEndpoint(
                 **place, certificate=identity.certificate, token="any", post="post"
             )
-            settings = AgentSettings(node="node-1", host="", dial=dial, scratch="", kernel_log="")
+            settings = AgentSettings(
+                node="node-1", host="", controller=dial, scratch="", kernel_log=""
+            )
             link = controller_client.ControllerClient(settings, lambda _: called.set())
             tasks = [
                 asyncio.create_task(work) for work in (link.stay_connected(), link.follow_leader())

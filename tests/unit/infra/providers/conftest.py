@@ -1,0 +1,1 @@
+from slurm.fixtures import load as load
