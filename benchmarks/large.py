@@ -113,9 +113,9 @@ def recoveries(tables: Tables) -> None:
                 f"{median:.2f} s",
                 f"{min(times):.2f} to {max(times):.2f} s",
                 f"{statistics.median(redone):g}",
-                stuck if case.under_regrow else "",
+                stuck if case.system == "regrow" else "",
                 f"{baseline / median:.1f}x",
-                **(goal if case.under_regrow and small else {}),
+                **(goal if case.system == "regrow" and small else {}),
             )
 
 
