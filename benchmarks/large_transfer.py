@@ -1,4 +1,4 @@
-"""How fast a state moves to one rank, from live replicas or from vaults, and as one raw send."""
+"""How fast a state moves to one rank: from live replicas, from snapshots, and as one raw send."""
 
 import ctypes
 import multiprocessing
@@ -54,19 +54,19 @@ def _make_snapshot() -> Snapshot:
     return Snapshot(SnapshotMetadata(step=1, schedule={}, parts={}, values=SavedValues()), tensors)
 
 
-def _open_vault(rank: int, snapshot: Snapshot) -> SnapshotAddress:
+def _open_store(rank: int, snapshot: Snapshot) -> SnapshotAddress:
     server = SnapshotServer(
         f"node-{rank}", "127.0.0.1", KEY, SnapshotStore(None, print), lambda _: vm.SnapshotReply()
     )
     label = SnapshotLabel(key=SnapshotSetKey(1, 1), rank=rank, part=0, parts=1, sharded=False)
     asked = vm.Reserve(label=label, size=lay_out(snapshot.tensors)[1], keep=None, optional=False)
-    depositor = Stager(server.address, KEY, torch.device("cpu"))
-    room = depositor.reserve(asked, snapshot.tensors).result()
-    depositor.fill(room, snapshot.tensors, overlap=False)
+    stager = Stager(server.address, KEY, torch.device("cpu"))
+    room = stager.reserve(asked, snapshot.tensors).result()
+    stager.fill(room, snapshot.tensors, overlap=False)
     manifest = SnapshotManifest(
         metadata=snapshot.described(), entries=entries_of(snapshot, snapshot.tensors)
     )
-    depositor.commit(room, manifest.model_dump_json, None).result()
+    stager.commit(room, manifest.model_dump_json, None).result()
     return server.address
 
 
@@ -75,9 +75,9 @@ def _rank(rank: int, folder: str, results: SimpleQueue) -> None:
     snapshot = _make_snapshot()
     size = sum(one.nbytes for one in snapshot.tensors.values())
     flat = torch.ones(size, dtype=torch.uint8)
-    vaults = [
+    stores = [
         SnapshotAddress(**one)
-        for one in transfer.from_all(_open_vault(rank, snapshot).model_dump())
+        for one in transfer.from_all(_open_store(rank, snapshot).model_dump())
     ]
 
     def raw(into: Callable[[], torch.Tensor]) -> object:
@@ -91,14 +91,14 @@ def _rank(rank: int, folder: str, results: SimpleQueue) -> None:
             return transfer._receive(senders)
         return transfer._send(snapshot, senders, 0) if rank in senders else None
 
-    def from_vaults(count: int) -> object:
+    def from_stores(count: int) -> object:
         if rank != 0:
             return None
         with SnapshotClient(KEY) as lines:
             new = Snapshot.allocate(snapshot.described())
             targets = {path: (new.chunk(path), one) for path, one in new.tensors.items()}
             snapshot_reader.pull(
-                lines, [lines.list_copies(vaults[1 : 1 + count], [])], targets, lambda: None
+                lines, [lines.list_copies(stores[1 : 1 + count], [])], targets, lambda: None
             )
         return new
 
@@ -107,8 +107,8 @@ def _rank(rank: int, folder: str, results: SimpleQueue) -> None:
         "Raw gloo send, into new memory": lambda: raw(lambda: torch.empty_like(flat)),
         "From one live replica": lambda: from_replicas([1]),
         "From two live replicas": lambda: from_replicas([1, 2]),
-        "From one node's snapshot": lambda: from_vaults(1),
-        "From two nodes' snapshots": lambda: from_vaults(2),
+        "From one node's snapshot": lambda: from_stores(1),
+        "From two nodes' snapshots": lambda: from_stores(2),
     }
     times: dict[str, list[float]] = {label: [] for label in cases}
     for label, case in [*cases.items()] * ROUNDS:

@@ -1,7 +1,7 @@
 """Replays a Spot trace on real processes, and compares the weights with those of one process.
 
-Each line of the trace is `milliseconds,add|remove,node`. Every node takes the lowest free seat in
-the cluster. The job gets the nodes of a few evenly spaced seats, so that each of them lives and
+Each line of the trace is `milliseconds,add|remove,node`. Every node takes the lowest free slot in
+the cluster. The job gets the nodes of a few evenly spaced slots, so that each of them lives and
 dies as one of the trace did.
 """
 
@@ -36,58 +36,58 @@ POLICY_SECONDS = {"scale_up_after": 60, "shrink_after": 30, "max_backoff": 600}
 class Change(NamedTuple):
     seconds: float
     kind: str
-    seat: int
+    slot: int
 
 
 def read_trace(path: Path) -> tuple[list[Change], float]:
-    """The changes on the chosen seats, and the trace's length."""
-    seats: dict[str, int] = {}
+    """The changes on the chosen slots, and the trace's length."""
+    slots: dict[str, int] = {}
     changes = []
     for milliseconds, kind, node in csv.reader(path.read_text().splitlines()):
         if kind == "add":
-            seats[node] = min(set(range(len(seats) + 1)) - set(seats.values()))
-        seat = seats[node] if kind == "add" else seats.pop(node)
-        changes.append(Change(int(milliseconds) / 1000, kind, seat))
-    count = max(change.seat for change in changes) + 1
+            slots[node] = min(set(range(len(slots) + 1)) - set(slots.values()))
+        slot = slots[node] if kind == "add" else slots.pop(node)
+        changes.append(Change(int(milliseconds) / 1000, kind, slot))
+    count = max(change.slot for change in changes) + 1
     chosen = {count * number // WORKERS for number in range(WORKERS)}
-    return [change for change in changes if change.seat in chosen], changes[-1].seconds
+    return [change for change in changes if change.slot in chosen], changes[-1].seconds
 
 
 class Cloud:
     """Offers capacity through a file. A node that it takes back gets SIGTERM, and then SIGKILL."""
 
-    def __init__(self, folder: Path, seats: set[int]) -> None:
+    def __init__(self, folder: Path, slots: set[int]) -> None:
         self.file = folder / "capacity"
         self._journal = Path(os.environ["REGROW_HOME"], "jobs", folder.name, "journal.jsonl")
-        self._seats: dict[int, psutil.Process | None] = dict.fromkeys(seats)
+        self._slots: dict[int, psutil.Process | None] = dict.fromkeys(slots)
         self._going: dict[int, psutil.Process | None] = {}
         self._seen: set[int] = set()
         self.preemptions = 0
         self._offer()
 
     def carry_out(self, change: Change) -> None:
-        self._seat_newcomers()
+        self._place_new_agents()
         if change.kind == "add":
-            self._seats[change.seat] = None
+            self._slots[change.slot] = None
         elif change.kind == "warn":
-            self._going[change.seat] = self._seats.pop(change.seat)
+            self._going[change.slot] = self._slots.pop(change.slot)
         self._offer()
-        if change.kind == "warn" and (agent := self._going[change.seat]):
+        if change.kind == "warn" and (agent := self._going[change.slot]):
             self.preemptions += 1
             _signal_node(agent, signal.SIGTERM)
-        elif change.kind == "remove" and (agent := self._going.pop(change.seat, None)):
+        elif change.kind == "remove" and (agent := self._going.pop(change.slot, None)):
             _signal_node(agent, signal.SIGKILL)
 
     def _offer(self) -> None:
-        self.file.write_text(str(len(self._seats)))
+        self.file.write_text(str(len(self._slots)))
 
-    def _seat_newcomers(self) -> None:
+    def _place_new_agents(self) -> None:
         events = map(json.loads, self._journal.read_text().split("\n")[:-1])
         joined = [event["pid"] for event in events if event["kind"] == "node_joined"]
-        empty = [seat for seat, agent in self._seats.items() if not (agent and agent.is_running())]
+        empty = [slot for slot, agent in self._slots.items() if not (agent and agent.is_running())]
         new = [pid for pid in joined if pid not in self._seen and psutil.pid_exists(pid)]
-        for seat, pid in zip(empty, new, strict=False):
-            self._seats[seat] = psutil.Process(pid)
+        for slot, pid in zip(empty, new, strict=False):
+            self._slots[slot] = psutil.Process(pid)
             self._seen.add(pid)
 
 
@@ -98,7 +98,7 @@ def _signal_node(agent: psutil.Process, number: signal.Signals) -> None:
 
 def replay(folder: Path, changes: list[Change], length: float, speed: float) -> tuple[Record, int]:
     begin = changes[0].seconds
-    cloud = Cloud(folder, {change.seat for change in changes if change.seconds == begin})
+    cloud = Cloud(folder, {change.slot for change in changes if change.seconds == begin})
     later = [change for change in changes if change.seconds > begin]
     policy = {key: seconds / speed for key, seconds in POLICY_SECONDS.items()}
     command = regrow_run(
@@ -121,11 +121,11 @@ def replay(folder: Path, changes: list[Change], length: float, speed: float) -> 
 
 def _notices(changes: list[Change]) -> list[Change]:
     added, notices = {}, []
-    for seconds, kind, seat in changes:
+    for seconds, kind, slot in changes:
         if kind == "add":
-            added[seat] = seconds
+            added[slot] = seconds
         else:
-            notices.append(Change(max(seconds - NOTICE_SECONDS, added[seat]), "warn", seat))
+            notices.append(Change(max(seconds - NOTICE_SECONDS, added[slot]), "warn", slot))
     return sorted(notices)
 
 

@@ -1,4 +1,4 @@
-"""What a controller costs, and how quickly its orders get out, from 16 to 1,024 nodes.
+"""What a controller costs, and how quickly its commands get out, from 16 to 1,024 nodes.
 
 The controller is the real one, in its Prefect flow. Only the agents are simulated.
 """
@@ -49,17 +49,19 @@ class Swarm:
         self._asked: set[str] = set()
         self._lock = threading.Lock()
 
-    def tell(self, **wish: object) -> None:
+    def tell(self, **request: object) -> None:
         with self._lock:
-            print(json.dumps(wish), file=self._process.stdin, flush=True)
+            print(json.dumps(request), file=self._process.stdin, flush=True)
 
     def hear(self, key: str) -> dict[str, float]:
         return next(one for one in map(json.loads, self._process.stdout) if key in one)
 
-    def acquire(self, nodes: Sequence[str], dial: ControllerEndpoint) -> list[ev.NodeLaunched]:
+    def acquire(
+        self, nodes: Sequence[str], controller: ControllerEndpoint
+    ) -> list[ev.NodeLaunched]:
         new = [node for node in nodes if node not in self._asked]
         self._asked.update(new)
-        self.tell(start=new, dial=dial.model_dump(), seconds_apart=_SECONDS_APART / 2)
+        self.tell(start=new, controller=controller.model_dump(), seconds_apart=_SECONDS_APART / 2)
         return []
 
     def running(self) -> set[str]:

@@ -1,7 +1,7 @@
 """Simulated agents, all in this process, each with the real link to a real controller.
 
-They answer every order at once, and report steps and vitals as often as real ones do. Lines on
-stdin start and kill them, and lines on stdout say when all members have a generation's orders.
+They answer every command at once, and report steps and vitals as often as real ones do. Lines on
+stdin start and kill them, and lines on stdout say when all members have a generation's plan.
 """
 
 import asyncio
@@ -47,29 +47,29 @@ class Swarm:
             lambda: asyncio.StreamReaderProtocol(lines), sys.stdin
         )
         async for line in lines:
-            wish = json.loads(line)
-            for node in wish.get("start", ()):
-                self.agents[node] = Agent(self, node, ControllerEndpoint(**wish["dial"]))
-                await asyncio.sleep(wish["seconds_apart"])
-            if wish.get("kill"):
+            request = json.loads(line)
+            for node in request.get("start", ()):
+                self.agents[node] = Agent(self, node, ControllerEndpoint(**request["controller"]))
+                await asyncio.sleep(request["seconds_apart"])
+            if request.get("kill"):
                 self.stepping = False
                 print(json.dumps({"killed": time.time()}), flush=True)
-            for node in [*wish.get("kill", ()), *wish.get("release", ())]:
+            for node in [*request.get("kill", ()), *request.get("release", ())]:
                 if agent := self.agents.pop(node, None):
                     agent.die()
-                    await asyncio.sleep(wish.get("seconds_apart", 0))
+                    await asyncio.sleep(request.get("seconds_apart", 0))
 
 
 class Agent:
-    def __init__(self, swarm: Swarm, node: str, dial: ControllerEndpoint) -> None:
+    def __init__(self, swarm: Swarm, node: str, controller: ControllerEndpoint) -> None:
         self._swarm, self._node = swarm, node
-        dial = dial.model_copy(update={"post": None})
+        controller = controller.model_copy(update={"post": None})
         settings = AgentSettings(
-            node=node, host="127.0.0.1", controller=dial, scratch="", kernel_log=""
+            node=node, host="127.0.0.1", controller=controller, scratch="", kernel_log=""
         )
         self._client = ControllerClient(settings, self._answer)
         self._client.snapshot_address = msg.SnapshotAddress(node=node, host="127.0.0.1", port=1)
-        self._place: msg.Assign | None = None
+        self._assignment: msg.Assign | None = None
         self._restored_in = 0
         self._tasks = [
             asyncio.create_task(one) for one in (self._client.stay_connected(), self._run())
@@ -83,9 +83,9 @@ class Agent:
 
     def _answer(self, call: msg.Call) -> None:
         send, reply, pids = self._client.send, msg.Reply(id=call.id), [*range(RANKS)]
-        match order := call.command:
+        match command := call.command:
             case msg.Welcome():
-                self._client.heartbeat_seconds = order.heartbeat_seconds
+                self._client.heartbeat_seconds = command.heartbeat_seconds
             case msg.OpenStore():
                 reply = msg.Reply(id=call.id, store=msg.Address(host="127.0.0.1", port=1))
             case msg.Check():
@@ -93,14 +93,14 @@ class Agent:
             case msg.Warm():
                 send(ev.ScriptLoaded(node="", pids=pids, seconds=0))
             case msg.Assign():
-                if not self._place:
+                if not self._assignment:
                     send(ev.ScriptLoaded(node="", pids=pids, seconds=0))
-                self._place, generation = order, order.plan.generation
+                self._assignment, generation = command, command.plan.generation
                 send(
                     ev.WorkersStarted(generation=generation, node="", pids=pids, reports_steps=True)
                 )
-                self._swarm.note_assigned(self._node, order.plan)
-        if msg.wants_reply(order):
+                self._swarm.note_assigned(self._node, command.plan)
+        if msg.wants_reply(command):
             send(reply)
 
     async def _run(self) -> None:
@@ -108,7 +108,7 @@ class Agent:
         swarm, send = self._swarm, self._client.send
         while True:
             await asyncio.sleep(1)
-            if not (place := self._place):
+            if not (place := self._assignment):
                 continue
             generation = place.plan.generation
             if place.node_rank == 0 and swarm.stepping and generation == swarm.generation:

@@ -107,8 +107,8 @@ class Nightly:
         ids = tuple(f"node{n}" for n in range(cluster.nodes))
         self.job = Tenant("pretrain", "research", 0, 0, sizes, GRACE, ids[:20])
         self.spec = cluster.claims[0]
-        self.wish = Tenant("inference", "serving", CLAIM_PRIORITY, 0, [12], GRACE, claim=True)
-        self.claim: Tenant | None = replace(self.wish, nodes=ids[20:])
+        self.wanted = Tenant("inference", "serving", CLAIM_PRIORITY, 0, [12], GRACE, claim=True)
+        self.claim: Tenant | None = replace(self.wanted, nodes=ids[20:])
         self.state = ClusterSnapshot(cluster, 0, [], [])
         self.delays, self.draw = delays, random.Random(seed).uniform
         self.now, self.training, self.stalled_until = DAY // 2, 20, 0.0
@@ -130,7 +130,7 @@ class Nightly:
 
     def _follow_schedule(self) -> None:
         if is_open(self.spec, self.now):
-            self.claim = self.claim or self.wish
+            self.claim = self.claim or self.wanted
         elif self.claim:
             self._release(self.claim.nodes)
             self.claim = None

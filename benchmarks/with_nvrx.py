@@ -51,11 +51,11 @@ def train(dataset: torch.utils.data.Dataset, call: inprocess.CallWrapper = None)
     rank, model = int(os.environ["RANK"]), workload.make_model()
     optimizer = torch.optim.AdamW(model.parameters())
     done = workload.load_if_saved(model, optimizer)
-    meeting = dist.PrefixStore(f"group {call.iteration}", dist.TCPStore(HOST, PORT))
-    meeting.set(str(rank), "")
-    meeting.wait([str(peer) for peer in range(workload.WORKERS)])  # gloo's timeout is too short
+    rendezvous = dist.PrefixStore(f"group {call.iteration}", dist.TCPStore(HOST, PORT))
+    rendezvous.set(str(rank), "")
+    rendezvous.wait([str(peer) for peer in range(workload.WORKERS)])  # gloo's timeout is too short
     dist.init_process_group(
-        "gloo", store=meeting, rank=rank, world_size=workload.WORKERS, timeout=GLOO_TIMEOUT
+        "gloo", store=rendezvous, rank=rank, world_size=workload.WORKERS, timeout=GLOO_TIMEOUT
     )
     wrapped = DistributedDataParallel(model)
     for step in range(done + 1, workload.STEPS + 1):

@@ -11,15 +11,15 @@ _STORE = msg.Address(host="", port=1)
 
 
 class Agent:
-    def __init__(self, world, node, dial, *, healthy):
-        self.world, self.node, self.dial, self.healthy = world, node, dial, healthy
+    def __init__(self, world, node, endpoint, *, healthy):
+        self.world, self.node, self.endpoint, self.healthy = world, node, endpoint, healthy
         self.alive, self.frozen, self.latency = True, False, LATENCY
         self.boots_at = world.clock.now + world.random.random() * world.boot_seconds
         self.connection, self.connected = None, False
         self.worker = self.assignment = None
         self.defect = None  # a silent fault
         self.obeyed = 0  # the highest term
-        self._url, self._term, self._life = dial.url, 0, str(next(world.numbers))
+        self._url, self._term, self._incarnation = endpoint.url, 0, str(next(world.numbers))
         self._report_log, self._notices, self._overdue = ReportLog(node), [], []
 
     def soon(self, seconds, work, *args):
@@ -49,12 +49,16 @@ class Agent:
     def tick(self):
         if not self.connection and self.world.clock.now >= self.boots_at:
             self.soon(0.5, self._connect)
-        if (post := self.world.post) and post.term > self._term and self.world.shared_home:
-            self.soon(1, self._follow, post)
+        if (
+            (leader := self.world.leader_record)
+            and leader.term > self._term
+            and self.world.shared_home
+        ):
+            self.soon(1, self._follow, leader)
 
-    def _follow(self, post):
-        if post.term > self._term:
-            moved, self._url, self._term = post.url != self._url, post.url, post.term
+    def _follow(self, leader):
+        if leader.term > self._term:
+            moved, self._url, self._term = leader.url != self._url, leader.url, leader.term
             if self.connection and (moved or self.connected):
                 self.connection.close()
 
@@ -67,9 +71,9 @@ class Agent:
             node=self.node,
             host="",
             pid=1,
-            run_epoch=self.dial.epoch,
+            run_epoch=self.endpoint.epoch,
             term=self._term,
-            incarnation=self._life,
+            incarnation=self._incarnation,
             reports=self._report_log.count,
             reachability_address=_STORE,
             snapshot_address=msg.SnapshotAddress(node=self.node, host="", port=1),
@@ -97,7 +101,7 @@ class Agent:
     def _receive(self, connection, call):
         if connection is not self.connection:
             return
-        if call is None or (call.run_epoch, call.term) < (self.dial.epoch, self._term):
+        if call is None or (call.run_epoch, call.term) < (self.endpoint.epoch, self._term):
             self.world.fired["fenced command"] += call is not None
             connection.close()
             self.connection, self.connected = None, False
@@ -111,9 +115,9 @@ class Agent:
 
         getattr(self, f"_{call.command.kind}")(call.command, reply)
 
-    def _welcome(self, order, reply):
-        if order.last_report is not None:
-            for missed in self._report_log.since(order.last_report, self.world.clock.now):
+    def _welcome(self, command, reply):
+        if command.last_report is not None:
+            for missed in self._report_log.since(command.last_report, self.world.clock.now):
                 self.world.fired["replayed report"] += isinstance(missed, ev.Event)
                 self.connection.send(self.connection.links, missed)
         for notice in self._notices:
@@ -123,13 +127,13 @@ class Agent:
     def _sync_reports(self, _, reply):
         reply()
 
-    def _probe_peers(self, order, reply):
+    def _probe_peers(self, command, reply):
         def is_reachable(agent):
             return agent and not agent.frozen and agent.defect != "partition"
 
         machines = self.world.cloud.machines
-        peers = [peer for peer in order.peers if is_reachable(machines.get(peer))]
-        self.soon(order.seconds, lambda: reply(reached=peers if is_reachable(self) else []))
+        peers = [peer for peer in command.peers if is_reachable(machines.get(peer))]
+        self.soon(command.seconds, lambda: reply(reached=peers if is_reachable(self) else []))
 
     def _open_store(self, _, reply):
         reply(store=_STORE)
@@ -144,10 +148,10 @@ class Agent:
         self.worker = self.worker or Worker(self, ahead=True)
         reply()
 
-    def _assign(self, order, reply):
-        if self.generation < order.plan.generation:
-            self.assignment = order
-            self.world.invariants.on_rank(self, order)
+    def _assign(self, command, reply):
+        if self.generation < command.plan.generation:
+            self.assignment = command
+            self.world.invariants.on_rank(self, command)
             if self.worker and not (self.worker.takes_commands or self.worker.on_standby):
                 self.worker.end()
             self._place()
@@ -157,7 +161,7 @@ class Agent:
 
     def _place(self):
         self.worker = self.worker or Worker(self, ahead=False)
-        self.worker.order(self.assignment)
+        self.worker.submit(self.assignment)
         started = {"node": "", "pids": [self.worker.pid], "reports_steps": True}
         self.send(ev.WorkersStarted(generation=self.generation, **started))
 
@@ -165,33 +169,33 @@ class Agent:
     def generation(self):
         return self.assignment.plan.generation if self.assignment else 0
 
-    def _interrupt(self, order, reply):
-        if self.worker and self.worker.group and self.worker.rank in order.kill:
+    def _interrupt(self, command, reply):
+        if self.worker and self.worker.group and self.worker.rank in command.kill:
             self.worker.end()
         elif self.worker:
-            self.worker.interrupt(order.generation)
+            self.worker.interrupt(command.generation)
         reply()
 
-    def _pause(self, order, reply):
+    def _pause(self, command, reply):
         def tell_held():
             one = self.worker
             holds = one and one.takes_commands and None not in (one.rank, one.held)
             reply(held={one.rank: one.held} if holds else {})
 
         if self.worker and not self.worker.dismissed:
-            self.worker.order(order, tell_held)
+            self.worker.submit(command, tell_held)
         else:
             tell_held()
 
-    def _save(self, order, reply):
-        if self.worker and self.worker.takes_commands and self.worker.rank == order.rank:
-            self.worker.order(order, reply)
+    def _save(self, command, reply):
+        if self.worker and self.worker.takes_commands and self.worker.rank == command.rank:
+            self.worker.submit(command, reply)
         else:
             reply()
 
-    def _dismiss(self, order, reply):
+    def _dismiss(self, command, reply):
         if self.worker and self.worker.takes_commands:
-            self.worker.order(order)
+            self.worker.submit(command)
             self.worker.dismissed = True
         reply()
 

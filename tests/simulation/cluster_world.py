@@ -95,11 +95,11 @@ class World:
                 self.update(tenant.name, suspending=False)
         before, decided = self.state, plan(self.state)
         self.state = apply_plan(before, decided)
-        for order in decided.revocations:
-            self.deadlines |= dict.fromkeys(order.nodes, order.deadline)
-        for order in decided.suspensions:
-            nodes = set(self[order.tenant].nodes) - _named(before, order.tenant).leaving
-            self.deadlines |= dict.fromkeys(nodes, order.deadline)
+        for action in decided.revocations:
+            self.deadlines |= dict.fromkeys(action.nodes, action.deadline)
+        for action in decided.suspensions:
+            nodes = set(self[action.tenant].nodes) - _named(before, action.tenant).leaving
+            self.deadlines |= dict.fromkeys(nodes, action.deadline)
         check(before, decided, self.state)
         self.history += decided.moves
         return decided

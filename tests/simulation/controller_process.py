@@ -30,15 +30,15 @@ class ControllerProcess(clock.Process):
 
     def _claim(self):
         world, earlier = self.world, self.journal.earlier
-        before, post = fold(earlier), world.folder.leader_record
+        before, record_file = fold(earlier), world.folder.leader_record
         assert before == world.state, "the journal does not give the state back"
-        if post.exists() and not before.ended:
-            post = LeaderRecord.model_validate_json(post.read_bytes())
-            opening = takeover.taking_over(before, post.term, self.clock.now)
+        if record_file.exists() and not before.ended:
+            leader = LeaderRecord.model_validate_json(record_file.read_bytes())
+            opening = takeover.taking_over(before, leader.term, self.clock.now)
         else:
             world.cloud.end_all()
-            post.unlink()
-            post, opening = None, self._start_after(before)
+            record_file.unlink()
+            leader, opening = None, self._start_after(before)
         self.journal.append(opening)
         return OpenedJob(
             spec=world.spec,
@@ -50,7 +50,7 @@ class ControllerProcess(clock.Process):
             environment={},
             retraining=RetrainingOptions(),
             spec_digest="",
-            previous_leader=post,
+            previous_leader=leader,
             last_event=earlier[-1] if earlier else None,
         )
 

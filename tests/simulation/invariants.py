@@ -69,12 +69,12 @@ class Invariants:
         assert call.term >= agent.obeyed, f"two controllers: {agent.node} obeys an earlier one"
         agent.obeyed = call.term
 
-    def on_rank(self, agent, order):
-        slot = order.plan.generation, order.node_rank
+    def on_rank(self, agent, command):
+        slot = command.plan.generation, command.node_rank
         holder = self._ranks.setdefault(slot, agent.node)
         assert holder == agent.node, f"rank held twice: {slot} by {holder} and {agent.node}"
-        members = self._world.placements.get(order.plan.generation, ())
-        is_recorded = members[order.node_rank :][:1] == (agent.node,)
+        members = self._world.placements.get(command.plan.generation, ())
+        is_recorded = members[command.node_rank :][:1] == (agent.node,)
         assert is_recorded, f"rank held twice: the journal does not give {slot} to {agent.node}"
 
     def on_restore(self, plan, step, rung):

@@ -57,13 +57,15 @@ class SimulatedServer:
 
     identity = _IDENTITY
 
-    def __init__(self, listener, epoch, term, _host, post):
+    def __init__(self, listener, epoch, term, _host, previous_leader):
         self._process = getcurrent().process
         self._world = world = self._process.world
         self._listener, self._epoch, self._term = listener, epoch, term
         self._links, self._inbox, self._news = {}, deque(), Condition()
-        moved = not post or post.url in world.listening or self._process.elsewhere
-        self.url = f"wss://controller-{next(world.numbers)}" if moved else post.url
+        moved = (
+            not previous_leader or previous_leader.url in world.listening or self._process.elsewhere
+        )
+        self.url = f"wss://controller-{next(world.numbers)}" if moved else previous_leader.url
         self._process.links = world.listening[self.url] = self
         self.connections, self._thread = [], None
 
@@ -75,9 +77,9 @@ class SimulatedServer:
     def is_awaiting(self):
         return not all(link.connection for link in self._links.values())
 
-    def call(self, node, order):
+    def call(self, node, command):
         self._process.fault_point("before a command")
-        self._soon(self._post, node, order, reply := Future())
+        self._soon(self._send_call, node, command, reply := Future())
         return reply
 
     def drop(self, node, last_command=None):
@@ -140,7 +142,7 @@ class SimulatedServer:
             return
         link = self._links.setdefault(hello.node, _Link(None))
         link.connection, link.unheard = connection, 0.0
-        self._post(hello.node, welcome, Future())
+        self._send_call(hello.node, welcome, Future())
         for call in link.outbox:
             connection.send(connection.agent, call)
         link.outbox.clear()
@@ -157,12 +159,12 @@ class SimulatedServer:
         elif reply := link.waiting.pop(message.id, None):
             reply.set_result(message)
 
-    def _post(self, node, order, reply):
+    def _send_call(self, node, command, reply):
         if not (link := self._links.get(node)):
             reply.set_exception(NodeGone(node))
             return
         number = next(self._world.numbers)
-        call = msg.Call(id=number, run_epoch=self._epoch, term=self._term, command=order)
+        call = msg.Call(id=number, run_epoch=self._epoch, term=self._term, command=command)
         link.waiting[number] = reply
         if link.connection:
             link.connection.send(link.connection.agent, call)

@@ -19,9 +19,9 @@ class Cloud:
         self.full_until, self.next_is_bad = 0.0, False
         self.room = math.inf  # for so many machines
 
-    def start(self, node, dial):
+    def start(self, node, endpoint):
         self.started.add(node)
-        self.machines[node] = Agent(self._world, node, dial, healthy=not self.next_is_bad)
+        self.machines[node] = Agent(self._world, node, endpoint, healthy=not self.next_is_bad)
         self._world.fired["bad machine"] += self.next_is_bad
         self.next_is_bad = False
 
@@ -29,7 +29,7 @@ class Cloud:
         if old := self.machines.get(node):
             old.die()
             self.warnings.pop(node, None)
-            self.machines[node] = Agent(self._world, node, old.dial, healthy=old.healthy)
+            self.machines[node] = Agent(self._world, node, old.endpoint, healthy=old.healthy)
         return bool(old)
 
     def end(self, node):
@@ -66,10 +66,10 @@ class Provider:
     def adopt(self, machines, _endpoint):
         self._held |= machines
 
-    def acquire(self, nodes, dial):
-        return self._request("acquire", self._start, nodes, dial) if nodes else []
+    def acquire(self, nodes, endpoint):
+        return self._request("acquire", self._start, nodes, endpoint) if nodes else []
 
-    def _start(self, nodes, dial):
+    def _start(self, nodes, endpoint):
         news, cloud = [], self._cloud
         for node in [] if self._closed else nodes:
             self._held[node] = node
@@ -79,7 +79,7 @@ class Provider:
                 news.append(ev.NodeDelayed(node=node, reason="no capacity"))
                 continue
             if node not in cloud.started:
-                cloud.start(node, dial)
+                cloud.start(node, endpoint)
                 cloud.orphans |= {node} if self._process.journal.superseded else set()
             news.append(ev.NodeLaunched(node=node, machine=node))
         return news

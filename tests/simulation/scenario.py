@@ -97,5 +97,5 @@ class Scenario(World):
             self.cloud.orphans.add(node)
             self.cloud.machines[node] = Agent(self, node, endpoint, healthy=True)
 
-        self.clock.at(self.now + seconds, come_back, self.cloud.machines[node].dial)
+        self.clock.at(self.now + seconds, come_back, self.cloud.machines[node].endpoint)
         return self.inject(node, "kill node")

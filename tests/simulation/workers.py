@@ -35,12 +35,12 @@ class Worker:
             self.agent.send(ev.ScriptLoaded(node="", pids=[self.pid], seconds=seconds))
             self._idle()
 
-    def order(self, order, then=None):
-        if isinstance(order, msg.Assign):
-            self.rank, self.stopping = order.node_rank, False
-            self.interrupt(order.plan.generation - 1)
-        self.stopping |= isinstance(order, msg.Pause)
-        self._commands.append((order, then))
+    def submit(self, command, then=None):
+        if isinstance(command, msg.Assign):
+            self.rank, self.stopping = command.node_rank, False
+            self.interrupt(command.plan.generation - 1)
+        self.stopping |= isinstance(command, msg.Pause)
+        self._commands.append((command, then))
         if not self._busy:
             self._next()
 
@@ -63,7 +63,7 @@ class Worker:
                 self.agent.soon(0, then)
 
     def _idle(self):
-        """The order at the head of the queue has been carried out, if one was begun."""
+        """The command at the head of the queue has been carried out, if one was begun."""
         if self.alive:
             if self._busy is not True and (then := self._commands.popleft()[1]):
                 then()
@@ -73,20 +73,20 @@ class Worker:
     def _next(self):
         if not self._commands:
             return
-        self._busy = order = self._commands[0][0]
-        if isinstance(order, msg.Assign):
-            self._join(order)
-        elif isinstance(order, msg.Save):
+        self._busy = command = self._commands[0][0]
+        if isinstance(command, msg.Assign):
+            self._join(command)
+        elif isinstance(command, msg.Save):
             self.agent.soon(0.5, self._save)
-        elif isinstance(order, msg.Dismiss) and self.returned:
+        elif isinstance(command, msg.Dismiss) and self.returned:
             self.agent.soon(0.3, self._finish)
         else:
             self._idle()
 
-    def _join(self, order):
-        self.joined, self.returned, groups = order, False, self._world.groups
-        if (number := order.plan.generation) > self.ended_generation:
-            self.group = groups[number] = groups.get(number) or Group(self._world, order.plan)
+    def _join(self, command):
+        self.joined, self.returned, groups = command, False, self._world.groups
+        if (number := command.plan.generation) > self.ended_generation:
+            self.group = groups[number] = groups.get(number) or Group(self._world, command.plan)
             self.group.add(self)
         else:
             self._idle()

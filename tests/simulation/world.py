@@ -70,7 +70,7 @@ class World:
         self.events, self.state = [], JobState()
         self.reached = self.committed = self.fence = 0
         self.fired, self.trace, self.harmed = Counter(), [], set()
-        self._post = None, None
+        self._leader_record = None, None
         self._calm_from = self.clock.now + _FAULTY_SECONDS
 
     def run(self):
@@ -105,10 +105,10 @@ class World:
         return self.state.ended and self.state.ended.outcome == "succeeded"
 
     @property
-    def post(self):
-        if (content := self.folder.leader_record.content) is not self._post[0]:
-            self._post = content, content and LeaderRecord.model_validate_json(content)
-        return self._post[1]
+    def leader_record(self):
+        if (content := self.folder.leader_record.content) is not self._leader_record[0]:
+            self._leader_record = content, content and LeaderRecord.model_validate_json(content)
+        return self._leader_record[1]
 
     def note(self, event):
         before, self.state = self.state, apply(self.state, event)
@@ -153,7 +153,11 @@ class World:
         """Somebody runs the job again. A frozen controller's lock is lost only across machines."""
         if self._has_succeeded or (last and last is not self.controllers[-1]):
             return
-        if last and last.alive and not (last.frozen and self.post and not self.state.ended):
+        if (
+            last
+            and last.alive
+            and not (last.frozen and self.leader_record and not self.state.ended)
+        ):
             return
         self._log("a controller starts")
         self.controllers.append(ControllerProcess(self))

@@ -69,8 +69,8 @@ class Census:
         for node in state.nodes_with("admitted"):
             with contextlib.suppress(psutil.Error):
                 agent = psutil.Process(node.pid)
-                roles |= {agent: "agent", agent.parent(): "nursery"}
-                roles |= dict.fromkeys(agent.children(), "template")
+                roles |= {agent: "agent", agent.parent(): "agent fork server"}
+                roles |= dict.fromkeys(agent.children(), "worker fork server")
                 roles |= dict.fromkeys(map(psutil.Process, node.worker_pids), "worker")
         return roles
 
@@ -79,9 +79,9 @@ class Census:
         # A zombie has no environment to be known by.
         parents = {one.pid: one.info["ppid"] for one in psutil.process_iter(["ppid"])}
         everyone |= {pid for pid, parent in parents.items() if parent in everyone}
-        # A dead controller's nursery stays for as long as one of its nodes does.
-        nurseries = {one.pid for one, role in owners.items() if role == "nursery"}
-        everyone -= {pid for pid in nurseries if parents.get(pid) != self._job.process.pid}
+        # A dead controller's fork server stays for as long as one of its nodes does.
+        fork_servers = {one.pid for one, role in owners.items() if role == "agent fork server"}
+        everyone -= {pid for pid in fork_servers if parents.get(pid) != self._job.process.pid}
         found = Counter(processes=sum(not _draws_artifacts(pid) for pid in everyone))
         found["files in /dev/shm"] = len(self.left_in_shared_memory())
         for top in (self._job.site.home, self._temporary):
@@ -104,13 +104,13 @@ def _draws_artifacts(pid):
 
 def _held(process):
     """Memory is what no file backs: a library's pages come in as its code is first run."""
-    memory, in_vault = process.memory_info(), 0
+    memory, in_snapshots = process.memory_info(), 0
     for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             if str(descriptor.readlink()).startswith("/memfd:"):
-                in_vault += descriptor.stat().st_size
+                in_snapshots += descriptor.stat().st_size
     return {
-        "memory kB": (memory.rss - memory.shared + in_vault) / 1e3,
+        "memory kB": (memory.rss - memory.shared + in_snapshots) / 1e3,
         "descriptors": process.num_fds(),
         "threads": process.num_threads(),
     }

@@ -6,7 +6,7 @@ import socket
 from harness import ENDLESS, PATIENCE_SECONDS, wait_for
 
 
-def meeting(nodes, host="localhost"):
+def rendezvous_flags(nodes, host="localhost"):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     return ["--nnodes", str(nodes), "--rdzv-backend=c10d", f"--rdzv-endpoint={host}:{port}"]

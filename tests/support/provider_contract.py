@@ -1,4 +1,4 @@
-"""What every provider must do, with real agents that dial in."""
+"""What every provider must do, with real agents that connect."""
 
 import subprocess
 import sys
@@ -66,7 +66,7 @@ def leave_nodes(spec):
 
 
 @contextmanager
-def heir_of(spec, outage=nullcontext):
+def successor_of(spec, outage=nullcontext):
     """The controller that takes over what `leave_nodes` left, while the provider has an outage."""
     with outage():
         job = Controller(open_job(spec))

@@ -20,7 +20,7 @@ class ScriptedJob:
     def __init__(self, nodes, spares=0, *, name="job", price=None, **fields):
         self.spec = JobSpec(name=name, command=["t.py"], nodes=nodes, spares=spares, **fields)
         self.now, self.journal, self.state, self.points = BEGAN, [], JobState(), []
-        self.step, self.tally, self.price = 0, None, price
+        self.step, self.sample, self.price = 0, None, price
         self.start()
 
     def start(self):
@@ -34,7 +34,7 @@ class ScriptedJob:
     def record(self, event):
         stamp = {
             "time": self.now,
-            **({"tally": self.tally} if isinstance(event, ev.WithProgress) else {}),
+            **({"tally": self.sample} if isinstance(event, ev.WithProgress) else {}),
         }
         if isinstance(event, ev.GenerationEnded | ev.JobEnded):
             stamp["step"] = max(self.state.progress.step, self.step)
@@ -79,9 +79,9 @@ class ScriptedJob:
         number = self.state.generation.number
         for _ in range(steps):
             self.step, self.now = self.step + 1, self.now + each + stall
-            same = self.tally and self.tally.generation == number
-            stalled = stall + (self.tally.stall_seconds if same else 0)
-            self.tally = ev.ProgressSample(
+            same = self.sample and self.sample.generation == number
+            stalled = stall + (self.sample.stall_seconds if same else 0)
+            self.sample = ev.ProgressSample(
                 generation=number, step=self.step, time=self.now, stall_seconds=stalled
             )
             if self.state.phase == "resuming" and self.state.is_new_step(self.step):

@@ -60,5 +60,5 @@ def restores(job):
     return [(event["rung"], event["step"]) for event in job.events("state_restored")[1:]]
 
 
-def rungs(job):
+def restore_tiers(job):
     return [rung for rung, _ in restores(job)]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from failing_probes import ail, doubts
+from failing_probes import doubtful_details, inject_probe_faults
 from harness import ENDLESS, Site, nodes_with, wait_for
 from regrow.core.common.errors import BadInput
 from regrow.infra.providers.aws import hyperpod
@@ -51,13 +51,13 @@ def test_a_job_heals_on_a_cluster_that_it_creates_and_then_deletes(aws, site):
 
 @pytest.mark.soak
 def test_probes_with_no_answer_after_agent_start_have_no_node_rebooted_or_replaced(aws, site):
-    env = ail(site.folder / "project", "nothing error", "hang no-gpu")
+    env = inject_probe_faults(site.folder / "project", "nothing error", "hang no-gpu")
     fields = to_create(aws, aws.hyperpod.config(NodeRecovery="None"))
     job = site.trainer({}, nodes=2, env=env, **fields)
     job.run()
     job.assert_undisturbed_result()
     for said in ("code 0 and no result", "not ready", "did not finish", "sees no GPU"):
-        assert said in doubts(job.events("node_checked"))
+        assert said in doubtful_details(job.events("node_checked"))
     assert job.values("node_requested", "node") == ["node-1", "node-2"]
     assert not aws.made("BatchRebootClusterNodes")
     assert not replaced(aws)

@@ -53,7 +53,7 @@ def test_a_provider_adopts_nodes_even_if_it_does_not_answer_at_first(fields, aws
 
     provider_contract.leave_nodes(spec := load(**fields))
     aws.calls.clear()
-    with provider_contract.heir_of(spec, outage) as job:
+    with provider_contract.successor_of(spec, outage) as job:
         written = [call.params["Keys"] for call in aws.made("PutObject")]
         assert (["regrow/control/controllers/job"] in written) == bool(spec.aws)
         provider_contract.assert_adopted(job, machines)
@@ -63,10 +63,10 @@ def test_a_provider_adopts_nodes_even_if_it_does_not_answer_at_first(fields, aws
 @pytest.mark.extended
 def test_a_local_node_whose_start_was_cut_short_is_started_again(load, tmp_path):
     provider_contract.leave_nodes(spec := load(nodes=2, recovery={"heartbeat_timeout": 60}))
-    stray = local_agents.agent_of(folder := JobFolder(spec.name), "node-3")
+    orphan = local_agents.agent_of(folder := JobFolder(spec.name), "node-3")
     (folder.nodes / "node-3.pid").unlink()  # it is the last thing that a start writes
     with closing(Controller(open_job(spec))) as job:
         job.provider.acquire(["node-3"], job.endpoint)
         assert job.provider.running() == provider_contract.LEFT
-        assert not processes.is_alive(stray)
+        assert not processes.is_alive(orphan)
     Site(tmp_path).assert_nothing_left()

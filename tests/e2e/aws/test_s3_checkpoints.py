@@ -38,8 +38,8 @@ def as_user(aws, monkeypatch):
 
 
 def on_disk(step, size=4, seed=0):
-    head = SnapshotMetadata(step=step, schedule={"seed": seed}, parts={}, values=SavedValues())
-    snapshot = Snapshot(head, {"model.w": torch.full([size], float(step))})
+    metadata = SnapshotMetadata(step=step, schedule={"seed": seed}, parts={}, values=SavedValues())
+    snapshot = Snapshot(metadata, {"model.w": torch.full([size], float(step))})
     disk = checkpoint_folder.CheckpointFolder(CheckpointSpec(path="disk"), "job", is_tier=True)
     return disk.save(snapshot, lambda: FIRST)
 
@@ -59,12 +59,12 @@ def committed(aws):
 
 
 def test_a_large_file_goes_in_parts_and_the_commit_goes_last_and_conditionally(aws, remote):
-    place = remote.upload(on_disk(3, size=10_000_000), lambda: FIRST)
+    location = remote.upload(on_disk(3, size=10_000_000), lambda: FIRST)
     puts = aws.made("PutObject")
     assert sum("partNumber" in call.params for call in puts) == 3
     assert puts[-1].params["Keys"] == ["runs/job/step-00000003/commit.json"]
     assert puts[-1].headers["If-None-Match"] == "*"
-    assert torch.equal(loaded(place).tensors["model.w"], torch.full([10_000_000], 3.0))
+    assert torch.equal(loaded(location).tensors["model.w"], torch.full([10_000_000], 3.0))
 
 
 def test_an_upload_that_is_cut_short_anywhere_counts_for_nothing_and_is_cleared_away(aws, remote):
@@ -113,7 +113,7 @@ def test_of_two_writers_of_one_step_the_first_to_commit_stands(aws, remote):
     assert len(aws.keys("runs/job/step-")) == 5
 
 
-def test_retention_keeps_the_newest_the_milestones_and_what_was_set_aside(remote):
+def test_retention_keeps_the_newest_the_milestones_and_what_was_archived(remote):
     policy = CheckpointSpec(keep=2, keep_every="4 steps")
     for step in range(1, 8):
         remote.upload(on_disk(step), lambda: FIRST)

@@ -54,7 +54,7 @@ train()
 
 
 def break_store(job):
-    """Once the first checkpoint is there. Returns what mends it."""
+    """Once the first checkpoint is there. Returns what repairs it."""
     job.until_event("checkpoint_saved")
     (fence := job.folder / "checkpoints" / ".fence").unlink()
     fence.mkdir()
@@ -84,15 +84,15 @@ def ending_of(controller):
 
 
 @pytest.mark.extended
-def test_the_result_is_held_until_the_store_is_mended(bare_site, start):
+def test_the_result_is_held_until_the_store_is_repaired(bare_site, start):
     job = bare_site.trainer(ENDLESS, nodes=2)
     controller = start(job)
-    mend = break_store(job)
+    repair = break_store(job)
     job.until_training()
     (job.out / "finish").touch()
     status = job.until(lambda now: now["state"] == "waiting")
     assert "could not be saved: IsADirectoryError" in status["reason"]
-    mend()
+    repair()
     ended = ending_of(controller)
     assert (ended.outcome, job.checkpoints()) == ("succeeded", [1, ended.step])
     job.assert_undisturbed_result()
@@ -137,10 +137,10 @@ def test_a_stop_that_cannot_save_fails_and_names_the_place_of_the_state(bare_sit
 def test_the_last_save_of_a_script_with_its_own_loop_is_held_too(bare_site, start):
     job = bare_site.script(OWN_LOOP)
     controller = start(job)
-    mend = break_store(job)
+    repair = break_store(job)
     Path("go").touch()
     job.until(lambda now: now["state"] == "waiting")
-    mend()
+    repair()
     assert ending_of(controller).outcome == "succeeded"
     found = {"w": torch.zeros(3)}
     dcp.load(found, checkpoint_id=job.folder / "checkpoints/step-00000002", no_dist=True)

@@ -203,15 +203,15 @@ def test_a_job_that_will_not_save_loses_its_nodes_when_its_grace_is_over(site):
     govern(site, nodes=1, grace=2)
     (site.folder / "script.py").write_text(
         "import os, signal, subprocess, time\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
-        "stray = subprocess.Popen(['sleep', '1000'], start_new_session=True)\n"
-        "open('stray', 'w').write(str(stray.pid))\ntime.sleep(1000)"
+        "orphan = subprocess.Popen(['sleep', '1000'], start_new_session=True)\n"
+        "open('orphan', 'w').write(str(orphan.pid))\ntime.sleep(1000)"
     )
     site.job(["script.py"], "deaf", recovery={"stop_timeout": "1h"})
     site.regrow("submit", "deaf.yaml")
-    pid = wait_for(lambda: (path := site.folder / "stray").exists() and path.read_text())
-    stray = psutil.Process(int(pid))
+    pid = wait_for(lambda: (path := site.folder / "orphan").exists() and path.read_text())
+    orphan = psutil.Process(int(pid))
     submit(site, "high", priority=1).until_training()
-    assert not processes.is_alive(stray)
+    assert not processes.is_alive(orphan)
     assert read_status(JobFolder("deaf")).state == "queued"
 
 

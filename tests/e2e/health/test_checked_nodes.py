@@ -2,18 +2,18 @@
 
 import pytest
 
-from failing_probes import HANGS, ail, doubts, shell
+from failing_probes import HANGS, doubtful_details, inject_probe_faults, shell
 from harness import ENDLESS, nodes_with
 
 
 @pytest.mark.extended
 def test_probes_that_give_nothing_error_or_hang_after_agent_start_cost_no_node(site):
-    env = ail(site.folder, "nothing error", "hang no-gpu")
+    env = inject_probe_faults(site.folder, "nothing error", "hang no-gpu")
     job = site.trainer({}, nodes=2, env=env)
     job.run()
     job.assert_undisturbed_result()
     for said in ("code 0 and no result", "not ready", "did not finish", "sees no GPU"):
-        assert said in doubts(job.events("node_checked"))
+        assert said in doubtful_details(job.events("node_checked"))
     assert sorted(job.values("node_joined", "node")) == ["node-1", "node-2"]
     assert job.values("node_requested", "node") == ["node-1", "node-2"]
     assert not job.events("node_lost")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from failing_probes import HANGS, ail, doubts, shell
+from failing_probes import HANGS, doubtful_details, inject_probe_faults, shell
 from harness import Site, read_lines, wait_for
 from regrow.core.health import admission
 from regrow.infra.agent.probes import machine_probes, nccl_probes
@@ -57,7 +57,9 @@ def test_a_probe_that_gives_nothing_errors_or_hangs_after_agent_start_costs_no_n
     new_controller, monkeypatch
 ):
     monkeypatch.setattr(node_checks, "_PEER_WAIT_SECONDS", 0)
-    env = ail(Path.cwd(), "hang nothing error crash no-gpu") | {"PATH": fake_dcgmi("Fail")}
+    env = inject_probe_faults(Path.cwd(), "hang nothing error crash no-gpu") | {
+        "PATH": fake_dcgmi("Fail")
+    }
     job = new_controller({"probes": [shell("unsure", "exit 3")]}, nodes=2, env=env)
     nodes.check(job)
     nodes.release(job)
@@ -65,7 +67,7 @@ def test_a_probe_that_gives_nothing_errors_or_hangs_after_agent_start_costs_no_n
     assert not journal(job, "node_lost")
     assert job.provider.running() == {"node-1", "node-2"}
     for said in ("did not finish", "code 0 and no result", "not ready", "signal 9", "sees no GPU"):
-        assert said in doubts(journal(job, "node_checked"))
+        assert said in doubtful_details(journal(job, "node_checked"))
     assert "unsure: exited with code 3" in journal(job, "node_admitted")[0]["reason"]
     assert not Path("dcgmi-calls").exists()  # local nodes share their GPUs
 

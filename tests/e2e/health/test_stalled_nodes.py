@@ -40,7 +40,7 @@ def test_a_stalled_node_loses_its_workers_and_is_used_again(site, monkeypatch):
         os.killpg(first.pid, signal.SIGCONT)
         until_spare(controller, "node-1")
 
-        # As on another machine, where only the agent can end its workers. Here it cannot dial in.
+        # As on another machine, where only the agent can end its workers. Here it cannot connect.
         monkeypatch.setattr(LocalProvider, "end_workers", lambda *_: None)
         with monkeypatch.context() as patch:
             patch.setattr(controller.agents, "on_hello", lambda _: None)

@@ -9,7 +9,7 @@ from kube.cluster import Cluster
 from kube.kubelet import Kubelet
 from regrow.infra.controller.controller import Controller
 from regrow.infra.jobs import specs
-from regrow.infra.jobs.opening import open_job
+from regrow.infra.jobs.opening import claim
 
 
 @pytest.fixture(autouse=True)
@@ -57,9 +57,9 @@ def volume(cluster, kubelet):
     disk = {**size, "capacity": room, "hostPath": {"path": "/unused"}}
     name = cluster.namespace
     cluster.create("PersistentVolume", {"metadata": {"name": name}, "spec": disk})
-    open_job = {**size, "resources": {"requests": room}, "volumeName": name}
+    claim = {**size, "resources": {"requests": room}, "volumeName": name}
     bound = {"name": "shared", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
-    cluster.create("PersistentVolumeClaim", {"metadata": bound, "spec": open_job})
+    cluster.create("PersistentVolumeClaim", {"metadata": bound, "spec": claim})
     return kubelet.claims / "shared"
 
 
@@ -78,7 +78,7 @@ def new_controller(cluster, load):
     jobs = []
 
     def new_controller(**fields):
-        jobs.append(Controller(open_job(load(**{"provider": cluster.provider(), **fields}))))
+        jobs.append(Controller(claim(load(**{"provider": cluster.provider(), **fields}))))
         return jobs[-1]
 
     yield new_controller

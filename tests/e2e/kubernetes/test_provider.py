@@ -80,7 +80,7 @@ def test_it_adopts_pods_even_if_it_is_refused_at_first(cluster, kubelet, load):
     spec = load(nodes=2, recovery={"heartbeat_timeout": 60}, provider=cluster.provider())
     provider_contract.leave_nodes(spec)
     [lease] = cluster.all("Lease")
-    with provider_contract.heir_of(spec, outage) as job:
+    with provider_contract.successor_of(spec, outage) as job:
         assert job.provider.running() == provider_contract.LEFT
         wait_for(lambda: cluster.all("Lease")[0]["spec"] != lease["spec"], "a renewal")
         provider_contract.assert_adopted(job, lambda: len(cluster.all("Pod")))
@@ -169,13 +169,13 @@ def test_what_the_cluster_says_becomes_findings(cluster, new_controller):
     assert all(one.detail.endswith(words) for one, words in zip(found, said, strict=True))
 
 
-@pytest.mark.parametrize("doubt", ["silent", "never_joined"])
-def test_a_machine_is_blamed_only_as_far_as_the_evidence_goes(cluster, new_controller, doubt):
+@pytest.mark.parametrize("unclear", ["silent", "never_joined"])
+def test_a_machine_is_blamed_only_as_far_as_the_evidence_goes(cluster, new_controller, unclear):
     cluster.add_machines(*"abcd")
     job = new_controller(nodes=3)
     evicted, doubtful, faulty = place(job, "node-1", "node-2", "node-3")
     cluster.evict("node-1")
-    for node, how in [("node-1", "link_dropped"), ("node-2", doubt), ("node-3", "faulty")]:
+    for node, how in [("node-1", "link_dropped"), ("node-2", unclear), ("node-3", "faulty")]:
         lose(job, node, how)
         cluster.delete("Pod", cluster.name_of(node), gracePeriodSeconds=0)
     cordoned = [one for one in cluster.all("Node") if one["spec"].get("unschedulable")]
@@ -184,8 +184,8 @@ def test_a_machine_is_blamed_only_as_far_as_the_evidence_goes(cluster, new_contr
     first, second, third = (place(job, f"node-{number}")[0] for number in (4, 5, 6))
     assert evicted in (first, second)
     assert third == doubtful
-    [wish] = cluster.pods()["node-6"]["spec"]["affinity"]["nodeAffinity"][PREFERRED]
-    assert [field["values"] for field in wish["preference"]["matchFields"]] == [[doubtful]]
+    [preferred] = cluster.pods()["node-6"]["spec"]["affinity"]["nodeAffinity"][PREFERRED]
+    assert [field["values"] for field in preferred["preference"]["matchFields"]] == [[doubtful]]
 
 
 @pytest.mark.parametrize(("repair", "cordons"), [("auto", 2), ("exclude", 0)])

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from harness import SCRIPTS, Job, Site, nodes_with, wait_for
-from launchers import codes, meeting, start_host, trainer
+from launchers import codes, rendezvous_flags, start_host, trainer
 from namespaces import CONTROLLER, Network, why_unavailable
 
 pytestmark = pytest.mark.extended
@@ -21,7 +21,7 @@ def launcher_of(node, launchers):
 
 def test_a_node_beyond_the_maximum_is_a_spare_and_takes_over(site):
     job, script = trainer(site)
-    words = [*meeting(2), *script]
+    words = [*rendezvous_flags(2), *script]
     start_host(job, *words)
     others = [site.start("launch", *words) for _ in range(2)]
     status = job.until_training(spares=1)
@@ -41,7 +41,7 @@ def test_a_node_beyond_the_maximum_is_a_spare_and_takes_over(site):
 
 def test_a_range_of_nodes_grows_with_a_latecomer_and_shrinks_when_it_leaves(site):
     job, script = trainer(site)
-    words = [*meeting("1:2"), "--rdzv-conf=last_call_timeout=0", *script]
+    words = [*rendezvous_flags("1:2"), "--rdzv-conf=last_call_timeout=0", *script]
     start_host(job, *words)
     job.until_training()
     late = site.start("launch", *words)
@@ -56,7 +56,7 @@ def test_a_range_of_nodes_grows_with_a_latecomer_and_shrinks_when_it_leaves(site
 
 def test_sigterm_to_every_node_saves_and_the_same_command_resumes(site):
     job, script = trainer(site)
-    words = [*meeting(2), *script]
+    words = [*rendezvous_flags(2), *script]
     start_host(job, *words)
     launchers = [job.process, site.start("launch", *words)]
     job.until_training()
@@ -77,7 +77,7 @@ def test_sigterm_to_every_node_saves_and_the_same_command_resumes(site):
 
 def test_nodes_that_do_not_fit_are_refused_and_a_job_does_not_wait_for_ever(site):
     (site.folder / "t.py").touch()
-    words = meeting(2)
+    words = rendezvous_flags(2)
     host = site.start("launch", *words, "--rdzv-conf=is_host=1,join_timeout=15", "t.py")
     wrong = site.regrow("launch", *words, "--rdzv-conf=is_host=0", "--nproc=3", "t.py", code=2)
     assert "This node has --nproc-per-node 3, and the one at localhost" in wrong.stderr
@@ -119,7 +119,7 @@ def test_off_loopback_only_nodes_with_the_secret_are_let_in(tmp_path):
         pytest.skip(reason)
     with Network(nodes=2) as network, Site(tmp_path) as site:
         job, script = trainer(site)
-        words = [*meeting(2, network.addresses[CONTROLLER]), *script]
+        words = [*rendezvous_flags(2, network.addresses[CONTROLLER]), *script]
         (kernel := tmp_path / "kernel.log").touch()
         (tmp_path / "more.yaml").write_text(f"health: {{kernel_log: {kernel}}}")
         words = ["--job", "more.yaml", *words]
@@ -166,7 +166,7 @@ def test_a_signal_before_the_job_leaves_nothing(bare_site, stage):
     site.env["TMPDIR"] = str(temporary)
     (site.folder / "t.py").touch()
     (site.folder / "hook.sh").write_text("touch begun; sleep 1000" if stage == "hook" else "")
-    words = [*meeting(2), "--rdzv-conf=is_host=0", "--signals-to-handle=SIGUSR1"]
+    words = [*rendezvous_flags(2), "--rdzv-conf=is_host=0", "--signals-to-handle=SIGUSR1"]
     launcher = site.start("launch", *words, "--pre-train-script=hook.sh", "t.py")
     wait_for(lambda: (site.folder / "begun").exists() or "waiting for" in Job(site, "t").terminal())
     launcher.send_signal(signal.SIGUSR1)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from harness import Site, nodes_with, wait_for
-from launchers import codes, meeting, start_host, trainer
+from launchers import codes, rendezvous_flags, start_host, trainer
 from namespaces import CONTROLLER, Network, why_unavailable
 
 TAKES_OVER = "so this one takes job over"
@@ -45,21 +45,21 @@ def workers_under(status, launcher):
     return {pid for node in status["nodes"] for pid in node["worker_pids"] if pid in family}
 
 
-def hand_over(job, lost, heir):
+def hand_over(job, lost, successor):
     terms = len(job.events("taken_over"))
     for launcher in lost:
         launcher.kill()
     assert codes(lost) == [-signal.SIGKILL] * len(lost)
-    job.process = heir
+    job.process = successor
     job.until_event("taken_over", terms + 1)
     wait_for(lambda: leader(job) not in [launcher.pid for launcher in lost])
-    assert leader(job) == heir.pid
+    assert leader(job) == successor.pid
 
 
 @pytest.mark.extended
 def test_the_next_node_takes_over_twice_and_the_first_command_joins_again(site):
     job, script = trainer(site)
-    words = [*meeting(2), *script]
+    words = [*rendezvous_flags(2), *script]
     first = start(job, *words)
     second, third = join(job, site, *words), join(job, site, *words)
     workers = workers_under(job.until_training(spares=1), second)
@@ -84,7 +84,7 @@ def test_the_next_node_takes_over_twice_and_the_first_command_joins_again(site):
 @pytest.mark.soak
 def test_the_lowest_rank_that_lives_leads_a_smaller_job_and_sigterm_to_it_saves(site):
     job, script = trainer(site)
-    port = meeting(1)[-1].rpartition(":")[2]
+    port = rendezvous_flags(1)[-1].rpartition(":")[2]
     words = ["--nnodes=1:3", f"--master-port={port}", "--fresh", *script]
     words = ["--rdzv-conf=last_call_timeout=600", *words]
     zero = start(job, "--node-rank=0", *words)
@@ -113,7 +113,7 @@ def test_the_lowest_rank_that_lives_leads_a_smaller_job_and_sigterm_to_it_saves(
 @pytest.mark.extended
 def test_a_host_that_has_lost_the_lock_is_fenced_and_goes_on_as_a_node(site):
     job, script = trainer(site)
-    words = [*meeting(2), *script]
+    words = [*rendezvous_flags(2), *script]
     first = start(job, *words)
     second = join(job, site, *words)
     job.until_training()
@@ -146,7 +146,7 @@ def test_the_job_outlives_a_machine_that_vanishes_with_its_prefect_server(tmp_pa
         job, script = trainer(site)
         (kernel := tmp_path / "kernel.log").touch()
         (tmp_path / "more.yaml").write_text(f"health: {{kernel_log: {kernel}}}")
-        words = ["--job=more.yaml", *meeting(2, network.addresses[CONTROLLER]), *script]
+        words = ["--job=more.yaml", *rendezvous_flags(2, network.addresses[CONTROLLER]), *script]
         del site.env["GLOO_SOCKET_IFNAME"]
         site.program = elsewhere(site, network.prefix(CONTROLLER)).program
         first = start(job, *words)
@@ -176,7 +176,7 @@ def test_the_job_outlives_a_machine_that_vanishes_with_its_prefect_server(tmp_pa
 @pytest.mark.extended
 def test_with_no_shared_home_the_others_save_and_say_why_they_exit(site):
     job, script = trainer(site)
-    words = [*meeting(2), *script]
+    words = [*rendezvous_flags(2), *script]
     first = start(job, *words)
     other = elsewhere(site, REGROW_HOME=str(site.folder / "other")).start("launch", *words)
     job.until_training()

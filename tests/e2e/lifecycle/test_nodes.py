@@ -37,7 +37,7 @@ def job(bare_site):
     assert not bare_site.processes()
 
 
-def greet(to, node="guest", epoch=1, then=None):
+def greet(to, node="newcomer", epoch=1, then=None):
     async def talk():
         async with open_connection(to) as connection:
             await connection.send(
@@ -53,7 +53,7 @@ def greet(to, node="guest", epoch=1, then=None):
 
 
 def test_only_this_run_s_agents_are_let_in(job):
-    job.record(ev.NodeRequested(node="guest", reason="a test"))
+    job.record(ev.NodeRequested(node="newcomer", reason="a test"))
     with pytest.raises(InvalidStatus, match="401"):
         greet(job.endpoint.model_copy(update={"token": "wrong"}))
     with pytest.raises(ssl.SSLCertVerificationError):
@@ -61,7 +61,7 @@ def test_only_this_run_s_agents_are_let_in(job):
     for stranger in ({"node": "unasked"}, {"epoch": 0}):
         with pytest.raises(ConnectionClosed):
             greet(job.endpoint, **stranger)
-    assert job.state.nodes["guest"].status == "requested"
+    assert job.state.nodes["newcomer"].status == "requested"
     assert greet(job.endpoint).kind == "welcome"
 
     verdict = ev.JobEnded(outcome="succeeded", reason="only the controller may say this")
@@ -89,9 +89,9 @@ def test_the_provider_starts_one_node_for_a_name_and_release_ends_it(job):
     assert not list(job.folder.nodes.glob("node-1*"))
     (log := job.folder.nodes / "node-2.log").write_text("last words")
 
-    nursery = second.parent()
-    nursery.send_signal(signal.SIGKILL)
-    wait_for(lambda: nursery.status() == psutil.STATUS_ZOMBIE)
+    fork_server = second.parent()
+    fork_server.send_signal(signal.SIGKILL)
+    wait_for(lambda: fork_server.status() == psutil.STATUS_ZOMBIE)
     wait_for(lambda: job.state.nodes["node-1"].status == "lost")
     nodes.acquire(job)
     nodes.check(job)
@@ -100,7 +100,7 @@ def test_the_provider_starts_one_node_for_a_name_and_release_ends_it(job):
     assert log.read_text() == "last words"
 
 
-def test_a_node_whose_link_breaks_dials_in_again_and_is_checked_again(job):
+def test_a_node_whose_link_breaks_reconnects_and_is_checked_again(job):
     nodes.acquire(job)
     nodes.check(job)
     links = job.agents.server

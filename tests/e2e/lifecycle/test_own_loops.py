@@ -82,8 +82,8 @@ def test_a_script_that_never_resumes_is_reported_with_all_that_it_loses(bare_sit
     assert fired(job) == {"0:0:41"}
     assert_undisturbed(job)
     ledger = ledger_of(job)
-    [story] = ledger.incidents
-    assert (ledger.step, ledger.knows_steps, story.rung, story.steps_redone) == (
+    [incident] = ledger.incidents
+    assert (ledger.step, ledger.knows_steps, incident.rung, incident.steps_redone) == (
         50,
         True,
         "new",

@@ -49,8 +49,8 @@ def test_the_timeline_tells_each_incident(site, prefect_api):
         ("provision: node-1, node-2, node-3", "COMPLETED"),
         ("health_check: node-1, node-2, node-3", "COMPLETED"),
     ]
-    story = [run for run in runs if run[0].startswith(("train", "detect", "replace"))]
-    assert story == [
+    stages = [run for run in runs if run[0].startswith(("train", "detect", "replace"))]
+    assert stages == [
         ("train: generation 1, rank 1 on node-2 was killed by SIGKILL", "FAILED"),
         ("detect_failure: rank 1 on node-2 was killed by SIGKILL", "COMPLETED"),
         ("replace_node: node-2 is healthy, so rank 1 restarts there", "COMPLETED"),

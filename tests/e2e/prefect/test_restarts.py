@@ -85,10 +85,10 @@ def start(server, job, **parameters):
 
 
 def test_only_deaths_with_no_new_step_in_between_add_up():
-    errand = RunRequest(id="a")
+    request = RunRequest(id="a")
     for step in (0, 0, 5, 5, 9, 9):
-        assert not giving_up(errand := errand.after_crash(step))
-    assert giving_up(errand.after_crash(9)).outcome == "failed"
+        assert not giving_up(request := request.after_crash(step))
+    assert giving_up(request.after_crash(9)).outcome == "failed"
 
 
 def test_a_stop_is_finished_by_a_successor_only_if_there_are_nodes():

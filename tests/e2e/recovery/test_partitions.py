@@ -192,7 +192,7 @@ def ride_out(job, network, place, side, *, words, steps_show):
     assert job.events("node_requested") == requested
 
 
-def test_two_nodes_train_on_without_the_controller_and_need_a_witness_when_parted(site, network):
+def test_two_nodes_train_on_without_the_controller_and_need_a_tiebreaker_when_parted(site, network):
     job = site.trainer(ENDLESS, nodes=2, recovery={"max_restarts": 0}).start()
     job.until_training()
     for rank in (1, 0):

@@ -13,8 +13,8 @@ from harness import ENDLESS, assert_same, fault, nodes_with, on_ranks, wait_for
 from sharding import (
     assert_checkpoint,
     assert_undisturbed,
+    restore_tiers,
     restores,
-    rungs,
     sharded_job,
 )
 
@@ -31,7 +31,7 @@ def test_fsdp_heals_from_memory_with_the_default_settings(site):
     job = sharded_job(site, {"steps": 28, "faults": faults, "evaluate": True}, nodes=3, spares=1)
     job.run()
     job.assert_faults_fired()
-    assert rungs(job) == ["memory"] * 3
+    assert restore_tiers(job) == ["memory"] * 3
     assert len({note["pid"] for note in job.notes("entries")}) == 3 + 3
     assert_undisturbed(job)
 
@@ -58,7 +58,7 @@ def test_from_4_to_2_to_3_nodes_no_step_is_redone_and_no_storage_is_read(site):
         job.until_size(size, resizes=resizes, steps=6)
     job.finish()
     assert job.sizes() == [(4, 2), (2, 3)]
-    assert rungs(job) == ["in-process"] * 2
+    assert restore_tiers(job) == ["in-process"] * 2
     job.assert_no_step_redone()
     assert_undisturbed(job)
 
@@ -89,7 +89,7 @@ def test_from_4_to_3_to_4_with_rank_1_lost_a_survivor_changes_its_rank(site):
     for note in job.notes("entries"):
         ranks.setdefault(note["pid"], []).append(note["rank"])
     assert [3, 1, 1] in ranks.values()
-    assert rungs(job) == ["memory", "in-process"]
+    assert restore_tiers(job) == ["memory", "in-process"]
     assert_undisturbed(job)
 
 
@@ -108,7 +108,7 @@ def test_tensor_parallelism_recovers_and_resizes_along_the_data_axis(site):
         job.until_size(size, resizes=resizes)
     job.finish()
     job.assert_faults_fired()
-    assert "storage" not in rungs(job)
+    assert "storage" not in restore_tiers(job)
     assert job.sizes()[-2:] == [(2, 1), (1, 3)]
     assert_undisturbed(job)
 
@@ -123,7 +123,7 @@ def test_a_node_and_its_buddy_that_are_drained_together_hand_their_shards_on(sit
     job.until_event("node_retired", 2)
     job.until_more_steps(3)
     job.finish()
-    assert set(rungs(job)) == {"in-process"}
+    assert set(restore_tiers(job)) == {"in-process"}
     assert not job.events("diagnosed")
     job.assert_no_step_redone()
     assert_undisturbed(job)
@@ -141,7 +141,7 @@ def test_faults_in_a_recovery_after_the_update_and_after_the_loop(site):
     job = sharded_job(site, options, nodes=3, spares=1, checkpoints=EACH_STEP)
     job.run()
     job.assert_faults_fired()
-    assert "storage" not in rungs(job)
+    assert "storage" not in restore_tiers(job)
     assert restores(job)[1:] == [("in-process", 7), ("memory", 12)]
     # Which steps overflow in half precision depends on how the gradients are summed.
     (calm := job.out / "undisturbed").mkdir()

@@ -49,7 +49,7 @@ def listeners(site):
 
 
 def assert_on_loopback(job, others):
-    """The coordinator, a store, a vault and a beacon for each node, and gloo in each worker."""
+    """The controller, a TCPStore, each node's snapshot and reachability ports, and gloo's."""
     found, nodes = listeners(job.site), job.status()["nodes"]
     assert all(ipaddress.ip_address(host).is_loopback for host, _ in found), found
     pids = list(found.values())
@@ -119,16 +119,16 @@ def test_a_job_listens_on_loopback_and_trains_on_through_what_it_refuses(site):
     assert_on_loopback(job, [])
     site.regrow("fault", "job", "kill-node", "--node", gone)
     nodes = nodes_with(job.until_training(generation=2, spares=1), "active")
-    post = LeaderRecord.model_validate_json((job.folder / "post.json").read_bytes())
-    token, certificate = post.identity.token, post.identity.certificate
+    leader = LeaderRecord.model_validate_json((job.folder / "post.json").read_bytes())
+    token, certificate = leader.identity.token, leader.identity.certificate
     to = msg.ControllerEndpoint(
-        url=post.url, certificate=certificate, token=token, epoch=post.epoch
+        url=leader.url, certificate=certificate, token=token, epoch=leader.epoch
     )
 
     oversized = "x" * (msg.MAX_MESSAGE_BYTES + 1)
     with pytest.raises(InvalidStatus, match="401"):
         speak(to.model_copy(update={"token": token[:-1]}), nodes[0]["id"])
-    assert not speak(to.model_copy(update={"epoch": post.epoch - 1}), nodes[0]["id"])
+    assert not speak(to.model_copy(update={"epoch": leader.epoch - 1}), nodes[0]["id"])
     assert not any(speak(to, None, hello) for hello in ("{", b"\xff", oversized))
     stale = [
         ev.WorkerFailed(generation=1, rank=0, how="error", node=nodes[0]["id"], error="stale"),
@@ -140,12 +140,12 @@ def test_a_job_listens_on_loopback_and_trains_on_through_what_it_refuses(site):
     assert stale[-1].reason in job.values("notice", "reason")
 
     key = vm.local_greeting(snapshot_key(token))
-    pids, vaults = {job.process.pid, *(node["pid"] for node in nodes)}, []
+    pids, stores = {job.process.pid, *(node["pid"] for node in nodes)}, []
     for address in [address for address, pid in listeners(site).items() if pid in pids]:
         assert not any(b"copies" in say(address, data) for data in NONSENSE)
-        vaults += [address] * (b"copies" in say(address, key + vm.line_of(vm.ListSnapshots())))
-    assert len(vaults) == 2
-    for address in vaults:
+        stores += [address] * (b"copies" in say(address, key + vm.line_of(vm.ListSnapshots())))
+    assert len(stores) == 2
+    for address in stores:
         assert [say(address, key + line) for line in (b"{\n", b'{"kind": "x"}\n')] == [b"", b""]
         assert b"no room" in say(
             address, key + vm.line_of(reserve(SnapshotSetKey(2, 10**9), 2**70))
@@ -195,7 +195,7 @@ def test_a_standalone_launch_listens_on_loopback(site):
 
 
 @pytest.fixture
-def vault():
+def store():
     server = SnapshotServer(
         "node", "127.0.0.1", "key", SnapshotStore(None, print), lambda _: vm.SnapshotReply()
     )
@@ -203,19 +203,19 @@ def vault():
     server.close()
 
 
-def test_callers_without_the_key_cannot_use_up_a_vault_s_threads_or_crowd_out_a_worker(vault):
+def test_callers_without_the_key_cannot_use_up_a_store_s_threads_or_crowd_out_a_worker(store):
     threads = psutil.Process().num_threads()
     with contextlib.ExitStack() as stack, SnapshotClient("key") as lines:
         for _ in range(300):
-            stack.enter_context(socket.create_connection((vault.host, vault.port))).send(b"k")
-        assert lines.connect(vault).request(vm.ListSnapshots()).copies == []
+            stack.enter_context(socket.create_connection((store.host, store.port))).send(b"k")
+        assert lines.connect(store).request(vm.ListSnapshots()).copies == []
         assert psutil.Process().num_threads() < threads + 100
 
 
-def test_a_stale_generation_or_a_bad_request_takes_nothing_from_a_vault(vault, monkeypatch):
+def test_a_stale_generation_or_a_bad_request_takes_nothing_from_a_store(store, monkeypatch):
     monkeypatch.setattr(vm, "MAX_LINE_BYTES", 1000)
     with SnapshotClient("key") as lines:
-        line = lines.connect(vault)
+        line = lines.connect(store)
         for key in (SnapshotSetKey(2, 5), SnapshotSetKey(1, 9)):
             line.request(vm.Commit(id=line.request(reserve(key, 8)).id, manifest="{}", buddy=None))
         for request in (reserve(SnapshotSetKey(3, 1), 2**70), vm.Describe(id=99)):
@@ -225,7 +225,7 @@ def test_a_stale_generation_or_a_bad_request_takes_nothing_from_a_vault(vault, m
             vm.line_of(vm.ReadFile(path="")),
             b" " * 1000 + vm.line_of(vm.ListSnapshots()),
         ):
-            assert say((vault.host, vault.port), vm.local_greeting("key") + data) == b""
+            assert say((store.host, store.port), vm.local_greeting("key") + data) == b""
         assert SnapshotSetKey(2, 5) in [
             label.key for _, label in line.request(vm.ListSnapshots()).copies
         ]

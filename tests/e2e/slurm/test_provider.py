@@ -1,4 +1,4 @@
-"""The provider against a real slurmctld. Unless agents must dial in, `setup` only sleeps."""
+"""The provider against a real slurmctld. Unless agents must connect, `setup` only sleeps."""
 
 import re
 import stat
@@ -86,7 +86,7 @@ def test_it_adopts_nodes_even_if_slurmctld_is_away_at_first(cluster, load, monke
     if inside:
         monkeypatch.setenv("SLURM_JOB_ID", cluster.allocate(4))
     provider_contract.leave_nodes(spec := load(nodes=2, recovery={"heartbeat_timeout": 60}))
-    with provider_contract.heir_of(spec, outage) as job:
+    with provider_contract.successor_of(spec, outage) as job:
         provider_contract.assert_adopted(job, steps if inside else jobs)
     assert jobs() == inside
 
@@ -119,10 +119,10 @@ def test_a_job_has_its_settings_and_no_secret_gets_out(
         files = [path for path in home.rglob("*") if path.is_file()]
         return [path for path in files if job.endpoint.token.encode() in path.read_bytes()]
 
-    [ticket] = set(holders()) - {job.folder.leader_record}
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (ticket, job.folder.leader_record)} == {
-        0o600
-    }
+    [node_config] = set(holders()) - {job.folder.leader_record}
+    assert {
+        stat.S_IMODE(path.stat().st_mode) for path in (node_config, job.folder.leader_record)
+    } == {0o600}
     job.close()
     assert not holders()
 

@@ -50,7 +50,7 @@ def hung_gpu(bench, point):
     bench.assert_backend(job)
     [reason] = job.values("diagnosed", "reason")
     assert job.verdicts() == [("hang", "restart", "node-2")], reason
-    assert sharding.rungs(job) == ["in-process"], sharding.rungs(job)
+    assert sharding.restore_tiers(job) == ["in-process"], sharding.restore_tiers(job)
     assert _processes(job) == 4, "a survivor was started again"
     return reason
 

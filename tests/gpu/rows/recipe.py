@@ -46,8 +46,8 @@ def heals_and_resizes(bench):
     site.regrow("down")
 
     assert (len(job.events("node_lost")), job.sizes()) == (1, [(2, 1)]), "other nodes came or went"
-    rungs = job.values("state_restored", "rung")
-    assert rungs == ["new", "in-process", "in-process", "storage"], f"state came from {rungs}"
+    tiers = job.values("state_restored", "rung")
+    assert tiers == ["new", "in-process", "in-process", "storage"], f"state came from {tiers}"
     if bench.backend == "nccl":
         assert bench.nccl_said(r"nranks 2 .*Init COMPLETE"), "NCCL logged no group of two"
     assert_same_model(output := job.folder / "output", fit(recipe))

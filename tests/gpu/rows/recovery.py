@@ -12,7 +12,7 @@ TWO_KILLS = [fault(1, 4, "backward"), fault(0, 8, "reduced", "kill-node")]
 EACH_STEP = {"snapshot_every": "1 step"}
 
 
-def rungs(job):
+def restore_tiers(job):
     return job.values("state_restored", "rung")[1:]
 
 
@@ -31,7 +31,9 @@ def survives(bench, faults=TWO_KILLS, **options):
     job = bench.trainer({"faults": faults, **options}, nodes=2)
     finished(job)
     backend = bench.assert_backend(job)
-    assert rungs(job) == ["in-process"] * len(faults), f"state came from {rungs(job)}"
+    assert restore_tiers(job) == ["in-process"] * len(faults), (
+        f"state came from {restore_tiers(job)}"
+    )
     assert len(pids(job, 0) | pids(job, 1)) == 2 + len(faults), "a survivor was started again"
     assert not any(entry["old_models"] for entry in job.notes("entries")), "a model was kept"
     exact = not options.get("ddp")
@@ -44,7 +46,7 @@ def aborts_alone(bench):
     job = bench.trainer({"faults": [fault(0, 5, "forward", "raise")], "ddp": True})
     finished(job)
     backend = bench.assert_backend(job)
-    assert rungs(job) == ["in-process"], f"state came from {rungs(job)}"
+    assert restore_tiers(job) == ["in-process"], f"state came from {restore_tiers(job)}"
     assert len(pids(job, 0)) == 1, "the worker was started again"
     return f"{backend} ended and formed again in one process"
 
@@ -77,7 +79,7 @@ def broken_context(bench):
     finished(job)
     bench.assert_backend(job)
     assert (len(pids(job, 0)), len(pids(job, 1))) == (1, 2), "only rank 1 should be a new process"
-    assert rungs(job) == ["in-process"], f"state came from {rungs(job)}"
+    assert restore_tiers(job) == ["in-process"], f"state came from {restore_tiers(job)}"
     assert job.values("diagnosed", "counted") == [True], "it should count as one restart"
     return "a new process for that rank, one restart counted, same bits"
 
@@ -100,18 +102,18 @@ def snapshots(bench):
     job = bench.trainer(options, nodes=2, checkpoints=EACH_STEP)
     finished(job)
     bench.assert_backend(job)
-    assert rungs(job) == ["memory"], f"state came from {rungs(job)}"
+    assert restore_tiers(job) == ["memory"], f"state came from {restore_tiers(job)}"
     return f"same bits, from the snapshot of step {job.values('state_restored', 'step')[1]}"
 
 
-def shards_survive(bench, layout, nodes, rung):
+def shards_survive(bench, layout, nodes, tier):
     options = {"layout": layout, "faults": [fault(1, 6, "forward", "kill-node")]}
-    checkpoints = EACH_STEP if rung == "memory" else {"snapshot_every": "never"}
+    checkpoints = EACH_STEP if tier == "memory" else {"snapshot_every": "never"}
     job = bench.script("sharded.py", options, nodes=nodes, checkpoints=checkpoints)
     without_prefect.run(job)
     job.assert_faults_fired()
     sharding.assert_undisturbed(job)
     backend = bench.assert_backend(job)
-    assert rungs(job) == [rung], f"state came from {rungs(job)}"
+    assert restore_tiers(job) == [tier], f"state came from {restore_tiers(job)}"
     assert len({one["pid"] for one in job.notes("entries")}) == nodes + 1, "a survivor was lost"
     return f"within rounding over {backend}, from {'a live replica' if nodes > 2 else 'memory'}"

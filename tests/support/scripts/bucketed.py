@@ -226,8 +226,8 @@ def small_sum(fan_out):
     transfer._FAN_OUT = fan_out
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
-    place = exchange.RankInfo(rank, size, torch.device("cpu"))
+    rank_info = exchange.RankInfo(rank, size, torch.device("cpu"))
     for scale in (1, 3):
-        total = exchange.sum_small(torch.tensor([scale * 2.0**rank]), place)
+        total = exchange.sum_small(torch.tensor([scale * 2.0**rank]), rank_info)
         assert total == scale * (2**size - 1)
     dist.barrier()

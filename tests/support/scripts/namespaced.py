@@ -16,7 +16,7 @@ from regrow.infra.providers.local import provider
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from namespaces import CONTROLLER, INTERFACE, enter
 
-AS_NURSERY = "--as-nursery"
+AS_FORK_SERVER = "--as-fork-server"
 PLAN = json.loads(sys.argv.pop(1))
 
 
@@ -35,13 +35,13 @@ class NamespacedProvider(provider.LocalProvider):
             for node in nodes:
                 self._slots.pop(node, None)
 
-    def _fork_agent(self, node, dial, slot):
+    def _fork_agent(self, node, controller, slot):
         if node not in PLAN["namespaces"]:
             raise ProviderError("has no namespace: give the Network more nodes")
-        return super()._fork_agent(node, dial, slot)
+        return super()._fork_agent(node, controller, slot)
 
 
-def run_nursery():
+def run_fork_server():
     from regrow.infra.agent.main import run_agent  # torch, which the commands do without
     from regrow.infra.providers import fork_server
 
@@ -55,10 +55,10 @@ def run_nursery():
     fork_server.main()
 
 
-if sys.argv[1:2] == [AS_NURSERY]:
+if sys.argv[1:2] == [AS_FORK_SERVER]:
     del sys.argv[1]
-    run_nursery()
+    run_fork_server()
 else:
-    fork_client._PROGRAM = [sys.executable, "-P", "-u", __file__, json.dumps(PLAN), AS_NURSERY]
+    fork_client._PROGRAM = [sys.executable, "-P", "-u", __file__, json.dumps(PLAN), AS_FORK_SERVER]
     provider.LocalProvider = NamespacedProvider
     main()

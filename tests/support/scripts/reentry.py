@@ -34,10 +34,12 @@ class Keeping(Session):
         super().__init__()
         self.start, self.fail_after, self.notices = start, fail_after, []
 
-    def _on_step_counted(self, mark, loss):
-        head = SnapshotMetadata.model_validate_json(mark.captured.described().model_dump_json())
-        self.kept = Snapshot(head, mark.captured.on_host(copy=True).tensors)
-        if head.step == self.fail_after:
+    def _on_step_counted(self, state_ref, loss):
+        metadata = SnapshotMetadata.model_validate_json(
+            state_ref.captured.described().model_dump_json()
+        )
+        self.kept = Snapshot(metadata, state_ref.captured.on_host(copy=True).tensors)
+        if metadata.step == self.fail_after:
             raise Fault
 
     def notice(self, text):
@@ -46,8 +48,8 @@ class Keeping(Session):
 
 def enter(script, session, **options):
     torch.manual_seed(0)
-    place = RankInfo(dist.get_rank(), dist.get_world_size(), CPU)
-    return script(Run("id", Path(), place, session), **options)
+    rank_info = RankInfo(dist.get_rank(), dist.get_world_size(), CPU)
+    return script(Run("id", Path(), rank_info, session), **options)
 
 
 def state_after(script, step, **options):

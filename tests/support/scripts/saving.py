@@ -21,8 +21,8 @@ def store_in(folder):
 
 
 def snapshot_at(step):
-    head = SnapshotMetadata(step=step, schedule={}, parts={}, values=SavedValues())
-    return Snapshot(head, {"model.weight": torch.arange(100.0) + step})
+    metadata = SnapshotMetadata(step=step, schedule={}, parts={}, values=SavedValues())
+    return Snapshot(metadata, {"model.weight": torch.arange(100.0) + step})
 
 
 def save_and_die(folder, step, stage):

@@ -30,19 +30,19 @@ class SignalledSession(Session):
     def flags_agreed(self, step, flags):
         self.stop_agreed = flags.stop
 
-    def _on_step_counted(self, mark, loss):
+    def _on_step_counted(self, state_ref, loss):
         if self.stop_agreed:
-            raise Stopped(mark.captured.step)
+            raise Stopped(state_ref.captured.step)
 
 
-def last_step(place, victim, delay):
+def last_step(rank_info, victim, delay):
     session = SignalledSession()
     signal.signal(signal.SIGTERM, lambda *_: setattr(session, "stop_wanted", True))
-    run, model = Run("id", Path(), place, session), torch.nn.Linear(1, 1)
+    run, model = Run("id", Path(), rank_info, session), torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     data = run.data(torch.ones(6, 1), global_batch=6, micro_batch=2)
     steps = run.steps(10**6, data=data, model=model, optimizer=optimizer)
-    if place.rank == victim:
+    if rank_info.rank == victim:
         threading.Timer(delay, os.kill, [os.getpid(), signal.SIGTERM]).start()
     try:
         for step in steps:
@@ -56,7 +56,9 @@ def last_step(place, victim, delay):
 
 def main(folder):
     dist.init_process_group("gloo")
-    place, chance = RankInfo(dist.get_rank(), 3, torch.device("cpu")), random.Random(0)
-    steps = [last_step(place, chance.randrange(3), chance.uniform(0, 0.03)) for _ in range(TRIALS)]
-    torch.save(steps, folder / f"{place.rank}.pt")
+    rank_info, chance = RankInfo(dist.get_rank(), 3, torch.device("cpu")), random.Random(0)
+    steps = [
+        last_step(rank_info, chance.randrange(3), chance.uniform(0, 0.03)) for _ in range(TRIALS)
+    ]
+    torch.save(steps, folder / f"{rank_info.rank}.pt")
     dist.barrier()

@@ -179,7 +179,7 @@ def strike(fault, rank):
             reduce_in_other_group[-1]()
         case "cut-link":
             sys.modules["fake_nccl"].cut_link()
-        case "stall-agent":  # for less than its heartbeat's timeout, so that orders come late
+        case "stall-agent":  # for less than its heartbeat's timeout, so that commands come late
             os.kill(agent := os.getpgid(0), signal.SIGSTOP)
             subprocess.Popen(["sh", "-c", f"sleep 1.5; kill -CONT {agent}"])
         case "kill-node" | "freeze-node":

@@ -84,8 +84,8 @@ def test_a_clock_in_the_state_is_no_difference_but_an_earlier_end_is():
 
 @pytest.mark.parametrize("steps", range(verification.MIN_STEPS, 14))
 def test_steps_come_before_between_and_after_the_disturbances(steps):
-    trial = VerifyRun.disturbed("folder", steps, resizes=True)
-    assert 1 < trial.lose_in < trial.resize_after < steps
+    disturbed = VerifyRun.disturbed("folder", steps, resizes=True)
+    assert 1 < disturbed.lose_in < disturbed.resize_after < steps
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_steps_come_before_between_and_after_the_disturbances(steps):
         ({"nodes": 64, "provider": ON_AWS, "elastic": {"min_nodes": 32}}, (2, 1)),
     ],
 )
-def test_a_trial_is_local_and_shares_no_place_with_its_job(fields, sizes):
+def test_a_verify_run_is_local_and_shares_no_location_with_its_job(fields, sizes):
     places = {"checkpoints": {"path": "s3://team-bucket/a"}, "metrics": {"tensorboard": "runs"}}
     spec = JobSpec(name="job", command=["train.py"], **places, **fields)
     job = verification.job_for(spec, "other", VerifyRun(folder="folder", steps=4))

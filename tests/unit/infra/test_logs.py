@@ -46,16 +46,16 @@ def test_a_report_does_not_wait_behind_a_flood_and_no_line_is_lost():
     lines = [(0, f"{number:0100}") for number in range(100_000)]
 
     async def flood():
-        dial = ControllerEndpoint(url="", certificate="", token="", epoch=1)
-        uplink = ControllerClient(
-            AgentSettings(node="n", host="", controller=dial, scratch="", kernel_log=""), print
+        endpoint = ControllerEndpoint(url="", certificate="", token="", epoch=1)
+        client = ControllerClient(
+            AgentSettings(node="n", host="", controller=endpoint, scratch="", kernel_log=""), print
         )
-        uplink.connected, uplink.output.nodes = True, 1024
+        client.connected, client.output.nodes = True, 1024
         for at in range(0, len(lines), 500):
-            uplink.send(msg.Output(lines=lines[at : at + 500]))
-        uplink.send(ev.Notice(reason="urgent"))
-        await uplink.output.flush()
-        return list(map(msg.FROM_NODE.validate_json, uplink._backlog))
+            client.send(msg.Output(lines=lines[at : at + 500]))
+        client.send(ev.Notice(reason="urgent"))
+        await client.output.flush()
+        return list(map(msg.FROM_NODE.validate_json, client._backlog))
 
     sent = asyncio.run(flood())
     assert sent.pop(1).reason == "urgent"

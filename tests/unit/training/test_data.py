@@ -39,8 +39,8 @@ class Leaving(Session):
         super().__init__()
         self.start, self.after, self.held = start and ReplicaSource(start), after, None
 
-    def _on_step_counted(self, mark, loss):
-        self.held = mark.captured.on_host(copy=True)
+    def _on_step_counted(self, state_ref, loss):
+        self.held = state_ref.captured.on_host(copy=True)
         if self.held.step == self.after:
             raise Left
 

@@ -39,7 +39,7 @@ BATCHES = st.builds(
 
 class Generation:
     def __init__(self, make_data, size, saved):
-        self.ranks, self.head = [make_data() for _ in range(size)], saved
+        self.ranks, self.metadata = [make_data() for _ in range(size)], saved
         self.turns = [
             lambda n, rank=rank: list(sum_tree.share(n, rank, size)) for rank in range(size)
         ]
@@ -59,7 +59,7 @@ class Generation:
         epoch, drawn = first.epoch(step), self.draw(step)
         self.end_step(step, [one.outcome for one in drawn])
         facts = {"schedule": first.layout, "positions": first.positions}
-        self.head = SnapshotMetadata(
+        self.metadata = SnapshotMetadata(
             step=step, parts={}, values=SavedValues(), **facts
         ).model_dump_json()
         return {"epoch": epoch, "seen": [index for one in drawn for index in one.batch or []]}
@@ -76,44 +76,44 @@ class Generation:
             list(threads.map(lambda data: data.end_step(step, outcomes), self.ranks))
 
 
-def live_through(story, make_data):
+def live_through(history, make_data):
     """The steps that were kept, up to the end of the second epoch at least."""
-    steps, heads = [], [None]
-    for size, count, ending in [*story, (1, None, None)]:
-        generation = Generation(make_data, size, heads[-1])
+    steps, saved_metadata = [], [None]
+    for size, count, ending in [*history, (1, None, None)]:
+        generation = Generation(make_data, size, saved_metadata[-1])
         last = None if count is None else len(steps) + count
         while len(steps) < last if ending else not (steps and steps[-1]["epoch"] >= 2):
             steps.append(generation.make(len(steps) + 1))
-            heads.append(generation.head)
+            saved_metadata.append(generation.metadata)
         if ending == "a fault in the next step":
             generation.draw(len(steps) + 1)
         elif ending == "the loss of every node":
             checkpoint = len(steps) // 7 * 7
-            del steps[checkpoint:], heads[checkpoint + 1 :]
+            del steps[checkpoint:], saved_metadata[checkpoint + 1 :]
     return steps
 
 
-def assert_as_undisturbed(story, make_data, length):
-    steps = live_through(story, make_data)
+def assert_as_undisturbed(history, make_data, length):
+    steps = live_through(history, make_data)
     assert_each_sample_once(steps, length)
     assert all(step["seen"] for step in steps)
     assert steps == live_through([(1, len(steps), "a resize")], make_data)
 
 
 @given(STORIES, BATCHES, st.integers(1, 60))
-def test_a_map_style_dataset(story, options, length):
+def test_a_map_style_dataset(history, options, length):
     samples = [(index,) for index in range(length)]
-    assert_as_undisturbed(story, lambda: IndexedData(samples, options), length)
+    assert_as_undisturbed(history, lambda: IndexedData(samples, options), length)
 
 
 @pytest.mark.extended
 @given(STORIES, BATCHES, st.lists(st.integers(0, 20), max_size=6).filter(any), st.booleans())
-def test_a_stream(story, options, lengths, stateful):
+def test_a_stream(history, options, lengths, stateful):
     def shard(number, epoch):
         samples = trainer.Shard(lengths, number)
         return samples if stateful else iter(samples)
 
-    assert_as_undisturbed(story, lambda: StreamData(shard, len(lengths), options), sum(lengths))
+    assert_as_undisturbed(history, lambda: StreamData(shard, len(lengths), options), sum(lengths))
 
 
 def test_a_billion_samples_are_shuffled_with_no_memory_for_each():

@@ -177,8 +177,8 @@ def test_a_node_with_shards_leaves_only_once_steps_flow_without_it(why):
 def test_snapshots_from_before_a_corruption_or_a_fall_to_storage_are_not_trusted():
     state = Scenario(2, 0).run_for(10).state
     number = state.generation.number
-    doubt = ev.WorkerFailed(generation=number, how="corruption", error="")
-    assert apply(state, doubt).progress.trusted_from == number + 1
+    corruption = ev.WorkerFailed(generation=number, how="corruption", error="")
+    assert apply(state, corruption).progress.trusted_from == number + 1
     for rung, trusted_from in (("storage", number), ("memory", 0), ("in-process", 0)):
         restored = ev.StateRestored(generation=number, step=1, rung=rung, reason="")
         assert (

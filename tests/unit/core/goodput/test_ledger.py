@@ -39,10 +39,14 @@ def test_a_fault_that_a_spare_heals():
     job = training(2, 1).wait(0.5).lose("node-2", silent=3).restore(4).train(50)
     ledger = job.end().ledger()
     assert seconds(ledger) == {"start_up": 15, "kept": 150, "redone": 0.5, "detect": 3, "resume": 4}
-    [story] = ledger.incidents
-    assert (story.cause, story.action, story.culprits) == ("node_silent", "replace", ["node-2"])
-    assert (story.rung, story.steps_redone, story.outcome) == ("in-process", 1, "healed")
-    assert story.phases == pytest.approx({"detect": 3, "replace": 0, "resume": 5})
+    [incident] = ledger.incidents
+    assert (incident.cause, incident.action, incident.culprits) == (
+        "node_silent",
+        "replace",
+        ["node-2"],
+    )
+    assert (incident.rung, incident.steps_redone, incident.outcome) == ("in-process", 1, "healed")
+    assert incident.phases == pytest.approx({"detect": 3, "replace": 0, "resume": 5})
     assert (ledger.down_seconds, ledger.mtbf_seconds) == pytest.approx((8, 172.5))
 
 
@@ -117,7 +121,7 @@ def test_steps_beyond_the_last_checkpoint_of_a_failed_job_are_not_kept():
 
 def test_after_a_rollback_only_the_steps_that_the_job_has_are_kept():
     job = training(2, 1).lose("node-1").restore(8, "storage", step=10).train(5)
-    ledger = job.ledger(now=job.now + 0.5, sample=job.tally)
+    ledger = job.ledger(now=job.now + 0.5, sample=job.sample)
     assert seconds(ledger) == {"start_up": 15, "kept": 15, "resume": 8, "redone": 90.5}
     assert ledger.step == 15
     assert seconds(job.end().ledger())["kept"] == 15
@@ -125,7 +129,7 @@ def test_after_a_rollback_only_the_steps_that_the_job_has_are_kept():
 
 def test_a_job_that_makes_no_step_gains_no_goodput():
     job = training()
-    ledger = job.ledger(now=job.now + 600, sample=job.tally)
+    ledger = job.ledger(now=job.now + 600, sample=job.sample)
     assert seconds(ledger) == {"start_up": 15, "kept": 100, "waiting": 600}
     assert "No step has ended for 10 min." in summary.summary(ledger)
     assert summary.advice(ledger, spares=0) == []
@@ -133,13 +137,13 @@ def test_a_job_that_makes_no_step_gains_no_goodput():
 
 def test_a_running_job_is_counted_up_to_now():
     job = training(2, 1)
-    ledger = job.ledger(now=job.now + 0.5, sample=job.tally)
+    ledger = job.ledger(now=job.now + 0.5, sample=job.sample)
     assert (ledger.state, ledger.step, ledger.wall_seconds) == (
         "training",
         100,
         pytest.approx(115.5),
     )
-    ledger = job.lose("node-1").ledger(now=job.now + 2, sample=job.tally)
+    ledger = job.lose("node-1").ledger(now=job.now + 2, sample=job.sample)
     assert (ledger.incidents[0].outcome, ledger.down_seconds) == ("open", pytest.approx(2))
     assert "has so far taken 2.0 s" in " ".join(summary.summary(ledger))
 
@@ -196,7 +200,7 @@ def test_the_parts_of_each_stored_journal_add_up(version):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_parts_add_up_after_any_storm_and_at_any_time_during_it(seed):
+def test_the_parts_add_up_after_any_faults_and_at_any_time_during_them(seed):
     if seed % 3 == 2:
         with simulated():
             world = SilentFaultWorld(
@@ -213,11 +217,11 @@ def test_the_parts_add_up_after_any_storm_and_at_any_time_during_it(seed):
     events = world.events
     ledger = assert_adds_up(events)
     assert len(ledger.incidents) == world.state.incidents.count > 0
-    books = LedgerBuilder()
+    builder = LedgerBuilder()
     for at, event in enumerate(events):
-        books.add([event])
-        if at % 10 == 0 and not books.state.ended:
-            assert books.build(event.time).ledger.wall_seconds == pytest.approx(
+        builder.add([event])
+        if at % 10 == 0 and not builder.state.ended:
+            assert builder.build(event.time).ledger.wall_seconds == pytest.approx(
                 event.time - events[0].time
             )
-    assert books.build().ledger == ledger
+    assert builder.build().ledger == ledger

@@ -15,7 +15,7 @@ REMOTE = {"kind": "hyperpod", "cluster": "a", "stack": "a"}
 FAST, SLOW = 1e9, 1e7
 
 
-class Ward:
+class CheckedNodes:
     """Nodes that have joined, and are checked in rounds of one second."""
 
     def __init__(self, names, provider="local", **checks):
@@ -68,29 +68,32 @@ def slow_with(bad):
 @pytest.mark.parametrize("bad", "abcdef")
 @pytest.mark.parametrize("rule", [{"provider": REMOTE}, {"min_bandwidth": "100MB/s"}])
 def test_two_rounds_isolate_one_slow_node_and_admit_its_partner(bad, rule):
-    ward = Ward("abcdef", **rule).settle(slow_with(bad))
-    assert ward.lost == {bad: "release"}
-    assert len(ward.rounds) == 2
-    assert {frozenset(pair) for pair in ward.rounds[0]}.isdisjoint(map(frozenset, ward.rounds[1]))
-    assert "10 MB/s is under" in ward.reasons[bad]
+    nodes = CheckedNodes("abcdef", **rule).settle(slow_with(bad))
+    assert nodes.lost == {bad: "release"}
+    assert len(nodes.rounds) == 2
+    assert {frozenset(pair) for pair in nodes.rounds[0]}.isdisjoint(map(frozenset, nodes.rounds[1]))
+    assert "10 MB/s is under" in nodes.reasons[bad]
 
 
 @pytest.mark.parametrize(("names", "bad"), [("abc", "a"), ("abcd", "ac"), ("abcde", "e")])
 def test_healthy_nodes_get_in_where_few_peers_are_proven(names, bad):
-    ward = Ward(names, min_bandwidth="100MB/s").settle(slow_with(bad))
-    assert set(ward.lost) == set(bad)
+    nodes = CheckedNodes(names, min_bandwidth="100MB/s").settle(slow_with(bad))
+    assert set(nodes.lost) == set(bad)
 
 
 def test_a_lone_bad_pair_is_not_let_in_over_loopback():
-    assert set(Ward("ab", min_bandwidth="100MB/s").settle(slow_with("a")).lost) == {"a", "b"}
+    assert set(CheckedNodes("ab", min_bandwidth="100MB/s").settle(slow_with("a")).lost) == {
+        "a",
+        "b",
+    }
 
 
 def test_a_late_node_is_held_against_the_admitted_on_remote_providers_only():
     for provider, lost in [(REMOTE, {"e"}), ("local", set())]:
-        ward = Ward("abcd", provider).settle()
-        ward.join("e")
-        assert set(ward.settle(slow_with("e")).lost) == lost
-        assert len({pairs[0].peer for pairs in ward.rounds[1:]}) == len(ward.rounds) - 1
+        nodes = CheckedNodes("abcd", provider).settle()
+        nodes.join("e")
+        assert set(nodes.settle(slow_with("e")).lost) == lost
+        assert len({pairs[0].peer for pairs in nodes.rounds[1:]}) == len(nodes.rounds) - 1
 
 
 def test_on_remote_gpus_the_floor_is_for_nccl_which_spares_a_node_that_trains():
@@ -100,10 +103,12 @@ def test_on_remote_gpus_the_floor_is_for_nccl_which_spares_a_node_that_trains():
             "probes": [link(SLOW), link(SLOW if "d" in (node, peer) else FAST, "nccl")],
         }
 
-    ward = Ward("abcd", REMOTE, min_bandwidth="100MB/s").settle(find)
-    assert set(ward.lost) == {"d"}
-    ward.record(ev.NodesPlaced(members=["a"], reason=""))
-    tried = [admission.tries_nccl(ward.state, ward.spec, admission.NodePair("c", p)) for p in "abc"]
+    nodes = CheckedNodes("abcd", REMOTE, min_bandwidth="100MB/s").settle(find)
+    assert set(nodes.lost) == {"d"}
+    nodes.record(ev.NodesPlaced(members=["a"], reason=""))
+    tried = [
+        admission.tries_nccl(nodes.state, nodes.spec, admission.NodePair("c", p)) for p in "abc"
+    ]
     assert tried == [False, True, False]
 
 
@@ -113,34 +118,37 @@ def test_on_remote_gpus_the_floor_is_for_nccl_which_spares_a_node_that_trains():
 )
 def test_a_user_s_probe_must_fail_twice(name, failures, lost):
     results = iter([{"probes": [grading.failed(name, "bad")]}] * failures)
-    assert Ward("a").settle(lambda *_: next(results, {})).lost == lost
+    assert CheckedNodes("a").settle(lambda *_: next(results, {})).lost == lost
 
 
 @pytest.mark.parametrize("name", ["mine", "dcgm", "aws-ofi-nccl"])
 def test_a_doubtful_extra_probe_admits_the_node_and_is_mentioned(name):
-    ward = Ward("a").settle(lambda *_: {"probes": [grading.doubtful(name, "hung")]})
-    assert (ward.lost, len(ward.rounds)) == ({}, 1)
-    assert f"doubtful ({name}: hung)" in ward.reasons["a"]
+    nodes = CheckedNodes("a").settle(lambda *_: {"probes": [grading.doubtful(name, "hung")]})
+    assert (nodes.lost, len(nodes.rounds)) == ({}, 1)
+    assert f"doubtful ({name}: hung)" in nodes.reasons["a"]
 
 
 @pytest.mark.parametrize("name", ["nccl", "nccl-local", "nccl-network"])
 @pytest.mark.parametrize("result", [grading.doubtful, grading.failed])
 @pytest.mark.parametrize(("times", "lost"), [(1, {}), (1000, {"b": "release"})])
 def test_a_replacement_is_refused_if_nccl_hangs_or_fails_again(name, result, times, lost):
-    ward = Ward("a", REMOTE).settle()
-    ward.record(ev.NodesPlaced(members=["a"], reason=""))
-    ward.join("b")
+    nodes = CheckedNodes("a", REMOTE).settle()
+    nodes.record(ev.NodesPlaced(members=["a"], reason=""))
+    nodes.join("b")
     results = iter([{"probes": [link(FAST), result(name, "no answer")]}] * times)
-    assert ward.settle(lambda *_: next(results, {})).lost == lost
-    assert len(ward.rounds) > 2
+    assert nodes.settle(lambda *_: next(results, {})).lost == lost
+    assert len(nodes.rounds) > 2
 
 
 def test_an_old_plugin_is_warned_of_once():
-    ward, probes = Ward("ab"), [grading.doubtful("aws-ofi-nccl", "release 1.13.2 can crash")]
+    nodes, probes = (
+        CheckedNodes("ab"),
+        [grading.doubtful("aws-ofi-nccl", "release 1.13.2 can crash")],
+    )
     first, second = (ev.NodeChecked(node=node, peer=node, probes=probes) for node in "ab")
-    assert "on a: release 1.13.2" in admission.plugin_warning(ward.state, first).reason
-    ward.record(first)
-    assert admission.plugin_warning(ward.state, second) is None
+    assert "on a: release 1.13.2" in admission.plugin_warning(nodes.state, first).reason
+    nodes.record(first)
+    assert admission.plugin_warning(nodes.state, second) is None
 
 
 UNCLEAR = [{"probes": [grading.doubtful("compute", "hung")], "platform": ""}, {"gpus": 0}]
@@ -149,28 +157,28 @@ UNCLEAR = [{"probes": [grading.doubtful("compute", "hung")], "platform": ""}, {"
 @pytest.mark.parametrize("unclear", UNCLEAR)
 @pytest.mark.parametrize(("until", "lost"), [(85, {}), (1000, {"a": "release"})])
 def test_a_node_with_no_answer_or_no_gpu_gets_90_seconds(unclear, until, lost):
-    ward = Ward("ab", REMOTE)
-    ward.settle(lambda node, _: unclear if node == "a" and ward.now < until else {"gpus": 8})
-    assert (ward.lost, ward.state.membership.gpus_per_node) == (lost, 8)
-    assert ward.state.nodes["b"].since == 1
-    assert len(ward.rounds) == 8
+    nodes = CheckedNodes("ab", REMOTE)
+    nodes.settle(lambda node, _: unclear if node == "a" and nodes.now < until else {"gpus": 8})
+    assert (nodes.lost, nodes.state.membership.gpus_per_node) == (lost, 8)
+    assert nodes.state.nodes["b"].since == 1
+    assert len(nodes.rounds) == 8
 
 
 @pytest.mark.parametrize("unclear", UNCLEAR)
 @pytest.mark.parametrize("rebooted", [False, True])
-def test_a_doubt_does_not_lose_a_node_that_has_passed_since_it_booted(unclear, rebooted):
-    ward = Ward("ab", REMOTE).settle(lambda *_: {"gpus": 8})
+def test_a_doubtful_check_does_not_lose_a_node_that_has_passed_since_it_booted(unclear, rebooted):
+    nodes = CheckedNodes("ab", REMOTE).settle(lambda *_: {"gpus": 8})
     if rebooted:
-        ward.record(ev.NodeRebooted(node="a"))
-    ward.join("a")
-    assert ward.settle(lambda *_: unclear).lost == ({"a": "release"} if rebooted else {})
-    assert (ward.state.membership.platform, ward.state.membership.gpus_per_node) == ("torch", 8)
+        nodes.record(ev.NodeRebooted(node="a"))
+    nodes.join("a")
+    assert nodes.settle(lambda *_: unclear).lost == ({"a": "release"} if rebooted else {})
+    assert (nodes.state.membership.platform, nodes.state.membership.gpus_per_node) == ("torch", 8)
 
 
 def test_a_first_node_that_lacks_a_gpu_does_not_set_the_standard():
-    ward = Ward("abcd").settle(lambda node, _: {"gpus": 7 if node == "a" else 8})
-    assert set(ward.lost) == {"a"}
-    assert ward.reasons["a"] == "has 7 GPUs where the others have 8"
+    nodes = CheckedNodes("abcd").settle(lambda node, _: {"gpus": 7 if node == "a" else 8})
+    assert set(nodes.lost) == {"a"}
+    assert nodes.reasons["a"] == "has 7 GPUs where the others have 8"
 
 
 @pytest.mark.parametrize(

@@ -185,19 +185,17 @@ def test_a_slow_spell_is_not_a_slow_node():
 def test_one_node_that_is_cut_off_is_found_in_a_job_of_any_size(state, size):
     names = [f"n{number}" for number in range(size)]
     nodes = {name: replace(state.nodes["node-1"], id=name) for name in names}
-    state, dialled = (
+    state, probed = (
         replace(state, membership=replace(state.membership, nodes=nodes, members=tuple(names))),
         partitions.peers_to_probe(names),
     )
-    assert max(map(len, dialled.values())) <= 9
-    assert not partitions.judge(state, SPEC, dialled, dialled)
+    assert max(map(len, probed.values())) <= 9
+    assert not partitions.judge(state, SPEC, probed, probed)
     for cut in names[:: max(size // 5, 1)]:
-        reached = {one: [x for x in dialled[one] if cut not in (one, x)] for one in names}
-        assert [lost.node for lost in partitions.judge(state, SPEC, dialled, reached)] == [cut]
+        reached = {one: [x for x in probed[one] if cut not in (one, x)] for one in names}
+        assert [lost.node for lost in partitions.judge(state, SPEC, probed, reached)] == [cut]
     nobody = {name: [] for name in names}
-    assert [one.kind for one in partitions.judge(state, SPEC, dialled, nobody)] == [
-        "witness_wanted"
-    ]
+    assert [one.kind for one in partitions.judge(state, SPEC, probed, nobody)] == ["witness_wanted"]
 
 
 @pytest.mark.parametrize(
@@ -256,6 +254,6 @@ def test_a_machine_that_an_earlier_job_has_rebooted_is_replaced(state):
     ],
 )
 def test_a_setting_that_weakens_recovery_is_flagged(fields, said):
-    [caution] = config_warnings(JobSpec(name="job", command=["t.py"], **fields))
-    assert said in caution
+    [warning] = config_warnings(JobSpec(name="job", command=["t.py"], **fields))
+    assert said in warning
     assert not list(config_warnings(SPEC))

@@ -67,7 +67,7 @@ def test_a_fault_during_a_repair_prolongs_it():
     ] == SizeChange(1115, 8)
 
 
-def test_a_seat_stays_empty_for_as_long_as_the_trace_says():
+def test_a_slot_stays_empty_for_as_long_as_the_trace_says():
     assert simulate(Scenario(8, 0, None, LIVE), [SimulatedFault(0, 1, away=9000)])[
         -1
     ] == SizeChange(9005, 8)

@@ -26,7 +26,7 @@ def job_with(**fields):
 
 
 def is_taken_over(spec, **how):
-    """The controller that it opens leaves its post behind, as one does that is killed."""
+    """The controller that it opens leaves its leader record behind, as a killed one does."""
     provider = mock.create_autospec(local_provider.LocalProvider, controller_host="127.0.0.1")
     job = Controller(open_job(spec, **how), lambda _: provider)
     job.close(release=False)
@@ -47,13 +47,13 @@ def test_an_edit_that_a_restart_has_passed_over_counts_when_somebody_runs_the_jo
 
 
 @pytest.mark.usefixtures("_live_nodes")
-@pytest.mark.parametrize("succession", ["same job", "restart"])
-def test_another_release_takes_no_agent_over(monkeypatch, succession):
+@pytest.mark.parametrize("mode", ["same job", "restart"])
+def test_another_release_takes_no_agent_over(monkeypatch, mode):
     monkeypatch.setattr(takeover, "own_release", lambda: "99")
-    assert not is_taken_over(job_with(), takeover_mode=succession)
+    assert not is_taken_over(job_with(), takeover_mode=mode)
 
 
-def test_an_expected_node_s_silence_begins_when_it_has_had_time_to_dial(monkeypatch):
+def test_an_expected_node_s_silence_begins_when_it_has_had_time_to_connect(monkeypatch):
     monkeypatch.setattr("regrow.infra.controller.server._RECONNECT_SECONDS", 3600)
     links = ControllerServer(listener := mock.Mock(), 1, 1, "127.0.0.1", None)
     links.start(["node-1"])
@@ -62,29 +62,29 @@ def test_an_expected_node_s_silence_begins_when_it_has_had_time_to_dial(monkeypa
     assert listener.on_tick.call_args.args[0]["node-1"] < 0
 
 
-def test_an_agent_gives_up_dialling_an_address_that_the_post_no_longer_names(monkeypatch):
+def test_an_agent_gives_up_an_address_that_the_leader_record_no_longer_names(monkeypatch):
     monkeypatch.setattr("regrow.infra.agent.link.controller_client._OPEN_SECONDS", None)
     identity = new_identity()
 
     async def follow(mute):
-        dialled = asyncio.Event()
+        connected = asyncio.Event()
         old = f"wss://127.0.0.1:{mute.getsockname()[1]}"
-        dial = ControllerEndpoint(
+        endpoint = ControllerEndpoint(
             url=old, certificate=identity.certificate, token="", epoch=1, post="post.json"
         )
-        uplink = ControllerClient(
-            AgentSettings(node="n", host="", controller=dial, scratch="", kernel_log=""), print
+        client = ControllerClient(
+            AgentSettings(node="n", host="", controller=endpoint, scratch="", kernel_log=""), print
         )
         async with await asyncio.start_server(
-            lambda _, writer: (dialled.set(), writer.close()), "127.0.0.1"
+            lambda _, writer: (connected.set(), writer.close()), "127.0.0.1"
         ) as server:
             url = f"wss://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            post = LeaderRecord(url=url, epoch=1, term=1, identity=identity)
-            Path("post.json").write_text(post.model_dump_json())
+            leader = LeaderRecord(url=url, epoch=1, term=1, identity=identity)
+            Path("post.json").write_text(leader.model_dump_json())
             tasks = [
-                asyncio.create_task(one()) for one in (uplink.stay_connected, uplink.follow_leader)
+                asyncio.create_task(one()) for one in (client.stay_connected, client.follow_leader)
             ]
-            await asyncio.wait_for(dialled.wait(), PATIENCE_SECONDS)
+            await asyncio.wait_for(connected.wait(), PATIENCE_SECONDS)
         assert not any(task.done() for task in tasks)
 
     with socket.create_server(("127.0.0.1", 0)) as mute:

@@ -21,9 +21,9 @@ def test_an_urgent_job_shrinks_an_elastic_one_which_grows_back():
     world.start("pretrain", range(1, 5), "research", grace=30)
     last = world["pretrain"].nodes[-1]
     world.submit("urgent", 1, "product")
-    (order,) = world.step().moves
-    assert (order.tenant, order.nodes, order.deadline) == ("pretrain", (last,), 30)
-    assert order.reason == "shrinks from 4 to 3: urgent needs 1 node"
+    (move,) = world.step().moves
+    assert (move.tenant, move.nodes, move.deadline) == ("pretrain", (last,), 30)
+    assert move.reason == "shrinks from 4 to 3: urgent needs 1 node"
     world.settle()
     assert world.sizes() == {"pretrain": 3, "urgent": 1}
     world.end("urgent")

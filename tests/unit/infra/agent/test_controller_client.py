@@ -10,12 +10,12 @@ from regrow.infra.agent.link import controller_client, leader_record
 from regrow.infra.state.identity import LeaderRecord, new_identity
 
 
-def test_a_node_that_reads_a_successor_s_post_as_it_awaits_its_welcome_keeps_its_link(monkeypatch):
+def test_a_node_that_reads_a_new_leader_record_before_its_welcome_stays_connected(monkeypatch):
     """The controller has recorded it by then, and would take the dropped link for its loss."""
     identity, readings, read = new_identity(), [], leader_record.read
     monkeypatch.setattr(controller_client, "_LEADER_POLL_SECONDS", 0.01)
     monkeypatch.setattr(
-        leader_record, "read", lambda dial: readings.append(read(dial)) or readings[-1]
+        leader_record, "read", lambda endpoint: readings.append(read(endpoint)) or readings[-1]
     )
 
     async def count_greetings():
@@ -23,8 +23,8 @@ def test_a_node_that_reads_a_successor_s_post_as_it_awaits_its_welcome_keeps_its
 
         async def answer_late(connection):
             greetings.append(await connection.recv())
-            Path("post").write_text(
-                LeaderRecord(**place, term=1, identity=identity).model_dump_json()
+            Path("post.json").write_text(
+                LeaderRecord(**address, term=1, identity=identity).model_dump_json()
             )
             while sum(map(bool, readings)) < 2:
                 await asyncio.sleep(0.01)
@@ -34,12 +34,12 @@ def test_a_node_that_reads_a_successor_s_post_as_it_awaits_its_welcome_keeps_its
             await connection.wait_closed()
 
         async with serve(answer_late, "127.0.0.1", 0, ssl=identity.context()) as server:
-            place = {"url": f"wss://127.0.0.1:{server.sockets[0].getsockname()[1]}", "epoch": 1}
-            dial = ControllerEndpoint(
-                **place, certificate=identity.certificate, token="any", post="post"
+            address = {"url": f"wss://127.0.0.1:{server.sockets[0].getsockname()[1]}", "epoch": 1}
+            endpoint = ControllerEndpoint(
+                **address, certificate=identity.certificate, token="any", post="post.json"
             )
             settings = AgentSettings(
-                node="node-1", host="", controller=dial, scratch="", kernel_log=""
+                node="node-1", host="", controller=endpoint, scratch="", kernel_log=""
             )
             link = controller_client.ControllerClient(settings, lambda _: called.set())
             tasks = [

@@ -1,4 +1,4 @@
-"""What crosses the network between vaults, and who is let in from there.
+"""What crosses the network between snapshot stores, and who is let in from there.
 
 A connection to 127.0.0.2 comes from 127.0.0.1, so its ends take each other for two machines.
 """
@@ -22,7 +22,7 @@ from regrow.infra.agent.checkpoints.snapshot_store import SnapshotStore
 from regrow.infra.state import identity
 from regrow.training.checkpoint.memory.client import SnapshotClient
 from regrow.training.util.threads import map_in_threads
-from sharding import assert_undisturbed, rungs, sharded_job
+from sharding import assert_undisturbed, restore_tiers, sharded_job
 
 HERE, THERE = "127.0.0.1", "127.0.0.2"
 KEY = identity.snapshot_key("token")
@@ -35,15 +35,15 @@ def stack():
         yield stack
 
 
-def open_vault(stack, host, key=KEY, write=lambda _: vm.SnapshotReply()):
+def open_store(stack, host, key=KEY, write=lambda _: vm.SnapshotReply()):
     server = SnapshotServer(host, host, key, SnapshotStore(None, print), write)
     stack.callback(server.close)
     return server.address
 
 
-def recorded(stack, vault):
-    """The same vault behind a relay, and the bytes that have passed it."""
-    listener, seen = stack.enter_context(socket.create_server((vault.host, 0))), bytearray()
+def recorded(stack, store):
+    """The same store behind a relay, and the bytes that have passed it."""
+    listener, seen = stack.enter_context(socket.create_server((store.host, 0))), bytearray()
     stack.callback(listener.shutdown, socket.SHUT_RDWR)
 
     def copy(source, target):
@@ -56,15 +56,15 @@ def recorded(stack, vault):
     def relay():
         with contextlib.suppress(OSError):
             while True:
-                ends = listener.accept()[0], socket.create_connection((vault.host, vault.port))
+                ends = listener.accept()[0], socket.create_connection((store.host, store.port))
                 for pair in (ends, ends[::-1]):
                     threading.Thread(target=copy, args=pair, daemon=True).start()
 
     threading.Thread(target=relay, daemon=True).start()
-    return vault.model_copy(update={"port": listener.getsockname()[1]}), seen
+    return store.model_copy(update={"port": listener.getsockname()[1]}), seen
 
 
-def deposit(lines, own, buddy):
+def put_snapshot(lines, own, buddy):
     label = SnapshotLabel(key=SnapshotSetKey(1, 1), rank=0, part=0, parts=1, sharded=True)
     line = lines.connect(own)
     room = line.request(vm.Reserve(label=label, size=len(WEIGHTS), keep=None, optional=False))
@@ -77,8 +77,8 @@ def deposit(lines, own, buddy):
 @pytest.mark.parametrize(("host", "in_the_clear"), [(HERE, True), (THERE, False)])
 def test_snapshots_and_files_are_encrypted_between_machines(stack, tmp_path, host, in_the_clear):
     lines = stack.enter_context(SnapshotClient(identity.snapshot_key("token")))
-    buddy, seen = recorded(stack, open_vault(stack, host))
-    deposit(lines, open_vault(stack, HERE), buddy)
+    buddy, seen = recorded(stack, open_store(stack, host))
+    put_snapshot(lines, open_store(stack, HERE), buddy)
     (tmp_path / layout.MARKER).touch()
     (tmp_path / "part").write_bytes(WEIGHTS)
     [copy], line = lines.list_copies([buddy], []), lines.connect(buddy)
@@ -94,9 +94,11 @@ def test_snapshots_and_files_are_encrypted_between_machines(stack, tmp_path, hos
     assert not any(part.encode() in seen for part in KEY.splitlines())
 
 
-def test_an_order_to_write_does_not_carry_the_key(stack):
+def test_a_write_request_does_not_carry_the_key(stack):
     heard = []
-    vault = open_vault(stack, THERE, write=lambda order: heard.append(order) or vm.SnapshotReply())
+    store = open_store(
+        stack, THERE, write=lambda request: heard.append(request) or vm.SnapshotReply()
+    )
     numbers = dict.fromkeys(["attempt", "nodes", "procs_per_node", "max_restarts"], 1)
     plan = GenerationPlan(
         job="a",
@@ -109,23 +111,23 @@ def test_an_order_to_write_does_not_carry_the_key(stack):
         checkpoint={"spec": CheckpointSpec()},
     )
     stack.enter_context(SnapshotClient(KEY)).request(
-        vault, vm.WriteAll(plan=plan, save=Save(rank=0))
+        store, vm.WriteAll(plan=plan, save=Save(rank=0))
     )
-    assert [order.plan.restore.snapshot_key for order in heard] == [""]
+    assert [request.plan.restore.snapshot_key for request in heard] == [""]
 
 
 def test_neither_end_speaks_to_another_job(stack):
-    other = open_vault(stack, THERE, identity.snapshot_key("another token"))
+    other = open_store(stack, THERE, identity.snapshot_key("another token"))
     with pytest.raises(ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
         stack.enter_context(SnapshotClient(KEY)).connect(other)
     with pytest.raises(vm.RequestRefused, match="CERTIFICATE_VERIFY_FAILED"):
-        deposit(stack.enter_context(SnapshotClient(KEY)), open_vault(stack, HERE), other)
+        put_snapshot(stack.enter_context(SnapshotClient(KEY)), open_store(stack, HERE), other)
 
 
 @pytest.mark.parametrize("caller", ["no TLS", "no certificate", "another key"])
 def test_a_caller_from_elsewhere_gets_nothing_without_the_key(stack, caller):
-    vault, request = open_vault(stack, THERE), vm.line_of(vm.ListSnapshots())
-    link, answer = stack.enter_context(socket.create_connection((THERE, vault.port))), b""
+    store, request = open_store(stack, THERE), vm.line_of(vm.ListSnapshots())
+    link, answer = stack.enter_context(socket.create_connection((THERE, store.port))), b""
     context = ssl.create_default_context()
     if caller == "another key":
         context = identity.tls_context(identity.snapshot_key("another token"), server=False)
@@ -139,22 +141,22 @@ def test_a_caller_from_elsewhere_gets_nothing_without_the_key(stack, caller):
         link.sendall(request)
         answer = link.recv(1000)
     assert answer == b""
-    assert stack.enter_context(SnapshotClient(KEY)).request(vault, vm.ListSnapshots()).copies == []
+    assert stack.enter_context(SnapshotClient(KEY)).request(store, vm.ListSnapshots()).copies == []
 
 
 def test_many_workers_get_in_at_once_past_callers_that_stall(stack):
-    vault, lines = open_vault(stack, THERE), stack.enter_context(SnapshotClient(KEY))
+    store, lines = open_store(stack, THERE), stack.enter_context(SnapshotClient(KEY))
     for _ in range(100):
-        stack.enter_context(socket.create_connection((THERE, vault.port))).send(b"\x16")
+        stack.enter_context(socket.create_connection((THERE, store.port))).send(b"\x16")
     answers = map_in_threads(
-        lambda _: lines.request(vault, vm.ListSnapshots()), range(100), threads=100
+        lambda _: lines.request(store, vm.ListSnapshots()), range(100), threads=100
     )
     assert answers == [vm.SnapshotReply()] * 100
 
 
 def test_closing_frees_a_thread_that_waits_over_tls(stack):
     lines, waiting = SnapshotClient(KEY), threading.Event()
-    line = lines.connect(open_vault(stack, THERE))
+    line = lines.connect(open_store(stack, THERE))
 
     def listen(_):
         waiting.set()
@@ -175,5 +177,5 @@ def test_a_sharded_model_heals_from_a_buddy_at_another_address(tmp_path):
         job.run()
         assert len(set(network.addresses.values())) > 3
     job.assert_faults_fired()
-    assert rungs(job) == ["memory"]
+    assert restore_tiers(job) == ["memory"]
     assert_undisturbed(job)

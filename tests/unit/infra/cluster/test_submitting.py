@@ -172,5 +172,5 @@ def test_the_files_of_format_1_open():
     assert store.dropped.read("gone").outcome == "stopped"
     assert {binding.job for binding in store.allocations.read().seats.values()} == {"long"}
     assert [row.name for row in store.status.read().jobs] == ["long"]
-    post = (FIXTURES / "post-1.json").read_bytes()
-    assert read_versioned(LeaderRecord, post, "post.json", "post").identity.token == "t"
+    leader = (FIXTURES / "post-1.json").read_bytes()
+    assert read_versioned(LeaderRecord, leader, "post.json", "post").identity.token == "t"

@@ -125,8 +125,8 @@ def test_most_of_a_short_allocation_is_for_training(load, limit, lead):
 
 def test_a_grace_that_the_time_limit_cuts_short_is_flagged(load):
     spec = load({"time_limit": "20m"}, recovery={"stop_timeout": "10m"})
-    [caution] = config_warnings.find(spec, spec.provider, None, SlurmClient())
-    assert "may take 10 min, but it begins only 5 min before" in caution
+    [warning] = config_warnings.find(spec, spec.provider, None, SlurmClient())
+    assert "may take 10 min, but it begins only 5 min before" in warning
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A checkpoint place belongs to one job, whichever home or machine the next one comes from."""
+"""A checkpoint location belongs to one job, whichever home or machine the next one comes from."""
 
 import errno
 import fcntl
@@ -57,10 +57,10 @@ def from_another_machine(monkeypatch, seconds):
 
 def add_checkpoint(claimed):
     marker = layout.CheckpointMarker(job="job", step=1, time=0, epoch=1, generation=1, sha256={})
-    shelf = open_object_store(claimed.spec.checkpoints.path, claimed.spec)
-    shelf.write("step-00000001/regrow.json", marker.model_dump_json().encode())
+    objects = open_object_store(claimed.spec.checkpoints.path, claimed.spec)
+    objects.write("step-00000001/regrow.json", marker.model_dump_json().encode())
     commit = layout.S3Commit(upload="a", head_sha256="")
-    shelf.write("step-00000001/commit.json", commit.model_dump_json().encode())
+    objects.write("step-00000001/commit.json", commit.model_dump_json().encode())
 
 
 @pytest.mark.parametrize(("name", "home"), [("other", "home"), ("other", "two"), ("job", "two")])
@@ -173,7 +173,7 @@ def test_the_pods_of_two_jobs_cannot_share_a_volume_s_folder():
 
 
 @pytest.mark.extended
-def test_a_job_trains_on_undisturbed_while_another_is_refused_its_place(bare_site):
+def test_a_job_trains_on_undisturbed_while_another_is_refused_its_location(bare_site):
     job = bare_site.trainer(ENDLESS, checkpoints={"path": "store"})
     with without_prefect.controlled(job):
         bare_site.env["REGROW_HOME"] = str(bare_site.folder / "two")

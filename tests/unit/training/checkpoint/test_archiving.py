@@ -1,4 +1,4 @@
-"""What is set aside is bounded, and the latest of it stays whole."""
+"""What is archived is bounded, and the latest of it stays whole."""
 
 import json
 import os
@@ -22,19 +22,19 @@ def test_a_rollback_of_many_checkpoints_counts_once():
 
 
 def test_a_save_deletes_the_oldest_rollbacks_and_runs_and_nothing_of_the_user_s(tmp_path):
-    checkpoints, shelf = store_in(tmp_path / "store"), tmp_path / "store/set-aside"
-    (shelf / "mine").mkdir(parents=True)
-    os.utime(shelf / "mine", (0, 0))
+    checkpoints, archive = store_in(tmp_path / "store"), tmp_path / "store/set-aside"
+    (archive / "mine").mkdir(parents=True)
+    os.utime(archive / "mine", (0, 0))
     for number in range(1, 6):
         aside = checkpoints.archive(checkpoints.save(snapshot_at(number), lambda: FENCE))
         name, _, now = aside.stem.rpartition("-")
         aside.rename(aside.with_stem(f"{name}-{int(now) + number * 10**11}"))
-        (run := shelf / f"20250101-00000{number}-abcd.expires").mkdir()
+        (run := archive / f"20250101-00000{number}-abcd.expires").mkdir()
         os.utime(run, (number, number))
     checkpoints.save(snapshot_at(6), lambda: FENCE)
-    assert [checkpoint_folder.load(one).step for one in sorted(shelf.glob("step-*"))] == [3, 4, 5]
-    assert [one.name[14] for one in sorted(shelf.glob("2025*"))] == ["3", "4", "5"]
-    assert (shelf / "mine").is_dir()
+    assert [checkpoint_folder.load(one).step for one in sorted(archive.glob("step-*"))] == [3, 4, 5]
+    assert [one.name[14] for one in sorted(archive.glob("2025*"))] == ["3", "4", "5"]
+    assert (archive / "mine").is_dir()
 
 
 def test_fresh_keeps_the_last_three_runs_of_its_own_job():
@@ -63,7 +63,7 @@ def test_in_s3_the_oldest_go_with_their_uploads(aws, tmp_path, monkeypatch):
         remote.prune(CheckpointSpec(), step)
         if step < 6:
             remote.archive(step)
-    shelved = {key.split("/")[2][:13] for key in aws.keys("a/set-aside")}
+    archived = {key.split("/")[2][:13] for key in aws.keys("a/set-aside")}
     uploaded = {key.split("/")[1] for key in aws.keys("a/step-")}
-    assert (len(shelved), uploaded - shelved) == (3, {"step-00000006"})
-    assert shelved < uploaded
+    assert (len(archived), uploaded - archived) == (3, {"step-00000006"})
+    assert archived < uploaded

@@ -1,4 +1,4 @@
-"""What the first release has set aside stays, as it promised."""
+"""What the first release has archived stays, as it promised."""
 
 import json
 import os
@@ -24,7 +24,7 @@ def make_old(folders):
     return folders
 
 
-def test_in_the_home_also_inside_a_run_that_is_set_aside_now():
+def test_in_the_home_also_inside_a_run_that_is_archived_now():
     Path("train.py").touch()
     Path("job.yaml").write_text(json.dumps({"command": ["train.py"]}))
     earlier = make_old([home() / f"set-aside/job-{run}" for run in RUNS])

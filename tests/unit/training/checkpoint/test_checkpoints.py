@@ -31,9 +31,9 @@ from regrow.training.state.snapshot import Snapshot, SnapshotMetadata, SnapshotR
 from saving import FENCE, save_and_die, snapshot_at, store_in
 
 
-def load(parts, snapshot):
-    parts.require_compatible(snapshot.described())
-    parts.load(snapshot.metadata, snapshot.tensors)
+def load(app_state, snapshot):
+    app_state.require_compatible(snapshot.described())
+    app_state.load(snapshot.metadata, snapshot.tensors)
 
 
 def plan_in(folder, **checkpoint):
@@ -176,43 +176,43 @@ def test_another_kind_of_scheduler_is_refused():
         load(new, snapshot_of(old))
 
 
-def parts_of(model, kind=torch.optim.Adam, **state):
+def app_state_of(model, kind=torch.optim.Adam, **state):
     return AppState(model, kind(model.parameters(), lr=0.1), None, state)
 
 
-def snapshot_of(parts):
-    described, tensors = parts.capture()
+def snapshot_of(app_state):
+    described, tensors = app_state.capture()
     return Snapshot(
         SnapshotMetadata(step=1, schedule={}, parts=described, values=SavedValues()), tensors
     )
 
 
 def test_capturing_a_fresh_optimizer_moves_nothing():
-    parts = parts_of(trainer.Net(4), torch.optim.AdamW)
-    before = {name: tensor.clone() for name, tensor in parts.module.state_dict().items()}
-    load(parts, snapshot_of(parts))
-    assert_same(parts.module.state_dict(), before)
-    assert not parts.optimizers[0].state
+    app_state = app_state_of(trainer.Net(4), torch.optim.AdamW)
+    before = {name: tensor.clone() for name, tensor in app_state.module.state_dict().items()}
+    load(app_state, snapshot_of(app_state))
+    assert_same(app_state.module.state_dict(), before)
+    assert not app_state.optimizers[0].state
 
 
 @pytest.mark.parametrize("reach", [torch.Tensor.detach, lambda weight: weight.data])
-def test_a_mark_outlasts_a_forward_pass_and_an_ema_and_not_a_change_to_the_weights(reach):
+def test_a_snapshot_ref_outlasts_a_forward_pass_and_an_ema_but_not_changed_weights(reach):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     ema = torch.nn.LayerNorm(5000)
-    mark = SnapshotRef(snapshot_of(parts_of(model, ema=ema)))
+    state_ref = SnapshotRef(snapshot_of(app_state_of(model, ema=ema)))
     reach(ema.bias).add_(1)
-    assert not mark.snapshot().tensors["state.ema.bias"].any()
+    assert not state_ref.snapshot().tensors["state.ema.bias"].any()
     model(torch.randn(4, 2) + 3).sum().backward()
-    assert mark.snapshot().tensors["model.1.running_mean"].tolist() == [0, 0]
+    assert state_ref.snapshot().tensors["model.1.running_mean"].tolist() == [0, 0]
     reach(model[0].weight).mul_(0.99)
-    assert mark.snapshot() is None
+    assert state_ref.snapshot() is None
 
 
 def test_optimizer_state_follows_its_parameter_s_name_and_keeps_its_type():
     def model_with(*names):
         return torch.nn.ModuleDict({name: torch.nn.Linear(1, 1).bfloat16() for name in names})
 
-    old, new = parts_of(model_with("a", "b")), parts_of(model_with("b", "a"))
+    old, new = app_state_of(model_with("a", "b")), app_state_of(model_with("b", "a"))
     for name, layer in old.module.items():
         old.optimizers[0].state[layer.weight] = {
             "step": torch.tensor(1.0),
@@ -227,17 +227,17 @@ def test_optimizer_state_follows_its_parameter_s_name_and_keeps_its_type():
     ("other", "said"),
     [
         (
-            lambda: parts_of(torch.nn.Linear(2, 2, bias=False)),
+            lambda: app_state_of(torch.nn.Linear(2, 2, bias=False)),
             "the script has no model entry `bias`",
         ),
-        (lambda: parts_of(torch.nn.Linear(2, 2).double()), "float32 there and .*float64 here"),
-        (lambda: parts_of(torch.nn.Linear(2, 2), torch.optim.SGD), "Adam there and SGD here"),
-        (lambda: parts_of(torch.nn.Linear(2, 2), ema=torch.nn.ReLU()), "no part `state.ema`"),
+        (lambda: app_state_of(torch.nn.Linear(2, 2).double()), "float32 there and .*float64 here"),
+        (lambda: app_state_of(torch.nn.Linear(2, 2), torch.optim.SGD), "Adam there and SGD here"),
+        (lambda: app_state_of(torch.nn.Linear(2, 2), ema=torch.nn.ReLU()), "no part `state.ema`"),
     ],
 )
 def test_state_of_another_script_is_refused(other, said):
     with pytest.raises(StateMismatch, match=said):
-        load(other(), snapshot_of(parts_of(torch.nn.Linear(2, 2))))
+        load(other(), snapshot_of(app_state_of(torch.nn.Linear(2, 2))))
 
 
 @pytest.mark.parametrize("saved_with_wrapper", [False, True])
@@ -248,15 +248,15 @@ def test_activation_checkpointing_can_be_turned_on_or_off_between_runs(saved_wit
         optimizer = torch.optim.AdamW(model.parameters())
         return model, optimizer, AppState(model, optimizer, None, {})
 
-    model, optimizer, parts = build(saved_with_wrapper)
+    model, optimizer, app_state = build(saved_with_wrapper)
     model(torch.ones(2)).backward()
     optimizer.step()
-    saved, tensors = parts.capture()
+    saved, tensors = app_state.capture()
     # The form in which earlier releases have stored a wrapped parameter's name.
     text = json.dumps(saved["optimizer"]).replace('"0.bias"', '"0._checkpoint_wrapped_module.bias"')
-    head = snapshot_at(1).metadata.model_copy(
+    metadata = snapshot_at(1).metadata.model_copy(
         update={"parts": saved | {"optimizer": json.loads(text)}}
     )
-    _, other, other_parts = build(not saved_with_wrapper)
-    other_parts.load(head, tensors)
+    _, other, other_app_state = build(not saved_with_wrapper)
+    other_app_state.load(metadata, tensors)
     assert_same(other.state_dict()["state"], optimizer.state_dict()["state"])

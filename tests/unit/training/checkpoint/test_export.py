@@ -33,8 +33,8 @@ from saving import FENCE, snapshot_at, store_in
 
 
 def save(tensors, step=1, folder="store"):
-    head = SnapshotMetadata(step=step, schedule={}, parts={}, values=SavedValues())
-    return store_in(folder).save(Snapshot(head, tensors), lambda: FENCE)
+    metadata = SnapshotMetadata(step=step, schedule={}, parts={}, values=SavedValues())
+    return store_in(folder).save(Snapshot(metadata, tensors), lambda: FENCE)
 
 
 def save_model(model):
@@ -202,8 +202,10 @@ def test_tensors_in_chunks_from_several_ranks_are_put_together():
     on_ranks(2, save_in_chunks, folder)
     assert len(list(folder.glob("*.distcp"))) == 2
     tensors = {f"model.{key}": describe(one) for key, one in weights.items()}
-    head = SnapshotMetadata(step=7, schedule={}, parts={}, values=SavedValues(), tensors=tensors)
-    (folder / layout.STATE_FILE).write_text(head.model_dump_json())
+    metadata = SnapshotMetadata(
+        step=7, schedule={}, parts={}, values=SavedValues(), tensors=tensors
+    )
+    (folder / layout.STATE_FILE).write_text(metadata.model_dump_json())
     sums = {path.name: sha256_of(path) for path in folder.iterdir()}
     marker = layout.CheckpointMarker(job="job", step=7, time=0, epoch=1, generation=1, sha256=sums)
     (folder / layout.MARKER).write_text(marker.model_dump_json())

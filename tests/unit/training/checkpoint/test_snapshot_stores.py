@@ -1,4 +1,4 @@
-"""A node's vault, through its socket."""
+"""A node's snapshot store, through its socket."""
 
 import resource
 
@@ -29,30 +29,30 @@ class Node:
         self.server = SnapshotServer(
             name, "127.0.0.1", "key", self.slots, lambda _: vm.SnapshotReply()
         )
-        self.vault = self.server.address
-        self.depositor = Stager(self.vault, "key", torch.device("cpu"))
+        self.address = self.server.address
+        self.stager = Stager(self.address, "key", torch.device("cpu"))
 
     def put(self, step, keep=None, buddy=None, commit=True):
-        head = SnapshotMetadata(step=step, schedule={}, parts={}, values=SavedValues())
-        snapshot = Snapshot(head, {"model.w": weights(step)})
+        metadata = SnapshotMetadata(step=step, schedule={}, parts={}, values=SavedValues())
+        snapshot = Snapshot(metadata, {"model.w": weights(step)})
         label = SnapshotLabel(key=SnapshotSetKey(1, step), rank=0, part=0, parts=1, sharded=True)
         keep, size = keep and [SnapshotSetKey(1, one) for one in keep], lay_out(snapshot.tensors)[1]
         asked = vm.Reserve(label=label, size=size, keep=keep, optional=True)
-        room = self.depositor.reserve(asked, snapshot.tensors).result()
-        self.depositor.fill(room, snapshot.tensors, overlap=False)
+        room = self.stager.reserve(asked, snapshot.tensors).result()
+        self.stager.fill(room, snapshot.tensors, overlap=False)
         manifest = SnapshotManifest(
             metadata=snapshot.described(), entries=entries_of(snapshot, snapshot.tensors)
         )
         if commit:
-            self.depositor.commit(room, manifest.model_dump_json, buddy and buddy.vault).result()
+            self.stager.commit(room, manifest.model_dump_json, buddy and buddy.address).result()
 
     def steps(self):
         return sorted(label.key.step for _, label in self.slots.listing())
 
-    def read(self, step, box):
+    def read(self, step, chunk):
         with SnapshotClient("key") as lines:
-            copies = [c for c in lines.list_copies([self.vault], []) if c.label.key.step == step]
-            targets = {"model.w": (box, torch.zeros(box.sizes))}
+            copies = [c for c in lines.list_copies([self.address], []) if c.label.key.step == step]
+            targets = {"model.w": (chunk, torch.zeros(chunk.sizes))}
             snapshot_reader.pull(lines, [copies], targets, lambda: None)
         return targets["model.w"][1]
 
@@ -71,19 +71,19 @@ def node():
 
     yield make
     for one in made:
-        one.depositor.close()
+        one.stager.close()
         one.server.close()
 
 
 def test_two_buffers_take_turns_and_one_that_is_being_written_does_not_count(node):
-    ward, buddy = node("ward"), node("buddy")
+    source, buddy = node("source"), node("buddy")
     inodes = set()
     for step in range(1, 6):
-        ward.put(step, [step - 1], buddy)
-        inodes.update(ward.slots.inodes())
+        source.put(step, [step - 1], buddy)
+        inodes.update(source.slots.inodes())
     assert len(inodes) == 2
-    ward.put(6, [5], commit=False)
-    assert (ward.steps(), buddy.steps()) == ([5], [4, 5])
+    source.put(6, [5], commit=False)
+    assert (source.steps(), buddy.steps()) == ([5], [4, 5])
     assert_same(buddy.read(5, Chunk((1, 2), (3, 4))), weights(5)[1:4, 2:6])
 
 
@@ -99,13 +99,13 @@ def test_a_set_that_is_held_outlasts_newer_ones_until_its_holder_is_gone(node):
 
 
 def test_a_full_buddy_warns_once_and_keeps_what_it_has(node):
-    ward, buddy = node("ward"), node("buddy", SIZE)
-    ward.put(1, None, buddy)
+    source, buddy = node("source"), node("buddy", SIZE)
+    source.put(1, None, buddy)
     for step in (2, 3):
         with pytest.raises(RequestRefused, match="buddy: has no room"):
-            ward.put(step, [1], buddy)
+            source.put(step, [1], buddy)
     assert len(buddy.warnings) == 1
-    assert (ward.steps(), buddy.steps()) == ([1, 3], [1])
+    assert (source.steps(), buddy.steps()) == ([1, 3], [1])
 
 
 def test_memory_that_the_kernel_refuses_is_a_warning_too(node):
@@ -124,8 +124,8 @@ def test_a_wrong_key_gets_nothing_and_only_a_checkpoint_s_files_are_served(node,
     own = node("own")
     own.put(1)
     with SnapshotClient("kex") as lines, pytest.raises(ConnectionError):
-        lines.request(own.vault, vm.ListSnapshots())
+        lines.request(own.address, vm.ListSnapshots())
     (tmp_path / "other").write_text("private")
     with SnapshotClient("key") as lines, pytest.raises(RequestRefused, match="not a checkpoint"):
-        lines.request(own.vault, vm.ReadFile(path=str(tmp_path / "other")))
+        lines.request(own.address, vm.ReadFile(path=str(tmp_path / "other")))
     assert own.steps() == [1]

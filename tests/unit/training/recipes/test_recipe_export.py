@@ -42,8 +42,8 @@ def test_merged_weights_compute_what_the_adapted_model_does(kind, targets):
     sizes |= {"tie_word_embeddings": True} | ({} if kind == "gpt2" else {"intermediate_size": 32})
     lora = {"rank": 4, "alpha": 6, "targets": targets}
     recipe = RecipeSpec(model="m", data="a", config={"model_type": kind, **sizes}, lora=lora)
-    blueprint = ModelBuilder(recipe, hub.make_config(recipe, {}, None))
-    model = blueprint.empty().eval()
+    builder = ModelBuilder(recipe, hub.make_config(recipe, {}, None))
+    model = builder.empty().eval()
     model.load_state_dict(
         {key: torch.randn(one.shape) / 8 for key, one in model.state_dict().items()}, assign=True
     )
@@ -51,7 +51,7 @@ def test_merged_weights_compute_what_the_adapted_model_does(kind, targets):
     getattr(outputs, "base_layer", outputs).weight = inputs.weight
     weights = {key: one.clone() for key, one in model.state_dict().items()}
 
-    saved = Architecture.model_validate_json(exporting.describe(blueprint, model))
+    saved = Architecture.model_validate_json(exporting.describe(builder, model))
     merged, config = exporting.merge_saved(saved, weights)
     Path("out").mkdir()
     Path("out/config.json").write_text(config)

@@ -1,4 +1,4 @@
-"""On a job's PYTHONPATH, it makes the next checks of a node go as the file `NODE.ails` lists."""
+"""On a job's PYTHONPATH, it makes a node's next checks go as `NODE.probe-faults` lists."""
 
 import os
 import signal
@@ -11,16 +11,16 @@ examine = machine_probes._examine
 probe = probe_runner.ProbeRunner._probe
 
 
-def ailments(node):
-    path = Path(f"{node}.ails")
+def pending_faults(node):
+    path = Path(f"{node}.probe-faults")
     return path.read_text().split() if path.exists() else []
 
 
-def examine_ailing(machine):
+def examine_with_fault(machine):
     node = os.environ["REGROW_NODE"]
-    ailment, *rest = ailments(node) or [None]
-    Path(f"{node}.ails").write_text(" ".join(rest))
-    match ailment:
+    fault, *rest = pending_faults(node) or [None]
+    Path(f"{node}.probe-faults").write_text(" ".join(rest))
+    match fault:
         case "nothing":
             os._exit(0)
         case "error":
@@ -35,9 +35,9 @@ def examine_ailing(machine):
 
 
 def probe_impatiently(self, name, assignment, limit):
-    if name == "compute" and ailments(self._node)[:1] == ["hang"]:
+    if name == "compute" and pending_faults(self._node)[:1] == ["hang"]:
         limit = 0.2
     return probe(self, name, assignment, limit)
 
 
-machine_probes._examine, probe_runner.ProbeRunner._probe = examine_ailing, probe_impatiently
+machine_probes._examine, probe_runner.ProbeRunner._probe = examine_with_fault, probe_impatiently
