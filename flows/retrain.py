@@ -114,7 +114,7 @@ class _Jobs:
 
     def train_and_score(self) -> Scores:
         """Score the current model first, so that a script that cannot do that costs no training."""
-        retrainer, old = self._retrainer, self._retrainer.incumbent
+        retrainer, old = self._retrainer, self._retrainer.current_model
         current = self._score(old) if old and not retrainer.is_training else None
         job = self._run(retrainer.open_training)
         if old and current is None:

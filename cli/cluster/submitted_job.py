@@ -35,9 +35,9 @@ def main(name: str) -> NoReturn:
         store.drop(name, "refused", str(error))
         run.exit_now(run.EXIT_CODES["refused"])
 
-    def open_provider(grievances: RemovalReasons) -> PooledProvider:
+    def open_provider(removal_reasons: RemovalReasons) -> PooledProvider:
         completed = for_nodes.model_copy(update={"checkpoints": opened.spec.checkpoints})
-        return PooledProvider(completed, _controller_host(spec), code, grievances)
+        return PooledProvider(completed, _controller_host(spec), code, removal_reasons)
 
     view = JobView(opened, with_output=False)
     state = run.control_job(opened, view, lambda job: _apply_supply(job, store), open_provider)

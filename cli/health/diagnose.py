@@ -29,8 +29,10 @@ def diagnose_log(file: str, job: Path | None, *, each: bool, as_json: bool) -> N
         signals = (signal for signal in signals if signal.action != "ignore")
     for signal in signals if each else [classify.strongest(signals)]:
         facts = {"action": signal.action, "cause": signal.cause, "evidence": classify.shown(signal)}
-        said = "{action} ({cause}): {evidence}" if signal.evidence else "ignore: no known signal"
-        print(json.dumps(facts) if as_json else said.format(**facts), flush=True)
+        template = (
+            "{action} ({cause}): {evidence}" if signal.evidence else "ignore: no known signal"
+        )
+        print(json.dumps(facts) if as_json else template.format(**facts), flush=True)
 
 
 def _blocks(file: str) -> Iterator[str]:

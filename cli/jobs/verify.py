@@ -112,9 +112,9 @@ def _run(spec: JobSpec, verify_run: VerifyRun, label: str) -> tuple[list[StepRec
             time.sleep(_POLL_SECONDS)
         state = _state_of(folder)
     if not (run_dir / verification.ENDED).exists() and controller.exitcode:
-        said = (run_dir / _OUTPUT).read_text(errors="replace").splitlines()[-_LINES_SHOWN:]
+        tail = (run_dir / _OUTPUT).read_text(errors="replace").splitlines()[-_LINES_SHOWN:]
         # The workers' log is gone with the run.
-        _say(*(f"  {line}" for line in said if str(folder.log) not in line))
+        _say(*(f"  {line}" for line in tail if str(folder.log) not in line))
         if controller.exitcode == run.EXIT_CODES["refused"]:
             raise BadInput(f"The {label} run of {spec.name} was refused, for the reason above.")
         raise _Unverified(f"Its {label} run ended early, for the reason above.")

@@ -8,14 +8,14 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from regrow.core.common.errors import BadInput
 from regrow.core.common.units import count, format_seconds
-from regrow.core.goodput.summary import LOOKS
+from regrow.core.goodput.summary import PART_STYLES
 from regrow.core.planner.study import ScenarioOutcome, StudyResult
 
 _SHARES = {
-    "goodput": ("Goodput", LOOKS["kept"].colour),
-    "saving": ("Saving", LOOKS["checkpoint"].colour),
-    "redone": ("Redone", LOOKS["redone"].colour),
-    "down": ("Down, or short of nodes", LOOKS["replace"].colour),
+    "goodput": ("Goodput", PART_STYLES["kept"].colour),
+    "saving": ("Saving", PART_STYLES["checkpoint"].colour),
+    "redone": ("Redone", PART_STYLES["redone"].colour),
+    "down": ("Down, or short of nodes", PART_STYLES["replace"].colour),
 }
 
 

@@ -201,14 +201,14 @@ class _Reader:
             faults, hours = given["restarts"], given["hours"]
             nodes = given.get("trace_nodes", self._sizes[0])
         rate = formula.rate_from_history(faults, nodes, hours)
-        said = f"{count(faults, 'fault')} on {count(nodes, 'node')} in "
-        said += format_seconds(trace.seconds) if trace else f"{hours:,g} hours"
-        said += f" is {option_values.format_rate(rate)} for each node-hour"
-        self._notes.insert(0, f"{said}.")
+        summary = f"{count(faults, 'fault')} on {count(nodes, 'node')} in "
+        summary += format_seconds(trace.seconds) if trace else f"{hours:,g} hours"
+        summary += f" is {option_values.format_rate(rate)} for each node-hour"
+        self._notes.insert(0, f"{summary}.")
         if faults < _FEW_FAULTS:
             self._notes.insert(1, "So few faults say little about the rate.")
         if not trace:
-            parsed("--restarts", said, lambda _: option_values.check_rate(rate))
+            parsed("--restarts", summary, lambda _: option_values.check_rate(rate))
         return [rate]
 
     def _work(self, nodes: int) -> float | None:

@@ -41,7 +41,7 @@ def timeline_data(account: GoodputReport, points: Sequence[CurvePoint]) -> dict[
     return {
         "began": ledger.began,
         "length": max(since(ledger.ended), 0.001),
-        "looks": summary.LOOKS,
+        "looks": summary.PART_STYLES,
         "spans": [(since(one.start), since(one.end), one.part) for one in _merged(account.spans)],
         "lanes": list(lanes.items()),
         "incidents": [
@@ -67,7 +67,7 @@ def _merged(spans: Iterable[Span]) -> list[Span]:
 
 
 def _downsample(series: Series, most: int) -> Series:
-    """Keep the lowest and highest point of each stretch, so that no spike is lost."""
+    """Keep the lowest and highest point of each interval, so that no spike is lost."""
     if len(series) <= most:
         return series
     size = math.ceil(2 * len(series) / most)

@@ -24,7 +24,7 @@ _SWITCHES = (
     *("standalone", "module", "no_python", "run_path", "virtual_local_rank"),
     *("inprocess_restart", "help"),
 )
-# Regrow's own are never abbreviated, or they would spoil an abbreviation that torchrun takes.
+# Regrow's own are never abbreviated, or they would break an abbreviation that torchrun takes.
 _OWN_VALUED = ("name", "job", "from")
 _OWN_SWITCHES = ("resume", "fresh")
 _SHORT = {"m": "module", "r": "redirects", "t": "tee", "h": "help"}

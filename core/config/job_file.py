@@ -200,8 +200,8 @@ def explain(detail: ErrorDetails) -> str:
         return f"{'.'.join(where)}: is required. Add {example}{other}."
     if detail["type"].startswith("union_tag"):
         given = detail.get("ctx", {}).get("tag")
-        said = "is required, and" if given is None else _show(given)
-        return f"provider.kind: {said} must be one of: {', '.join(PROVIDERS)}."
+        subject = "is required, and" if given is None else _show(given)
+        return f"provider.kind: {subject} must be one of: {', '.join(PROVIDERS)}."
     rule = _RULES.get(detail["type"], detail["msg"])
     rule = rule.removeprefix("Value error, ").replace("Input should", "must")
     if not where or (kind and len(where) == 1):  # about several keys at once

@@ -203,7 +203,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _integer(digits: str) -> int | float:
-    """Parse an integer. Python's own error for thousands of digits would puzzle a user."""
+    """Parse an integer. Python's own error for thousands of digits would confuse a user."""
     return int(digits) if len(digits) < 400 else float(digits)
 
 

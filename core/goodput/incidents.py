@@ -42,7 +42,7 @@ class IncidentRecord(Model):
     action: str | None = None
     culprits: list[str] = []  # none, if the fault is the job's own
     remedy: str | None = None
-    rung: ev.Tier | None = None
+    rung: ev.Tier | None = None  # the tier that the state came from; the report has this key
     steps_redone: int | None = None
     own_loop: bool = False  # the script's steps were seen, and it resumed by its own means
     phases: dict[str, float] = {}  # in seconds; `resume` lasts until a new step has ended
@@ -98,8 +98,8 @@ class IncidentTracker:
                 self._change(rung=event.rung)
             case ev.StepsBegan():
                 self._change(own_loop=True, steps_redone=max(event.reached + 1 - event.step, 0))
-                rung = "storage" if event.step else "new"
-                self._change(rung=record.rung if state.generation.read_back else rung)
+                tier = "storage" if event.step else "new"
+                self._change(rung=record.rung if state.generation.read_back else tier)
             case ev.Recovered():
                 phases = {
                     "detect": event.detect_seconds,

@@ -116,10 +116,10 @@ class LedgerBuilder:
         assert self._began is not None
         seen = max(self._last_seen, sample.time if sample else 0.0, now or 0.0)
         end = max(state.ended.time if state.ended else seen, self._began)
-        tracker, stays = self._spans.until(end, sample), self._node_spans.until(end)
+        tracker, node_spans = self._spans.until(end, sample), self._node_spans.until(end)
         seconds, node_seconds = (
             _add_up(tracker.spans, lambda time: time),
-            _node_time(tracker, stays),
+            _node_time(tracker, node_spans),
         )
         wall, records = sum(seconds.values()), self._incidents.records
         price = state.started.node_hour_price if price is None else price
@@ -151,7 +151,7 @@ class LedgerBuilder:
             incidents=records,
         )
         return GoodputReport(
-            ledger, state, tracker.spans, stays, [*self._sizes], {**self._machines}
+            ledger, state, tracker.spans, node_spans, [*self._sizes], {**self._machines}
         )
 
 
@@ -164,8 +164,8 @@ def _add_up(spans: Iterable[Span], so_far: Callable[[float], float]) -> dict[Par
     return totals
 
 
-def _node_time(tracker: SpanTracker, stays: Sequence[NodeSpan]) -> dict[Part, float]:
-    following = [one for one in stays if one.part == "as the job"]
+def _node_time(tracker: SpanTracker, node_spans: Sequence[NodeSpan]) -> dict[Part, float]:
+    following = [one for one in node_spans if one.part == "as the job"]
     changes = sorted([(one.start, 1) for one in following] + [(one.end, -1) for one in following])
     times, counts = [time for time, _ in changes], list(accumulate(by for _, by in changes))
     areas = (nodes * (b - a) for nodes, (a, b) in zip(counts, pairwise(times), strict=False))
@@ -176,7 +176,7 @@ def _node_time(tracker: SpanTracker, stays: Sequence[NodeSpan]) -> dict[Part, fl
         return sums[at] + counts[at] * (time - times[at]) if at >= 0 else 0.0
 
     totals = _add_up(tracker.spans, so_far)
-    for span in stays:
+    for span in node_spans:
         if span.part != "as the job":
             totals[span.part] += span.end - span.start
     return totals

@@ -12,7 +12,7 @@ Use = tuple[Role, Part | Literal["as the job"]]
 
 
 class NodeSpan(NamedTuple):
-    """A stretch of time in which a node had one role."""
+    """A period in which a node had one role."""
 
     node: str
     start: float

@@ -24,7 +24,7 @@ _USUAL_STEPS, _MIN_OVERDUE_SECONDS = 10, 10.0
 
 
 class Span(NamedTuple):
-    """A stretch of wall time that belongs to one part of the ledger."""
+    """A period of wall time that belongs to one part of the ledger."""
 
     start: float
     end: float
@@ -79,8 +79,8 @@ class SpanTracker:
             case ev.RanksPaused():
                 # A script with its own loop stands still from the moment that it is told to save.
                 resize = before.elasticity.resize
-                told = resize.plan.time if resize else event.time
-                self._switch(self._end_steps() or told, "resize")
+                requested_at = resize.plan.time if resize else event.time
+                self._switch(self._end_steps() or requested_at, "resize")
         if not (self._samples or after.ended) and (part := _part_of(after)) != self._part:
             self._switch(event.time, part)
 

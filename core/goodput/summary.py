@@ -17,7 +17,7 @@ class PartStyle(NamedTuple):
     colour: str
 
 
-LOOKS: dict[Part, PartStyle] = {
+PART_STYLES: dict[Part, PartStyle] = {
     "kept": PartStyle("Kept steps", "#3f9e73"),
     "start_up": PartStyle("Start-up and wind-down", "#aab3be"),
     "detect": PartStyle("Detect", "#d43d3d"),
@@ -29,7 +29,7 @@ LOOKS: dict[Part, PartStyle] = {
     "waiting": PartStyle("Waiting", "#39414d"),
     "idle_spares": PartStyle("Idle spares", "#8fd0ee"),
 }
-RUNGS = {
+TIER_LABELS = {
     "in-process": "in-process, from a live peer",
     "memory": "memory, from a snapshot",
     "storage": "storage, from a checkpoint",
@@ -85,8 +85,10 @@ def _failures(ledger: GoodputLedger) -> Iterator[str]:
         idle = format_seconds(ledger.unattended_seconds)
         yield f"After a run had failed or lost its controller, it stood for {idle} until the next."
     if not (incidents := ledger.incidents):
-        troubled = ledger.unattended_seconds or ledger.overdue_seconds or ledger.state == "failed"
-        yield "No node or worker has been found at fault." if troubled else "Nothing broke."
+        had_trouble = (
+            ledger.unattended_seconds or ledger.overdue_seconds or ledger.state == "failed"
+        )
+        yield "No node or worker has been found at fault." if had_trouble else "Nothing broke."
         return
     causes = [f"{cause_in_words(one)}: {n}" for one, n in ledger.failures_by_cause.items()]
     down = f"{count(len(incidents), 'incident')} ({', '.join(causes)})"
@@ -106,7 +108,7 @@ def _goodput(ledger: GoodputLedger) -> str:
         caveat = "the script reports no steps, so all the time in which it ran counts as kept"
         return f"Goodput is at most {ledger.goodput:.1%}: {caveat}."
     most = max(PARTS[1:], key=lambda part: ledger.seconds[part])
-    loss = f"{LOOKS[most].label.lower()}, with {format_seconds(ledger.seconds[most])}"
+    loss = f"{PART_STYLES[most].label.lower()}, with {format_seconds(ledger.seconds[most])}"
     return f"Goodput is {ledger.goodput:.1%}. The largest loss is {loss}."
 
 
@@ -130,7 +132,7 @@ def advice(ledger: GoodputLedger, spares: int) -> list[str]:
 
 def _about_time(ledger: GoodputLedger, spares: int) -> Iterator[tuple[float, str]]:
     seconds, incidents = ledger.seconds, ledger.incidents
-    said = {part: format_seconds(seconds[part]) for part in PARTS}
+    durations = {part: format_seconds(seconds[part]) for part in PARTS}
     unplaced = sum(
         one.phases.get("replace", (one.ended or ledger.ended) - one.began) for one in incidents
     )
@@ -140,16 +142,19 @@ def _about_time(ledger: GoodputLedger, spares: int) -> Iterator[tuple[float, str
     yield waited, f"{short} {more}, or let it go on with fewer nodes through `elastic`."
     idle = f"The job stood for {format_seconds(ledger.unattended_seconds)} until it was run again."
     yield ledger.unattended_seconds, f"{idle} Alert on `regrow_state`, or on its Prefect run."
-    for rung, key in [("storage", "every"), ("memory", "snapshot_every")]:
-        redoing = [one for one in incidents if one.rung == rung and not one.own_loop]
+    for tier, key in [("storage", "every"), ("memory", "snapshot_every")]:
+        redoing = [one for one in incidents if one.rung == tier and not one.own_loop]
         redoing = [one for one in redoing if one.steps_redone]
         if steps := sum(one.steps_redone or 0 for one in redoing):
             share = steps / sum(one.steps_redone or 0 for one in incidents)
-            fell = f"{count(len(redoing), 'incident')} fell to {rung} and redid {steps:,} steps."
+            fell = f"{count(len(redoing), 'incident')} fell to {tier} and redid {steps:,} steps."
             yield share * seconds["redone"], f"{fell} Shorten `checkpoints.{key}`."
     if seconds["checkpoint"] > _SNAPSHOT_BUDGET * ledger.wall_seconds:
         fix = "Lengthen `checkpoints.every` or `checkpoints.snapshot_every`."
-        yield seconds["checkpoint"], f"Saving held the steps up for {said['checkpoint']}. {fix}"
+        yield (
+            seconds["checkpoint"],
+            f"Saving held the steps up for {durations['checkpoint']}. {fix}",
+        )
     for cause, key in [
         ("hang", "`health.hang_timeout`, or `recovery.heartbeat_timeout` for a stopped worker"),
         ("node_silent", "`recovery.heartbeat_timeout`"),
@@ -159,9 +164,9 @@ def _about_time(ledger: GoodputLedger, spares: int) -> Iterator[tuple[float, str
         yield slow, f"Silent faults took {format_seconds(slow)} to detect. {fix}"
     fix = "Load data at module level, and skip initialisation if `run.resuming`."
     if ledger.knows_steps and not any(one.own_loop for one in incidents):
-        yield seconds["resume"], f"Resuming took {said['resume']}. {fix}"
+        yield seconds["resume"], f"Resuming took {durations['resume']}. {fix}"
     fix = "Ask for fewer sizes, or raise `elastic.scale_up_after` if the job grows by itself."
-    yield seconds["resize"], f"Resizing took {said['resize']}. {fix}"
+    yield seconds["resize"], f"Resizing took {durations['resize']}. {fix}"
 
 
 def _about_faults(ledger: GoodputLedger, spares: int) -> Iterator[tuple[float, str]]:

@@ -55,7 +55,7 @@ class LogRuleTracker:
         """Expect no more lines from this rank."""
         self._last.pop(rank, None)
 
-    def excuse(self, now: float) -> None:
+    def restart_timers(self, now: float) -> None:
         """Start the timers again because lines were dropped, any of which may have matched."""
         self._start_by, self._last = None, dict.fromkeys(self._last, now)
         self._bad.clear()

@@ -79,7 +79,7 @@ def with_network(
     return probe.model_copy(update={"detail": f"{probe.detail} through {network}"})
 
 
-def plugin_doubts(log: str) -> list[ev.Probe]:
+def plugin_warnings(log: str) -> list[ev.Probe]:
     """Flag an aws-ofi-nccl too old to abort safely. A build with no version is trusted."""
     found = _OFI_VERSION.search(log)
     if not found or tuple(map(int, found.groups())) >= _OFI_ABORTS_FROM:

@@ -10,7 +10,7 @@ from regrow.core.job import events as ev
 from regrow.core.job import grace_periods
 from regrow.core.job.state import JobState
 
-# A status check goes on failing for some minutes after the reboot that has cured it.
+# A status check goes on failing for some minutes after the reboot that has fixed it.
 AFTER_REBOOT_SECONDS = 600.0
 _SEVERITY = ("reboot", "release", "replace")
 

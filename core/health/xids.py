@@ -20,7 +20,7 @@ _XIDS: dict[Action, set[int]] = {
     "restart": _codes("8 11 13 25 31 32 39-41 43 60 68-72 75-77 80 82-86 88 89 94 96-105")
     | _codes("126-135 139"),
     "reboot": _codes("46 48 62 79 95 109 110 119 120 136 140 143 151 155 156 158 159 171 172"),
-    # A reset seldom cures a failed remapping or NVLink for long, and AWS replaces such a node.
+    # A reset seldom fixes a failed remapping or NVLink for long, and AWS replaces such a node.
     "replace": _codes("54 64 74 142"),
     "fail": {78},
 }

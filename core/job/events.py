@@ -407,7 +407,7 @@ class WorkersStarted(GenerationEvent, Reported):
 
 
 class StateRestored(GenerationEvent, Decision, Reported):
-    """A generation has found its training state. `rung` names the tier that it came from."""
+    """A generation has found its training state. `rung` is the stored key for its tier."""
 
     kind: Literal["state_restored"] = "state_restored"
     step: int

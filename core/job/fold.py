@@ -512,7 +512,7 @@ def _timeout_lengthened(state: JobState, event: ev.TimeoutLengthened) -> JobStat
 
 
 @_on(ev.WitnessWanted)
-def _witness_wanted(state: JobState, event: ev.WitnessWanted) -> JobState:
+def _tiebreaker_wanted(state: JobState, event: ev.WitnessWanted) -> JobState:
     health = replace(state.health, tiebreaker_requested=True)
     return state.with_parts(health, replace(state.generation, needs_tiebreaker=True))
 
@@ -567,7 +567,7 @@ def _ranks_paused(state: JobState, event: ev.RanksPaused) -> JobState:
 
 @_on(ev.Resized)
 def _resized(state: JobState, event: ev.Resized) -> JobState:
-    elasticity, setback = state.elasticity, event.nodes < event.before and not event.asked
+    elasticity, forced_shrink = state.elasticity, event.nodes < event.before and not event.asked
     elasticity = replace(
         elasticity,
         resize=None,
@@ -575,7 +575,7 @@ def _resized(state: JobState, event: ev.Resized) -> JobState:
         resize_count=elasticity.resize_count + 1,
         size=event.nodes,
         size_since=event.time if event.nodes != event.before else elasticity.size_since,
-        urgent=elasticity.urgent and not setback and event.nodes != elasticity.requested_size,
+        urgent=elasticity.urgent and not forced_shrink and event.nodes != elasticity.requested_size,
     )
     return state.with_parts(elasticity)
 

@@ -45,8 +45,8 @@ def _resized(event: ev.Resized) -> str:
 def _warned(event: ev.NodeWarned) -> str:
     sooner = "" if event.deadline is None else ", or before its time is up"
     when = "as soon as it can go" if event.signalled else f"once another node is ready{sooner}"
-    fate = f"it is {_REPAIRS[event.repair]} {when}"
-    return f"{event.node} {event.reason}; {fate}"
+    repair = f"it is {_REPAIRS[event.repair]} {when}"
+    return f"{event.node} {event.reason}; {repair}"
 
 
 def _checked(event: ev.NodeChecked) -> str:

@@ -315,7 +315,7 @@ class JobState:
         return [node for node in self.nodes.values() if node.status in statuses]
 
     def free_nodes(self) -> list[Node]:
-        """Admitted nodes that hold no rank, the warmest first."""
+        """Admitted nodes that hold no rank, those that have loaded the script first."""
         members = set(self.members)
         free = [node for node in self.nodes_with("admitted") if node.id not in members]
         return sorted(free, key=lambda node: node.warmth != "loaded")

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from regrow.core.common.errors import BadInput
 from regrow.core.compat import torchrun
-from regrow.core.manifest import command_block as block
-from regrow.core.manifest import expansion, setup_script, shell
+from regrow.core.manifest import command_block, expansion, setup_script, shell
 from regrow.core.manifest.command_block import CommandBlock
 from regrow.core.manifest.command_substitution import CommandFiller
 from regrow.core.manifest.container_env import ContainerEnv
@@ -67,7 +66,7 @@ def read(
         flags, script = torchrun.CommandLine({}, found.start.words)
         if found.start.launcher:
             flags, script = _parsed(found, variables, findings)
-    except block.NoSingleStart as error:
+    except command_block.NoSingleStart as error:
         findings.obstacles.append(f"command: {expansion.readable(str(error))}.")
         return ContainerLaunch(None, {}, _as_written(words, at, filling), filling.carried)
     except (shell.ShellSyntaxError, BadInput) as error:
@@ -105,7 +104,7 @@ def _list_unused(found: CommandBlock, flags: dict[str, str], findings: Translati
 
 def _script_index(written: list[str]) -> int | None:
     shells = [at for at, word in enumerate(written) if PurePosixPath(word).name in _SHELLS]
-    if not shells or (shells[0] and not block.only_wraps(written[: shells[0]])):
+    if not shells or (shells[0] and not command_block.only_wraps(written[: shells[0]])):
         return None
     indexes = range(shells[0] + 2, len(written))
     return next((at for at in indexes if re.fullmatch(r"-[a-z]*c[a-z]*", written[at - 1])), None)
@@ -115,7 +114,7 @@ def _find(
     words: list[str], at: int | None, filling: CommandFiller, variables: ContainerEnv
 ) -> CommandBlock:
     if not words:
-        raise block.NoSingleStart(
+        raise command_block.NoSingleStart(
             "is missing, and Regrow cannot see the image's entrypoint. Add it, as in "
             "`command: [hyperpodrun, train.py]`"
         )
@@ -123,17 +122,17 @@ def _find(
         given = words[at + 1 :]
         numbered = {str(number): word for number, word in enumerate(given)}
         known = variables.plain | filling.carried | numbered
-        if found := block.split(words[at], {**known, "@": given[1:]}):
+        if found := command_block.split(words[at], {**known, "@": given[1:]}):
             strict = any(re.fullmatch(r"-[a-z]*e[a-z]*", word) for word in words[1:at])
             return found._replace(tolerant=found.tolerant and not strict)
-    elif start := block.start_in(words):
+    elif start := command_block.start_in(words):
         return CommandBlock(
             start._replace(assignments=[filling.conceal(w, "") for w in start.assignments])
         )
     else:
-        block.refuse_wrapper(words)
+        command_block.refuse_wrapper(words)
     unset = f" ({not_set(filling.missing)})" if filling.missing else ""
-    raise block.NoSingleStart(
+    raise command_block.NoSingleStart(
         f"does not itself start hyperpodrun, torchrun or a Python script{unset}, and Regrow cannot "
         "look into the image. If a script there calls hyperpodrun, put its lines in a `bash -c` "
         "block. If the program is one worker, put `hyperpodrun --no-python` before it"

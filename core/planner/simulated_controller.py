@@ -104,9 +104,9 @@ def _reports(state: JobState, observation: Observation, time: float) -> list[ev.
         case "arrived":
             return _arrival(node, time)
         case "resumed" | "reloaded":
-            rung: ev.Tier = "storage" if observation.kind == "reloaded" else "in-process"
+            tier: ev.Tier = "storage" if observation.kind == "reloaded" else "in-process"
             return [
-                ev.StateRestored(generation=number, step=step, rung=rung, reason="", time=time),
+                ev.StateRestored(generation=number, step=step, rung=tier, reason="", time=time),
                 ev.StepsFlowing(generation=number, step=step + 1, time=time),
             ]
         case "time":

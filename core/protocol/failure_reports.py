@@ -9,7 +9,7 @@ from regrow.core.common.package import PACKAGE_ROOT
 from regrow.core.common.text import encodable
 from regrow.core.job import events as ev
 
-# The exit code of a worker whose CUDA context is broken, which only a new process cures.
+# The exit code of a worker whose CUDA context is broken, which only a new process fixes.
 DEVICE_UNUSABLE = 113
 # The exit code of a survivor that is stuck in a collective, and has left its state with its agent.
 STUCK_COLLECTIVE = 114
@@ -29,18 +29,18 @@ _ON_DETERMINISM = (
 
 def from_exception(error: BaseException, generation: int, step: int | None) -> ev.WorkerFailed:
     """Return the report of an exception in the script."""
-    said = encodable(str(error))
+    message = encodable(str(error))
     if isinstance(error, Diverged):
-        return ev.WorkerFailed(generation=generation, how="diverged", error=said)
+        return ev.WorkerFailed(generation=generation, how="diverged", error=message)
     if isinstance(error, BadInput | StateLost):
         how: Literal["bad_input", "state_lost"]
         how = "bad_input" if isinstance(error, BadInput) else "state_lost"
-        return ev.WorkerFailed(generation=generation, how=how, error=said)
-    advice = _ON_DETERMINISM if "does not have a deterministic implementation" in said else ""
+        return ev.WorkerFailed(generation=generation, how=how, error=message)
+    advice = _ON_DETERMINISM if "does not have a deterministic implementation" in message else ""
     return ev.WorkerFailed(
         generation=generation,
         how="import_error" if isinstance(error, ImportError | SyntaxError) else "error",
-        error=f"{type(error).__name__}: {said}"[:_MAX_TRACEBACK],
+        error=f"{type(error).__name__}: {message}"[:_MAX_TRACEBACK],
         traceback=encodable(_format_from_user_code(error) + advice)[-_MAX_TRACEBACK:],
         step=step,
     )

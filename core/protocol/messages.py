@@ -236,7 +236,7 @@ class ProbePeers(Model):
 
 
 class ProbeLinks(Model):
-    """All-reduce over NCCL among the node's GPUs, and from each to its twin on these peers.
+    """All-reduce over NCCL among the node's GPUs, and from each to the same GPU on these peers.
 
     The reply waits until the workers have left the generation, as one whose GPU hangs says so then.
     """
@@ -388,7 +388,7 @@ class Hello(Model):
     host: str
     pid: int
     run_epoch: int
-    term: int = 0  # the highest that it has heard of
+    term: int = 0  # the highest that it has seen
     incarnation: str = ""  # new each time that an agent starts
     reports: int = 0  # how many it has made
     reachability_address: Address | None = None  # where other nodes can see whether they reach it
@@ -402,7 +402,7 @@ class Heartbeat(Model):
 
 
 class Vitals(Model):
-    """The vitals of a node's ranks."""
+    """A node's periodic report on its ranks, from which hangs and stragglers are detected."""
 
     kind: Literal["vitals"] = "vitals"
     generation: int

@@ -26,7 +26,7 @@ _EVICTION_CAUSES: dict[str | None, ev.Cause] = {
 def likeliest(signs: Sequence[FaultSign]) -> FaultSign:
     """Return the sign that most likely shows the cause: the first of the strongest kind."""
 
-    def weakness(sign: FaultSign) -> int:
+    def precedence(sign: FaultSign) -> int:
         if isinstance(sign, ev.NodeLost):
             return 0
         if hangs.is_in_nccl(sign):  # before errors, which the garbage of its abort can cause
@@ -35,7 +35,7 @@ def likeliest(signs: Sequence[FaultSign]) -> FaultSign:
             return 1
         return 2 if sign.how == "signal" else 5 if is_victim(sign) else 4
 
-    return min(signs, key=weakness)
+    return min(signs, key=precedence)
 
 
 def is_worth_recording(signs: Sequence[FaultSign], sign: FaultSign) -> bool:
@@ -141,26 +141,26 @@ def _blame_the_job(state: JobState, spec: JobSpec, sign: ev.WorkerFailed) -> ev.
     limit = spec.recovery.max_restarts
     cause = _CAUSES.get(sign.how, "script_error")
     final = [one for one in state.generation.signals if one.action == "fail" and one.sure]
-    what, hopeless, evidence = describe(sign), None, sign.traceback
+    what, why_fatal, evidence = describe(sign), None, sign.traceback
     if sign.how == "import_error":
-        hopeless = "a retry cannot cure an import or syntax error"
+        why_fatal = "a retry cannot cure an import or syntax error"
     elif final:
-        hopeless = f"{final[0].cause} fails the job (health.signals)"
+        why_fatal = f"{final[0].cause} fails the job (health.signals)"
     elif is_victim(sign) and state.generation.returned:
         what = f"rank {min(state.generation.returned)} returned while rank {sign.rank} needed it"
-        hopeless = "all ranks must leave the loop at one step, and make the same collective calls"
+        why_fatal = "all ranks must leave the loop at one step, and make the same collective calls"
         evidence = ""  # the waiting rank's traceback points nowhere
     elif is_victim(sign):
         cause, what = "connection_error", f"{what}, and no node or worker failed"
-    if not hopeless and state.incidents.restarts >= limit:
-        hopeless = f"giving up after {count(limit, 'restart')} (recovery.max_restarts)"
+    if not why_fatal and state.incidents.restarts >= limit:
+        why_fatal = f"giving up after {count(limit, 'restart')} (recovery.max_restarts)"
     return ev.Diagnosed(
         cause=cause,
-        action="fail" if hopeless else "restart",
+        action="fail" if why_fatal else "restart",
         rank=sign.rank,
         counted=True,
         crash_step=None if is_victim(sign) else sign.step,
-        reason=f"{what}; {hopeless or f'restart {state.incidents.restarts + 1} of {limit}'}",
+        reason=f"{what}; {why_fatal or f'restart {state.incidents.restarts + 1} of {limit}'}",
         evidence="\n".join(filter(None, [_signals(state), evidence])),
     )
 

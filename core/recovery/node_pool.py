@@ -123,10 +123,10 @@ def repair_for(spec: JobSpec, node: Node) -> ev.Repair:
     return "replace" if repair == "reboot" and node.history and node.history.reboots else repair
 
 
-def rebooted(state: JobState, node: str, life: str | None) -> ev.NodeRebooted | None:
+def rebooted(state: JobState, node: str, incarnation: str | None) -> ev.NodeRebooted | None:
     """Record a reboot, unless the node has reconnected since: it would be awaited in vain."""
-    is_away = _is_out(state, node) and state.nodes[node].incarnation == life
-    return ev.NodeRebooted(node=node) if is_away else None
+    still_out = _is_out(state, node) and state.nodes[node].incarnation == incarnation
+    return ev.NodeRebooted(node=node) if still_out else None
 
 
 def released(state: JobState, node: str) -> ev.NodeReleased | None:

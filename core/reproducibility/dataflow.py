@@ -1,6 +1,6 @@
 """Which of a training loop's variables matter to the training, read from the function's source.
 
-The answer errs towards too many, as a variable that is restored in vain does no harm.
+The answer errs towards too many, as a variable that is restored needlessly does no harm.
 """
 
 import ast

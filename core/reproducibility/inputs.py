@@ -37,11 +37,11 @@ class RunInputs(Model):
 
 
 def merge(
-    known: RunInputs, uses: Iterable[FileUse], *, founder: bool, own_disks: bool
+    known: RunInputs, uses: Iterable[FileUse], *, first_generation: bool, own_disks: bool
 ) -> RunInputs:
     """Add a node's file uses to the record.
 
-    A `founder` is a member of the run's first generation, whose files may rightly differ.
+    With `first_generation`, the node is one that the run began with, so its files may differ.
     """
     code, data = {**known.code}, {**known.data}
     varying, changed, agreed = [*known.varying], [*known.changed], known.dataset_agreed
@@ -58,7 +58,11 @@ def merge(
             )
         elif data[name] == stamp:
             agreed |= name == file_checksums.DATASET
-        elif founder and not known.finished and (own_disks or name == file_checksums.DATASET):
+        elif (
+            first_generation
+            and not known.finished
+            and (own_disks or name == file_checksums.DATASET)
+        ):
             varying.append(name)
         elif name not in (*changed, file_checksums.DATASET):
             changed.append(name)

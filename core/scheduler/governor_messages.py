@@ -13,7 +13,7 @@ from regrow.core.scheduler.allocations import ReclaimNotice
 class JobRegistration(Model):
     """A job's first message: what a pool node needs to start the job's agent."""
 
-    dial: ControllerEndpoint
+    dial: ControllerEndpoint  # where the job's agents connect
     spec: JobSpec  # the version for its nodes
     code: str | None = None  # an archive in S3, for nodes that share no disk
 

@@ -16,15 +16,15 @@ class GoodputReader:
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
         self._reader = journal.JournalReader(folder.journal)
-        self._books = LedgerBuilder()
+        self._builder = LedgerBuilder()
 
     def read_state(self) -> JobState:
         """Read the new events, and return the job's state."""
         with from_a_journal():
-            self._books.add(self._reader.read())
-        if not self._books.state.started:
+            self._builder.add(self._reader.read())
+        if not self._builder.state.started:
             raise BadInput(f"{self._folder.journal} records no run yet. Start the job first.")
-        return self._books.state
+        return self._builder.state
 
     def read_report(self, price: float | None = None) -> GoodputReport:
         """Return the job's goodput up to now. `price` overrides the job's node-hour price."""
@@ -32,4 +32,4 @@ class GoodputReader:
         controlled, tally = self._folder.running, live_progress.read(self._folder).tally
         self.read_state()
         now = time.time() if controlled or self._folder.running else None
-        return self._books.build(now, tally, price)
+        return self._builder.build(now, tally, price)

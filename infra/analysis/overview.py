@@ -45,13 +45,13 @@ class OverviewSource:
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self._accountant: GoodputReader | None = GoodputReader(folder)
+        self._goodput_reader: GoodputReader | None = GoodputReader(folder)
 
     def read(self) -> Overview:
         """Return the overview as of now."""
-        if self._accountant and self._folder.journal.stat().st_size < LONG_JOURNAL_BYTES:
-            return _overview(self._accountant.read_report(), self._folder)
-        self._accountant = None
+        if self._goodput_reader and self._folder.journal.stat().st_size < LONG_JOURNAL_BYTES:
+            return _overview(self._goodput_reader.read_report(), self._folder)
+        self._goodput_reader = None
         printed = subprocess.check_output(
             [sys.executable, "-P", "-m", __name__, self._folder.name],
             stdin=subprocess.DEVNULL,
@@ -97,7 +97,7 @@ def _page(account: GoodputReport) -> str:
     ledger = account.ledger
     image = base64.b64encode(timeline_image.draw(account)).decode()
     rows = [
-        f"| {summary.LOOKS[part].label} | {format_seconds(ledger.seconds[part])} "
+        f"| {summary.PART_STYLES[part].label} | {format_seconds(ledger.seconds[part])} "
         f"| {ledger.seconds[part] / (ledger.wall_seconds or 1):.1%} "
         f"| {summary.format_node_hours(ledger.node_hours[part])} |"
         for part in PARTS

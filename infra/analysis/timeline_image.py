@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from regrow.core.common.units import format_seconds
 from regrow.core.goodput.ledger import GoodputReport
-from regrow.core.goodput.summary import LOOKS
+from regrow.core.goodput.summary import PART_STYLES
 
 _WIDTH, _LEFT, _RIGHT = 900, 76, 884
 _JOB_TOP, _LANES_TOP, _LANE, _MAX_LANES_HEIGHT = 40, 66, 16, 320
@@ -36,14 +36,14 @@ def draw(account: GoodputReport) -> bytes:
         return _LEFT + round((time - ledger.began) / length * (_RIGHT - _LEFT))
 
     for span in account.spans:
-        image.paste(LOOKS[span.part].colour, (x_of(span.start), _JOB_TOP, x_of(span.end), 58))
+        image.paste(PART_STYLES[span.part].colour, (x_of(span.start), _JOB_TOP, x_of(span.end), 58))
     job = image.crop((0, _JOB_TOP, _WIDTH, _JOB_TOP + thick))
     for period in account.node_spans:
         left, right, top = x_of(period.start), x_of(period.end), tops[period.node]
         if period.part == "as the job":
             image.paste(job.crop((left, 0, right, thick)), (left, top))
         else:
-            image.paste(LOOKS[period.part].colour, (left, top, right, top + thick))
+            image.paste(PART_STYLES[period.part].colour, (left, top, right, top + thick))
     for name, top in [("job", _JOB_TOP + 2), *list(tops.items())[:: round(_LANE / each + 0.49)]]:
         pen.text((_LEFT - 6, top + 7), name, _INK, anchor="rm")
     for quarter in range(5):
@@ -64,10 +64,10 @@ def draw(account: GoodputReport) -> bytes:
 
 
 def _legend(pen: ImageDraw.ImageDraw, top: int) -> None:
-    for at, look in enumerate(LOOKS.values()):
+    for at, style in enumerate(PART_STYLES.values()):
         x, y = _LEFT + at % 5 * 164, top + at // 5 * 18
-        pen.rectangle((x, y, x + 9, y + 9), look.colour)
-        pen.text((x + 15, y + 5), look.label, _INK, anchor="lm")
+        pen.rectangle((x, y, x + 9, y + 9), style.colour)
+        pen.text((x + 15, y + 5), style.label, _INK, anchor="lm")
 
 
 def _dot(pen: ImageDraw.ImageDraw, x: int, y: int, radius: int) -> None:

@@ -61,10 +61,8 @@ class NodeBinder:
             connection, agent_exit = connections.get(binding.job), self._agent_exits.get(node)
             notice = self._allocations.notice_for(node)
             if connection and binding.node not in connection.demand.nodes:
-                if grievance := connection.demand.faulty.get(binding.node):
-                    self._mark_faulty(
-                        node, f"{grievance.reason}, as {binding.node} of {binding.job}"
-                    )
+                if removal := connection.demand.faulty.get(binding.node):
+                    self._mark_faulty(node, f"{removal.reason}, as {binding.node} of {binding.job}")
                 self._unbind(node, None)
             elif (known := state.nodes[node]).status != "admitted":
                 reason = known.loss.reason if known.loss else "has left it"

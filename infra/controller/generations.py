@@ -37,7 +37,7 @@ def advance(
 ) -> None:
     """Record and carry out each decision, until the state is as wanted or the job has ended.
 
-    A stage that stays within one phase passes the part of `recovery.decide` for that phase.
+    A stage that stays within one phase passes the part of `decisions.decide` for that phase.
     """
 
     def is_over(state: JobState) -> bool:

@@ -22,10 +22,10 @@ from regrow.infra.controller.job_files import JobFiles
 from regrow.infra.controller.recorder import JobRecorder
 from regrow.infra.controller.server import ControllerServer
 from regrow.infra.jobs.opening import OpenedJob
-from regrow.infra.state.inputs import RunInputs
+from regrow.infra.state.inputs import InputsRecorder
 from regrow.infra.system import debug_log
 
-# By default, one then falls between two health reports, which count as heartbeats too.
+# With the default timeout, one heartbeat falls between two `Vitals`, which count as heartbeats too.
 _HEARTBEATS_PER_TIMEOUT = 5
 
 
@@ -45,17 +45,18 @@ class MessageHandler:
     ) -> None:
         self.snapshot_addresses: dict[str, msg.SnapshotAddress] = {}
         self._job, self._opened, self._files, self._output_store = job, opened, files, output_store
-        self._inputs = RunInputs(job.spec, job.folder)
+        self._inputs = InputsRecorder(job.spec, job.folder)
         self._health = HealthMonitor(job.spec, self.call)
-        self._sent_addresses: dict[
-            str, list[msg.SnapshotAddress]
-        ] = {}  # on each node's current connection
-        self._banned = takeover.banned_incarnations(
-            job.state
-        )  # agent processes that may not reconnect
+        # What each node has been sent on its current connection.
+        self._sent_addresses: dict[str, list[msg.SnapshotAddress]] = {}
+        # The agent processes that may not reconnect. An incarnation is one start of an agent.
+        self._banned = takeover.banned_incarnations(job.state)
         self._expected = set(takeover.awaited_nodes(job.state))  # the previous controller's nodes
         self._not_started: dict[tuple[str, str], int] = {}  # the generation, by node and log rule
-        self._highest = (0, 0)  # the generation and step that any rank is known to have completed
+        self._highest_step = (
+            0,
+            0,
+        )  # the generation and step that any rank is known to have completed
         self._unheard: Mapping[str, float] = {}
         self._last_blackout, self._in_blackout = -math.inf, False
         self.server = ControllerServer(
@@ -99,7 +100,7 @@ class MessageHandler:
     def disconnect(self, lost: ev.NodeLost) -> None:
         """Close the connection to a lost node, where the node would otherwise keep it open."""
         state, node = self._job.state, lost.node
-        if lost.kept:
+        if lost.kept:  # it may only have stalled
             # Its workers would wake in an old generation, and could overwrite the new one's files.
             # They are killed outright, since a handler of SIGTERM may save.
             ranks = list(range(state.world_size))
@@ -174,7 +175,11 @@ class MessageHandler:
                 self._job.record(ev.NodeLost(node=node, how="link_dropped", reason=why))
 
     def on_tick(self, silences: Mapping[str, float], unheard: Mapping[str, float]) -> None:
-        """Record silent nodes as lost, look for hung and slow ranks, and warm the spares."""
+        """Record silent nodes as lost, look for hung and slow ranks, and warm the spares.
+
+        `unheard` has the seconds since each node's last message. `silences` is the same, except
+        that a completed step also resets it for every node that took part.
+        """
         job = self._job
         with job.lock:
             if job.state.ended:
@@ -196,7 +201,7 @@ class MessageHandler:
                 self.call(warming.node, msg.Warm(nodes=nodes, procs_per_node=procs))
 
     def on_message(self, node: str, message: msg.NodeMessage) -> None:
-        """Handle an agent's message. A dead worker is one of the reports that end up recorded."""
+        """Handle an agent's message. Events, such as a worker's death, go to the journal."""
         match message:
             case msg.Output():
                 self._files.add_output(node, message)
@@ -205,13 +210,13 @@ class MessageHandler:
             case msg.StepsSeen():
                 self._handle_steps_seen(message)
             case msg.LatestProgress():
-                self._handle_recap(message)
+                self._handle_latest_progress(message)
             case msg.Vitals():
-                self._handle_health(node, message)
+                self._handle_vitals(node, message)
             case msg.PreemptionNotice():
-                self._handle_leaving(node, message)
+                self._handle_preemption_notice(node, message)
             case msg.LogRuleTimeout():
-                self._handle_no_first_line(node, message)
+                self._handle_log_rule_timeout(node, message)
             case msg.InputsUsed():
                 self._handle_inputs(node, message)
             case ev.Event():
@@ -222,7 +227,7 @@ class MessageHandler:
         return known is not None and known.status in ("joined", "admitted")
 
     def _check_for_blackout(self, silences: Mapping[str, float], now: float) -> None:
-        """Tell the user, once, when so many nodes are silent that none of them is blamed."""
+        """Tell the user, once, of a blackout: so many nodes are silent that none is blamed."""
         timeout = self._job.spec.recovery.heartbeat_timeout
         if node_pool.is_blackout(self._job.spec, silences):
             self._last_blackout = now
@@ -243,7 +248,7 @@ class MessageHandler:
             if recorded := job.decide(lambda state: reports.worth_recording(state, node, report)):
                 job.decide(lambda state: reports.consequence(state, recorded))
 
-    def _handle_health(self, node: str, report: msg.Vitals) -> None:
+    def _handle_vitals(self, node: str, report: msg.Vitals) -> None:
         job = self._job
         with job.lock:
             self._health.add_report(node, report)
@@ -257,7 +262,7 @@ class MessageHandler:
             if cut_off and job.state.running and done - 1 > job.meter.latest.step:
                 self._count_step(msg.StepProgress(generation=report.generation, step=done - 1))
 
-    def _handle_no_first_line(self, node: str, report: msg.LogRuleTimeout) -> None:
+    def _handle_log_rule_timeout(self, node: str, report: msg.LogRuleTimeout) -> None:
         job = self._job
         with job.lock:
             self._not_started[node, report.rule] = report.generation
@@ -270,7 +275,7 @@ class MessageHandler:
         for reason in self._inputs.add_uses(node, used, self._job.state):
             self._job.record(ev.Notice(reason=reason))
 
-    def _handle_leaving(self, node: str, notice: msg.PreemptionNotice) -> None:
+    def _handle_preemption_notice(self, node: str, notice: msg.PreemptionNotice) -> None:
         finding = provider_status.NodeFinding(
             node, "release", notice.detail, notice.deadline, notice.signalled
         )
@@ -296,16 +301,16 @@ class MessageHandler:
             if progress := self._files.steps.progress(self._job.state, seen):
                 self._count_step(progress)
 
-    def _handle_recap(self, recap: msg.LatestProgress) -> None:
+    def _handle_latest_progress(self, latest: msg.LatestProgress) -> None:
         with self._job.lock:
-            if recap.progress.generation == self._job.state.generation.number:
-                self._count_step(recap.progress, recap.age_seconds)
+            if latest.progress.generation == self._job.state.generation.number:
+                self._count_step(latest.progress, latest.age_seconds)
 
     def _mark_members_alive(self, step: int) -> None:
         """Count a new step as a sign of life from every member, since it needed all of them."""
         state = self._job.state
-        if (reached := (state.generation.number, step)) > self._highest:
-            self._highest = reached
+        if (reached := (state.generation.number, step)) > self._highest_step:
+            self._highest_step = reached
             self.server.mark_alive(state.members)
 
     def _count_step(self, progress: msg.StepProgress, age_seconds: float = 0.0) -> None:

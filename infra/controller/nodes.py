@@ -106,7 +106,7 @@ def release(job: Controller) -> None:
     for node in [node for node, repair in lost.items() if repair == "reboot"]:
         job.agents.ban(node)
         if job.provider.reboot(node):
-            job.decide(partial(node_pool.rebooted, node=node, life=incarnations[node]))
+            job.decide(partial(node_pool.rebooted, node=node, incarnation=incarnations[node]))
             del lost[node]
     job.provider.replace([node for node, repair in lost.items() if repair != "release"])
     job.provider.release([node for node, repair in lost.items() if repair == "release"])

@@ -56,7 +56,8 @@ class AgentListener(Protocol):
 
     def on_message(self, node: str, message: msg.NodeMessage) -> None: ...
 
-    def on_dropped(self, node: str, why: str) -> None: ...
+    def on_dropped(self, node: str, why: str) -> None:
+        """A node's connection has closed."""
 
     def on_superseded(self) -> None:
         """An agent knows of a newer controller."""

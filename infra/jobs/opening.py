@@ -98,7 +98,7 @@ def open_job(
             spec, leader = found[0].with_env_secrets(spec.env_secrets), found[1]
             specs.check_secrets(spec)  # the file may since have lost one that the nodes need
             asked = leader.asked  # the run goes on as it was, whatever its file says by now
-            journal.seize(folder.journal)
+            journal.fence_last_writer(folder.journal)
             before = reduce(apply, reader.read(), before)
             opening = taking_over(before, leader.term, time.time())
             if edited := inputs.changed_code(spec, folder):
@@ -185,7 +185,7 @@ def _open(
     store.require_writable()
     epoch = ownership.acquire(spec, stored, max(before.run_epoch, stored.epoch) + 1)
     if folder.leader_record.exists() and folder.journal.exists():
-        journal.seize(folder.journal)
+        journal.fence_last_writer(folder.journal)
     try:
         orphans = lookup.end_orphans(folder, then=spec)
     except ProviderError as error:
@@ -246,8 +246,8 @@ def _refuse_changed_command(
     if spec.recipe and (earlier := recipe_in(last.command)):
         changes = differences(earlier, spec.recipe)
         lines = changes or [f"workdir was {workdir} and is now {spec.workdir}"]
-        said = "\n  ".join([f"The job {spec.name} has run before with another recipe.", *lines])
-        raise BadInput(f"{said}\n{advice}")
+        message = "\n  ".join([f"The job {spec.name} has run before with another recipe.", *lines])
+        raise BadInput(f"{message}\n{advice}")
     raise BadInput(
         f"The job {spec.name} has run before with another command.\n"
         f"  before: {shlex.join(last.command)}  (in {workdir})\n"

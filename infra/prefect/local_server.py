@@ -1,7 +1,7 @@
 """Finds the Prefect server that a run reports to: the user's, or one of Regrow's own on loopback.
 
 Run as a module, this is the supervisor process, which starts Regrow's server and ends it when idle.
-The supervisor's files are `supervisor.lock` and `supervisor.pid`.
+The supervisor's files are `keeper.lock` and `keeper.pid`.
 """
 
 import contextlib

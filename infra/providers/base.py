@@ -3,7 +3,7 @@
 A new provider needs:
 
 1. A section of the job file: a subclass of `RemoteSpec` with its keys, its `ProviderTraits` and
-   the name of its plugin module. Add the class to the table in
+   the name of its plugin module. Add the class to the union `_Registered` in
    `regrow.core.config.providers.registry`.
 2. A package beside this module, with a class that implements `RemoteProvider`.
 3. In that package, the plugin module. It defines `PLUGIN`, a `ProviderPlugin`.
@@ -30,7 +30,7 @@ from regrow.infra.system import network
 
 LaunchEvent = ev.NodeLaunched | ev.NodeDelayed
 RemovalReasons = Callable[[str], RemovalReason | None]  # why the job is removing a node, if it is
-TAKEN_OVER = "started before the controller was"  # a launch that an earlier one did not record
+TAKEN_OVER = "started before the controller was"  # for a launch that its predecessor did not record
 
 
 class ProviderError(Exception):
@@ -53,7 +53,11 @@ class Provider(Protocol):
     def acquire(
         self, nodes: Sequence[str], controller: ControllerEndpoint
     ) -> Iterable[LaunchEvent]:
-        """Start a machine whose agent connects under each name, unless that was done before."""
+        """Start a machine whose agent connects under each name, unless that was done before.
+
+        Gives a `NodeLaunched` once for each node that has got its machine, and a `NodeDelayed` for
+        one that has to wait.
+        """
 
     def running(self) -> set[str]:
         """Return the acquired nodes that are not known to be gone."""
@@ -110,7 +114,8 @@ class RemoteProvider(Provider, Adoptable, Protocol):
     def end_orphans(self, *, save: bool, final: bool) -> int:
         """End the nodes of this job's earlier runs, and return how many there were.
 
-        Unless this is `final`, a run is about to start, and what it can use is kept.
+        With `save`, they may save their state first. Without `final`, a run is about to start, and
+        what it can use is kept.
         """
 
     def kill(self, machine: str) -> str:
@@ -137,7 +142,7 @@ class ProviderPlugin:
     """The functions through which Regrow reaches a provider's package. Most have a default."""
 
     open: Callable[[JobSpec, JobFolder, RemovalReasons, Mapping[str, str]], Provider] | None
-    """Makes the provider, given also the user's environment. None if a command makes it."""
+    """Makes the provider. The mapping is the user's environment. None under `regrow launch`."""
 
     check_file: Callable[[str, Path], object] = lambda key, path: None
     """Raises `BadInput` if the file that one of the section's `file_keys` names is not valid."""

@@ -24,7 +24,7 @@ def agent_of(folder: JobFolder, node: str) -> psutil.Process | None:
 
 
 def kernel_log_of(folder: JobFolder, node: str) -> Path:
-    """Return the node's stand-in kernel log. The machine's own would accuse every node at once."""
+    """Return the node's stand-in kernel log. The machine's own would implicate every node."""
     return folder.nodes / node / "kernel.log"
 
 

@@ -159,7 +159,7 @@ class Retrainer:
         return self.attempt
 
     @property
-    def incumbent(self) -> CandidateModel | None:
+    def current_model(self) -> CandidateModel | None:
         """The registry's current model, which the new one must beat."""
         if not (old := self.current):
             return None
@@ -167,7 +167,9 @@ class Retrainer:
 
     def open_training(self) -> OpenedJob:
         """Open the job that trains the new model."""
-        start = self.incumbent.location if self.incumbent and self.attempt.warm_start else None
+        start = (
+            self.current_model.location if self.current_model and self.attempt.warm_start else None
+        )
         return self._open(self.attempt.job, RetrainingOptions(init_from=start, export=True))
 
     def open_scoring(self, model: CandidateModel) -> OpenedJob:

@@ -109,7 +109,7 @@ def _stamp(path: Path) -> str | None:
     return None
 
 
-class RunInputs:
+class InputsRecorder:
     """A running job's code and record of inputs, kept in its folder to survive a takeover."""
 
     def __init__(self, spec: JobSpec, folder: JobFolder) -> None:
@@ -133,10 +133,15 @@ class RunInputs:
             if used.code and not self.code:
                 self.code = used.code
                 self._write(self._folder.code, used.code)
-            founder = node in state.members and state.generation.number == state.first_generation
+            first_generation = (
+                node in state.members and state.generation.number == state.first_generation
+            )
             before = self._known
             self._known = after = inputs.merge(
-                before, used.uses, founder=founder, own_disks=self._spec.own_machines
+                before,
+                used.uses,
+                first_generation=first_generation,
+                own_disks=self._spec.own_machines,
             )
             if after != before:
                 self._write(self._folder.inputs, after.model_dump_json())

@@ -87,7 +87,7 @@ def _version_of(line: bytes) -> int:
         return 0
 
 
-def seize(path: Path) -> None:
+def fence_last_writer(path: Path) -> None:
     """Fence off the journal's last writer, by replacing the file with a copy.
 
     A writer checks after each append whether it is `superseded`. If it was not, the copy has the
@@ -136,7 +136,7 @@ class JournalWriter:
 
     @property
     def superseded(self) -> bool:
-        """Whether another controller has seized the journal, as one can if the lock was lost."""
+        """Whether another controller has fenced off this writer, as it can if the lock is lost."""
         try:
             return not os.path.samestat(os.fstat(self._descriptor), self._path.stat())
         except OSError as error:  # NFS forgets an open file that another machine has replaced

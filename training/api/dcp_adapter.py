@@ -12,8 +12,7 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from regrow.core.checkpoint import snapshot_policy
-from regrow.core.checkpoint import snapshot_protocol as vm
+from regrow.core.checkpoint import snapshot_policy, snapshot_protocol
 from regrow.core.checkpoint.layout import is_due_since
 from regrow.core.checkpoint.snapshot_policy import SnapshotLabel, SnapshotSetKey
 from regrow.core.common.adapters import OWN_LOOP
@@ -119,7 +118,9 @@ class DcpAdapter:
         label = SnapshotLabel(
             key=key, rank=self.rank, part=self.rank, parts=self.world_size, sharded=True
         )
-        request = vm.Reserve(label=label, size=lay_out(tensors)[1], keep=keep, optional=False)
+        request = snapshot_protocol.Reserve(
+            label=label, size=lay_out(tensors)[1], keep=keep, optional=False
+        )
         buddy = snapshot_policy.buddy_of(
             self.rank // plan.rendezvous.procs_per_node, plan.rendezvous.nodes
         )
@@ -167,7 +168,7 @@ class DcpAdapter:
         plan = self.plan
         if self._rolling_back:
             first = min(self._start_step + 1, key.step)
-            self._session.tiers.undo(
+            self._session.storage.undo(
                 first, "is undone by --from", plan.restore.start_from, self._link.send
             )
         self._rolling_back, self._stored_step = False, key.step

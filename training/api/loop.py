@@ -11,7 +11,7 @@ import torch.distributed as dist
 from regrow.core.common.errors import BadInput
 from regrow.training.api import closures, learning_rate
 from regrow.training.api.step import Step
-from regrow.training.checkpoint import model_files as weights
+from regrow.training.checkpoint import model_files
 from regrow.training.data.base import DataSource, LoadPlan
 from regrow.training.discovery import refusals
 from regrow.training.health.numerics_checker import NumericsChecker
@@ -120,7 +120,9 @@ class Loop:
     def _load_weights(self, *_: object) -> None:
         self.state.mesh.reshard()
         if folder := self.session.retraining.init_from:
-            weights.load(self.app_state, Path(folder), scoring=self.session.retraining.score_only)
+            model_files.load(
+                self.app_state, Path(folder), scoring=self.session.retraining.score_only
+            )
 
     def _steps(self, last: int) -> Iterator[Step]:
         self._track_unlisted()

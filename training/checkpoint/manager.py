@@ -33,7 +33,7 @@ class CheckpointManager:
     rank: int
     snapshotter: Snapshotter
     writer: AsyncCheckpointWriter
-    tiers: StorageTiers
+    storage: StorageTiers
     report: Callable[[ev.AgentReport], None]
     is_interrupted: Callable[[], bool]
     while_waiting: Callable[[], None]
@@ -111,10 +111,10 @@ class CheckpointManager:
         if self.rank != 0:
             return
         self.writer.wait()
-        self.tiers.undo(first_undone, why, self.plan.restore.start_from, self.report)
+        self.storage.undo(first_undone, why, self.plan.restore.start_from, self.report)
         self._save(kept)
         self.writer.wait()
-        self.tiers.flush()
+        self.storage.flush()
 
     def _detach(self, snapshot: Snapshot) -> Snapshot | SnapshotSetKey:
         if self.sharded:

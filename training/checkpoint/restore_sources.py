@@ -26,7 +26,7 @@ from regrow.training.state.snapshot import Snapshot, SnapshotMetadata, Targets
 class RestoreSource(ABC):
     """A saved state that has been found, but whose tensors may not have been read yet."""
 
-    metadata: SnapshotMetadata  # with its tensors described
+    metadata: SnapshotMetadata  # has the shapes and dtypes of the tensors, but not their values
 
     @property
     def step(self) -> int:

@@ -43,10 +43,10 @@ from regrow.training.state.snapshot import Snapshot, SnapshotMetadata
 class FoundState(NamedTuple):
     """The state that a generation starts from, with its tier and a description for the user."""
 
-    start: RestoreSource | None
+    source: RestoreSource | None  # None in a new job
     tier: ev.Tier
     description: str
-    why: str = ""  # no faster tier was of use
+    why: str = ""  # why no faster tier had the state, as a clause for the user
 
 
 class _InMemory(Model):
@@ -71,14 +71,14 @@ class Restorer:
     """Finds the newest usable state. All ranks call it together, and get the same answer."""
 
     plan: GenerationPlan
-    board: transfer.StoreExchange
+    exchange: transfer.StoreExchange
     writer: AsyncCheckpointWriter
-    tiers: StorageTiers
+    storage: StorageTiers
     report: Callable[[ev.AgentReport], None]
     while_waiting: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self.rank = self.board.rank
+        self.rank = self.exchange.rank
 
     def find_state(self, held: Snapshot | None, held_steps: Sequence[int | None]) -> FoundState:
         """Tries every tier. `held` is this rank's live state, and `held_steps` each rank's step."""
@@ -86,21 +86,23 @@ class Restorer:
             return self._from_peers(held, holders)
         if self.plan.retraining.score_only:
             return FoundState(None, "new", "the script")
-        return self.from_tiers()
+        return self.find_saved_state()
 
-    def from_tiers(self) -> FoundState:
-        """Tries the snapshots in memory, and then the checkpoints."""
+    def find_saved_state(self) -> FoundState:
+        """Tries only the snapshots in memory, and then the checkpoints."""
         own = self._find_in_memory().model_dump_json() if self.rank == 0 else None
-        found = _InMemory.model_validate_json(self.board.from_rank(0, own))
+        found = _InMemory.model_validate_json(self.exchange.from_rank(0, own))
         if found.metadata is None:
             return self._from_storage()._replace(why=found.why_not)
-        start = MemorySource(found.metadata, found.copies, self.plan, self.rank)
+        source = MemorySource(found.metadata, found.copies, self.plan, self.rank)
         if (
             snapshot_policy.is_live(found.copies)
-            and start.step >= self.plan.restore.recorded_step - 1
+            and source.step >= self.plan.restore.recorded_step - 1
         ):
-            return FoundState(start, "in-process", "the shards of live ranks")
-        return FoundState(start, "memory", "the snapshots in memory", "no worker held a whole step")
+            return FoundState(source, "in-process", "the shards of live ranks")
+        return FoundState(
+            source, "memory", "the snapshots in memory", "no worker held a whole step"
+        )
 
     def _from_peers(self, held: Snapshot | None, holders: list[int]) -> FoundState:
         snapshot = transfer.broadcast_snapshot(held, holders)
@@ -110,6 +112,7 @@ class Restorer:
 
     def _find_in_memory(self) -> _InMemory:
         plan = self.plan
+        # `--from` names a checkpoint, and a run's first generation has no snapshots yet.
         if plan.restore.start_from or not plan.rendezvous.attempt:
             return _InMemory()
         with watchdog.long_section(), SnapshotClient(plan.restore.snapshot_key) as client:
@@ -152,14 +155,14 @@ class Restorer:
         """Collects the checkpoints that any node sees, as each may have a disk of its own."""
         self.writer.wait()
         is_first_on_node = self.rank % self.plan.rendezvous.procs_per_node == 0
-        candidates = self._gather(self.tiers.on_disk(self.rank) if is_first_on_node else [])
+        candidates = self._gather(self.storage.on_disk(self.rank) if is_first_on_node else [])
         if self.plan.checkpoint.upload_to:
-            in_s3 = self.tiers.in_s3(retry=not candidates) if self.rank == 0 else []
+            in_s3 = self.storage.in_s3(retry=not candidates) if self.rank == 0 else []
             candidates += self._gather(in_s3)
         return layout.best_first(candidates, self.plan.run_id)
 
     def _gather(self, own: list[layout.CheckpointCandidate]) -> list[layout.CheckpointCandidate]:
-        gathered = self.board.from_all(_Candidates(candidates=own).model_dump_json())
+        gathered = self.exchange.from_all(_Candidates(candidates=own).model_dump_json())
         return [
             one for text in gathered for one in _Candidates.model_validate_json(text).candidates
         ]
@@ -168,7 +171,7 @@ class Restorer:
         verified = None
         if self.rank == candidate.rank:
             try:
-                folder = self.tiers.fetch(candidate.location)
+                folder = self.storage.fetch(candidate.location)
                 with watchdog.long_section():
                     marker, metadata = (
                         checkpoint_folder.verify(folder),
@@ -177,7 +180,7 @@ class Restorer:
                 verified = _Verified(folder=str(folder), marker=marker, metadata=metadata)
             except checkpoint_folder.DamagedCheckpoint as damage:
                 verified = _Verified(damage=str(damage))
-        text = self.board.from_rank(
+        text = self.exchange.from_rank(
             candidate.rank, verified.model_dump_json() if verified else None
         )
         return _Verified.model_validate_json(text)
@@ -185,12 +188,12 @@ class Restorer:
     def _found(self, candidate: layout.CheckpointCandidate, verified: _Verified) -> FoundState:
         assert verified.metadata
         assert verified.marker
-        start = DiskSource(
+        source = DiskSource(
             verified.metadata, Path(verified.folder), verified.marker, self.plan, candidate.rank
         )
         node = snapshot_address_of(self.plan, candidate.rank).node
         where = f" on {node}'s disk" if candidate.rank else ""
-        return FoundState(start, "storage", f"the checkpoint {candidate.location}{where}")
+        return FoundState(source, "storage", f"the checkpoint {candidate.location}{where}")
 
     def _archive_damaged(
         self, damaged: Sequence[tuple[layout.CheckpointCandidate, str]], used: int
@@ -198,7 +201,7 @@ class Restorer:
         for candidate, why in damaged:
             if candidate.rank == self.rank:
                 name = Path(candidate.location).name
-                moved = self.tiers.archive(candidate.location)
+                moved = self.storage.archive(candidate.location)
                 reason = f"{name} is damaged ({why}), so step {used} is used; it is now {moved}"
                 self.report(ev.CheckpointSkipped(path=candidate.location, reason=reason))
 

@@ -12,7 +12,7 @@ from regrow.training.checkpoint.disk import checkpoint_folder
 
 
 class StorageTiers:
-    """Lists, fetches and archives checkpoints by folder or URL. Only rank 0 uses S3."""
+    """Lists, fetches and archives the checkpoints on the disk and in S3. Only rank 0 uses S3."""
 
     def __init__(
         self,

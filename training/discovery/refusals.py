@@ -40,7 +40,7 @@ def require_restorable(*, ranks_can_be_lost: bool) -> None:
                 "from the start again after a fault. Use step.number, which counts from 1."
             )
         for name in sorted(flow.assigned & flow.read_first):
-            _refuse_remaking(name, flow.callees(name), values)
+            _refuse_reconstruction(name, flow.callees(name), values)
         for name in flow.copied_on_some_ranks(trained) if ranks_can_be_lost else ():
             raise BadInput(
                 f"run.steps: `{name}` is a copy of the weights that only one rank keeps, so it "
@@ -63,7 +63,7 @@ def _attribute(owner: Any, name: str) -> Any:
     )
 
 
-def _refuse_remaking(name: str, callees: list[str], values: Mapping[str, Any]) -> None:
+def _refuse_reconstruction(name: str, callees: list[str], values: Mapping[str, Any]) -> None:
     """Now, and not at the step that makes it."""
     for callee in callees:
         kind = _resolve(callee, values)

@@ -121,7 +121,7 @@ class StateSearch:
         if flow := frames.flow_of(frame):
             values = frames.read(frame, flow.used)
             roles = flow.roles(*trained_names(values))
-            # Other functions can read these, out of the analysis's sight.
+            # Other functions can read these, which the analysis cannot see.
             shared = values.keys() - (set(code.co_varnames) - set(code.co_cellvars))
             carried = flow.assigned & (flow.read_first | shared | (flow.read_after & values.keys()))
             # A table that the loop only reads is not worth an exchange between the ranks.

@@ -65,7 +65,7 @@ class _Unsavable(Exception):
 
 
 class UnlistedState:
-    """The state that a `Search` has found, as one part of the snapshot.
+    """The state that a `StateSearch` has found, as one part of the snapshot.
 
     Generators and the loop's variables may differ by rank, so the ranks exchange them after each
     step.

@@ -57,7 +57,7 @@ def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, rank_info: Rank
     """Derive the layout from the model. `group` is the data-parallel group given to `run.data`."""
     if any(type(one).__name__ == "FullyShardedDataParallel" for one in model.modules()):
         raise BadInput(f"run.steps: the model is wrapped in the first FSDP. {_HANDLED}")
-    if "torch.distributed.fsdp" in sys.modules:  # as in `shards.forget_meshes`
+    if "torch.distributed.fsdp" in sys.modules:  # as in `shards.clear_mesh_caches`
         torch_compat.require_for_sharding()
     units = [one for one in model.modules() if torch_compat.is_fsdp_unit(one)]
     given = set(dist.get_process_group_ranks(group or dist.group.WORLD))

@@ -14,7 +14,7 @@ from regrow.training.distributed import transfer
 from regrow.training.health.audits import Auditor
 from regrow.training.reduction.reducers import Reducer
 from regrow.training.reduction.step_totals import StepTotals
-from regrow.training.state import numerics as state_numerics
+from regrow.training.state.numerics import checksum, find_non_finite
 from regrow.training.state.snapshot import SnapshotRef
 
 MAX_SKIPPED = 20  # in a row
@@ -97,7 +97,7 @@ class NumericsChecker:
         state = self._app_state.capture()[1]
         own = (
             self._reducer.own_part_is_finite(),
-            state_numerics.find_non_finite(state, self._weights),
+            find_non_finite(state, self._weights),
         )
         with self._session.collective():
             answers = transfer.from_all(own)
@@ -159,7 +159,7 @@ class NumericsChecker:
             for path, one in tensors.items()
             if path in self._weights or path.startswith("optimizer.")
         ]
-        answers = [{one} for one in self._gather(state_numerics.checksum(held))]
+        answers = [{one} for one in self._gather(checksum(held))]
         if not self._agree(step, answers, "weights or optimizer state"):
             self._compares = False
             self._session.notice(

@@ -62,7 +62,7 @@ class Encoder:
             )
         with as_bad_input(f"{where}: the chat template refuses it", "Correct the line."):
             whole = self._render(chat, len(chat.messages))
-            spans = [self._answer(chat, at, whole) for at in chat.taught]
+            spans = [self._answer(chat, at, whole) for at in chat.targets]
         return self._masked(whole, spans)
 
     def _answer(self, chat: Chat, at: int, whole: str) -> Span:

@@ -43,7 +43,7 @@ class Chat(NamedTuple):
     """A conversation to train on."""
 
     messages: list[dict[str, Any]]
-    taught: list[int]  # the messages that the model learns to write
+    targets: list[int]  # the messages that the model learns to write
     tools: Any
 
 
@@ -170,12 +170,12 @@ def _joined(content: Any) -> Any:
 def _chat(
     where: LineLocation, messages: list[dict[str, Any]], first: int, record: dict[str, Any]
 ) -> Chat:
-    taught = [
+    targets = [
         at for at in range(max(first, 1), len(messages)) if messages[at]["role"] == "assistant"
     ]
-    if not taught:
+    if not targets:
         where.refuse("has no answer to learn. Add a message with the role assistant.")
-    return Chat(messages, taught, record.get("tools"))
+    return Chat(messages, targets, record.get("tools"))
 
 
 def _show(value: object) -> str:

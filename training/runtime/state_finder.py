@@ -29,12 +29,12 @@ class StateFinder:
         rank: int,
         adapter: AdapterTraits,
         writer: AsyncCheckpointWriter,
-        tiers: StorageTiers,
+        storage: StorageTiers,
         report: Callable[[ev.AgentReport], None],
     ) -> None:
         self.tier: ev.Tier = "new"
         self._plan, self._rank, self._adapter = plan, rank, adapter
-        self._writer, self._tiers, self._report = writer, tiers, report
+        self._writer, self._storage, self._report = writer, storage, report
         self._source = self._why = ""
         self._exchange: StoreExchange | None = None
 
@@ -54,12 +54,12 @@ class StateFinder:
         world_size = plan.rendezvous.nodes * plan.rendezvous.procs_per_node
         self._exchange = self._exchange or StoreExchange(store, self._rank, world_size)
         restorer = Restorer(
-            plan, self._exchange, self._writer, self._tiers, self._report, while_waiting
+            plan, self._exchange, self._writer, self._storage, self._report, while_waiting
         )
         if self._adapter.reentrant:
             found = restorer.find_state(held, held_steps)
         else:  # no state outlives its process
-            found = restorer.from_tiers()
+            found = restorer.find_saved_state()
         start, self.tier, self._source, self._why = found
         step = start.step if start else 0
         _log.debug("rank %d starts at step %d, %s", self._rank, step, self.explain())

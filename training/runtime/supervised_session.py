@@ -78,7 +78,7 @@ class SupervisedSession(Session):
         self.writer = writer or AsyncCheckpointWriter(plan, link.send)
         all_paused = adapter.reentrant and plan.rendezvous.after_pause
         self.writer.enter(plan, fence_off_others=self.rank == 0 and not all_paused)
-        self.tiers = StorageTiers(self.writer.store, plan.checkpoint.upload_to, self._ask_agent)
+        self.storage = StorageTiers(self.writer.store, plan.checkpoint.upload_to, self._ask_agent)
         self.group = GenerationGroup(plan.rendezvous.store)  # formed only by `join`
         self.interrupted = False
         self.paused = False  # at a step that all ranks have agreed on
@@ -86,7 +86,7 @@ class SupervisedSession(Session):
         self.step_in_store: int | None = None  # of a sharded model's newest known snapshots
         self._link, self._adapter = link, adapter
         self._pause = pause or threading.Event()
-        self._finder = StateFinder(plan, self.rank, adapter, self.writer, self.tiers, link.send)
+        self._finder = StateFinder(plan, self.rank, adapter, self.writer, self.storage, link.send)
         self._manager: CheckpointManager | None = None  # once the state is restored
         self._undo: UndoCopy | None = None
         self._timer: StepTimer | None = None
@@ -164,7 +164,7 @@ class SupervisedSession(Session):
             self.rank,
             self._make_snapshotter(divided, self._device, came_from),
             self.writer,
-            self.tiers,
+            self.storage,
             self._link.send,
             lambda: self.interrupted,
             self.leave_if_interrupted,

@@ -1,4 +1,4 @@
-"""The table of all providers, and the sections of the two that request no machines."""
+"""Lists all providers, and has the sections of `local` and `launch`, which request no machines."""
 
 from typing import Annotated, Literal, get_args
 

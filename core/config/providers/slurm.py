@@ -80,5 +80,5 @@ class SlurmSpec(RemoteSpec):
 
     @property
     def excluded(self) -> list[str]:
-        """The user's `--exclude` lists. sbatch heeds only the last, so they join ours."""
+        """The user's `--exclude` lists. sbatch uses only the last, so they join ours."""
         return [one.partition("=")[2] for one in self.sbatch_flags if one.startswith("--exclude=")]

@@ -38,7 +38,7 @@ class HardwareMonitor:
             self._generation, self._reported = generation, set()
 
     def resend_persistent(self) -> None:
-        """Send again the signals that only a reboot cures, as a new controller has missed them."""
+        """Send again the signals that only a reboot clears, as a new controller has missed them."""
         for message in self._persistent.values():
             self._send(message)
 

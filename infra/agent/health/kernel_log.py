@@ -10,7 +10,7 @@ _MAX_READS = 256
 
 
 class KernelLog:
-    """Reads new kernel messages only, as older ones may be about faults that a reset has cured."""
+    """Reads new kernel messages only, as older ones may be about faults that a reset has fixed."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -88,7 +88,7 @@ class LogMonitor:
         for tracker in trackers:
             name = tracker.rule.name
             if len(lines) == _MAX_BACKLOG:
-                tracker.excuse(now)
+                tracker.restart_timers(now)
             try:
                 results = ((line[0], tracker.read(*line)) for line in lines)
                 fault = next(((rank, how) for rank, how in results if how), None)

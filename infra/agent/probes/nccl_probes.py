@@ -60,7 +60,7 @@ def run(probe: NcclProbe) -> list[ev.Probe]:
         os.environ.update(_OVER_THE_NETWORK | logging, NCCL_DEBUG_FILE=file.name)
         found, log = _try(probe), file.read()
     fabric = _fabric() if probe.needs_fabric else None
-    return [nccl.with_network(found, log, fabric, os.environ), *nccl.plugin_doubts(log)]
+    return [nccl.with_network(found, log, fabric, os.environ), *nccl.plugin_warnings(log)]
 
 
 def _try(probe: NcclProbe) -> ev.Probe:

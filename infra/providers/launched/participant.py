@@ -167,8 +167,8 @@ class Participant:
             return False
         if (record := self.candidate.record()) and record.term > self._term:
             return True
-        merely_slow = not self.leader_lost.is_set() or (record and self.candidate.folder.running)
-        return not (merely_slow or self.candidate.run_is_live())
+        only_slow = not self.leader_lost.is_set() or (record and self.candidate.folder.running)
+        return not (only_slow or self.candidate.run_is_live())
 
     def _find_next_server(self, request: protocol.JoinRequest) -> ClientConnection | None:
         """Connect to the new leader. The agent and its workers keep running meanwhile."""

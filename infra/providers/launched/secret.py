@@ -12,7 +12,7 @@ from regrow.core.common.errors import BadInput
 from regrow.infra.state.home import home, make_folder
 
 VARIABLE = "REGROW_LAUNCH_SECRET"
-# Whoever answers at the endpoint sees one proof, and can try guesses against it at leisure.
+# Whoever answers at the endpoint sees one proof, and can try guesses against it offline.
 _SHORTEST = 16
 
 

@@ -51,9 +51,9 @@ class PooledProvider:
                 return []
             if not self._connecting:
                 self._connecting = True
-                introduction = JobRegistration(dial=controller, spec=self._spec, code=self._code)
+                registration = JobRegistration(dial=controller, spec=self._spec, code=self._code)
                 threading.Thread(
-                    target=self._stay_connected, args=[introduction], daemon=True
+                    target=self._stay_connected, args=[registration], daemon=True
                 ).start()
             if new := [node for node in nodes if node not in self._asked]:
                 self._asked.update(new)
@@ -120,18 +120,18 @@ class PooledProvider:
                 with contextlib.suppress(OSError):  # it is sent again on the next connection
                     governor_socket.send(self._link, self._demand)
 
-    def _stay_connected(self, introduction: JobRegistration) -> None:
+    def _stay_connected(self, registration: JobRegistration) -> None:
         while not self._demand.closed:
             with contextlib.suppress(OSError, ValidationError), governor_socket.connect() as link:
-                self._exchange(link, introduction)
+                self._exchange(link, registration)
             with self._changed:
                 self._link = None
                 self._changed.notify_all()
                 self._changed.wait(_RECONNECT_SECONDS)
 
-    def _exchange(self, link: socket.socket, introduction: JobRegistration) -> None:
+    def _exchange(self, link: socket.socket, registration: JobRegistration) -> None:
         with self._changed:
-            governor_socket.send(link, introduction)
+            governor_socket.send(link, registration)
             governor_socket.send(link, self._demand)
             self._link = link
         with link.makefile("rb") as lines:

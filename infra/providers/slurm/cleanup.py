@@ -50,7 +50,7 @@ class SlurmCleanup:
         if not (jobs or steps):
             self._delete_configs()
             return 0
-        # The others have been released, and a dead machine would be waited for in vain.
+        # The others have been released, and a dead machine would never answer.
         working = {
             one
             for one, node in (jobs | steps).items()

@@ -1,4 +1,4 @@
-"""Finds settings of Slurm or of the file system that would spoil a recovery."""
+"""Finds settings of Slurm or of the file system that would break a recovery."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def find(
     spec: JobSpec, section: SlurmSpec, job: SlurmJob | None, client: SlurmClient
 ) -> Iterator[str]:
     """Yield a warning for each such setting. `job` is the controller's own Slurm job, if any."""
-    # Slurm does not show this setting, so only a script can vouch for it.
+    # Slurm does not show this setting, so only a script can confirm it.
     if job and job.nodes != "1" and not _NO_KILL.search(client.script_of(job)):
         yield (
             f"unless Slurm job {job.id} was started with --no-kill, Slurm ends all of it when one "

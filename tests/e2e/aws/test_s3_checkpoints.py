@@ -40,7 +40,7 @@ def as_user(aws, monkeypatch):
 def on_disk(step, size=4, seed=0):
     metadata = SnapshotMetadata(step=step, schedule={"seed": seed}, parts={}, values=SavedValues())
     snapshot = Snapshot(metadata, {"model.w": torch.full([size], float(step))})
-    disk = checkpoint_folder.CheckpointFolder(CheckpointSpec(path="disk"), "job", is_tier=True)
+    disk = checkpoint_folder.CheckpointFolder(CheckpointSpec(path="disk"), "job", is_uploaded=True)
     return disk.save(snapshot, lambda: FIRST)
 
 

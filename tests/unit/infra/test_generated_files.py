@@ -21,7 +21,7 @@ def begun(files, *command):
     (folder := JobFolder("job")).path.mkdir(parents=True)
     spec = specs.from_command(command, {"name": "job"})
     inputs.begin(spec, folder, finished=False)
-    controller = inputs.RunInputs(spec, folder)
+    controller = inputs.InputsRecorder(spec, folder)
     (scratch := NodeScratch(Path("node/scratch").absolute())).prepare()
     scratch.write_code(controller.code, None, ".")
 

@@ -79,10 +79,12 @@ def test_the_first_node_s_code_reaches_later_nodes_and_their_processes_after_a_t
     write({"train.py": script, "pkg/mod.py": "VALUE = 'first'"})
     spec, folder = job()
     _, offered = node("one", None, sources.Sources(spec).pack())
-    inputs.RunInputs(spec, folder).add_uses("one", offered, JobState())
+    inputs.InputsRecorder(spec, folder).add_uses("one", offered, JobState())
     shutil.rmtree("pkg")
     write({"train.py": "print('second')"})
-    later, offered = node("two", inputs.RunInputs(spec, folder).code, sources.Sources(spec).pack())
+    later, offered = node(
+        "two", inputs.InputsRecorder(spec, folder).code, sources.Sources(spec).pack()
+    )
     assert offered is None
     assert python(later, "train.py").stdout == "first\n"
 
@@ -102,7 +104,7 @@ def test_changed_settings_are_refused_and_the_script_s_own_files_are_not():
     write({"train.py": READS, "config.yaml": "lr: 1", "state.json": "", "own.pt": "1"})
     spec, folder = job()
     inputs.begin(spec, folder, finished=False)
-    controller = inputs.RunInputs(spec, folder)
+    controller = inputs.InputsRecorder(spec, folder)
     scratch, _ = node("one", controller.code, None)
 
     def worker():
@@ -120,7 +122,7 @@ def test_changed_settings_are_refused_and_the_script_s_own_files_are_not():
 
 
 @pytest.mark.parametrize(
-    ("name", "founder", "own_disks", "fixed"),
+    ("name", "first_generation", "own_disks", "fixed"),
     [
         (file_checksums.DATASET, True, False, False),
         (file_checksums.DATASET, False, False, True),
@@ -128,9 +130,9 @@ def test_changed_settings_are_refused_and_the_script_s_own_files_are_not():
         ("hosts.txt", True, False, True),
     ],
 )
-def test_only_what_the_first_ranks_differ_on_may_vary(name, founder, own_disks, fixed):
+def test_only_what_the_first_ranks_differ_on_may_vary(name, first_generation, own_disks, fixed):
     uses = [FileUse(name=name, how="read", stamp=stamp) for stamp in "ab"]
-    known = merge(RunInputs(), uses, founder=founder, own_disks=own_disks)
+    known = merge(RunInputs(), uses, first_generation=first_generation, own_disks=own_disks)
     assert known.fixed == ({name: "a"} if fixed else {})
 
 

@@ -79,7 +79,7 @@ def test_what_a_superseded_writer_appends_is_not_in_the_journal(tmp_path):
     old = journal.JournalWriter(path := tmp_path / "journal", 0)
     old.append(ev.Notice(reason="before"))
     assert not old.superseded
-    journal.seize(path)
+    journal.fence_last_writer(path)
     old.append(ev.Notice(reason="after"))
     assert old.superseded
     old.close()

@@ -46,20 +46,20 @@ class CheckpointFolder:
             plan.checkpoint.spec,
             plan.job,
             plan.run_id,
-            is_tier=plan.checkpoint.upload_to is not None,
+            is_uploaded=plan.checkpoint.upload_to is not None,
         )
 
     def __init__(
-        self, policy: CheckpointSpec, job: str, run_id: str = "", *, is_tier: bool = False
+        self, policy: CheckpointSpec, job: str, run_id: str = "", *, is_uploaded: bool = False
     ) -> None:
-        """With `is_tier`, S3 keeps the history, so the disk needs only the newest checkpoints."""
+        """With `is_uploaded`, S3 keeps the history, so the disk needs only the newest steps."""
         assert policy.path
         self.root = Path(policy.path)
         self.policy = policy
         self.weights: Collection[str] = ()  # the paths of the model's parameters
         self._job = job
         self._run_id = run_id
-        self._retention = CheckpointSpec(keep=min(policy.keep, 2)) if is_tier else policy
+        self._retention = CheckpointSpec(keep=min(policy.keep, 2)) if is_uploaded else policy
 
     def folders(self) -> dict[int, Path]:
         """Returns each checkpoint's folder by step, the newest first."""

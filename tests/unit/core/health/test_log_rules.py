@@ -25,7 +25,7 @@ def test_each_rank_that_has_matched_must_match_again_until_it_is_done():
     assert rule.gone_quiet(1011)[0] == 1
     rule.forget(1)
     assert rule.gone_quiet(1011) is None
-    rule.excuse(1017)
+    rule.restart_timers(1017)
     assert rule.gone_quiet(1020) is None
 
 

@@ -81,7 +81,9 @@ def test_a_silent_fall_back_to_sockets_fails_the_probe(network, fabric, environm
     ],
 )
 def test_a_plugin_that_cannot_abort_is_doubted(version, old):
-    assert [one.result for one in nccl.plugin_doubts(LOG.format(version, ""))] == ["doubtful"] * old
+    assert [one.result for one in nccl.plugin_warnings(LOG.format(version, ""))] == [
+        "doubtful"
+    ] * old
 
 
 def gpus(seconds, usual="in_collective", *, looping=True, **others):

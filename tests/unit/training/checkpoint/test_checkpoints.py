@@ -114,12 +114,12 @@ def test_any_damage_is_noticed_and_with_nothing_else_left_it_is_an_error(tmp_pat
     if harm == "delete":
         path.unlink()
     plan, board = plan_in(tmp_path), StoreExchange(dist.HashStore(), 0, 1)
-    writer, tiers = (
+    writer, storage = (
         AsyncCheckpointWriter(plan, pytest.fail),
         StorageTiers(checkpoints, None, pytest.fail),
     )
     with pytest.raises(StateLost, match="step-00000005"):
-        restorer.Restorer(plan, board, writer, tiers, pytest.fail, pytest.fail).from_tiers()
+        restorer.Restorer(plan, board, writer, storage, pytest.fail, pytest.fail).find_saved_state()
     assert list(checkpoints.folders()) == [5]
 
 
