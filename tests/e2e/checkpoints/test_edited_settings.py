@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from e2e.checkpoints.test_edits import run
+from edited_jobs import run
 from regrow.core.common.errors import BadInput
 from regrow.infra.jobs import specs
 from regrow.infra.state import sources

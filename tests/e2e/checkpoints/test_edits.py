@@ -7,12 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-import without_prefect
-from harness import wait_for
+from edited_jobs import run
 from regrow.core.common.errors import BadInput
-from regrow.infra.controller.controller import Controller
-from regrow.infra.jobs import specs
-from regrow.infra.jobs.opening import open_job
 
 pytestmark = pytest.mark.extended
 
@@ -82,23 +78,6 @@ def write_data(site, seed):
     torch.save(torch.tensor(numbers.random((64, 4), "float32")), site.folder / "x.pt")
     numbers.integers(0, 100, 300, "uint16").tofile(site.folder / "new")
     (site.folder / "new").replace(site.folder / "tokens.bin")
-
-
-def run(job, edit=None, **flags):
-    """To its end, whatever that is. After `edit`, a node is lost."""
-    folder = job.site.folder
-    controller = Controller(open_job(specs.from_file(folder / "job.yaml"), **flags))
-    try:
-        control = without_prefect._start(without_prefect._control, controller)
-        if edit:
-            wait_for(lambda: (folder / "waiting").exists() or controller.state.ended)
-            edit()
-            (folder / "go").touch()
-        wait_for(lambda: not control.is_alive())
-    finally:
-        controller.close()
-    assert (folder / "fired").exists(), controller.state.ended.reason
-    return controller.state.ended
 
 
 def results(site):

@@ -1,15 +1,13 @@
-import json
 import os
-from pathlib import Path
 
 import pytest
 
 from kube import control_plane
 from kube.cluster import Cluster
+from kube.fixtures import load as load
 from kube.kubelet import Kubelet
 from regrow.infra.controller.controller import Controller
-from regrow.infra.jobs import specs
-from regrow.infra.jobs.opening import claim
+from regrow.infra.jobs.opening import open_job
 
 
 @pytest.fixture(autouse=True)
@@ -64,21 +62,12 @@ def volume(cluster, kubelet):
 
 
 @pytest.fixture
-def load():
-    def load(name="job", **fields):
-        Path("job.json").write_text(json.dumps({"name": name, "command": "train.py", **fields}))
-        return specs.from_file(Path("job.json"))
-
-    return load
-
-
-@pytest.fixture
 def new_controller(cluster, load):
     """A controller with no flow."""
     jobs = []
 
     def new_controller(**fields):
-        jobs.append(Controller(claim(load(**{"provider": cluster.provider(), **fields}))))
+        jobs.append(Controller(open_job(load(**{"provider": cluster.provider(), **fields}))))
         return jobs[-1]
 
     yield new_controller

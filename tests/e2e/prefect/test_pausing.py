@@ -2,29 +2,13 @@
 
 import os
 import signal
-from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import without_prefect
-from e2e.prefect.test_deployments import Server, serve
 from harness import ENDLESS, nodes_with, wait_for
+from prefect_server import Server, run_of, serve, state_of, suspend
 from regrow.core.job import events as ev
-
-
-def run_of(job):
-    return job.values("flow_linked", "url")[-1].rpartition("/")[2]
-
-
-def state_of(server, job):
-    return server(f"flow_runs/{run_of(job)}")["state"]["type"]
-
-
-def suspend(server, job, seconds):
-    timeout = (datetime.now(UTC) + timedelta(seconds=seconds)).isoformat()
-    details = {"pause_timeout": timeout, "pause_reschedule": True}
-    state = {"type": "PAUSED", "name": "Suspended", "state_details": details}
-    server(f"flow_runs/{run_of(job)}/set_state", {"state": state, "force": True})
 
 
 def last_step(job):

@@ -2,9 +2,8 @@
 
 import pytest
 
-from e2e.prefect.test_deployments import Server
-from e2e.prefect.test_pausing import state_of, suspend
 from harness import wait_for
+from prefect_server import Server, state_of, suspend
 
 # Like Lightning, it handles SIGTERM and saves nothing.
 SAVES_NOTHING = """

@@ -11,9 +11,8 @@ import httpx
 import psutil
 import pytest
 
-from e2e.prefect.test_deployments import STUBBORN, Server, in_the_documents, serve
-from e2e.prefect.test_retraining import LEFT, Project
 from harness import ENDLESS, ROOT, wait_for
+from prefect_server import STUBBORN, Server, in_the_documents, serve
 from regrow.core.config.spec import JobSpec
 from regrow.core.job import events as ev
 from regrow.core.job.state import JobState
@@ -22,6 +21,7 @@ from regrow.infra.jobs import run_requests
 from regrow.infra.retraining.retrainer import Retrainer
 from regrow.infra.state.home import JobFolder
 from regrow.infra.system import processes
+from retraining_project import LEFT, Project
 
 
 def runs(job):

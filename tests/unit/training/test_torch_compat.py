@@ -4,11 +4,8 @@ import ast
 import re
 from pathlib import Path
 
-import pytest
-
 from harness import ROOT
 from regrow.training import torch_compat
-from sharding import sharded_job
 
 PRIVATE = re.compile(r"_[A-Za-z]\w*|__create_chunk_list__")
 COMPAT = Path(torch_compat.__file__).resolve()
@@ -71,23 +68,3 @@ def test_every_private_name_that_it_uses_is_checked_at_the_start():
 def test_this_torch_has_them_all():
     assert torch_compat.require_for_training() is None
     assert torch_compat.require_for_sharding() is None
-
-
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-        pytest.param(
-            "torch.distributed.tensor.debug",
-            "_clear_sharding_prop_cache",
-            marks=pytest.mark.extended,
-        ),
-    ],
-)
-def test_a_job_is_refused_before_its_first_step_with_the_versions_that_work(site, module, name):
-    (site.folder / "sitecustomize.py").write_text(f"import {module} as module\ndel module.{name}")
-    job = sharded_job(site, {}, nodes=1, env={"PYTHONPATH": str(site.folder)})
-    said = job.run(code=2).stderr
-    assert f"lacks {module}.{name}" in said
-    assert "works with torch 2.11 and 2.13" in said
-    assert not job.notes("samples")

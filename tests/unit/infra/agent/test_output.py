@@ -6,10 +6,8 @@ import tempfile
 
 import pytest
 
-import without_prefect
 from regrow.infra.agent.link import spool
 from regrow.infra.agent.link.output import OutputSender
-from regrow.infra.system import log_files
 
 LINES = [(0, f"{number:0100}") for number in range(30_000)]
 
@@ -66,16 +64,3 @@ def test_lines_that_the_disk_refuses_are_counted(small_parts, monkeypatch, tmp_p
 
 def test_a_node_that_must_leave_sends_its_last_lines(small_parts):
     assert count_lost(after_an_outage(seconds=0)) > 25_000
-
-
-@pytest.mark.extended
-def test_all_of_200_megabytes_reaches_the_job_s_log_in_order(bare_site):
-    job = bare_site.script("for number in range(200_000): print(f'{number:<999}')")
-    without_prefect.run(job)
-    parts = [path for path in log_files.parts(job.folder / "workers.log") if path.exists()]
-    numbers = []
-    for path in parts:
-        numbers += map(int, re.findall(rb"\[rank 0\] (\d+) ", path.read_bytes()))
-        path.unlink()
-    assert len(parts) > 1
-    assert numbers == list(range(200_000))

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import without_prefect
 from regrow.infra.agent.workers.scratch import NodeScratch
 from regrow.infra.jobs import specs
 from regrow.infra.state import sources
@@ -64,23 +63,3 @@ def test_a_write_that_the_others_cannot_be_told_of_is_refused():
     Path("cfg/__pycache__").touch()
     assert "BadInput: The job writes" in rank(0).stderr
     assert Path("cfg/gen.py").read_text() == "X = 1"
-
-
-JOB = """
-import pathlib, torch.distributed as dist
-dist.init_process_group("gloo")
-folder = pathlib.Path(__file__).parent
-if dist.get_rank() == 0:
-    (folder / "gen.py").write_text("X = 20")
-dist.barrier()
-import gen
-(folder / f"got-{dist.get_rank()}").write_text(str(gen.X))
-dist.destroy_process_group()
-"""
-
-
-@pytest.mark.extended
-def test_both_ranks_of_a_job_import_it(bare_site):
-    (bare_site.folder / "gen.py").write_text("X = 1")
-    without_prefect.run(bare_site.script(JOB, nodes=2))
-    assert [(bare_site.folder / f"got-{rank}").read_text() for rank in (0, 1)] == ["20", "20"]

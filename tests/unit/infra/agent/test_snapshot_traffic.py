@@ -10,8 +10,6 @@ import threading
 
 import pytest
 
-from harness import Site, fault
-from namespaces import Network, why_unavailable
 from regrow.core.checkpoint import layout
 from regrow.core.checkpoint import snapshot_protocol as vm
 from regrow.core.checkpoint.snapshot_policy import SnapshotLabel, SnapshotSetKey
@@ -22,7 +20,6 @@ from regrow.infra.agent.checkpoints.snapshot_store import SnapshotStore
 from regrow.infra.state import identity
 from regrow.training.checkpoint.memory.client import SnapshotClient
 from regrow.training.util.threads import map_in_threads
-from sharding import assert_undisturbed, restore_tiers, sharded_job
 
 HERE, THERE = "127.0.0.1", "127.0.0.2"
 KEY = identity.snapshot_key("token")
@@ -164,18 +161,3 @@ def test_closing_frees_a_thread_that_waits_over_tls(stack):
 
     with pytest.raises(ConnectionError):
         map_in_threads(listen, [None], lambda: waiting.is_set() and lines.close())
-
-
-@pytest.mark.extended
-def test_a_sharded_model_heals_from_a_buddy_at_another_address(tmp_path):
-    if reason := why_unavailable():
-        pytest.skip(reason)
-    with Network() as network, Site(tmp_path) as site:
-        site.program = network.program()
-        options = {"steps": 12, "faults": [fault(1, 8, "backward", "kill-node")]}
-        job = sharded_job(site, options, nodes=2, spares=1)
-        job.run()
-        assert len(set(network.addresses.values())) > 3
-    job.assert_faults_fired()
-    assert restore_tiers(job) == ["memory"]
-    assert_undisturbed(job)

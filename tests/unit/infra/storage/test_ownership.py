@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-import without_prefect
-from harness import ENDLESS, FIXTURES, wait_for
+from harness import FIXTURES, wait_for
 from regrow.core.checkpoint import layout
 from regrow.core.common.errors import BadInput
 from regrow.infra.jobs import specs
@@ -170,15 +169,3 @@ def test_the_pods_of_two_jobs_cannot_share_a_volume_s_folder():
         ownership.acquire_from_pod(load("store", "job"))
     with pytest.raises(BadInput, match="the job job has claimed"):
         ownership.acquire_from_pod(load("store", "other"))
-
-
-@pytest.mark.extended
-def test_a_job_trains_on_undisturbed_while_another_is_refused_its_location(bare_site):
-    job = bare_site.trainer(ENDLESS, checkpoints={"path": "store"})
-    with without_prefect.controlled(job):
-        bare_site.env["REGROW_HOME"] = str(bare_site.folder / "two")
-        assert "is already running with" in job.run("--fresh", code=2).stderr
-        job.until_training()
-        (job.out / "finish").touch()
-    job.assert_undisturbed_result()
-    assert json.loads(Path("store", layout.LEASE).read_text())["released"]

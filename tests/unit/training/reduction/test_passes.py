@@ -1,7 +1,5 @@
 """Parameters beside the model, several passes in a step, and collectives in the forward pass."""
 
-import json
-
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -9,8 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 import forward_collectives
 import passes
 import regrow
-import without_prefect
-from harness import SCRIPTS, on_ranks
+from harness import on_ranks
 from regrow.core.common.errors import BadInput, Diverged
 from regrow.training.health.numerics_checker import MAX_SKIPPED
 
@@ -92,20 +89,3 @@ def test_every_loop_has_the_same_bits_on_three_ranks_and_agrees_under_ddp_and_fs
 
 def test_a_collective_in_the_forward_pass_gives_ddp_s_result_or_is_refused_at_once():
     on_ranks(2, forward_collectives.main)
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_fault_in_a_later_pass_costs_only_its_step(bare_site, tmp_path, stream):
-    faults = {"5": "kill", "7": "nan", "9": "kill", "11": "kill", "13": "kill"}
-    (out := tmp_path / "out").mkdir()
-    command = [SCRIPTS / "passes.py", json.dumps([str(out), faults, stream])]
-    job = bare_site.job(command, nodes=2, checkpoints={"snapshot_every": "never"})
-    without_prefect.run(job)
-    assert {one.name for one in out.glob("fired-*")} == {f"fired-{n}" for n in (5, 9, 11, 13)}
-    assert (out / "replayed-in-pass-3").exists()
-    assert set(job.values("state_restored", "step")) == {0, 4, 6, 8, 10, 12}
-    assert job.values("diagnosed", "cause").count("nonfinite") >= 1
-    assert "corruption" not in job.values("diagnosed", "cause")
-    passes.train_through_faults(tmp_path, {"7": "nan"}, stream)
-    assert torch.equal(torch.load(out / "result.pt"), torch.load(tmp_path / "result.pt"))

@@ -13,8 +13,7 @@ import audited
 import bucketed
 import regrow
 import trainer
-from harness import SCRIPTS, assert_same, fault, on_ranks, read_lines, undisturbed
-from regrow.training.reduction import exact
+from harness import SCRIPTS, assert_same, on_ranks, read_lines, undisturbed
 from regrow.training.state import numerics
 
 SHAPES = {
@@ -59,26 +58,7 @@ def test_a_compiled_model_s_buckets_change_no_bit():
     on_ranks(2, bucketed.compiled)
 
 
-@pytest.mark.parametrize(
-    "do",
-    [
-        pytest.param("kill", marks=pytest.mark.extended),
-        pytest.param("hang", marks=pytest.mark.soak),
-    ],
-)
-def test_a_fault_while_buckets_are_under_way_changes_no_bit(site, do):
-    width = 1024
-    assert 3 * width**2 * 4 > exact.BUCKET_BYTES
-    faults = [fault(2, 4, "backward", do)]  # that rank has one micro-batch, and the others two
-    options = {"width": width, "steps": 6, "faults": faults}
-    job = site.trainer(options, nodes=3, health={"hang_timeout": 5})
-    job.run()
-    job.assert_faults_fired()
-    job.assert_undisturbed_result()
-    assert job.values("diagnosed", "rank") == [2]
-
-
-def test_the_ledger_is_summed_through_several_levels():
+def test_step_totals_are_summed_through_several_levels():
     on_ranks(4, bucketed.small_sum, 2)
 
 

@@ -1,0 +1,1 @@
+from kube.fixtures import load as load
