@@ -77,11 +77,11 @@ class Invariants:
         is_recorded = members[command.node_rank :][:1] == (agent.node,)
         assert is_recorded, f"rank held twice: the journal does not give {slot} to {agent.node}"
 
-    def on_restore(self, plan, step, rung):
+    def on_restore(self, plan, step, tier):
         world = self._world
         if plan.generation < world.fence:
             return
-        assert rung != "new" or not world.reached, "lost progress: it starts over"
+        assert tier != "new" or not world.reached, "lost progress: it starts over"
         assert step >= world.committed, f"lost progress: step {step} of {world.committed} committed"
         excused = world.harmed or self._stopped_unsaved
         assert step == world.reached or excused, "lost progress: with no fault of a node"

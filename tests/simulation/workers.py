@@ -148,11 +148,11 @@ class Group:
         held = [self.workers[rank].held for rank in range(plan.rendezvous.nodes)]
         holders = peer_transfer.holders(held)
         self.step = held[holders[0]] if holders else world.committed
-        rung = "in-process" if holders else "storage" if self.step else "new"
+        tier = "in-process" if holders else "storage" if self.step else "new"
         world.fence = max(world.fence, self.number)
-        world.invariants.on_restore(plan, self.step, rung)
-        facts = {"step": self.step, "rung": rung, "batch": world.batch, "sharded": world.sharded}
-        self.workers[0].agent.send(ev.StateRestored(generation=self.number, reason=rung, **facts))
+        world.invariants.on_restore(plan, self.step, tier)
+        facts = {"step": self.step, "rung": tier, "batch": world.batch, "sharded": world.sharded}
+        self.workers[0].agent.send(ev.StateRestored(generation=self.number, reason=tier, **facts))
         self._after_step(stopping=False)
 
     def _take_step(self):

@@ -61,4 +61,4 @@ def restores(job):
 
 
 def restore_tiers(job):
-    return [rung for rung, _ in restores(job)]
+    return [tier for tier, _ in restores(job)]

@@ -102,12 +102,12 @@ import sys
 from regrow.flows.train import train_job
 from regrow.infra.providers.local.provider import LocalProvider
 acquire, calls = LocalProvider.acquire, []
-def loses_a_reply(self, nodes, dial):
+def loses_a_reply(self, nodes, controller):
     calls.append(nodes)
     if len(calls) == 1:
-        acquire(self, nodes[:2], dial)
+        acquire(self, nodes[:2], controller)
         raise TimeoutError("the reply was lost")
-    return acquire(self, nodes, dial)
+    return acquire(self, nodes, controller)
 LocalProvider.acquire = loses_a_reply
 train_job("job.yaml")
 """

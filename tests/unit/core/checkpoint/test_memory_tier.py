@@ -179,8 +179,8 @@ def test_snapshots_from_before_a_corruption_or_a_fall_to_storage_are_not_trusted
     number = state.generation.number
     corruption = ev.WorkerFailed(generation=number, how="corruption", error="")
     assert apply(state, corruption).progress.trusted_from == number + 1
-    for rung, trusted_from in (("storage", number), ("memory", 0), ("in-process", 0)):
-        restored = ev.StateRestored(generation=number, step=1, rung=rung, reason="")
+    for tier, trusted_from in (("storage", number), ("memory", 0), ("in-process", 0)):
+        restored = ev.StateRestored(generation=number, step=1, rung=tier, reason="")
         assert (
             apply(
                 replace(state, progress=replace(state.progress, trusted_from=0)), restored

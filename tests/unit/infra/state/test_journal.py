@@ -65,7 +65,7 @@ def test_a_damaged_or_newer_journal_is_refused(tmp_path, line, said):
         list(journal.JournalReader(path).read())
 
 
-@pytest.mark.parametrize("read", [read_status, lambda folder: GoodputReader(folder).read_account()])
+@pytest.mark.parametrize("read", [read_status, lambda folder: GoodputReader(folder).read_report()])
 def test_a_journal_that_has_lost_lines_is_refused_in_words(read):
     folder = JobFolder("fixture")
     folder.path.mkdir(parents=True)
