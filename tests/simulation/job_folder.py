@@ -46,7 +46,7 @@ class Folder(SimpleNamespace):
 
 
 class Journal:
-    """In place of `journal.Writer`. The newest one has seized the file."""
+    """In place of `JournalWriter`. The newest one has fenced the others."""
 
     def __init__(self, process):
         self._process, self._world = process, process.world
