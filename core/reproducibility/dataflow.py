@@ -60,6 +60,7 @@ class DataFlow:
     )
     on_some_ranks: Set[ast.AST] = frozenset()
     last_line: int | None = None
+    arguments: Names = frozenset()
 
     @functools.cached_property
     def used(self) -> Names:
@@ -132,20 +133,46 @@ class DataFlow:
     def recurrent_attributes(self, owner: str) -> Names:
         """Return the attributes of a method's `owner` that carry values from earlier calls.
 
-        A cache does not count: it is refilled from scratch, and only under a test of what the
-        method has stored.
+        A cache does not count. It is refilled under a test of what it holds, and grows only to fit
+        an argument. Nor does a scratch buffer, which the method writes before it reads it.
         """
         returned, changed = self.attributes(owner)
-        tests = [one.node for one in self.body if isinstance(one.node, ast.expr)]
-        is_cache = any(_attribute(n, owner) in changed for test in tests for n in ast.walk(test))
-        found: set[str] = set()
-        for one in self.body:
+        tests_itself = self._tests_stored_values(owner, changed)
+        arguments = self._derived_from(self.arguments - {owner})
+        found, seen = set[str](), set[str]()
+        for at, one in enumerate(self.body):
             stored, read = (_attributes(one.node, owner, use) for use in (ast.Store, ast.Load))
-            from_itself = stored if isinstance(one.node, ast.AugAssign) else stored & read
-            found |= _filled(one.node, owner) | (set() if _only_casts(one.node) else from_itself)
-            if not (one.guards and is_cache) and not _only_casts(one.node):
-                found |= stored & returned
+            updated = stored if isinstance(one.node, ast.AugAssign) else stored & read
+            read_later = set().union(
+                *(_attributes(s.node, owner, ast.Load) for s in self.body[at + 1 :])
+            )
+            filled = _filled(one.node, owner)
+            if _overwrites(one.node) and not (read - filled) & changed:
+                filled -= read_later - seen
+            seen |= read if not isinstance(one.node, ast.expr) else set()
+            refills = bool(one.guards) and tests_itself
+            if _only_casts(one.node) or (refills and one.guards & arguments):
+                continue
+            found |= filled | updated | (set() if refills else stored & returned)
         return frozenset(found)
+
+    def _tests_stored_values(self, owner: str, changed: Names) -> bool:
+        """Directly, through a local variable or through another method."""
+        aliases = _union(
+            one.binds for one in self.body if _attributes(one.node, owner, ast.Load) & changed
+        )
+        return any(
+            _attributes(one.node, owner, ast.Load) & changed
+            or one.reads & aliases
+            or any(_attribute(call.func, owner) for call in _calls(one.node))
+            for one in self.body
+            if isinstance(one.node, ast.expr)
+        )
+
+    def _derived_from(self, names: Names) -> Names:
+        for one in self.body:
+            names |= one.binds if one.reads & names else frozenset()
+        return names
 
     def _is_returned(self, at: int) -> bool:
         derived = self.body[at].changes
@@ -327,7 +354,8 @@ def read_function(module: ast.Module, first_line: int) -> DataFlow | None:
         body: list[_Statement] = []
         read_first: set[str] = set()
         _read(block, frozenset(), frozenset(), body, read_first)
-        return DataFlow(body, [], frozenset(read_first))
+        arguments = frozenset(n.arg for n in ast.walk(one.args) if isinstance(n, ast.arg))
+        return DataFlow(body, [], frozenset(read_first), arguments=arguments)
     return None
 
 
@@ -462,10 +490,20 @@ def _averaged_into(node: ast.AST, trained: Names) -> Names:
         return frozenset()
     if not _called(call).startswith("update") or "bn" in _called(call):
         return frozenset()
-    given = _union(map(_viewed, call.args))
+    given = _union(map(_whole_model, call.args))
     named = frozenset(filter(_AVERAGES.search, _roots(call.func) | given)) - {_called(call)}
     takes_weights = (given - named) & trained or (named & trained and not call.args)
     return named if takes_weights else frozenset()
+
+
+def _whole_model(node: ast.AST) -> Names:
+    """The name in `model`, `model.module` or `model.parameters()`, but not in one of its values."""
+    match node:
+        case ast.Call(func=ast.Attribute(value=inner, attr="parameters" | "state_dict")):
+            return _whole_model(inner)
+        case ast.Attribute(value=inner, attr="module"):
+            return _whole_model(inner)
+    return frozenset([node.id] if isinstance(node, ast.Name) else [])
 
 
 def _shared_calls(node: ast.AST, names: Names) -> Names:
@@ -501,6 +539,11 @@ def _attribute(node: ast.AST, owner: str) -> str:
 def _attributes(node: ast.AST, owner: str, use: type[ast.expr_context]) -> set[str]:
     used = (one for one in ast.walk(node) if isinstance(getattr(one, "ctx", None), use))
     return {_attribute(one, owner) for one in used} - {""}
+
+
+def _overwrites(node: ast.AST) -> bool:
+    """Such as `self.buffer[:n] = x` or `self.buffer.copy_(x)`."""
+    return isinstance(node, ast.Assign) or any(_called(call) == "copy_" for call in _calls(node))
 
 
 def _only_casts(node: ast.AST) -> bool:

@@ -42,7 +42,8 @@ _LOG = logging.getLogger(__name__)
 # Silenced, or a port scan or a wrong certificate would print a traceback on the user's terminal,
 # and debug output would show the token and the secrets.
 _WEBSOCKET_LOG = logging.getLogger("regrow.links")
-_WEBSOCKET_LOG.disabled = True
+_WEBSOCKET_LOG.addHandler(logging.NullHandler())
+_WEBSOCKET_LOG.propagate = False  # Prefect's logging set-up would undo `disabled`
 
 
 class NodeGone(Exception):

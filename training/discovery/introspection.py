@@ -150,8 +150,8 @@ def data_attributes(value: Any, *, drives: bool) -> dict[str, Any] | None:
     data = {key: one for key, one in own.items() if _is_data(one)}
     if len(data) < len(own) and not drives:
         return None
-    # A private attribute that begins as None may come to hold a descriptor or a process id.
-    return {key: one for key, one in data.items() if key[:1] != "_" or one is not None}
+    # A private attribute that begins as None may come to hold a file descriptor.
+    return {k: one for k, one in data.items() if k[:1] != "_" or one is not None or "pid" in k}
 
 
 def _is_data(value: Any, depth: int = 0) -> bool:

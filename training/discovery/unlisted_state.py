@@ -6,6 +6,7 @@ Only what differs from the script's set-up is saved, so a frozen teacher costs n
 import copy
 import hashlib
 import math
+import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -314,6 +315,9 @@ class UnlistedState:
             _refuse_other_weights(name, first, value, known=id(value) in search.paths)
         if value is ABSENT:
             return entry
+        if isinstance(tracker, LibraryData) and "pid" in key and type(value) is int:
+            # A library makes its generator anew if it finds that it is in another process.
+            return entry | ({"own_pid": True} if value == os.getpid() else {"value": value})
         if type(value) in SCALARS:
             return entry | {"value": encode(value, name, None)}
         if key != "" and id(value) in search.paths:
@@ -390,7 +394,7 @@ class UnlistedState:
         if "object" in entry:
             return self.search.objects[entry["object"]]
         if "value" not in entry:
-            return ABSENT
+            return os.getpid() if "own_pid" in entry else ABSENT
         value = decode(entry["value"], tensors)
         if "generator" in entry:
             return _make_generator(entry, value)

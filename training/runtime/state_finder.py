@@ -62,7 +62,7 @@ class StateFinder:
             found = restorer.find_saved_state()
         start, self.tier, self._source, self._why = found
         step = start.step if start else 0
-        _log.debug("rank %d starts at step %d, %s", self._rank, step, self.explain())
+        _log.debug("rank %d is at step %d: %s", self._rank, step, self.explain())
         return start
 
     def explain(self) -> str:

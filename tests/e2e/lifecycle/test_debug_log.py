@@ -40,6 +40,7 @@ def test_the_switch_shows_lines_of_all_three_kinds_of_process(site, command):
     assert re.search(r"\[rank 0\] .* DEBUG regrow\.example: Traceback with \*\*\*", workers)
     assert "script's mine: hello" in workers
     assert "script's regrow" not in workers
+    assert "regrow.links" not in controller  # the frames of the agents' connections
     assert not job.events("worker_failed")
     for log in job.folder.rglob("*.log"):
         assert SECRET not in log.read_text()

@@ -88,6 +88,46 @@ class Bank(nn.Module):
         return out
 
 
+class Caches(nn.Module):
+    """Each tensor is large and differs by rank, and none carries anything from step to step."""
+
+    def __init__(self):
+        super().__init__()
+        self.asked, self.aliased, self.grown = None, None, torch.ones(1, 200)
+        self.scratch = torch.zeros(5000, 4)
+
+    def is_stale(self, rows):
+        return self.asked is None or len(self.asked) < rows
+
+    def forward(self, x):
+        rows = 200 + len(x) + dist.get_rank()
+        if self.is_stale(rows):
+            self.asked = torch.ones(rows, 200)
+        table = self.aliased
+        if table is None or len(table) < rows:
+            self.aliased = torch.ones(rows, 200)
+        if len(self.grown) < rows:
+            self.grown = torch.cat([self.grown, torch.ones(rows - len(self.grown), 200)])
+        self.scratch[: len(x)] = x.detach()
+        gain = self.asked[0, 0] * self.aliased[0, 0] * self.grown[0, 0]
+        return x * gain + self.scratch[: len(x)]
+
+
+class Meter:
+    def update(self, value):
+        self.last = value
+
+
+def logs_an_average_on_rank_zero(run):
+    model, optimizer, given = basics(run)
+    avg_lr = Meter()
+    for step in run.steps(4, **given):
+        learn(step, model, optimizer)
+        if run.rank == 0:
+            avg_lr.update(optimizer.param_groups[0]["lr"])
+    return model.state_dict()
+
+
 def remembers_its_batches(run, make):
     model, optimizer, given = basics(run, nn.Sequential(nn.Linear(4, 4), make()))
     for step in run.steps(8, **given):
@@ -118,6 +158,8 @@ def check_tensors_in_attributes():
         enter(remembers_its_batches, Keeping(fail_after=2), make=Bank)
     with pytest.raises(BadInput, match="`ema` is a copy of the weights that only one rank"):
         enter(averages_late_on_rank_zero, Keeping(fail_after=1))
+    assert enter(remembers_its_batches, Keeping(), make=Caches)
+    assert enter(logs_an_average_on_rank_zero, Keeping())
 
 
 def check():

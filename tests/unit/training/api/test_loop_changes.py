@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 
 import pytest
 import torch
@@ -231,3 +232,23 @@ def test_a_library_s_object_with_no_state_dict_is_restored():
     assert_same(
         enter(script, Keeping(ReplicaSource(state_after(script, 3)))), enter(script, Session())
     )
+
+
+@pytest.mark.usefixtures("_group")
+def test_a_seeded_collator_keeps_its_generator_in_another_process(monkeypatch):
+    from transformers import BertTokenizer, DataCollatorForLanguageModeling
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcd"]
+    tokenizer = BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+
+    def script(run):
+        model, optimizer, given = basics(run)
+        collate = DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=1)
+        for step in run.steps(6, **given):
+            learn(step, model, optimizer, collate([[5, 6, 7, 8]])["input_ids"][0] / 8)
+        return model.state_dict()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 1)
+        saved = state_after(script, 3)
+    assert_same(enter(script, Keeping(ReplicaSource(saved))), enter(script, Session()))
