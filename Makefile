@@ -24,6 +24,10 @@ test-all: MARKS = not soak
 soak: MARKS = soak
 test-all soak: schedulers
 
+# The longer tests spend much of their time waiting for timeouts, so more of them run at once.
+JOBS = 2
+test-all soak: JOBS = 3
+
 # The tests start these themselves. Slurm comes from Debian, and Kubernetes from conda-forge.
 schedulers:
 	tests/support/slurm/install.sh
@@ -32,7 +36,7 @@ schedulers:
 # The tests start thousands of processes, which may not be allowed to cache bytecode themselves.
 test test-all soak: setup
 	$(BIN)/python -m compileall -q src cli core flows infra tasks training
-	$(BIN)/pytest -n 2 -m '$(MARKS)'
+	$(BIN)/pytest -n $(JOBS) -m '$(MARKS)'
 
 lint: setup
 	$(BIN)/ruff check .
