@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from regrow.core.data.sampling import SampleSchedule
 from regrow.training.data import loaders
@@ -89,7 +89,11 @@ class IndexedData(DataSource):
         positions = self.schedule.micro_batch_at(step, index)
         # Seeding takes longer than looking up a row, which draws no random number anyway.
         if type(self.dataset) in (TensorDataset, torch.Tensor, list):
-            samples = [self.dataset[number] for number in self.schedule.indices(step, positions)]
+            indices = self.schedule.indices(step, positions)
+            if self.options.collate is default_collate and _can_gather(self.dataset):
+                seed_all(self.seed_for(step, f"collate {positions.start}"))
+                return _gather(self.dataset, torch.tensor(indices, device="cpu"))
+            samples = [self.dataset[number] for number in indices]
         else:
             samples = []
             for number, seed in self.schedule.samples(step, positions):
@@ -97,3 +101,22 @@ class IndexedData(DataSource):
                 samples.append(self.dataset[number])
         seed_all(self.seed_for(step, f"collate {positions.start}"))
         return self.options.collate(samples)
+
+
+def _can_gather(dataset: Any) -> bool:
+    """Whether one lookup gives the batch that collating its rows would, memory layout included."""
+    tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
+    return all(
+        type(one) is torch.Tensor
+        and one.is_cpu
+        and one.layout == torch.strided
+        and one.is_contiguous()
+        and not one.requires_grad
+        for one in tensors
+    )
+
+
+def _gather(dataset: Any, rows: torch.Tensor) -> Any:
+    if type(dataset) is TensorDataset:
+        return [one[rows] for one in dataset.tensors]
+    return dataset[rows]

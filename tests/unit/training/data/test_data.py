@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from torchdata.stateful_dataloader.stateful import Stateful
 
 import trainer
@@ -284,3 +284,19 @@ def test_scale_config_s_rate_is_applied_once_to_an_optimizer_that_calls_its_pare
     learning_rate.scale(optimizer, 2)
     optimizer.step()
     assert (weight.item(), optimizer.param_groups[0]["lr"]) == (-2, 1)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        torch.arange(96.0).view(12, 2, 2, 2),
+        torch.arange(96.0).view(12, 2, 2, 2).to(memory_format=torch.channels_last),
+        TensorDataset(torch.arange(24.0).view(12, 2), torch.arange(12)),
+    ],
+    ids=["tensor", "channels-last", "pairs"],
+)
+def test_tensors_in_memory_give_the_batches_that_collating_their_rows_does(dataset):
+    gathered, _ = enter(dataset)
+    collated, _ = enter(dataset, collate_fn=lambda rows: default_collate(rows))
+    assert gathered
+    torch.testing.assert_close(gathered, collated, rtol=0, atol=0, check_stride=True)
