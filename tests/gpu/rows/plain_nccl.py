@@ -7,10 +7,10 @@ import subprocess
 import sys
 import time
 
-from harness import SCRIPTS
+from harness import ROOT
 
 _SECONDS = 60
-_SCRIPT = SCRIPTS.parent / "gpu" / "collectives.py"
+_SCRIPT = ROOT / "tests" / "gpu" / "collectives.py"
 
 
 def probe(bench):
