@@ -7,8 +7,8 @@ from gpu.table import Part, Row
 from harness import fault
 
 DDP = partial(recovery.survives, ddp=True)
-FSDP = partial(recovery.shards_survive, layout="fsdp", nodes=2, rung="memory")
-HSDP = partial(recovery.shards_survive, layout="hsdp", nodes=4, rung="in-process")
+FSDP = partial(recovery.shards_survive, layout="fsdp", nodes=2, tier="memory")
+HSDP = partial(recovery.shards_survive, layout="hsdp", nodes=4, tier="in-process")
 STREAM = partial(recovery.survives, faults=[fault(1, 4, "reduced")], shards=[30, 11, 25])
 LONG = {"seconds": 400, "or_gloo": True}
 
