@@ -99,7 +99,11 @@ def _kill_except_trackers(members: list[psutil.Process]) -> None:
 
 def kill_tree(process: psutil.Process) -> None:
     """Kill the process and its descendants, letting resource trackers clean up first."""
-    members = with_descendants(process)
+    members: list[psutil.Process] = []
+    # Stopped first, as a child that is forked after the listing would outlive its parent.
+    while new := [one for one in with_descendants(process) if one not in members]:
+        send_signal(new, signal.SIGSTOP)
+        members += new
     _kill_except_trackers(members)
     if not wait_gone(members, _KILL_SECONDS):
         send_signal(members, signal.SIGKILL)

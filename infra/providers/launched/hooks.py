@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -42,11 +43,13 @@ def run_hook(flag: str, words: list[str]) -> bool:
 
 def _call(words: list[str]) -> int:
     variables = {name: value for name, value in os.environ.items() if name != secret.VARIABLE}
-    script = psutil.Popen(words, env=variables)
     try:
-        return script.wait() or 0
+        return subprocess.Popen(words, env=variables).wait()
     except BaseException:  # the launcher has been told to exit
-        processes.send_signal(family := processes.with_descendants(script), signal.SIGTERM)
+        # The script may be forking just now, and that child would outlive it unseen.
+        processes.adopt_orphans()
+        family = psutil.Process().children(recursive=True)
+        processes.send_signal(family, signal.SIGTERM)
         processes.wait_gone(family, _EXIT_SECONDS)
-        processes.send_signal(family, signal.SIGKILL)
+        processes.kill_children()
         raise

@@ -165,7 +165,9 @@ def test_a_signal_before_the_job_leaves_nothing(bare_site, stage):
     (temporary := site.folder / "tmp").mkdir()
     site.env["TMPDIR"] = str(temporary)
     (site.folder / "t.py").touch()
-    (site.folder / "hook.sh").write_text("touch begun; sleep 1000" if stage == "hook" else "")
+    # The trap starts a process that no listing from before the signal has.
+    hook = "trap 'sleep 1000 & exit' TERM; touch begun; sleep 1000 & wait"
+    (site.folder / "hook.sh").write_text(hook if stage == "hook" else "")
     words = [*rendezvous_flags(2), "--rdzv-conf=is_host=0", "--signals-to-handle=SIGUSR1"]
     launcher = site.start("launch", *words, "--pre-train-script=hook.sh", "t.py")
     wait_for(lambda: (site.folder / "begun").exists() or "waiting for" in Job(site, "t").terminal())
