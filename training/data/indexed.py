@@ -87,20 +87,25 @@ class IndexedData(DataSource):
 
     def _load(self, step: int, index: int) -> Any:
         positions = self.schedule.micro_batch_at(step, index)
+        collate, samples = self.options.collate, list[Any]()
         # Seeding takes longer than looking up a row, which draws no random number anyway.
-        if type(self.dataset) in (TensorDataset, torch.Tensor, list):
-            indices = self.schedule.indices(step, positions)
-            if self.options.collate is default_collate and _can_gather(self.dataset):
-                seed_all(self.seed_for(step, f"collate {positions.start}"))
-                return _gather(self.dataset, torch.tensor(indices, device="cpu"))
-            samples = [self.dataset[number] for number in indices]
-        else:
-            samples = []
+        if type(self.dataset) not in (TensorDataset, torch.Tensor, list):
             for number, seed in self.schedule.samples(step, positions):
                 seed_all(seed)
                 samples.append(self.dataset[number])
+        elif collate is default_collate and _can_gather(self.dataset):
+            collate, samples = self._gather, list(self.schedule.indices(step, positions))
+        else:
+            samples = [self.dataset[number] for number in self.schedule.indices(step, positions)]
         seed_all(self.seed_for(step, f"collate {positions.start}"))
-        return self.options.collate(samples)
+        return collate(samples)
+
+    def _gather(self, indices: list[int]) -> Any:
+        """Collate the rows with these indices in one lookup."""
+        rows = torch.tensor(indices, device="cpu")
+        if type(self.dataset) is TensorDataset:
+            return [one[rows] for one in self.dataset.tensors]
+        return self.dataset[rows]
 
 
 def _can_gather(dataset: Any) -> bool:
@@ -114,9 +119,3 @@ def _can_gather(dataset: Any) -> bool:
         and not one.requires_grad
         for one in tensors
     )
-
-
-def _gather(dataset: Any, rows: torch.Tensor) -> Any:
-    if type(dataset) is TensorDataset:
-        return [one[rows] for one in dataset.tensors]
-    return dataset[rows]

@@ -72,14 +72,14 @@ def before_code_after_the_loop(action: Callable[[], None]) -> None:
 def flow_of(frame: FrameType) -> DataFlow | None:
     """Analyse the loop that a frame is running."""
     code = frame.f_code
-    module = _parsed("".join(linecache.getlines(code.co_filename, frame.f_globals)))
+    module = _module_of(code, frame.f_globals)
     return read_flow(module, code.co_firstlineno, frame.f_lineno) if module else None
 
 
 def read_ahead(function: Callable[..., Any]) -> None:
     """Analyse the function's file now, as a spare has time that a recovery does not."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    if code and (module := _parsed("".join(linecache.getlines(code.co_filename)))):
+    if code and (module := _module_of(code)):
         read_all_flows(module)
 
 
@@ -88,8 +88,13 @@ def flow_in(code: CodeType) -> DataFlow | None:
     """Analyse one of the script's own functions. None for a library's."""
     if is_library(code.co_filename):
         return None
-    module = _parsed("".join(linecache.getlines(code.co_filename)))
+    module = _module_of(code)
     return read_function(module, code.co_firstlineno) if module else None
+
+
+def _module_of(code: CodeType, module_globals: dict[str, Any] | None = None) -> ast.Module | None:
+    """Parse the file that defines `code`. The globals name its loader, if it is not on disk."""
+    return _parsed("".join(linecache.getlines(code.co_filename, module_globals)))
 
 
 @functools.lru_cache(maxsize=32)

@@ -148,10 +148,7 @@ def data_attributes(value: Any, *, drives: bool) -> dict[str, Any] | None:
     if isinstance(value, Iterator | type):
         return None
     data = {key: one for key, one in own.items() if _is_data(one)}
-    if len(data) < len(own) and not drives:
-        return None
-    # A private attribute that begins as None may come to hold a file descriptor.
-    return {k: one for k, one in data.items() if k[:1] != "_" or one is not None or "pid" in k}
+    return data if drives or len(data) == len(own) else None
 
 
 def _is_data(value: Any, depth: int = 0) -> bool:

@@ -25,6 +25,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from regrow.core.common.errors import BadInput
 from regrow.core.reproducibility.dataflow import Role
+from regrow.core.reproducibility.method_attributes import attribute_use
 from regrow.training import torch_compat
 from regrow.training.discovery import frames, trackers
 from regrow.training.discovery.introspection import (
@@ -190,9 +191,7 @@ class StateSearch:
         data = data_attributes(value, drives=role == Role.DRIVING)
         if data is None or not self._is_new(value, path):
             return
-        self.trackers.append(
-            trackers.LibraryData(path, role, vars(value), without=vars(value).keys() - data.keys())
-        )
+        self.trackers.append(trackers.LibraryData(path, role, vars(value), data))
         self.trackers[-1].by_rank = self._in_the_loop
         for key, one in data.items():
             self._visit(one, f"{path}.{key}", role, depth + 1)
@@ -392,9 +391,10 @@ def _carried_in(kind: Any) -> tuple[frozenset[str], frozenset[str]]:
         code = getattr(inspect.unwrap(method), "__code__", method.__code__)
         trains = {"steps", "micro_batches"} & set(code.co_names)  # what it returns is a log
         if code.co_argcount and not trains and (flow := frames.flow_in(code)):
-            results, changes = flow.attributes(code.co_varnames[0])
-            returned, changed = returned | results, changed | changes
-            recurrent |= flow.recurrent_attributes(code.co_varnames[0])
+            use = attribute_use(flow, owner=code.co_varnames[0])
+            returned |= use.returned
+            changed |= use.changed
+            recurrent |= use.recurrent
     return frozenset(returned & changed), frozenset(returned & recurrent)
 
 

@@ -47,6 +47,10 @@ class Tracker(ABC):
     def name(self, key: Any) -> str:
         return f"{self.path}.{key}" if self.path and key != "" else f"{self.path}{key}"
 
+    def holds_process_id(self, key: Any) -> bool:
+        """Tell whether a key is for a process id, which is restored as the new process's own."""
+        return False
+
     def changes(self) -> dict[Any, Any]:
         """Return the values that differ from set-up's, or once did."""
         identities, before = self._identities(), self._last_identities
@@ -113,7 +117,19 @@ class Carried(Entries):
 
 
 class LibraryData(Entries):
-    """Tracks the attributes of a library's object, except private ones that it adds later."""
+    """Tracks the `data` among a library object's attributes, except private ones added later."""
+
+    def __init__(
+        self, path: str, role: Role, attributes: dict[str, Any], data: Mapping[str, Any]
+    ) -> None:
+        # A private attribute that begins as None may come to hold a file descriptor.
+        unset = {key for key, one in data.items() if key[:1] == "_" and one is None}
+        tracked = {key for key in data if key not in unset or self.holds_process_id(key)}
+        super().__init__(path, role, attributes, without=attributes.keys() - tracked)
+
+    def holds_process_id(self, key: Any) -> bool:
+        # A library makes its generator anew if it finds that it is in another process.
+        return "pid" in key
 
     def read(self) -> dict[Any, Any]:
         first = getattr(self, "first", self._entries)

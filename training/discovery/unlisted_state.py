@@ -3,66 +3,39 @@
 Only what differs from the script's set-up is saved, so a frozen teacher costs no copy.
 """
 
-import copy
-import hashlib
-import math
-import os
-import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from regrow.core.common.errors import BadInput
-from regrow.core.reproducibility.dataflow import Role
-from regrow.training import torch_compat
-from regrow.training.discovery import reconstruction
+from regrow.training.discovery.change_codec import (
+    MAX_INLINE_BYTES,
+    ChangeCodec,
+    Saved,
+    digest_of,
+    generator_state,
+    is_private,
+    set_generator_state,
+    storage_key,
+)
 from regrow.training.discovery.hooks import Hooks
-from regrow.training.discovery.introspection import DICTS, GENERATORS, SEQUENCES
-from regrow.training.discovery.refusals import made_in_the_loop
 from regrow.training.discovery.search import StateSearch
 from regrow.training.discovery.trackers import (
-    ABSENT,
-    LAYER,
-    MAX_ITEMS,
-    SCALARS,
-    Attributes,
     Carried,
     Cells,
     Entries,
     LibraryData,
-    Tracker,
     Variable,
 )
 from regrow.training.distributed import transfer
 from regrow.training.state import numerics, shards
-from regrow.training.state.encoding import Tensors, decode, describe, encode
-from regrow.training.state.overrides import carried_over
+from regrow.training.state.encoding import Tensors, decode
 from regrow.training.state.snapshot import FOUND
 
-# By tracker, then by key: the value, and under "first" the one that set-up gave.
-Saved = dict[str, dict[str, Any]]
-
 _EXCHANGE_TAG = 0x52640000
-_MAX_INLINE_BYTES = 2**16
-# Of a value that does not drive the training: room for a score, and not for weights or a history.
-_MAX_SCORE_BYTES = 2**6
-# Beyond this, a list that does not drive the training is taken for a log.
-_MAX_NUMBERS = 4096
-_STATEFUL = (nn.Module, Optimizer, LRScheduler)
-_GENERATORS: dict[str, Any] = dict(
-    zip(("torch", "numpy", "legacy", "random"), GENERATORS, strict=True)
-)
-
-
-class _Unsavable(Exception):
-    pass
 
 
 class UnlistedState:
@@ -74,16 +47,13 @@ class UnlistedState:
 
     def __init__(self, search: StateSearch) -> None:
         self.search = search
+        self._codec = ChangeCodec(search)
         self.exchanges: bool | None = None  # on any rank. None until the ranks have agreed
         self.compares = False
         self._by_rank: list[Saved] = []  # one for all, if they are the same
         self._digest: int | None = None  # of this rank's, at the last exchange
-        self._first: dict[str, Any] = {}  # by name, from the run's first entry
         self._pending: tuple[Saved, Tensors, bool] | None = None
-        self._replicated: dict[str, torch.Tensor] = {}
-        self._captures = 0
         self.hooks = Hooks({})
-        self._since: dict[tuple[int, Any], int] = {}  # the capture that first saw a change
 
     def sync_initial_weights(self) -> None:
         """Mark weights that differ by rank in a new job, so that rank 0's are used.
@@ -106,7 +76,7 @@ class UnlistedState:
         """Agree on whether steps must exchange or compare any state. A collective."""
         search = self.search
         private = bool(search.generators or search.contents.sharded)
-        private |= any(map(_is_private, search.trackers))
+        private |= any(map(is_private, search.trackers))
         weights = bool(search.weights) or any(
             isinstance(one, Variable | Carried | LibraryData) for one in search.trackers
         )
@@ -115,8 +85,8 @@ class UnlistedState:
 
     def exchange(self) -> None:
         """Share each rank's own values at the end of a step, if they are new. A collective."""
-        own = self._private()
-        digest = int(_digest(own), 16)
+        own = self._codec.encode_private()
+        digest = int(digest_of(own), 16)
         contents = self.search.contents
         groups = sorted(contents.sharded - contents.kept)
         is_new, self._digest = digest != self._digest, digest
@@ -135,7 +105,7 @@ class UnlistedState:
         """
         if not self.exchanges:
             return
-        own, ranks = self._private(), self._by_rank or [{}]
+        own, ranks = self._codec.encode_private(), self._by_rank or [{}]
         differing = {p for one in ranks for p in one if any(o.get(p) != one[p] for o in ranks)}
         replicated = {path: one for path, one in own.items() if path not in differing}
         self._by_rank = [replicated | {p: one[p] for p in differing & one.keys()} for one in ranks]
@@ -153,7 +123,7 @@ class UnlistedState:
         """
         own = {
             name: "" if shards.is_sharded(one) else numerics.checksum([one])
-            for name, one in self._replicated.items()
+            for name, one in self._codec.replicated.items()
         }
         gathered = transfer.from_all(own)
         names = {name for one in gathered for name in one}
@@ -168,9 +138,9 @@ class UnlistedState:
         """Undo the changes made by an audit's batch. Lists keep theirs, for a later pass."""
         search = self.search
         before = [(tracker, dict(tracker.read())) for tracker in search.trackers]
-        small = [t for t in search.contents.tensors.values() if t.nbytes <= _MAX_INLINE_BYTES]
+        small = [t for t in search.contents.tensors.values() if t.nbytes <= MAX_INLINE_BYTES]
         copies = [(one, one.detach().clone()) for one in small]
-        states = [(one, _state_of(one)) for one in search.generators.values()]
+        states = [(one, generator_state(one)) for one in search.generators.values()]
         yield
         for tracker, values in before:
             tracker.restore_values(values)
@@ -178,20 +148,11 @@ class UnlistedState:
             if not torch.equal(tensor, was):
                 tensor.data.copy_(was)
         for generator, state in states:
-            _set_state(generator, state)
+            set_generator_state(generator, state)
 
     def capture(self, tensors: Tensors) -> dict[str, Any]:
         """Return what has changed since set-up, and add its tensors to `tensors`."""
-        search, self._replicated = self.search, {}
-        self._captures += 1
-        saved = self._changes([one for one in search.trackers if not _is_private(one)], tensors)
-        large = self._changes(filter(_has_large, filter(_is_private, search.trackers)), tensors)
-        for path in search.contents.changed():
-            tensor = search.contents.tensors[path]
-            saved.setdefault("contents", {})[path] = _pack(tensor.detach(), path, tensors)
-            self._replicated |= {path: tensor} if path in search.weights else {}
-        for path, entries in large.items():
-            saved.setdefault(path, {}).update(entries)
+        saved = self._codec.encode_shared(tensors)
         if self._pending:  # the loop has not begun, and some of its objects may be yet to come
             waiting, held, _ = self._pending
             for path in waiting.keys() - saved.keys():
@@ -216,7 +177,7 @@ class UnlistedState:
         stored = changes.get("contents", {})
         contents.kept |= {g for g, paths in contents.groups.items() if paths[0] in stored}
         for tracker in self.search.trackers:
-            for entry in changes.get(_storage_key(tracker), {}).values():
+            for entry in changes.get(storage_key(tracker), {}).values():
                 tracker.kept.add(decode(entry["key"], {}))
 
     def load(self, saved: Mapping[str, Any], tensors: Tensors, *, new_run: bool) -> list[str]:
@@ -232,8 +193,8 @@ class UnlistedState:
         held = {path: one for path, one in tensors.items() if path.startswith(FOUND)}
         known = {
             "contents",
-            *map(_storage_key, self.search.trackers),
-            *map(_storage_key, self.search.generators),
+            *map(storage_key, self.search.trackers),
+            *map(storage_key, self.search.generators),
         }
         late = {path: entries for path, entries in changes.items() if path not in known}
         if rest := {
@@ -243,9 +204,9 @@ class UnlistedState:
         }:
             late["contents"] = rest
         self._pending = late, held, new_run
-        notices = self._restore(changes, held, new_run=new_run)
+        notices = self._codec.restore(changes, held, new_run=new_run)
         if notices and len(self._by_rank) == 1:
-            self._by_rank = [self._private()]
+            self._by_rank = [self._codec.encode_private()]
         return notices
 
     def begin(self) -> list[str]:
@@ -254,7 +215,7 @@ class UnlistedState:
         self.search.scan_loop()
         (late, held, new_run), self._pending = self._pending or ({}, {}, False), None
         self.expect({"changes": late})
-        notices = self._restore(late, held, new_run=new_run)
+        notices = self._codec.restore(late, held, new_run=new_run)
         self.hooks = Hooks(self.search.objects)
         for path, one in self.search.objects.items():
             # As it was made, it set the restored optimizer's rate back.
@@ -263,186 +224,6 @@ class UnlistedState:
                     group["lr"] = rate
         return notices
 
-    def _private(self) -> Saved:
-        private = list(filter(_is_private, self.search.trackers))
-        large = list(filter(_has_large, private))
-        saved = self._changes([one for one in private if one not in large], None)
-        for tracker in large:  # such as the best score, beside a history
-            for key, value in tracker.changes().items():
-                if type(value) in (int, float) and type(key) in SCALARS:
-                    entry = self._entry(tracker, key, value, None)
-                    saved.setdefault(_storage_key(tracker), {})[repr(key)] = entry
-        return saved | self._generator_states()
-
-    def _generator_states(self) -> Saved:
-        return {
-            _storage_key(path): {"": {"value": encode(_state_of(one), path, None)}}
-            for path, one in self.search.generators.items()
-        }
-
-    def _changes(self, trackers: Iterable[Tracker], tensors: Tensors | None) -> Saved:
-        saved: Saved = {}
-        for tracker in trackers:
-            if not (changes := tracker.changes()):
-                continue
-            if len(changes) > MAX_ITEMS + len(tracker.first) and tracker.role < Role.DRIVING:
-                continue
-            entries, unsaved = {}, set()
-            for key, value in changes.items():
-                since = self._since.setdefault((id(tracker), key), self._captures)
-                try:
-                    entries[repr(key)] = self._entry(tracker, key, value, tensors)
-                except _Unsavable:
-                    _refuse_if_stateful(tracker, key, value)
-                    if not isinstance(value, (torch.Tensor, *SEQUENCES, *DICTS)):
-                        unsaved.add(since)
-            # A flag that rose in the step that made such an object may say that it is there.
-            for key, value in changes.items() if unsaved else ():
-                if value is True and key != "training" and self._since[id(tracker), key] in unsaved:
-                    entries.pop(repr(key), None)
-            if entries:
-                saved.setdefault(_storage_key(tracker), {}).update(entries)
-        return saved
-
-    def _entry(self, tracker: Tracker, key: Any, value: Any, tensors: Tensors | None) -> Any:
-        name, search = tracker.name(key), self.search
-        if type(key) not in SCALARS:
-            raise _Unsavable
-        entry: dict[str, Any] = {"key": encode(key, name, None)}
-        if type(first := tracker.first.get(key, ABSENT)) in SCALARS:
-            entry["first"] = self._first.get(name, encode(first, name, None))
-        if isinstance(tracker, Attributes) and key.startswith(LAYER) and value is not first:
-            _refuse_other_weights(name, first, value, known=id(value) in search.paths)
-        if value is ABSENT:
-            return entry
-        if isinstance(tracker, LibraryData) and "pid" in key and type(value) is int:
-            # A library makes its generator anew if it finds that it is in another process.
-            return entry | ({"own_pid": True} if value == os.getpid() else {"value": value})
-        if type(value) in SCALARS:
-            return entry | {"value": encode(value, name, None)}
-        if key != "" and id(value) in search.paths:
-            return entry | {"object": search.paths[id(value)]}
-        return entry | self._contents(tracker, key, value, tensors)
-
-    def _contents(self, tracker: Tracker, key: Any, value: Any, tensors: Tensors | None) -> Any:
-        name, search, first = tracker.name(key), self.search, tracker.first.get(key)
-        entry: dict[str, Any] = {}
-        if kind := next((n for n, one in _GENERATORS.items() if type(value) is one), None):
-            return {"generator": kind, "value": encode(_state_of(value), name, None)} | (
-                {"device": value.device.type} if isinstance(value, torch.Generator) else {}
-            )
-        if type(value) is type(search.model) and _is_copy(value, search.model):
-            trains = [one.requires_grad for one in value.parameters()]
-            entry["copy"] = [[one.training for one in value.modules()], trains]
-            value = dict(value.state_dict())
-        elif value is not first and (parts := reconstruction.deconstruct(value)):
-            entry["made"], value = parts
-            if _has_large_tensors(value) and (tensors is None or tracker.role < Role.DRIVING):
-                raise _Unsavable
-        if not _is_worth_saving(value, tracker.role, search):
-            raise _Unsavable
-        packed = _pack(value, name, tensors)
-        if tensors is not None:
-            held = [tensors[path] for path in packed.get("uses", ())]
-            if any(map(shards.is_sharded, held)) and first is None:
-                raise BadInput(
-                    f"`{name}` holds a DTensor that was not there when the loop began, so Regrow "
-                    "could not reshard it. Make it before run.steps."
-                )
-            if tracker.role == Role.DRIVING or search.are_weights(held):
-                self._replicated |= {f"{name}.{at}" if at else name: t for at, t in enumerate(held)}
-        return entry | packed
-
-    @torch.no_grad()
-    def _restore_contents(self, saved: Saved, tensors: Tensors) -> list[str]:
-        search, notices = self.search, []
-        for path, entry in saved.get("contents", {}).items():
-            if (own := search.contents.tensors.get(path)) is not None:
-                value = decode(entry["value"], tensors)
-                value = value if shards.is_sharded(value) else shards.shard_like(own, value)
-                if value.shape == own.shape:
-                    own.copy_(value)
-                else:
-                    notices.append(f"`{path}` has another shape now, so it starts anew")
-        for path, generator in search.generators.items():
-            if entries := saved.get(_storage_key(path)):
-                _set_state(generator, decode(entries[""]["value"], {}))
-        return notices
-
-    def _restore(self, saved: Saved, tensors: Tensors, *, new_run: bool) -> list[str]:
-        search, notices = self.search, self._restore_contents(saved, tensors)
-        for tracker in search.trackers:
-            for entry in saved.get(_storage_key(tracker), {}).values():
-                key = decode(entry["key"], {})
-                if "object" in entry and entry["object"] not in search.objects:
-                    continue
-                value, name = self._value(entry, tensors), tracker.name(key)
-                first = tracker.first.get(key, ABSENT)
-                if "first" in entry and not new_run:
-                    self._first[name] = entry["first"]
-                elif "first" in entry and type(first) in SCALARS:
-                    was = decode(entry["first"], {})
-                    if repr(was) != repr(first) and repr(value) != repr(first):
-                        value = carried_over(name, was, first, value)
-                        if tracker.role == Role.DRIVING or isinstance(tracker, Attributes):
-                            notices.append(f"`{name}` was {was!r} and is now {first!r}")
-                tracker.write(key, value)
-                tracker.kept.add(key)
-        return notices
-
-    def _value(self, entry: Mapping[str, Any], tensors: Tensors) -> Any:
-        if "object" in entry:
-            return self.search.objects[entry["object"]]
-        if "value" not in entry:
-            return os.getpid() if "own_pid" in entry else ABSENT
-        value = decode(entry["value"], tensors)
-        if "generator" in entry:
-            return _make_generator(entry, value)
-        if "uses" in entry:
-            device = "cuda" if entry["cuda"] and torch.cuda.is_available() else "cpu"
-            value = torch_compat.map_tensors(lambda one: one.to(device, copy=True), value)
-        if "made" in entry:
-            return reconstruction.reconstruct(entry["made"], value)
-        if "copy" not in entry:
-            return value
-        module = copy.deepcopy(self.search.model)
-        module.load_state_dict(value)
-        for one, training in zip(module.modules(), entry["copy"][0], strict=True):
-            one.training = training
-        for parameter, trains in zip(module.parameters(), entry["copy"][1], strict=True):
-            parameter.requires_grad_(trains)
-        return module
-
-
-def _storage_key(tracker: Tracker | str) -> str:
-    """Return a tracker's key in a checkpoint, which is why trackers keep their class names.
-
-    The path alone is not enough: a function's globals and cells share one, and variables have none.
-    """
-    if isinstance(tracker, str):
-        return f"Generator {tracker}"
-    path = next(iter(tracker.kept)) if isinstance(tracker, Variable) else tracker.path
-    return f"{type(tracker).__name__} {path}"
-
-
-def _is_private(tracker: Tracker) -> bool:
-    return tracker.role == Role.DRIVING or tracker.by_rank
-
-
-def _has_large(tracker: Tracker) -> bool:
-    """Tensors that are too large to be sent round in every step."""
-    values = [one for one in tracker.changes().values() if type(one) not in SCALARS]
-    if any(isinstance(one, nn.Module) for one in values):
-        return True
-    most = _MAX_INLINE_BYTES if tracker.role == Role.DRIVING else _MAX_SCORE_BYTES
-    containers = [one for one in values if type(one) in (*DICTS, *SEQUENCES)]
-    if tracker.role < Role.DRIVING and sum(map(len, containers)) > MAX_ITEMS // 8:
-        return True
-    if tracker.role == Role.DRIVING:
-        values += [parts[1] for parts in map(reconstruction.deconstruct, values) if parts]
-    found = [one for one in torch_compat.tree_leaves(values) if isinstance(one, torch.Tensor)]
-    return any(map(shards.is_sharded, found)) or sum(t.nbytes for t in found) > most
-
 
 def _state_for_rank(by_rank: list[Saved], rank: int) -> Saved:
     """A rank that a resize has added takes what all agree on, and the rest from its set-up."""
@@ -450,111 +231,3 @@ def _state_for_rank(by_rank: list[Saved], rank: int) -> Saved:
         return by_rank[rank]
     first = by_rank[0] if by_rank else {}
     return {p: one for p, one in first.items() if all(other.get(p) == one for other in by_rank)}
-
-
-def _is_worth_saving(value: Any, role: Role, search: StateSearch) -> bool:
-    """Not an activation, which the next pass makes again, nor a long list that is only a log."""
-    if isinstance(value, torch.Tensor):
-        return value.grad_fn is None and value.layout == torch.strided and not value.is_meta
-    if type(value) not in (*DICTS, *SEQUENCES):
-        return isinstance(value, np.ndarray | np.generic | bytes | torch.dtype | torch.Size)
-    items = value.values() if isinstance(value, dict) else value
-    if role < Role.DRIVING and len(items) > _MAX_NUMBERS:
-        return False
-    if set(map(type, items)).issubset(SCALARS):
-        return True
-    if role < Role.DRIVING and len(items) > MAX_ITEMS // 8 and not search.are_weights(items):
-        return False
-    return all(
-        type(one) in SCALARS
-        or (not isinstance(one, nn.Parameter) and _is_worth_saving(one, role, search))
-        for one in items
-    )
-
-
-def _pack(value: Any, name: str, tensors: Tensors | None) -> dict[str, Any]:
-    """A tensor's path tells its shape, as ranks may hold different ones under one name."""
-    if type(value) is list and set(map(type, value)) == {float} and math.isfinite(sum(value)):
-        return {"value": value.copy()}  # a history of losses is long, and `encode` is slow
-    found: Tensors = {}
-    try:
-        encoded = encode(value, name, None if tensors is None else found)
-    except BadInput:
-        raise _Unsavable from None
-    if tensors is None or not found:
-        return {"value": encoded}
-    path, found = f"{FOUND}{name}.{_digest([describe(t) for t in found.values()])}", {}
-    encoded = encode(value, path, found)
-    tensors |= {path: one.clone() for path, one in found.items()}
-    return {"value": encoded, "uses": list(found), "cuda": any(t.is_cuda for t in found.values())}
-
-
-def _is_copy(module: nn.Module, model: nn.Module) -> bool:
-    shapes = [[(n, p.shape) for n, p in one.named_parameters()] for one in (module, model)]
-    return shapes[0] == shapes[1] and not any(map(shards.is_sharded, model.parameters()))
-
-
-def _has_large_tensors(attributes: dict[str, Any]) -> bool:
-    found = [one for one in torch_compat.tree_leaves(attributes) if isinstance(one, torch.Tensor)]
-    return sum(one.nbytes for one in found) > _MAX_INLINE_BYTES
-
-
-def _refuse_other_weights(name: str, first: Any, value: Any, *, known: bool) -> None:
-    """The saved model would not fit the one that set-up makes, or its optimizer would not."""
-    was, now = (list(m.state_dict()) if isinstance(m, nn.Module) else [] for m in (first, value))
-    if was != now or (now and not known):
-        raise made_in_the_loop(name, type(first if value is ABSENT else value))
-
-
-def _refuse_if_stateful(tracker: Tracker, key: Any, value: Any) -> None:
-    if value is (first := tracker.first.get(key)):
-        return
-    is_layer = isinstance(tracker, Attributes) and key.startswith(LAYER)
-    replaces = callable(first) and callable(value) and tracker.role == Role.DRIVING
-    if is_layer or replaces:
-        raise made_in_the_loop(tracker.name(key), type(value))
-    if not isinstance(value, _STATEFUL):
-        parts = reconstruction.deconstruct(value) if tracker.role == Role.DRIVING else None
-        if parts and any(isinstance(one, _STATEFUL) for one in torch_compat.tree_leaves(parts[1])):
-            raise made_in_the_loop(tracker.name(key), type(value))
-        return
-    if isinstance(value, nn.Module) and next(value.parameters(), None) is None:
-        return
-    # A name that set-up has not bound may be a temporary that the analysis could not see through.
-    if key in tracker.first or tracker.role == Role.DRIVING:
-        raise made_in_the_loop(tracker.name(key), type(value))
-
-
-def _make_generator(entry: Mapping[str, Any], state: Any) -> Any:
-    kind = _GENERATORS[entry["generator"]]
-    generator: Any
-    if kind is np.random.Generator:
-        generator = kind(getattr(np.random, state["bit_generator"])())
-    else:
-        generator = kind(entry["device"]) if kind is torch.Generator else kind()
-    _set_state(generator, state)
-    return generator
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, random.Random):
-        version, words, gauss = generator.getstate()
-        return version, np.array(words, dtype=np.uint32), gauss
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.bit_generator.state
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=5).hexdigest()
