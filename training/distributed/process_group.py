@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from regrow.core.protocol.messages import ARRIVED_KEY, Address
-from regrow.training.distributed import nccl
+from regrow.training.distributed import nccl, transfer
 from regrow.training.util import sockets
 
 # Faults are found from exits and heartbeats, so a collective may wait as long as a rank works.
@@ -75,6 +75,7 @@ class GenerationGroup:
         self._closed = False
         self._disconnected_at = math.inf
         self.communicators: nccl.Communicators | None = None  # None over gloo alone
+        self.barrier = transfer.StepBarrier()
 
     @property
     def aborted(self) -> bool:
@@ -153,6 +154,7 @@ class GenerationGroup:
             self._closed = True
             if self.communicators:
                 self.communicators.close()
+        self.barrier.close()
         if not dist.is_initialized():
             # A start that failed has used up the group's name, which newcomers will look for.
             # Only destroying a default group makes torch count from zero again.

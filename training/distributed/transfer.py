@@ -22,6 +22,7 @@ _SMALL_BYTES = 64 * 2**10
 _STORE_VALUE_BYTES = 4 * 2**20
 _FAN_OUT = 8
 _VALUES_TAG = 0x52620000  # far from a script's, and below Regrow's others
+_STEP_END_TAG = 0x52650000
 _POLL_SECONDS = 0.05
 _REPLICATED = ("model.", "optimizer.")
 
@@ -103,6 +104,47 @@ def tree_sum(row: torch.Tensor, tag: int, group: dist.ProcessGroup | None = None
         wait_for([answer, dist.isend(part, parent, group, tag)])
     wait_for([dist.isend(total, child, group, tag) for child in children])
     return total
+
+
+class StepBarrier:
+    """The barrier at the end of each step, which also sums two integers over the ranks.
+
+    gloo sends nothing until the receiver asks. So a small group asks as the step begins, and each
+    rank sends to every other. A rank that is lost once it has arrived then holds up nobody, and the
+    step need not be repeated. A large group uses the tree, which takes fewer messages.
+    """
+
+    def __init__(self) -> None:
+        self._rows: dict[int, torch.Tensor] = {}  # by peer
+        self._receives: list[dist.Work | None] = []
+        self._sends: list[dist.Work | None] = []
+
+    def expect(self) -> None:
+        """Ask for the other ranks' next rows, unless that is done."""
+        rank, size = dist.get_rank(), dist.get_world_size()
+        if self._rows or size > _FAN_OUT:
+            return
+        for peer in (*range(rank), *range(rank + 1, size)):
+            row = self._rows[peer] = torch.empty(2, dtype=torch.int64, device="cpu")
+            self._receives.append(dist.irecv(row, peer, tag=_STEP_END_TAG))
+
+    def sum(self, first: int, second: int) -> list[int]:
+        """Return the two sums, once every rank has called."""
+        own = torch.tensor([first, second], dtype=torch.int64, device="cpu")
+        if dist.get_world_size() > _FAN_OUT:
+            return tree_sum(own, _STEP_END_TAG).tolist()
+        self.expect()
+        # gloo never fails a send to a connection that has just closed. So a send is waited for only
+        # in the next step, once its receiver has answered.
+        earlier = self._sends
+        self._sends = [dist.isend(own, peer, tag=_STEP_END_TAG) for peer in self._rows]
+        wait_for(self._receives + earlier)
+        rows, self._rows, self._receives = self._rows, {}, []
+        return sum(rows.values(), own).tolist()
+
+    def close(self) -> None:
+        """Drop the pending messages, which would keep a destroyed group's connections open."""
+        self._rows, self._receives, self._sends = {}, [], []
 
 
 def broadcast_snapshot(snapshot: Snapshot | None, holders: Iterable[int]) -> Snapshot:

@@ -17,7 +17,6 @@ from regrow.training.distributed import transfer
 from regrow.training.state.encoding import decode, describe, encode
 
 _MAX_CHARACTERS = 2**20
-_STEP_END_TAG = 0x52650000  # far from a script's
 
 
 def _update(live: dict[Any, Any], saved: dict[Any, Any], filled: set[int]) -> None:
@@ -78,12 +77,11 @@ class RunState:
                 del self.live[added]
             self.load(before)
 
-    def share(self) -> EncodedValues:
+    def share(self, barrier: transfer.StepBarrier) -> EncodedValues:
         """Wait for every rank, and return rank 0's values. They are sent only if they differ."""
         own = self._encode()
         digest = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=5).digest())
-        row = torch.tensor([0 if self._rank else digest, digest], device="cpu")
-        of_rank_zero, total = transfer.tree_sum(row, _STEP_END_TAG).tolist()
+        of_rank_zero, total = barrier.sum(0 if self._rank else digest, digest)
         if total == of_rank_zero * dist.get_world_size():
             self._shared = digest, own
         elif not self._shared or self._shared[0] != of_rank_zero:

@@ -186,6 +186,8 @@ class SupervisedSession(Session):
     def begin_step(self, step: int) -> None:
         self.leave_if_interrupted()
         self.step, self._flags = step, None
+        with interrupt_on_lost_peer():
+            self.group.barrier.expect()
 
     def flags(self, step: int) -> StepFlags:
         assert self._manager
@@ -213,7 +215,7 @@ class SupervisedSession(Session):
             if self._flags is None:
                 votes = zip(*transfer.from_all(self.flags(step)), strict=True)
                 self.flags_agreed(step, StepFlags(*map(any, votes)))
-            shared = state.values.share()
+            shared = state.values.share(self.group.barrier)
         self.lap("waiting")
         return shared
 
