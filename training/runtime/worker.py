@@ -30,7 +30,7 @@ from regrow.training.runtime.interrupts import Interrupted, interrupt_script_col
 from regrow.training.runtime.supervised_session import SupervisedSession
 from regrow.training.state import shards
 from regrow.training.state.snapshot import Snapshot
-from regrow.training.util import devices, memory_pages, sigterm
+from regrow.training.util import devices, sigterm
 from regrow.training.util.agent_link import AgentLink
 from regrow.training.util.seeds import RngState
 
@@ -76,7 +76,6 @@ class Worker:
         watchdog.status.looping = False
         watchdog.start()
         devices.warm_up()
-        memory_pages.reserve_heap()
         # What is loaded by now is not searched for garbage again, which keeps a recovery short.
         gc.collect()
         gc.freeze()

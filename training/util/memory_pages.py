@@ -9,7 +9,7 @@ _HUGE_PAGE_BYTES = 2**21
 _MADV_POPULATE_WRITE = 23
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAX_HEAP_ALLOCATION = 2**25  # the limit up to which glibc would raise that threshold by itself
-_RESERVED_BLOCK_BYTES = 24 * 2**20
+_HEAP_BLOCK_BYTES = 24 * 2**20
 _libc = ctypes.CDLL(None)
 _madvise = _libc.madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -33,12 +33,15 @@ def keep_when_freed(size: int) -> None:
         mallopt(_M_TRIM_THRESHOLD, min(size + 2 * _MAX_HEAP_ALLOCATION, 2**31 - 1))
 
 
-def reserve_heap() -> None:
-    """Fault in 48 MiB of heap, which a spare can do ahead of the state that it will be sent."""
-    keep_when_freed(0)
-    blocks = [torch.empty(_RESERVED_BLOCK_BYTES, dtype=torch.uint8, device="cpu") for _ in range(2)]
+def use_huge_heap() -> None:
+    """Ask for huge pages for the next 72 MiB of heap, which a new worker fills during a recovery.
+
+    No page is touched, so what the worker never uses costs nothing.
+    """
+    keep_when_freed(_HEAP_BLOCK_BYTES)
+    blocks = [torch.empty(_HEAP_BLOCK_BYTES, dtype=torch.uint8, device="cpu") for _ in range(3)]
     for block in blocks:
-        prefault(block)
+        with_huge_pages(block)
 
 
 def _advise(tensor: torch.Tensor, advice: int) -> None:

@@ -13,6 +13,7 @@ RECIPE_LOOP = "regrow.training.recipes.train_loop"  # imports transformers, peft
 WATCHDOG = "regrow.training.health.watchdog"
 FILE_READS = "regrow.training.util.input_tracker"
 SHARD_WRITER = "regrow.training.checkpoint.disk.writer_process"
+MEMORY_PAGES = "regrow.training.util.memory_pages"
 
 # Loaded only on the nodes that need them.
 NVML = "regrow.infra.agent.health.nvml"

@@ -38,6 +38,7 @@ class ChildSpec(Model):
     shard_writer: bool = False
     job_agent: bool = False
     local_rank: int | None = None  # for `${local_rank}` in the arguments, as in torchrun
+    huge_heap: bool = False
     log_level: str | None = None  # if set, the last descriptor is a pipe for log lines
 
 
@@ -75,9 +76,7 @@ def run_child(
         sys.path.insert(0, spec.imports)
         folders = [spec.imports, os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    _reseed()
-    _record_signals()
-    _correct_lightning()
+    _prepare_worker(spec)
     if spec.local_rank is not None:
         argv = [arg.replace("${local_rank}", str(spec.local_rank)) for arg in argv]
     pid = os.getpid()
@@ -96,6 +95,14 @@ def run_child(
 def _send(link: int, message: Model) -> None:
     with contextlib.suppress(OSError), open(link, "wb", closefd=False) as file:
         file.write(json_lines.encode(message))
+
+
+def _prepare_worker(spec: ChildSpec) -> None:
+    if spec.huge_heap:
+        importlib.import_module(lazy_modules.MEMORY_PAGES).use_huge_heap()
+    _reseed()
+    _record_signals()
+    _correct_lightning()
 
 
 def _reseed() -> None:

@@ -240,7 +240,14 @@ class WorkerGroup:
     def _fork(
         self, local_rank: int, environment: dict[str, str], *, standby: bool
     ) -> WorkerProcess:
-        worker = self._factory.fork(self._generation, local_rank, environment, standby=standby)
+        # The allocator of a script that does not use the API is left as torchrun would leave it.
+        worker = self._factory.fork(
+            self._generation,
+            local_rank,
+            environment,
+            standby=standby,
+            huge_heap=self._script.looks_resilient,
+        )
         worker.child.on_message = lambda message: self._on_message(worker, message)
         worker.child.on_exit = lambda code: self._on_exit(worker, code)
         worker.child.on_lines = lambda lines: self._send(worker.output(lines))

@@ -75,7 +75,13 @@ class WorkerFactory:
         self._send_log = send_log
 
     def fork(
-        self, generation: int, local_rank: int, environment: dict[str, str], *, standby: bool
+        self,
+        generation: int,
+        local_rank: int,
+        environment: dict[str, str],
+        *,
+        standby: bool,
+        huge_heap: bool,
     ) -> WorkerProcess:
         """Fork a worker that runs the job's command."""
         _LOG.debug("Forking local rank %d%s", local_rank, " on standby" if standby else "")
@@ -84,6 +90,7 @@ class WorkerFactory:
             environment=environment | self.launcher_variables(local_rank),
             imports=str(self._scratch.imports),
             local_rank=local_rank if self._relay else None,
+            huge_heap=huge_heap,
             log_level=self.log_level,
         )
         child = self._fork_server.fork(spec, split_output=bool(self._relay))

@@ -15,6 +15,7 @@ USED = {
     "FILE_READS": ["start", "is_looping", "BadInput"],
     "SHARD_WRITER": [],
     "RECIPE_LOOP": [],
+    "MEMORY_PAGES": ["use_huge_heap"],
     "NVML": ["start", "read"],
     "S3_STORAGE": ["NodeStorage"],
 }

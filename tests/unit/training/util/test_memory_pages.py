@@ -1,7 +1,9 @@
 import mmap
 import platform
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -25,18 +27,23 @@ def test_memory_that_is_kept_is_not_faulted_in_again():
     assert faults < 2**25 // mmap.PAGESIZE // 100
 
 
-RESERVE_AND_FILL = """
-import resource
+ADVISE_AND_FILL = """
+import pathlib
 from regrow.training.util import memory_pages
 
-memory_pages.reserve_heap()
-before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+memory_pages.use_huge_heap()
 state = [b"x" * 2**20 for _ in range(32)]
-print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+print(id(state[-1]), pathlib.Path("/proc/self/smaps").read_text())
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc's setting")
-def test_a_spare_s_first_allocations_come_from_its_reserved_heap():
-    faults = int(subprocess.check_output([sys.executable, "-c", RESERVE_AND_FILL]))
-    assert faults < 2**25 // mmap.PAGESIZE // 100
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="the kernel has no huge pages"
+)
+def test_a_new_worker_s_first_allocations_may_have_huge_pages():
+    output = subprocess.check_output([sys.executable, "-c", ADVISE_AND_FILL], text=True)
+    address, maps = output.split(" ", 1)
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps, re.MULTILINE | re.DOTALL)
+    [flags] = [one for start, end, one in areas if int(start, 16) <= int(address) < int(end, 16)]
+    assert "hg" in flags.split()
