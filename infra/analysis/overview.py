@@ -87,7 +87,7 @@ def _row(incident: IncidentRecord, now: float) -> dict[str, object]:
         "Down for": format_seconds(max((incident.ended or now) - incident.began, 0)),
         "What happened": one_line(incident.reason, 300),
         "Action": one_line(": ".join(filter(None, [incident.action, incident.remedy])), 160),
-        "Rung": incident.rung or "",
+        "Tier": incident.rung or "",
         "Phases": phases or incident.outcome,
         "Evidence": one_line(incident.evidence.rstrip().rpartition("\n")[2], 200),
     }
