@@ -56,8 +56,10 @@ class HostedFlow:
     def _call_flow(self) -> None:
         # Prefect reads its settings as it is imported, which must therefore follow `connect`.
         with imports.gc_frozen():
+            from regrow.flows.run_sync import log_plain_lines
             from regrow.flows.train import opened_job, train_job
 
+        log_plain_lines()  # before Prefect announces the flow run
         opened_job.set(self._job)
         named = train_job.with_options(flow_run_name=self._job.spec.name)
         named(str(self._job.folder.spec), return_state=True)

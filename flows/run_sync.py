@@ -18,6 +18,7 @@ from regrow.flows.node_pool import in_background
 from regrow.flows.restarts import CANCELLED
 from regrow.infra.controller.controller import Controller
 from regrow.infra.prefect import compat, local_server
+from regrow.infra.system.debug_log import LINE_FORMAT
 from regrow.tasks import artifacts
 from regrow.tasks.prefect_events import EventForwarder
 
@@ -26,6 +27,16 @@ _WATCH_SECONDS = 3.0
 _LAST_ARTIFACTS_SECONDS = 10.0
 
 compat.patch_flow_engine()  # every flow imports this module, so this precedes them all
+
+
+def log_plain_lines() -> None:
+    """Replace Prefect's console handler with a plain one, in the format of Regrow's own lines.
+
+    Tasks are on the recovery path. Colouring their log lines is a fifth of what they cost, and
+    Prefect's handler raises SystemExit once a worker's pipe has broken.
+    """
+    if any(isinstance(one, PrefectConsoleHandler) for one in logging.root.handlers):
+        logging.basicConfig(format=LINE_FORMAT, force=True)
 
 
 @contextmanager
@@ -53,10 +64,7 @@ def synced_with_prefect(
             over = job.closed.wait(_POLL_SECONDS)
             forwarder.catch_up()
 
-    # Tasks are on the recovery path. Colouring their log lines is a fifth of what they cost, and
-    # Prefect's handler raises SystemExit once a worker's pipe has broken.
-    if any(isinstance(one, PrefectConsoleHandler) for one in logging.root.handlers):
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    log_plain_lines()
     in_background(forward_stops)
     in_background(_follow_flow_run, job, on_cancel, trains)
     in_background(_close_previous_run, job)

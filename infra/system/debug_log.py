@@ -18,7 +18,7 @@ LEVEL_VARIABLE = "REGROW_LOG_LEVEL"
 # As "level:descriptor:inode". The inode tells the pipe from a file that has reused its descriptor.
 _PIPE_VARIABLE = "REGROW_LOG_PIPE"
 _LEVELS = ("debug", "info", "warning", "error")
-_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+LINE_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 _LOGGER = logging.getLogger("regrow")
 
 Write = Callable[[str, int], None]  # takes a record's text and its level
@@ -29,7 +29,7 @@ class _Handler(logging.Handler):
         super().__init__()
         self._write = write
         self._redact = Redactor(secrets)
-        self.setFormatter(logging.Formatter(_FORMAT))
+        self.setFormatter(logging.Formatter(LINE_FORMAT))
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):  # a full disk or a closed pipe must not end the job

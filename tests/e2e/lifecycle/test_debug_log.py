@@ -12,6 +12,7 @@ logging.basicConfig(level=logging.DEBUG, format="script's %(name)s: %(message)s"
 logging.getLogger("mine").debug("hello")
 logging.getLogger("regrow.example").debug("Traceback with %s", os.environ["PASSWORD"])
 """
+LINE = re.compile(r"[\d :,-]+ [A-Z]+ (?P<package>\w+)[\w.]*: ")
 RULE = {"name": "no debug lines", "pattern": ".*(DEBUG|Traceback)", "fault_on_match": True}
 
 
@@ -33,7 +34,10 @@ def run(site, command):
 def test_the_switch_shows_lines_of_all_three_kinds_of_process(site, command):
     site.env["REGROW_LOG_LEVEL"] = "Debug"
     job, controller, workers = run(site, command)
-    assert re.search(r"^[\d :,-]+ (DEBUG|INFO) regrow\.", controller, re.MULTILINE)
+    # A record begins with its time, and may go on for more lines.
+    lines = [LINE.match(line) for line in controller.splitlines() if line[:1].isdigit()]
+    assert all(lines), controller
+    assert {line["package"] for line in lines} >= {"regrow", "prefect"}
     assert re.search(
         r"\[node-\d+\] .* DEBUG regrow\.infra\.agent\..*: Command \d+: assign", workers
     )
