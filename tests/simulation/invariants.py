@@ -39,7 +39,9 @@ class Invariants:
             self._reports.add(report)
         if before.progress.checkpoint:
             step = after.progress.checkpoint.step if after.progress.checkpoint else 0
-            assert step >= before.progress.checkpoint.step, (
+            goes_back = isinstance(event, ev.CheckpointSaved | ev.StateRestored)
+            is_rollback = goes_back and event.step in self._world.rollbacks
+            assert step >= before.progress.checkpoint.step or is_rollback, (
                 f"lost progress: the checkpoint is now {step}"
             )
         if isinstance(event, ev.NodesPlaced):

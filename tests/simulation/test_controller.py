@@ -10,6 +10,7 @@ import pytest
 
 from regrow.core.job import events as ev
 from simulation.defects import DEFECTS, SilentFaultWorld
+from simulation.seeds import with_seeds
 from simulation.stand_ins import simulated
 from simulation.world import NODE_FAULTS, World
 
@@ -68,13 +69,16 @@ def test_a_node_that_fails_silently_is_found(nodes, spares, defect):
             world = SilentFaultWorld(seed, defect, nodes, spares, other_faults=False).run()
             assert world.defective
             assert world.evicted == ([] if is_spared else [defect]), seed
+            assert world.corrupted_from is None, seed
+            assert bool(world.rollbacks) == (defect == "corruption"), seed
 
 
 @pytest.mark.parametrize("defect", DEFECTS)
-def test_no_healthy_node_is_evicted_whatever_else_goes_wrong(defect):
+@with_seeds(12, of=60)
+def test_no_healthy_node_is_evicted_whatever_else_goes_wrong(defect, seeds):
     evicted = []
     with simulated():
-        for seed in range(12):
+        for seed in seeds:
             world = SilentFaultWorld(seed, defect, 2 + seed % 3, seed % 2, other_faults=True)
             evicted += world.run().evicted
     assert defect in evicted

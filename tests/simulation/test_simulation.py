@@ -7,6 +7,7 @@ import pytest
 from regrow.core.job import events as ev
 from regrow.core.job.status import role_of
 from simulation.scenario import Scenario
+from simulation.seeds import with_seeds
 from simulation.world import NODE_FAULTS
 
 FAULTS = ("kill worker", "kill node", "freeze node", "drop link", "kill all", "bad batch")
@@ -27,18 +28,22 @@ def assert_healed(world):
 
 
 @pytest.mark.parametrize(("nodes", "spares"), [(1, 0), (2, 0), (3, 1), (4, 2), (8, 1)])
-def test_the_job_finishes_and_no_fault_counts_as_a_restart(nodes, spares):
+@with_seeds(12, of=60)
+def test_the_job_finishes_and_no_fault_counts_as_a_restart(nodes, spares, seeds):
     fired = Counter()
-    for seed in range(12):
-        world = Scenario(nodes, spares, seed).run_with_faults(FAULTS, 2 + seed)
+    for seed in seeds:
+        world = Scenario(nodes, spares, seed).run_with_faults(FAULTS, 2 + seed % 12)
         fired += assert_healed(world).fired
     assert fired.keys() >= {*FAULTS, "bad machine"} - {"bad batch"}
 
 
 @pytest.mark.parametrize(("nodes", "spares"), [(1, 0), (3, 0), (3, 1)])
-def test_warnings_hardware_signals_and_a_lack_of_capacity_mix_with_other_faults(nodes, spares):
+@with_seeds(20, of=40)
+def test_warnings_hardware_signals_and_a_lack_of_capacity_mix_with_other_faults(
+    nodes, spares, seeds
+):
     seen = Counter()
-    for seed in range(20):
+    for seed in seeds:
         world = Scenario(nodes, spares, seed, provider={"kind": "slurm", "status_interval": 3})
         assert_healed(world.run_with_faults(EVERY_FAULT, 6))
         assert set(Counter(one.node for one in world.events_of(ev.NodeRebooted)).values()) <= {1}
@@ -71,21 +76,23 @@ def test_surplus_nodes_wait_and_are_used_before_new_ones_are_asked_for():
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_an_elastic_job_finishes_after_any_faults(policy):
+@with_seeds(15, of=30)
+def test_an_elastic_job_finishes_after_any_faults(policy, seeds):
     nodes, spares, elastic = POLICIES[policy]
     changes = Counter()
-    for seed in range(15):
+    for seed in seeds:
         world = Scenario(nodes, spares, seed, elastic=elastic)
-        assert_healed(world.run_with_faults(EVERY_FAULT, 2 + seed))
+        assert_healed(world.run_with_faults(EVERY_FAULT, 2 + seed % 15))
         changes.update(one.nodes > one.before for one in world.events_of(ev.Resized))
     assert min(changes[True], changes[False]) > 0
 
 
 @pytest.mark.parametrize("policy", [*POLICIES, "fixed"])
-def test_whatever_comes_with_notice_costs_no_step(policy):
+@with_seeds(10, of=30)
+def test_whatever_comes_with_notice_costs_no_step(policy, seeds):
     nodes, spares, elastic = POLICIES.get(policy, (3, 0, None))
     tiers = Counter()
-    for seed in range(10):
+    for seed in seeds:
         world = Scenario(nodes, spares, seed, elastic=elastic)
         assert_healed(world.run_with_faults(("scale", "notice", "notice to all", "capacity"), 5))
         assert {one.steps_redone for one in world.events_of(ev.Resized)} <= {0}, seed

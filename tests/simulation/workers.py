@@ -151,6 +151,9 @@ class Group:
         tier = "in-process" if holders else "storage" if self.step else "new"
         world.fence = max(world.fence, self.number)
         world.invariants.on_restore(plan, self.step, tier)
+        world.verified = min(world.verified, self.step)
+        if world.corrupted_from and self.step < world.corrupted_from:
+            world.corrupted_from = None
         facts = {"step": self.step, "rung": tier, "batch": world.batch, "sharded": world.sharded}
         self.workers[0].agent.send(ev.StateRestored(generation=self.number, reason=tier, **facts))
         self._after_step(stopping=False)
@@ -169,13 +172,20 @@ class Group:
         self._after_step(stopping=any(one.stopping for one in self.workers.values()))
 
     def _has_wrong_numbers(self, defects):
-        """Every step is audited here. If one fails, all ranks leave and rank 0 reports it."""
+        """NaN shows at once, and corruption only in an audit. Rank 0 reports either."""
+        world = self._world
         if "nonfinite" in defects:
             facts = {"how": "nonfinite", "ranks": [defects.index("nonfinite")]}
+        elif not self._is_audited():
+            if "corruption" in defects:
+                world.corrupted_from = world.corrupted_from or self.step + 1
+            return False
         elif "corruption" in defects:
             found = numerics.find_disagreement([{str(one)} for one in defects])
             facts = {"how": "corruption", "ranks": found.ranks, "steady": found.steady}
+            self._go_back_to_the_verified_step()
         else:
+            world.verified = max(self.step, 1)
             return False
         for worker in self.workers.values():
             worker.held = worker.held if "nonfinite" in defects else None
@@ -183,6 +193,19 @@ class Group:
         where = {"generation": self.number, "rank": 0, "step": self.step + 1}
         self.workers[0].agent.send(ev.WorkerFailed(**where, **facts, error="wrong numbers"))
         return True
+
+    def _is_audited(self):
+        step, dispute = self.step + 1, self._plan.checks.dispute
+        is_due = step % self._world.audit_every == 0 or step in (1, self._world.total)
+        return is_due or (dispute and dispute.step == step)
+
+    def _go_back_to_the_verified_step(self):
+        """Rank 0 saves that step, and sets the later checkpoints aside."""
+        world = self._world
+        if self.number >= world.fence and world.verified:
+            world.committed = 0
+            world.rollbacks.add(world.verified)
+            self.workers[0].commit(world.verified)
 
     def _after_step(self, *, stopping):
         done = self.step >= self._world.total

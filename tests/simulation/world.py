@@ -51,7 +51,7 @@ def _spec(job, provider):
 
 class World:
     boot_seconds, step_seconds = 2.0, 1.6  # at most
-    checkpoint_every, batch, sharded = 4, (64, 1), False
+    checkpoint_every, audit_every, batch, sharded = 4, 7, (64, 1), False
     makes_steps = True  # if not, the job is expected to fail
 
     def __init__(self, seed):
@@ -68,7 +68,9 @@ class World:
         self.cloud, self.invariants = Cloud(self), Invariants(self)
         self.controllers, self.listening, self.groups, self.placements = [], {}, {}, {}
         self.events, self.state = [], JobState()
-        self.reached = self.committed = self.fence = 0
+        self.reached = self.committed = self.fence = self.verified = 0
+        self.corrupted_from = None  # the first step with wrong numbers that has not been undone
+        self.rollbacks = set()  # the steps that failed audits have gone back to
         self.fired, self.trace, self.harmed = Counter(), [], set()
         self._leader_record = None, None
         self._calm_from = self.clock.now + _FAULTY_SECONDS
