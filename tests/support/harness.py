@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
+from ruamel.yaml import YAML
 
 import trainer
 from regrow.infra.jobs.status import read_status
@@ -38,6 +39,11 @@ def wait_for(condition, what="the condition"):
 def read_lines(path):
     text = path.read_text() if path.exists() else ""
     return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+
+def example_job(name):
+    """The keys of a job file in `examples/`."""
+    return YAML(typ="safe").load(ROOT / "examples" / f"{name}.yaml")
 
 
 class Site:

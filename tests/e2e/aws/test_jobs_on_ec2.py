@@ -4,12 +4,14 @@ import base64
 import json
 import shutil
 import signal
+import sys
 import time
 
 import pytest
 
 from elasticity import NEVER
-from harness import ENDLESS, nodes_with, read_lines, wait_for
+from harness import ENDLESS, example_job, nodes_with, read_lines, wait_for
+from mock_aws import BUCKET
 
 
 def assert_all_given_back(aws):
@@ -52,16 +54,26 @@ import json, os, pathlib, subprocess, torch, regrow
 
 @regrow.resilient
 def main(run):
-    print("the secret is", os.environ["API_KEY"])
+    print("the secret is", os.environ["HF_TOKEN"])
     (run.output_dir / "seen.json").write_text(json.dumps({
         "files": sorted(str(path) for path in pathlib.Path().rglob("*") if path.is_file()),
         "order": pathlib.Path(os.environ["REGROW_NODE_ROOT"], "order").read_text().split(),
         "regrow": regrow.__file__,
-        "key_length": len(os.environ["API_KEY"]),
+        "key_length": len(os.environ["HF_TOKEN"]),
         "tool": subprocess.check_output("./tool.sh", text=True),
     }))
 main()
 """
+
+
+def example_on_one_node(aws):
+    """The manual's job file, with the stack that it names, and the mock's image and Python."""
+    group = aws.client("ec2").create_security_group(GroupName="g", Description="g")["GroupId"]
+    network = {"Subnets": aws.ec2.subnets[0], "NodeSecurityGroup": group}
+    aws.create_stack({"Bucket": BUCKET, "NodeInstanceProfile": aws.ec2.profile, **network})
+    example = example_job("ec2") | {"python": sys.executable, "nodes": 1, "spares": 0}
+    example["provider"] |= {"ami": aws.ec2.ami, "status_interval": 0.3}
+    return example
 
 
 @pytest.mark.extended
@@ -72,31 +84,29 @@ def test_a_folder_becomes_a_running_node_and_no_secret_travels_with_it(aws, site
         "train.py": WHAT_A_NODE_HAS,
         ".gitignore": "data/\n*.sh\n!tool.sh",
         "data/big.bin": "",
+        "requirements.txt": "# no index is within reach",
         "tool.sh": "#!/bin/sh\necho $GREETING",
         "boot.sh": "echo lifecycle >>$REGROW_NODE_ROOT/order\r\n",
     }.items():
         (project / name).write_text(text)
     (project / "tool.sh").chmod(0o755)
-    site.env["API_KEY"] = "correct-horse-battery"
-    job = site.job(
-        ["train.py"],
-        workdir="project",
-        secrets=["API_KEY"],
-        env={"GREETING": "it's $(here)"},
-        setup="pip --version\necho setup >>$REGROW_NODE_ROOT/order",
-        **aws.provider(lifecycle_script="boot.sh"),
-    )
+    site.env["HF_TOKEN"] = "correct-horse-battery"
+    example = example_on_one_node(aws)
+    example["setup"] += "\necho setup >>$REGROW_NODE_ROOT/order"
+    example["provider"]["lifecycle_script"] = "boot.sh"
+    job = site.job(**example, workdir="project", env={"GREETING": "it's $(here)"})
     assert "the secret is ***" in job.run().stdout
     seen = json.loads((job.folder / "output/seen.json").read_text())
     assert seen.pop("regrow").startswith(str(site.folder / "machines"))
     assert seen == {
-        "files": [".gitignore", "tool.sh", "train.py"],
+        "files": [".gitignore", "requirements.txt", "tool.sh", "train.py"],
         "order": ["lifecycle", "setup"],
         "key_length": 21,
         "tool": "it's $(here)\n",
     }
     [stored], [launch] = aws.made("PutParameter"), aws.made("RunInstances")
     assert stored.params["Type"] == "SecureString"
+    assert launch.params["NetworkInterface.1.InterfaceType"] == "efa"
     disks = [path for name in ("machines", "home") for path in (site.folder / name).rglob("*")]
     texts = [base64.b64decode(launch.params["UserData"]), *map(aws.read, aws.keys())]
     for text in texts + [path.read_bytes() for path in disks if path.is_file()]:

@@ -4,7 +4,6 @@ Every test with the `aws` fixture also holds each call that it makes against the
 """
 
 import ast
-import json
 import re
 import subprocess
 import sys
@@ -90,11 +89,7 @@ def test_the_written_template_passes_cfn_lint_and_names_this_build(aws, tmp_path
 
 def test_a_stack_s_outputs_fill_in_what_the_job_file_leaves_out(aws, load):
     given = {"Bucket": "team-bucket", "Subnets": "subnet-1,subnet-2", "NodeSecurityGroup": "sg-1"}
-    outputs = {
-        name: {"Value": given.get(name, name)} for name in cfn_yaml.load(TEMPLATE)["Outputs"]
-    }
-    body = {"Resources": {"Queue": {"Type": "AWS::SQS::Queue"}}, "Outputs": outputs}
-    aws.client("cloudformation").create_stack(StackName="regrow", TemplateBody=json.dumps(body))
+    aws.create_stack({name: given.get(name, name) for name in cfn_yaml.load(TEMPLATE)["Outputs"]})
     keys = {"kind": "ec2", "stack": "regrow", "ami": "ami-1", "instance_type": "g5.xlarge"}
     spec = plugin.complete(load(provider={**keys, "security_groups": "sg-2"}))
     assert (spec.provider.subnets, spec.provider.security_groups) == (

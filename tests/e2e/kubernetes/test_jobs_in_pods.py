@@ -130,7 +130,8 @@ def test_a_controller_in_the_cluster_orphans_nothing_and_another_home_resumes(
     assert int(saved.name[5:]) == job.notes("samples")[-1]["step"]
 
     path = str(cluster.folder / "shared" / store.relative_to(volume))
-    fields = {"checkpoints": {"path": path}, "provider": cluster.on_the_volume()}
+    fields = {"checkpoints": {"path": path}, "provider": cluster.example_provider()}
+    shutil.copy(volume / "project/trainer.py", volume)  # the example's workingDir
     job = site.trainer(ENDLESS, recovery=PATIENT, **fields).start()
     job.until_training(step=int(saved.name[5:]) + 3)
     job.finish()

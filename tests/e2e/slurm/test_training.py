@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from harness import ENDLESS, ROOT, nodes_with, wait_for
+from harness import ENDLESS, ROOT, example_job, nodes_with, wait_for
 from regrow.infra.jobs.status import read_status
 from regrow.infra.state.home import JobFolder
 from regrow.infra.system import processes
@@ -61,9 +61,13 @@ def cut_power(cluster, node):
 
 
 def test_a_machine_dies_while_slurmctld_is_away_and_a_spare_steps_in(cluster, site):
-    job = trainer(site, {"gres": "gpu:1"}, nodes=2, spares=1).start()
+    example = example_job("slurm")
+    del example["command"]
+    example["provider"] |= {"partition": "train", "gres": "gpu:1"}  # what this cluster has
+    job = trainer(site, **example).start()
     victim, survivor = nodes_with(job.until_training(spares=1), "active")
     kept = cluster.job_of(survivor["id"])
+    assert kept["limit"] == "4:00:00"
     cluster.stop_slurmctld()
     cut_power(cluster, victim)
     job.until_training(generation=2)

@@ -144,6 +144,12 @@ class Cluster:
         volume = {"name": "shared", "persistentVolumeClaim": {"claimName": "shared"}}
         return self.provider(mounts, {"volumes": [volume]})
 
+    def example_provider(self):
+        """That of the manual's job, for the `volume` fixture and machines with one GPU."""
+        [job] = self.example("job.yaml")
+        job["provider"]["template"]["spec"]["containers"][0]["resources"]["limits"][GPU] = 1
+        return job["provider"] | {"status_interval": 0.2}
+
     def assert_all_given_back(self):
         wait_for(lambda: not (self.pods() or self.all("Secret") or self.all("Lease")), "nothing")
 

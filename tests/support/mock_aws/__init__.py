@@ -130,6 +130,15 @@ class MockAws:
         provider = {key: value for key, value in provider.items() if value is not None}
         return {"provider": provider, "python": sys.executable}
 
+    def create_stack(self, outputs):
+        """A stack named `regrow` that has these outputs, and stands for the real template's."""
+        body = {
+            "Resources": {"Queue": {"Type": "AWS::SQS::Queue"}},
+            "Outputs": {name: {"Value": value} for name, value in outputs.items()},
+        }
+        stacks = self.client("cloudformation")
+        stacks.create_stack(StackName="regrow", TemplateBody=json.dumps(body))
+
     def _serve(self, environ, start_response):
         request = Request(environ)
         body = request.get_data()
