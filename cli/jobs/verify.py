@@ -1,4 +1,4 @@
-"""`regrow verify`: runs a job's first steps calmly, then with faults and a resize, and compares."""
+"""`regrow verify`: compares a job's first steps with and without faults and a resize."""
 
 import contextlib
 import multiprocessing
@@ -67,11 +67,12 @@ def verify_job(spec: JobSpec, steps: int) -> int:
 def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
     sizes = verification.sizes_for(spec)
     instead = "" if spec.provider.traits.local else f", in place of {spec.provider.kind}"
-    _say(
-        f"Running {steps} steps calmly, with {count(sizes.first, 'node')} on this machine{instead}."
+    nodes = count(sizes.first, "node")
+    _say(f"Running {steps} steps undisturbed, with {nodes} on this machine{instead}.")
+    expected, _ = _run(
+        spec, VerifyRun(folder=str(scratch / "undisturbed"), steps=steps), "undisturbed"
     )
-    calm, _ = _run(spec, VerifyRun(folder=str(scratch / "calm"), steps=steps), "calm")
-    if (steps := max((record.step for record in calm), default=0)) < verification.MIN_STEPS:
+    if (steps := max((record.step for record in expected), default=0)) < verification.MIN_STEPS:
         fewest = verification.MIN_STEPS
         raise _Unverified(f"Regrow saw {count(steps, 'step')} of run.steps, and needs {fewest}.")
 
@@ -85,7 +86,7 @@ def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
     disturbed, state = _run(spec, verify_run, "disturbed")
 
     has_config = bool(spec.elastic and spec.elastic.scale_config)
-    if found := verification.first_difference(calm, disturbed, has_scale_config=has_config):
+    if found := verification.first_difference(expected, disturbed, has_scale_config=has_config):
         more = len(found.values) - _VALUES_SHOWN
         values = found.values[:_VALUES_SHOWN] + [f"and {more} more"] * (more > 0)
         _say(f"The runs DIFFER, first at step {found.step}:", *(f"  {one}" for one in values))
@@ -93,9 +94,9 @@ def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
         return 1
     if not (state.incidents.count and disturbed[-1].resumed):
         raise _Unverified("No step followed the loss of the node.")
-    if sizes.resized and disturbed[-1].ranks == calm[-1].ranks:
+    if sizes.resized and disturbed[-1].ranks == expected[-1].ranks:
         raise _Unverified("No step followed the resize.")
-    limit = max(record.tolerance for record in calm + disturbed)
+    limit = max(record.tolerance for record in expected + disturbed)
     how = f"within rounding ({limit:.1%})" if limit else "bit for bit"
     _say(f"The runs agree {how} in all {steps} steps.")
     return 0

@@ -1,4 +1,4 @@
-"""Plans the two runs of `regrow verify`, one calm and one disturbed, and compares them."""
+"""Plans the two runs of `regrow verify`, one undisturbed and one disturbed, and compares them."""
 
 import math
 from collections import defaultdict
@@ -138,13 +138,16 @@ def job_for(spec: JobSpec, name: str, verify_run: VerifyRun) -> JobSpec:
 
 
 def first_difference(
-    calm: Sequence[StepRecord], disturbed: Sequence[StepRecord], *, has_scale_config: bool = False
+    expected: Sequence[StepRecord],
+    disturbed: Sequence[StepRecord],
+    *,
+    has_scale_config: bool = False,
 ) -> Difference | None:
     """Find the first difference, in the disturbed run's order of steps, redone ones included."""
-    expected = {record.step: record for record in calm}
+    by_step = {record.step: record for record in expected}
     varying: set[str] = set()
     for record in disturbed:
-        if (other := expected.get(record.step)) is None:
+        if (other := by_step.get(record.step)) is None:
             continue
         found = dict(_differences(other, record))
         if not record.resumed:  # such as the time at which a step ended
@@ -152,30 +155,30 @@ def first_difference(
         if names := [name for name in found if name not in varying]:
             cause = _cause(other, record, names[0], has_scale_config)
             return Difference(record.step, [found[name] for name in names], cause)
-    last, reached = max(expected), max(record.step for record in disturbed)
+    last, reached = max(by_step), max(record.step for record in disturbed)
     if last == reached:
         return None
-    value = f"the loop ended after step {last} in the calm run, and after step {reached} here"
+    value = f"the loop ended after step {reached}, and after step {last} in the undisturbed run"
     cause = "The condition that ends the loop uses something that a recovery does not restore."
     return Difference(min(last, reached) + 1, [value], cause)
 
 
-def _differences(calm: StepRecord, other: StepRecord) -> Iterator[tuple[str, str]]:
-    limit = max(calm.tolerance, other.tolerance)
-    for name in calm.numbers | other.numbers:
-        was, now = calm.numbers.get(name), other.numbers.get(name)
+def _differences(expected: StepRecord, other: StepRecord) -> Iterator[tuple[str, str]]:
+    limit = max(expected.tolerance, other.tolerance)
+    for name in expected.numbers | other.numbers:
+        was, now = expected.numbers.get(name), other.numbers.get(name)
         # Rank 0's own sums follow the size, and a value that is as set-up left it may be absent.
         if name.startswith(SCRIPT_PREFIX) and (
-            calm.ranks != other.ranks or was is None or now is None
+            expected.ranks != other.ranks or was is None or now is None
         ):
             continue
         if not _is_close(was, now, 0.0 if name.endswith(".lr") else limit):
             shown = [
                 "missing" if one is None else repr(one).removesuffix(".0") for one in (was, now)
             ]
-            yield name, f"`{name}` is {shown[1]}, and {shown[0]} in the calm run"
-    for name in _tensors_off(calm.tensors, other.tensors, limit):
-        yield name, _contrast(name, calm.tensors.get(name), other.tensors.get(name))
+            yield name, f"`{name}` is {shown[1]}, and {shown[0]} in the undisturbed run"
+    for name in _tensors_off(expected.tensors, other.tensors, limit):
+        yield name, _contrast(name, expected.tensors.get(name), other.tensors.get(name))
 
 
 def _is_close(was: float | None, now: float | None, limit: float) -> bool:
@@ -185,19 +188,21 @@ def _is_close(was: float | None, now: float | None, limit: float) -> bool:
 
 
 def _tensors_off(
-    calm: Mapping[str, TensorSummary], other: Mapping[str, TensorSummary], limit: float
+    expected: Mapping[str, TensorSummary], other: Mapping[str, TensorSummary], limit: float
 ) -> list[str]:
     if not limit:
-        digests = [{name: one.sha256 for name, one in run.items()} for run in (calm, other)]
-        return [name for name in {**calm, **other} if digests[0].get(name) != digests[1].get(name)]
+        digests = [{name: one.sha256 for name, one in run.items()} for run in (expected, other)]
+        return [
+            name for name in {**expected, **other} if digests[0].get(name) != digests[1].get(name)
+        ]
     groups: dict[str, list[str]] = defaultdict(list)
     # Of an optimizer that is partitioned, rank 0 holds other tensors at another size.
-    for name in (n for n, one in calm.items() if n in other and other[n].size == one.size):
+    for name in (n for n, one in expected.items() if n in other and other[n].size == one.size):
         groups[_group_of(name)].append(name)
     found = []
     for names in groups.values():
-        off = [name for name in names if _is_far(calm[name].sample, other[name].sample, limit)]
-        if sum(calm[n].size for n in off) > _SHARE_OFF * sum(calm[n].size for n in names):
+        off = [name for name in names if _is_far(expected[name].sample, other[name].sample, limit)]
+        if sum(expected[n].size for n in off) > _SHARE_OFF * sum(expected[n].size for n in names):
             found += off
     return found
 
@@ -214,17 +219,17 @@ def _is_far(was: list[float], now: list[float], limit: float) -> bool:
     return not math.hypot(*(a - b for a, b in pairs)) <= limit * math.hypot(*(a for a, _ in pairs))
 
 
-def _contrast(name: str, calm: TensorSummary | None, other: TensorSummary | None) -> str:
-    if not (calm and other):
-        return f"`{name}` is only in the {'calm' if calm else 'disturbed'} run"
-    pairs = [(a, b) for a, b in zip(calm.sample, other.sample, strict=False) if a != b]
+def _contrast(name: str, expected: TensorSummary | None, other: TensorSummary | None) -> str:
+    if not (expected and other):
+        return f"`{name}` is only in the {'undisturbed' if expected else 'disturbed'} run"
+    pairs = [(a, b) for a, b in zip(expected.sample, other.sample, strict=False) if a != b]
     if not pairs:
-        return f"`{name}` has other bits than in the calm run"
+        return f"`{name}` has other bits than in the undisturbed run"
     was, now = max(pairs, key=lambda pair: abs(pair[0] - pair[1]))
-    return f"`{name}` holds {now:.9g} where the calm run has {was:.9g}"
+    return f"`{name}` holds {now:.9g} where the undisturbed run has {was:.9g}"
 
 
-def _cause(calm: StepRecord, other: StepRecord, name: str, has_scale_config: bool) -> str:
+def _cause(expected: StepRecord, other: StepRecord, name: str, has_scale_config: bool) -> str:
     if not other.step:
         return (
             "The two runs start from other values, so nothing can be compared. Seed them: call "
@@ -235,12 +240,12 @@ def _cause(calm: StepRecord, other: StepRecord, name: str, has_scale_config: boo
             "Nothing had been disturbed yet, so the script does not repeat itself. Look for data "
             "or a generator without a seed, the clock, or a kernel that is not deterministic."
         )
-    if other.ranks != calm.ranks and has_scale_config:
+    if other.ranks != expected.ranks and has_scale_config:
         return "`elastic.scale_config` trains differently at this size. Remove it for one result."
-    if other.ranks != calm.ranks:
+    if other.ranks != expected.ranks:
         return (
-            f"The job had gone from {calm.ranks} ranks to {other.ranks}. Look for what depends on "
-            "run.world_size or run.rank: the rate, a seed, or statistics that each rank keeps."
+            f"The job had gone from {expected.ranks} ranks to {other.ranks}. Look for what depends "
+            "on run.world_size or run.rank: the rate, a seed, or statistics that each rank keeps."
         )
     if name.endswith(".lr"):
         return (

@@ -45,7 +45,12 @@ def run(at=None, *, tolerance=0.0, numbers=None, weight=1.0, bias=1.0):
 @pytest.mark.parametrize(
     ("at", "changes", "value", "cause"),
     [
-        (0, {"weight": 2.0}, "`model.weight` holds 2 where the calm run has 1", "manual_seed"),
+        (
+            0,
+            {"weight": 2.0},
+            "`model.weight` holds 2 where the undisturbed run has 1",
+            "manual_seed",
+        ),
         (2, {"numbers": {"loss": 2.5}}, "`loss` is 2.5, and 2 in", "does not repeat itself"),
         (3, {"numbers": {LR: 0.2}, "weight": 2.0}, f"`{LR}` is 0.2", "learning rate follows"),
         (4, {"bias": 1 + 1e-7}, "`model.bias` holds 1.0000001", "does not restore"),
@@ -109,10 +114,12 @@ def test_a_verify_run_is_local_and_shares_no_location_with_its_job(fields, sizes
 
 @pytest.mark.parametrize(("at", "first"), [(1, None), (3, 3), (5, None)])
 def test_a_found_number_counts_between_the_fault_and_the_resize(at, first):
-    calm = [one.model_copy(update={"numbers": one.numbers | {"script.best": 1}}) for one in run()]
+    expected = [
+        one.model_copy(update={"numbers": one.numbers | {"script.best": 1}}) for one in run()
+    ]
     disturbed = [
         one.model_copy(update={"numbers": one.numbers | {"script.best": 1 + (one.step >= at)}})
         for one in run(at)
     ]
-    found = first_difference(calm, disturbed)
+    found = first_difference(expected, disturbed)
     assert (found and found.step) == first
