@@ -154,8 +154,8 @@ def _simulation(request: PlanRequest, question: StudyInput, found: StudyResult) 
         yield f"  {label:<11}{show(getattr(best, key))} ({spread})"
     yield f"From {found.range_runs} runs. 8 in 10 fall within the ranges, if the inputs are right."
     cheapest = min(found.cases, key=lambda one: one.node_hours or math.inf)
-    rigid = min(one.node_hours or math.inf for one in found.by_spares)
-    saved = 1 - (cheapest.node_hours or rigid) / rigid
+    fixed_size = min(one.node_hours or math.inf for one in found.by_spares)
+    saved = 1 - (cheapest.node_hours or fixed_size) / fixed_size
     if cheapest.min_nodes and not best.min_nodes and saved >= _MIN_SAVING_SHOWN:
         yield f"An elastic job would cost {saved:.0%} less: add --min-nodes {cheapest.min_nodes}."
 

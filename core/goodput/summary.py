@@ -174,8 +174,8 @@ def _about_faults(ledger: GoodputLedger, spares: int) -> Iterator[tuple[float, s
     if own := [one for one in incidents if one.cause in _OWN_CAUSES]:
         blame = f"The job itself caused {count(len(own), 'incident')}, which no spare cures."
         yield ledger.wall_seconds, f"{blame} Start with the evidence of number {own[-1].number}."
-    if repeaters := [node for node, times in ledger.failures_by_node.items() if times > 2]:
-        yield 0.0, f"Each of these failed three times or more: {', '.join(repeaters[:8])}."
+    if failing := [node for node, times in ledger.failures_by_node.items() if times > 2]:
+        yield 0.0, f"Each of these failed three times or more: {', '.join(failing[:8])}."
     if anew := [one for one in incidents if one.own_loop and one.rung == "new"]:
         again = f"The script started again from step 0 in {count(len(anew), 'incident')}."
         yield ledger.seconds["redone"], f"{again} Have it save checkpoints, and resume from them."

@@ -15,7 +15,7 @@ from regrow.core.job.state import JobState, Node
 # A failed collective may be the peer's fault, so a node gets a second try with another.
 CHECK_ATTEMPTS = 2
 # A driver that has just been loaded or upgraded can see no GPU for a minute.
-PATIENCE_SECONDS = 90.0
+RETRY_SECONDS = 90.0
 _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
 # Healthy pairs differ by a factor of two, with their placement and with the peer's load.
@@ -103,7 +103,7 @@ def _judge(state: JobState, spec: JobSpec, node: Node) -> ev.Event | None:
         return _rejected(node, f"failed its check ({_listed(failed)})")
     if unanswered := _unanswered(last):
         seconds = last.time - next(check.time for check in checks if _unanswered(check))
-        if seconds < PATIENCE_SECONDS:
+        if seconds < RETRY_SECONDS:
             return None
         if node.admitted is None:
             tries = f"{count(len(checks), 'check')} over {format_seconds(seconds)}"

@@ -40,10 +40,10 @@ NOTHING = Signal("ignore", "none", "", weight=VAGUE)
 class SignalClassifier:
     """The built-in signal patterns, with the job's `health.signals` applied."""
 
-    def __init__(self, overrides: Mapping[str, SignalSpec], patience_seconds: float) -> None:
+    def __init__(self, overrides: Mapping[str, SignalSpec], timeout_seconds: float) -> None:
         self._overrides = overrides
         self._changed = {cause: one.action for cause, one in overrides.items() if not one.pattern}
-        self._timeout_seconds = patience_seconds
+        self._timeout_seconds = timeout_seconds
         self._rows = [(row, re.compile(row.pattern, re.MULTILINE)) for row in RULES]
         self._own = {
             cause: regex.compile(signal.pattern, regex.MULTILINE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from regrow.core.common.model import Model
 from regrow.core.scheduler.snapshot import SchedulingPlan
@@ -34,10 +34,14 @@ class TenantAllocation(BaseModel):
 class Allocations(BaseModel):
     """Every grant and binding of a cluster, as stored in `book.json`."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     format: int = 1
     epoch: int = 0  # the pool's run epoch, within which these node ids are valid
     holdings: dict[str, TenantAllocation] = {}  # by tenant
-    seats: dict[str, Binding] = {}  # the bindings, by pool node
+    bindings: dict[str, Binding] = Field(  # by pool node
+        default={}, validation_alias="seats", serialization_alias="seats"
+    )
     usage: dict[str, float] = {}
 
     def record_plan(self, plan: SchedulingPlan) -> None:
@@ -66,7 +70,7 @@ class Allocations(BaseModel):
         for tenant, allocation in self.holdings.items():
             for node in list(allocation.nodes):
                 recalled = allocation.suspension or node in allocation.leaving
-                if node not in usable or (recalled and node not in self.seats):
+                if node not in usable or (recalled and node not in self.bindings):
                     self.reclaim(tenant, node)
 
     def unbound(self, tenant: str) -> list[str]:
@@ -74,14 +78,14 @@ class Allocations(BaseModel):
         allocation = self.holdings.get(tenant, TenantAllocation())
         recalled = allocation.nodes if allocation.suspension else allocation.leaving
         return [
-            node for node in allocation.nodes if node not in self.seats and node not in recalled
+            node for node in allocation.nodes if node not in self.bindings and node not in recalled
         ]
 
     def notice_for(self, node: str) -> ReclaimNotice | None:
         """Return the notice that recalls a bound node, if there is one."""
-        allocation = self.holdings.get(self.seats[node].job, TenantAllocation())
+        allocation = self.holdings.get(self.bindings[node].job, TenantAllocation())
         return allocation.suspension or allocation.leaving.get(node)
 
     @property
     def in_use(self) -> set[str]:
-        return {node for one in self.holdings.values() for node in one.nodes} | self.seats.keys()
+        return {node for one in self.holdings.values() for node in one.nodes} | self.bindings.keys()

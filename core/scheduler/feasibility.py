@@ -83,6 +83,6 @@ def _too_large(cluster: ClusterSpec, name: str | None, smallest: int, claim: boo
     kept = {other: spec.quota for other, spec in cluster.teams.items() if not spec.lends}
     lent = cluster.nodes - team.quota - sum(kept.values())
     if smallest > team.quota + lent:
-        keepers = ", ".join(f"{other} keeps {quota}" for other, quota in kept.items())
-        return f"{owns}, while the others lend at most {lent} ({keepers}). {fix}"
+        withheld = ", ".join(f"{other} keeps {quota}" for other, quota in kept.items())
+        return f"{owns}, while the others lend at most {lent} ({withheld}). {fix}"
     return None

@@ -28,9 +28,7 @@ def waits(cycle: CycleState, granted: Counter[TenantEntry], room: int) -> tuple[
         else:
             lacks, why = _why_capped(entry.team, used[entry.team], size - entry.size, room)
             why = f"has {has} of up to {entry.tenant.sizes[-1]} nodes, and for {size} {why}"
-        found.append(
-            Shortfall(entry.tenant.name, lacks, why + note, growing=has >= entry.min_nodes)
-        )
+        found.append(Shortfall(entry.tenant.name, lacks, why + note))
     return tuple(found)
 
 

@@ -83,12 +83,11 @@ class Suspension:
 
 @dataclass(frozen=True, slots=True)
 class Shortfall:
-    """A tenant that `lacks` nodes for its minimum or, if it is `growing`, for its next size."""
+    """A tenant that `lacks` nodes for its minimum, or else for its next size."""
 
     tenant: str
     lacks: int
     reason: str
-    growing: bool = False
 
 
 @dataclass(frozen=True, slots=True)

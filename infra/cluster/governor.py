@@ -63,7 +63,7 @@ class Governor:
         self._processes = JobProcesses(store, self.pool.environment)
         self._jobs: dict[str, Submission] = {}
         jobs = [name for name in self._allocations.holdings if not name.startswith(CLAIM_PREFIX)]
-        jobs += [binding.job for binding in self._allocations.seats.values()]
+        jobs += [binding.job for binding in self._allocations.bindings.values()]
         self._started = {*jobs, *filter(self._processes.is_alive, store.queue.all())}
         self._snapshot, self._plan = (
             ClusterSnapshot(self.cluster, time.time(), [], []),
@@ -185,7 +185,7 @@ class Governor:
                 tenants.append(self._queue.job(submission, demand))
         # A job that is off the queue and still saves must keep its deadline.
         present = {tenant.name for tenant in tenants} | {
-            binding.job for binding in allocations.seats.values()
+            binding.job for binding in allocations.bindings.values()
         }
         for name, allocation in list(allocations.holdings.items()):
             if name not in present or (allocation.suspension and name not in self._started):

@@ -29,7 +29,7 @@ class JobQueue(NamedTuple):
         spec = submission.spec
         # A job that shrinks by itself chooses which nodes go, so none is taken from it meanwhile.
         bound = (
-            sum(binding.job == spec.name for binding in self.allocations.seats.values())
+            sum(binding.job == spec.name for binding in self.allocations.bindings.values())
             if demand
             else 0
         )

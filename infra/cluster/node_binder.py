@@ -32,7 +32,7 @@ class NodeBinder:
         unbound = [
             node.id
             for node in pool.state.nodes_with("admitted")
-            if node.id not in allocations.seats
+            if node.id not in allocations.bindings
         ]
         self._dirty: dict[str, float] = dict.fromkeys(unbound, 0.0)
         self._last_job: dict[str, str] = {}  # of the dirty nodes, where it is known
@@ -49,7 +49,7 @@ class NodeBinder:
     def release_job(self, job: str, *, save_seconds: float = 0.0) -> None:
         """Unbind all of a job's nodes, and give their agents `save_seconds` to save."""
         for node in [
-            node for node, binding in self._allocations.seats.items() if binding.job == job
+            node for node, binding in self._allocations.bindings.items() if binding.job == job
         ]:
             self._unbind(node, None, save_seconds)
         self._gone.pop(job, None)
@@ -57,7 +57,7 @@ class NodeBinder:
     def release_finished(self, connections: Mapping[str, JobConnection]) -> None:
         """Unbind each node that was released or lost, whose agent ended, or that is overdue."""
         state = self._pool.state
-        for node, binding in list(self._allocations.seats.items()):
+        for node, binding in list(self._allocations.bindings.items()):
             connection, agent_exit = connections.get(binding.job), self._agent_exits.get(node)
             notice = self._allocations.notice_for(node)
             if connection and binding.node not in connection.demand.nodes:
@@ -77,7 +77,7 @@ class NodeBinder:
         self._pool.decide(lambda state: lost if state.nodes[node].status == "admitted" else None)
 
     def _unbind(self, node: str, why: str | None, save_seconds: float = 0.0) -> None:
-        binding = self._allocations.seats.pop(node)
+        binding = self._allocations.bindings.pop(node)
         self._allocations.reclaim(binding.job, node)
         self._agent_exits.pop(node, None)
         self._dirty[node], self._last_job[node] = save_seconds, binding.job
@@ -102,15 +102,15 @@ class NodeBinder:
         gone = self._gone[job] = {
             n: why for n, why in self._gone.get(job, {}).items() if n in wanted
         }
-        bound = {binding.node for binding in allocations.seats.values() if binding.job == job}
+        bound = {binding.node for binding in allocations.bindings.values() if binding.job == job}
         waiting = [name for name in wanted if name not in bound and name not in gone]
         free = [node for node in allocations.unbound(job) if node not in self._dirty]
         for name, node in zip(waiting, free, strict=False):
-            allocations.seats[node] = Binding(id=uuid.uuid4().hex, job=job, node=name)
+            allocations.bindings[node] = Binding(id=uuid.uuid4().hex, job=job, node=name)
 
     def start_agents(self, connections: Mapping[str, JobConnection]) -> None:
         """Start the job's agent on each bound node. Repeating the command starts no second one."""
-        for node, binding in self._allocations.seats.items():
+        for node, binding in self._allocations.bindings.items():
             agent_exit, connection = self._agent_exits.get(node), connections.get(binding.job)
             if connection and (not agent_exit or (agent_exit.done() and agent_exit.exception())):
                 job = connection.registration
@@ -138,7 +138,7 @@ class NodeBinder:
         )
         bindings = {
             binding.node: node
-            for node, binding in self._allocations.seats.items()
+            for node, binding in self._allocations.bindings.items()
             if binding.job == job
         }
         recalls = {}

@@ -88,7 +88,7 @@ def start() -> None:
         os.ftruncate(flag := os.memfd_create("in-micro-batch"), 1)
         status.in_micro_batch = mmap.mmap(flag, 1)
         thread = threading.Thread(
-            target=_watch, args=[link, stopped, flag], name="regrow-pulse", daemon=True
+            target=_watch, args=[link, stopped, flag], name="regrow-watchdog", daemon=True
         )
         thread.start()
         # A thread that is inside torch when the interpreter ends takes the process down.

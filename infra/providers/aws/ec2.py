@@ -63,9 +63,7 @@ class Ec2Provider(AwsProvider):
         self._config_folder = f"tickets/ec2/{spec.name}"
         self._placed: dict[str, InstanceChoice] = {}
         self._unconfirmed: dict[str, InstanceChoice] = {}  # a request whose reply never came
-        self._unlisted: set[str] = (
-            set()
-        )  # an earlier controller may have launched them a moment ago
+        self._unlisted: set[str] = set()  # an earlier controller may have just launched them
         self._refusals: Counter[str] = Counter()
         self._unsupported: set[InstanceChoice] = set()
         self._unlisted_since: dict[str, float] = {}

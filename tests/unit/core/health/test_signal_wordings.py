@@ -4,7 +4,7 @@ import pytest
 
 from regrow.core.health import classify
 
-TABLE = classify.SignalClassifier({}, patience_seconds=1)
+TABLE = classify.SignalClassifier({}, timeout_seconds=1)
 WORDINGS = {
     ("reboot", "gpu_lost"): [
         "monitor: could not read the clocks of device 3: GPU is lost",

@@ -21,7 +21,7 @@ def xid(code, text="pid=7, name=python", device="0000:a0:1c"):
 
 
 def verdict(*lines, **signals):
-    table = classify.SignalClassifier(HealthSpec(signals=signals).signals, patience_seconds=0.1)
+    table = classify.SignalClassifier(HealthSpec(signals=signals).signals, timeout_seconds=0.1)
     signal = classify.strongest(table.read("\n".join(lines)))
     return signal.action, signal.cause
 

@@ -170,7 +170,11 @@ def test_the_files_of_format_1_open():
     assert store.queue.read("long").spec.elastic.max_nodes == 4
     assert store.claims.read("serving").claim.nodes == 1
     assert store.dropped.read("gone").outcome == "stopped"
-    assert {binding.job for binding in store.allocations.read().seats.values()} == {"long"}
+    allocations = store.allocations.read()
+    assert {binding.job for binding in allocations.bindings.values()} == {"long"}
+    stored = json.loads((store.path / "book.json").read_text())
+    store.allocations.write(allocations)
+    assert json.loads((store.path / "book.json").read_text()) == stored
     assert [row.name for row in store.status.read().jobs] == ["long"]
     leader = (FIXTURES / "post-1.json").read_bytes()
     assert read_versioned(LeaderRecord, leader, "post.json", "post").identity.token == "t"
