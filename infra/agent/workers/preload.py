@@ -17,6 +17,7 @@ from regrow.infra.state import sources
 from regrow.infra.system import imports
 
 _ALWAYS = (
+    "encodings.cp437",  # opening the run's code archive imports it
     "encodings.idna",  # the first connection imports it
     "numpy.random",
     "torch.distributed",

@@ -77,6 +77,10 @@ class NodeScratch:
 
     def write_record(self, record: str) -> None:
         """Store the controller's record of the files that the run has read."""
+        # It seldom changes, and replacing a file can wait for the disk, here in every recovery.
+        with contextlib.suppress(OSError):
+            if (self._inputs / "record.json").read_bytes() == record.encode():
+                return
         self._write("record.json", record.encode())
 
     def new_uses(self) -> msg.InputsUsed | None:
