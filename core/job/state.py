@@ -304,6 +304,8 @@ class JobState:
     @property
     def is_steady(self) -> bool:
         """Whether no recovery or resize is urgent. Redoing steps from a checkpoint is not."""
+        if self.running and self.generation.signs:  # the next event opens the incident
+            return False
         restored = self.generation.restored
         redoing = self.running and restored is not None and restored.rung == "storage"
         redoing |= self.running and self.generation.steps_began is not None

@@ -69,6 +69,14 @@ def test_nodes_may_be_lost_between_their_first_placing_and_its_start():
     assert recovery_decisions.decide(state, spec, 100).members == [kept]
 
 
+def test_a_lost_member_s_replacement_and_release_wait_for_the_recovery(training):
+    member, spare = training.members[0], training.free_nodes()[0].id
+    faulted = apply(training, ev.NodeLost(node=member, how="link_dropped", reason=""))
+    assert (node_pool.requests(faulted, SPEC, 0), node_pool.to_release(faulted)) == ([], [])
+    calm = apply(training, ev.NodeLost(node=spare, how="link_dropped", reason=""))
+    assert (len(node_pool.requests(calm, SPEC, 0)), node_pool.to_release(calm)) == (1, [spare])
+
+
 def test_a_node_that_waits_for_capacity_is_timed_from_its_launch(training):
     asked = apply(training, ev.NodeRequested(node="new", reason=""))
     delayed = apply(asked, ev.NodeDelayed(node="new", reason="no capacity"))
