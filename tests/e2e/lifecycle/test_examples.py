@@ -21,7 +21,7 @@ from harness import ROOT, Job, assert_same, nodes_with, wait_for
     [
         ("mixed_precision", ["--steps", "300"], "best.pt"),
         pytest.param("batchnorm_ema", ["--epochs", "12"], "ema.pt", marks=pytest.mark.soak),
-        pytest.param("elastic_tokens", ["--steps", "300"], "final.pt", marks=pytest.mark.soak),
+        pytest.param("elastic_tokens", ["--steps", "300"], "final.pt", marks=pytest.mark.extended),
     ],
 )
 def test_an_example_ends_the_same_through_a_fault(site, monkeypatch, example, arguments, file):
