@@ -17,11 +17,12 @@ def main() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         # The imports are in here, so that an early Ctrl-C is quiet.
-        from regrow.infra.system import debug_log
+        from regrow.infra.system import debug_log, imports
 
         debug_log.level_from(os.environ)  # refuses a bad value before anything starts
         if sys.argv[1:2] == ["launch"]:  # its flags follow torchrun's rules, not Typer's
-            from regrow.cli.jobs.launch import launch
+            with imports.gc_frozen():
+                from regrow.cli.jobs.launch import launch
 
             launch(sys.argv[2:])
         from regrow.cli.app import app

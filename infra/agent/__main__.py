@@ -8,8 +8,11 @@ import sys
 
 from regrow.core.config.spec import JobSpec
 from regrow.infra.agent.common.settings import AgentSettings
-from regrow.infra.agent.main import run_agent
 from regrow.infra.agent.workers import preload
+from regrow.infra.system import imports
+
+with imports.gc_frozen():
+    from regrow.infra.agent.main import run_agent
 
 with os.fdopen(int(sys.argv[1]), "rb") as settings_file:
     settings_file.seek(0)

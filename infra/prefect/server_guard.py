@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from regrow.infra.system import loopback
+from regrow.infra.system import imports, loopback
 
 _LOCAL_NAMES = (loopback.HOST, "localhost", "::1")
 _NOT_YOURS = b"This Prefect server is another user's. `regrow ui` starts your own.\n"
@@ -56,12 +56,14 @@ def _serve(listener: _Listener) -> None:
                 "This kernel does not tell whose a connection is, so other users could not be "
                 "kept out. Start a Prefect server yourself, and set PREFECT_API_URL."
             )
-    from prefect.server.api.server import create_app
-    from prefect.settings import get_current_settings
+    with imports.gc_frozen():
+        from prefect.server.api.server import create_app
+        from prefect.settings import get_current_settings
 
+        app = create_app(final=True)
     settings = get_current_settings().server
     config = uvicorn.Config(
-        _for_own_pages(create_app(final=True)),
+        _for_own_pages(app),
         loop="asyncio",  # uvloop would accept by itself, past the listener's check
         timeout_keep_alive=settings.api.keepalive_timeout,
         log_level=settings.logging_level.lower(),
