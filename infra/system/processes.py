@@ -14,6 +14,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 5.0
 _POLL_SECONDS = 0.01
+_SUSPEND_SECONDS = 5.0
+_SUSPEND_POLL_SECONDS = 0.001
 
 
 def adopt_orphans() -> None:
@@ -97,14 +99,33 @@ def _kill_except_trackers(members: list[psutil.Process]) -> None:
     send_signal(members, signal.SIGCONT)
 
 
+def _is_on_cpu(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() == psutil.STATUS_RUNNING
+    return False
+
+
+def _suspend(members: list[psutil.Process], deadline: float) -> None:
+    """A fork that is under way outlasts the signal, so this waits for the signal to act."""
+    others = [one for one in members if one.pid != os.getpid() and not _is_resource_tracker(one)]
+    send_signal(others, signal.SIGSTOP)
+    while any(map(_is_on_cpu, others)) and time.monotonic() < deadline:
+        time.sleep(_SUSPEND_POLL_SECONDS)
+
+
 def kill_tree(process: psutil.Process) -> None:
     """Kill the process and its descendants, letting resource trackers clean up first."""
     members: list[psutil.Process] = []
-    # Stopped first, as a child that is forked after the listing would outlive its parent.
-    while new := [one for one in with_descendants(process) if one not in members]:
-        send_signal(new, signal.SIGSTOP)
-        members += new
-    _kill_except_trackers(members)
+    deadline = time.monotonic() + _SUSPEND_SECONDS  # another user's process cannot be stopped
+    try:
+        # Stopped first, as a child that is forked after the listing would outlive its parent.
+        while new := [one for one in with_descendants(process) if one not in members]:
+            members += new
+            if time.monotonic() > deadline:
+                break
+            _suspend(new, deadline)
+    finally:  # or an interrupt would leave them stopped
+        _kill_except_trackers(members)
     if not wait_gone(members, _KILL_SECONDS):
         send_signal(members, signal.SIGKILL)
 
