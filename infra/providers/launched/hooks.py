@@ -43,13 +43,15 @@ def run_hook(flag: str, words: list[str]) -> bool:
 
 def _call(words: list[str]) -> int:
     variables = {name: value for name, value in os.environ.items() if name != secret.VARIABLE}
+    spared = psutil.Process().children()  # such as the Prefect server, which other jobs use
     try:
         return subprocess.Popen(words, env=variables).wait()
     except BaseException:  # the launcher has been told to exit
         # The script may be forking just now, and that child would outlive it unseen.
         processes.adopt_orphans()
-        family = psutil.Process().children(recursive=True)
+        started = [child for child in psutil.Process().children() if child not in spared]
+        family = [one for child in started for one in processes.with_descendants(child)]
         processes.send_signal(family, signal.SIGTERM)
         processes.wait_gone(family, _EXIT_SECONDS)
-        processes.kill_children()
+        processes.kill_children([child.pid for child in spared])
         raise
