@@ -28,11 +28,11 @@ PATIENCE_SECONDS = 200
 ENDLESS = {"steps": 10**6, "until_told": True}
 
 
-def wait_for(condition, what="the condition"):
+def wait_for(condition, what="the condition", poll_seconds=0.05):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(poll_seconds)
     return result
 
 
@@ -164,7 +164,7 @@ class Job:
             status = read_status(JobFolder(self.name)).model_dump()
             return status if condition(status) else None
 
-        return wait_for(check, "a status")
+        return wait_for(check, "a status", 0.1)  # as often as the controller writes the step
 
     def until_training(self, *, spares=0, generation=1, step=3):
         return self.until(

@@ -50,6 +50,8 @@ class Machines:
             kept = {name: os.environ[name] for name in names if name in os.environ}
             kept["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = f"{self._metadata_url}/{instance}"
             place = {"PATH": f"{root}/bin:/usr/bin:/bin", "HOME": str(root), "PIP_NO_INDEX": "1"}
+            # pip would spend 2 s on the tests' own packages. It reads "0" as "do not warn".
+            place["PIP_NO_WARN_CONFLICTS"] = "0"
             with (root / "console").open("ab") as console:
                 process = self._processes[instance] = subprocess.Popen(
                     ["bash", script],

@@ -4,6 +4,7 @@ Its one argument is a JSON object of `Options`. A fault is a real signal that th
 itself at a named point, or a real hang there. Regrow is not told.
 """
 
+import collections
 import dataclasses
 import json
 import os
@@ -221,12 +222,19 @@ def take_time(options, rank):
 
 
 def told_to_finish(options):
-    time.sleep(0.02)  # leaves the other tests some of the machine
+    """Slows down after a generation's first steps, to leave the CPU to what the test waits for.
+
+    A job with `batch_seconds` has a pace that its test has chosen, and keeps it.
+    """
+    steps_made[generation := os.environ.get("MASTER_PORT")] += 1
+    paced = getattr(options, "batch_seconds", 0)
+    time.sleep(0.02 if paced or steps_made[generation] <= 12 else 0.15)
     told = torch.tensor(int(Path(options.out, "finish").exists()))
     dist.broadcast(told, 0)
     return bool(told)
 
 
+steps_made = collections.Counter()
 reduce_in_other_group = []
 earlier_models = weakref.WeakSet()
 cuda_starts = []
