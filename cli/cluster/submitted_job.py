@@ -52,7 +52,7 @@ def _apply_supply(job: Controller, store: ClusterStore) -> None:
     """Tell the governor the wanted size, and stop the job if it is suspended or withdrawn."""
     provider, state = job.provider, job.state
     assert isinstance(provider, PooledProvider)
-    provider.set_target(scaling.target_size(state, job.spec))
+    provider.set_target(scaling.target_size(state, job.spec), scaling.limited_to(state, job.spec))
     if state.ended or (state.stop and state.stop.force):
         return
     if notice := provider.supply.suspension:

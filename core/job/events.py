@@ -428,12 +428,12 @@ class StepsBegan(GenerationEvent, Decision):
 
 
 class SizePinned(Decision, Reported):
-    """The job keeps its size, because any other would change the batch of a script with its own
-    loop.
-    """
+    """The job is limited to the sizes that keep the batch of a script with its own loop."""
 
     kind: Literal["size_pinned"] = "size_pinned"
-    nodes: int  # 0, if it has turned out to keep its batch
+    nodes: int  # the only such size, or 0 if there are others
+    divides: int = 0  # if set, they are the divisors of this number of nodes
+    declared: bool = False  # by a protected worker, which overrules what the source suggests
 
 
 class StepsFlowing(GenerationEvent, WithProgress):

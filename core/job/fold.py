@@ -131,6 +131,7 @@ def _job_started(state: JobState, event: ev.JobStarted) -> JobState:
         ),
         elasticity=ElasticityState(
             previous_pinned_size=_pin_to_keep(state, event),
+            previous_declared=_limit_to_keep(state, event),
             resize_count=state.elasticity.resize_count,
         ),
         incidents=IncidentState(count=incidents, count_before_run=incidents),
@@ -142,6 +143,14 @@ def _pin_to_keep(state: JobState, event: ev.JobStarted) -> int:
         return 0
     elasticity = state.elasticity
     return (elasticity.pinned_size or 0) if state.members else elasticity.previous_pinned_size
+
+
+def _limit_to_keep(state: JobState, event: ev.JobStarted) -> ev.SizePinned | None:
+    """A run that asks for a size outside the limit may have changed the script's batch to suit."""
+    if event.fresh or not (limit := state.elasticity.known_limit) or not state.started:
+        return None
+    fits = limit.divides and not limit.divides % event.nodes
+    return limit if fits or state.started.nodes == event.nodes else None
 
 
 def _abandoned_url(state: JobState) -> str | None:
@@ -542,7 +551,8 @@ def _growth_held(state: JobState, event: ev.GrowthHeld) -> JobState:
 
 @_on(ev.SizePinned)
 def _size_pinned(state: JobState, event: ev.SizePinned) -> JobState:
-    return state.with_parts(replace(state.elasticity, pinned_size=event.nodes))
+    declared = event if event.declared else None
+    return state.with_parts(replace(state.elasticity, pinned_size=event.nodes, declared=declared))
 
 
 @_on(ev.ResizePlanned)

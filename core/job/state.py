@@ -183,6 +183,13 @@ class ElasticityState:
     first_batch: tuple[int, int] = (0, 0)  # a size, and rank 0's samples in a step at that size
     pinned_size: int | None = None  # the only size that keeps the batch; 0 if the script keeps it
     previous_pinned_size: int = 0  # in the run that this one resumes, which had the same `nodes`
+    declared: ev.SizePinned | None = None  # the sizes that a protected script can take
+    previous_declared: ev.SizePinned | None = None  # in the run that this one resumes
+
+    @property
+    def known_limit(self) -> ev.SizePinned | None:
+        """What a protected script has declared, in an earlier run if this one has no news yet."""
+        return self.previous_declared if self.pinned_size is None else self.declared
 
 
 @dataclass(frozen=True)

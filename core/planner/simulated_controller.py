@@ -35,7 +35,9 @@ class ControllerState:
         for report in _reports(state, observation, now):
             state = apply(state, report)
         stuck = (
-            shortcuts and state.waiting and not scaling.fit(spec, len(state.nodes_with("admitted")))
+            shortcuts
+            and state.waiting
+            and not scaling.fit(state, spec, len(state.nodes_with("admitted")))
         )
         while not stuck and (event := decisions.decide(state, spec, now)):
             state = apply(state, _at(event, now))
@@ -61,7 +63,7 @@ class ControllerState:
         if not spec.elastic:
             return False
         if state.waiting:
-            return bool(scaling.fit(spec, len(state.nodes_with("admitted"))))
+            return bool(scaling.fit(state, spec, len(state.nodes_with("admitted"))))
         small = state.phase == "training" and len(state.members) < spec.nodes
         return small and bool(state.free_nodes())
 

@@ -79,9 +79,28 @@ def is_same(before: tuple[int, int], now: tuple[int, int]) -> bool:
     return math.ceil(math.prod(before) / now[0]) == now[1]
 
 
-def pin(nodes: int) -> ev.SizePinned:
-    """Return the event that pins the job to a size or, for 0, lets it be resized."""
+def pin(nodes: int, *, provisional: bool = False) -> ev.SizePinned:
+    """Return the event that pins the job to a size or, for 0, lets it be resized.
+
+    A provisional pin holds a script that looks protected until its worker declares its sizes.
+    """
     if not nodes:
         return ev.SizePinned(nodes=0, reason="the script listens for resizes, so it may be resized")
     reason = f"the job stays at {count(nodes, 'node')}: a resize would change the script's batch"
+    if provisional:
+        reason = (
+            f"the job stays at {count(nodes, 'node')} unless other sizes prove to keep its batch"
+        )
     return ev.SizePinned(nodes=nodes, reason=reason)
+
+
+def declare(nodes: int, procs_per_node: int, max_world_size: int | None) -> ev.SizePinned:
+    """Return the event by which a protected script, now on `nodes`, says which sizes it can take.
+
+    They are those whose world size divides `max_world_size`. With None, it keeps its size.
+    """
+    if not max_world_size or max_world_size % (nodes * procs_per_node):
+        return pin(nodes).model_copy(update={"declared": True})
+    divides = max_world_size // procs_per_node
+    reason = f"the script keeps its batch on any number of nodes that divides {divides}"
+    return ev.SizePinned(nodes=0, divides=divides, declared=True, reason=reason)

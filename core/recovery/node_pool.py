@@ -92,7 +92,7 @@ def _capacity(state: JobState, spec: JobSpec) -> int:
 def can_start_without_the_rest(state: JobState, spec: JobSpec) -> bool:
     """Whether a new job has enough nodes to start, and the provider has no more to give."""
     present = len(state.nodes_with("joined", "admitted"))
-    enough = not state.members and state.nodes_with("joined") and scaling.fit(spec, present)
+    enough = not state.members and state.nodes_with("joined") and scaling.fit(state, spec, present)
     return bool(enough) and all(node.delay for node in state.nodes_with("requested"))
 
 

@@ -26,7 +26,9 @@ def place(state: JobState, spec: JobSpec, now: float) -> ev.Event | None:
     candidates = _candidates(state, spec, staying)
     needed = scaling.next_size(state, spec)
     min_size = scaling.min_size(state, spec)
-    size = scaling.fit(spec, min(needed, len(candidates))) if len(candidates) >= min_size else 0
+    size = (
+        scaling.fit(state, spec, min(needed, len(candidates))) if len(candidates) >= min_size else 0
+    )
     if save := _save_first(state, spec, candidates, size):
         return save
     for node in departing:
@@ -52,7 +54,7 @@ def _place_first(state: JobState, spec: JobSpec) -> ev.Event | None:
     free = sorted((node.id for node in state.usable_nodes()), key=order.__getitem__)
     needed = scaling.next_size(state, spec)
     min_size = scaling.min_size(state, spec)
-    size = scaling.fit(spec, min(needed, len(free))) if len(free) >= min_size else 0
+    size = scaling.fit(state, spec, min(needed, len(free))) if len(free) >= min_size else 0
     refused = sum(node.delay is not None for node in state.nodes_with("requested"))
     if size == needed or (
         size and (len(free) + refused >= needed or state.membership.join_failures)
@@ -81,7 +83,9 @@ def _candidates(state: JobState, spec: JobSpec, staying: list[str]) -> list[str]
     warm.sort(key=suspects.__contains__)
     ready = list(dict.fromkeys([*healthy, *warm, *last_choice]))
     # A planned resize waits for no script to load, if the job can train without that node.
-    return ready if state.elasticity.resize and scaling.fit(spec, len(ready)) else ready + cold
+    return (
+        ready if state.elasticity.resize and scaling.fit(state, spec, len(ready)) else ready + cold
+    )
 
 
 def _assign_ranks(before: Sequence[str], chosen: list[str]) -> list[str]:
@@ -215,9 +219,10 @@ def _too_few(state: JobState, spec: JobSpec, short: int, *, below: bool = True) 
     elif pin := scaling.why_pinned(state, spec):
         reason += f"; {pin}"
     elif spec.elastic and below:
-        min_size = scaling.sizes(spec)[0]
+        min_size = scaling.usable_sizes(state, spec)[0]
         reason = f"it has {min_size - short} of the minimum of {count(min_size, 'node')}"
-        reason += " (elastic.min_nodes)"
+        why = scaling.why_unusable(state, spec, scaling.sizes(spec)[0])
+        reason += f"; {why}" if why else " (elastic.min_nodes)"
     if kept := [node.id for node in state.nodes_with("lost") if node.kept]:
         reason += f"; {kept[0]} may only have stalled, and is waited for"
     elif state.delay:

@@ -37,7 +37,11 @@ def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | 
 def _is_repeated(state: JobState, report: ev.Event) -> bool:
     if isinstance(report, ev.SizePinned):
         # Each new rank 0 says it again. The first size stands, until the script proves elastic.
-        pinned = state.elasticity.pinned_size
+        pinned, declared = state.elasticity.pinned_size, state.elasticity.declared
+        if report.declared and declared:
+            return (report.nodes, report.divides) == (declared.nodes, declared.divides)
+        if report.declared or declared:
+            return not report.declared
         return pinned == 0 or bool(pinned and report.nodes)
     return isinstance(report, ev.StopRequested) and state.stop is not None
 

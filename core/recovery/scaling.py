@@ -6,7 +6,7 @@ Sizes are in nodes.
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from regrow.core.common.units import count, format_seconds
 from regrow.core.config.elastic_spec import ElasticSpec, SizeOverrides
@@ -28,9 +28,38 @@ def sizes(spec: JobSpec) -> Sequence[int]:
     return spec.elastic.allowed if spec.elastic else [spec.nodes]
 
 
-def fit(spec: JobSpec, nodes: int) -> int:
-    """The largest allowed size that so many nodes can fill, or 0."""
-    index = bisect_right(allowed := sizes(spec), nodes)
+def usable_sizes(state: JobState, spec: JobSpec) -> Sequence[int]:
+    """Those of `sizes` over which a protected script can divide its batch."""
+    limit = state.elasticity.known_limit
+    if not (limit and limit.divides):
+        return sizes(spec)
+    candidates = takewhile(lambda size: size <= limit.divides, sizes(spec))
+    return [size for size in candidates if not limit.divides % size] or sizes(spec)
+
+
+def limited_to(state: JobState, spec: JobSpec) -> list[int]:
+    """The only sizes that the script can take, or none if it sets no limit."""
+    if pinned := pinned_size(state, spec):
+        return [pinned]
+    return list(usable_sizes(state, spec)) if state.elasticity.known_limit else []
+
+
+def why_unusable(state: JobState, spec: JobSpec, size: int) -> str | None:
+    """Explain why the script cannot take a size that the job file allows, if it cannot."""
+    if pinned := pinned_size(state, spec):
+        return None if size == pinned else why_pinned(state, spec)
+    usable, limit = usable_sizes(state, spec), state.elasticity.known_limit
+    if not limit or size in usable:
+        return None
+    return (
+        f"the script keeps its batch only on a number of nodes that divides {limit.divides}, so "
+        f"its sizes are {', '.join(map(str, usable))}. More gradient accumulation would allow more"
+    )
+
+
+def fit(state: JobState, spec: JobSpec, nodes: int) -> int:
+    """The largest usable size that so many nodes can fill, or 0."""
+    index = bisect_right(allowed := usable_sizes(state, spec), nodes)
     return allowed[index - 1] if index else 0
 
 
@@ -49,8 +78,8 @@ def micro_batches(state: JobState, spec: JobSpec, size: int) -> float:
 
 def useful_size(state: JobState, spec: JobSpec, nodes: int) -> int:
     """As `fit`, but no larger than it takes to have a rank for each micro-batch."""
-    size = fit(spec, nodes)
-    while (below := fit(spec, size - 1)) and (
+    size = fit(state, spec, nodes)
+    while (below := fit(state, spec, size - 1)) and (
         below * state.generation.procs_per_node
         >= micro_batches(state, spec, size) * state.layout.ranks_per_batch
     ):
@@ -61,6 +90,8 @@ def useful_size(state: JobState, spec: JobSpec, nodes: int) -> int:
 def pinned_size(state: JobState, spec: JobSpec) -> int:
     """The only size at which the script keeps its global batch, or 0 if any will do."""
     size = state.elasticity.pinned_size if state.members else state.elasticity.previous_pinned_size
+    if limit := state.elasticity.known_limit:
+        size = limit.nodes
     return size if size and size in sizes(spec) and not state.adapter.owns_data_order else 0
 
 
@@ -68,15 +99,21 @@ def why_pinned(state: JobState, spec: JobSpec) -> str | None:
     """Explain a pinned size to the user, if there is one."""
     if not (size := pinned_size(state, spec)):
         return None
-    return (
+    why = (
         f"the job keeps its size of {count(size, 'node')}, as any other would change the script's "
-        "batch. To resize it, use @regrow.resilient, or divide a fixed global batch by WORLD_SIZE"
+        "batch"
+    )
+    if state.elasticity.known_limit:
+        return why
+    return (
+        f"{why}. To resize it, use @regrow.resilient, or divide a fixed global batch by WORLD_SIZE"
     )
 
 
 def min_size(state: JobState, spec: JobSpec) -> int:
     """The smallest size at which the job may train now."""
-    smallest = next(size for size in sizes(spec) if size > 1 or not state.is_tied)
+    usable = usable_sizes(state, spec)
+    smallest = next((size for size in usable if size > 1 or not state.is_tied), usable[0])
     return pinned_size(state, spec) or smallest
 
 
@@ -85,8 +122,13 @@ def max_size(state: JobState, spec: JobSpec) -> int:
 
     Until its first step, it is not known how many nodes the script can use.
     """
+    largest = fit(state, spec, _wanted_size(state, spec)) or usable_sizes(state, spec)[0]
+    return pinned_size(state, spec) or largest
+
+
+def _wanted_size(state: JobState, spec: JobSpec) -> int:
     default = sizes(spec)[-1] if state.elasticity.size else spec.nodes
-    return pinned_size(state, spec) or state.elasticity.requested_size or default
+    return state.elasticity.requested_size or default
 
 
 def target_size(state: JobState, spec: JobSpec) -> int:
@@ -177,7 +219,9 @@ def why_no_more(state: JobState, spec: JobSpec) -> str | None:
     """Explain why the job takes fewer nodes than it may, if it does."""
     size, largest = target_size(state, spec), max_size(state, spec)
     if size >= largest:
-        return None
+        wanted = _wanted_size(state, spec)
+        why = None if pinned_size(state, spec) else why_unusable(state, spec, wanted)
+        return why and f"the job takes {size} of the {wanted} nodes that it may have: {why}"
     batches = int(micro_batches(state, spec, largest))
     return (
         f"the job takes {size} of the {largest} nodes that it may have: a step has only {batches} "

@@ -22,6 +22,7 @@ class Demand(Model):
     """The nodes that a job wants from the governor."""
 
     most: int  # the size that the job now aims for
+    sizes: list[int] = []  # if its script can take only some of those in its job file
     nodes: list[str] = []  # by the job's own node ids
     faulty: dict[str, RemovalReason] = {}  # released nodes that it found faulty
     closed: bool = False

@@ -33,8 +33,9 @@ class JobQueue(NamedTuple):
             if demand
             else 0
         )
-        most = max(demand.most if demand else spec.nodes, bound, scaling.sizes(spec)[0])
-        sizes = [size for size in scaling.sizes(spec)[: self.cluster.nodes] if size <= most]
+        usable = demand.sizes if demand and demand.sizes else scaling.sizes(spec)
+        most = max(demand.most if demand else spec.nodes, bound, usable[0])
+        sizes = [size for size in usable[: self.cluster.nodes] if size <= most]
         grace = spec.elastic.grace if spec.elastic else self.cluster.grace
         tenant = Tenant(spec.name, spec.team, submission.priority, submission.time, sizes, grace)
         return self._with_allocation(tenant)

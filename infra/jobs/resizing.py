@@ -37,8 +37,7 @@ def request(folder: JobFolder, nodes: int) -> str:
             f"{nodes} is not a size that the job {name} may have. Its `elastic` section allows "
             f"{spec.elastic.explain_sizes()}."
         )
-    if scaling.pinned_size(state, spec) not in (0, nodes):
-        why = scaling.why_pinned(state, spec)
+    if why := scaling.why_unusable(state, spec, nodes):
         raise BadInput(f"{name} cannot go to {count(nodes, 'node')}: {why}.")
     asked = ev.ScaleRequested(nodes=nodes, reason=f"`regrow scale` asks for {count(nodes, 'node')}")
     replace_file(folder.scale_request, asked.model_dump_json())

@@ -41,9 +41,9 @@ class PooledProvider:
         self._connecting = False
         self._changed = threading.Condition()
 
-    def set_target(self, most: int) -> None:
-        """Tell the governor how many nodes the job could use."""
-        self._update_demand(most=most)
+    def set_target(self, most: int, sizes: list[int]) -> None:
+        """Tell the governor how many nodes the job could use, and which sizes, if only some."""
+        self._update_demand(most=most, sizes=sizes)
 
     def acquire(self, nodes: Sequence[str], controller: ControllerEndpoint) -> list[LaunchEvent]:
         with self._changed:

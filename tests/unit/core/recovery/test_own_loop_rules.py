@@ -17,7 +17,7 @@ from regrow.core.job import events as ev
 from regrow.core.job.fold import apply
 from regrow.core.protocol.messages import StepsSeen
 from regrow.core.protocol.vitals import RankVitals, VitalsTracker, WatchdogReport
-from regrow.core.recovery import batch_size, placement, resume_step, scaling
+from regrow.core.recovery import batch_size, placement, reports, resume_step, scaling
 from regrow.infra.controller.step_history import StepHistory
 from regrow.infra.state.home import JobFolder
 from regrow.training.health.step_counter import StepCounter
@@ -201,3 +201,49 @@ def test_a_pinned_job_resumes_at_its_size_unless_nodes_has_changed(state):
     assert scaling.next_size(again, spec) == 2
     assert "would change the script's batch" in placement.place(again, spec, 0).reason
     assert scaling.next_size(apply(state, state.started.model_copy(update={"nodes": 3})), spec) == 3
+
+
+ELASTIC = JobSpec(name="job", command=["t.py"], nodes=2, elastic={"max_nodes": 8})
+
+
+def test_a_protected_job_takes_only_sizes_that_divide_its_batch(state):
+    state = apply(state, batch_size.declare(2, procs_per_node=2, max_world_size=12))
+    assert scaling.limited_to(state, ELASTIC) == [1, 2, 3, 6]
+    assert [scaling.fit(state, ELASTIC, nodes) for nodes in (0, 1, 4, 5, 8)] == [0, 1, 3, 3, 6]
+    assert scaling.target_size(state, ELASTIC) == 6
+    assert "takes 6 of the 8 nodes" in scaling.why_no_more(state, ELASTIC)
+    assert scaling.why_unusable(state, ELASTIC, 3) is None
+    assert "divides 6, so its sizes are 1, 2, 3, 6" in scaling.why_unusable(state, ELASTIC, 4)
+    asked_earlier = apply(state, ev.ScaleRequested(nodes=5, reason=""))
+    assert scaling.target_size(asked_earlier, ELASTIC) == 3
+
+
+def test_a_protected_job_waits_rather_than_shrink_to_a_size_that_changes_its_batch(state):
+    spec = JobSpec(name="job", command=["t.py"], nodes=3, elastic={"min_nodes": 2, "max_nodes": 3})
+    state = apply(state, batch_size.declare(3, 1, 3))
+    assert len(state.live_members()) == 2
+    saved = replace(state, generation=replace(state.generation, saved=True))
+    assert (
+        "minimum of 3 nodes; the script keeps its batch" in placement.place(saved, spec, 0).reason
+    )
+
+
+def test_a_worker_overrules_the_guess_from_the_source_and_may_change_its_mind(state):
+    guess, pinned = batch_size.pin(2, provisional=True), batch_size.declare(2, 1, None)
+    divides = batch_size.declare(2, 1, 4)
+    limits = []
+    for report in (guess, divides, guess, batch_size.declare(4, 1, 4), pinned, batch_size.pin(0)):
+        if recorded := reports.worth_recording(state, state.members[0], report):
+            state = apply(state, recorded)
+            limits.append(scaling.limited_to(state, ELASTIC))
+    assert limits == [[2], [1, 2, 4], [2]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "limit"),
+    [({}, [1, 2, 4]), ({"nodes": 4}, [1, 2, 4]), ({"nodes": 3}, []), ({"fresh": True}, [])],
+)
+def test_a_run_that_resumes_keeps_to_the_declared_sizes(state, changes, limit):
+    state = apply(state, batch_size.declare(2, 1, 4))
+    again = apply(state, state.started.model_copy(update=changes))
+    assert scaling.limited_to(again, ELASTIC) == limit
