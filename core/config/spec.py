@@ -144,6 +144,7 @@ class JobSpec(Section):
     nodes: Whole = Field(default=1, ge=1)
     procs_per_node: Annotated[int | Literal["auto"], PlainValidator(_parse_procs)] = "auto"
     spares: Whole = Field(default=0, ge=0)
+    protect_frameworks: bool = True
     provider: ProviderSpec = LocalSpec()
     elastic: ElasticSpec | None = None
     checkpoints: CheckpointSpec = CheckpointSpec()

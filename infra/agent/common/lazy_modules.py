@@ -11,6 +11,7 @@ RECIPE_LOOP = "regrow.training.recipes.train_loop"  # imports transformers, peft
 
 # Started in a forked child.
 WATCHDOG = "regrow.training.health.watchdog"
+FRAMEWORK_HOOKS = "regrow.training.frameworks.hooks"
 FILE_READS = "regrow.training.util.input_tracker"
 SHARD_WRITER = "regrow.training.checkpoint.disk.writer_process"
 MEMORY_PAGES = "regrow.training.util.memory_pages"

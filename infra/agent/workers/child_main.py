@@ -141,6 +141,8 @@ def _run(command: Command) -> None:
     _LOG.debug("Running the %s %s as pid %d", command.kind, command.target, os.getpid())
     importlib.import_module(lazy_modules.WATCHDOG).start()
     code = code_pinning.start(watch=True)
+    if code_pinning.claim_frameworks():
+        importlib.import_module(lazy_modules.FRAMEWORK_HOOKS).install()
     # The script's names must stay in `__main__` to the end, for pickle and for exit handlers.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     if command.kind == "module":

@@ -31,6 +31,9 @@ ARCHIVE_VARIABLE = "REGROW_CODE"
 WORKDIR_VARIABLE = "REGROW_WORKDIR"
 WATCH_VARIABLE = "REGROW_WATCH"  # set for a command that is no Python script
 RUN_VARIABLE = "REGROW_RUN"
+# Which process is to patch the training frameworks: ANY_PROCESS, a pid, or none if it is empty.
+FRAMEWORKS_VARIABLE = "REGROW_FRAMEWORKS"
+ANY_PROCESS = "any"
 _MARKER_SECONDS = 90 * 86400  # another run may still need its own
 _SOURCES = (".py", ".sh")  # any other file of the archive holds settings
 _OWN_READ = os.O_NOCTTY  # it does nothing to a file, and tells our reads from the script's
@@ -274,6 +277,24 @@ def start(*, watch: bool) -> PinnedCode:
     return code
 
 
+def claim_frameworks() -> bool:
+    """Return whether this process is to patch the frameworks. Those that it starts are not."""
+    if os.environ.get(FRAMEWORKS_VARIABLE) == ANY_PROCESS:
+        os.environ[FRAMEWORKS_VARIABLE] = str(os.getpid())  # which holds across an exec
+    return os.environ.get(FRAMEWORKS_VARIABLE) == str(os.getpid())
+
+
+def _hook_frameworks() -> None:
+    from regrow.infra.agent.common import lazy_modules
+
+    def is_wanted() -> bool:  # the agent could not know which script the command would run
+        from regrow.infra.agent.workers import script_source
+
+        return not script_source.running_script_manages_state()
+
+    importlib.import_module(lazy_modules.FRAMEWORK_HOOKS).install(is_wanted)
+
+
 def _customize() -> None:
     """Act as `sitecustomize`.
 
@@ -288,6 +309,9 @@ def _customize() -> None:
     argv = getattr(sys, "orig_argv", None)
     if argv and code.if_changed(sys.argv[0]) is not None:
         os.execv(sys.executable, [*argv[: -len(sys.argv)], __file__, *sys.argv])
+    if is_worker and claim_frameworks():
+        with contextlib.suppress(ImportError):
+            _hook_frameworks()
     others = [entry for entry in sys.path if Path(entry) != here]
     if (spec := PathFinder.find_spec("sitecustomize", others)) and spec.loader:  # it is hidden
         module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)

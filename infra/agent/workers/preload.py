@@ -3,16 +3,15 @@
 import ast
 import contextlib
 import importlib
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from regrow.core.config.command import parse_command
 from regrow.core.config.spec import JobSpec
 from regrow.core.protocol import messages
-from regrow.core.recovery import batch_size
+from regrow.core.recovery import batch_size, script_interface
 from regrow.infra.agent.common import lazy_modules
+from regrow.infra.agent.workers import script_source
 from regrow.infra.state import sources
 from regrow.infra.system import imports
 
@@ -34,7 +33,6 @@ _HEAVY = {
     *("transformers", "accelerate", "peft", "lightning", "pytorch_lightning"),
     *("numpy", "scipy", "sklearn", "pandas", "PIL"),
 }
-_MAX_FILES = 200
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,8 @@ class ScriptTraits:
     """What the script's source suggests about it. A wrong guess costs only time."""
 
     looks_resilient: bool = False
+    looks_protected: bool = False  # by `regrow.protect`, or by an adapter for its framework
+    hooks_frameworks: bool = False
     reads_rank_on_import: bool = False
     listens: bool = False  # to `elastic_event_detected`
     batch: batch_size.Sizing = "unknown"
@@ -63,11 +63,24 @@ def preload(spec: JobSpec) -> ScriptTraits:
     return ScriptTraits(
         code=code,
         looks_resilient="resilient" in names or spec.recipe is not None,
+        looks_protected=_looks_protected(spec, trees),
+        hooks_frameworks=_hooks_frameworks(spec, trees),
         is_program=parse_command(spec.command).kind == "program",
         batch=batch_size.sizing(trees),
         listens="elastic_event_detected" in names,
-        reads_rank_on_import=any(_reads_rank(node) for tree in trees for node in _top_level(tree)),
+        reads_rank_on_import=any(
+            _reads_rank(node) for tree in trees for node in script_source.top_level(tree)
+        ),
     )
+
+
+def _hooks_frameworks(spec: JobSpec, trees: list[ast.Module]) -> bool:
+    return spec.protect_frameworks and not (spec.recipe or script_interface.manages_state(trees))
+
+
+def _looks_protected(spec: JobSpec, trees: list[ast.Module]) -> bool:
+    by_adapter = _hooks_frameworks(spec, trees) and script_interface.uses_a_trainer(trees)
+    return by_adapter or script_interface.calls_protect(trees)
 
 
 def uses_the_api(spec: JobSpec) -> bool:
@@ -78,59 +91,8 @@ def uses_the_api(spec: JobSpec) -> bool:
 
 def _read_sources(spec: JobSpec) -> tuple[list[ast.Module], list[str]]:
     """Parse the script and the local modules that it imports, and list their heavy libraries."""
-    command, root = parse_command(spec.command), Path(spec.workdir)
-    if command.kind == "script":
-        files = [(root / command.target).resolve()]
-        root = files[0].parent
-    else:
-        files = (
-            _files_of(command.target, [str(root), *sys.path]) if command.kind == "module" else []
-        )
-    trees, libraries, sets_environment = [], [], False
-    for file in files:  # grows as imports are found
-        try:
-            trees.append(ast.parse(file.read_bytes()))
-        except (OSError, SyntaxError, ValueError, RecursionError):
-            continue
-        for node in _top_level(trees[-1]):
-            # A library imported after the script sets a variable may be meant to see it.
-            sets_environment = sets_environment or _sets_environment(node)
-            for name in _imported(node):
-                if own := _files_of(name, [str(root)]):
-                    files += [one for one in own if one not in files and len(files) < _MAX_FILES]
-                elif name.partition(".")[0] in _HEAVY and not sets_environment:
-                    libraries.append(name)
-    return trees, libraries
-
-
-def _files_of(module: str, folders: list[str]) -> list[Path]:
-    stems = [Path(folder, *module.split(".")) for folder in folders]
-    endings = (".py", "/__init__.py", "/__main__.py")
-    files = [Path(f"{stem}{ending}") for stem in stems for ending in endings]
-    return [file for file in files if file.is_file()]
-
-
-def _top_level(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield the syntax nodes that run on import, in order."""
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            yield child
-            yield from _top_level(child)
-
-
-def _imported(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
-    if isinstance(node, ast.ImportFrom) and node.module and not node.level:
-        return [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-    return []
-
-
-def _sets_environment(node: ast.AST) -> bool:
-    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-        return ast.unparse(node.value).endswith("environ")
-    setters = ("environ.setdefault", "environ.update", "putenv", "load_dotenv")
-    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(setters)
+    trees, libraries = script_source.read(parse_command(spec.command), Path(spec.workdir))
+    return trees, [name for name in libraries if name.partition(".")[0] in _HEAVY]
 
 
 def _name_in(node: ast.AST) -> str | None:

@@ -13,6 +13,7 @@ from regrow.core.protocol import failure_reports
 from regrow.core.protocol import messages as msg
 from regrow.core.protocol.vitals import WatchdogReport
 from regrow.core.recovery import batch_size, generation_plan
+from regrow.infra.agent.workers import code_pinning
 from regrow.infra.agent.workers.oom import OomMonitor
 from regrow.infra.agent.workers.preload import ScriptTraits
 from regrow.infra.agent.workers.scratch import NodeScratch
@@ -49,6 +50,7 @@ class WorkerGroup:
         self._exiting: list[WorkerProcess] = []
         self._oom = OomMonitor()
         self._pinned: int | None = None  # as last reported
+        self._expects_protection = False  # as reported for this generation
         self._changed = asyncio.Event()
 
     def warm(self, command: msg.Warm) -> None:
@@ -84,7 +86,10 @@ class WorkerGroup:
             self._assign_rank(command, local_rank)
         if self._script.batch == "by rank" and not self._script.looks_resilient:
             self._report_pin()  # or the job might grow before the script's first step
-        await self.report_started(reports_steps=self._script.looks_resilient)
+        self._expects_protection = self._script.looks_protected
+        await self.report_started(
+            reports_steps=self._script.looks_resilient or self._script.looks_protected
+        )
 
     def _report_pin(self) -> None:
         """Tell the controller whether the script's batch size pins the job to its current size."""
@@ -104,7 +109,7 @@ class WorkerGroup:
             return
         if nodes != self._pinned:
             self._pinned = nodes
-            self._send(batch_size.pin(nodes))
+            self._send(batch_size.pin(nodes, provisional=self._script.looks_protected))
 
     async def report_started(self, *, reports_steps: bool) -> None:
         """Report the workers' pids to the controller."""
@@ -240,6 +245,8 @@ class WorkerGroup:
     def _fork(
         self, local_rank: int, environment: dict[str, str], *, standby: bool
     ) -> WorkerProcess:
+        patching = code_pinning.ANY_PROCESS if self._script.hooks_frameworks else ""
+        environment = environment | {code_pinning.FRAMEWORKS_VARIABLE: patching}
         # The allocator of a script that does not use the API is left as torchrun would leave it.
         worker = self._factory.fork(
             self._generation,
@@ -292,8 +299,21 @@ class WorkerGroup:
 
     def _on_steps(self, worker: WorkerProcess, seen: msg.StepsSeen) -> None:
         if not (worker.ending or worker.serving):
+            self._correct_guess()
             self._report_pin()
         self._send(seen.model_copy(update={"generation": worker.generation}))
+
+    def _correct_guess(self) -> None:
+        """Report that a script which looked protected makes its steps without protection."""
+        if self._expects_protection:
+            self._expects_protection = False
+            started = [one.child.pid for _, one in sorted(self._workers.items())]
+            pids = [pid.result() for pid in started if pid.done()]
+            self._send(
+                ev.WorkersStarted(
+                    generation=self._generation, node="", pids=pids, reports_steps=False
+                )
+            )
 
     def _on_failure(self, worker: WorkerProcess, report: ev.WorkerFailed) -> None:
         if not report.generation:  # from outside the function, so the process is ending

@@ -13,6 +13,7 @@ from regrow.infra.agent.workers import child_main, usage
 USED = {
     "WATCHDOG": ["start"],
     "FILE_READS": ["start", "is_looping", "BadInput"],
+    "FRAMEWORK_HOOKS": ["install"],
     "SHARD_WRITER": [],
     "RECIPE_LOOP": [],
     "MEMORY_PAGES": ["use_huge_heap"],
