@@ -23,7 +23,7 @@ from regrow.core.protocol import failure_reports, json_lines
 from regrow.core.protocol import messages as msg
 from regrow.infra.agent.common import lazy_modules
 from regrow.infra.agent.probes import machine_probes
-from regrow.infra.agent.workers import code_pinning
+from regrow.infra.agent.workers import code_pinning, libraries
 from regrow.infra.system import debug_log, forking, processes
 
 _LOG = logging.getLogger(__name__)
@@ -102,6 +102,7 @@ def _prepare_worker(spec: ChildSpec) -> None:
         importlib.import_module(lazy_modules.MEMORY_PAGES).use_huge_heap()
     _reseed()
     _record_signals()
+    libraries.after_fork()
     _correct_lightning()
 
 
@@ -119,12 +120,6 @@ def _record_signals() -> None:
         signal.set_wakeup_fd(os.open(f"{os.environ[msg.MAILBOX_VARIABLE]}.signals", flags, 0o600))
         # A pool ends its processes with SIGTERM, which says nothing about this one.
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-
-
-def _correct_lightning() -> None:
-    """Set Lightning's rank. It reads RANK as it is imported, which was before the fork."""
-    if (module := sys.modules.get("lightning_utilities.core.rank_zero")) and "RANK" in os.environ:
-        module.rank_zero_only.rank = int(os.environ["RANK"])
 
 
 def _run(command: Command) -> None:

@@ -1,8 +1,8 @@
 """Imports what workers need before any is forked. The user's own code is parsed, never run."""
 
 import ast
-import contextlib
 import importlib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from regrow.core.config.spec import JobSpec
 from regrow.core.protocol import messages
 from regrow.core.recovery import batch_size, script_interface
 from regrow.infra.agent.common import lazy_modules
-from regrow.infra.agent.workers import script_source
+from regrow.infra.agent.workers import libraries, script_source
 from regrow.infra.state import sources
 from regrow.infra.system import imports
 
@@ -20,6 +20,7 @@ _ALWAYS = (
     "encodings.idna",  # the first connection imports it
     "numpy.random",
     "torch.distributed",
+    "torch.distributed.algorithms.ddp_comm_hooks",
     "torch.distributed.checkpoint",
     "torch.distributed.tensor.debug",  # a survivor clears its caches
     "torch._dynamo",  # the first optimizer imports it
@@ -27,12 +28,6 @@ _ALWAYS = (
     "torch.profiler._cupti_monitor",
     *lazy_modules.PRELOADED,
 )
-# Slow to import, and known to start no computation and no CUDA context as they load.
-_HEAVY = {
-    *("torch", "torchvision", "torchaudio", "torchmetrics", "timm", "einops", "safetensors"),
-    *("transformers", "accelerate", "peft", "lightning", "pytorch_lightning"),
-    *("numpy", "scipy", "sklearn", "pandas", "PIL"),
-}
 
 
 @dataclass(frozen=True)
@@ -52,12 +47,11 @@ class ScriptTraits:
 def preload(spec: JobSpec) -> ScriptTraits:
     """Import torch and the heavy libraries that the script uses, and return the script's traits."""
     code = sources.Sources(spec).pack() if sources.is_packed_on_node(spec) else None
-    trees, libraries = ([], [lazy_modules.RECIPE_LOOP]) if spec.recipe else _read_sources(spec)
+    trees, used, keeps_environment = _read_sources(spec)
     with imports.gc_frozen():
-        for name in (*_ALWAYS, *libraries):
-            # The worker imports it again, and shows the error if the script does need it.
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
+        libraries.load([*_ALWAYS, *used])
+        libraries.load(libraries.imported_later() if keeps_environment else [])
+        libraries.load(_adapters(spec, trees))
         messages.build_schemas()
     names = {_name_in(node) for tree in trees for node in ast.walk(tree)}
     return ScriptTraits(
@@ -85,14 +79,24 @@ def _looks_protected(spec: JobSpec, trees: list[ast.Module]) -> bool:
 
 def uses_the_api(spec: JobSpec) -> bool:
     """Guess from its source whether the job uses `@regrow.resilient`. Nothing is imported."""
-    nodes = (node for tree in _read_sources(spec)[0] for node in ast.walk(tree))
+    nodes = (node for tree in _read_sources(spec).trees for node in ast.walk(tree))
     return spec.recipe is not None or "resilient" in map(_name_in, nodes)
 
 
-def _read_sources(spec: JobSpec) -> tuple[list[ast.Module], list[str]]:
+def _read_sources(spec: JobSpec) -> script_source.ScriptSource:
     """Parse the script and the local modules that it imports, and list their heavy libraries."""
-    trees, libraries = script_source.read(parse_command(spec.command), Path(spec.workdir))
-    return trees, [name for name in libraries if name.partition(".")[0] in _HEAVY]
+    if spec.recipe:
+        return script_source.ScriptSource([], [lazy_modules.RECIPE_LOOP], keeps_environment=False)
+    source = script_source.read(parse_command(spec.command), Path(spec.workdir))
+    return source._replace(libraries=list(filter(libraries.is_heavy, source.libraries)))
+
+
+def _adapters(spec: JobSpec, trees: list[ast.Module]) -> list[str]:
+    """Return Regrow's own modules that will protect the script. None patches as it is imported."""
+    if not _hooks_frameworks(spec, trees):
+        return []
+    adapters = importlib.import_module(lazy_modules.FRAMEWORK_HOOKS).ADAPTERS
+    return [adapter for library, adapter in adapters.items() if library in sys.modules]
 
 
 def _name_in(node: ast.AST) -> str | None:

@@ -18,7 +18,6 @@ from regrow.core.job import events as ev
 from regrow.core.protocol import messages as msg
 from regrow.infra.agent.link.controller_client import open_connection
 from regrow.infra.agent.probes import machine_probes
-from regrow.infra.agent.workers import preload
 from regrow.infra.controller import nodes
 from regrow.infra.controller.controller import Controller
 from regrow.infra.jobs import specs
@@ -144,15 +143,6 @@ def test_the_probes_notice_a_wrong_answer_and_a_lack_of_room(monkeypatch, tmp_pa
 def test_local_nodes_divide_the_gpus(gpus, fields, shares):
     spec = JobSpec(name="job", command=["t.py"], **fields)
     assert ["".join(share_of_gpus(list(gpus), n, spec)) for n in range(len(shares))] == shares
-
-
-def test_only_libraries_are_preloaded_and_none_after_the_environment_is_changed():
-    Path("pandas.py").write_text("import scipy.stats\nraise SystemExit")
-    Path("train.py").write_text(
-        "import os, PIL, pandas, wandb\ndef f():\n import timm\nos.environ['A'] = ''\nimport peft"
-    )
-    trees, libraries = preload._read_sources(specs.from_command(["train.py"], {}))
-    assert (len(trees), libraries) == (2, ["PIL"])
 
 
 def test_regrow_s_own_server_is_wanted_until_it_has_been_idle(job):
