@@ -4,6 +4,7 @@ Most of them are first used in a recovery, which may come days later. Each is lo
 called, so that this module can be imported, and can say what is missing, under any torch.
 """
 
+import copy
 import functools
 import logging
 import pkgutil
@@ -15,6 +16,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from regrow.core.common.errors import BadInput
 
@@ -41,6 +43,12 @@ _PRIVATE = {
         "torch.serialization:_get_layout",
         "torch.utils._pytree:tree_leaves",
         "torch.utils._pytree:tree_map_only",
+        "torch.utils.data:DataLoader._get_iterator",
+        "torch.utils.data:DataLoader._index_sampler",
+        "torch.utils.data:_DatasetKind.create_fetcher",
+        "torch.utils.data._utils.pin_memory:pin_memory",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._reset",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
     ),
     "dtensor": (
         "torch.distributed.tensor:DTensor._local_tensor",
@@ -174,6 +182,109 @@ def overlaps_with_ddp(optimizer: Any) -> bool:
     """Whether a ZeroRedundancyOptimizer runs inside DDP's backward pass."""
     with _required("ZeroRedundancyOptimizer._overlap_with_ddp"):
         return bool(optimizer._overlap_with_ddp)
+
+
+# DataLoaders and their iterators.
+
+# The method with which a loader begins another pass of its persistent workers.
+ITERATOR_RESET = "_reset"
+# What gives a loader the indices of each batch: its batch sampler, or else its sampler.
+index_sampler: Callable[[DataLoader[Any]], Any] = attrgetter("_index_sampler")
+# The iterator that a loader with persistent workers keeps between passes, or None.
+kept_iterator: Callable[[DataLoader[Any]], Any] = attrgetter("_iterator")
+# The number from which an iterator's workers were seeded.
+base_seed: Callable[[Any], int] = attrgetter("_base_seed")
+
+
+def keep_iterator(loader: DataLoader[Any], iterator: Any) -> None:
+    """Set the iterator that a loader with persistent workers uses for its next pass."""
+    loader._iterator = iterator
+
+
+def set_base_seed(iterator: Any, seed: int) -> None:
+    """Note the number from which an iterator's workers were seeded."""
+    iterator._base_seed = seed
+
+
+def iterates_as_loader(kind: type[DataLoader[Any]]) -> bool:
+    """Whether a class of DataLoader leaves the making of its iterators to torch."""
+    return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
+
+
+def is_loader_iterator(value: object) -> bool:
+    """Whether it is an iterator that a DataLoader has made."""
+    return issubclass(type(value), torch.utils.data.dataloader._BaseDataLoaderIter)
+
+
+def make_iterator(loader: DataLoader[Any], indices: Any, init: Callable[[int], None]) -> Any:
+    """Return a new iterator of a loader, with another index sampler and `worker_init_fn`."""
+    twin = copy.copy(loader)
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    vars(twin).update({name: indices, "worker_init_fn": init})
+    return twin._get_iterator()
+
+
+def reset_iterator(
+    iterator: Any, loader: DataLoader[Any], indices: Any, call: Callable[[Any], Any] | None
+) -> None:
+    """Begin another pass of persistent workers, each of which first runs `call`, if given."""
+    iterator._index_sampler = indices
+    queues = iterator._index_queues
+    if call is not None:
+        iterator._index_queues = [_CallingQueue(queue, call) for queue in queues]
+    try:
+        iterator._reset(loader)
+    finally:
+        iterator._index_queues = queues
+
+
+class _CallingQueue:
+    """A worker's queue, whose first message goes through a function as the worker unpickles it."""
+
+    def __init__(self, queue: Any, call: Callable[[Any], Any]) -> None:
+        self._queue, self._call = queue, call
+        self._first: list[Any] = []
+
+    def put(self, message: Any) -> None:
+        is_first = not self._first
+        self._first = self._first or [message]
+        self._queue.put(self if is_first else message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call, tuple(self._first)
+
+
+def stop_workers(iterator: Any) -> None:
+    """End the worker processes of a loader's iterator."""
+    iterator._shutdown_workers()
+
+
+def wrap_fetchers(wrap: Callable[[Callable[[], Any], Any, Any], Any]) -> None:
+    """In a worker, fetch through `wrap(create, dataset, collate)`. `create` makes torch's own."""
+    kinds: Any = torch.utils.data._DatasetKind
+    create = kinds.create_fetcher
+
+    def create_wrapped(kind: Any, dataset: Any, batched: bool, collate: Any, drop: bool) -> Any:
+        if dataset is not getattr(torch.utils.data.get_worker_info(), "dataset", None):
+            return create(kind, dataset, batched, collate, drop)  # a loader inside the dataset
+        return wrap(lambda: create(kind, dataset, batched, collate, drop), dataset, collate)
+
+    kinds.create_fetcher = create_wrapped
+
+
+def wrap_own_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> None:
+    """Replace what turns indices into a batch, in an iterator that has no worker processes."""
+    iterator._dataset_fetcher = wrap(iterator._dataset_fetcher)
+
+
+def has_ended(fetcher: Any) -> bool:
+    """Whether a fetcher has run its stream to the end in filling a batch."""
+    return bool(fetcher.ended)
+
+
+def pin_batch(batch: Any) -> Any:
+    """Return a batch in pinned memory, as a loader with `pin_memory` does."""
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
 
 
 # Process groups and DDP.

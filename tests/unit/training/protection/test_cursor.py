@@ -1,0 +1,335 @@
+"""A cursor changes nothing about a pass, and resumes it bit for bit in a fresh script."""
+
+import itertools
+import json
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
+from tqdm import tqdm
+
+from regrow.core.common.errors import BadInput
+from regrow.training.protection.cursor import Cursor
+from regrow.training.protection.loader_pass import watching_loaders
+from regrow.training.util.seeds import RngState, seed_all
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'pin_memory'")
+
+CPU = torch.device("cpu")
+
+
+def draw():
+    return [torch.rand(()).item(), np.random.rand(), random.random()]
+
+
+def plain(item):
+    if isinstance(item, list | tuple):
+        return [plain(one) for one in item]
+    return item.tolist() if isinstance(item, torch.Tensor) else item
+
+
+def undisturbed(script, epochs, ahead, limit):
+    """Return each item with training's draws on it. `script()` gives `epoch -> iterable`."""
+    seed_all(1)
+    iterable_of, seen = script(), []
+    for epoch in range(epochs):
+        items = itertools.islice(iterable_of(epoch), limit)
+        while group := list(itertools.islice(items, ahead)):
+            seen += [(plain(item), draw()) for item in group]
+    return seen
+
+
+def protected(script, epochs, ahead, limit, place=None, *, fetches_first=True):
+    """Do the same through cursors, from `place` on, and return the places passed too."""
+    seed_all(1)
+    iterable_of, seen, places = script(), [], []
+    first, saved, rng, _ = place or (0, None, None, 0)
+    if place:
+        seed_all(99)
+    for epoch in range(first, epochs):
+        cursor = Cursor(iterable_of(epoch), saved)
+        saved, items = None, itertools.islice(cursor, limit and limit - cursor.taken)
+        while True:
+            done = cursor.taken
+            group = list(itertools.islice(items, ahead)) if fetches_first else None
+            if rng is not None:
+                rng, _ = None, rng.restore()
+            state = json.loads(json.dumps(cursor.state(done)))
+            places.append((epoch, state, RngState(CPU), len(seen)))
+            group = group if fetches_first else list(itertools.islice(items, ahead))
+            if not group:
+                break
+            seen += [(plain(item), draw()) for item in group]
+        cursor.close()
+    return seen, places
+
+
+def assert_resumes(script, *, epochs=3, ahead=1, limit=None, at=slice(None), fetches_first=True):
+    run = partial(protected, script, epochs, ahead, limit, fetches_first=fetches_first)
+    expected = undisturbed(script, epochs, ahead, limit)
+    with watching_loaders():
+        seen, places = run()
+        assert seen == expected
+        assert places[at]
+        for place in places[at]:
+            rest, _ = run(place)
+            assert rest == expected[place[3] :], f"epoch {place[0]}, item {place[1]['done']}"
+        # A resumed cursor's own states are as good, including the one before its first item.
+        place = places[at][len(places[at]) // 2]
+        for again in run(place)[1][:2]:
+            assert run(again)[0] == expected[place[3] + again[3] :]
+
+
+class Noisy(Dataset):
+    def __init__(self, size=10):
+        self.size, self.loaded = size, []
+        self.rng = np.random.default_rng(5)
+        self.later_rng = None
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        self.later_rng = self.later_rng or random.Random(7)
+        own = [self.rng.random(), self.later_rng.random()]
+        return torch.tensor([index, *draw(), *own], dtype=torch.float64)
+
+
+class CountsEpochs:
+    """Shuffles its list in place, with a seed from its own count."""
+
+    def __init__(self):
+        self.order, self.passes = list(range(10)), 0
+
+    def __iter__(self):
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.order)
+        return iter([self.order[start : start + 3] for start in range(0, 10, 3)])
+
+
+class DrawsEachBatch:
+    def __init__(self, size=10):
+        self.size = size
+
+    def __iter__(self):
+        left = list(range(self.size))
+        while left:
+            yield [left.pop(torch.randint(len(left), ()).item()) for _ in range(2)]
+
+
+class Stream(IterableDataset):
+    """Shuffles through a buffer. Its workers have shares of unequal length."""
+
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        info, buffer = get_worker_info(), []
+        for index in range(4 + 5 * info.id if info else 9):
+            buffer.append([index, self.passes, info.seed % 1000 if info else 0, *draw()])
+            if len(buffer) == 3:
+                yield torch.tensor(buffer.pop(random.randrange(3)))
+        yield from map(torch.tensor, buffer)
+        draw()
+
+
+class StatefulStream(IterableDataset):
+    def __init__(self):
+        self.place, self.loaded = [0], []
+
+    def __iter__(self):
+        while self.place[0] < 7:
+            self.place[0] += 1
+            self.loaded.append(self.place[0])
+            yield torch.tensor([self.place[0], *draw()])
+        self.place[0] = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def seeded():
+    return torch.Generator().manual_seed(3)
+
+
+def reseed_numpy(worker):
+    np.random.seed(torch.initial_seed() % 2**32)
+    get_worker_info().dataset.rng = np.random.default_rng(torch.initial_seed())
+
+
+LOADERS = {
+    "in order": lambda **more: DataLoader(Noisy(), 3, **more),
+    "shuffled": lambda **more: DataLoader(Noisy(), 3, shuffle=True, **more),
+    "own generator": lambda **more: DataLoader(Noisy(), 3, True, generator=seeded(), **more),
+    "unbatched": lambda **more: DataLoader(Noisy(4), None, shuffle=True, **more),
+    "with replacement": lambda **more: DataLoader(
+        Noisy(), 24, sampler=RandomSampler(range(10), True, 90, seeded()), **more
+    ),
+    "weighted": lambda **more: DataLoader(
+        Noisy(), 3, sampler=WeightedRandomSampler(range(1, 11), 10), **more
+    ),
+    "distributed": lambda **more: DataLoader(
+        Noisy(), 2, sampler=DistributedSampler(range(10), 2, 1), **more
+    ),
+    "counts epochs": lambda **more: DataLoader(Noisy(), batch_sampler=CountsEpochs(), **more),
+    "draws each batch": lambda **more: DataLoader(Noisy(), batch_sampler=DrawsEachBatch(), **more),
+    "stream": lambda **more: DataLoader(Stream(), 2, **more),
+    "stateful stream": lambda **more: DataLoader(StatefulStream(), 2, **more),
+}
+
+
+def script_of(make, wrap=lambda loader: loader, **options):
+    def script():
+        loader = make(**options)
+
+        def iterable_of(epoch):
+            if isinstance(getattr(loader, "sampler", None), DistributedSampler):
+                loader.sampler.set_epoch(epoch)
+            return wrap(loader)
+
+        return iterable_of
+
+    return script
+
+
+@pytest.mark.parametrize(("ahead", "fetches_first"), [(1, True), (3, True), (1, False)])
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_resumes_at_every_item(name, ahead, fetches_first):
+    assert_resumes(script_of(LOADERS[name]), ahead=ahead, fetches_first=fetches_first)
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+@pytest.mark.parametrize(
+    "name", ["shuffled", "counts epochs", "draws each batch", "stream", "stateful stream"]
+)
+def test_a_loader_with_workers_resumes(name, is_persistent):
+    options = {"num_workers": 2, "persistent_workers": is_persistent, "pin_memory": True}
+    script = script_of(LOADERS[name], worker_init_fn=reseed_numpy, **options)
+    assert_resumes(script, at=slice(3, 12, 4))
+
+
+def test_persistent_workers_resume_after_epochs_that_were_cut_short():
+    script = script_of(LOADERS["own generator"], num_workers=2, persistent_workers=True)
+    assert_resumes(script, limit=1, at=slice(2, 5))
+
+
+def test_persistent_workers_resume_though_the_script_looked_at_a_batch_first():
+    def make():
+        loader = LOADERS["shuffled"](num_workers=2, persistent_workers=True)
+        # As before `regrow.protect`, when nothing watches the loaders yet.
+        loader._iterator = loader._get_iterator()
+        next(loader._iterator)
+        return loader
+
+    assert_resumes(script_of(make), at=slice(1, 9, 5))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("name", ["shuffled", "counts epochs"])
+def test_enumerate_and_tqdm_go_on_counting(name, options):
+    def wrap(loader):
+        return enumerate(loader if name == "shuffled" else tqdm(loader, disable=True), 5)
+
+    assert_resumes(script_of(LOADERS[name], wrap, **options), at=slice(1, 9, 5))
+
+
+def test_a_progress_bar_starts_at_the_resumed_item(tmp_path):
+    with (tmp_path / "bar").open("w") as file:
+        bar = tqdm(range(9), file=file)
+        cursor = Cursor(bar, {"done": 4})
+        assert (next(cursor), bar.n) == (4, 4)
+        assert (list(cursor), bar.n) == ([5, 6, 7, 8], 9)
+
+
+def test_a_generator_that_evaluation_shares_with_the_loader_is_resumed():
+    def script():
+        generator = seeded()
+        loader = DataLoader(Noisy(), 3, shuffle=True, generator=generator)
+        loader.collate_fn = lambda batch: (torch.stack(batch), torch.rand(1, generator=generator))
+        return lambda epoch: loader
+
+    assert_resumes(script)
+
+
+def batches_forever():
+    loader = LOADERS["own generator"]()
+    while True:
+        yield from loader
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: range(3, 8),
+        lambda: list("abcde"),
+        lambda: itertools.count(4),
+        lambda: (draw() for _ in range(5)),
+        batches_forever,
+        Stream,
+        StatefulStream,
+    ],
+)
+def test_other_iterables_resume(make):
+    assert_resumes(script_of(make), epochs=1, limit=6, ahead=2)
+
+
+def test_a_long_stream_of_independent_draws_resumes_with_a_small_state():
+    script = script_of(lambda: (torch.rand(2) for _ in range(80)))
+    assert_resumes(script, epochs=1, at=slice(70, 72))
+    assert len(protected(script, 1, 1, None)[1][-1][1]) < 45
+
+
+def test_an_order_that_cannot_be_made_again_is_an_error():
+    script = script_of(lambda: DataLoader(range(200), batch_sampler=DrawsEachBatch(200)))
+    place = protected(script, 1, 1, None)[1][80]
+    with pytest.raises(BadInput, match="a generator of its own"):
+        protected(script, 1, 1, None, place)
+
+
+@pytest.mark.parametrize("name", ["shuffled", "stateful stream"])
+def test_skipped_samples_are_not_loaded(name):
+    first = Cursor(LOADERS[name]())
+    next(first), next(first)
+    loader = LOADERS[name]()
+    rest = list(Cursor(loader, first.state(2)))
+    assert len(loader.dataset.loaded) == sum(map(len, rest)) > 0
+
+
+def test_a_long_range_is_skipped_at_once():
+    assert next(Cursor(range(10**15), {"done": 10**14})) == 10**14
+
+
+class HoldsIterator(BatchSampler):
+    def __init__(self):
+        super().__init__(range(9), 3, False)
+        self.endless = itertools.cycle(range(9))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: DataLoader(range(9), num_workers=1, in_order=False), "in_order=True"),
+        (lambda: DataLoader(range(9), batch_sampler=HoldsIterator()), "holds an iterator"),
+        (lambda: zip(DataLoader(range(9)), range(9), strict=True), "already begun"),
+    ],
+)
+def test_what_cannot_be_resumed_is_refused_at_once(make, message):
+    with pytest.raises(BadInput, match=message):
+        Cursor(make())

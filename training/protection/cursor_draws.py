@@ -1,0 +1,133 @@
+"""Records the random state under which a sampler or dataset was called, to repeat the calls."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from regrow.core.common.errors import BadInput
+from regrow.training import torch_compat
+from regrow.training.protection.cursor_generators import (
+    Generators,
+    States,
+    decode_states,
+    encode_states,
+)
+
+T = TypeVar("T")
+
+# Each record is up to 14 kB, so only this many of the first and of the latest calls are kept.
+_FIRST_RECORDS, _LATEST_RECORDS = 8, 24
+
+
+class DrawLog:
+    """A numbered series of calls, with the state of the generators that each drew from.
+
+    Training draws from the same generators between the calls, so a repeated call needs its own
+    record. A repeated call leaves all generators as it found them.
+    """
+
+    def __init__(
+        self, name: str, generators: Generators, saved: Mapping[str, Any], *, from_start: bool
+    ) -> None:
+        """With `from_start` a resume repeats all calls, and otherwise only those not trained on."""
+        self._name, self._generators, self._from_start = name, generators, from_start
+        self.count = 0
+        self._saved_count: int = saved.get(name, 0)
+        prefix = f"{name}.draws."
+        numbers = sorted(int(key[len(prefix) :]) for key in saved if key.startswith(prefix))
+        self._records: dict[int, Any] = {one: saved[f"{prefix}{one}"] for one in numbers}
+        # Where the calls left each generator. A call that goes on from there needs no record.
+        self._left: States = {}
+        self._has_gaps: bool = saved.get(f"{name}.gaps", False)
+        self._checksums: dict[int, int] = dict(saved.get(f"{name}.checksums", ()))
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Make the next call, as it was made before the resume if it was."""
+        if self.count < self._saved_count:
+            with self._generators.kept():
+                self._generators.set(self._left)
+                return self._record(lambda: self._repeat(function), is_new=False)
+        return self._record(function, is_new=True)
+
+    def skip(self, count: int, function: Callable[[], object]) -> None:
+        """Repeat the calls before number `count`, and drop their results."""
+        if self.count >= count:
+            return
+        with self._generators.kept():
+            while self.count < count:
+                self._repeat(function)
+                self.count += 1
+            self._generators.find_new()
+            drawn = {name for one in self._records.values() for name in one}
+            self._left = {
+                name: one for name, one in self._generators.all().items() if name in drawn
+            }
+
+    def state(self, done: int) -> dict[str, Any]:
+        """Return the records that a resume after `done` calls needs, and forget the others."""
+        past = [number for number in self._records if number < done]
+        for number in past[_FIRST_RECORDS:-_LATEST_RECORDS] if self._from_start else past:
+            del self._records[number]
+            self._has_gaps = self._from_start
+        state = {f"{self._name}.draws.{number}": one for number, one in self._records.items()}
+        state[self._name] = max(self.count, self._saved_count)
+        if self._has_gaps:
+            self._checksums = {n: one for n, one in self._checksums.items() if n >= done - 1}
+            state[f"{self._name}.checksums"] = [list(pair) for pair in self._checksums.items()]
+            state[f"{self._name}.gaps"] = True
+        return state
+
+    def _repeat(self, function: Callable[[], T]) -> T:
+        if self.count in self._records:
+            self._generators.set(decode_states(self._records[self.count]))
+        result = function()
+        if self.count in self._checksums and self._checksums[self.count] != _checksum(result):
+            raise BadInput(
+                "The data cannot be resumed: it draws from a global random generator all through "
+                "an epoch, between the training's own draws, and each item depends on all the "
+                "draws before it. Give the sampler or dataset a generator of its own, such as "
+                "`self.generator = torch.Generator()`."
+            )
+        return result
+
+    def _record(self, function: Callable[[], T], *, is_new: bool) -> T:
+        number, before = self.count, self._generators.all()
+        if not is_new and number in self._records:
+            before |= decode_states(self._records[number])
+        try:
+            result = function()
+        finally:
+            self.count += 1
+            if number == 0:
+                self._generators.find_new()
+            self._note(number, before, self._generators.all(), is_new=is_new)
+        if self._from_start and len(self._records) > _FIRST_RECORDS + _LATEST_RECORDS:
+            self._checksums[number] = _checksum(result)
+        return result
+
+    def _note(self, number: int, before: States, after: States, *, is_new: bool) -> None:
+        # The first call may read a generator without moving it, as `torch.initial_seed()` does.
+        drawn = [name for name in after if number == 0 or after[name] != before.get(name)]
+        needed = {
+            name: before.get(name)
+            for name in drawn
+            if name not in self._left or self._left[name] != before.get(name)
+        }
+        if needed and is_new:
+            self._records[number] = encode_states(needed)
+        if self._from_start:
+            self._left.update((name, after[name]) for name in drawn)
+
+
+def _checksum(item: object) -> int:
+    total = 0
+    for leaf in torch_compat.tree_leaves(dict(item) if isinstance(item, Mapping) else item):
+        if isinstance(leaf, torch.Tensor | np.ndarray):
+            flat = leaf.reshape(-1)
+            total = zlib.crc32(repr(flat[:: len(flat) // 64 + 1].tolist()).encode(), total)
+        elif isinstance(leaf, int | float | str | bytes | np.generic):
+            total = zlib.crc32(repr(leaf).encode(), total)
+    return total

@@ -1,0 +1,165 @@
+"""Tracks and restores the state of a DataLoader's worker processes.
+
+A worker sends what has changed with each batch, so the state is known for any batch that training
+has reached, however far the workers have run ahead. Requests travel in place of a batch's indices.
+"""
+
+import random
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from regrow.training import torch_compat
+from regrow.training.protection.cursor_fetches import (
+    encoded_state_of,
+    has_exact_state,
+    load_encoded_state,
+)
+from regrow.training.protection.cursor_generators import Generators, decode_states, encode_states
+from regrow.training.protection.cursor_objects import Attributes, reachable
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks a worker for its state, or to take on a saved one. It fetches no batch."""
+
+    saved: Mapping[str, Any] | None = None
+    index: Any = None
+    is_report: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A batch, with the parts of its worker's state that have changed."""
+
+    worker: int
+    changes: dict[str, Any]
+    batch: Any = None
+
+    def pin_memory(self) -> "Reply":
+        return Reply(self.worker, self.changes, torch_compat.pin_batch(self.batch))
+
+
+@dataclass(frozen=True)
+class WorkerInit:
+    """A loader's `worker_init_fn`, extended so that the worker answers with `Reply`s."""
+
+    original: Callable[[int], None] | None
+    # What persistent workers were seeded with, if that was in a pass before the resume.
+    base_seed: int | None = None
+
+    def __call__(self, worker: int) -> None:
+        if self.base_seed is not None:
+            object.__setattr__(get_worker_info(), "seed", self.base_seed + worker)
+            random.seed(self.base_seed + worker)
+            torch.manual_seed(self.base_seed + worker)
+        track_this_worker()
+        if self.original is not None:
+            self.original(worker)
+
+
+def track_this_worker(message: object = None) -> object:
+    """Make this worker process answer with `Reply`s from its next pass on. Returns `message`."""
+    torch_compat.wrap_fetchers(_Fetcher)
+    return message
+
+
+class _Fetcher:
+    """Stands in for torch's fetcher for one pass of one worker."""
+
+    def __init__(self, create: Callable[[], Any], dataset: Any, collate: object) -> None:
+        info = get_worker_info()
+        self._worker = info.id if info else 0
+        self._create, self._dataset = create, dataset
+        objects = reachable([dataset, collate])
+        self._generators = Generators(objects, is_worker=True)
+        self._attributes = Attributes(objects)
+        self._known = self._start = self._generators.all()
+        is_stream = isinstance(dataset, IterableDataset)
+        self._is_stateful = is_stream and has_exact_state(dataset)
+        self._is_repeated = is_stream and not self._is_stateful
+        self._count, self._had_ended = 0, False
+        self._fetcher = create()
+
+    def fetch(self, index: Any) -> Reply:
+        if isinstance(index, Request):
+            if index.saved:
+                self._restore(index.saved, index.index)
+            return Reply(self._worker, self._report() if index.is_report else {})
+        if self._had_ended:
+            raise StopIteration
+        batch = self._fetcher.fetch(index)
+        self._count += 1
+        changes: dict[str, Any] = {"count": self._count}
+        if self._count == 1:
+            self._generators.find_new()
+        if not self._is_repeated:
+            known, self._known = self._known, self._generators.all()
+            moved = {name: one for name, one in self._known.items() if one != known.get(name)}
+            changes |= {f"now.{name}": node for name, node in encode_states(moved).items()}
+        if self._is_stateful:
+            changes["source"] = encoded_state_of(self._dataset)
+            changes["ended"] = torch_compat.has_ended(self._fetcher)
+        return Reply(self._worker, changes, batch)
+
+    def _report(self) -> dict[str, Any]:
+        return {"start": encode_states(self._start), "attributes": self._attributes.encoded}
+
+    def _restore(self, saved: Mapping[str, Any], index: Any) -> None:
+        if "start" in saved or "source" in saved:
+            self._attributes.restore(saved.get("attributes", {}))
+            self._generators.set(decode_states(saved["start"]) if "start" in saved else self._start)
+            if "source" in saved:
+                load_encoded_state(self._dataset, saved["source"])
+            self._fetcher = self._create()
+        self._count, self._had_ended = saved.get("count", 0), saved.get("ended", False)
+        for _ in range(self._count if self._is_repeated else 0):
+            self._fetcher.fetch(index)
+        now = {key[4:]: node for key, node in saved.items() if key.startswith("now.")}
+        self._generators.set(decode_states(now))
+        self._known = self._generators.all()
+
+
+class WorkerStates:
+    """The state of each worker process after the batches that have been trained on."""
+
+    def __init__(self, saved: Mapping[str, Any]) -> None:
+        self._state = {key: value for key, value in saved.items() if key.startswith("worker.")}
+        self._done: int = saved.get("fetched", 0)
+        self._ahead: deque[tuple[int, dict[str, Any]]] = deque()
+
+    def requests(self, workers: int, index: Any, *, report: bool) -> list[Request]:
+        """Return the requests with which a pass begins. Workers take them in turn."""
+        if not self._state and not report:
+            return []
+        requests = []
+        for worker in range(workers):
+            prefix = f"worker.{worker}."
+            saved = {k[len(prefix) :]: v for k, v in self._state.items() if k.startswith(prefix)}
+            requests.append(Request(saved, index, is_report=report and not saved))
+        # The empty ones make the next batch go to the worker whose turn it was.
+        return requests + [Request()] * (self._state.get("worker.next", 0) % workers)
+
+    def answered(self, reply: Reply) -> None:
+        """Take in the answer to a request."""
+        self._apply(reply.worker, reply.changes)
+
+    def fetched(self, reply: Reply) -> None:
+        """Take in the state that came with the next batch."""
+        self._ahead.append((reply.worker, reply.changes))
+
+    def state(self, done: int | None) -> dict[str, Any]:
+        """Return the workers' state after `done` batches, or after all that have been fetched."""
+        while self._ahead and (done is None or self._done < done):
+            worker, changes = self._ahead.popleft()
+            self._apply(worker, changes)
+            self._state["worker.next"] = worker + 1
+            self._done += 1
+        return self._state
+
+    def _apply(self, worker: int, changes: Mapping[str, Any]) -> None:
+        self._state.update((f"worker.{worker}.{key}", value) for key, value in changes.items())
