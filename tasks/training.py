@@ -60,7 +60,8 @@ def replace_node(job: Controller, cause: ev.Diagnosed | None) -> ev.NodesPlaced 
         title(cause.reason)
     if not job.state.adapter.reentrant:
         # The script will start again, and no old worker may write beside the new ones.
-        halt = msg.Halt(grace_seconds=generations.RESTART_GRACE_SECONDS)
+        may_save = not job.state.adapter.keeps_state
+        halt = msg.Halt(grace_seconds=generations.RESTART_GRACE_SECONDS * may_save)
         generations.collect(job, generations.call_members(job, halt))
     generations.advance(
         job, decisions.while_placing, until=lambda state: state.phase != "placing" or state.closing

@@ -112,7 +112,7 @@ def _unsaved_progress(folder: JobFolder) -> list[str]:
     with contextlib.suppress(ValueError, OSError):
         spec = JobSpec.model_validate_json(folder.spec.read_bytes())
         readable = not spec.own_machines or is_s3(spec.checkpoints.path)
-        if not (readable and run_requests.job_state(folder.name).adapter.reentrant):
+        if not (readable and run_requests.job_state(folder.name).adapter.keeps_state):
             return []
         source, reached = factory.locate(folder.name), live_progress.read(folder).step
         with source.explaining_errors():

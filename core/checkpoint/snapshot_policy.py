@@ -28,6 +28,7 @@ class SnapshotSetKey(NamedTuple):
     step: int
     broke: bool = False  # the loop was left early, so it counts only after a `break`
     undone: bool = False  # from before an update that did not count; its parts differ
+    whole: bool = False  # in one part, though a node's ranks divide the generation's other sets
 
 
 class SnapshotLabel(Model):

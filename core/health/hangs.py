@@ -36,7 +36,7 @@ def judge(
     """Return a hang, if there is one, from the latest vitals of the unfinished ranks."""
     if not (ranks and state.running) or state.generation.signs:
         return None
-    if state.closing and not (state.adapter.reentrant and any(one.waiting for one in ranks)):
+    if state.closing and not (state.adapter.keeps_state and any(one.waiting for one in ranks)):
         return None
     if stopped := [one for one in ranks if one.stopped > spec.recovery.heartbeat_timeout]:
         how = f"has been stopped by a signal for {format_seconds(stopped[0].stopped)}"

@@ -195,12 +195,13 @@ class SpareWarming(Decision):
 
 
 class ScriptLoaded(Reported):
-    """Every worker of a node has reached the `@regrow.resilient` function."""
+    """A node's workers have reached the `@regrow.resilient` function, or a protected loop."""
 
     kind: Literal["script_loaded"] = "script_loaded"
     node: str
     pids: list[int]
     seconds: float
+    protected: bool = False
 
 
 class WarmingFailed(Reported):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any, TypeVar
 
-from regrow.core.common.adapters import RUN_STEPS
+from regrow.core.common.adapters import PROTECTED, RUN_STEPS
 from regrow.core.common.errors import BadInput
 from regrow.core.common.parallel_layout import ParallelLayout
 from regrow.core.job import events as ev
@@ -254,6 +254,8 @@ def _spare_warming(state: JobState, event: ev.SpareWarming) -> JobState:
 @_on(ev.ScriptLoaded)
 def _script_loaded(state: JobState, event: ev.ScriptLoaded) -> JobState:
     membership = replace(state.membership, load_seconds=event.seconds)
+    if event.protected:
+        return replace(state, adapter=PROTECTED, membership=membership)
     node = replace(state.nodes[event.node], warmth="loaded", worker_pids=tuple(event.pids))
     return _with_node(replace(state, adapter=RUN_STEPS, membership=membership), node)
 

@@ -13,7 +13,7 @@ def stop_seconds(state: JobState, spec: JobSpec) -> float:
     """How long the workers get to stop. It is less for an own loop, which may ignore SIGTERM."""
     if spec.recovery.stop_timeout:
         return spec.recovery.stop_timeout
-    if state.adapter.reentrant:
+    if state.adapter.keeps_state:
         return max(600.0, spec.elastic.grace if spec.elastic else 0.0)
     return spec.elastic.grace if spec.elastic else 30.0
 
@@ -41,7 +41,7 @@ def explains_exit(state: JobState, finished: ev.WorkerFinished) -> bool:
 
     A script that saves on SIGTERM exits with code 0, and so do its ranks on other nodes.
     """
-    if state.adapter.reentrant or state.closing or finished.guarded or state.is_finishing:
+    if state.adapter.keeps_state or state.closing or finished.guarded or state.is_finishing:
         return False
     if state.phase != "training" and not (state.pausing or state.generation.restored):
         return False  # no resize would follow
@@ -53,7 +53,7 @@ def as_kill(state: JobState, finished: ev.WorkerFinished) -> ev.WorkerFailed | N
 
     Lightning answers SIGTERM with exit code 0, however much training is left.
     """
-    if not finished.terminated or finished.guarded or state.adapter.reentrant or state.closing:
+    if not finished.terminated or finished.guarded or state.adapter.keeps_state or state.closing:
         return None
     return ev.WorkerFailed(
         generation=finished.generation,

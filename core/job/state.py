@@ -229,7 +229,7 @@ class JobState:
     generation: Generation = Generation()
     first_generation: int = 1  # of this run
 
-    adapter: AdapterTraits = OWN_LOOP  # until a worker reaches a `@regrow.resilient` function
+    adapter: AdapterTraits = OWN_LOOP  # until a worker attaches in another way
     layout: ParallelLayout = field(default_factory=ParallelLayout)
 
     membership: MembershipState = MembershipState()
@@ -279,7 +279,7 @@ class JobState:
 
         An own loop also exits for a resize, which does not count.
         """
-        if self.pausing and not self.adapter.reentrant:
+        if self.pausing and not self.adapter.keeps_state:
             return (
                 self.generation.finished_unasked or len(self.generation.finished) == self.world_size
             )

@@ -17,6 +17,8 @@ WORKER_LINK_VARIABLE = "REGROW_WORKER_LINK"
 # An agent and a script with its own loop signal a resize to each other by files: "<this>.<flag>".
 MAILBOX_VARIABLE = "REGROW_MAILBOX"
 Flag = Literal["listening", "guarded", "raised", "seen", "signals"]
+# Set if the job has state that will be restored.
+RESUMING_VARIABLE = "REGROW_RESUMING"
 # A folder on the node's own disk that outlives its workers.
 CACHE_VARIABLE = "REGROW_CACHE"
 # Every worker that uses the training API adds to this key of its generation's store.
@@ -122,6 +124,7 @@ class GenerationPlan(Model):
     fetched_to: str | None = None  # where the controller puts `output_dir`, if that is mirrored
     retraining: RetrainingOptions = RetrainingOptions()
     overrides: SizeOverrides = SizeOverrides()
+    protected: bool = False  # an earlier generation's workers have attached as a protected loop
     # In an elastic job: its first size, and rank 0's samples in a step there. Zeros until known.
     first_batch: tuple[int, int] | None = None
     rendezvous: RendezvousPlan
@@ -499,6 +502,20 @@ class Idle(Model):
     held_step: int | None
 
 
+class Attached(Model):
+    """The worker's own loop is protected from here on, so it will hand over its state."""
+
+    kind: Literal["attached"] = "attached"
+
+
+class HandedOver(Model):
+    """A protected worker has put what it holds in its node's snapshot store."""
+
+    kind: Literal["handed_over"] = "handed_over"
+    step: int | None
+    exiting: bool = False  # by itself. Otherwise it waits to be killed
+
+
 class StoreRequest(Model):
     """A worker's request about S3.
 
@@ -526,8 +543,9 @@ NodeMessage = (
     | LatestProgress
     | ev.AgentReport
 ) | InputsUsed
+_Life = Idle | Attached | HandedOver
 WorkerMessage = (
-    Idle | WatchdogReport | ProbeResults | _Steps | StoreRequest | ChildPayload | ev.AgentReport
+    _Life | WatchdogReport | ProbeResults | _Steps | StoreRequest | ChildPayload | ev.AgentReport
 )
 
 FROM_NODE: TypeAdapter[NodeMessage] = TypeAdapter(Annotated[NodeMessage, _BY_KIND], config=_LAZY)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from regrow.core.common.adapters import PROTECTED
 from regrow.core.config.spec import JobSpec
 from regrow.core.job.state import JobState
 from regrow.core.protocol import messages as msg
@@ -29,6 +30,7 @@ def plan_for(
         output_dir=output_dir,
         retraining=retraining,
         overrides=scaling.overrides(spec, len(state.members)),
+        protected=state.adapter == PROTECTED,
         first_batch=state.elasticity.first_batch if keeps_own_batch else None,
         rendezvous=msg.RendezvousPlan(
             store=store,
@@ -115,6 +117,8 @@ def environment(plan: msg.GenerationPlan, node_rank: int, local_rank: int) -> di
         "TORCHELASTIC_USE_AGENT_STORE": True,
         **{f"REGROW_{key.upper()}": value for key, value in plan.overrides if value},
     }
+    if plan.restore.recorded_step or plan.restore.start_from:
+        values[msg.RESUMING_VARIABLE] = 1
     known = standby_environment(plan.rendezvous.nodes, plan.rendezvous.procs_per_node, local_rank)
     return known | {name: str(value) for name, value in values.items()}
 

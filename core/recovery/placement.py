@@ -132,7 +132,7 @@ def _save_first(
 ) -> ev.SaveRequested | None:
     holders = state.progress.holders.intersection(state.live_members()) or _unseen_holders(state)
     has_state, resize = state.progress.has_state, state.elasticity.resize
-    if not (holders and (has_state or state.adapter.reentrant)) or state.generation.saved:
+    if not (holders and (has_state or state.adapter.keeps_state)) or state.generation.saved:
         return None
     if state.pause and (resize or not size):
         return ev.SaveRequested(reason=state.pause.reason)

@@ -112,7 +112,7 @@ class NodeShutdown:
         _LOG.info("Saving and stopping with no controller")
         halt = msg.Halt(grace_seconds=self._stop_timeout or _FINAL_GRACE_SECONDS, final=True)
         own_loop = not self._workers.serving
-        if own_loop:
+        if own_loop and not self._workers.protected:
             await self.halt(halt)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(FINAL_SAVE_SECONDS):

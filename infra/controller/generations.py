@@ -138,9 +138,10 @@ def pause(job: Controller) -> None:
     if not state.pausing:
         return
     # A step takes as long as it takes. A node that cannot wait for its end is simply lost.
-    grace = math.inf if state.adapter.reentrant else grace_periods.grace_seconds(state, job.spec)
+    keeps_state = state.adapter.keeps_state
+    grace = math.inf if keeps_state else grace_periods.grace_seconds(state, job.spec)
     deadline = time.monotonic() + grace
-    if state.adapter.reentrant:
+    if keeps_state:
         replies = [
             job.call(node, msg.Pause(final=False, flush=state.nodes[node].warning is not None))
             for node in state.members
@@ -162,7 +163,7 @@ def pause(job: Controller) -> None:
     keeps_nodes = state.elasticity.resize and state.elasticity.resize.plan.nodes > len(
         state.members
     )
-    if not (keeps_nodes or is_cancelled(job.state)):
+    if not (keeps_state or keeps_nodes or is_cancelled(job.state)):
         _save_own_loop(job, last=False)
     held = _held(_answered(replies)).values()
     paused = ev.RanksPaused(generation=state.generation.number, step=max(held, default=None))
@@ -179,7 +180,7 @@ def _refuse_lossy_pause(job: Controller) -> None:
 
     def is_due(state: JobState) -> bool:
         is_pause = state.pausing and state.elasticity.resize and state.elasticity.resize.plan.pause
-        return bool(is_pause) and not state.adapter.reentrant
+        return bool(is_pause) and not state.adapter.keeps_state
 
     if not is_due(job.state):
         return
@@ -236,7 +237,7 @@ def _save(job: Controller, command: msg.Pause, wait: Callable[[Replies], list[ms
 
 
 def _save_own_loop(job: Controller, *, last: bool) -> None:
-    """Store a script's last `regrow.storage_writer` save, which may be only in memory."""
+    """Store the last snapshots of a script that is not entered again, which are in memory."""
     state = job.state
     if not state.adapter.reentrant and state.generation.number >= state.first_generation:
         command = _save_command(job, 0, last=last)
@@ -279,7 +280,7 @@ def save_and_halt(job: Controller) -> None:
         _save(job, msg.Pause(), lambda replies: _await(job, replies, deadline))
         if time.monotonic() > deadline:
             _record_save_timeout(job, timeout)
-    if job.state.adapter.reentrant:
+    if job.state.adapter.keeps_state:
         timeout = _EXIT_GRACE_SECONDS
     elif job.state.fatal_diagnosis:
         timeout = RESTART_GRACE_SECONDS

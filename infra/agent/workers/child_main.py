@@ -82,7 +82,12 @@ def run_child(
     pid = os.getpid()
     try:
         _run(parse_command(argv))
+    except SystemExit as request:
+        if request.code:
+            sys.last_value = request
+        raise
     except Exception as error:  # noqa: BLE001 - the controller decides what follows
+        sys.last_value = error  # as Python sets it, for the exit handlers
         # Reported now, because tearing the process down makes its peers fail first.
         report = failure_reports.from_exception(error, generation=0, step=None)
         print(report.traceback or report.error, file=sys.stderr)

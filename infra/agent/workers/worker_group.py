@@ -51,6 +51,8 @@ class WorkerGroup:
         self._oom = OomMonitor()
         self._pinned: int | None = None  # as last reported
         self._expects_protection = False  # as reported for this generation
+        self._handed_over: dict[int, int] = {}  # the step by rank, of the last workers that did
+        self._handed_over_in = 0  # their generation
         self._changed = asyncio.Event()
 
     def warm(self, command: msg.Warm) -> None:
@@ -125,15 +127,23 @@ class WorkerGroup:
     def serving(self) -> bool:
         return any(worker.serving for worker in self._workers.values())
 
+    @property
+    def protected(self) -> bool:
+        return any(worker.protected for worker in self._workers.values())
+
     def interrupt(self, command: msg.Interrupt) -> None:
         """End the generation: kill the ranks that hang, and have the others leave their loop."""
         for worker in [one for one in self._workers.values() if one.rank in command.kill]:
             self._end(worker, signal.SIGKILL)
-        for worker in self._workers.values():  # one that is still loading reads it later
+        is_protected = self.assignment and self.assignment.plan.protected
+        for worker in list(self._workers.values()):  # one that is still loading reads it later
             worker.child.send(command)
             asyncio.get_running_loop().call_later(
                 self.rejoin_seconds, self._end_if_stuck, worker, worker.commands_sent
             )
+            self._recall(worker, now=True)
+            if is_protected and not worker.protected:  # it has no state yet, and its peers are gone
+                self._end(worker, signal.SIGKILL)
 
     def dismiss(self) -> None:
         """Let the workers return from the `@regrow.resilient` function and run the rest of the
@@ -146,9 +156,12 @@ class WorkerGroup:
     async def pause(self, command: msg.Pause) -> dict[int, int]:
         """Have the workers leave their loop, and return the step that each rank holds."""
         # A worker that is still loading has peers that wait for it, so it is told as well.
-        workers = [one for one in self._workers.values() if not one.dismissed]
+        workers = [one for one in self._workers.values() if one.protected or not one.dismissed]
+        for worker in workers:
+            self._recall(worker, now=command.final or command.flush)
         await self._send_and_wait(workers, command)
-        return {
+        await _exits([one for one in self._exiting if one.protected])  # which frees their GPUs
+        return self._handed_over | {
             worker.rank: worker.held_step
             for worker in self._taking_commands()
             if worker.rank is not None and worker.held_step is not None
@@ -180,13 +193,16 @@ class WorkerGroup:
         # Regrow's own handler would keep it alive, with no peer left to save with.
         stop_signal = signal.SIGKILL if self._has_flag("guarded") else signal.SIGTERM
         for worker in list(self._workers.values()):
-            if worker.takes_commands:
+            if worker.takes_commands or worker.protected:
                 worker.send(command)
             exits_itself = worker.takes_commands or (notified and not worker.on_standby)
-            self._end(worker, None if exits_itself else stop_signal)
+            self._end(worker, None if exits_itself or worker.protected else stop_signal)
+            self._recall(worker, now=True)
         for worker in self._exiting:
-            loop = asyncio.get_running_loop()
-            loop.call_later(command.grace_seconds, worker.child.signal, signal.SIGKILL)
+            grace = command.grace_seconds
+            if worker.protected and not command.final:  # its state is needed, however large
+                grace = max(grace, self.rejoin_seconds)
+            asyncio.get_running_loop().call_later(grace, worker.child.signal, signal.SIGKILL)
         return _exits(self._exiting)
 
     @property
@@ -224,7 +240,7 @@ class WorkerGroup:
             worker.send(command)
         while any(
             one.commands_done < one.commands_sent
-            and not (one.dismissed or one.child.exit_code.done())
+            and not ((one.dismissed and not one.protected) or one.child.exit_code.done())
             for one in workers
         ):
             self._changed.clear()
@@ -268,8 +284,22 @@ class WorkerGroup:
         if number:
             worker.child.signal(number)
 
+    def _recall(self, worker: WorkerProcess, *, now: bool) -> None:
+        worker.recalled = "now" if now or worker.recalled == "now" else "after a step"
+        self._kill_if_handed_over(worker)
+
+    def _kill_if_handed_over(self, worker: WorkerProcess) -> None:
+        """No exit is clean: a shell script would go on to its next command."""
+        if not worker.can_be_killed or worker.child.exit_code.done():
+            return
+        if worker.ending:
+            worker.child.signal(signal.SIGKILL)
+        else:
+            self._end(worker, signal.SIGKILL)
+
     def _end_if_stuck(self, worker: WorkerProcess, commands: int) -> None:
-        if worker.commands_done < commands and worker.takes_commands and not worker.ending:
+        is_awaited = worker.takes_commands or (worker.protected and not worker.child.exit_code.done())
+        if worker.commands_done < commands and is_awaited and not worker.ending:
             waited = f"{format_seconds(self.rejoin_seconds)} (recovery.rejoin_timeout)"
             reason = f"rank {worker.rank} did not come back within {waited}, so it is killed"
             self._send(ev.Notice(reason=reason))
@@ -286,6 +316,8 @@ class WorkerGroup:
             if not worker.serving and not worker.ending:
                 self._on_loaded(worker)
             self._changed.set()
+        elif isinstance(message, msg.Attached | msg.HandedOver):
+            self._on_protected(worker, message)
         elif isinstance(message, ev.WorkerFailed):
             self._on_failure(worker, message)
         elif isinstance(message, msg.StoreRequest):
@@ -296,6 +328,21 @@ class WorkerGroup:
             pass  # the SIGTERM was this agent's
         elif not isinstance(message, msg.ProbeResults | msg.ChildPayload):
             self._send(message)
+
+    def _on_protected(self, worker: WorkerProcess, message: msg.Attached | msg.HandedOver) -> None:
+        assert worker.rank is not None
+        if isinstance(message, msg.Attached):
+            worker.protected = True
+            if worker.rank == 0:
+                seconds = time.monotonic() - worker.began
+                self._send(ev.ScriptLoaded(node="", pids=[], seconds=seconds, protected=True))
+            return
+        if message.step is not None:
+            if worker.generation != self._handed_over_in:
+                self._handed_over, self._handed_over_in = {}, worker.generation
+            self._handed_over[worker.rank] = message.step
+        worker.handed_over = message
+        self._kill_if_handed_over(worker)
 
     def _on_steps(self, worker: WorkerProcess, seen: msg.StepsSeen) -> None:
         if not (worker.ending or worker.serving):

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from regrow.core.job import events as ev
 from regrow.core.protocol import messages as msg
@@ -27,6 +28,10 @@ class WorkerProcess:
     began: float = field(default_factory=time.monotonic)
     serving: bool = False  # it has reached the `@regrow.resilient` function, and takes commands
     dismissed: bool = False
+    protected: bool = False  # its own loop is, so it hands over its state before it is ended
+    handed_over: msg.HandedOver | None = None
+    # It has been told to leave its loop: at the end of a step, or even if it is past the loop.
+    recalled: Literal["", "after a step", "now"] = ""
     ending: bool = False  # the agent has ended it, so its exit is no fault
     commands_sent: int = 0
     commands_done: int = 0
@@ -42,6 +47,13 @@ class WorkerProcess:
     @property
     def takes_commands(self) -> bool:
         return self.serving and not self.dismissed and not self.child.exit_code.done()
+
+    @property
+    def can_be_killed(self) -> bool:
+        """Whether a protected worker has handed over its state, and is wanted gone."""
+        if not (self.handed_over and self.recalled):
+            return False
+        return self.recalled == "now" or not self.handed_over.exiting
 
     @property
     def on_standby(self) -> bool:
