@@ -38,6 +38,8 @@ _COPIES = {"state_dict", "deepcopy"}
 _AVERAGES = re.compile(r"(?i)(?<![a-z])(ema|swa|averaged?|avg)(?![a-z])")
 _HOOKS = re.compile(r"register_(forward_|full_backward_|backward_)?(pre_)?hook")
 
+Scope = ast.FunctionDef | ast.Module
+
 
 class Role(IntEnum):
     """How strongly a variable affects the training."""
@@ -219,7 +221,7 @@ class DataFlow:
 
 def read_flow(module: ast.Module, first_line: int, line: int) -> DataFlow | None:
     """Analyse the loop that draws its next item at `line`, or else the next loop over the steps."""
-    if not (function := _function_at(module, first_line)):
+    if not (function := scope_at(module, first_line)):
         return None
     own = list(own_statements(function.body))
     loops = [one for one in own if isinstance(one, ast.For | ast.While)]
@@ -245,13 +247,16 @@ def read_all_flows(module: ast.Module) -> None:
 
 
 @cached
-def _function_at(module: ast.Module, first_line: int) -> ast.FunctionDef | None:
+def scope_at(module: ast.Module, first_line: int) -> Scope | None:
+    """Return the function that begins at a line or, for 0, the module itself."""
+    if not first_line:
+        return module
     functions = (one for one in ast.walk(module) if isinstance(one, ast.FunctionDef))
     return next((one for one in functions if _first_line(one) == first_line), None)
 
 
 @cached
-def _read_loop(function: ast.FunctionDef, loop: ast.For | ast.While) -> DataFlow:
+def _read_loop(function: Scope, loop: ast.For | ast.While) -> DataFlow:
     own = list(own_statements(function.body))
     drawn = names_in(loop.target, ast.Store) if isinstance(loop, ast.For) else frozenset()
     body, read_first = read_block(loop.body, bound=drawn)

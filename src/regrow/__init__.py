@@ -15,30 +15,38 @@ if TYPE_CHECKING:
     from regrow.training.api.run import Run
     from regrow.training.api.step import Step
     from regrow.training.data.tokens import TokenFiles
+    from regrow.training.protection.guard import Guard, protect
+    from regrow.training.util.resuming import resuming
 
 __all__ = [
+    "Guard",
     "Run",
     "Step",
     "TokenFiles",
     "elastic_event_detected",
     "long_section",
+    "protect",
     "resilient",
+    "resuming",
     "storage_reader",
     "storage_writer",
 ]
 
 # Loaded on first use, because the command line shares this package and must start without torch.
 _MODULES = {
+    "Guard": "regrow.training.protection.guard",
     "Run": "regrow.training.api.run",
     "Step": "regrow.training.api.step",
     "TokenFiles": "regrow.training.data.tokens",
     "elastic_event_detected": "regrow.training.api.elastic_event",
     "long_section": "regrow.training.health.watchdog",
+    "protect": "regrow.training.protection.guard",
     "resilient": "regrow.training.api.entry",
+    "resuming": "regrow.training.util.resuming",
     "storage_reader": "regrow.training.api.dcp_reader",
     "storage_writer": "regrow.training.api.dcp_writer",
 }
-_NEED_PRIVATE_NAMES = ("Run", "Step", "resilient", "storage_reader", "storage_writer")
+_NEED_PRIVATE_NAMES = ("Guard", "Run", "Step", "protect", "resilient", "storage_reader", "storage_writer")
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,6 @@ import itertools
 import threading
 import time
 from concurrent.futures import Future
-from datetime import timedelta
 from typing import Literal
 
 import torch
@@ -28,12 +27,12 @@ from regrow.training.checkpoint.restore_sources import (
     RestoreSource,
     snapshot_address_of,
 )
+from regrow.training.distributed.control_group import FOREVER
 from regrow.training.health import watchdog
 from regrow.training.runtime.supervised_session import SupervisedSession
 from regrow.training.state.encoding import Tensors
 from regrow.training.util.agent_link import AgentLink
 
-_FOREVER = timedelta(days=7)
 _POLL_SECONDS = 0.01
 _LATE_SECONDS = 30.0
 
@@ -58,7 +57,7 @@ class DcpAdapter:
         rendezvous = self.plan.rendezvous
         self.world_size = rendezvous.nodes * rendezvous.procs_per_node
         self._c10d = dist.TCPStore(
-            rendezvous.store.host, rendezvous.store.port, is_master=False, timeout=_FOREVER
+            rendezvous.store.host, rendezvous.store.port, is_master=False, timeout=FOREVER
         )
         self._stager: Stager | None = None
         self._save_lock = threading.Lock()
@@ -204,8 +203,8 @@ def current_adapter() -> DcpAdapter | None:
     """Return this process's adapter, or None outside `regrow run`."""
     if watchdog.status.looping is not None:
         raise BadInput(
-            "regrow.storage_writer and storage_reader are for scripts with their own loop. In a "
-            "@regrow.resilient function, run.steps saves and restores the state. Remove the call."
+            "regrow.storage_writer and storage_reader are for scripts with their own loop. With "
+            "run.steps or regrow.protect, Regrow saves and restores the state. Remove the call."
         )
     link = AgentLink.inherited()
     return DcpAdapter(link) if link else None

@@ -60,8 +60,12 @@ class AppState:
         state: Mapping[str, Stateful],
         *,
         in_loop: bool = False,
+        aliases: Iterable[Any] = (),
     ) -> None:
-        """With `in_loop` the caller is the script, whose loop may use more than it has listed."""
+        """With `in_loop` the caller is the script, whose loop may use more than it has listed.
+
+        `aliases` are wrappers of the listed objects, with no state of their own.
+        """
         self.module = wrappers(model)[-1]
         self.optimizers = [optimizer, *(o for o in state.values() if isinstance(o, Optimizer))]
         self._others: dict[str, Stateful] = {f"state.{name}": one for name, one in state.items()}
@@ -71,6 +75,7 @@ class AppState:
             self.module, {"model": self.module, "optimizer": optimizer, **self._others}
         )
         search.add_wrappers(wrappers(model)[:-1])
+        search.ignore(aliases)
         if in_loop:
             search.scan_loop()
         self.unlisted = UnlistedState(search)

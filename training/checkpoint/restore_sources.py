@@ -17,7 +17,7 @@ from regrow.training.checkpoint.disk import checkpoint_folder
 from regrow.training.checkpoint.disk.checkpoint_reader import CheckpointReader
 from regrow.training.checkpoint.memory import snapshot_reader
 from regrow.training.checkpoint.memory.client import SnapshotClient
-from regrow.training.distributed import transfer
+from regrow.training.distributed import control_group, transfer
 from regrow.training.health import watchdog
 from regrow.training.state.snapshot import Snapshot, SnapshotMetadata, Targets
 
@@ -87,7 +87,8 @@ class DiskSource(RestoreSource):
     def whole(self) -> Snapshot:
         """Only the owner reads the files, and sends the state to the other ranks."""
         with watchdog.long_section():
-            loaded = checkpoint_folder.read(self.folder) if dist.get_rank() == self.owner else None
+            is_owner = control_group.rank() == self.owner
+            loaded = checkpoint_folder.read(self.folder) if is_owner else None
         return Snapshot(self.metadata, transfer.broadcast_snapshot(loaded, [self.owner]).tensors)
 
     def fill(self, targets: Targets, while_waiting: Callable[[], None]) -> None:

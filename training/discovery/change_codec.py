@@ -64,6 +64,7 @@ class ChangeCodec:
         self.search = search
         self.replicated: dict[str, torch.Tensor] = {}  # weights that all ranks must have alike
         self._first: dict[str, Any] = {}  # by name, from the run's first entry
+        self.max_inline_bytes = MAX_INLINE_BYTES  # of a private value that drives the training
         self._captures = 0
         self._since: dict[tuple[int, Any], int] = {}  # the capture that first saw a change
 
@@ -72,7 +73,7 @@ class ChangeCodec:
         search, self.replicated = self.search, {}
         self._captures += 1
         saved = self._changes([one for one in search.trackers if not is_private(one)], tensors)
-        large = self._changes(filter(_has_large, filter(is_private, search.trackers)), tensors)
+        large = self._changes(filter(self._has_large, filter(is_private, search.trackers)), tensors)
         for path in search.contents.changed():
             tensor = search.contents.tensors[path]
             saved.setdefault("contents", {})[path] = _pack(tensor.detach(), path, tensors)
@@ -84,7 +85,7 @@ class ChangeCodec:
     def encode_private(self) -> Saved:
         """Encode this rank's own values, with their tensors inline."""
         private = list(filter(is_private, self.search.trackers))
-        large = list(filter(_has_large, private))
+        large = list(filter(self._has_large, private))
         saved = self._changes([one for one in private if one not in large], None)
         for tracker in large:  # such as the best score, beside a history
             for key, value in tracker.changes().items():
@@ -114,6 +115,9 @@ class ChangeCodec:
                 tracker.write(key, value)
                 tracker.kept.add(key)
         return notices
+
+    def _has_large(self, tracker: Tracker) -> bool:
+        return _has_large(tracker, self.max_inline_bytes)
 
     def _generator_states(self) -> Saved:
         return {
@@ -276,12 +280,12 @@ def digest_of(value: object) -> str:
     return hashlib.blake2b(repr(value).encode(), digest_size=5).hexdigest()
 
 
-def _has_large(tracker: Tracker) -> bool:
+def _has_large(tracker: Tracker, max_inline_bytes: int) -> bool:
     """Tensors that are too large to be sent round in every step."""
     values = [one for one in tracker.changes().values() if type(one) not in SCALARS]
     if any(isinstance(one, nn.Module) for one in values):
         return True
-    most = MAX_INLINE_BYTES if tracker.role == Role.DRIVING else _MAX_SCORE_BYTES
+    most = max_inline_bytes if tracker.role == Role.DRIVING else _MAX_SCORE_BYTES
     containers = [one for one in values if type(one) in (*DICTS, *SEQUENCES)]
     if tracker.role < Role.DRIVING and sum(map(len, containers)) > MAX_ITEMS // 8:
         return True

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from regrow.core.common.package import PACKAGE_ROOT
-from regrow.core.reproducibility.dataflow import DataFlow, read_all_flows, read_flow, read_function
+from regrow.core.reproducibility.dataflow import DataFlow, Scope, read_all_flows, read_flow, read_function, scope_at
 
 _OWN = f"{PACKAGE_ROOT}/"
 # A recipe is a training script like any other.
@@ -73,7 +73,27 @@ def flow_of(frame: FrameType) -> DataFlow | None:
     """Analyse the loop that a frame is running."""
     code = frame.f_code
     module = _module_of(code, frame.f_globals)
-    return read_flow(module, code.co_firstlineno, frame.f_lineno) if module else None
+    return read_flow(module, _first_line(code), frame.f_lineno) if module else None
+
+
+def scope_of(frame: FrameType) -> Scope | None:
+    """Return the syntax tree of the function or module that a frame is running."""
+    module = _module_of(frame.f_code, frame.f_globals)
+    return scope_at(module, _first_line(frame.f_code)) if module else None
+
+
+def is_module(code: CodeType) -> bool:
+    """Tell whether code is a module's top level, whose variables are its globals."""
+    return code.co_name == "<module>"
+
+
+def _first_line(code: CodeType) -> int:
+    return 0 if is_module(code) else code.co_firstlineno
+
+
+def source_in(file: str, module_globals: dict[str, Any] | None = None) -> str:
+    """Return a file's source. The globals name its loader, if it is not on disk."""
+    return "".join(linecache.getlines(file, module_globals))
 
 
 def read_ahead(function: Callable[..., Any]) -> None:
@@ -93,8 +113,7 @@ def flow_in(code: CodeType) -> DataFlow | None:
 
 
 def _module_of(code: CodeType, module_globals: dict[str, Any] | None = None) -> ast.Module | None:
-    """Parse the file that defines `code`. The globals name its loader, if it is not on disk."""
-    return _parsed("".join(linecache.getlines(code.co_filename, module_globals)))
+    return _parsed(source_in(code.co_filename, module_globals))
 
 
 @functools.lru_cache(maxsize=32)

@@ -23,7 +23,7 @@ _WITH_WEIGHTS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MAX_CALLS = 500
 
 
-def require_restorable(*, ranks_can_be_lost: bool) -> None:
+def require_restorable(*, ranks_can_be_lost: bool, restores_counters: bool = False) -> None:
     """Check the loop that is about to draw its first step."""
     for frame in frames.loop_frames():
         if not (flow := frames.flow_of(frame)):
@@ -34,7 +34,7 @@ def require_restorable(*, ranks_can_be_lost: bool) -> None:
             _refuse_iterator(source, values)
         _refuse_iterators_in_helpers(flow, values, {})
         _refuse_additions(flow, trained, values)
-        if flow.counter_drives(trained, optimizers):
+        if not restores_counters and flow.counter_drives(trained, optimizers):
             raise BadInput(
                 f"run.steps: the training depends on `{flow.counter}`, which enumerate counts "
                 "from the start again after a fault. Use step.number, which counts from 1."
@@ -133,6 +133,7 @@ def _functions(called: Any) -> Iterator[tuple[FunctionType, tuple[Any, ...]]]:
 def _refuse_iterator(source: str, values: Mapping[str, Any]) -> None:
     value = _resolve(source, values)
     is_steps = getattr(getattr(value, "gi_code", None), "co_qualname", "") == "Loop._steps"
+    is_steps |= getattr(value, "gi_running", False)  # it is drawing from a `guard.loop`
     if isinstance(value, Iterator) and not is_steps and members(value) is None:
         raise BadInput(
             f"run.steps: the training depends on next({source}), and the position of a "

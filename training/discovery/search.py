@@ -93,12 +93,42 @@ class StateSearch:
         for number, wrapper in enumerate(wrappers):
             self._visit_module(wrapper, f"wrapper{number}", 0)
 
+    def ignore(self, aliases: Iterable[Any]) -> None:
+        """Pass over these objects, wherever the search meets them."""
+        for number, one in enumerate(aliases):
+            self._listed.add(id(one))
+            self._is_new(one, f"alias{number}")
+
     def scan_loop(self) -> None:
         """Search the variables of the script's running loop. A second call adds what is new."""
         self._in_the_loop = True
         for frame in frames.loop_frames():
             self._scan_frame(frame)
         self.contents.record_fingerprints()
+
+    def scan_phase(self, *, follows_training: bool) -> None:
+        """Search the variables of one of several loops, each of which begins a phase.
+
+        A module that was made after earlier steps could not be made again, so it is always saved.
+        """
+        known, self.takes_parts = set(self.contents.groups), False
+        self.scan_loop()
+        if follows_training:
+            self.contents.kept |= (self.contents.groups.keys() - known) & self._modules.keys()
+
+    def watch(self, code: CodeType, name: str) -> None:
+        """Save and restore a variable of a running function, whatever it comes to hold."""
+        self._watch_variable(code, name, Role.DRIVING)
+
+    def restores(self, code: CodeType, name: str, value: Any) -> bool:
+        """Tell whether each rank's own value of a variable is restored by a tracker."""
+        if variable := self._variables.get((code, name)):
+            return type(value) in SCALARS or variable.role == Role.DRIVING
+        if isinstance(value, torch.Tensor):
+            return value.dim() > 1 and self.paths.get(id(value)) in self.contents.tensors
+        is_listed = id(value) in self._listed
+        is_tracked = self._visited.get(id(value), (Role.USED,))[0] > Role.USED
+        return is_listed or (is_tracked and type(value) not in SEQUENCES)
 
     def take_trained_modules(self, optimizers: Iterable[Optimizer]) -> dict[str, nn.Module]:
         """Return the modules that an optimizer updates, which the caller saves whole."""
@@ -124,6 +154,7 @@ class StateSearch:
             roles = flow.roles(*trained_names(values))
             # Other functions can read these, which the analysis cannot see.
             shared = values.keys() - (set(code.co_varnames) - set(code.co_cellvars))
+            shared &= names_used(code, "LOAD_GLOBAL") if frames.is_module(code) else shared
             carried = flow.assigned & (flow.read_first | shared | (flow.read_after & values.keys()))
             # A table that the loop only reads is not worth an exchange between the ranks.
             roles |= {

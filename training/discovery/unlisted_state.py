@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim.lr_scheduler import LRScheduler
 
 from regrow.training.discovery.change_codec import (
@@ -30,7 +29,7 @@ from regrow.training.discovery.trackers import (
     LibraryData,
     Variable,
 )
-from regrow.training.distributed import transfer
+from regrow.training.distributed import control_group, transfer
 from regrow.training.state import numerics, shards
 from regrow.training.state.encoding import Tensors, decode
 from regrow.training.state.snapshot import FOUND
@@ -90,13 +89,22 @@ class UnlistedState:
         contents = self.search.contents
         groups = sorted(contents.sharded - contents.kept)
         is_new, self._digest = digest != self._digest, digest
-        cells = [0 if dist.get_rank() else digest, digest, is_new]
+        cells = [0 if control_group.rank() else digest, digest, is_new]
         row = torch.tensor([*cells, *map(contents.has_changed, groups)], device="cpu")
         of_rank_zero, total, any_new, *votes = transfer.tree_sum(row, _EXCHANGE_TAG).tolist()
         contents.kept |= {group for group, vote in zip(groups, votes, strict=True) if vote}
-        same = total == of_rank_zero * dist.get_world_size()
+        same = total == of_rank_zero * control_group.size()
         if any_new:
             self._by_rank = [own] if same else transfer.from_all(own)
+
+    def allow_inline(self, size: int) -> None:
+        """Keep values of up to so many bytes for each rank, such as a batch that is drawn ahead."""
+        self._codec.max_inline_bytes = size
+
+    def own_values(self) -> Saved:
+        """Return this rank's own values, for a session that shares them in its own way."""
+        self.search.contents.kept |= self.search.contents.sharded  # with no vote on their changes
+        return self._codec.encode_private()
 
     def leave(self) -> None:
         """Update the shared values at a `break`, where no collective is possible.
@@ -186,7 +194,7 @@ class UnlistedState:
         self._by_rank = saved["ranks"]
         if not new_run:
             self.exchanges, self.compares = saved["needs"]
-        own = _state_for_rank(self._by_rank, dist.get_rank() if dist.is_initialized() else 0)
+        own = _state_for_rank(self._by_rank, control_group.rank() if control_group.exists() else 0)
         changes = {
             p: saved["changes"].get(p, {}) | own.get(p, {}) for p in {*saved["changes"], *own}
         }
@@ -209,10 +217,11 @@ class UnlistedState:
             self._by_rank = [self._codec.encode_private()]
         return notices
 
-    def begin(self) -> list[str]:
+    def begin(self, *, search: bool = True) -> list[str]:
         """Search again at the first step, and restore what was made after `run.steps`."""
         self.search.takes_parts = False
-        self.search.scan_loop()
+        if search:
+            self.search.scan_loop()
         (late, held, new_run), self._pending = self._pending or ({}, {}, False), None
         self.expect({"changes": late})
         notices = self._codec.restore(late, held, new_run=new_run)

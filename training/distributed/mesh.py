@@ -84,6 +84,19 @@ def read_mesh(model: nn.Module, group: dist.ProcessGroup | None, rank_info: Rank
     return Mesh(layout, units, _tensor_groups(model, ranks, rank_info))
 
 
+def read_mesh_alone(model: nn.Module, device: torch.device) -> Mesh:
+    """Derive the layout of a model whose script shares out the samples itself."""
+    rank_info = RankInfo(dist.get_rank(), dist.get_world_size(), device)
+    if any(type(one).__name__ == "FullyShardedDataParallel" for one in model.modules()):
+        return read_mesh(model, None, rank_info)  # which refuses it
+    units = [one for one in model.modules() if torch_compat.is_fsdp_unit(one)]
+    sharded = bool(units) or any(map(shards.is_sharded, model.parameters()))
+    if sharded:
+        torch_compat.require_for_sharding()
+    layout = ParallelLayout(rank_info.world_size, rank_info.rank, sharded=sharded)
+    return Mesh(layout, units)
+
+
 def divide_snapshot(
     layout: ParallelLayout, snapshot: Snapshot, rank: int, procs_per_node: int
 ) -> ParallelLayout:

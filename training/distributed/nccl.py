@@ -139,6 +139,12 @@ class Communicators:
             time.sleep(_POLL_SECONDS)  # in this file, where `StuckCollectiveDetector` looks
         return True
 
+    def wait_until_drained(self) -> bool:
+        """Wait for the GPU to finish what was queued before the abort. False if it does not."""
+        assert self._draining
+        self._draining.join(RELEASE_SECONDS)
+        return self.is_drained
+
     def close(self) -> None:
         self._barriers.close(_CLOSE_SECONDS)  # gloo can forget a message that was cut short
         self._aborts.clear()

@@ -17,10 +17,9 @@ import torch.distributed as dist
 
 from regrow.core.protocol.messages import ARRIVED_KEY, Address
 from regrow.training.distributed import nccl, transfer
+from regrow.training.distributed.control_group import FOREVER
 from regrow.training.util import sockets
 
-# Faults are found from exits and heartbeats, so a collective may wait as long as a rank works.
-_FOREVER = timedelta(days=7)
 _STORE_TIMEOUT = timedelta(seconds=20)
 _GIVE_UP_SECONDS = 0.5
 
@@ -110,7 +109,7 @@ class GenerationGroup:
         except OSError as error:
             raise dist.DistNetworkError(f"the store at {host}:{port} is gone: {error}") from None
         store = dist.TCPStore(host, port, is_master=False, timeout=_STORE_TIMEOUT)
-        store.set_timeout(_FOREVER)
+        store.set_timeout(FOREVER)
         self._require_connected()  # by now the port may be another store's
         rendezvous = _rendezvous(store, rank_info, held_step)
         self.communicators = nccl.Communicators(rank_info.device) if rendezvous.own_gpus else None
@@ -120,7 +119,7 @@ class GenerationGroup:
             store=store,
             rank=rank_info.rank,
             world_size=rank_info.world_size,
-            timeout=_FOREVER,
+            timeout=FOREVER,
         )
         if self.communicators:
             self._require_connected()

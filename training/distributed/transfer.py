@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from regrow.core.checkpoint import chunking, peer_transfer
 from regrow.training import torch_compat
+from regrow.training.distributed import control_group
 from regrow.training.state.encoding import as_bytes
 from regrow.training.state.snapshot import Snapshot, SnapshotMetadata
 from regrow.training.util import memory_pages
@@ -23,6 +24,8 @@ _STORE_VALUE_BYTES = 4 * 2**20
 _FAN_OUT = 8
 _VALUES_TAG = 0x52620000  # far from a script's, and below Regrow's others
 _STEP_END_TAG = 0x52650000
+_GATHER_TAG = 0x52650100
+_GATHER_BYTES, _LENGTH_BYTES = 2**16, 8
 _POLL_SECONDS = 0.05
 _REPLICATED = ("model.", "optimizer.")
 
@@ -69,7 +72,7 @@ class StoreExchange:
 
 def from_rank_zero(value: Any) -> Any:
     """Return rank 0's JSON value, on every rank."""
-    return from_all(None if dist.get_rank() else value)[0]
+    return from_all(None if control_group.rank() else value)[0]
 
 
 def from_all(value: Any) -> list[Any]:
@@ -77,8 +80,8 @@ def from_all(value: Any) -> list[Any]:
 
     Not an all-gather, which would mix with the collectives of a script's thread, as in async_save.
     """
-    rank, payload = dist.get_rank(), _tensor_of(json.dumps(value))
-    own = torch.zeros(dist.get_world_size(), dtype=torch.int64, device="cpu")
+    rank, payload = control_group.rank(), _tensor_of(json.dumps(value))
+    own = torch.zeros(control_group.size(), dtype=torch.int64, device="cpu")
     own[rank] = len(payload)
     sizes = tree_sum(own, _VALUES_TAG).tolist()
     row = torch.zeros(sum(sizes), dtype=torch.uint8, device="cpu")
@@ -93,21 +96,21 @@ def tree_sum(row: torch.Tensor, tag: int, group: dist.ProcessGroup | None = None
 
     Tagged messages cannot get out of order with collectives, so any thread may send them.
     """
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    rank, size = (group.rank(), group.size()) if group else _rank_and_size()
     children = range(size)[rank * _FAN_OUT + 1 :][:_FAN_OUT]
     parts = {child: torch.empty_like(row) for child in children}
-    wait_for([dist.irecv(part, child, group, tag) for child, part in parts.items()])
+    wait_for([control_group.irecv(part, child, tag, group) for child, part in parts.items()])
     total = sum(parts.values(), row)
     if rank:
         parent, part, total = (rank - 1) // _FAN_OUT, total, torch.empty_like(row)
-        answer = dist.irecv(total, parent, group, tag)
-        wait_for([answer, dist.isend(part, parent, group, tag)])
-    wait_for([dist.isend(total, child, group, tag) for child in children])
+        answer = control_group.irecv(total, parent, tag, group)
+        wait_for([answer, control_group.isend(part, parent, tag, group)])
+    wait_for([control_group.isend(total, child, tag, group) for child in children])
     return total
 
 
 class StepBarrier:
-    """The barrier at the end of each step, which also sums two integers over the ranks.
+    """The barrier at the end of each step, at which the ranks exchange a small value each.
 
     gloo sends nothing until the receiver asks. So a small group asks as the step begins, and each
     rank sends to every other. A rank that is lost once it has arrived then holds up nobody, and the
@@ -115,42 +118,80 @@ class StepBarrier:
     """
 
     def __init__(self) -> None:
-        self._rows: dict[int, torch.Tensor] = {}  # by peer
+        self._buffers: dict[int, torch.Tensor] = {}  # by peer
         self._receives: list[dist.Work | None] = []
         self._sends: list[dist.Work | None] = []
 
     def expect(self) -> None:
-        """Ask for the other ranks' next rows, unless that is done."""
-        rank, size = dist.get_rank(), dist.get_world_size()
-        if self._rows or size > _FAN_OUT:
+        """Ask for the other ranks' next values, unless that is done."""
+        rank, size = _rank_and_size()
+        if self._receives or size > _FAN_OUT:
             return
-        for peer in (*range(rank), *range(rank + 1, size)):
-            row = self._rows[peer] = torch.empty(2, dtype=torch.int64, device="cpu")
-            self._receives.append(dist.irecv(row, peer, tag=_STEP_END_TAG))
+        self._buffers = self._buffers or {
+            peer: _empty(_GATHER_BYTES) for peer in range(size) if peer != rank
+        }
+        self._receives = [
+            control_group.irecv(buffer, peer, _GATHER_TAG) for peer, buffer in self._buffers.items()
+        ]
 
-    def sum(self, first: int, second: int) -> list[int]:
-        """Return the two sums, once every rank has called."""
-        own = torch.tensor([first, second], dtype=torch.int64, device="cpu")
-        if dist.get_world_size() > _FAN_OUT:
-            return tree_sum(own, _STEP_END_TAG).tolist()
+    def gather(self, value: Any) -> list[Any]:
+        """Return the values in the order of the ranks, once every rank has called."""
+        rank, size = _rank_and_size()
+        if size > _FAN_OUT:
+            return from_all(value)
         self.expect()
+        text = json.dumps(value).encode()
+        own = torch.frombuffer(
+            bytearray(len(text).to_bytes(_LENGTH_BYTES) + text), dtype=torch.uint8
+        )
+        pieces = [own[:_GATHER_BYTES], own[_GATHER_BYTES:]] if len(own) > _GATHER_BYTES else [own]
         # gloo never fails a send to a connection that has just closed. So a send is waited for only
         # in the next step, once its receiver has answered.
         earlier = self._sends
-        self._sends = [dist.isend(own, peer, tag=_STEP_END_TAG) for peer in self._rows]
-        wait_for(self._receives + earlier)
-        rows, self._rows, self._receives = self._rows, {}, []
-        return sum(rows.values(), own).tolist()
+        self._sends = [
+            control_group.isend(piece, peer, _GATHER_TAG + number)
+            for peer in self._buffers
+            for number, piece in enumerate(pieces)
+        ]
+        receives, self._receives = self._receives, []
+        wait_for(receives + earlier)
+        return [json.loads(text if peer == rank else self._read(peer)) for peer in range(size)]
+
+    def sum(self, *numbers: int) -> list[int]:
+        """Return each number's sum over the ranks, once every rank has called."""
+        if _rank_and_size()[1] > _FAN_OUT:
+            own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+            return tree_sum(own, _STEP_END_TAG).tolist()
+        return [sum(column) for column in zip(*self.gather(numbers), strict=True)]
 
     def close(self) -> None:
         """Drop the pending messages, which would keep a destroyed group's connections open."""
-        self._rows, self._receives, self._sends = {}, [], []
+        self._buffers, self._receives, self._sends = {}, [], []
+
+    def flush(self) -> None:
+        """Wait until this rank's last value is on its way, so that the process may exit."""
+        sends, self._sends = self._sends, []
+        wait_for(sends)
+
+    def _read(self, peer: int) -> bytes:
+        received = self._buffers[peer].numpy()
+        end = _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES].tobytes())
+        text = received[_LENGTH_BYTES:end].tobytes()
+        if end <= _GATHER_BYTES:
+            return text
+        rest = _empty(end - _GATHER_BYTES)
+        wait_for([control_group.irecv(rest, peer, _GATHER_TAG + 1)])
+        return text + rest.numpy().tobytes()
+
+
+def _empty(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def broadcast_snapshot(snapshot: Snapshot | None, holders: Iterable[int]) -> Snapshot:
     """Give every rank the holders' snapshot. What the others pass in is ignored."""
-    rank = dist.get_rank()
-    for senders, receiver in peer_transfer.plan_transfers(holders, dist.get_world_size()):
+    rank, size = _rank_and_size()
+    for senders, receiver in peer_transfer.plan_transfers(holders, size):
         if rank == receiver:
             snapshot = _receive(senders)
         elif rank in senders:
@@ -161,26 +202,26 @@ def broadcast_snapshot(snapshot: Snapshot | None, holders: Iterable[int]) -> Sna
 
 
 def _send(snapshot: Snapshot, senders: list[int], receiver: int) -> None:
-    position = senders.index(dist.get_rank())
+    position = senders.index(control_group.rank())
     if position == 0:
         metadata = _tensor_of(snapshot.described().model_dump_json())
-        dist.send(torch.tensor([len(metadata)]), receiver)
-        dist.send(metadata, receiver)
+        wait_for([control_group.isend(torch.tensor([len(metadata)]), receiver)])
+        wait_for([control_group.isend(metadata, receiver)])
     small, large = _pieces(snapshot, len(senders))
     own = [torch.cat(small), *large[0]] if position == 0 else large[position]
-    wait_for([dist.isend(piece, receiver) for piece in own])
+    wait_for([control_group.isend(piece, receiver) for piece in own])
 
 
 def _receive(senders: list[int]) -> Snapshot:
     size = torch.tensor([0])
-    dist.recv(size, senders[0])
+    wait_for([control_group.irecv(size, senders[0])])
     metadata = torch.empty(int(size), dtype=torch.uint8)
-    dist.recv(metadata, senders[0])
+    wait_for([control_group.irecv(metadata, senders[0])])
     snapshot = Snapshot.allocate(SnapshotMetadata.model_validate_json(metadata.numpy().tobytes()))
     small, large = _pieces(snapshot, len(senders))
     packed = torch.cat(small)
     large[0].insert(0, packed)
-    works = [dist.irecv(one, by) for by, own in zip(senders, large, strict=True) for one in own]
+    works = [control_group.irecv(one, by) for by, own in zip(senders, large, strict=True) for one in own]
     for piece in large[0][1:] if len(senders) == 1 else ():  # gloo has one thread to a sender
         memory_pages.prefault(piece)
     wait_for(works)
@@ -225,6 +266,10 @@ def wait_for_thread(messages: Future[Any], while_waiting: Callable[[], None]) ->
     while not wait([messages], _POLL_SECONDS).done:
         while_waiting()
     messages.result()
+
+
+def _rank_and_size() -> tuple[int, int]:
+    return control_group.rank(), control_group.size()
 
 
 def _tensor_of(text: str) -> torch.Tensor:

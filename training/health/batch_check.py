@@ -33,7 +33,7 @@ class BatchCheck:
         if not self._depth:
             self._awaiting = torch.is_grad_enabled()
         self._depth += 1
-        if self._awaiting and (length := _length(inputs)):
+        if self._awaiting and (length := samples_in(inputs)):
             self._samples, self._awaiting = self._samples + length, False
 
     def _leave(self, *_: object) -> None:
@@ -66,8 +66,9 @@ class BatchCheck:
         os._exit(1)  # an exception could be caught, or make the script save
 
 
-def _length(value: object) -> int:
+def samples_in(value: object) -> int:
+    """Return the length of the first tensor in a module's inputs, or 0."""
     if isinstance(value, torch.Tensor):
         return value.shape[0] if value.dim() else 0
     items = list(value.values()) if isinstance(value, Mapping) else value
-    return next(filter(None, map(_length, items)), 0) if isinstance(items, list | tuple) else 0
+    return next(filter(None, map(samples_in, items)), 0) if isinstance(items, list | tuple) else 0

@@ -110,12 +110,12 @@ class NumericsChecker:
                         "corruption",
                         step,
                         list(non_finite),
-                        f"{what}, on {_ranks(list(non_finite))}",
+                        f"{what}, on {name_ranks(list(non_finite))}",
                     )
                 )
             raise Diverged.in_update(path, step - 1)
         ranks = [rank for rank, (finite, _) in enumerate(answers) if not finite]
-        what = f"step {step} made NaN or Inf" + (f" on {_ranks(ranks)}" if ranks else "")
+        what = f"step {step} made NaN or Inf" + (f" on {name_ranks(ranks)}" if ranks else "")
         if not self._skipped.up_to(step - 1) and not self._session.auditor.may_skip(step):
             self._session.report_fault(NumericsFault("nonfinite", step, ranks, what))
         self._skip(step, what)
@@ -220,7 +220,7 @@ class NumericsChecker:
                 )
         self._deviated += deviated
         self._session.notice(
-            f"in step {step}, {_ranks(sorted(deviated))} had other gradients than the rest in "
+            f"in step {step}, {name_ranks(sorted(deviated))} had other gradients than the rest in "
             f"{deviated.total()} of {len(rounds)} replays, too few to tell a fault from chance"
         )
         return True
@@ -234,7 +234,7 @@ class NumericsChecker:
         found = numerics.find_disagreement(answers)
         if found and found.ranks:
             culprit = (
-                "half of the ranks" if len(found.ranks) == len(answers) else _ranks(found.ranks)
+                "half of the ranks" if len(found.ranks) == len(answers) else name_ranks(found.ranks)
             )
             error = f"in step {step}, {culprit} had other {what} than the rest"
             evidence = ", ".join(
@@ -250,6 +250,7 @@ class NumericsChecker:
         return found is not None
 
 
-def _ranks(ranks: list[int]) -> str:
+def name_ranks(ranks: list[int]) -> str:
+    """Name some ranks in a sentence."""
     named = ", ".join(map(str, ranks[:8])) + " and more" * (len(ranks) > 8)
     return f"rank{'s' * (len(ranks) > 1)} {named}"

@@ -102,6 +102,13 @@ def start() -> None:
             status.hooks.pop().remove()
 
 
+def stop_counting_steps() -> None:
+    """Leave the steps to a protected loop, which reports them itself."""
+    counter, status.counter, status.looping = status.counter, None, False
+    for hook in counter.hooks if counter else ():
+        hook.remove()
+
+
 def begin_generation() -> None:
     """Reset the status, and ignore earlier groups, whose interrupted collectives stay pending."""
     status.done, status.looping, status.pace = 0, False, None

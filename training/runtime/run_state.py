@@ -23,13 +23,14 @@ def _update(live: dict[Any, Any], saved: dict[Any, Any], filled: set[int]) -> No
     for key, value in saved.items():
         old = live.get(key)
         # Set-up may have put one object under two keys, whose values have parted since.
-        if type(old) is type(value) and id(old) not in filled and _fill(old, value, filled):
+        if type(old) is type(value) and id(old) not in filled and fill(old, value, filled):
             filled.add(id(old))
         else:
             live[key] = value
 
 
-def _fill(old: Any, value: Any, filled: set[int]) -> bool:
+def fill(old: Any, value: Any, filled: set[int]) -> bool:
+    """Give a container or an array the contents of `value`. False for any other object."""
     if isinstance(old, dict):
         for gone in old.keys() - value.keys():
             del old[gone]

@@ -49,6 +49,7 @@ class SnapshotMetadata(Model):
     broke_out_of: int | None = None  # the loop's length, if the script left it with `break`
     positions: StreamPositions | None = None  # in a stream
     tensors: dict[str, tuple[str, list[int]]] = {}
+    ranks: list[dict[str, Any]] = []  # each rank's own values, in a protected loop
     # By step, for the last few, whose reports may be lost with rank 0's node. Not stored.
     logged: dict[int, dict[str, float]] = {}
 
@@ -117,6 +118,11 @@ class SnapshotRef:
     @property
     def is_invalid(self) -> bool:
         return self._invalid
+
+    @property
+    def has_nan(self) -> bool:
+        """Whether a sample of the model's weights and buffers held NaN when this was made."""
+        return bool(self._samples.isnan().any())
 
     def invalidate(self) -> None:
         """Says that the tensors are about to change."""

@@ -76,6 +76,11 @@ class AsyncCheckpointWriter:
         if fence_off_others:
             self._enqueue(None)
 
+    @property
+    def newest_step(self) -> int | None:
+        """The step of the last checkpoint that this worker has written, or is writing."""
+        return self._newest
+
     def is_due(self, step: int) -> bool:
         """Whether to save after this step. It always is while the job has no checkpoint."""
         if self._last_time is None:

@@ -85,6 +85,10 @@ class Snapshotter:
                 before.captured, self.key(step), optional=not flags.save
             )
 
+    def never_overlap(self) -> None:
+        """Has every copy end before the next step, for a loop whose reduction Regrow cannot see."""
+        self._overlap = False
+
     def on_step_end(self, snapshot: Snapshot, flags: StepFlags) -> None:
         """Takes the snapshot, if one is due.
 
@@ -101,14 +105,24 @@ class Snapshotter:
         return key
 
     def store_on_exit(
-        self, snapshot: Snapshot, *, broke: bool, undone: bool = False
+        self,
+        snapshot: Snapshot,
+        *,
+        broke: bool,
+        undone: bool = False,
+        whole: bool = False,
+        is_intact: Callable[[], bool] = lambda: True,
     ) -> SnapshotSetKey:
-        """Stores the state with which the rank leaves its function. It waits for no peer."""
-        key = self.key(snapshot.step, broke=broke)._replace(undone=undone)
+        """Stores the state with which the rank leaves its function. It waits for no peer.
+
+        `is_intact` is asked after the copy, in case another thread has written to the tensors.
+        """
+        key = self.key(snapshot.step, broke=broke)._replace(undone=undone, whole=whole)
         self._stager.close()
         self._stager = Stager(self._address, self._plan.restore.snapshot_key, self._device)
         self._buddy, self._commit, self._while_waiting = None, None, lambda: None
-        self._take(snapshot, self._reserve(snapshot, key, optional=False, live=True), overlap=False)
+        reserved = self._reserve(snapshot, key, optional=False, live=True)
+        self._take(snapshot, reserved, overlap=False, is_intact=is_intact)
         if self._commit:
             wait([self._commit])
         return key
@@ -155,7 +169,7 @@ class Snapshotter:
             snapshot_protocol.Reserve(label=label, size=size, keep=keep, optional=optional), own
         )
 
-    def _take(self, snapshot: Snapshot, reserved: Future[Reservation], *, overlap: bool) -> None:
+    def _take(self, snapshot: Snapshot, reserved: Future[Reservation], *, overlap: bool, is_intact: Callable[[], bool] = lambda: True) -> None:
         began, own = time.monotonic(), self._own(snapshot)
         size = lay_out(own)[1]
         self._wait(reserved)
@@ -173,12 +187,14 @@ class Snapshotter:
         except OSError:  # the agent has reported it
             self._fail()
             return
-        self.step = snapshot.step
         if reservation.buffer:
             self._stager.fill(reservation, own, overlap=overlap)
+            if not is_intact():
+                return
             describe = functools.partial(_describe, snapshot, own)
             self._commit = self._stager.commit(reservation, describe, self._buddy)
             self._stall = time.monotonic(), time.monotonic() - began
+        self.step = snapshot.step
 
     def _wait(self, reservation: Future[Reservation]) -> Future[Reservation]:
         with watchdog.long_section() if not reservation.done() else contextlib.nullcontext():
