@@ -38,7 +38,9 @@ def at_line(scope: Scope, line: int) -> Liveness:
         if isinstance(statement, ast.For | ast.While):
             loops.append(statement)
             live |= read_block(statement.body, bound=_targets(statement))[1]
-            live |= names_in(statement.test, ast.Load) if isinstance(statement, ast.While) else set()
+            live |= (
+                names_in(statement.test, ast.Load) if isinstance(statement, ast.While) else set()
+            )
     # An outer loop's own variables are drawn again, as is the item of the pass that begins.
     live -= union(map(_targets, loops[:-1]))
     carried = union(one.changes for one in read_block(loops[:1])[0])
@@ -91,7 +93,7 @@ def _shuffles_in_place(loop: ast.For | ast.While, line: int) -> str | None:
 
 
 def _around(block: Sequence[ast.stmt], line: int) -> Iterator[tuple[ast.stmt, Sequence[ast.stmt]]]:
-    """Yield the statements that hold a line, the outermost first, each with those that follow it."""
+    """Yield the statements that hold a line, the outermost first, each with those after it."""
     for at, statement in enumerate(block):
         if statement.lineno <= line <= (statement.end_lineno or 0):
             yield statement, block[at + 1 :]

@@ -99,7 +99,10 @@ class Restorer:
             snapshot_policy.is_live(found.copies)
             and source.step >= self.plan.restore.recorded_step - 1
         ):
-            return FoundState(source, "in-process", "the shards of live ranks")
+            # A protected worker hands its state over, even if that is a whole replica.
+            is_replica = found.metadata.ranks and not found.copies[0].label.sharded
+            what = "the replica of a live rank" if is_replica else "the shards of live ranks"
+            return FoundState(source, "in-process", what)
         return FoundState(
             source, "memory", "the snapshots in memory", "no worker held a whole step"
         )

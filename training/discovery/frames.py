@@ -13,7 +13,14 @@ from types import CodeType, FrameType
 from typing import Any
 
 from regrow.core.common.package import PACKAGE_ROOT
-from regrow.core.reproducibility.dataflow import DataFlow, Scope, read_all_flows, read_flow, read_function, scope_at
+from regrow.core.reproducibility.dataflow import (
+    DataFlow,
+    Scope,
+    read_all_flows,
+    read_flow,
+    read_function,
+    scope_at,
+)
 
 _OWN = f"{PACKAGE_ROOT}/"
 # A recipe is a training script like any other.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# Faults are found from exits and heartbeats, so a message may be waited for as long as a rank works.
+# Faults are found from exits and heartbeats, so a wait may last as long as a rank works.
 FOREVER = timedelta(days=7)
 
 _own: Any = None

@@ -221,7 +221,9 @@ def _receive(senders: list[int]) -> Snapshot:
     small, large = _pieces(snapshot, len(senders))
     packed = torch.cat(small)
     large[0].insert(0, packed)
-    works = [control_group.irecv(one, by) for by, own in zip(senders, large, strict=True) for one in own]
+    works = [
+        control_group.irecv(one, by) for by, own in zip(senders, large, strict=True) for one in own
+    ]
     for piece in large[0][1:] if len(senders) == 1 else ():  # gloo has one thread to a sender
         memory_pages.prefault(piece)
     wait_for(works)

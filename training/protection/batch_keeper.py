@@ -45,7 +45,11 @@ class BatchKeeper:
         protector, self._is_due = self._protector, False
         while self._hooks:
             self._hooks.pop().remove()
-        size, samples, passes = now = [protector.world_size, self._samples, protector.backward_passes]
+        size, samples, passes = now = [
+            protector.world_size,
+            self._samples,
+            protector.backward_passes,
+        ]
         was = self.batch or now
         is_same = size * samples == was[0] * was[1] or _product(now) == _product(was)
         if not is_same and protector.saved_world_size != size and not protector.is_new_run:

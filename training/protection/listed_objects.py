@@ -40,7 +40,9 @@ class ListedObjects:
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         # A loader's place is kept by the loop that draws from it.
-        given = {n: o for n, o in objects.items() if o is not None and not isinstance(o, DataLoader)}
+        given = {
+            n: o for n, o in objects.items() if o is not None and not isinstance(o, DataLoader)
+        }
         self._given = list(given.values())
         self.generators = {n: one for n, one in given.items() if isinstance(one, GENERATORS)}
         self.others = {name: _stateful(name, _unwrapped(one)) for name, one in given.items()}
@@ -56,7 +58,9 @@ class ListedObjects:
     def depends_on_size(self) -> bool:
         """Whether a scheduler steps once for each rank, as Accelerate's does."""
         return any(
-            _kind(one) == "AcceleratedScheduler" and one.step_with_optimizer and not one.split_batches
+            _kind(one) == "AcceleratedScheduler"
+            and one.step_with_optimizer
+            and not one.split_batches
             for one in self._given
         )
 

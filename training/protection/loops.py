@@ -19,7 +19,7 @@ from regrow.training.discovery import frames, refusals
 from regrow.training.discovery.change_codec import generator_state, set_generator_state
 from regrow.training.protection import replay
 from regrow.training.protection.batch_keeper import BatchKeeper
-from regrow.training.protection.cursor import Cursor
+from regrow.training.protection.cursor import Cursor, watch_loaders
 from regrow.training.protection.protector import Protector
 from regrow.training.protection.rank_table import Values, prefixed, under
 from regrow.training.protection.step_count import StepCount
@@ -64,6 +64,7 @@ class ProtectedLoops:
         self._digest = ""
         self._end_replay: Callable[[], None] = lambda: None
         self._has_resumed = self._has_ended_loop = self._is_saved = False
+        watch_loaders()
         atexit.register(self._save_at_exit)
 
     @property

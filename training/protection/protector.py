@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any, Self
 
-import torch
 import torch.distributed as dist
 
 from regrow.core.common.errors import BadInput, Diverged
@@ -54,7 +53,7 @@ class Protector:
 
     @classmethod
     def attach(cls, caller: str) -> Self | None:
-        """Begin to protect the loop of `caller`. None outside `regrow run`, or for a second loop."""
+        """Protect the loop of `caller`. None outside `regrow run`, or for a second loop."""
         if not (link := AgentLink.inherited()):
             return None
         if watchdog.status.looping is not None or not claim(f"protected-{os.environ['RANK']}"):
@@ -177,7 +176,9 @@ class Protector:
             state_ref = SnapshotRef(snapshot)
             if not self._made:
                 self._require_replicas(snapshot)
-            has_nan = self._checks_nan and (state_ref.has_nan or not (is_finite or self._weights_are_finite()))
+            has_nan = self._checks_nan and (
+                state_ref.has_nan or not (is_finite or self._weights_are_finite())
+            )
             own = [self._table.changes(values), step, last, loss, is_finite, has_nan]
             with session.meeting(step, own) as (messages, flags):
                 changes, steps, lasts, losses, finite, nans = zip(*messages, strict=True)
@@ -213,7 +214,7 @@ class Protector:
 
     @contextlib.contextmanager
     def operation(self) -> Iterator[None]:
-        """Wrap a call from the script: wait to be killed at the generation's end, and word errors."""
+        """Wrap a call from the script: reword its errors, and leave if the generation ends."""
         try:
             yield
         except Interrupted as interrupt:

@@ -116,7 +116,9 @@ def found_by_rank(rows: Sequence[Values]) -> list[Values]:
 
 
 def _is_small(buffer: torch.Tensor) -> bool:
-    is_plain = type(buffer) is torch.Tensor and buffer.layout == torch.strided and not buffer.is_meta
+    is_plain = (
+        type(buffer) is torch.Tensor and buffer.layout == torch.strided and not buffer.is_meta
+    )
     return is_plain and 0 < buffer.nbytes <= _MAX_BYTES
 
 

@@ -74,7 +74,9 @@ class StepObserver:
         trains = checked is not None and checked.requires_grad
         hook = checked.register_post_accumulate_grad_hook(self._note_gradient) if trains else None
         try:
-            with drills.injecting(p for p in self._app_state.module.parameters() if p.requires_grad):
+            with drills.injecting(
+                p for p in self._app_state.module.parameters() if p.requires_grad
+            ):
                 self._session.lap("batch", 1)
                 self._backward(tensors, *args, **kwargs)
         finally:

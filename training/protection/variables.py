@@ -100,9 +100,13 @@ class Variables:
         names, carried = frozenset[str](), frozenset[str]()
         if scope := frames.scope_of(frame):
             live, carried, _ = liveness.at_line(scope, frame.f_lineno)
-            live |= names_used(code, "LOAD_GLOBAL") if frames.is_module(code) else {*code.co_cellvars}
+            live |= (
+                names_used(code, "LOAD_GLOBAL") if frames.is_module(code) else {*code.co_cellvars}
+            )
             first = self._first_lines.get(code, 0)
-            arguments = () if first else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            arguments = (
+                () if first else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            )
             names = live & (liveness.changed_from(scope, first) | {*arguments})
         self._names[key] = sorted(names), carried
         return self._names[key]
@@ -196,7 +200,7 @@ def _has_weights(value: Any) -> bool:
 
 
 def _script_frames() -> Iterator[FrameType]:
-    """Yield the frame of the loop and those of the script that have called it, the innermost first."""
+    """Yield the loop's frame and the script's frames that have called it, the innermost first."""
     inner = list(frames.loop_frames())
     yield from inner
     frame = inner[-1] if inner else None

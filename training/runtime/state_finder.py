@@ -74,7 +74,7 @@ class StateFinder:
             warm = ", from the current model's weights" if retraining.init_from else ""
             return f"starting at step 0{warm}"
         why = self._why
-        if not self._adapter.reentrant:  # so no worker could have held it
+        if not self._adapter.keeps_state:  # so no worker could have held it
             why = "memory had nothing newer" if why and self.tier != "memory" else ""
         elif dispute and dispute.cause == "corruption" and self.tier == "storage":
             why = "later steps may hold corrupted data"

@@ -69,8 +69,8 @@ class SupervisedSession(Session):
         pause: threading.Event | None = None,
     ) -> None:
         super().__init__()
-        # A node that has lost its rank is kept waiting only for a script that is entered again.
-        self.plan = plan = join.plan if adapter.reentrant else join.plan.with_restore(donors=[])
+        # A node that has lost its rank is kept waiting only for state that Regrow keeps.
+        self.plan = plan = join.plan if adapter.keeps_state else join.plan.with_restore(donors=[])
         self.rank, self.run_label = join.rank, f"{plan.run_id}/{plan.run_epoch}"
         self.retraining, self.overrides = plan.retraining, plan.overrides
         self.reporter = AgentReporter(link, self.rank)

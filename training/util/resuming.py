@@ -6,5 +6,5 @@ from regrow.core.protocol.messages import RESUMING_VARIABLE
 
 
 def resuming() -> bool:
-    """Return whether the job's state will be restored, so that pretrained weights need no loading."""
+    """Return whether state will be restored, so that pretrained weights need no loading."""
     return RESUMING_VARIABLE in os.environ

@@ -79,6 +79,10 @@ def run_child(
     _prepare_worker(spec)
     if spec.local_rank is not None:
         argv = [arg.replace("${local_rank}", str(spec.local_rank)) for arg in argv]
+    _run_and_exit(argv, link)
+
+
+def _run_and_exit(argv: list[str], link: int) -> NoReturn:
     pid = os.getpid()
     try:
         _run(parse_command(argv))

@@ -298,7 +298,9 @@ class WorkerGroup:
             self._end(worker, signal.SIGKILL)
 
     def _end_if_stuck(self, worker: WorkerProcess, commands: int) -> None:
-        is_awaited = worker.takes_commands or (worker.protected and not worker.child.exit_code.done())
+        is_awaited = worker.takes_commands or (
+            worker.protected and not worker.child.exit_code.done()
+        )
         if worker.commands_done < commands and is_awaited and not worker.ending:
             waited = f"{format_seconds(self.rejoin_seconds)} (recovery.rejoin_timeout)"
             reason = f"rank {worker.rank} did not come back within {waited}, so it is killed"
@@ -321,9 +323,7 @@ class WorkerGroup:
         elif isinstance(message, ev.WorkerFailed):
             self._on_failure(worker, message)
         elif isinstance(message, msg.StoreRequest):
-            if self._store_request:  # only rank 0 asks, so whoever asked before has stopped waiting
-                self._store_request.cancel()
-            self._store_request = asyncio.create_task(self._answer_store_request(worker, message))
+            self._on_store_request(worker, message)
         elif isinstance(message, ev.StopRequested) and worker.ending:
             pass  # the SIGTERM was this agent's
         elif not isinstance(message, msg.ProbeResults | msg.ChildPayload):
@@ -368,6 +368,11 @@ class WorkerGroup:
             worker.dismissed = True
         if not worker.on_standby:
             self._report_failure(worker, report)
+
+    def _on_store_request(self, worker: WorkerProcess, request: msg.StoreRequest) -> None:
+        if self._store_request:  # only rank 0 asks, so whoever asked before has stopped waiting
+            self._store_request.cancel()
+        self._store_request = asyncio.create_task(self._answer_store_request(worker, request))
 
     async def _answer_store_request(self, worker: WorkerProcess, request: msg.StoreRequest) -> None:
         reply = await self._ask_store(request)

@@ -169,7 +169,14 @@ class Snapshotter:
             snapshot_protocol.Reserve(label=label, size=size, keep=keep, optional=optional), own
         )
 
-    def _take(self, snapshot: Snapshot, reserved: Future[Reservation], *, overlap: bool, is_intact: Callable[[], bool] = lambda: True) -> None:
+    def _take(
+        self,
+        snapshot: Snapshot,
+        reserved: Future[Reservation],
+        *,
+        overlap: bool,
+        is_intact: Callable[[], bool] = lambda: True,
+    ) -> None:
         began, own = time.monotonic(), self._own(snapshot)
         size = lay_out(own)[1]
         self._wait(reserved)
