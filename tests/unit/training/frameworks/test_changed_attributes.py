@@ -1,0 +1,83 @@
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from harness import assert_same
+from regrow.training.frameworks.changed_attributes import ChangedAttributes
+from regrow.training.frameworks.position_values import ValueEncoder, read_value
+
+
+class Meter:
+    def __init__(self):
+        self.total = 0.0
+
+
+class Owner:
+    def __init__(self, patience=3):
+        self.patience, self.count, self.is_open = patience, 0, False
+        self.rows, self.mean, self.order = [], torch.zeros(3), np.arange(10_000)
+        self.meter, self.random = Meter(), random.Random(0)
+
+
+def tracked(owner, max_bytes=2**20):
+    attributes = ChangedAttributes("attributes", max_bytes)
+    attributes.track("owner", owner)
+    return attributes
+
+
+def restored(position, **settings):
+    attributes = tracked(owner := Owner(**settings))
+    attributes.load(json.loads(json.dumps(position)))
+    return owner, attributes
+
+
+def test_what_has_changed_survives_two_restarts_and_an_edited_setting_stands():
+    attributes = tracked(owner := Owner())
+    owner.count, owner.best = 4, float("inf")
+    owner.rows += [torch.ones(2), {"loss": 0.5}]
+    owner.mean.data.add_(1)
+    owner.meter.total += 2.5
+    np.random.default_rng(0).shuffle(owner.order)
+    owner.random.random()
+
+    again, _ = restored(restored(attributes.save())[1].save(), patience=9)
+
+    assert (again.patience, again.count, again.best, again.meter.total) == (9, 4, owner.best, 2.5)
+    assert_same([again.rows, again.mean, again.order], [owner.rows, owner.mean, owner.order])
+    assert again.random.random() == owner.random.random()
+
+
+def test_a_list_that_was_changed_in_place_keeps_its_identity():
+    attributes = tracked(owner := Owner())
+    owner.rows.append(1)
+    fresh = tracked(again := Owner())
+    alias = again.rows
+    fresh.load(attributes.save())
+    assert alias == [1]
+
+
+def test_an_open_file_and_the_flag_that_says_so_are_left_to_the_set_up(tmp_path):
+    attributes = tracked(owner := Owner())
+    with (tmp_path / "log").open("w") as owner.file:
+        owner.is_open, owner.count = True, 1
+        again, _ = restored(attributes.save())
+    assert (hasattr(again, "file"), again.is_open, again.count) == (False, False, 1)
+
+
+def test_a_value_that_is_too_large_is_named():
+    attributes = tracked(owner := Owner(), max_bytes=100)
+    owner.mean = torch.ones(26)
+    assert attributes.save() == {"attributes": []}
+    assert attributes.too_large == {"owner.mean"}
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 64, 65, 200])
+def test_a_list_that_grows_by_one_item_keeps_its_other_chunks(length):
+    encoder, items = ValueEncoder("key"), [torch.tensor(one) for one in range(length)]
+    before = encoder.entries(items[:-1])
+    after = encoder.entries(items)
+    assert read_value(after, "key") == items
+    assert len([key for key in after.keys() - {"key"} if after[key] is not before.get(key)]) == 1

@@ -1,0 +1,246 @@
+"""Saves what changes in the plain attributes of callbacks, datasets and the like, for each rank."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset
+
+from regrow.core.common.errors import BadInput
+from regrow.training.discovery import frames
+from regrow.training.discovery.change_codec import generator_state, set_generator_state
+from regrow.training.discovery.introspection import GENERATORS
+from regrow.training.discovery.trackers import ABSENT, SCALARS
+from regrow.training.frameworks.position_values import Position, ValueEncoder, read_value
+from regrow.training.state.encoding import as_bytes
+
+_CONTAINERS = (list, tuple, deque, set, frozenset, dict)
+_DATA = (*SCALARS, *_CONTAINERS, *GENERATORS, torch.Tensor, np.ndarray, np.generic)
+_MAX_DEPTH = 4
+_SAMPLES = 16
+_MAX_HASHED = 4096
+
+
+def is_data(value: Any) -> bool:
+    """Whether a value is of a kind that can be saved, unlike an open file or a connection."""
+    return isinstance(value, _DATA)
+
+
+def is_the_scripts(kind: type) -> bool:
+    """Whether the script defines a class, and no library does."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return not frames.is_library(file) if file else kind.__module__ == "__main__"
+
+
+@dataclass
+class _Attribute:
+    first: Any  # what the script's set-up left there
+    fingerprint: Any
+    encoder: ValueEncoder
+    entries: Position | None = None  # None until it changes, and empty if it cannot be saved
+
+
+class ChangedAttributes:
+    """The attributes of some objects, of which those that differ from the set-up's are saved.
+
+    An attribute that is left alone keeps the script's value, so an edited setting takes effect in
+    a later run. One that cannot be encoded is left to the set-up too.
+    """
+
+    def __init__(
+        self, name: str, max_bytes: int, ignores: Callable[[Any], bool] = lambda _: False
+    ) -> None:
+        """`max_bytes` limits a value or an item of a list. `ignores` tells what others save."""
+        self._name, self._max_bytes, self._ignores = name, max_bytes, ignores
+        self._owners: dict[str, tuple[Any, Callable[[str], bool]]] = {}
+        self._attributes: dict[str, dict[str, _Attribute]] = {}
+        self.too_large: set[str] = set()
+
+    def track(
+        self,
+        path: str,
+        owner: Any,
+        without: Callable[[str], bool] = lambda _: False,
+        *,
+        datasets: bool = False,
+    ) -> None:
+        """Track an object, and the script's objects that it holds. Only `datasets` enters those."""
+        for inner_path, one in _owners_in(owner, path, datasets=datasets):
+            if all(one is not known for known, _ in self._owners.values()):
+                self._owners[inner_path] = one, without if one is owner else _private_in(one)
+                self._attributes[inner_path] = {}
+                self._take_first(inner_path)
+
+    def rebase(self) -> None:
+        """Count what has changed since the last `save` as set-up, which every restart repeats."""
+        for path in self._owners:
+            self._take_first(path)
+
+    def save(self, only: tuple[type, ...] = (object,)) -> Position:
+        """Return the entries of every attribute that has changed, among values of those types."""
+        position: Position = {}
+        names = []
+        for path, known in self._attributes.items():
+            values = {k: v for k, v in self._values(path).items() if isinstance(v, only)}
+            self._update(path, values)
+            for name, value in values.items():
+                if entries := known[name].entries:
+                    position |= entries
+                    names.append([path, name, value is known[name].first])
+        return position | {self._name: names}
+
+    def load(self, position: Mapping[str, Any]) -> None:
+        """Set the attributes that `save` has put into a position."""
+        for path, name, in_place in position.get(self._name, ()):
+            if path in self._owners:
+                value = read_value(position, self._key(path, name))
+                _write(vars(self._owners[path][0]), name, value, in_place=in_place)
+                one = self._attribute(path, name)
+                one.fingerprint, one.entries = ABSENT, {}  # so that it is saved again
+
+    def _update(self, path: str, values: Mapping[str, Any]) -> None:
+        changed = {}
+        for name, value in values.items():
+            one, fingerprint = self._attribute(path, name), _fingerprint(value)
+            if fingerprint != one.fingerprint:
+                one.fingerprint, changed[name] = fingerprint, value
+        # A flag that rose as such an object was made may say that it is there.
+        made_opaque = not all(map(is_data, changed.values()))
+        for name, value in changed.items():
+            is_saved = is_data(value) and not (made_opaque and value is True)
+            one = self._attribute(path, name)
+            one.entries = self._encode(path, name, value) if is_saved else {}
+
+    def _encode(self, path: str, name: str, value: Any) -> Position:
+        one = self._attribute(path, name)
+        if isinstance(value, GENERATORS):
+            return one.encoder.entries(generator_state(value)) if value is one.first else {}
+        if isinstance(value, nn.Parameter) or self._ignores(value):
+            return {}
+        try:
+            if type(value) is list and len(value) * 8 > self._max_bytes:
+                raise OverflowError
+            return one.encoder.entries(value)
+        except OverflowError:
+            self.too_large.add(f"{path}.{name}")
+        except (BadInput, RecursionError):
+            pass
+        return {}
+
+    def _check_size(self, value: Any) -> None:
+        if _estimated_bytes(value) > self._max_bytes:
+            raise OverflowError
+
+    def _take_first(self, path: str) -> None:
+        for name, value in self._values(path).items():
+            if (one := self._attribute(path, name)).entries is None:
+                one.first, one.fingerprint = value, _fingerprint(value)
+
+    def _values(self, path: str) -> dict[str, Any]:
+        owner, without = self._owners[path]
+        return {name: value for name, value in list(vars(owner).items()) if not without(name)}
+
+    def _attribute(self, path: str, name: str) -> _Attribute:
+        if name not in (known := self._attributes[path]):
+            encoder = ValueEncoder(self._key(path, name), self._check_size)
+            known[name] = _Attribute(ABSENT, ABSENT, encoder)
+        return known[name]
+
+    def _key(self, path: str, name: str) -> str:
+        return f"{self._name}.{path}.{name}"
+
+
+def _private_in(owner: Any) -> Callable[[str], bool]:
+    """A library's private attributes may belong to its process."""
+    is_own = is_the_scripts(type(owner))
+    return lambda name: not is_own and name.startswith("_")
+
+
+def _owners_in(
+    owner: Any, path: str, *, datasets: bool, depth: int = 0
+) -> Iterator[tuple[str, Any]]:
+    if type(getattr(owner, "__dict__", None)) is not dict:
+        return
+    yield path, owner
+    for name, value in list(vars(owner).items()) if depth < _MAX_DEPTH else ():
+        is_short = type(value) in (list, tuple) and len(value) <= _SAMPLES
+        inner = {f"{name}.{at}": one for at, one in enumerate(value)} if is_short else {name: value}
+        for key, one in inner.items():
+            if isinstance(one, Dataset):  # a cursor restores streams and samplers
+                enters = datasets and not isinstance(one, IterableDataset)
+            else:
+                is_own = isinstance(one, SimpleNamespace) or is_the_scripts(type(one))
+                # A subclass of a library's trainer, logger or module is not the script's data.
+                enters = is_own and all(map(_is_plain_base, type(one).__mro__))
+            if enters:
+                yield from _owners_in(one, f"{path}.{key}", datasets=datasets, depth=depth + 1)
+
+
+def _is_plain_base(kind: type) -> bool:
+    return kind.__module__ in ("builtins", "abc", "typing", "types") or is_the_scripts(kind)
+
+
+def _fingerprint(value: Any, depth: int = 0) -> Any:
+    """A cheap value that changes when `value` does. Of a large one it reads only samples."""
+    if type(value) in SCALARS or isinstance(value, np.generic):
+        return type(value), value if value == value else "nan"
+    if isinstance(value, np.ndarray):
+        return id(value), value.flat[:: value.size // _MAX_HASHED + 1].tobytes()
+    if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta:
+        flat = value.detach().view(-1) if value.is_contiguous() else value.detach().flatten()
+        return value.shape, as_bytes(flat[:: len(flat) // _MAX_HASHED + 1]).numpy().tobytes()
+    if isinstance(value, GENERATORS):
+        return _fingerprint(generator_state(value))
+    if not isinstance(value, _CONTAINERS) or depth >= _MAX_DEPTH:
+        return id(value)
+    if len(value) <= _SAMPLES:
+        every = value.items() if isinstance(value, dict) else value
+        return [_fingerprint(item, depth + 1) for item in every]
+    items = value.values() if isinstance(value, dict) else value
+    scalars = [item for item in islice(items, _MAX_HASHED) if type(item) in SCALARS]
+    return len(value), scalars, [_fingerprint(item, depth + 1) for item in _some_of(value)]
+
+
+def _some_of(container: Any) -> list[Any]:
+    if isinstance(container, list | tuple):
+        return [*container[:: len(container) // 4 + 1], *container[-1:]]
+    if isinstance(container, dict):
+        return [*islice(container.values(), 4), *islice(reversed(container.values()), 1)]
+    return list(islice(container, 4))
+
+
+def _estimated_bytes(value: Any, depth: int = 0) -> int:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return int(value.nbytes)
+    if isinstance(value, str | bytes):
+        return len(value)
+    if not isinstance(value, _CONTAINERS) or not value or depth >= _MAX_DEPTH:
+        return 8
+    every: Collection[Any] = value.values() if isinstance(value, dict) else value
+    some = every if len(every) <= _SAMPLES else _some_of(value)
+    return sum(_estimated_bytes(item, depth + 1) for item in some) * len(value) // len(some)
+
+
+def _write(attributes: dict[str, Any], name: str, value: Any, *, in_place: bool) -> None:
+    """Keep an object that the script has changed in place, as others may hold it too."""
+    own = attributes.get(name)
+    if isinstance(own, GENERATORS) and in_place:
+        set_generator_state(own, value)
+    elif not in_place or type(own) is not type(value):
+        attributes[name] = value
+    elif isinstance(own, list | deque | dict | set):
+        own.clear()
+        (own.extend if isinstance(own, list | deque) else own.update)(value)
+    elif isinstance(own, torch.Tensor) and own.shape == value.shape:
+        own.data.copy_(value)
+    elif isinstance(own, np.ndarray) and own.shape == value.shape:
+        own[...] = value
+    else:
+        attributes[name] = value

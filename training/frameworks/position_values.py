@@ -1,0 +1,56 @@
+"""Encodes values as entries of a position, so that one that has not changed is not sent again."""
+
+from collections.abc import Callable, Mapping
+from operator import is_
+from typing import Any
+
+from regrow.training.state.encoding import decode, encode
+
+Position = dict[str, Any]
+_MAX_CHUNK = 64
+
+
+class ValueEncoder:
+    """Encodes the successive values of one key. A list that only grows costs only its new items."""
+
+    def __init__(self, key: str, check: Callable[[Any], None] = lambda _: None) -> None:
+        """`check` sees each value or new item before it is encoded, and may raise."""
+        self._key, self._check = key, check
+        self._items: list[Any] = []
+        self._chunks: Position = {}
+
+    def entries(self, value: Any) -> Position:
+        """Return the entries from which `read_value` rebuilds `value`."""
+        if type(value) is not list or not value:
+            self._items, self._chunks = [], {}
+            return {self._key: self._encode(value)}
+        has_grown = len(value) > len(self._items) and all(map(is_, self._items, value))
+        known, chunks = self._chunks if has_grown else {}, {}
+        for start, stop in _chunk_bounds(len(value)):
+            key = f"{self._key}[{start}:{stop}]"
+            chunks[key] = known.get(key) or [self._encode(item) for item in value[start:stop]]
+        self._items, self._chunks = list(value), chunks
+        return {self._key: {"length": len(value)}, **chunks}
+
+    def _encode(self, value: Any) -> Any:
+        self._check(value)
+        return encode(value, self._key, None)
+
+
+def read_value(position: Mapping[str, Any], key: str) -> Any:
+    """Return the value that a `ValueEncoder` has put under `key`."""
+    node = position[key]
+    if not (isinstance(node, dict) and "length" in node):
+        return decode(node, {})
+    keys = (f"{key}[{start}:{stop}]" for start, stop in _chunk_bounds(node["length"]))
+    return [item for one in keys for item in decode(position[one], {})]
+
+
+def _chunk_bounds(length: int) -> list[tuple[int, int]]:
+    """Cut a list at powers of two, so that most chunks stay as they are when it grows."""
+    bounds, start = [], 0
+    while start < length:
+        size = min(_MAX_CHUNK, 1 << (length - start).bit_length() - 1)
+        bounds.append((start, start + size))
+        start += size
+    return bounds
