@@ -36,7 +36,9 @@ class RankTable:
 
 
 def _applied(row: Values, message: Values) -> Values:
-    new = row | message["set"] | {key: row[key] + tail for key, tail in message["append"].items()}
+    new: Values = (
+        row | message["set"] | {key: row[key] + tail for key, tail in message["append"].items()}
+    )
     for key in message["drop"]:
         del new[key]
     return new

@@ -24,7 +24,8 @@ def advance_enumerates(skipped: int) -> None:
     for one in gc.get_objects():
         if type(one) is not enumerate:
             continue
-        _, (source, index) = one.__reduce__()  # type: ignore[misc]
+        arguments: Any = one.__reduce__()[1]
+        source, index = arguments
         if getattr(source, "gi_running", False):
             count = ctypes.c_ssize_t.from_address(id(one) + object.__basicsize__)
             assert count.value == index
@@ -36,7 +37,7 @@ def keep_saved_files() -> Callable[[], None]:
 
     The code before the place where a script resumes runs again, but with later weights.
     """
-    save = torch.save
+    save, is_over = torch.save, False
 
     def save_if_new(value: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if is_over or not (isinstance(f, str | os.PathLike) and Path(f).exists()):
@@ -46,7 +47,7 @@ def keep_saved_files() -> Callable[[], None]:
         nonlocal is_over
         is_over, torch.save = True, save
 
-    is_over, torch.save = False, save_if_new  # type: ignore[assignment]
+    torch.save = save_if_new
     return end
 
 

@@ -71,8 +71,9 @@ class StepObserver:
             self._losses.append(tensors.detach() / scale if scale else tensors.detach().clone())
         checked, self._in_backward = self._checked, True
         self.backward_passes += 1
-        trains = checked is not None and checked.requires_grad
-        hook = checked.register_post_accumulate_grad_hook(self._note_gradient) if trains else None
+        hook = None
+        if checked is not None and checked.requires_grad:
+            hook = checked.register_post_accumulate_grad_hook(self._note_gradient)
         try:
             with drills.injecting(
                 p for p in self._app_state.module.parameters() if p.requires_grad
