@@ -66,9 +66,8 @@ class DisturbedJob:
         self._allow(1)
         self.job.start()
         for number, (kind, value) in enumerate(faults):
-            # The first step has to count, or there would be nothing to recover.
-            aim = max(3 + int((number + self._rng.random()) * share), self._step() + 1)
             self._nodes = self._active_nodes()
+            aim = max(3 + int((number + self._rng.random()) * share), self._step() + 1)
             self._allow(aim + _LEAD)
             self._until(lambda aim=aim: self._step() >= aim)
             redone, is_sudden = self._redone(), kind not in ("stop", "resize")
@@ -125,7 +124,9 @@ class DisturbedJob:
         return node
 
     def _active_nodes(self):
-        status = self.job.until(lambda status: status["state"] == "training")
+        self._until(self._step)
+        self._step_until(lambda: self.job.until(bool)["state"] == "training")
+        status = self.job.until(bool)
         return sorted(nodes_with(status, "active"), key=lambda node: node["ranks"])
 
     def _step(self):
