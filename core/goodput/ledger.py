@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import get_args
 
+from regrow.core.common.adapters import PROTECTED
 from regrow.core.common.model import Model
 from regrow.core.goodput.incidents import IncidentRecord, IncidentTracker
 from regrow.core.goodput.node_time import NodeSpan, NodeSpanTracker
@@ -32,6 +33,7 @@ class GoodputLedger(Model):
     ended: float
     step: int
     knows_steps: bool  # if not, all the time in which its workers ran counts as kept
+    protected: bool = False  # its workers are forked afresh, and run the script's set-up again
     wall_seconds: float
     stopped_seconds: float  # between runs, after a stop or a success. No part of the wall time
     unattended_seconds: float  # from a failure, or a controller's death, to the next run
@@ -133,6 +135,7 @@ class LedgerBuilder:
             ended=end,
             step=state.ended.step if state.ended else step,
             knows_steps=tracker.knows_steps,
+            protected=state.adapter == PROTECTED,
             wall_seconds=wall,
             stopped_seconds=max(round(end - self._began - wall, 3), 0.0),
             unattended_seconds=self._unattended,

@@ -163,6 +163,8 @@ def _about_time(ledger: GoodputLedger, spares: int) -> Iterator[tuple[float, str
         fix = f"If no healthy pause is that long, shorten {key}."
         yield slow, f"Silent faults took {format_seconds(slow)} to detect. {fix}"
     fix = "Load data at module level, and skip initialisation if `run.resuming`."
+    if ledger.protected:
+        fix = "Cache what the script's set-up computes, and load no weights if `regrow.resuming()`."
     if ledger.knows_steps and not any(one.own_loop for one in incidents):
         yield seconds["resume"], f"Resuming took {durations['resume']}. {fix}"
     fix = "Ask for fewer sizes, or raise `elastic.scale_up_after` if the job grows by itself."
@@ -180,7 +182,7 @@ def _about_faults(ledger: GoodputLedger, spares: int) -> Iterator[tuple[float, s
         again = f"The script started again from step 0 in {count(len(anew), 'incident')}."
         yield ledger.seconds["redone"], f"{again} Have it save checkpoints, and resume from them."
     if any(one.own_loop or not ledger.knows_steps for one in incidents):
-        yield 0.0, "With `@regrow.resilient`, a fault costs one step, not all since a checkpoint."
+        yield 0.0, "With `regrow.protect`, a fault costs one step, not all since a checkpoint."
     unused = not any(one.action in ("replace", "reboot") for one in incidents)
     if spares and unused and ledger.wall_seconds > _LONG_ENOUGH_SECONDS:
         idle = f"{format_node_hours(ledger.node_hours['idle_spares'])} node-hours"

@@ -65,8 +65,8 @@ def inject(folder: JobFolder, kind: str, node_id: str | None = None) -> str:
 def _in_a_step(folder: JobFolder, kind: str, node: NodeSummary) -> str:
     if not fold(journal.JournalReader(folder.journal).read()).adapter.reports_steps:
         raise BadInput(
-            f"{kind} acts inside step.backward, and the job {folder.name} has not reached a "
-            "@regrow.resilient function. For a script with its own loop, try freeze-worker."
+            f"{kind} acts inside a backward pass, and the job {folder.name} has not reached a "
+            "protected loop or a @regrow.resilient function. For any other, try freeze-worker."
         )
     _leave_drill_file(folder, kind, node)
     return f"the first worker of {node.id} {_IN_A_STEP[kind]}"
