@@ -17,11 +17,12 @@ from regrow.core.common.errors import BadInput, ServerError
 from regrow.core.common.text import printable
 from regrow.core.common.units import count
 from regrow.core.config.spec import JobSpec
+from regrow.core.job import events as ev
 from regrow.core.job.fold import fold
 from regrow.core.job.state import JobState
 from regrow.core.reproducibility import verification
-from regrow.core.reproducibility.verification import StepRecord, VerifyRun
-from regrow.infra.agent.workers.preload import uses_the_api
+from regrow.core.reproducibility.verification import Sizes, StepRecord, VerifyRun
+from regrow.infra.agent.workers.preload import read_traits
 from regrow.infra.jobs import drills, resizing, specs, stopping
 from regrow.infra.prefect import local_server
 from regrow.infra.state import journal
@@ -50,66 +51,92 @@ def verify_job(spec: JobSpec, steps: int) -> int:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         # Such a script is not even started, as it would load and overwrite its own checkpoints.
-        if not uses_the_api(spec):
+        script = read_traits(spec)
+        if script.is_program:
             raise _Unverified(
-                "Regrow cannot see its steps and state, as there is no @regrow.resilient function "
-                "in its script or in the modules beside it. Nothing was run. Such a job recovers "
-                "only as well as its own code saves and resumes."
+                "Its command is no Python script, so Regrow cannot tell what it would overwrite. "
+                "Nothing was run. Verify a job whose command is the script that this one starts."
+            )
+        if not (script.looks_resilient or script.looks_protected):
+            raise _Unverified(
+                "Regrow cannot see its steps and state, as its script and the modules beside it "
+                "have no protected Trainer, regrow.protect or @regrow.resilient. Nothing was run. "
+                "Such a job recovers only as well as its own code saves and resumes."
             )
         local_server.require_users_server()
         with tempfile.TemporaryDirectory(prefix="regrow-verify-") as scratch:
-            return _compare(spec, steps, Path(scratch))
+            protected = not script.looks_resilient
+            expected = VerifyRun(folder=f"{scratch}/expected", steps=steps, protected=protected)
+            return _compare(spec, expected, f"{scratch}/disturbed")
     except _Unverified as why:
         _say(f"{spec.name} is NOT verified. {why}")
         return 1
 
 
-def _compare(spec: JobSpec, steps: int, scratch: Path) -> int:
-    sizes = verification.sizes_for(spec)
+def _compare(spec: JobSpec, first_run: VerifyRun, folder: str) -> int:
+    sizes, steps, protected = verification.sizes_for(spec), first_run.steps, first_run.protected
     instead = "" if spec.provider.traits.local else f", in place of {spec.provider.kind}"
     nodes = count(sizes.first, "node")
     _say(f"Running {steps} steps undisturbed, with {nodes} on this machine{instead}.")
-    expected, _ = _run(
-        spec, VerifyRun(folder=str(scratch / "undisturbed"), steps=steps), "undisturbed"
-    )
+    expected, state = _run(spec, first_run, sizes, "undisturbed")
     if (steps := max((record.step for record in expected), default=0)) < verification.MIN_STEPS:
         fewest = verification.MIN_STEPS
-        raise _Unverified(f"Regrow saw {count(steps, 'step')} of run.steps, and needs {fewest}.")
+        raise _Unverified(f"Regrow saw {count(steps, 'step')}, and needs {fewest}.")
+    if sizes.resized and (limit := state.elasticity.declared):
+        sizes = verification.narrowed(sizes, spec, limit.divides)
+        if not sizes.resized:
+            _say("No resize is tested, as no smaller size would keep the script's batch.")
 
-    verify_run = VerifyRun.disturbed(str(scratch / "disturbed"), steps, resizes=bool(sizes.resized))
+    verify_run = first_run.disturbed(folder, steps, resizes=bool(sizes.resized))
     disturbances = f"a lost node before and after the update of step {verify_run.lose_in}"
     if sizes.resized:
         disturbances += (
             f", and a resize to {count(sizes.resized, 'node')} after step {verify_run.resize_after}"
         )
     _say(f"Running {steps} steps again, through {disturbances}.")
-    disturbed, state = _run(spec, verify_run, "disturbed")
+    disturbed, state = _run(spec, verify_run, sizes, "disturbed")
 
     has_config = bool(spec.elastic and spec.elastic.scale_config)
-    if found := verification.first_difference(expected, disturbed, has_scale_config=has_config):
+    if found := verification.first_difference(
+        expected, disturbed, has_scale_config=has_config, protected=protected
+    ):
         more = len(found.values) - _VALUES_SHOWN
         values = found.values[:_VALUES_SHOWN] + [f"and {more} more"] * (more > 0)
         _say(f"The runs DIFFER, first at step {found.step}:", *(f"  {one}" for one in values))
         _say(f"Likely cause: {found.cause}")
         return 1
-    if not (state.incidents.count and disturbed[-1].resumed):
+    made = [record for record in disturbed if not record.restored]
+    if not (state.incidents.count and made[-1].resumed):
         raise _Unverified("No step followed the loss of the node.")
-    if sizes.resized and disturbed[-1].ranks == expected[-1].ranks:
-        raise _Unverified("No step followed the resize.")
-    limit = max(record.tolerance for record in expected + disturbed)
-    how = f"within rounding ({limit:.1%})" if limit else "bit for bit"
-    _say(f"The runs agree {how} in all {steps} steps.")
+    alike = max(record.step for record in made if record.ranks == expected[-1].ranks)
+    if sizes.resized and made[-1].ranks == expected[-1].ranks:
+        if not (protected and state.elasticity.pinned_size):
+            raise _Unverified("No step followed the resize.")
+        _say("The resize was undone, as it changed the script's batch. The job keeps its size.")
+    tolerance = max(record.tolerance for record in expected + disturbed)
+    how = f"within rounding ({tolerance:.1%})" if tolerance else "bit for bit"
+    if protected and alike < steps:
+        _say(
+            f"The runs agree {how} in the {alike} steps before the resize.",
+            "The resize kept the model and the optimizer, and the later steps had the same rates.",
+        )
+    else:
+        _say(f"The runs agree {how} in all {steps} steps.")
     return 0
 
 
-def _run(spec: JobSpec, verify_run: VerifyRun, label: str) -> tuple[list[StepRecord], JobState]:
+def _run(
+    spec: JobSpec, verify_run: VerifyRun, sizes: Sizes, label: str
+) -> tuple[list[StepRecord], JobState]:
     run_dir, name = Path(verify_run.folder), f"verify-{uuid.uuid4().hex[:8]}-{label}"
     run_dir.mkdir()
-    job = with_default_store(verification.job_for(spec, name, verify_run))
+    job = with_default_store(verification.job_for(spec, name, verify_run, sizes))
     folder = JobFolder(name)
     with _started(job, folder, run_dir / _OUTPUT) as controller:
         while controller.is_alive() and not (run_dir / verification.ENDED).exists():
-            _disturb(folder, run_dir, verification.sizes_for(spec).resized)
+            if (run_dir / verification.UNPROTECTED).exists():
+                raise _Unverified(_explain_unprotected(folder))
+            _disturb(folder, run_dir, sizes.resized)
             time.sleep(_POLL_SECONDS)
         state = _state_of(folder)
     if not (run_dir / verification.ENDED).exists() and controller.exitcode:
@@ -122,6 +149,12 @@ def _run(spec: JobSpec, verify_run: VerifyRun, label: str) -> tuple[list[StepRec
     records = run_dir / verification.RECORDS
     lines = records.read_bytes().splitlines() if records.exists() else []
     return [StepRecord.model_validate_json(line) for line in lines], state
+
+
+def _explain_unprotected(folder: JobFolder) -> str:
+    events = journal.JournalReader(folder.journal).read()
+    notices = "".join(f" {one.reason}." for one in events if isinstance(one, ev.Notice))
+    return f"It was stopped before its first update, which no protected loop makes.{notices}"
 
 
 def _disturb(folder: JobFolder, run_dir: Path, resized: int | None) -> None:

@@ -14,16 +14,12 @@ def manages_state(trees: Sequence[ast.Module]) -> bool:
     return not _OWN_STATE.isdisjoint(_names_from(trees, {"regrow"}))
 
 
-def calls_protect(trees: Sequence[ast.Module]) -> bool:
-    """Whether the script uses `regrow.protect`."""
-    return "protect" in _names_from(trees, {"regrow"})
-
-
-def uses_a_trainer(trees: Sequence[ast.Module]) -> bool:
-    """Whether the script uses the Hugging Face Trainer or Lightning's, or a subclass."""
-    return any(
-        name.endswith(("Trainer", "LightningCLI")) for name in _names_from(trees, _FRAMEWORKS)
-    )
+def looks_protected(trees: Sequence[ast.Module], *, frameworks: bool) -> bool:
+    """Whether the script uses `regrow.protect` or, with `frameworks`, a trainer with an adapter."""
+    if manages_state(trees):
+        return "protect" in _names_from(trees, {"regrow"})
+    names = _names_from(trees, _FRAMEWORKS)
+    return frameworks and any(name.endswith(("Trainer", "LightningCLI")) for name in names)
 
 
 def _names_from(trees: Sequence[ast.Module], packages: Collection[str]) -> set[str]:

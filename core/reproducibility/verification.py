@@ -18,6 +18,7 @@ SCRIPT_PREFIX = "script."  # before the name of a number that the loop keeps out
 
 # Files in a run's folder. Rank 0 writes them.
 RECORDS, ENDED, AWAITS_RESIZE = "records", "ended", "resize"
+UNPROTECTED = "unprotected"  # an optimizer was about to step, and no loop was protected
 
 _MAX_LOCAL_NODES = 2
 _ROUNDING, _COARSE_ROUNDING, _NEAR_ZERO = 1e-3, 5e-2, 1e-6
@@ -44,18 +45,17 @@ class VerifyRun(Model):
 
     folder: str
     steps: int
+    protected: bool = False  # the script keeps its own loop
     lose_in: int | None = None
     lose_after: int | None = None  # that step's update, before the step counts
     resize_after: int | None = None
 
-    @classmethod
-    def disturbed(cls, folder: str, steps: int, *, resizes: bool) -> Self:
+    def disturbed(self, folder: str, steps: int, *, resizes: bool) -> Self:
         """Plan the run that loses a node twice in one step, and may then be resized."""
         lose_in = steps // 3 + 1
         after = max(lose_in + 1, 2 * steps // 3) if resizes else None
-        return cls(
-            folder=folder, steps=steps, lose_in=lose_in, lose_after=lose_in, resize_after=after
-        )
+        faults = {"lose_in": lose_in, "lose_after": lose_in, "resize_after": after}
+        return self.model_copy(update={"folder": folder, "steps": steps, **faults})
 
 
 class TensorSummary(Model):
@@ -72,6 +72,7 @@ class StepRecord(Model):
     step: int
     ranks: int
     resumed: bool
+    restored: bool = False  # as a protected worker has loaded it, before its first step
     tolerance: float
     numbers: dict[str, float]
     tensors: dict[str, TensorSummary]
@@ -108,9 +109,18 @@ def sizes_for(spec: JobSpec) -> Sizes:
     return Sizes(allowed[at], allowed[at - 1])
 
 
-def job_for(spec: JobSpec, name: str, verify_run: VerifyRun) -> JobSpec:
+def narrowed(sizes: Sizes, spec: JobSpec, divides: int) -> Sizes:
+    """Choose the resize again, for a script that takes only divisors of `divides`, or none if 0."""
+    if not (sizes.resized and spec.elastic):
+        return sizes
+    smaller = [*(one for one in spec.elastic.allowed if one < sizes.resized), sizes.resized]
+    usable = [one for one in smaller if divides and not divides % one]
+    return Sizes(sizes.first, max(usable, default=None))
+
+
+def job_for(spec: JobSpec, name: str, verify_run: VerifyRun, sizes: Sizes) -> JobSpec:
     """Return the job for one run: local, with no checkpoints or tracker of the real job's."""
-    sizes, elastic = sizes_for(spec), None
+    elastic = None
     if spec.elastic and sizes.resized:
         config = {size: one for size, one in spec.elastic.scale_config.items() if size in sizes}
         # The spare takes the lost rank, however long it needs to start.
@@ -142,6 +152,7 @@ def first_difference(
     disturbed: Sequence[StepRecord],
     *,
     has_scale_config: bool = False,
+    protected: bool = False,
 ) -> Difference | None:
     """Find the first difference, in the disturbed run's order of steps, redone ones included."""
     by_step = {record.step: record for record in expected}
@@ -149,11 +160,14 @@ def first_difference(
     for record in disturbed:
         if (other := by_step.get(record.step)) is None:
             continue
-        found = dict(_differences(other, record))
+        if protected and record.ranks != other.ranks:
+            found = dict(_differences(*_kept_by_a_resize(other, record)))
+        else:
+            found = {} if record.restored else dict(_differences(other, record))
         if not record.resumed:  # such as the time at which a step ended
             varying |= {name for name in found if name.startswith((STATE_PREFIX, SCRIPT_PREFIX))}
         if names := [name for name in found if name not in varying]:
-            cause = _cause(other, record, names[0], has_scale_config)
+            cause = _cause(other, record, names[0], has_scale_config, protected)
             return Difference(record.step, [found[name] for name in names], cause)
     last, reached = max(by_step), max(record.step for record in disturbed)
     if last == reached:
@@ -161,6 +175,23 @@ def first_difference(
     value = f"the loop ended after step {reached}, and after step {last} in the undisturbed run"
     cause = "The condition that ends the loop uses something that a recovery does not restore."
     return Difference(min(last, reached) + 1, [value], cause)
+
+
+def _kept_by_a_resize(expected: StepRecord, other: StepRecord) -> Iterator[StepRecord]:
+    """Reduce two records to what a protected script keeps at another size.
+
+    That is the state that it loads, and from then on the schedule. The ranks draw their own
+    dropout and keep their own statistics, so the weights go another way.
+    """
+    for one in (expected, other):
+        rates = {name: rate for name, rate in one.numbers.items() if _is_rate(name)}
+        loaded = {n: t for n, t in one.tensors.items() if n.startswith(("model.", "optimizer."))}
+        kept = {"numbers": rates, "tensors": loaded if other.restored else {}}
+        yield one.model_copy(update=kept | {"tolerance": max(one.tolerance, _ROUNDING)})
+
+
+def _is_rate(name: str) -> bool:
+    return name.startswith("optimizer") and name.endswith(".lr")
 
 
 def _differences(expected: StepRecord, other: StepRecord) -> Iterator[tuple[str, str]]:
@@ -229,7 +260,9 @@ def _contrast(name: str, expected: TensorSummary | None, other: TensorSummary | 
     return f"`{name}` holds {now:.9g} where the undisturbed run has {was:.9g}"
 
 
-def _cause(expected: StepRecord, other: StepRecord, name: str, has_scale_config: bool) -> str:
+def _cause(
+    expected: StepRecord, other: StepRecord, name: str, has_scale_config: bool, protected: bool
+) -> str:
     if not other.step:
         return (
             "The two runs start from other values, so nothing can be compared. Seed them: call "
@@ -243,9 +276,21 @@ def _cause(expected: StepRecord, other: StepRecord, name: str, has_scale_config:
     if other.ranks != expected.ranks and has_scale_config:
         return "`elastic.scale_config` trains differently at this size. Remove it for one result."
     if other.ranks != expected.ranks:
+        suspects = (
+            "run.world_size or run.rank: the rate, a seed, or statistics that each rank keeps"
+        )
+        if protected:
+            suspects = "the world size, such as the rate or the length of its schedule"
         return (
-            f"The job had gone from {expected.ranks} ranks to {other.ranks}. Look for what depends "
-            "on run.world_size or run.rank: the rate, a seed, or statistics that each rank keeps."
+            f"The job had gone from {expected.ranks} ranks to {other.ranks}. Look for what depends on "
+            f"{suspects}."
+        )
+    if protected:
+        what = "learning rate follows" if name.endswith(".lr") else "step uses"
+        return (
+            f"The {what} something that a recovery does not restore, such as a counter, a "
+            "generator, an iterator or a file. List it in regrow.protect or keep it in "
+            "guard.state. Under a framework, keep it in the model or in a callback's state."
         )
     if name.endswith(".lr"):
         return (

@@ -1,5 +1,6 @@
 """Finds a job's own source files, and packs them as they are now."""
 
+import ast
 import base64
 import contextlib
 import hashlib
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from regrow.core.config.command import parse_command
 from regrow.core.config.spec import JobSpec
+from regrow.core.recovery import script_interface
 from regrow.core.reproducibility import file_checksums, generated_files
 from regrow.infra.state.home import home
 
@@ -34,6 +36,7 @@ _SETTINGS = re.compile(r".*\.(ya?ml|toml|ini|cfg|gin)|.*(conf|cfg|setting|param|
 _SECRET = re.compile(
     rb"(?i)passw|secret|credential|(api|access|private)[_-]?key|token[\"']?[ \t]*[:=]|://\S+:\S+@"
 )
+_MAY_ATTACH = re.compile(rb"regrow|Trainer|LightningCLI")
 _WORD = re.compile(r"[\w./-]+")
 _QUOTED = re.compile(r"""["']([\w./ -]{1,200})["']""")
 
@@ -110,8 +113,8 @@ class Sources:
         return sorted(filter(os.path.isfile, paths))
 
     def _settings(self) -> dict[Path, bytes]:
-        """Return the settings files, but none for an own loop, which may mean to reread them."""
-        if not any(b"resilient" in content for content in self.used.values()):
+        """Return the settings files, but none for an unprotected loop, which may reread them."""
+        if not (any(b"resilient" in one for one in self.used.values()) or self._looks_protected()):
             return {}
         named = self.named_files(self._spec.command, file_checksums.SETTINGS)
         found = {path: self._read(path) for path in named if _SETTINGS.fullmatch(path.name)}
@@ -122,6 +125,13 @@ class Sources:
             if content and not _SECRET.search(path.name.encode() + b" " + content)
             if not any(name in content for name in secrets)
         }
+
+    def _looks_protected(self) -> bool:
+        trees = []
+        for content in filter(_MAY_ATTACH.search, self.used.values()):
+            with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+                trees.append(ast.parse(content))
+        return script_interface.looks_protected(trees, frameworks=self._spec.protect_frameworks)
 
     def _note_writes(self, text: str, *, shell: bool) -> None:
         self.written.update(map(self._at, generated_files.written(text, shell=shell)))

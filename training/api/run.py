@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import default_collate
 
 from regrow.core.common.errors import BadInput
-from regrow.training.api import verify_recorder
+from regrow.training.api import verified_steps
 from regrow.training.api.evaluation import evaluate
 from regrow.training.api.loop import Loop
 from regrow.training.api.step import Step
@@ -134,7 +134,7 @@ class Run:
         last = _last_step(total, epochs, data)
         registered = self._session.register_state(app_state, mesh, self._values, data)
         self._loop = Loop(last, epochs, data, registered, reducer, scaler, self._session)
-        return verify_recorder.steps_of(self._loop, self._rank_info)
+        return verified_steps.steps_of(self._loop, self._rank_info)
 
     def _rewind(self) -> None:
         if self._loop:

@@ -1,7 +1,6 @@
 """For `regrow verify`: records the state after each step, and waits for the planned faults."""
 
 import hashlib
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
@@ -11,12 +10,10 @@ import torch
 
 from regrow.core.reproducibility import verification
 from regrow.core.reproducibility.verification import StepRecord, TensorSummary, VerifyRun
-from regrow.training.api.loop import Loop
-from regrow.training.api.step import Step
-from regrow.training.discovery import frames
 from regrow.training.distributed.process_group import RankInfo
 from regrow.training.health.watchdog import long_section
-from regrow.training.reduction.exact import ExactReducer
+from regrow.training.runtime.registered_state import RegisteredState
+from regrow.training.runtime.session import Session
 from regrow.training.state import shards
 from regrow.training.state.encoding import as_bytes, decode
 
@@ -27,66 +24,50 @@ _HALF = (torch.float16, torch.bfloat16)
 _has_used_autocast = False
 
 
-def steps_of(loop: Loop, rank_info: RankInfo) -> Iterator[Step]:
-    """Restore the loop and return its steps, which are recorded only under `regrow verify`."""
-    text, resumed = os.environ.get(verification.VARIABLE), loop.session.start is not None
-    steps = loop.restore()
-    if not text:
-        return steps
-    return _Recorder(VerifyRun.model_validate_json(text), loop, rank_info, resumed).watch(steps)
+class VerifyRecorder:
+    """One worker's part in a run of `regrow verify`. Every rank makes the same calls.
 
+    `exact` says that a fault is to change no bit.
+    """
 
-class _Recorder:
-    def __init__(self, trial: VerifyRun, loop: Loop, rank_info: RankInfo, resumed: bool) -> None:
-        self._trial, self._loop, self._rank_info, self._resumed = trial, loop, rank_info, resumed
+    def __init__(
+        self,
+        trial: VerifyRun,
+        session: Session,
+        state: RegisteredState,
+        rank_info: RankInfo,
+        *,
+        resumed: bool,
+        exact: bool,
+    ) -> None:
+        self._trial, self._session, self._state, self._rank_info = trial, session, state, rank_info
+        self._resumed, self._exact = resumed, exact
         self._folder = Path(trial.folder)
-        self._last: Step | None = None
-        self._exact = isinstance(loop.reducer, ExactReducer)
-        if not self._exact:
-            loop.app_state.module.register_forward_pre_hook(_note_autocast)
+        if not exact:
+            state.app_state.module.register_forward_pre_hook(_note_autocast)
 
-    def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """Yield the steps, and record each once the next is asked for, as only then is it over."""
-        frames.before_code_after_the_loop(self._end_at_a_break)
-        for step in steps:
-            self._record(self._last)
-            if step.number > self._trial.steps:
-                self._end()
-            self._await_fault(step.number)
-            self._last = step
-            yield step
-            self._await_node_loss(step.number, self._trial.lose_after, verification.SECOND_KILL)
-        self._record(self._last)
-        self._end()
+    def before_step(self, number: int) -> None:
+        """Hold rank 0 back. The others go on, so that a lost node finds them in mid-step."""
+        if number > self._trial.steps:
+            self.end()
+        self._await_node_loss(number, self._trial.lose_in, verification.FIRST_KILL)
+        is_due = self._rank_info.rank == 0 and number == self._trial.resize_after
+        if is_due and not (self._folder / verification.AWAITS_RESIZE).exists():
+            self._wait(verification.AWAITS_RESIZE, self._session.is_asked_to_pause)
 
-    def _end_at_a_break(self) -> None:
-        if self._last and self._last._stage == "reduced":
-            self._record(self._last)
-        self._end()
+    def after_update(self, number: int) -> None:
+        """Hold rank 0 back before the step counts, so that the others must undo their update."""
+        self._await_node_loss(number, self._trial.lose_after, verification.SECOND_KILL)
 
-    def _end(self) -> None:
+    def end(self) -> None:
         """Wait to be stopped. The code after the loop would publish a model of a few steps."""
         self._wait(verification.ENDED, lambda: False)
-
-    def _await_fault(self, number: int) -> None:
-        """Hold rank 0 back. The others go on, so that a lost node finds them in mid-step."""
-        if self._rank_info.rank != 0:
-            return
-        self._await_node_loss(number, self._trial.lose_in, verification.FIRST_KILL)
-        if (
-            number == self._trial.resize_after
-            and not (self._folder / verification.AWAITS_RESIZE).exists()
-        ):
-            self._wait(verification.AWAITS_RESIZE, self._loop.session.is_asked_to_pause)
 
     def _await_node_loss(
         self, number: int, planned: int | None, loss: verification.KillMarkers
     ) -> None:
-        if (
-            self._rank_info.rank == 0
-            and number == planned
-            and not (self._folder / loss.done).exists()
-        ):
+        is_due = self._rank_info.rank == 0 and number == planned
+        if is_due and not (self._folder / loss.done).exists():
             self._wait(loss.awaited, lambda: False)
 
     def _wait(self, signal_file: str, is_over: Callable[[], bool]) -> None:
@@ -94,41 +75,42 @@ class _Recorder:
             (self._folder / signal_file).touch()
         with long_section():
             while not is_over():
-                self._loop.session.leave_if_interrupted()
+                self._session.leave_if_interrupted()
                 time.sleep(_POLL_SECONDS)
 
-    def _record(self, step: Step | None) -> None:
-        loop, is_first = self._loop, self._rank_info.rank == 0
-        if (step is None and self._resumed) or not (is_first or loop.state.layout.sharded):
+    def record(self, step: int, loss: float | None, *, restored: bool = False) -> None:
+        """Record the state after a step. With `restored`, this worker has only loaded it."""
+        app_state, is_first = self._state.app_state, self._rank_info.rank == 0
+        if not (is_first or self._state.layout.sharded):
             return
-        parts, tensors = loop.app_state.capture()
+        parts, tensors = app_state.capture()
         summaries: dict[str, TensorSummary] = {}
-        with long_section(), loop.session.collective(), torch.no_grad():
+        with long_section(), self._session.collective(), torch.no_grad():
             for name, tensor in tensors.items():
                 whole = shards.gathered(tensor)
                 summaries |= {name: _summary(whole, exact=self._exact)} if is_first else {}
         if not is_first:
             return
         values: dict[str, object] = {}
-        for at, optimizer in enumerate(loop.app_state.optimizers):
+        for at, optimizer in enumerate(app_state.optimizers):
             for number, group in enumerate(optimizer.param_groups):
                 values[f"optimizer{at or ''}.param_groups.{number}.lr"] = group.get("lr")
         values |= {n: decode(one, tensors) for n, one in parts.items() if n.startswith("state.")}
-        values |= {"loss": step and step.loss}
+        values |= {"loss": loss}
         values |= {
-            verification.STATE_PREFIX + key: one for key, one in loop.state.values.live.items()
+            verification.STATE_PREFIX + key: one for key, one in self._state.values.live.items()
         }
         values |= {
-            verification.SCRIPT_PREFIX + n: one
-            for n, one in loop.app_state.unlisted.numbers().items()
+            verification.SCRIPT_PREFIX + n: one for n, one in app_state.unlisted.numbers().items()
         }
         coarse = self._rank_info.device.type != "cpu" or any(
             t.dtype in _HALF for t in tensors.values()
         )
         record = StepRecord(
-            step=step.number if step else 0,
+            step=step,
             ranks=self._rank_info.world_size,
             resumed=self._resumed,
+            restored=restored,
             tolerance=verification.tolerance(
                 exact=self._exact, coarse=coarse or _has_used_autocast
             ),

@@ -26,7 +26,7 @@ from regrow.core.protocol.vitals import (
 from regrow.training.distributed import ddp_teardown, flight_recorder, nccl
 from regrow.training.health import drills, stack_frames
 from regrow.training.health.step_counter import StepCounter
-from regrow.training.util import devices, sockets
+from regrow.training.util import devices, sockets, verify_run
 from regrow.training.util.agent_link import AgentLink
 
 _REPORT_SECONDS = 0.25
@@ -95,6 +95,7 @@ def start() -> None:
         atexit.register(thread.join, 1)
         atexit.register(stopped.set)  # the last to be registered runs first
         status.counter = StepCounter(link)
+        status.counter.hooks += verify_run.hold_unprotected_steps()
         status.hooks = [ddp_teardown.keep_groups(), *status.counter.hooks]
     if status.looping is not None:
         status.counter = None

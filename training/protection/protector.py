@@ -13,8 +13,10 @@ from regrow.core.common.parallel_layout import ParallelLayout
 from regrow.core.job import events as ev
 from regrow.core.recovery import batch_size
 from regrow.training import torch_compat
+from regrow.training.api.verify_recorder import VerifyRecorder
 from regrow.training.distributed import transfer
 from regrow.training.distributed.mesh import Mesh, read_mesh_alone
+from regrow.training.distributed.process_group import RankInfo
 from regrow.training.health import watchdog
 from regrow.training.health.numerics_checker import NumericsFault, name_ranks
 from regrow.training.protection.handover import Handover
@@ -28,7 +30,7 @@ from regrow.training.runtime.run_state import RunState
 from regrow.training.runtime.session import UNKNOWN_TOTAL
 from regrow.training.state import numerics, shards
 from regrow.training.state.snapshot import Snapshot, SnapshotMetadata, SnapshotRef
-from regrow.training.util import seeds
+from regrow.training.util import seeds, verify_run
 from regrow.training.util.agent_link import AgentLink
 
 _FORMAT = 1
@@ -74,6 +76,7 @@ class Protector:
         self.values = RunState(self.rank)
         self._table = RankTable(self.rank, self.world_size)
         self._observer: StepObserver | None = None
+        self._recorder: VerifyRecorder | None = None
         self._total, self._made = UNKNOWN_TOTAL, 0
         with self.operation():
             saved = session.connect()
@@ -152,6 +155,7 @@ class Protector:
             self._observer.is_active = True
             # A script may keep NaN in a buffer on purpose.
             self._checks_nan = not (session.state_ref and session.state_ref.has_nan)
+            self._start_recording()
             self._begin_step()
         if self.rank < len(self._rows):
             seeds.restore_encoded(under("rng", self._rows[self.rank]), self.device)
@@ -171,6 +175,8 @@ class Protector:
         step = self.step + (self.has_updated or not last) if step is None else step
         loss, is_finite = self._observer.finish_step()
         with self.operation():
+            if self._recorder:
+                self._recorder.after_update(step)
             snapshot = self._state.capture(step)
             values = self._values_of(snapshot, position, last=last)
             state_ref = SnapshotRef(snapshot)
@@ -190,9 +196,14 @@ class Protector:
                 snapshot = snapshot.with_metadata(ranks=rows, schedule=schedule)
                 state_ref.captured = snapshot.with_values(under("state", rows[0]))
                 session.count(state_ref)
-            self.step, self._made = step, self._made + 1
             known = [one for one in losses if one is not None]
-            session.after_count(flags, fmean(known) if known else None, last=last)
+            loss = fmean(known) if known else None
+            if self._recorder and step > self.step:
+                self._recorder.record(step, loss)
+            if self._recorder and last and step:
+                self._recorder.end()
+            self.step, self._made = step, self._made + 1
+            session.after_count(flags, loss, last=last)
             if last:
                 self._handover.leave_if_due()
             else:
@@ -222,8 +233,21 @@ class Protector:
         except BadInput as error:
             raise BadInput(in_terms_of(self._caller, str(error))) from None
 
+    def _start_recording(self) -> None:
+        """Under `regrow verify`, record the state that the first step starts from."""
+        if trial := verify_run.current():
+            # With more ranks, DDP's sums depend on its buckets, which a new worker lays out anew.
+            exact = self.device.type == "cpu" and self.world_size <= 2
+            rank_info, resumed = RankInfo(self.rank, self.world_size, self.device), bool(self._rows)
+            self._recorder = VerifyRecorder(
+                trial, self.session, self._state, rank_info, resumed=resumed, exact=exact
+            )
+            self._recorder.record(self.step, None, restored=resumed)
+
     def _begin_step(self) -> None:
         assert self._observer
+        if self._recorder:
+            self._recorder.before_step(self.step + 1)
         self.session.begin_step(self.step + 1)
         self._observer.skips_update = self.session.auditor.may_skip(self.step + 1)
 

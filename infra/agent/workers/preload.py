@@ -3,7 +3,7 @@
 import ast
 import importlib
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from regrow.core.config.command import parse_command
@@ -53,11 +53,19 @@ def preload(spec: JobSpec) -> ScriptTraits:
         libraries.load(libraries.imported_later() if keeps_environment else [])
         libraries.load(_adapters(spec, trees))
         messages.build_schemas()
+    return replace(_traits(spec, trees), code=code)
+
+
+def read_traits(spec: JobSpec) -> ScriptTraits:
+    """Return the script's traits. Nothing is imported."""
+    return _traits(spec, _read_sources(spec).trees)
+
+
+def _traits(spec: JobSpec, trees: list[ast.Module]) -> ScriptTraits:
     names = {_name_in(node) for tree in trees for node in ast.walk(tree)}
     return ScriptTraits(
-        code=code,
         looks_resilient="resilient" in names or spec.recipe is not None,
-        looks_protected=_looks_protected(spec, trees),
+        looks_protected=script_interface.looks_protected(trees, frameworks=spec.protect_frameworks),
         hooks_frameworks=_hooks_frameworks(spec, trees),
         is_program=parse_command(spec.command).kind == "program",
         batch=batch_size.sizing(trees),
@@ -72,17 +80,6 @@ def _hooks_frameworks(spec: JobSpec, trees: list[ast.Module]) -> bool:
     return spec.protect_frameworks and not (spec.recipe or script_interface.manages_state(trees))
 
 
-def _looks_protected(spec: JobSpec, trees: list[ast.Module]) -> bool:
-    by_adapter = _hooks_frameworks(spec, trees) and script_interface.uses_a_trainer(trees)
-    return by_adapter or script_interface.calls_protect(trees)
-
-
-def uses_the_api(spec: JobSpec) -> bool:
-    """Guess from its source whether the job uses `@regrow.resilient`. Nothing is imported."""
-    nodes = (node for tree in _read_sources(spec).trees for node in ast.walk(tree))
-    return spec.recipe is not None or "resilient" in map(_name_in, nodes)
-
-
 def _read_sources(spec: JobSpec) -> script_source.ScriptSource:
     """Parse the script and the local modules that it imports, and list their heavy libraries."""
     if spec.recipe:
@@ -94,7 +91,8 @@ def _read_sources(spec: JobSpec) -> script_source.ScriptSource:
 def _adapters(spec: JobSpec, trees: list[ast.Module]) -> list[str]:
     """Return Regrow's own modules that will protect the script. None patches as it is imported."""
     if not _hooks_frameworks(spec, trees):
-        return []
+        is_protected = script_interface.looks_protected(trees, frameworks=False)
+        return [lazy_modules.PROTECT] if is_protected else []
     adapters = importlib.import_module(lazy_modules.FRAMEWORK_HOOKS).ADAPTERS
     return [adapter for library, adapter in adapters.items() if library in sys.modules]
 

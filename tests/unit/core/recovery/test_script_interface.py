@@ -23,6 +23,6 @@ from regrow.core.recovery import script_interface
 )
 def test_how_a_script_seems_to_attach(source, protect, trainer, manages):
     trees = [ast.parse(source)]
-    assert script_interface.calls_protect(trees) == protect
-    assert script_interface.uses_a_trainer(trees) == trainer
+    assert script_interface.looks_protected(trees, frameworks=False) == protect
+    assert script_interface.looks_protected(trees, frameworks=True) == (protect or trainer)
     assert script_interface.manages_state(trees) == manages

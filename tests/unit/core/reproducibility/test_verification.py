@@ -89,7 +89,7 @@ def test_a_clock_in_the_state_is_no_difference_but_an_earlier_end_is():
 
 @pytest.mark.parametrize("steps", range(verification.MIN_STEPS, 14))
 def test_steps_come_before_between_and_after_the_disturbances(steps):
-    disturbed = VerifyRun.disturbed("folder", steps, resizes=True)
+    disturbed = VerifyRun(folder="calm", steps=20).disturbed("folder", steps, resizes=True)
     assert 1 < disturbed.lose_in < disturbed.resize_after < steps
 
 
@@ -106,8 +106,9 @@ def test_steps_come_before_between_and_after_the_disturbances(steps):
 def test_a_verify_run_is_local_and_shares_no_location_with_its_job(fields, sizes):
     places = {"checkpoints": {"path": "s3://team-bucket/a"}, "metrics": {"tensorboard": "runs"}}
     spec = JobSpec(name="job", command=["train.py"], **places, **fields)
-    job = verification.job_for(spec, "other", VerifyRun(folder="folder", steps=4))
-    assert verification.sizes_for(spec) == sizes
+    chosen = verification.sizes_for(spec)
+    assert chosen == sizes
+    job = verification.job_for(spec, "other", VerifyRun(folder="folder", steps=4), chosen)
     assert (job.provider.kind, job.checkpoints.path, job.metrics.sinks) == ("local", None, [])
     assert JobSpec.model_validate_json(job.model_dump_json()).nodes == sizes[0]
 
@@ -123,3 +124,24 @@ def test_a_found_number_counts_between_the_fault_and_the_resize(at, first):
     ]
     found = first_difference(expected, disturbed)
     assert (found and found.step) == first
+
+
+def test_after_a_resize_a_protected_script_owes_only_its_state_and_its_schedule():
+    def differs(records):
+        found = first_difference(run(), records, protected=True)
+        return found and (found.step, found.cause)
+
+    other_dropout = run(5, weight=2.0, numbers={"loss": 2.5})
+    assert not differs(other_dropout)
+    assert "the length of its schedule" in differs(run(5, numbers={LR: 0.05}))[1]
+    assert "regrow.protect" in differs(run(4, weight=2.0))[1]
+    for weights, step in ((run(9), None), (run(4, weight=2.0), 4)):
+        loaded = weights[4].model_copy(update={"restored": True, "resumed": True, "ranks": 1})
+        found = differs([*other_dropout[:5], loaded, *other_dropout[5:]])
+        assert (found and found[0]) == step
+
+
+@pytest.mark.parametrize(("divides", "resized"), [(12, 3), (8, 2), (0, None)])
+def test_the_resize_is_to_a_size_that_the_script_can_take(divides, resized):
+    spec = JobSpec(name="job", command=["train.py"], nodes=4, elastic={"min_nodes": 1})
+    assert verification.narrowed(verification.sizes_for(spec), spec, divides) == (4, resized)

@@ -15,6 +15,7 @@ USED = {
     "FILE_READS": ["start", "is_looping", "BadInput"],
     "FRAMEWORK_HOOKS": ["install"],
     "SHARD_WRITER": [],
+    "PROTECT": ["protect"],
     "RECIPE_LOOP": [],
     "MEMORY_PAGES": ["use_huge_heap"],
     "NVML": ["start", "read"],
