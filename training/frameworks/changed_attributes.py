@@ -73,6 +73,8 @@ class ChangedAttributes:
     ) -> None:
         """Track an object, and the script's objects that it holds. Only `datasets` enters those."""
         for inner_path, one in _owners_in(owner, path, datasets=datasets):
+            if one is not owner and without(inner_path.removeprefix(f"{path}.").partition(".")[0]):
+                continue
             if all(one is not known for known, _ in self._owners.values()):
                 self._owners[inner_path] = one, without if one is owner else _private_in(one)
                 self._attributes[inner_path] = {}

@@ -12,7 +12,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 # A library's module, and the module whose `patch(module)` protects it.
-ADAPTERS: dict[str, str] = {}
+ADAPTERS: dict[str, str] = {
+    "transformers.trainer": "regrow.training.frameworks.hf_trainer",
+    "transformers.trainer_utils": "regrow.training.frameworks.hf_checkpoints",
+}
 
 
 class _Finder:

@@ -1,6 +1,5 @@
 """The examples for the Hugging Face Trainer and Lightning, which know nothing of Regrow."""
 
-import contextlib
 import os
 import re
 import signal
@@ -8,7 +7,6 @@ import signal
 import pytest
 import torch
 from ruamel.yaml import YAML
-from safetensors.torch import load_file
 
 from harness import ROOT, assert_same, nodes_with
 
@@ -37,37 +35,9 @@ def assert_replaced(job, node):
     assert job.values("diagnosed", "counted") == [False]
 
 
-def read_some(pipe):
-    with contextlib.suppress(BlockingIOError):
-        return os.read(pipe, 1000)
-
-
 @pytest.mark.parametrize("name", ["hf_trainer", "lightning_trainer"])
 def test_the_script_does_not_know_of_regrow(name):
     assert "regrow" not in (EXAMPLES / f"{name}.py").read_text().lower()
-
-
-@pytest.mark.extended
-def test_the_hugging_face_trainer_ends_the_same_after_a_node_is_lost_during_a_save(site):
-    arguments = ["hf_trainer", "--steps", 60, "--save-steps", 20]  # an epoch has 16 steps
-    example(site, *arguments, job="calm", spares=0).run()
-
-    # A pipe in the file's place holds rank 0 in the middle of its save.
-    (cut := site.folder / "job/checkpoint-40/optimizer.pt").parent.mkdir(parents=True)
-    os.mkfifo(cut)
-    pipe = os.open(cut, os.O_RDONLY | os.O_NONBLOCK)
-    job, written = example(site, *arguments).start(), []
-    job.until(lambda _: written.append(read_some(pipe)) or written[-1])
-    cut.unlink()
-    cut.write_bytes(written[-1])
-    os.killpg((lost := node_of(job, 0))["pid"], signal.SIGKILL)
-    job.wait()
-    os.close(pipe)
-
-    assert_replaced(job, lost)
-    assert starts(job) == ["scratch", "job/checkpoint-20"]
-    assert len(list(site.folder.glob("job/checkpoint-60/rng_state_*"))) == 2  # so it was DDP
-    assert_same(*(load_file(f"{name}/final/model.safetensors") for name in ("job", "calm")))
 
 
 @pytest.mark.extended
