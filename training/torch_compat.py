@@ -206,9 +206,9 @@ def set_base_seed(iterator: Any, seed: int) -> None:
     iterator._base_seed = seed
 
 
-def iterates_as_loader(kind: type[DataLoader[Any]]) -> bool:
-    """Whether a class of DataLoader leaves the making of its iterators to torch."""
-    return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
+def uses_own_iterators(kind: type[DataLoader[Any]]) -> bool:
+    """Whether a class of DataLoader uses the iterators that torch has."""
+    return kind._get_iterator is DataLoader._get_iterator
 
 
 def is_loader_iterator(value: object) -> bool:

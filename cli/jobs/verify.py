@@ -66,8 +66,8 @@ def verify_job(spec: JobSpec, steps: int) -> int:
         local_server.require_users_server()
         with tempfile.TemporaryDirectory(prefix="regrow-verify-") as scratch:
             protected = not script.looks_resilient
-            expected = VerifyRun(folder=f"{scratch}/expected", steps=steps, protected=protected)
-            return _compare(spec, expected, f"{scratch}/disturbed")
+            first_run = VerifyRun(folder=f"{scratch}/undisturbed", steps=steps, protected=protected)
+            return _compare(spec, first_run, f"{scratch}/disturbed")
     except _Unverified as why:
         _say(f"{spec.name} is NOT verified. {why}")
         return 1

@@ -97,7 +97,7 @@ def _around(block: Sequence[ast.stmt], line: int) -> Iterator[tuple[ast.stmt, Se
     for at, statement in enumerate(block):
         if statement.lineno <= line <= (statement.end_lineno or 0):
             yield statement, block[at + 1 :]
-            for inner in blocks_of(statement):
+            for inner in blocks_of(statement) if statement.lineno < line else ():
                 yield from _around(inner, line)
 
 

@@ -282,8 +282,8 @@ def _cause(
         if protected:
             suspects = "the world size, such as the rate or the length of its schedule"
         return (
-            f"The job had gone from {expected.ranks} ranks to {other.ranks}. Look for what depends on "
-            f"{suspects}."
+            f"The job had gone from {expected.ranks} ranks to {other.ranks}. Look for what "
+            f"depends on {suspects}."
         )
     if protected:
         what = "learning rate follows" if name.endswith(".lr") else "step uses"

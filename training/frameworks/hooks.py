@@ -13,8 +13,10 @@ from types import ModuleType
 
 # A library's module, and the module whose `patch(module)` protects it.
 ADAPTERS: dict[str, str] = {
-    "transformers.trainer": "regrow.training.frameworks.hf_trainer",
-    "transformers.trainer_utils": "regrow.training.frameworks.hf_checkpoints",
+    "lightning.pytorch.trainer.trainer": "regrow.training.frameworks.lightning.adapter",
+    "pytorch_lightning.trainer.trainer": "regrow.training.frameworks.lightning.adapter",
+    "transformers.trainer": "regrow.training.frameworks.huggingface.adapter",
+    "transformers.trainer_utils": "regrow.training.frameworks.huggingface.own_checkpoints",
 }
 
 

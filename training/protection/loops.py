@@ -15,16 +15,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from regrow.core.common.errors import BadInput
+from regrow.training.cursors.cursor import Cursor, watch_loaders
+from regrow.training.cursors.idle_loaders import IdleLoaders
 from regrow.training.discovery import frames, refusals
 from regrow.training.discovery.change_codec import generator_state, set_generator_state
 from regrow.training.protection import replay
 from regrow.training.protection.batch_keeper import BatchKeeper
-from regrow.training.protection.cursor import Cursor, watch_loaders
 from regrow.training.protection.protector import Protector
-from regrow.training.protection.rank_table import Values, prefixed, under
 from regrow.training.protection.step_count import StepCount
-from regrow.training.protection.variables import Variables
+from regrow.training.protection.variables import Variables, script_variables
 from regrow.training.state.encoding import decode, encode
+from regrow.training.state.flat_values import Values, prefixed, under
 from regrow.training.util import seeds
 
 # What a frame runs as it drops a loop's iterator for a `break` or a `return`, and not for an error.
@@ -39,6 +40,7 @@ class _Pass:
     loops: int = 0  # that have begun in it
     ends: dict[str, Values] = field(default_factory=dict)  # the moment at which each ended, by line
     broken: "_Loop | None" = None  # its last loop, if that was left early
+    has_steps_inside: bool = False  # a step has ended in one of its loops
 
 
 @dataclass
@@ -46,6 +48,7 @@ class _Loop:
     ordinal: int  # among the loops of the pass that it is in
     line: str
     cursor: Cursor
+    step: int  # the last one before it began
     current: _Pass = field(default_factory=_Pass)
     has_inner: bool = True  # until a pass has shown otherwise
 
@@ -59,6 +62,7 @@ class ProtectedLoops:
         self._outside, self._open = _Pass(), list[_Loop]()
         self._last: _Loop | None = None  # the last outermost loop
         self._keeper = BatchKeeper(protector)
+        self._idle_loaders = IdleLoaders(script_variables)
         self._variables: Variables | None = None  # once the first loop has begun
         self._searched: set[str] = set()
         self._digest = ""
@@ -117,7 +121,7 @@ class ProtectedLoops:
                 return None
             saved = under(f"{depth}/cursor", target)
         cursor = Cursor(iterable, saved, protector.saved_world_size, protector.world_size)
-        self._open.append(_Loop(ordinal, line, cursor))
+        self._open.append(_Loop(ordinal, line, cursor, self._count.step))
         self._last = self._open[0]
         return self._open[-1]
 
@@ -147,7 +151,8 @@ class ProtectedLoops:
         depth, count, target = len(self._open) - 1, self._count, self._target
         if is_first and depth:
             self._variables.watch_modules()
-        loop.current = _Pass()
+        # Between two epochs, the inner loop's first pass saves: only its cursor knows the data.
+        is_due, loop.current = not loop.current.has_steps_inside, _Pass()
         if target is not None:
             if loop.cursor.taken > 1:
                 replay.advance_enumerates(loop.cursor.taken - 1)
@@ -157,7 +162,7 @@ class ProtectedLoops:
                 return
         if not self._has_resumed:
             self._resume()
-        elif count.step > self._protector.step and count.is_between_steps:
+        elif is_due and count.step > self._protector.step and count.is_between_steps:
             self._save(self._open, last=False)
         if loop.has_inner:
             loop.current.start = self._moment()
@@ -210,6 +215,7 @@ class ProtectedLoops:
         self._open.pop()
         self._has_ended_loop = True
         self._pass.broken = loop if broke else None
+        self._pass.has_steps_inside |= self._count.step > loop.step
         self._pass.ends[loop.line] = self._moment()
         loop.cursor.close()
         if target is not None and not self._open:  # the step may have come from memory
@@ -221,6 +227,9 @@ class ProtectedLoops:
         self._protector.resume(load_again=True)
         if (target := self._target) is not None:
             self._variables.restore(under("variables", target), is_edited=self._is_edited)
+            is_resized = self._protector.saved_world_size != self._protector.world_size
+            loaders = under("loaders", target)
+            self._idle_loaders.restore(loaders, _loaders_of(self._open), is_resized=is_resized)
         self._end_replay()
         self._count.restore(self._protector.step)
         self._target, self._has_resumed, self._has_ended_loop = None, True, False
@@ -237,6 +246,7 @@ class ProtectedLoops:
             "script": self._digest,
             "batch": self._keeper.batch,
             **prefixed("variables", self._variables.encode(with_discovered=False)),
+            **prefixed("loaders", self._idle_loaders.state(_loaders_of(loops))),
         }
         outer = self._outside
         for depth, loop in enumerate(loops):
@@ -286,6 +296,10 @@ class ProtectedLoops:
     def _generators(self) -> Iterable[tuple[str, Any]]:
         found = self._protector.app_state.unlisted.search.generators
         return (found | self._protector.listed.generators).items()
+
+
+def _loaders_of(loops: list[_Loop]) -> list[object]:
+    return [one for loop in loops for one in loop.cursor.loaders]
 
 
 def _with_broken(loop: _Loop) -> list[_Loop]:

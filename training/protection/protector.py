@@ -22,28 +22,23 @@ from regrow.training.health.numerics_checker import NumericsFault, name_ranks
 from regrow.training.protection.handover import Handover
 from regrow.training.protection.listed_objects import ListedObjects
 from regrow.training.protection.rank_state import RankState, own_row
-from regrow.training.protection.rank_table import RankTable, Values, prefixed, under
+from regrow.training.protection.rank_table import RankTable
 from regrow.training.protection.session import claim
 from regrow.training.protection.step_observer import StepObserver
 from regrow.training.runtime.interrupts import Interrupted
 from regrow.training.runtime.run_state import RunState
 from regrow.training.runtime.session import UNKNOWN_TOTAL
 from regrow.training.state import numerics, shards
+from regrow.training.state.flat_values import Values, prefixed, under
 from regrow.training.state.snapshot import Snapshot, SnapshotMetadata, SnapshotRef
 from regrow.training.util import seeds, verify_run
-from regrow.training.util.agent_link import AgentLink
+from regrow.training.util.agent_link import AgentLink, notify
 
 _FORMAT = 1
 # Each costs two restarts, in which the NaN is found not to follow a node.
 _MAX_SKIPPED = 3
 _MAX_INLINE_BYTES = 2**22
 PROTECT = "regrow.protect"
-
-
-def notify(text: str) -> None:
-    """Show the user rank 0's `text`, under `regrow run`."""
-    if os.environ.get("RANK") == "0" and (link := AgentLink.inherited()):
-        link.send(ev.Notice(reason=text))
 
 
 class Protector:

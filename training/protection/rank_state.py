@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from regrow.training.app_state.objects import AppState, wrappers
 from regrow.training.protection.listed_objects import ListedObjects
-from regrow.training.protection.rank_table import Values, prefixed, under
 from regrow.training.state import shards
 from regrow.training.state.encoding import as_bytes, decode, encode
+from regrow.training.state.flat_values import Values, prefixed, under
 from regrow.training.state.snapshot import Snapshot
 
 # A larger buffer or object must be the same on all ranks, which is checked after the first step.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-Values = dict[str, Any]
+from regrow.training.state.flat_values import Values
 
 
 class RankTable:
@@ -42,14 +42,3 @@ def _applied(row: Values, message: Values) -> Values:
     for key in message["drop"]:
         del new[key]
     return new
-
-
-def prefixed(prefix: str, values: Mapping[str, Any]) -> Values:
-    """Return `values` with their keys under a prefix."""
-    return {f"{prefix}/{key}": value for key, value in values.items()}
-
-
-def under(prefix: str, values: Mapping[str, Any]) -> Values:
-    """Return the values that `prefixed` has put under a prefix."""
-    start = f"{prefix}/"
-    return {key.removeprefix(start): one for key, one in values.items() if key.startswith(start)}

@@ -47,7 +47,7 @@ def keep_saved_files() -> Callable[[], None]:
         nonlocal is_over
         is_over, torch.save = True, save
 
-    torch.save = save_if_new
+    torch.save = save_if_new  # type: ignore[assignment]
     return end
 
 

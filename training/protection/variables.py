@@ -27,10 +27,10 @@ from regrow.training.discovery.change_codec import generator_state, set_generato
 from regrow.training.discovery.introspection import GENERATORS, members, names_used
 from regrow.training.discovery.search import StateSearch
 from regrow.training.discovery.trackers import MODULE_INTERNALS, SCALARS
-from regrow.training.protection.rank_table import Values
 from regrow.training.runtime.run_state import fill
 from regrow.training.state import numerics
 from regrow.training.state.encoding import decode, encode
+from regrow.training.state.flat_values import Values
 
 _MAX_BYTES = 2**18
 _MAX_NUMBERS = 2**17
@@ -197,6 +197,17 @@ def _are_numbers(values: list[Any]) -> bool:
 
 def _has_weights(value: Any) -> bool:
     return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+
+
+def script_variables() -> dict[str, Any]:
+    """Return every variable of the script's functions around the loop, and of their modules."""
+    found: dict[str, Any] = {}
+    for frame in _script_frames():
+        names = frames.own_names(frame.f_code) | frame.f_globals.keys()
+        for name, value in frames.read(frame, names).items():
+            if not name.startswith("__"):
+                found.setdefault(f"{frame.f_code.co_name} {name}", value)
+    return found
 
 
 def _script_frames() -> Iterator[FrameType]:

@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Callable
 
+from regrow.core.job import events as ev
 from regrow.core.protocol import json_lines
 from regrow.core.protocol.messages import (
     TO_WORKER,
@@ -78,3 +79,9 @@ class AgentLink:
                     on_command(command)
         finally:
             os._exit(1)  # the agent is gone, and with it the node
+
+
+def notify(text: str) -> None:
+    """Show the user rank 0's `text`, under `regrow run`."""
+    if os.environ.get("RANK") == "0" and (link := AgentLink.inherited()):
+        link.send(ev.Notice(reason=text))

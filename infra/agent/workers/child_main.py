@@ -19,6 +19,7 @@ import torch
 
 from regrow.core.common.model import Model
 from regrow.core.config.command import Command, parse_command
+from regrow.core.job import fault_signs
 from regrow.core.protocol import failure_reports, json_lines
 from regrow.core.protocol import messages as msg
 from regrow.infra.agent.common import lazy_modules
@@ -94,7 +95,9 @@ def _run_and_exit(argv: list[str], link: int) -> NoReturn:
         sys.last_value = error  # as Python sets it, for the exit handlers
         # Reported now, because tearing the process down makes its peers fail first.
         report = failure_reports.from_exception(error, generation=0, step=None)
-        print(report.traceback or report.error, file=sys.stderr)
+        is_protected = importlib.import_module(lazy_modules.WATCHDOG).status.looping is not None
+        if not (is_protected and fault_signs.is_victim(report)):  # which is no news to the user
+            print(report.traceback or report.error, file=sys.stderr)
         if os.getpid() == pid:
             _send(link, report)
         sys.exit(1)
@@ -112,7 +115,6 @@ def _prepare_worker(spec: ChildSpec) -> None:
     _reseed()
     _record_signals()
     libraries.after_fork()
-    _correct_lightning()
 
 
 def _reseed() -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from regrow.training.protection.cursor_objects import attributes_of
+from regrow.training.cursors.objects import attributes_of
 from regrow.training.state.encoding import decode, encode
 
 # A generator's kind and its state, which can be compared, hashed and pickled. None stands for a
@@ -79,6 +79,14 @@ class Generators:
             if _is_generator(value) and id(value) not in held:
                 self._slots.setdefault(name, _Slot({name: value}, name))
 
+    def saved(self) -> dict[str, Any]:
+        """Return the present states of the objects' generators, as part of a cursor's state."""
+        return {f"own.{name}": one for name, one in encode_states(self.own()).items() if one}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Set the objects' generators from a cursor's state."""
+        self.set(decode_states({k[4:]: one for k, one in saved.items() if k.startswith("own.")}))
+
     def own(self) -> States:
         """Return the states of the objects' generators."""
         return {name: slot.get() for name, slot in self._slots.items()}
@@ -104,7 +112,10 @@ class Generators:
         try:
             yield
         finally:
-            self.set(before if own else {name: before[name] for name in self._globals})
+            # A repeated call may have removed a generator that it lacked the first time.
+            removed = {name for name, state in self.own().items() if state is None}
+            kept = before.keys() if own else before.keys() & (self._globals.keys() | removed)
+            self.set({name: before[name] for name in kept})
 
 
 def encode_states(states: Mapping[str, State]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from regrow.training.frameworks import fallback
-from regrow.training.frameworks.patches import Patches
-from regrow.training.protection.protector import notify
+from regrow.training.frameworks.common import fallback
+from regrow.training.frameworks.common.patches import Patches
+from regrow.training.util.agent_link import notify
 from regrow.training.util.resuming import resuming
 
 Checkpoint = str | bool | None

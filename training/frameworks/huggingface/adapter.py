@@ -7,10 +7,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from regrow.training.frameworks import fallback, hf_checkpoints
-from regrow.training.frameworks.hf_loop import ProtectedLoop
-from regrow.training.frameworks.versions import KnownReleases
-from regrow.training.protection.protector import Protector, notify
+from regrow.training.frameworks.common import fallback
+from regrow.training.frameworks.common.versions import KnownReleases
+from regrow.training.frameworks.huggingface import own_checkpoints
+from regrow.training.frameworks.huggingface.loop import ProtectedLoop
+from regrow.training.protection.protector import Protector
+from regrow.training.util.agent_link import notify
 
 KNOWN = KnownReleases((4, 57), (5, 27))
 _CALLER = "Trainer.train"
@@ -31,7 +33,7 @@ def patch(module: ModuleType) -> None:
             call.arguments["resume_from_checkpoint"] = checkpoint
             return plain(*call.args, **call.kwargs)
 
-        own = hf_checkpoints.without_placeholder(call.arguments.get("resume_from_checkpoint"))
+        own = own_checkpoints.without_placeholder(call.arguments.get("resume_from_checkpoint"))
         if call.arguments.get("trial") is not None:
             _notify_once(
                 "a hyperparameter search is not protected. After a fault it begins again, unless "
@@ -40,7 +42,7 @@ def patch(module: ModuleType) -> None:
             return train_from(own)
         if reason := _why_unprotected(module, trainer):
             _notify_once(fallback.explain(_CALLER, reason))
-            return hf_checkpoints.train_from_newest(trainer, train_from, own)
+            return own_checkpoints.train_from_newest(trainer, train_from, own)
         if (protector := Protector.attach(_CALLER)) is None:
             return train_from(own)
         return ProtectedLoop(module, trainer, protector).run(train_from, own)

@@ -1,24 +1,27 @@
 """A place in one pass over any iterable, from which another process can go on."""
 
 import itertools
+import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from types import GeneratorType
 from typing import Any
 
 from regrow.core.common.errors import BadInput
-from regrow.training.protection.cursor_sources import (
+from regrow.training.cursors.loader_pass import LoaderIterator, is_plain_loader, watch_loaders
+from regrow.training.cursors.loader_stateful import StatefulLoaderSource
+from regrow.training.cursors.objects import FABRIC_LOADER, is_instance_of
+from regrow.training.cursors.sources import (
     LoaderSource,
     SequenceSource,
     Source,
-    StreamSource,
 )
-from regrow.training.protection.cursor_wrappers import (
+from regrow.training.cursors.streams import StreamSource
+from regrow.training.cursors.wrappers import (
     DispatcherSource,
     FabricSource,
     ShardSource,
-    is_instance_of,
 )
-from regrow.training.protection.loader_pass import LoaderIterator, is_plain_loader, watch_loaders
 
 __all__ = ["Cursor", "watch_loaders"]
 
@@ -42,12 +45,14 @@ class Cursor(Iterator[Any]):
     ) -> None:
         self._bars: list[Any] = []
         self._first_numbers: list[int] = []
+        self._limit = math.inf
         sizes = (saved_world_size if saved else world_size, world_size)
         self._source = _source_of(self._unwrap(iterable), saved or {}, sizes)
         # The items handed out, counting the skipped ones.
         self.taken = self._source.skipped
         self.batch_size = self._source.batch_size
         self.is_resizable = self._source.is_resizable
+        self.loaders = self._source.loaders
         for bar in self._bars:
             bar.update(self.taken)
         self._first = self.taken
@@ -56,6 +61,8 @@ class Cursor(Iterator[Any]):
         for bar in self._bars if self.taken > self._first else ():
             bar.update()
         try:
+            if self.taken >= self._limit:
+                raise StopIteration
             item = self._source.next()
         except StopIteration:
             self.close()
@@ -76,12 +83,14 @@ class Cursor(Iterator[Any]):
             self._bars.pop().close()
 
     def _unwrap(self, iterable: Any) -> Any:
-        """Take off `enumerate` and `tqdm`, whose work the cursor does for them."""
+        """Take off `enumerate`, `islice` and `tqdm`, whose work the cursor does for them."""
         while True:
             if type(iterable) is enumerate:
                 arguments: Any = iterable.__reduce__()[1]
                 iterable, first = arguments
                 self._first_numbers.append(first)
+            elif head := _head_of(iterable):
+                iterable, self._limit = head[0], min(self._limit, head[1])
             elif is_instance_of(iterable, "tqdm", "tqdm") and iterable.iterable is not None:
                 self._bars.append(iterable)
                 iterable = iterable.iterable
@@ -89,6 +98,19 @@ class Cursor(Iterator[Any]):
                 iterable = owner
             else:
                 return iterable
+
+
+def _head_of(value: object) -> tuple[Iterator[Any], float] | None:
+    """Return the arguments of an unused `islice(items, stop)`, or None for anything else."""
+    # From Python 3.14 on it does not tell them.
+    if type(value) is not itertools.islice or "__reduce__" not in vars(itertools.islice):
+        return None
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        parts: Any = value.__reduce__()
+    items, start, *rest = parts[1]
+    if start or parts[2] or rest[1:] != [1]:
+        return None
+    return items, math.inf if rest[0] is None else rest[0]
 
 
 def _owner_of_unstarted(value: object) -> Any:
@@ -101,7 +123,7 @@ def _owner_of_unstarted(value: object) -> Any:
 
 
 def _wrapper_source(value: Any) -> type[FabricSource | ShardSource] | None:
-    if is_instance_of(value, "_FabricDataLoader", "lightning", "lightning_fabric"):
+    if is_instance_of(value, *FABRIC_LOADER):
         return FabricSource if is_plain_loader(value._dataloader) else None
     for name, source in (
         ("DataLoaderShard", ShardSource),
@@ -122,10 +144,12 @@ def _source_of(iterable: Any, saved: Mapping[str, Any], sizes: tuple[int, int]) 
         return LoaderSource(iterable.current.loader, saved, sizes, begun=iterable)
     if type(iterable) in _SEQUENCES:
         return SequenceSource(iterable, saved.get("done", 0))
-    if sizes[0] != sizes[1] and saved["done"]:
+    if sizes[0] != sizes[1] and saved["fetched"]:
         raise BadInput(
             f"The job stopped inside a pass over a {type(iterable).__name__} with {sizes[0]} "
             f"ranks, and now has {sizes[1]}. The rest of that pass cannot be divided anew. Resume "
             f"with {sizes[0]} ranks."
         )
+    if is_instance_of(iterable, "StatefulDataLoader", "torchdata"):
+        return StatefulLoaderSource(iterable, saved)
     return StreamSource(iterable, saved)

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from regrow.core.common.errors import BadInput
 from regrow.training.state.encoding import decode, encode
 
 # The search is bounded, since a dataset may hold millions of objects, and a collator a model.
@@ -25,6 +26,8 @@ _SCALARS = (int, float, str, bytes, type(None), np.generic)
 _ARRAYS = (np.ndarray, torch.Tensor)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _SEED_OR_EPOCH = re.compile(r"(^|_)seed$|^_?(cur_|current_)?epoch$")
+FABRIC_LOADER = ("_FabricDataLoader", "lightning", "lightning_fabric")
+_EPOCH_COUNTERS = ("iteration", "_num_iter_calls", "epoch")
 # The attributes that each object had when this process first saw it, by the object's id.
 _first_seen: dict[int, dict[str, bytes]] = {}
 
@@ -92,13 +95,23 @@ def _global_generators(function: FunctionType) -> list[object]:
     return [value for value in named if issubclass(type(value), kinds)]
 
 
+def is_instance_of(value: object, name: str, *packages: str) -> bool:
+    """Whether a value is of a library's class, without importing the library."""
+    # `isinstance` would be misled too: Accelerate's loaders give DataLoader as their `__class__`.
+    return any(
+        kind.__name__ == name and kind.__module__.partition(".")[0] in packages
+        for kind in type(value).__mro__
+    )
+
+
 class Attributes:
     """A copy of the seeds, counters and orders in samplers and datasets, from the start of a pass.
 
     A resumed process has not run the earlier passes, so it lacks what they changed.
     """
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    def __init__(self, objects: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> None:
+        """`saved` is what another process has encoded, and is restored before the copy is made."""
         self._owners = {name: one for name, one in objects.items() if _is_data_source(one)}
         self._copies = {name: _copy_attributes(one) for name, one in self._owners.items()}
         for name, owner in self._owners.items():
@@ -106,6 +119,9 @@ class Attributes:
                 with suppress(TypeError):
                     weakref.finalize(owner, _first_seen.pop, id(owner), None)
                     _first_seen[id(owner)] = self._copies[name]
+        if saved:
+            self.restore(saved)
+            self._copies = {name: _copy_attributes(one) for name, one in self._owners.items()}
 
     @functools.cached_property
     def encoded(self) -> dict[str, Any]:
@@ -114,8 +130,10 @@ class Attributes:
         for name, copies in self._copies.items():
             first = _first_seen.get(id(self._owners[name]), copies)
             for key, copy in copies.items():
-                if first.get(key) != copy or _SEED_OR_EPOCH.search(key):
-                    changed[f"{name}.{key}"] = encode(pickle.loads(copy), f"{name}.{key}", None)
+                if first.get(key) != copy or _may_be_unseen(self._owners[name], key):
+                    # If the order depends on one that is left out, the resume gives a notice.
+                    with suppress(BadInput):
+                        changed[f"{name}.{key}"] = encode(pickle.loads(copy), key, None)
         return changed
 
     def restore(self, encoded: Mapping[str, Any]) -> None:
@@ -133,16 +151,26 @@ class Attributes:
                     attributes_of(owner)[key] = pickle.loads(self._copies[name][key])
 
 
+def _may_be_unseen(owner: object, key: str) -> bool:
+    """Whether an attribute may have been drawn at random, or counted up, before it was seen."""
+    has_samples = hasattr(type(owner), "__getitem__") and not isinstance(owner, IterableDataset)
+    return not has_samples and (key in _EPOCH_COUNTERS or bool(_SEED_OR_EPOCH.search(key)))
+
+
 def _is_data_source(value: object) -> bool:
     is_source = hasattr(type(value), "__iter__") or isinstance(value, Dataset)
-    is_excluded = isinstance(value, torch.nn.Module | DataLoader | Iterator | Mapping)
-    return is_source and not is_excluded and bool(attributes_of(value))
+    is_excluded = isinstance(value, torch.nn.Module | Iterator | Mapping)
+    # Hugging Face's streams make their state anew in each pass, and a bar's is not the data's.
+    is_library = type(value).__module__.partition(".")[0] in ("datasets", "tqdm")
+    return is_source and not (is_excluded or is_library) and bool(attributes_of(value))
 
 
 def _copy_attributes(owner: Any) -> dict[str, bytes]:
     copies = {}
     for key, value in attributes_of(owner).items():
-        if isinstance(owner, IterableDataset):
+        if isinstance(owner, DataLoader) or is_instance_of(owner, *FABRIC_LOADER):
+            is_state = key in _EPOCH_COUNTERS
+        elif isinstance(owner, IterableDataset):
             is_state = type(value) is int and not key.endswith(("pid", "fd"))
         elif hasattr(type(owner), "__getitem__"):
             # Its other attributes are samples, or caches that it fills again.

@@ -7,19 +7,24 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from regrow.core.common.errors import BadInput
 from regrow.training import torch_compat
-from regrow.training.protection.cursor_generators import (
+from regrow.training.cursors.generators import (
     Generators,
     States,
     decode_states,
     encode_states,
 )
+from regrow.training.util.agent_link import notify
 
 T = TypeVar("T")
 
 # Each record is up to 14 kB, so only this many of the first and of the latest calls are kept.
 _FIRST_RECORDS, _LATEST_RECORDS = 8, 24
+_DIFFERS = (
+    "the data has come out differently after the restart, so this epoch may repeat some samples "
+    "and leave others out. Unless the data has changed, give the sampler or dataset a seeded "
+    "generator of its own, and keep that in an attribute"
+)
 
 
 class DrawLog:
@@ -41,7 +46,7 @@ class DrawLog:
         self._records: dict[int, Any] = {one: saved[f"{prefix}{one}"] for one in numbers}
         # Where the calls left each generator. A call that goes on from there needs no record.
         self._left: States = {}
-        self._has_gaps: bool = saved.get(f"{name}.gaps", False)
+        # Of the first result, and of the latest ones once records have been dropped.
         self._checksums: dict[int, int] = dict(saved.get(f"{name}.checksums", ()))
 
     def call(self, function: Callable[[], T]) -> T:
@@ -71,13 +76,11 @@ class DrawLog:
         past = [number for number in self._records if number < done]
         for number in past[_FIRST_RECORDS:-_LATEST_RECORDS] if self._from_start else past:
             del self._records[number]
-            self._has_gaps = self._from_start
         state = {f"{self._name}.draws.{number}": one for number, one in self._records.items()}
         state[self._name] = max(self.count, self._saved_count)
-        if self._has_gaps:
-            self._checksums = {n: one for n, one in self._checksums.items() if n >= done - 1}
+        if self._checksums:
+            self._checksums = {n: one for n, one in self._checksums.items() if not 0 < n < done - 1}
             state[f"{self._name}.checksums"] = [list(pair) for pair in self._checksums.items()]
-            state[f"{self._name}.gaps"] = True
         return state
 
     def _repeat(self, function: Callable[[], T]) -> T:
@@ -85,12 +88,8 @@ class DrawLog:
             self._generators.set(decode_states(self._records[self.count]))
         result = function()
         if self.count in self._checksums and self._checksums[self.count] != _checksum(result):
-            raise BadInput(
-                "The data cannot be resumed: it draws from a global random generator all through "
-                "an epoch, between the training's own draws, and each item depends on all the "
-                "draws before it. Give the sampler or dataset a generator of its own, such as "
-                "`self.generator = torch.Generator()`."
-            )
+            self._checksums.clear()
+            notify(_DIFFERS)
         return result
 
     def _record(self, function: Callable[[], T], *, is_new: bool) -> T:
@@ -104,7 +103,8 @@ class DrawLog:
             if number == 0:
                 self._generators.find_new()
             self._note(number, before, self._generators.all(), is_new=is_new)
-        if self._from_start and len(self._records) > _FIRST_RECORDS + _LATEST_RECORDS:
+        has_gaps = len(self._records) >= _FIRST_RECORDS + _LATEST_RECORDS
+        if self._from_start and (number == 0 or has_gaps):
             self._checksums[number] = _checksum(result)
         return result
 

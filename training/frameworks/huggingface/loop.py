@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from regrow.training.frameworks.hf_batch import GlobalBatch
-from regrow.training.frameworks.hf_checkpoints import STATE_FILE, Checkpoint
-from regrow.training.frameworks.hf_loader import ResumableLoader
-from regrow.training.frameworks.hf_state import TrainerProgress
-from regrow.training.frameworks.patches import Patches
+from regrow.training.frameworks.common.patches import Patches
+from regrow.training.frameworks.huggingface.batch import GlobalBatch
+from regrow.training.frameworks.huggingface.loader import ResumableLoader
+from regrow.training.frameworks.huggingface.own_checkpoints import STATE_FILE, Checkpoint
+from regrow.training.frameworks.huggingface.state import TrainerProgress
 from regrow.training.protection.protector import Protector
 from regrow.training.util import seeds
 

@@ -3,19 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from regrow.training.protection import loader_resize
-from regrow.training.protection.cursor_sources import LoaderSource
-from regrow.training.protection.loader_pass import watching_loaders
+from regrow.training.cursors import loader_resize
+from regrow.training.cursors.loader_pass import watching_loaders
+from regrow.training.cursors.sources import LoaderSource
 from regrow.training.state.encoding import decode, encode
-
-
-def is_instance_of(value: object, name: str, *packages: str) -> bool:
-    """Whether a value is of a library's class, without importing the library."""
-    # `isinstance` would be misled too: Accelerate's loaders give DataLoader as their `__class__`.
-    return any(
-        kind.__name__ == name and kind.__module__.partition(".")[0] in packages
-        for kind in type(value).__mro__
-    )
 
 
 class FabricSource(LoaderSource):
@@ -98,8 +89,12 @@ class DispatcherSource(ShardSource):
             return 0
         return items if self._wrapper.split_batches else items * self._ranks
 
+    def _batch_size_of(self, sampler: Any) -> int | None:
+        size = loader_resize.rank_batch_size(sampler)
+        return size // self._ranks if size and self._wrapper.split_batches else size
+
     def _divides_one_order(self, sampler: Any, world_size: int) -> bool:
-        return False
+        return self._ranks == world_size and loader_resize.rank_count(sampler) == 1
 
     def _items(self, *, is_resumed: bool) -> Iterator[Any]:
         wrapper, slice_batch = self._wrapper, self._wrapper.slice_fn

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from regrow.training.protection.cursor import Cursor
+from regrow.training.cursors.cursor import Cursor
 
 _CURSOR = "cursor."
 

@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset
 
 from regrow.core.common.errors import BadInput
 from regrow.core.recovery.accumulation import Accumulation
-from regrow.training.protection.cursor import Cursor
+from regrow.training.cursors.cursor import Cursor
 
 
 class GlobalBatch:

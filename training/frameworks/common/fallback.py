@@ -4,7 +4,7 @@ import os
 import zipfile
 from pathlib import Path
 
-from regrow.training.frameworks.versions import KnownReleases
+from regrow.training.frameworks.common.versions import KnownReleases
 
 
 def explain(caller: str, reason: str) -> str:

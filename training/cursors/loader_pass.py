@@ -10,21 +10,23 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from regrow.training import torch_compat
-from regrow.training.protection.cursor_draws import DrawLog
-from regrow.training.protection.cursor_fetches import Fetches
-from regrow.training.protection.cursor_generators import Generators, decode_states, encode_states
-from regrow.training.protection.cursor_objects import Attributes, reachable
-from regrow.training.protection.loader_resize import batches_after
-from regrow.training.protection.loader_workers import (
+from regrow.training.cursors.draws import DrawLog
+from regrow.training.cursors.fetches import Fetches, has_exact_state
+from regrow.training.cursors.generators import Generators, decode_states, encode_states
+from regrow.training.cursors.loader_resize import batches_after
+from regrow.training.cursors.loader_workers import (
     Request,
     WorkerInit,
     WorkerStates,
     track_this_worker,
 )
+from regrow.training.cursors.objects import Attributes, reachable
 
 _PLAIN_ITER = DataLoader.__iter__
 # The pass that a cursor has prepared for a loader's next `iter()`.
 _prepared: "weakref.WeakKeyDictionary[DataLoader[Any], LoaderPass]" = weakref.WeakKeyDictionary()
+# The states that a resumed loader's persistent workers are to have, until its next pass begins.
+_resting: "weakref.WeakKeyDictionary[DataLoader[Any], dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
 def watch_loaders() -> None:
@@ -33,6 +35,11 @@ def watch_loaders() -> None:
     `enumerate(loader)` begins a pass before a cursor is made, and can be resumed only with that.
     """
     DataLoader.__iter__ = _tracked_iter  # type: ignore[method-assign]
+
+
+def passes_begun() -> int:
+    """Return how many passes the watched loaders have begun."""
+    return LoaderIterator.passes
 
 
 @contextmanager
@@ -49,12 +56,12 @@ def watching_loaders() -> Iterator[None]:
 def is_plain_loader(value: object) -> bool:
     """Whether it is a DataLoader that iterates in torch's own way."""
     kind = type(value)
-    return issubclass(kind, DataLoader) and torch_compat.iterates_as_loader(kind)
+    is_loader = issubclass(kind, DataLoader) and torch_compat.uses_own_iterators(kind)
+    return is_loader and kind.__iter__ is DataLoader.__iter__  # type: ignore[attr-defined]
 
 
 def _tracked_iter(loader: DataLoader[Any]) -> Any:
-    is_tracked = is_plain_loader(loader) and getattr(loader, "in_order", True)
-    if not is_tracked:
+    if not (torch_compat.uses_own_iterators(type(loader)) and getattr(loader, "in_order", True)):
         return _PLAIN_ITER(loader)
     kept = torch_compat.kept_iterator(loader)
     iterator = kept if isinstance(kept, LoaderIterator) else LoaderIterator(kept)
@@ -72,6 +79,20 @@ def loader_objects(loader: DataLoader[Any]) -> dict[str, Any]:
     return own | order | {f"data.{name}": value for name, value in data.items()}
 
 
+def workers_at_rest(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Return the state in which a loader's last pass has left its persistent workers."""
+    kept = torch_compat.kept_iterator(loader)
+    if loader in _resting or not isinstance(kept, LoaderIterator):
+        return _resting.get(loader, {})
+    return kept.current.workers.parts("start", "attributes", "now.") | {"base_seed": kept.base_seed}
+
+
+def restore_workers(loader: DataLoader[Any], saved: Mapping[str, Any]) -> None:
+    """Have a loader's next pass begin with persistent workers in a saved state."""
+    if "base_seed" in saved:
+        _resting[loader] = {k: v for k, v in saved.items() if k.startswith(("worker.", "base_"))}
+
+
 class LoaderPass:
     """What is known about one pass. `saved` is its `state()` from before a resume."""
 
@@ -84,14 +105,15 @@ class LoaderPass:
         self.generators = Generators(self._objects)
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self.is_adopted = self.has_begun = False
-        self.base_seed: int | None = saved.get("base_seed")
+        workers = saved if "start" in saved or "base_seed" in saved else _resting.get(loader, {})
+        self.base_seed: int | None = workers.get("base_seed")
         self._start: dict[str, Any] | None = saved.get("start")
         self._order = DrawLog("order", self.generators, saved, from_start=True)
-        self.fetches = Fetches(loader.dataset, self.generators, saved, is_stream=self._is_stream)
-        self.workers = WorkerStates(saved)
-        self._attributes = self._restored_attributes()
-        own = decode_states({key[4:]: one for key, one in saved.items() if key.startswith("own.")})
-        self.generators.set({name: one for name, one in own.items() if one is not None})
+        stateful = loader.dataset if self._is_stream and has_exact_state(loader.dataset) else None
+        self.fetches = Fetches(stateful, self.generators, saved, is_stream=self._is_stream)
+        self.workers = WorkerStates(workers)
+        self._attributes = Attributes(self._objects, saved.get("attributes"))
+        self.generators.restore(saved)
 
     @property
     def loader(self) -> DataLoader[Any]:
@@ -115,11 +137,11 @@ class LoaderPass:
     def begin(self, make: Callable[[], None]) -> None:
         """Call `make`, which starts torch's iterator, with the state that it had the first time."""
         self.has_begun = True
+        _resting.pop(self.loader, None)
         # Since the pass was prepared, a wrapper may have told the sampler its epoch.
         if self.is_adopted:
-            self._attributes = (
-                self._restored_attributes() if self._start else Attributes(self._objects)
-            )
+            saved = self._saved["attributes"] if self._start else None
+            self._attributes = Attributes(self._objects, saved)
         if self._start is None:
             self._start = encode_states(self.generators.all())
             make()
@@ -153,7 +175,9 @@ class LoaderPass:
     def state(self, fetched: int) -> dict[str, Any]:
         """Return what is needed to go on after `fetched` batches."""
         state = {"fetched": fetched, "attributes": self._attributes.encoded}
-        state |= {f"own.{name}": one for name, one in encode_states(self.generators.own()).items()}
+        state |= self.generators.saved()
+        if not (self.has_begun or self._saved):
+            return state | workers_at_rest(self.loader)
         if self._start is not None:
             state["start"] = self._start
         if self.base_seed is not None:
@@ -165,17 +189,10 @@ class LoaderPass:
         state |= self._order.state(fetched) | self.fetches.state(fetched)
         return state | self.workers.state(fetched)
 
-    def _restored_attributes(self) -> Attributes:
-        attributes = Attributes(self._objects)
-        if not self._saved.get("attributes"):
-            return attributes
-        attributes.restore(self._saved["attributes"])
-        return Attributes(self._objects)
-
 
 def resized(saved: Mapping[str, Any], samples: int) -> dict[str, Any]:
     """Return a pass's state for another world size, where all ranks together have had `samples`."""
-    if "start" not in saved:
+    if "start" not in saved or not samples:
         return {key: one for key, one in saved.items() if key.startswith(("attributes", "own."))}
     first_draws = saved.get("order.draws.0", saved.get("resized", {}))
     kept = {key: saved[key] for key in ("attributes", "start")}
@@ -219,6 +236,8 @@ class _LoggedFetcher:
 class LoaderIterator(Iterator[Any]):
     """Stands in for a DataLoader's iterator. With persistent workers it serves all passes."""
 
+    passes = 0
+
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self._indices: _Indices | None = None
@@ -229,6 +248,7 @@ class LoaderIterator(Iterator[Any]):
         """Begin a pass: the one that a cursor has prepared, or else a new one."""
         self.current = _prepared.pop(loader) if loader in _prepared else LoaderPass(loader, {})
         self.yielded = 0
+        LoaderIterator.passes += 1
         self._has_workers = loader.num_workers > 0
         if self._inner is None and self.current.base_seed is not None:
             # The workers were started in an earlier pass, so starting them must draw nothing now.
@@ -248,6 +268,11 @@ class LoaderIterator(Iterator[Any]):
         if not self.current.is_adopted:
             self.current.workers.state(None)
         return reply.batch
+
+    @property
+    def base_seed(self) -> int:
+        """The number from which its workers were seeded."""
+        return torch_compat.base_seed(self._inner)
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -280,7 +305,7 @@ class LoaderIterator(Iterator[Any]):
             self._indices = indices
             torch_compat.reset_iterator(self._inner, loader, indices, call)
             if current.base_seed is None:
-                current.base_seed = torch_compat.base_seed(self._inner)
+                current.base_seed = self.base_seed
         for _ in indices.requests:
             current.workers.answered(next(self._inner))
 

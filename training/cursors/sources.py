@@ -8,16 +8,14 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from regrow.core.common.errors import BadInput
 from regrow.training import torch_compat
-from regrow.training.protection import loader_resize
-from regrow.training.protection.cursor_fetches import Fetches
-from regrow.training.protection.cursor_generators import Generators, decode_states, encode_states
-from regrow.training.protection.cursor_objects import Attributes, attributes_of, reachable
-from regrow.training.protection.loader_pass import (
+from regrow.training.cursors import loader_resize
+from regrow.training.cursors.loader_pass import (
     LoaderIterator,
     LoaderPass,
     resized,
     watching_loaders,
 )
+from regrow.training.cursors.objects import attributes_of, reachable
 
 
 class Source:
@@ -27,6 +25,8 @@ class Source:
     is_resizable = False
     # The items that it has skipped.
     skipped = 0
+    # The torch DataLoaders whose state is part of its own.
+    loaders: Sequence[object] = ()
     next: Callable[[], Any]
 
     def state(self, done: int) -> dict[str, Any]:
@@ -52,49 +52,7 @@ class SequenceSource(Source):
         self.next = iterator.__next__
 
 
-class StreamSource(Source):
-    """Any other iterable. It is resumed from its `state_dict`, or by loading and dropping."""
-
-    def __init__(self, stream: Iterable[Any], saved: Mapping[str, Any]) -> None:
-        objects = reachable([stream])
-        _refuse_hidden_workers(stream, objects)
-        self.skipped = saved.get("done", 0)
-        self._generators = generators = Generators(objects)
-        Attributes(objects).restore(saved.get("attributes", {}))
-        self._attributes = Attributes(objects)
-        own = {key[4:]: one for key, one in saved.items() if key.startswith("own.")}
-        generators.set(decode_states(own))
-        self._fetches = fetches = Fetches(stream, generators, saved, is_stream=True)
-        self._start = saved.get("start") or encode_states(generators.all())
-        if saved:
-            with generators.kept():
-                generators.set(decode_states(self._start))
-                fetches.load_source()
-                pull = iter(stream).__next__
-        else:
-            pull = iter(stream).__next__
-        self.next = lambda: fetches.fetch(pull)
-
-    def state(self, done: int) -> dict[str, Any]:
-        own = {f"own.{name}": one for name, one in encode_states(self._generators.own()).items()}
-        state = {"fetched": done, "start": self._start, "attributes": self._attributes.encoded}
-        return state | own | self._fetches.state(done)
-
-
-def _refuse_hidden_workers(stream: object, objects: Mapping[str, Any]) -> None:
-    name = type(stream).__name__
-    for value in objects.values():
-        if isinstance(value, LoaderIterator) or torch_compat.is_loader_iterator(value):
-            raise BadInput(
-                f"The loop's {name} has already begun a pass over a DataLoader, so its order "
-                "cannot be made again. Pass the DataLoader itself, or a generator that iterates "
-                "over it: `def pairs(): yield from zip(first, second)`."
-            )
-        if isinstance(value, DataLoader):
-            _refuse_unordered(value)
-
-
-def _refuse_unordered(loader: DataLoader[Any]) -> None:
+def refuse_unordered(loader: DataLoader[Any]) -> None:
     if not getattr(loader, "in_order", True):
         raise BadInput(
             "The DataLoader has in_order=False, so the order of its batches depends on timing and "
@@ -115,11 +73,12 @@ class LoaderSource(Source):
         begun: LoaderIterator | None = None,
     ) -> None:
         """`outer` iterates over the loader for the script. `begun` is a pass that it has begun."""
-        _refuse_unordered(loader)
+        refuse_unordered(loader)
         sampler = torch_compat.index_sampler(loader)
         _refuse_endless(sampler, loader)
         self._loader, self._outer = loader, loader if outer is None else outer
-        self.batch_size = loader_resize.rank_batch_size(sampler)
+        self.loaders = [loader]
+        self.batch_size = self._batch_size_of(sampler)
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self.is_resizable = not self._is_stream and self._divides_one_order(sampler, sizes[1])
         self._samples = (self.batch_size or 0) * sizes[1]
@@ -151,12 +110,19 @@ class LoaderSource(Source):
         """Return how many of the loader's own batches make up that many items."""
         return items
 
+    def _batch_size_of(self, sampler: Any) -> int | None:
+        return loader_resize.rank_batch_size(sampler)
+
     def _divides_one_order(self, sampler: Any, world_size: int) -> bool:
         is_divided = loader_resize.is_distributed(sampler) or loader_resize.is_shard(sampler)
         return is_divided and loader_resize.rank_count(sampler) == world_size
 
     def _resize(self, saved: Mapping[str, Any], sizes: tuple[int, int]) -> dict[str, Any]:
-        if not self.is_resizable:
+        sampler = torch_compat.index_sampler(self._loader)
+        is_alone = (
+            sizes == (1, 1) and not self._is_stream and loader_resize.rank_count(sampler) == 1
+        )
+        if saved["done"] and not (self.is_resizable or is_alone):
             raise BadInput(
                 f"The job stopped inside an epoch with {sizes[0]} ranks and {saved['samples']} "
                 f"samples in their batches, and now has {sizes[1]} and {self._samples}. This "
@@ -164,7 +130,7 @@ class LoaderSource(Source):
                 "of ranks and the same batch size."
             )
         self._offset += (saved["done"] - self._origin) * saved["samples"]
-        self.skipped = self._origin = self._offset // self._samples
+        self.skipped = self._origin = self._offset // max(self._samples, 1)
         return resized(saved, self._offset)
 
     def _begin(self, saved: Mapping[str, Any]) -> None:

@@ -14,13 +14,14 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from regrow.training import torch_compat
-from regrow.training.protection.cursor_fetches import (
+from regrow.training.cursors.fetches import (
     encoded_state_of,
+    forget_loaded_state,
     has_exact_state,
     load_encoded_state,
 )
-from regrow.training.protection.cursor_generators import Generators, decode_states, encode_states
-from regrow.training.protection.cursor_objects import Attributes, reachable
+from regrow.training.cursors.generators import Generators, decode_states, encode_states
+from regrow.training.cursors.objects import Attributes, reachable
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,28 @@ def track_this_worker(message: object = None) -> object:
     return message
 
 
+class WorkerGenerators(Generators):
+    """A worker process's generators, of which only those that have moved are sent."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        super().__init__(objects, is_worker=True)
+        self._known, self._is_first = self.all(), True
+
+    def changes(self) -> dict[str, Any]:
+        """Return the states of those that have moved since the last call."""
+        if self._is_first:
+            self._is_first = False
+            self.find_new()
+        known, self._known = self._known, self.all()
+        moved = {name: one for name, one in self._known.items() if one != known.get(name)}
+        return {f"now.{name}": node for name, node in encode_states(moved).items()}
+
+    def restore_changes(self, saved: Mapping[str, Any]) -> None:
+        """Set the states that calls of `changes` have returned."""
+        self.set(decode_states({k[4:]: one for k, one in saved.items() if k.startswith("now.")}))
+        self._known = self.all()
+
+
 class _Fetcher:
     """Stands in for torch's fetcher for one pass of one worker."""
 
@@ -76,13 +99,13 @@ class _Fetcher:
         self._worker = info.id if info else 0
         self._create, self._dataset = create, dataset
         objects = reachable([dataset, collate])
-        self._generators = Generators(objects, is_worker=True)
+        self._generators = WorkerGenerators(objects)
         self._attributes = Attributes(objects)
-        self._known = self._start = self._generators.all()
+        self._start = self._generators.all()
         is_stream = isinstance(dataset, IterableDataset)
         self._is_stateful = is_stream and has_exact_state(dataset)
         self._is_repeated = is_stream and not self._is_stateful
-        self._count, self._had_ended = 0, False
+        self._count, self._had_ended, self._has_loaded = 0, False, False
         self._fetcher = create()
 
     def fetch(self, index: Any) -> Reply:
@@ -90,17 +113,18 @@ class _Fetcher:
             if index.saved:
                 self._restore(index.saved, index.index)
             return Reply(self._worker, self._report() if index.is_report else {})
-        if self._had_ended:
-            raise StopIteration
-        batch = self._fetcher.fetch(index)
+        try:
+            if self._had_ended:
+                raise StopIteration
+            batch = self._fetcher.fetch(index)
+        finally:
+            if self._has_loaded:
+                self._has_loaded = False
+                forget_loaded_state(self._dataset)
         self._count += 1
         changes: dict[str, Any] = {"count": self._count}
-        if self._count == 1:
-            self._generators.find_new()
         if not self._is_repeated:
-            known, self._known = self._known, self._generators.all()
-            moved = {name: one for name, one in self._known.items() if one != known.get(name)}
-            changes |= {f"now.{name}": node for name, node in encode_states(moved).items()}
+            changes |= self._generators.changes()
         if self._is_stateful:
             changes["source"] = encoded_state_of(self._dataset)
             changes["ended"] = torch_compat.has_ended(self._fetcher)
@@ -115,13 +139,12 @@ class _Fetcher:
             self._generators.set(decode_states(saved["start"]) if "start" in saved else self._start)
             if "source" in saved:
                 load_encoded_state(self._dataset, saved["source"])
+                self._has_loaded = True
             self._fetcher = self._create()
         self._count, self._had_ended = saved.get("count", 0), saved.get("ended", False)
         for _ in range(self._count if self._is_repeated else 0):
             self._fetcher.fetch(index)
-        now = {key[4:]: node for key, node in saved.items() if key.startswith("now.")}
-        self._generators.set(decode_states(now))
-        self._known = self._generators.all()
+        self._generators.restore_changes(saved)
 
 
 class WorkerStates:
@@ -138,11 +161,22 @@ class WorkerStates:
             return []
         requests = []
         for worker in range(workers):
-            prefix = f"worker.{worker}."
-            saved = {k[len(prefix) :]: v for k, v in self._state.items() if k.startswith(prefix)}
+            saved = self.of(worker)
             requests.append(Request(saved, index, is_report=report and not saved))
         # The empty ones make the next batch go to the worker whose turn it was.
         return requests + [Request()] * (self._state.get("worker.next", 0) % workers)
+
+    def of(self, worker: int) -> dict[str, Any]:
+        """Return one worker's state."""
+        prefix = f"worker.{worker}."
+        return {k[len(prefix) :]: one for k, one in self._state.items() if k.startswith(prefix)}
+
+    def parts(self, *names: str) -> dict[str, Any]:
+        """Return some parts of each worker's state, after all batches that have been fetched."""
+        state = dict(self._state)
+        for worker, changes in self._ahead:
+            state.update((f"worker.{worker}.{key}", value) for key, value in changes.items())
+        return {k: one for k, one in state.items() if k.split(".", 2)[-1].startswith(names)}
 
     def answered(self, reply: Reply) -> None:
         """Take in the answer to a request."""

@@ -11,9 +11,13 @@ import torch
 
 from regrow.core.common.errors import BadInput
 from regrow.training.discovery.change_codec import MAX_INLINE_BYTES
-from regrow.training.frameworks.changed_attributes import ChangedAttributes
-from regrow.training.frameworks.held_objects import LargeAttributes, holder_of, stateful_attributes
-from regrow.training.frameworks.position_values import Position, ValueEncoder, read_value
+from regrow.training.frameworks.common.changed_attributes import ChangedAttributes
+from regrow.training.frameworks.common.held_objects import (
+    LargeAttributes,
+    holder_of,
+    stateful_attributes,
+)
+from regrow.training.frameworks.common.position_values import Position, ValueEncoder, read_value
 
 _OF_THE_RANK = {"is_local_process_zero", "is_world_process_zero"}
 _OF_THE_SCRIPT = {

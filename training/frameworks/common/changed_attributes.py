@@ -18,7 +18,7 @@ from regrow.training.discovery import frames
 from regrow.training.discovery.change_codec import generator_state, set_generator_state
 from regrow.training.discovery.introspection import GENERATORS
 from regrow.training.discovery.trackers import ABSENT, SCALARS
-from regrow.training.frameworks.position_values import Position, ValueEncoder, read_value
+from regrow.training.frameworks.common.position_values import Position, ValueEncoder, read_value
 from regrow.training.state.encoding import as_bytes
 
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
@@ -232,7 +232,7 @@ def _estimated_bytes(value: Any, depth: int = 0) -> int:
 
 def _write(attributes: dict[str, Any], name: str, value: Any, *, in_place: bool) -> None:
     """Keep an object that the script has changed in place, as others may hold it too."""
-    own = attributes.get(name)
+    own: Any = attributes.get(name)
     if isinstance(own, GENERATORS) and in_place:
         set_generator_state(own, value)
     elif not in_place or type(own) is not type(value):

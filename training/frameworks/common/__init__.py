@@ -1,0 +1,4 @@
+"""What the adapters for all frameworks share.
+
+It may import what `frameworks` may, and no adapter.
+"""
