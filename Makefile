@@ -56,6 +56,7 @@ $(PEERS)/.ready: constraints.txt benchmarks/peers.txt
 bench: setup peers
 	$(BIN)/python -m compileall -q src cli core flows infra tasks training
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/protection.py
 	$(BIN)/python benchmarks/goodput.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/overhead.py

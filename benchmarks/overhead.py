@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import measuring
 import psutil
@@ -87,23 +88,23 @@ def _processes(steps_file: Path | None) -> list[psutil.Process]:
     return [process for process in found if process.pid != os.getpid()]
 
 
-def _command(model: str, mode: str, folder: Path) -> list[str]:
+def _command(script: list[str], mode: str, folder: Path) -> list[str]:
     if mode != "plain":
-        return regrow_run(folder, [SCRIPT, model, mode], checkpoints={})
+        return regrow_run(folder, script, checkpoints={})
     flags = [f"--nproc-per-node={WORKERS}", "--rdzv-endpoint=127.0.0.1:0"]
     patient = [word for word in TORCHRUN if not word.startswith("--monitor-interval")]
-    return [*patient, *flags, str(HERE / SCRIPT), model, mode]
+    return [*patient, *flags, str(HERE / script[0]), *script[1:]]
 
 
 @contextlib.contextmanager
-def started(scratch: Path, model: str) -> Iterator[dict[str, Job]]:
+def started(scratch: Path, model: str, scripts: dict[str, list[str]]) -> Iterator[dict[str, Job]]:
     """Every mode's job, stopped before its first step. Regrow's share the server, and its time."""
     with contextlib.ExitStack() as stack:
         jobs = {}
-        for mode in LABELS:
+        for mode, script in scripts.items():
             (folder := scratch / f"{model}-{mode}").mkdir()
             jobs[mode] = Job(
-                stack.enter_context(running(_command(model, mode, folder), folder)), []
+                stack.enter_context(running(_command(script, mode, folder), folder)), []
             )
             stack.callback(jobs[mode].signal, signal.SIGCONT)
         for mode, job in jobs.items():
@@ -121,7 +122,8 @@ def started(scratch: Path, model: str) -> Iterator[dict[str, Job]]:
         yield jobs
 
 
-def warm_up(jobs: dict[str, Job], turn: float) -> None:
+def take_turns(jobs: dict[str, Job], rounds: int, turn: float) -> None:
+    """Let the jobs make their first steps, and then give each so many turns that count."""
     deadline = time.monotonic() + measuring.PATIENCE_SECONDS
     while not all(job.is_warm() for job in jobs.values()):
         if time.monotonic() > deadline:
@@ -129,19 +131,29 @@ def warm_up(jobs: dict[str, Job], turn: float) -> None:
         for job in jobs.values():
             job.take_turn(turn)
             job.turns.clear()
+    for job in [*jobs.values()] * rounds:
+        job.take_turn(turn)
+
+
+class Figures(NamedTuple):
+    step: float  # the median of the turns
+    whole: float
+    cpu: float
+
+
+def figures_of(job: Job) -> Figures:
+    turns = [steps for steps in job.steps_by_turn() if steps]
+    if not turns:
+        raise SystemExit("A job made no whole step. Give more --rounds.")
+    whole = statistics.mean(itertools.chain(*turns))
+    began, ended, used = map(sum, zip(*job.turns, strict=True))
+    cores = used / (ended - began)
+    return Figures(statistics.median(map(statistics.mean, turns)), whole, whole * cores)
 
 
 def report(model: str, jobs: dict[str, Job]) -> bool:
     """True if every goal is met."""
-    figures = {}
-    for mode, job in jobs.items():
-        turns = [steps for steps in job.steps_by_turn() if steps]
-        if not turns:
-            raise SystemExit(f"{LABELS[mode]} made no whole step. Give more --rounds.")
-        whole = statistics.mean(itertools.chain(*turns))
-        began, ended, used = map(sum, zip(*job.turns, strict=True))
-        cores = used / (ended - began)
-        figures[mode] = statistics.median(map(statistics.mean, turns)), whole, whole * cores
+    figures = {mode: figures_of(job) for mode, job in jobs.items()}
     all_met = True
     for mode, own in figures.items():
         step, whole, cpu = (one / plain for one, plain in zip(own, figures["plain"], strict=True))
@@ -168,10 +180,9 @@ def main() -> int:
     all_met = True
     with measuring.scratch_home() as scratch:
         for model in options.models:
-            with started(scratch, model) as jobs:
-                warm_up(jobs, options.turn)
-                for job in [*jobs.values()] * options.rounds:
-                    job.take_turn(options.turn)
+            scripts = {mode: [SCRIPT, model, mode] for mode in LABELS}
+            with started(scratch, model, scripts) as jobs:
+                take_turns(jobs, options.rounds, options.turn)
                 all_met &= report(model, jobs)
     return 0 if all_met else 1
 
