@@ -19,7 +19,7 @@ os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.dev
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:1")
 os.environ.update(AWS_MAX_ATTEMPTS="1", MOTO_EC2_LOAD_DEFAULT_AMIS="false")
 
-pytest.register_assert_rewrite("disturbed", "harness", "mock_aws", "provider_contract")
+pytest.register_assert_rewrite("cursors", "disturbed", "harness", "mock_aws", "provider_contract")
 
 from harness import Site  # noqa: E402
 from regrow.infra.state.home import serve_lock, take_lock  # noqa: E402

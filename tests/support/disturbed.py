@@ -26,13 +26,18 @@ _SECONDS_A_STEP = 0.4
 _SPARE_STEPS = 14
 
 
-def under_torchrun(site, command, ranks=2):
-    """Run the script with no fault and no Regrow, and return its output folder."""
-    (out := site.folder / "torchrun-out").mkdir()
+def torchrun(site, command, ranks=2):
+    """Run a script with no fault and no Regrow."""
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    words = [sys.executable, "-m", "torch.distributed.run", *flags, *map(str, command), str(out)]
-    result = subprocess.run(words, cwd=site.folder, capture_output=True, text=True)
+    words = [sys.executable, "-m", "torch.distributed.run", *flags, *map(str, command)]
+    result = subprocess.run(words, cwd=site.folder, env=site.env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def under_torchrun(site, command, ranks=2):
+    """Call `torchrun` with an output folder as the last argument, and return that folder."""
+    (out := site.folder / "torchrun-out").mkdir()
+    torchrun(site, [*command, out], ranks)
     return out
 
 

@@ -1,23 +1,15 @@
 """Unmodified scripts for the Hugging Face Trainer, compared with the same ones under torchrun."""
 
 import json
-import os
 import random
-import signal
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from harness import ROOT, SCRIPTS, assert_same, nodes_with, read_lines
+from disturbed import torchrun
+from harness import SCRIPTS, assert_same, read_lines
 
-TORCHRUN = [
-    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-]
 # An epoch has 4 steps. The last has only two batches on a rank, and a sample that comes twice.
 FLAGS = {
     "use_cpu": True,
@@ -50,7 +42,7 @@ def job_of(site, flags, **fields):
 
 
 def under_torchrun(site, flags):
-    subprocess.run([*TORCHRUN, *command(site, "calm", flags)], env=site.env, check=True)
+    torchrun(site, command(site, "calm", flags))
     return torch.load(site.folder / "calm-notes/result.pt")
 
 
@@ -177,17 +169,3 @@ def test_an_unprotected_set_up_says_so_and_resumes_from_its_newest_whole_checkpo
     assert "Trainer.train is not protected, as auto_find_batch_size" in notices
     steps = [one["step"] for one in job.notes("steps") if one["rank"] == 0]
     assert steps == [*range(1, 11), *range(6, 15)]
-
-
-@pytest.mark.soak
-def test_the_example_ends_the_same_after_rank_0_s_node_is_lost(site):
-    script = [ROOT / "examples/hf_trainer.py", "--steps", "400", "--output"]
-    job = site.job([*script, "job"], nodes=2, spares=1).start()
-    [lost] = [
-        one for one in nodes_with(job.until_training(spares=1), "active") if 0 in one["ranks"]
-    ]
-    os.killpg(lost["pid"], signal.SIGKILL)
-    job.wait()
-    assert [verdict[1:] for verdict in job.verdicts()] == [("replace", lost["id"])]
-    subprocess.run([*TORCHRUN, *script, "calm"], env=site.env, check=True)
-    assert_same(*(load_file(f"{name}/final/model.safetensors") for name in ("job", "calm")))

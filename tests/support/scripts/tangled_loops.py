@@ -1,6 +1,6 @@
-"""A script under `regrow.protect` with many shapes of loop, which dies at each point in KILLS.
+"""A script under `regrow.protect` with many shapes of loop, which kills itself at named points.
 
-KILLS is a JSON object of ranks by the name of a point. Regrow is not told.
+Its arguments are a JSON object of ranks by point, and its output folder. Regrow is not told.
 """
 
 import copy
@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from tqdm import tqdm
 
 import regrow
 
-KILLS, OUT = json.loads(os.environ.get("KILLS", "{}")), Path(os.environ["OUT"])
+KILLS, OUT = json.loads(sys.argv[1]), Path(sys.argv[2])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
@@ -108,7 +109,7 @@ def main():
     point("between phases")
 
     x = torch.randn(4096, 8)  # drawn a step ahead, and larger than most variables
-    for epoch in guard.loop(itertools.count()):
+    for epoch in guard.loop(itertools.count()):  # noqa: B007
         for _ in guard.loop(range(3)):
             optimizer.zero_grad()
             (model(x) - teacher(x).detach() - margin).square().mean().backward()

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from harness import assert_same
-from regrow.training.frameworks.changed_attributes import ChangedAttributes
-from regrow.training.frameworks.position_values import ValueEncoder, read_value
+from regrow.training.frameworks.common.changed_attributes import ChangedAttributes
+from regrow.training.frameworks.common.position_values import ValueEncoder, read_value
 
 
 class Meter:

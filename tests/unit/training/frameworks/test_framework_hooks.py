@@ -9,7 +9,7 @@ import pytest
 
 from regrow.infra.agent.workers import code_pinning
 from regrow.training.frameworks import hooks
-from regrow.training.frameworks.versions import KnownReleases
+from regrow.training.frameworks.common.versions import KnownReleases
 
 
 @pytest.fixture

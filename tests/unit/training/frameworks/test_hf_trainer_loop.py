@@ -18,8 +18,8 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, Traini
 
 from harness import assert_same
 from regrow.core.common.errors import BadInput
-from regrow.training.frameworks import hf_checkpoints, hf_trainer
-from regrow.training.frameworks.hf_batch import GlobalBatch
+from regrow.training.frameworks.huggingface import adapter, own_checkpoints
+from regrow.training.frameworks.huggingface.batch import GlobalBatch
 from regrow.training.protection.protector import Protector
 from regrow.training.util import seeds
 
@@ -63,8 +63,8 @@ def protect(monkeypatch):
     monkeypatch.setattr(Trainer, "train", Trainer.train)
     for one in (module, utils):
         monkeypatch.setattr(one, "get_last_checkpoint", utils.get_last_checkpoint)
-    hf_trainer.patch(module)
-    hf_checkpoints.patch(utils)
+    adapter.patch(module)
+    own_checkpoints.patch(utils)
 
     def use(record):
         monkeypatch.setattr(Protector, "attach", lambda _: record)
@@ -243,14 +243,14 @@ def test_an_unknown_release_resumes_from_the_newest_whole_checkpoint_of_this_job
     protect, monkeypatch
 ):
     flags = {"save_strategy": "steps", "save_steps": 1}
-    monkeypatch.setattr(hf_trainer, "KNOWN", hf_trainer.KnownReleases((1, 0), (1, 1)))
+    monkeypatch.setattr(adapter, "KNOWN", adapter.KnownReleases((1, 0), (1, 1)))
     notices = []
-    monkeypatch.setattr(hf_trainer, "_notify_once", notices.append)
-    monkeypatch.setattr(hf_checkpoints, "notify", notices.append)
+    monkeypatch.setattr(adapter, "_notify_once", notices.append)
+    monkeypatch.setattr(own_checkpoints, "notify", notices.append)
 
     def start(job):
         monkeypatch.setenv("TORCHELASTIC_RUN_ID", job)
-        monkeypatch.setattr(hf_checkpoints, "_calls", iter([1]))
+        monkeypatch.setattr(own_checkpoints, "_calls", iter([1]))
         notices.clear()
         train(**flags)
         assert f"transformers {transformers.__version__} is outside" in notices[0]

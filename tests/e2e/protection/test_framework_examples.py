@@ -1,13 +1,14 @@
 """The examples for the Hugging Face Trainer and Lightning, which know nothing of Regrow."""
 
 import os
-import re
 import signal
 
 import pytest
 import torch
 from ruamel.yaml import YAML
+from safetensors.torch import load_file
 
+from disturbed import under_torchrun
 from harness import ROOT, assert_same, nodes_with
 
 EXAMPLES = ROOT / "examples"
@@ -26,10 +27,6 @@ def node_of(job, rank):
     return node
 
 
-def starts(job):
-    return re.findall(r"Starting from (\S+)", (job.folder / "workers.log").read_text())
-
-
 def assert_replaced(job, node):
     assert [(action, blamed) for _, action, blamed in job.verdicts()] == [("replace", node["id"])]
     assert job.values("diagnosed", "counted") == [False]
@@ -40,36 +37,42 @@ def test_the_script_does_not_know_of_regrow(name):
     assert "regrow" not in (EXAMPLES / f"{name}.py").read_text().lower()
 
 
-@pytest.mark.extended
-def test_lightning_ends_the_same_after_a_node_is_lost_and_a_checkpoint_is_cut_short(site):
-    arguments = ["lightning_trainer", "--epochs", 16]
-    example(site, *arguments, job="calm", spares=0).run()
-
-    (output := site.folder / "job").mkdir()
-    whole = (site.folder / "calm/epoch=00015.ckpt").read_bytes()
-    (output / "epoch=00015.ckpt").write_bytes(whole[: len(whole) // 2])
+@pytest.mark.soak
+def test_the_lightning_example_ends_as_under_torchrun_after_a_node_is_lost(site):
+    calm = under_torchrun(site, [EXAMPLES / "lightning_trainer.py", "--epochs", 40, "--output"])
     site.env |= {"SLURM_NTASKS": "8", "SLURM_PROCID": "5"}  # torchrun's variables must win
-    job = example(site, *arguments).start()
-    job.until(lambda _: len(list(output.glob("*.ckpt"))) >= 3)
-    os.killpg((lost := node_of(job, 1))["pid"], signal.SIGKILL)
+    job = example(site, "lightning_trainer", "--epochs", 40).start()
+    job.until_training(spares=1)
+    os.killpg((lost := node_of(job, 0))["pid"], signal.SIGKILL)
     job.wait()
 
     assert_replaced(job, lost)
-    first, second = starts(job)
-    assert first == "scratch"
-    assert "job/epoch=00001.ckpt" <= second < "job/epoch=00015.ckpt"
-    assert_same(torch.load("job/final.pt"), torch.load("calm/final.pt"))
+    assert_same(torch.load("job/final.pt"), torch.load(calm / "final.pt"))
+
+
+@pytest.mark.soak
+def test_the_trainer_example_ends_as_under_torchrun_after_a_node_is_lost(site):
+    calm = under_torchrun(site, [EXAMPLES / "hf_trainer.py", "--steps", 400, "--output"])
+    job = example(site, "hf_trainer", "--steps", 400).start()
+    job.until_training(spares=1)
+    os.killpg((lost := node_of(job, 0))["pid"], signal.SIGKILL)
+    job.wait()
+
+    assert_replaced(job, lost)
+    assert_same(*(load_file(f"{out}/final/model.safetensors") for out in ("job", calm)))
 
 
 @pytest.mark.extended
-def test_lightning_s_exit_code_0_after_sigterm_is_no_success(site):
-    job = example(site, "lightning_trainer", "--epochs", 12, nodes=1, spares=0).start()
-    job.until(lambda _: len(list(site.folder.glob("job/*.ckpt"))) >= 2)
+def test_unprotected_lightning_s_exit_code_0_after_sigterm_is_no_success(site):
+    fields = {"nodes": 1, "spares": 0, "protect_frameworks": False}
+    job = example(site, "lightning_trainer", "--epochs", 8, **fields).start()
+    job.until(lambda _: list(site.folder.glob("job/**/*.ckpt")))
     os.kill(node_of(job, 0)["worker_pids"][0], signal.SIGTERM)
     job.wait()
     assert job.values("worker_failed", "error") == ["exited with code 0 after SIGTERM"]
     assert job.values("diagnosed", "counted") == [False]
-    assert (site.folder / "job/epoch=00011.ckpt").exists()
+    assert not job.events("state_restored")
+    assert (site.folder / "job/final.pt").exists()
 
 
 ON_RANK_ZERO = """

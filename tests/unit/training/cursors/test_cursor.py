@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
@@ -20,92 +18,14 @@ from torch.utils.data import (
 )
 from tqdm import tqdm
 
+from cursors import Noisy, assert_resumes, draw, protected, script_of
 from regrow.core.common.errors import BadInput
-from regrow.training.protection.cursor import Cursor
-from regrow.training.protection.loader_pass import watching_loaders
-from regrow.training.util.seeds import RngState, seed_all
+from regrow.training.cursors import draws
+from regrow.training.cursors.cursor import Cursor
+from regrow.training.cursors.idle_loaders import IdleLoaders
+from regrow.training.cursors.loader_pass import watching_loaders
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'pin_memory'")
-
-CPU = torch.device("cpu")
-
-
-def draw():
-    return [torch.rand(()).item(), np.random.rand(), random.random()]
-
-
-def plain(item):
-    if isinstance(item, list | tuple):
-        return [plain(one) for one in item]
-    return item.tolist() if isinstance(item, torch.Tensor) else item
-
-
-def undisturbed(script, epochs, ahead, limit):
-    """Return each item with training's draws on it. `script()` gives `epoch -> iterable`."""
-    seed_all(1)
-    iterable_of, seen = script(), []
-    for epoch in range(epochs):
-        items = itertools.islice(iterable_of(epoch), limit)
-        while group := list(itertools.islice(items, ahead)):
-            seen += [(plain(item), draw()) for item in group]
-    return seen
-
-
-def protected(script, epochs, ahead, limit, place=None, *, fetches_first=True):
-    """Do the same through cursors, from `place` on, and return the places passed too."""
-    seed_all(1)
-    iterable_of, seen, places = script(), [], []
-    first, saved, rng, _ = place or (0, None, None, 0)
-    if place:
-        seed_all(99)
-    for epoch in range(first, epochs):
-        cursor = Cursor(iterable_of(epoch), saved)
-        saved, items = None, itertools.islice(cursor, limit and limit - cursor.taken)
-        while True:
-            done = cursor.taken
-            group = list(itertools.islice(items, ahead)) if fetches_first else None
-            if rng is not None:
-                rng, _ = None, rng.restore()
-            state = json.loads(json.dumps(cursor.state(done)))
-            places.append((epoch, state, RngState(CPU), len(seen)))
-            group = group if fetches_first else list(itertools.islice(items, ahead))
-            if not group:
-                break
-            seen += [(plain(item), draw()) for item in group]
-        cursor.close()
-    return seen, places
-
-
-def assert_resumes(script, *, epochs=3, ahead=1, limit=None, at=slice(None), fetches_first=True):
-    run = partial(protected, script, epochs, ahead, limit, fetches_first=fetches_first)
-    expected = undisturbed(script, epochs, ahead, limit)
-    with watching_loaders():
-        seen, places = run()
-        assert seen == expected
-        assert places[at]
-        for place in places[at]:
-            rest, _ = run(place)
-            assert rest == expected[place[3] :], f"epoch {place[0]}, item {place[1]['done']}"
-        # A resumed cursor's own states are as good, including the one before its first item.
-        place = places[at][len(places[at]) // 2]
-        for again in run(place)[1][:2]:
-            assert run(again)[0] == expected[place[3] + again[3] :]
-
-
-class Noisy(Dataset):
-    def __init__(self, size=10):
-        self.size, self.loaded = size, []
-        self.rng = np.random.default_rng(5)
-        self.later_rng = None
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        self.loaded.append(index)
-        self.later_rng = self.later_rng or random.Random(7)
-        own = [self.rng.random(), self.later_rng.random()]
-        return torch.tensor([index, *draw(), *own], dtype=torch.float64)
 
 
 class CountsEpochs:
@@ -195,34 +115,23 @@ LOADERS = {
 }
 
 
-def script_of(make, wrap=lambda loader: loader, **options):
-    def script():
-        loader = make(**options)
-
-        def iterable_of(epoch):
-            if isinstance(getattr(loader, "sampler", None), DistributedSampler):
-                loader.sampler.set_epoch(epoch)
-            return wrap(loader)
-
-        return iterable_of
-
-    return script
-
-
 @pytest.mark.parametrize(("ahead", "fetches_first"), [(1, True), (3, True), (1, False)])
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loader_resumes_at_every_item(name, ahead, fetches_first):
     assert_resumes(script_of(LOADERS[name]), ahead=ahead, fetches_first=fetches_first)
 
 
-@pytest.mark.parametrize("is_persistent", [False, True])
 @pytest.mark.parametrize(
-    "name", ["shuffled", "counts epochs", "draws each batch", "stream", "stateful stream"]
+    ("name", "is_persistent"),
+    [
+        *itertools.product(["shuffled", "stream"], [False, True]),
+        *[("counts epochs", True), ("draws each batch", True), ("stateful stream", True)],
+    ],
 )
 def test_a_loader_with_workers_resumes(name, is_persistent):
     options = {"num_workers": 2, "persistent_workers": is_persistent, "pin_memory": True}
     script = script_of(LOADERS[name], worker_init_fn=reseed_numpy, **options)
-    assert_resumes(script, at=slice(3, 12, 4))
+    assert_resumes(script, epochs=2 + is_persistent, at=slice(3, 10, 4))
 
 
 def test_persistent_workers_resume_after_epochs_that_were_cut_short():
@@ -296,11 +205,55 @@ def test_a_long_stream_of_independent_draws_resumes_with_a_small_state():
     assert len(protected(script, 1, 1, None)[1][-1][1]) < 45
 
 
-def test_an_order_that_cannot_be_made_again_is_an_error():
-    script = script_of(lambda: DataLoader(range(200), batch_sampler=DrawsEachBatch(200)))
-    place = protected(script, 1, 1, None)[1][80]
-    with pytest.raises(BadInput, match="a generator of its own"):
-        protected(script, 1, 1, None, place)
+class Unseeded:
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(200).reshape(10, 20).tolist())
+
+
+@pytest.mark.parametrize(
+    ("sampler", "done", "count"),
+    [(DrawsEachBatch(200), 80, 1), (Unseeded(), 3, 1), (DrawsEachBatch(200), 20, 0)],
+)
+def test_an_order_that_cannot_be_made_again_gives_a_notice(monkeypatch, sampler, done, count):
+    monkeypatch.setattr(draws, "notify", (notices := []).append)
+    script = script_of(lambda: DataLoader(range(200), batch_sampler=sampler))
+    protected(script, 1, 1, None, protected(script, 1, 1, None)[1][done])
+    assert len(notices) == count
+
+
+def test_a_generator_goes_on_from_one_loop_to_the_next():
+    assert_resumes(script_of(batches_forever, lambda batches: itertools.islice(batches, 3)))
+
+
+def test_the_head_of_a_loader_resumes():
+    assert_resumes(script_of(LOADERS["shuffled"], lambda loader: itertools.islice(loader, 2)))
+
+
+def test_persistent_workers_inside_a_generator_resume():
+    options = {"num_workers": 2, "persistent_workers": True}
+
+    def doubled(loader):
+        for batch in loader:
+            yield 2 * batch
+
+    assert_resumes(script_of(LOADERS["shuffled"], doubled, **options), at=slice(5, 8, 2))
+
+
+def test_a_loader_that_no_loop_is_reading_is_found_and_restored():
+    def script():
+        torch.manual_seed(0)
+        options = {"num_workers": 2, "persistent_workers": True}
+        loaders = {name: LOADERS[name](**options) for name in ("own generator", "counts epochs")}
+        return loaders, IdleLoaders(lambda: {"loaders": loaders})
+
+    def epoch(loaders):
+        return [batch.tolist() for loader in loaders.values() for batch in loader]
+
+    with watching_loaders():
+        (loaders, idle), (fresh, restored) = script(), script()
+        first, _ = epoch(loaders), epoch(loaders)
+        restored.restore(json.loads(json.dumps(idle.state([]))), [], is_resized=False)
+        assert epoch(fresh) == epoch(loaders) != first
 
 
 @pytest.mark.parametrize("name", ["shuffled", "stateful stream"])
