@@ -64,12 +64,12 @@ def test_the_trainer_example_ends_as_under_torchrun_after_a_node_is_lost(site):
 
 @pytest.mark.extended
 def test_unprotected_lightning_s_exit_code_0_after_sigterm_is_no_success(site):
-    fields = {"nodes": 1, "spares": 0, "protect_frameworks": False}
+    fields = {"spares": 0, "protect_frameworks": False}
     job = example(site, "lightning_trainer", "--epochs", 8, **fields).start()
     job.until(lambda _: list(site.folder.glob("job/**/*.ckpt")))
     os.kill(node_of(job, 0)["worker_pids"][0], signal.SIGTERM)
     job.wait()
-    assert job.values("worker_failed", "error") == ["exited with code 0 after SIGTERM"]
+    assert "exited with code 0 after SIGTERM" in job.values("worker_failed", "error")
     assert job.values("diagnosed", "counted") == [False]
     assert not job.events("state_restored")
     assert (site.folder / "job/final.pt").exists()

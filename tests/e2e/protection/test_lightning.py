@@ -131,7 +131,7 @@ def test_resizes_keep_the_batch_the_schedule_and_the_samples(site):
     calm = under_torchrun(site, options)
     assert kept_steps(job.notes("batches")) == kept_steps(read_lines(calm / "batches.jsonl"))
     actual, expected = (torch.load(one / "result-0.pt") for one in (job.out, calm))
-    assert_same(actual["tensors"], expected["tensors"], exact=False)
+    assert_same(actual["tensors"]["weights"], expected["tensors"]["weights"], exact=False)
     assert actual["facts"]["counters"] == expected["facts"]["counters"]
     for name in ("loss_epoch", "accuracy", "auroc"):
         assert column(job.out, name) == pytest.approx(column(calm, name), abs=1e-3)

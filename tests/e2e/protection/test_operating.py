@@ -97,7 +97,7 @@ def test_with_the_home_and_every_node_gone_a_job_resumes_from_s3(aws, monkeypatc
         process.kill()
     site.assert_nothing_left()
     shutil.rmtree(site.home)
-    job.start().until_training()
+    job.start().until_training(step=len(history(job.out)))
     job.finish()
     assert job.values("state_restored", "rung") == ["storage"]
     assert job.values("state_restored", "step")[0] >= 10

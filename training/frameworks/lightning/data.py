@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from regrow.training import torch_compat
 from regrow.training.cursors.cursor import Cursor
 from regrow.training.discovery.trackers import SCALARS
 from regrow.training.frameworks.common.changed_attributes import ChangedAttributes
@@ -118,6 +119,7 @@ class TrainingData:
             "data.is_early": self._is_early,
             "data.reload": self._reload,
             "data.has_validated": validation._has_run,
+            "data.val_workers": [_has_workers(one) for one in self._validation_loaders()],
             "data.val_reload": str(validation._last_val_dl_reload_epoch),
             "data.val_generators": [_text(one) for one in self._validation_generators()],
         }
@@ -168,13 +170,15 @@ class TrainingData:
 
     def _resume_validation(self, position: Mapping[str, Any]) -> None:
         validation = self._loop.epoch_loop.val_loop
-        if position["data.has_validated"] and self._trainer.enable_validation:
-            validation._has_run = True
+        if position["data.val_workers"] and self._trainer.enable_validation:
+            validation._has_run = position["data.has_validated"]
             if validation._combined_loader is None:
                 self._set_up_validation(validation)
-            # Starting persistent workers draws a seed, which the next validation must not do.
-            for loader in self._validation_loaders():
-                if getattr(loader, "persistent_workers", False):
+            # Starting persistent workers draws a seed. If the sanity check or a validation has
+            # done that, the next validation must not.
+            had_workers = position["data.val_workers"]
+            for loader, had in zip(self._validation_loaders(), had_workers, strict=False):
+                if had:
                     iter(loader)
         saved = position["data.val_generators"]
         for generator, text in zip(self._validation_generators(), saved, strict=False):
@@ -237,6 +241,10 @@ class TrainingData:
 
 def _under(position: Mapping[str, Any], prefix: str) -> Position:
     return {key[len(prefix) :]: one for key, one in position.items() if key.startswith(prefix)}
+
+
+def _has_workers(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and torch_compat.kept_iterator(loader) is not None
 
 
 def _text(generator: torch.Generator) -> str:
