@@ -69,8 +69,8 @@ def test_the_demo_heals_two_faults_resizes_twice_and_matches_an_undisturbed_run(
     assert healed == calm
 
 
-def test_the_readme_s_script_runs_and_a_terminal_gets_the_live_view(site):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+def test_a_terminal_gets_the_live_view(site):
+    source = (ROOT / "examples/first_job.py").read_text()
     site.env |= {"TERM": "xterm-256color", "COLUMNS": "120", "LANG": "C.UTF-8"}
     ours, theirs = pty.openpty()
     job = site.script(source, nodes=2, spares=1).start(stdout=theirs)
@@ -99,8 +99,10 @@ def test_the_readme_s_commands_work_as_written(site):
     job.process = site.start(*run)
     job.until_training(spares=1)
     site.regrow(*drill)
-    job.wait()
+    job.until_event("recovered")
     events, *_ = (site.regrow(*words).stdout for words in rest)
+    job.wait(code=3)
+    assert job.values("recovered", "steps_redone") in ([0], [1])
     assert "incident 1 healed" in events
     assert "/runs/flow-run/" in job.terminal()
     assert list(site.folder.glob("*.html"))
