@@ -71,7 +71,7 @@ class ProgressMeter:
             tally = ProgressSample(**position, time=ended, stall_seconds=stalled)
         self.latest = LiveProgress(
             step=progress.step,
-            total=progress.total if progress.samples_per_step else self.latest.total,
+            total=progress.total or (None if progress.samples_per_step else self.latest.total),
             loss=self.latest.loss if progress.loss is None else progress.loss,
             metrics=self.latest.metrics | progress.metrics,
             samples_per_second=rate,

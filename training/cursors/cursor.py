@@ -8,7 +8,7 @@ from types import GeneratorType
 from typing import Any
 
 from regrow.core.common.errors import BadInput
-from regrow.training.cursors.loader_pass import LoaderIterator, is_plain_loader, watch_loaders
+from regrow.training.cursors.loader_pass import LoaderIterator, is_plain_loader
 from regrow.training.cursors.loader_stateful import StatefulLoaderSource
 from regrow.training.cursors.objects import FABRIC_LOADER, is_instance_of
 from regrow.training.cursors.sources import (
@@ -22,8 +22,6 @@ from regrow.training.cursors.wrappers import (
     FabricSource,
     ShardSource,
 )
-
-__all__ = ["Cursor", "watch_loaders"]
 
 _SEQUENCES = (range, list, tuple, itertools.count, type(iter(range(0))), type(iter([0])))
 

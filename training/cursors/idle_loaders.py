@@ -29,6 +29,8 @@ class IdleLoaders:
     """The loaders among a script's variables, such as those for evaluation or for another phase."""
 
     def __init__(self, variables: Callable[[], Mapping[str, Any]]) -> None:
+        """Make it before any of the loaders begins a pass."""
+        loader_pass.watch_loaders()
         self._variables = variables
         self._found_at: tuple[int, set[int]] | None = None
         self._found: list[tuple[str, Values, Generators]] = []

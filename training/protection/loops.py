@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from regrow.core.common.errors import BadInput
-from regrow.training.cursors.cursor import Cursor, watch_loaders
+from regrow.training.cursors.cursor import Cursor
 from regrow.training.cursors.idle_loaders import IdleLoaders
 from regrow.training.discovery import frames, refusals
 from regrow.training.discovery.change_codec import generator_state, set_generator_state
@@ -68,7 +68,6 @@ class ProtectedLoops:
         self._digest = ""
         self._end_replay: Callable[[], None] = lambda: None
         self._has_resumed = self._has_ended_loop = self._is_saved = False
-        watch_loaders()
         atexit.register(self._save_at_exit)
 
     @property

@@ -145,7 +145,7 @@ def test_a_pretrained_model_ends_the_same_after_20_kills(site):
 def test_resizes_and_a_later_run_at_another_size_keep_each_step_s_samples(site):
     flags = {"samples": 240, "max_steps": 70, "lr_scheduler_type": "constant"}
     flags |= {"save_strategy": "no", "load_best_model_at_end": False}
-    elastic = {"min_nodes": 1, "max_nodes": 4}
+    elastic = {"min_nodes": 1, "max_nodes": 4, "scale_up_after": "1s"}
     job = job_of(site, flags | {"wait_at": {"2": 3, "45": 1}}, elastic=elastic).start()
     job.until_size(3, resizes=1, steps=1)  # 4 ranks could not share a step's 6 batches
     job.until(lambda status: status["step"] >= 45)

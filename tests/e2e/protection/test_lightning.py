@@ -82,7 +82,7 @@ def test_a_classifier_ends_as_under_torchrun_through_faults_in_every_part_of_the
     job.assert_faults_fired()
     assert_as_if_undisturbed(job, calm := under_torchrun(site, options))
     status, facts = job.status(), torch.load(calm / "result-0.pt")["facts"]
-    assert (status["step"], status["total_steps"]) == (15, 15)
+    assert (status["step"], status["total"]) == (15, 15)
     assert status["metrics"]["val_loss"] == pytest.approx(facts["metrics"]["val_loss"])
 
 

@@ -169,11 +169,12 @@ class Classifier(pl.LightningModule):
         schedulers = torch.optim.lr_scheduler
         steps = self.trainer.estimated_stepping_batches if options.plain else 100
         plateau = schedulers.ReduceLROnPlateau(optimizer, factor=0.7, patience=0, threshold=0.3)
-        return [optimizer], [
+        schedules = [
             {"scheduler": schedulers.CosineAnnealingLR(optimizer, steps), "interval": "step"},
             {"scheduler": schedulers.ExponentialLR(optimizer, 0.9), "interval": "epoch"},
             {"scheduler": plateau, "monitor": "val_loss"},
         ]
+        return [optimizer], schedules[:1] if options.extra else schedules
 
 
 class TwoOptimizers(Classifier):

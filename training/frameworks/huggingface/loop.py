@@ -243,10 +243,11 @@ class ProtectedLoop:
         if not self._saved:
             return
         self._progress.forget_lost_best(protector.notice)
+        is_resized = protector.saved_world_size != protector.world_size
+        self._progress.load_evaluation(self._saved, is_resized=is_resized)
         if self._is_over:
             self._progress.add_loss_to_total()
         else:
-            self._progress.start_evaluation_workers(self._saved)
             self._first_batch = self._patches.enter_context(Patches())
             self._first_batch.wrap(trainer, "training_step", self._add_saved_loss)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from regrow.core.common.errors import BadInput
+from regrow.training.cursors.idle_loaders import IdleLoaders
 from regrow.training.discovery.change_codec import MAX_INLINE_BYTES
 from regrow.training.frameworks.common.changed_attributes import ChangedAttributes
 from regrow.training.frameworks.common.held_objects import (
@@ -18,6 +19,7 @@ from regrow.training.frameworks.common.held_objects import (
     stateful_attributes,
 )
 from regrow.training.frameworks.common.position_values import Position, ValueEncoder, read_value
+from regrow.training.state.flat_values import prefixed, under
 
 _OF_THE_RANK = {"is_local_process_zero", "is_world_process_zero"}
 _OF_THE_SCRIPT = {
@@ -60,6 +62,7 @@ class TrainerProgress:
         self.attributes.track("args", trainer.args, _SET_BY_REGROW.__contains__)
         for name, one in self.owners.items():
             self.attributes.track(name, one)
+        self._evaluation = IdleLoaders(lambda: _kept_loaders(trainer))
         self._held: dict[int, Any] = {}
         self._warned: set[str] = set()
         self.began = time.time()  # as if there had been no fault
@@ -82,8 +85,8 @@ class TrainerProgress:
         sums = [float(self.loss), trainer.current_flos, time.time() - self.began]
         for key, value in (("counters", counters), ("exported", exported), ("sums", tuple(sums))):
             position |= self._entries(key, value)
-        evaluated = list(getattr(trainer, "_eval_dataloaders", ()))
-        return position | {"state": fields, "evaluated": evaluated}
+        position |= prefixed("evaluation", self._evaluation.state(()))
+        return position | {"state": fields, "evaluated": list(_kept_loaders(trainer))}
 
     def load_state(self, position: Mapping[str, Any], *, is_new_run: bool) -> None:
         """Restore the `TrainerState`. A later run keeps its script's limits and intervals."""
@@ -150,11 +153,11 @@ class TrainerProgress:
         """Do for the restored losses what the Trainer does for its own when training ends."""
         self._trainer._total_loss_scalar += self.loss
 
-    def start_evaluation_workers(self, position: Mapping[str, Any]) -> None:
-        """Start persistent loader processes now, as only the first evaluation draws their seed."""
+    def load_evaluation(self, position: Mapping[str, Any], *, is_resized: bool) -> None:
+        """Make the evaluation loaders that the Trainer had kept, as its passes had left them."""
         for key in position["evaluated"]:
-            loader = self._trainer.get_eval_dataloader(None if key == "eval" else key)
-            iter(getattr(loader, "base_dataloader", loader))
+            self._trainer.get_eval_dataloader(None if key == "eval" else key)
+        self._evaluation.restore(under("evaluation", position), (), is_resized=is_resized)
 
     def has_stopped_early(self) -> bool:
         """Whether an `EarlyStoppingCallback` has run out of patience."""
@@ -168,6 +171,11 @@ class TrainerProgress:
         if key not in self._encoders:
             self._encoders[key] = ValueEncoder(key)
         return self._encoders[key].entries(value)
+
+
+def _kept_loaders(trainer: Any) -> Mapping[str, Any]:
+    """The Trainer keeps an evaluation loader only if it has persistent workers."""
+    return getattr(trainer, "_eval_dataloaders", {})
 
 
 def _named(callbacks: Sequence[Any]) -> dict[str, Any]:

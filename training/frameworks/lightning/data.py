@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from regrow.training import torch_compat
 from regrow.training.cursors.cursor import Cursor
+from regrow.training.cursors.idle_loaders import IdleLoaders
 from regrow.training.discovery.trackers import SCALARS
 from regrow.training.frameworks.common.changed_attributes import ChangedAttributes
 from regrow.training.frameworks.common.patches import Patches
 from regrow.training.frameworks.common.position_values import Position
+from regrow.training.state.flat_values import prefixed, under
 from regrow.training.util.seeds import RngState, restore_encoded
 
 _MAX_DATASET_BYTES = 2**23
@@ -85,6 +85,7 @@ class TrainingData:
         self._epoch = 0
         self._reload: Position | None = None
         self.hook_attributes: ChangedAttributes | None = None  # which `train_dataloader` may read
+        self._validation = IdleLoaders(self._validation_loaders)
         patches.wrap(self._loop, "setup_data", self._set_up)
 
     @property
@@ -119,9 +120,9 @@ class TrainingData:
             "data.is_early": self._is_early,
             "data.reload": self._reload,
             "data.has_validated": validation._has_run,
-            "data.val_workers": [_has_workers(one) for one in self._validation_loaders()],
+            "data.val_is_set_up": validation._combined_loader is not None,
             "data.val_reload": str(validation._last_val_dl_reload_epoch),
-            "data.val_generators": [_text(one) for one in self._validation_generators()],
+            **prefixed("validation", self._validation.state(())),
         }
         for index, passes in enumerate(self._passes):
             position |= {f"cursor{index}.{key}": one for key, one in passes.state(ahead).items()}
@@ -147,7 +148,7 @@ class TrainingData:
     def resume(self, position: Mapping[str, Any], saved_world_size: int, scale: float) -> None:
         """Go on with the saved pass, whose batches so far now count `scale` times as many."""
         self._is_resuming, loaders = False, self.loaders
-        self._resume_validation(position)
+        self._resume_validation(position, is_resized=saved_world_size != self._trainer.world_size)
         if position["data.loaders"] == len(loaders):
             states = [_under(position, f"cursor{index}.") for index in range(len(loaders))]
             self._saved = states, saved_world_size
@@ -168,34 +169,23 @@ class TrainingData:
         for loader in loaders if is_early else ():
             _set_epoch(loader, epoch)
 
-    def _resume_validation(self, position: Mapping[str, Any]) -> None:
+    def _resume_validation(self, position: Mapping[str, Any], *, is_resized: bool) -> None:
         validation = self._loop.epoch_loop.val_loop
-        if position["data.val_workers"] and self._trainer.enable_validation:
+        if position["data.val_is_set_up"] and self._trainer.enable_validation:
             validation._has_run = position["data.has_validated"]
             if validation._combined_loader is None:
                 self._set_up_validation(validation)
-            # Starting persistent workers draws a seed. If the sanity check or a validation has
-            # done that, the next validation must not.
-            had_workers = position["data.val_workers"]
-            for loader, had in zip(self._validation_loaders(), had_workers, strict=False):
-                if had:
-                    iter(loader)
-        saved = position["data.val_generators"]
-        for generator, text in zip(self._validation_generators(), saved, strict=False):
-            generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
+            self._validation.restore(under("validation", position), (), is_resized=is_resized)
 
     def _set_up_validation(self, validation: Any) -> None:
         self._trainer.validating = True
         validation.setup_data()
         self._trainer.training = True
 
-    def _validation_loaders(self) -> list[Any]:
+    def _validation_loaders(self) -> dict[str, Any]:
         combined = self._loop.epoch_loop.val_loop._combined_loader
-        return [] if combined is None else combined.flattened
-
-    def _validation_generators(self) -> list[torch.Generator]:
-        generators = (getattr(one, "generator", None) for one in self._validation_loaders())
-        return [one for one in generators if isinstance(one, torch.Generator)]
+        loaders = () if combined is None else combined.flattened
+        return {str(index): one for index, one in enumerate(loaders)}
 
     def _set_up(self, set_up: Callable[[], None]) -> None:
         trainer, before = self._trainer, self._loop._combined_loader
@@ -241,14 +231,6 @@ class TrainingData:
 
 def _under(position: Mapping[str, Any], prefix: str) -> Position:
     return {key[len(prefix) :]: one for key, one in position.items() if key.startswith(prefix)}
-
-
-def _has_workers(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) and torch_compat.kept_iterator(loader) is not None
-
-
-def _text(generator: torch.Generator) -> str:
-    return generator.get_state().numpy().tobytes().hex()
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:
