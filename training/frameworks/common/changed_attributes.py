@@ -23,6 +23,11 @@ from regrow.training.state.encoding import as_bytes
 
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _DATA = (*SCALARS, *_CONTAINERS, *GENERATORS, torch.Tensor, np.ndarray, np.generic)
+# These are often installed from a clone, where their files do not look like a library's.
+_FRAMEWORKS = (
+    *("transformers", "accelerate", "datasets", "peft", "trl"),
+    *("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"),
+)
 _MAX_DEPTH = 4
 _SAMPLES = 16
 _MAX_HASHED = 4096
@@ -35,6 +40,8 @@ def is_data(value: Any) -> bool:
 
 def is_the_scripts(kind: type) -> bool:
     """Whether the script defines a class, and no library does."""
+    if kind.__module__.partition(".")[0] in _FRAMEWORKS:
+        return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return not frames.is_library(file) if file else kind.__module__ == "__main__"
 

@@ -1,12 +1,14 @@
 import json
 import random
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from harness import assert_same
-from regrow.training.frameworks.common.changed_attributes import ChangedAttributes
+from regrow.training.frameworks.common.changed_attributes import ChangedAttributes, is_the_scripts
 from regrow.training.frameworks.common.position_values import ValueEncoder, read_value
 
 
@@ -81,3 +83,9 @@ def test_a_list_that_grows_by_one_item_keeps_its_other_chunks(length):
     after = encoder.entries(items)
     assert read_value(after, "key") == items
     assert len([key for key in after.keys() - {"key"} if after[key] is not before.get(key)]) == 1
+
+
+@pytest.mark.parametrize(("name", "is_own"), [("transformers.trainer", False), ("my.train", True)])
+def test_a_framework_that_is_installed_from_a_clone_is_not_the_script(monkeypatch, name, is_own):
+    monkeypatch.setitem(sys.modules, name, SimpleNamespace(__file__="/home/user/src/trainer.py"))
+    assert is_the_scripts(type("Trainer", (), {"__module__": name})) == is_own
