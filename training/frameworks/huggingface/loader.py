@@ -36,8 +36,10 @@ class ResumableLoader:
     def set_epoch(self, epoch: int) -> None:
         """Note the epoch that is about to begin, and tell the loader."""
         self.epoch = epoch
-        if hasattr(self._loader, "set_epoch"):
-            self._loader.set_epoch(epoch)
+        # Release 4 calls this before `end_epoch` has dropped the last epoch's shortened loader.
+        for loader in (self.whole, self._loader):
+            if hasattr(loader, "set_epoch"):
+                loader.set_epoch(epoch)
 
     def skip(self, batches: int) -> None:
         """Leave out the first batches of the coming epoch, as the Trainer's own resume does."""
