@@ -14,11 +14,13 @@ from regrow.core.reproducibility.statements import (
     names_in,
     own_statements,
     read_block,
+    roots,
     union,
 )
 
 # Each keeps a position or draws ahead, so it would be out of step with a resumed loop inside it.
 _WITH_POSITION = {"zip", "zip_longest", "islice", "cycle", "batched", "pairwise", "list", "tuple"}
+_ABOUT_A_MODEL = {"parameters", "named_parameters", "modules", "train", "eval", "to"}
 
 
 class Liveness(NamedTuple):
@@ -45,6 +47,77 @@ def at_line(scope: Scope, line: int) -> Liveness:
     live -= union(map(_targets, loops[:-1]))
     carried = union(one.changes for one in read_block(loops[:1])[0])
     return Liveness(live, carried, loops[0].lineno if loops else None)
+
+
+@cached
+def accumulated_at(scope: Scope, line: int) -> Names:
+    """Return the names that each pass of the innermost loop reads from the last, and changes."""
+    loops = [one for one, _ in _around(scope.body, line) if isinstance(one, ast.For | ast.While)]
+    if not loops:
+        return frozenset()
+    statements, read_first = read_block(loops[-1].body, bound=_targets(loops[-1]))
+    return read_first & union(one.changes for one in statements)
+
+
+class Computed(NamedTuple):
+    """What the code between `regrow.protect` and a line computes from some names."""
+
+    names: Names
+    reaches_line: bool  # the loop at that line is over one of them
+    has_protect: bool  # the call is in this function, so its callers have run before it
+
+
+@cached
+def computed_from(scope: Scope, line: int, models: Names) -> Computed:
+    """Follow the results of `models` through the code that a resume runs on its way to a line."""
+    around = [statement for statement, _ in _around(scope.body, line)]
+    if not around:
+        return Computed(frozenset(), False, False)
+    earlier = [one for one in _replayed(scope.body, around) if one.lineno < around[-1].lineno]
+    starts = [one.lineno for one in earlier if not blocks_of(one) and _calls(one, "protect")]
+    names = frozenset[str]()
+    for statement in (one for one in earlier if one.lineno > max(starts, default=0)):
+        for head in read_block([statement])[0][: 1 if blocks_of(statement) else None]:
+            is_computed = head.reads & names or _runs(head.node, models)
+            # `guard.state` is restored, and a model stays what it is.
+            changes = head.changes - models - _owners_of_state(head.node)
+            names = names | changes if is_computed else names - head.binds
+    last = around[-1]
+    reaches = isinstance(last, ast.For) and (
+        bool(names_in(last.iter, ast.Load) & names) or _runs(last.iter, models)
+    )
+    return Computed(names, reaches, bool(starts))
+
+
+def _replayed(block: Sequence[ast.stmt], around: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield statements at any depth, except those of a `guard.loop` that a resume would skip."""
+    for statement in block:
+        is_skipped = isinstance(statement, ast.For) and _calls(statement.iter, "loop")
+        if statement in around or not is_skipped:
+            yield statement
+            for inner in blocks_of(statement):
+                yield from _replayed(inner, around)
+
+
+def _calls(node: ast.AST, name: str) -> bool:
+    return name in map(called, calls_in(node))
+
+
+def _runs(node: ast.AST, models: Names) -> bool:
+    """Whether it calls a model or passes one on. To read `model.config` is neither."""
+    return any(
+        (roots(call.func) & models and called(call) not in _ABOUT_A_MODEL)
+        or any(
+            getattr(one, "id", None) in models or getattr(one, "attr", None) == "module"
+            for one in (*call.args, *(keyword.value for keyword in call.keywords))
+            if roots(one) & models
+        )
+        for call in calls_in(node)
+    )
+
+
+def _owners_of_state(node: ast.AST) -> Names:
+    return union(roots(one) for one in ast.walk(node) if getattr(one, "attr", None) == "state")
 
 
 @cached

@@ -14,7 +14,7 @@ from collections import Counter
 
 import torch
 
-from harness import PATIENCE_SECONDS, assert_same, nodes_with, read_lines
+from harness import PATIENCE_SECONDS, SCRIPTS, assert_same, nodes_with, read_lines
 from regrow.infra.jobs import drills, resizing
 from regrow.infra.state.home import JobFolder, replace_file
 
@@ -29,7 +29,8 @@ _SPARE_STEPS = 14
 def torchrun(site, command, ranks=2):
     """Run a script with no fault and no Regrow."""
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    words = [sys.executable, "-m", "torch.distributed.run", *flags, *map(str, command)]
+    scripts = map(str, [SCRIPTS / "without_teardown.py", *command])
+    words = [sys.executable, "-m", "torch.distributed.run", *flags, *scripts]
     result = subprocess.run(words, cwd=site.folder, env=site.env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -126,9 +126,11 @@ class StateSearch:
             return type(value) in SCALARS or variable.role == Role.DRIVING
         if isinstance(value, torch.Tensor):
             return value.dim() > 1 and self.paths.get(id(value)) in self.contents.tensors
-        is_listed = id(value) in self._listed
-        is_tracked = self._visited.get(id(value), (Role.USED,))[0] > Role.USED
-        return is_listed or (is_tracked and type(value) not in SEQUENCES)
+        return id(value) in self._listed or (self.tracks(value) and type(value) not in SEQUENCES)
+
+    def tracks(self, value: Any) -> bool:
+        """Tell whether changes inside an object or a container are saved."""
+        return self._visited.get(id(value), (Role.USED,))[0] > Role.USED
 
     def take_trained_modules(self, optimizers: Iterable[Optimizer]) -> dict[str, nn.Module]:
         """Return the modules that an optimizer updates, which the caller saves whole."""

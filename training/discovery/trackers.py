@@ -143,6 +143,8 @@ class Fields(MutableMapping[str, Any]):
         self._owner, self._names = owner, list(names)
 
     def __getitem__(self, name: str) -> Any:
+        if not hasattr(self._owner, name):
+            raise KeyError(name)
         return getattr(self._owner, name)
 
     def __setitem__(self, name: str, value: Any) -> None:

@@ -3,7 +3,7 @@
 Only what differs from the script's set-up is saved, so a frozen teacher costs no copy.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -124,13 +124,15 @@ class UnlistedState:
             if isinstance(tracker, Entries | Cells):
                 tracker.rewind()
 
-    def find_rank_mismatch(self) -> tuple[str | None, bool]:
+    def find_rank_mismatch(
+        self, may_differ: Callable[[torch.Tensor], bool] = lambda _: False
+    ) -> tuple[str | None, bool]:
         """Name saved weights that differ by rank, and so would be lost with one. A collective.
 
         It also says whether the script intends that: a rank has none, or they are a pool's.
         """
         own = {
-            name: "" if shards.is_sharded(one) else numerics.checksum([one])
+            name: "" if shards.is_sharded(one) or may_differ(one) else numerics.checksum([one])
             for name, one in self._codec.replicated.items()
         }
         gathered = transfer.from_all(own)

@@ -21,9 +21,11 @@ from regrow.training.discovery import frames, refusals
 from regrow.training.discovery.change_codec import generator_state, set_generator_state
 from regrow.training.protection import replay
 from regrow.training.protection.batch_keeper import BatchKeeper
+from regrow.training.protection.chosen_data import require_independent
+from regrow.training.protection.pending_gradients import PendingGradients
 from regrow.training.protection.protector import Protector
 from regrow.training.protection.step_count import StepCount
-from regrow.training.protection.variables import Variables, script_variables
+from regrow.training.protection.variables import Variables, script_frames, script_variables
 from regrow.training.state.encoding import decode, encode
 from regrow.training.state.flat_values import Values, prefixed, under
 from regrow.training.util import seeds
@@ -64,8 +66,11 @@ class ProtectedLoops:
         self._keeper = BatchKeeper(protector)
         self._idle_loaders = IdleLoaders(script_variables)
         self._variables: Variables | None = None  # once the first loop has begun
-        self._searched: set[str] = set()
+        self._searched, self._checked = set[str](), set[str]()  # by the loops' lines
+        learned = (self._target or {}).get("gradients", ())
+        self._gradients = PendingGradients(protector.app_state.optimizers, learned)
         self._digest = ""
+        self._delayed = 0  # the last step that was considered for saving
         self._end_replay: Callable[[], None] = lambda: None
         self._has_resumed = self._has_ended_loop = self._is_saved = False
         atexit.register(self._save_at_exit)
@@ -111,6 +116,7 @@ class ProtectedLoops:
         ordinal, outer.loops, outer.broken = outer.loops, outer.loops + 1, None
         if not depth:
             self._search(line, is_later=ordinal > 0)
+        self._check_data(iterable, line)
         saved = None
         if (target := self._target) is not None:
             if ordinal < target["ordinals"][depth]:
@@ -145,6 +151,12 @@ class ProtectedLoops:
                 refusals.require_restorable(ranks_can_be_lost=many, restores_counters=True)
             search.scan_phase(follows_training=is_later)
 
+    def _check_data(self, iterable: Iterable[Any], line: str) -> None:
+        protector = self._protector
+        if line not in self._checked and (self._target is None or protector.is_new_run):
+            self._checked.add(line)
+            require_independent(iterable, script_frames(), protector.app_state.optimizers)
+
     def _begin_pass(self, loop: _Loop, *, is_first: bool) -> None:
         assert self._variables
         depth, count, target = len(self._open) - 1, self._count, self._target
@@ -162,7 +174,7 @@ class ProtectedLoops:
         if not self._has_resumed:
             self._resume()
         elif is_due and count.step > self._protector.step and count.is_between_steps:
-            self._save(self._open, last=False)
+            self._save_unless_pending()
         if loop.has_inner:
             loop.current.start = self._moment()
 
@@ -234,6 +246,11 @@ class ProtectedLoops:
         self._target, self._has_resumed, self._has_ended_loop = None, True, False
         self._keeper.begin()
 
+    def _save_unless_pending(self) -> None:
+        if self._count.step != self._delayed and not self._gradients.delay_step():
+            self._save(self._open, last=False)
+        self._delayed = self._count.step
+
     def _save(self, loops: list[_Loop], *, last: bool, broke: bool = False) -> None:
         """End a step. `loops` are the open ones, or with `last`, those that have just ended."""
         assert self._variables
@@ -244,6 +261,7 @@ class ProtectedLoops:
             "broke": broke,
             "script": self._digest,
             "batch": self._keeper.batch,
+            "gradients": self._gradients.learned(),
             **prefixed("variables", self._variables.encode(with_discovered=False)),
             **prefixed("loaders", self._idle_loaders.state(_loaders_of(loops))),
         }

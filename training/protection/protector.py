@@ -21,7 +21,7 @@ from regrow.training.health import watchdog
 from regrow.training.health.numerics_checker import NumericsFault, name_ranks
 from regrow.training.protection.handover import Handover
 from regrow.training.protection.listed_objects import ListedObjects
-from regrow.training.protection.rank_state import RankState, own_row
+from regrow.training.protection.rank_state import RankState, is_small_vector, own_row
 from regrow.training.protection.rank_table import RankTable
 from regrow.training.protection.session import claim
 from regrow.training.protection.step_observer import StepObserver
@@ -113,7 +113,8 @@ class Protector:
             self._state = self.session.register_state(app_state, self._mesh(), self.values)
             self._rank_state = RankState(listed, app_state, self.rank, self.world_size)
             self._total = total or UNKNOWN_TOTAL
-            self.session.load(self._state, self.device, self._load_own)
+            own = self._rank_state.own_vectors(self._rows)
+            self.session.load(self._state, self.device, own, self._load_own)
             self._observer = StepObserver(self.session, app_state, listed.scaler)
         if self._caller != PROTECT:  # which learns its sizes in the first step
             self.declare_sizes(max_world_size)
@@ -173,10 +174,10 @@ class Protector:
             if self._recorder:
                 self._recorder.after_update(step)
             snapshot = self._state.capture(step)
-            values = self._values_of(snapshot, position, last=last)
             state_ref = SnapshotRef(snapshot)
             if not self._made:
                 self._require_replicas(snapshot)
+            values = self._values_of(snapshot, position, last=last)
             has_nan = self._checks_nan and (
                 state_ref.has_nan or not (is_finite or self._weights_are_finite())
             )
@@ -291,7 +292,9 @@ class Protector:
         own = {name: numerics.checksum(tensors) for name, tensors in replicated.items()}
         with self.session.collective():
             gathered = transfer.from_all(own)
-            found, _ = self.app_state.unlisted.find_rank_mismatch()
+            found, _ = self.app_state.unlisted.find_rank_mismatch(is_small_vector)
+            vectors = transfer.from_all(self._rank_state.vector_checksums(snapshot))
+        self._rank_state.keep_differing(vectors)
         names = sorted({name for one in gathered for name in one})
         differing = [name for name in names if len({one.get(name) for one in gathered}) > 1]
         differing += [found] if found else []

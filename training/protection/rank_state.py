@@ -1,7 +1,7 @@
 """The part of the training state that may differ from rank to rank."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from regrow.training.app_state.objects import AppState, wrappers
 from regrow.training.protection.listed_objects import ListedObjects
-from regrow.training.state import shards
-from regrow.training.state.encoding import as_bytes, decode, encode
+from regrow.training.state import numerics, shards
+from regrow.training.state.encoding import Tensors, as_bytes, decode, encode
 from regrow.training.state.flat_values import Values, prefixed, under
-from regrow.training.state.snapshot import Snapshot
+from regrow.training.state.snapshot import FOUND, Snapshot
 
 # A larger buffer or object must be the same on all ranks, which is checked after the first step.
 _MAX_BYTES = 2**16
@@ -42,6 +42,7 @@ class RankState:
         ]
         is_broadcast = bool(self._ddp) and all(one.broadcast_buffers for one in self._ddp)
         total = size * sum(one.nbytes for one in self._buffers())
+        self._own_vectors: set[str] = set()
         self._sends_buffers = rank == 0 or not is_broadcast or total <= _MAX_BUFFER_BYTES
 
     def encode(self, snapshot: Snapshot) -> Values:
@@ -56,7 +57,29 @@ class RankState:
             if sum(one.nbytes for one in tensors.values()) <= _MAX_BYTES:
                 inline = {path: encode(one, path, None) for path, one in tensors.items()}
                 values[f"objects/{name}"] = [snapshot.metadata.parts[f"state.{name}"], inline]
+        for path in self._own_vectors & snapshot.tensors.keys():
+            values[f"vectors/{path}"] = encode(snapshot.tensors[path], path, None)
         return values
+
+    def vector_checksums(self, snapshot: Snapshot) -> dict[str, str]:
+        """Checksum the small vectors outside the models, such as an EMA's BatchNorm statistics."""
+        parts = (FOUND, *(f"state.{name}." for name in self._objects))
+        return {
+            path: numerics.checksum([one])
+            for path, one in snapshot.tensors.items()
+            if path.startswith(parts) and path not in snapshot.shards and is_small_vector(one)
+        }
+
+    def keep_differing(self, checksums: Sequence[Mapping[str, str]]) -> None:
+        """From now on, keep each rank's own copy of the vectors whose checksums differ."""
+        paths = checksums[self._rank]
+        self._own_vectors |= {p for p in paths if any(one.get(p) != paths[p] for one in checksums)}
+
+    def own_vectors(self, rows: Sequence[Values]) -> Tensors:
+        """Return this rank's saved vectors, which take the place of those in the snapshot."""
+        saved = under("vectors", own_row(rows, self._rank)) if rows else {}
+        self._own_vectors |= saved.keys()
+        return {path: decode(node, {}) for path, node in saved.items()}
 
     def load(self, rows: Sequence[Values]) -> None:
         """Load this rank's values over those of the rank whose snapshot has been loaded."""
@@ -86,7 +109,8 @@ class RankState:
             ]
         for name in self._objects:
             tensors = _tensors_of(f"state.{name}", snapshot).values()
-            found[name] = list(tensors) if sum(t.nbytes for t in tensors) > _MAX_BYTES else []
+            is_shared = sum(one.nbytes for one in tensors) > _MAX_BYTES
+            found[name] = [one for one in tensors if is_shared and not is_small_vector(one)]
         return found
 
     def _buffers(self) -> list[torch.Tensor]:
@@ -113,6 +137,11 @@ def own_row(rows: Sequence[Values], rank: int) -> Values:
 def found_by_rank(rows: Sequence[Values]) -> list[Values]:
     """Return each rank's own part of what discovery has found."""
     return [under("found", row) for row in rows]
+
+
+def is_small_vector(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is one that may be kept for each rank, wherever it is."""
+    return tensor.dim() <= 1 and _is_small(tensor)
 
 
 def _is_small(buffer: torch.Tensor) -> bool:

@@ -25,6 +25,7 @@ from regrow.training.reduction.step_totals import StepFlags
 from regrow.training.runtime.interrupts import Interrupted
 from regrow.training.runtime.registered_state import RegisteredState
 from regrow.training.runtime.supervised_session import SupervisedSession
+from regrow.training.state.encoding import Tensors
 from regrow.training.state.snapshot import Snapshot, SnapshotMetadata, SnapshotRef
 
 # So long is the main thread given to pass a barrier that the other ranks may have passed.
@@ -51,6 +52,7 @@ class ProtectedSession(SupervisedSession):
         self._in_barrier = threading.Lock()
         self._gather = transfer.StepBarrier()
         self._device = torch.device("cpu")
+        self._own: Tensors = {}
 
     @property
     def is_in_loop(self) -> bool:
@@ -69,13 +71,17 @@ class ProtectedSession(SupervisedSession):
         self.reporter.history = self.start.metadata.logged if self.start else {}
         return self.start.metadata if self.start else None
 
-    def load(self, state: RegisteredState, device: torch.device, then: Callable[[], None]) -> None:
-        """Load the saved state in place, if there is any, and call `then` to add to it."""
+    def load(
+        self, state: RegisteredState, device: torch.device, own: Tensors, then: Callable[[], None]
+    ) -> None:
+        """Load any saved state in place, with this rank's `own` tensors, and then call `then`."""
+        self._own = own
         self._device = device
         if start := self.start:
             try:
                 with self.collective():
                     tensors = state.read(start, self.leave_if_interrupted, is_new=False)
+                tensors = self._with_own(tensors)
                 metadata = _with_found(start.metadata, start.metadata.ranks)
                 changes = state.load(metadata, tensors, new_run=self.resumes_earlier_run)
             except StateMismatch as mismatch:
@@ -101,7 +107,9 @@ class ProtectedSession(SupervisedSession):
             with self.collective():
                 read = state.read(self.start, self.leave_if_interrupted, is_new=False)
             kept = {} if state.layout.sharded else tensors
-            tensors = read | {p: one for p, one in kept.items() if not p.startswith(_LARGE)}
+            tensors = self._with_own(read) | {
+                p: one for p, one in kept.items() if not p.startswith(_LARGE)
+            }
         state.load(loaded.metadata, tensors, new_run=False)
         then()
 
@@ -188,6 +196,9 @@ class ProtectedSession(SupervisedSession):
         if self.flushes or (newest is not None and is_milestone(policy, newest)):
             self.writer.wait()
         return self.step_in_store or (self._manager.snapshotter.step if self._manager else None)
+
+    def _with_own(self, tensors: Tensors) -> Tensors:
+        return tensors | {path: one for path, one in self._own.items() if path in tensors}
 
     def _store_last_step(self) -> None:
         if not (ref := self.state_ref):

@@ -4,10 +4,9 @@ Discovery tracks what lasts through the whole loop. These are saved by value, as
 in each epoch.
 """
 
-import contextlib
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -27,6 +26,7 @@ from regrow.training.discovery.change_codec import generator_state, set_generato
 from regrow.training.discovery.introspection import GENERATORS, members, names_used
 from regrow.training.discovery.search import StateSearch
 from regrow.training.discovery.trackers import MODULE_INTERNALS, SCALARS
+from regrow.training.protection.large_values import LargeValues
 from regrow.training.runtime.run_state import fill
 from regrow.training.state import numerics
 from regrow.training.state.encoding import decode, encode
@@ -37,6 +37,7 @@ _MAX_NUMBERS = 2**17
 _MAX_ITEMS = 2**12  # of a container that holds more than numbers
 _SAMPLES = 1024
 _OF_THEIR_OWN = (Optimizer, LRScheduler, Dataset, torch.amp.GradScaler, nn.Parameter)
+_Encoder = Callable[[str, Any], Any]
 
 
 class _TooLarge(Exception):
@@ -52,7 +53,8 @@ class Variables:
         self._first_lines: dict[CodeType, int] = {}
         self._names: dict[tuple[CodeType, int], tuple[list[str], frozenset[str]]] = {}
         self._tensors: dict[str, tuple[int, int, Any]] = {}  # the id, version and entry
-        for frame in reversed(list(_script_frames())):
+        self._large = LargeValues()
+        for frame in reversed(list(script_frames())):
             scope = frames.scope_of(frame)
             loop_line = scope and liveness.at_line(scope, frame.f_lineno).loop_line
             self._first_lines[frame.f_code] = loop_line or frame.f_lineno
@@ -62,12 +64,14 @@ class Variables:
     def encode(self, *, with_discovered: bool) -> Values:
         """Return the variables by "function/name"."""
         found: Values = {}
-        for frame in _script_frames():
-            code = frame.f_code
+        for frame in script_frames():
+            code, scope = frame.f_code, None if with_discovered else frames.scope_of(frame)
+            accumulated = liveness.accumulated_at(scope, frame.f_lineno) if scope else ()
             for name, value in frames.read(frame, self._wanted(frame)[0]).items():
                 if with_discovered or not self._search.restores(code, name, value):
                     key = f"{code.co_name}/{name}"
-                    if (entry := self._entry(key, value)) is not None:
+                    is_needed = name in accumulated and not self._search.tracks(value)
+                    if (entry := self._entry(key, value, is_needed=is_needed)) is not None:
                         found.setdefault(key, entry)
         return found
 
@@ -76,7 +80,7 @@ class Variables:
 
         With `checks`, what was too large to save must have been made again as it was.
         """
-        for frame in _script_frames():
+        for frame in script_frames():
             prefix = f"{frame.f_code.co_name}/"
             own = {k.removeprefix(prefix): one for k, one in saved.items() if k.startswith(prefix)}
             if is_edited:
@@ -87,7 +91,7 @@ class Variables:
 
     def watch_modules(self) -> None:
         """Have discovery save the modules that the script has made since its first loop began."""
-        for frame in _script_frames():
+        for frame in script_frames():
             for name, value in frames.read(frame, self._wanted(frame)[0]).items():
                 if _has_weights(value) and id(value) not in self._search.paths:
                     self._search.watch(frame.f_code, name)
@@ -111,9 +115,12 @@ class Variables:
         self._names[key] = sorted(names), carried
         return self._names[key]
 
-    def _entry(self, key: str, value: Any) -> Any:
+    def _entry(self, key: str, value: Any, *, is_needed: bool) -> Any:
+        """`is_needed` says that the next step goes on from the value, so it may not be left out."""
         if isinstance(value, _OF_THEIR_OWN) or _has_weights(value):
             return None
+        if is_needed:
+            return _entry(key, value, self._large.encode)
         if not isinstance(value, torch.Tensor):
             return _entry(key, value)
         identity = id(value), torch_compat.version_of(value)
@@ -123,25 +130,39 @@ class Variables:
         return self._tensors[key][2]
 
 
-def _entry(name: str, value: Any) -> Any:
-    """A list of numbers stands for itself, so that a step sends only what it has appended."""
+def _entry(name: str, value: Any, large: _Encoder | None = None) -> Any:
+    """A list stands for itself, so that a step sends only what it has appended."""
     if type(value) is list and len(value) <= _MAX_NUMBERS and _are_numbers(value):
         return value.copy()
     if isinstance(value, GENERATORS):
         return {"generator": encode(generator_state(value), name, None)}
-    with contextlib.suppress(BadInput, RuntimeError):
-        try:
-            return {"value": _encoded(name, value)}
-        except _TooLarge:
-            return {"checksum": _checksum(value)} if _is_array(value) else None
+    try:
+        return {"value": _encoded(name, value)}
+    except _TooLarge:
+        if large and (node := large(name, value)) is not None:
+            return node if type(value) is list else {"value": node}
+        return {"checksum": _checksum(value)} if _is_array(value) else None
+    except (BadInput, RuntimeError):
+        pass
     if callable(value) and not isinstance(value, nn.Module):
         return None
+    attributes = _attributes_of(name, value, large)
+    return {"attributes": attributes} if attributes else None
+
+
+def _attributes_of(name: str, value: Any, large: _Encoder | None) -> Values:
     attributes = {}
     for key, one in (members(value) or {}).items() if hasattr(value, "__dict__") else ():
         if key not in MODULE_INTERNALS:
-            with contextlib.suppress(BadInput, RuntimeError, _TooLarge):
+            try:
                 attributes[key] = _encoded(name, one)
-    return {"attributes": attributes} if attributes else None
+            except _TooLarge:
+                # Any other large attribute is taken for a table that the object only reads.
+                if large and type(one) is list and (node := large(f"{name}.{key}", one)):
+                    attributes[key] = node
+            except (BadInput, RuntimeError):
+                continue
+    return attributes
 
 
 def _encoded(name: str, value: Any) -> Any:
@@ -202,7 +223,7 @@ def _has_weights(value: Any) -> bool:
 def script_variables() -> dict[str, Any]:
     """Return every variable of the script's functions around the loop, and of their modules."""
     found: dict[str, Any] = {}
-    for frame in _script_frames():
+    for frame in script_frames():
         names = frames.own_names(frame.f_code) | frame.f_globals.keys()
         for name, value in frames.read(frame, names).items():
             if not name.startswith("__"):
@@ -210,7 +231,7 @@ def script_variables() -> dict[str, Any]:
     return found
 
 
-def _script_frames() -> Iterator[FrameType]:
+def script_frames() -> Iterator[FrameType]:
     """Yield the loop's frame and the script's frames that have called it, the innermost first."""
     inner = list(frames.loop_frames())
     yield from inner

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from regrow.core.common.errors import BadInput
 from regrow.core.job import events as ev
 from regrow.core.protocol.messages import StepProgress
 from regrow.training.state.snapshot import SnapshotMetadata
@@ -28,7 +29,7 @@ class SessionReporter:
             try:
                 number = float(value.detach() if hasattr(value, "detach") else value)
             except (TypeError, ValueError, RuntimeError):
-                raise TypeError(f"log: {name} is {value!r:.60}. It must be one number.") from None
+                raise BadInput(f"log: {name} is {value!r:.60}. It must be one number.") from None
             self.metrics[name] = self.logged[name] = number
 
     def logged_up_to(self, step: int) -> dict[int, dict[str, float]]:

@@ -44,6 +44,15 @@ def test_nested_loops_and_phases_end_as_under_torchrun_wherever_a_rank_dies(site
     assert "Traceback" not in (job.folder / "workers.log").read_text()
 
 
+def test_large_values_held_gradients_and_chosen_data_come_through_faults(site):
+    kills = {"0.6": 1, "1.5": 0, "2.0": 1}
+    job, out = run_with_faults(site, "carried_values.py", kills, kills, nodes=2)
+    calm = under_torchrun(site, [SCRIPTS / "carried_values.py", "{}"])
+    for name in ("result-0.pt", "result-1.pt"):
+        assert_same(torch.load(out / name), torch.load(calm / name))
+    assert job.values("state_restored", "step")[:3] == [0, 4, 12]
+
+
 def test_two_ranks_on_one_node_recover_from_each_other_and_a_break_ends_the_job(site):
     faults = {"forward 3": 0, "update 5": 1, "nan 7": 1, "update 9": 0}
     job = run_layout(site, faults, options={"break_at": 9}, nodes=1, procs_per_node=2)

@@ -13,6 +13,7 @@ import torch
 import operated
 from elasticity import NEVER, kill
 from harness import (
+    FIXTURES,
     SCRIPTS,
     assert_each_sample_once,
     assert_same,
@@ -27,9 +28,9 @@ from prefect_server import Server, run_of, suspend
 pytestmark = pytest.mark.extended
 
 
-def job_of(site, before=(), step_seconds=0.02, **fields):
+def job_of(site, before=(), step_seconds=0.02, steps=None, **fields):
     (out := site.folder / "out").mkdir(exist_ok=True)
-    options = json.dumps({"out": str(out), "step_seconds": step_seconds})
+    options = json.dumps({"out": str(out), "step_seconds": step_seconds, "steps": steps})
     words = [*before, str(SCRIPTS / "operated.py"), options]
     job = site.job(words, **{"nodes": 2} | fields)
     job.out, job.words = out, words
@@ -102,6 +103,15 @@ def test_with_the_home_and_every_node_gone_a_job_resumes_from_s3(aws, monkeypatc
     assert job.values("state_restored", "rung") == ["storage"]
     assert job.values("state_restored", "step")[0] >= 10
     assert_undisturbed(job)
+
+
+def test_a_stored_checkpoint_of_format_1_resumes_inside_its_epoch(site):
+    job = job_of(site, steps=15)
+    job.run("--from", FIXTURES / "checkpoint-1-protected")
+    (calm := site.folder / "calm").mkdir()
+    on_ranks(2, operated.main, json.dumps({"out": str(calm), "steps": 15}))
+    assert history(job.out) == history(calm)[9:]
+    assert_same(*(torch.load(one / "result.pt") for one in (job.out, calm)), exact=False)
 
 
 def test_a_launched_shell_script_goes_past_its_training_only_once(site):

@@ -41,6 +41,10 @@ options = SimpleNamespace()
 tally = {"losses": 0.0}  # only the checkpoint hooks know of it
 
 
+class Settings:
+    smoothing = 0.1
+
+
 def reach(place, step):
     for number, fault in enumerate(options.faults):
         fired = options.out / f"fired-{number}"
@@ -108,6 +112,7 @@ class Classifier(pl.LightningModule):
         self.auroc = torchmetrics.AUROC("multiclass", num_classes=4)
         self.losses = []
         self.validations = 0
+        self.hparams.smoothing = 0.01
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
         if self.training:
@@ -123,7 +128,8 @@ class Classifier(pl.LightningModule):
         note("batches", step=step, epoch=self.current_epoch, seen=indices.tolist(), lr=rate)
         logits = self.head(self.body(images))
         reach("forward", step)
-        loss = nn.functional.cross_entropy(logits, labels)
+        smoothing = self.hparams.smoothing + Settings.smoothing
+        loss = nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing)
         self.accuracy(logits, labels)
         self.auroc.update(logits.detach(), labels)
         self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True, prog_bar=True)
@@ -137,6 +143,8 @@ class Classifier(pl.LightningModule):
     def on_train_epoch_start(self):
         self.trainer.datamodule.training.noise *= 1.5
         self.trainer.datamodule.epochs += 1
+        self.hparams.smoothing += 0.002
+        Settings.smoothing *= 0.9
         reach("epoch_start", self.global_step)
 
     def on_after_backward(self):
@@ -211,7 +219,7 @@ class History(pl.Callback):
         self.epochs += 1
 
     def on_train_batch_end(self, trainer, module, *_):
-        weights = {name: one.detach() for name, one in module.named_parameters()}
+        weights = {name: one.float() for name, one in module.state_dict().items()}
         old = self.average or weights
         self.average = {name: 0.9 * old[name] + 0.1 * one for name, one in weights.items()}
 

@@ -29,8 +29,11 @@ from transformers.trainer_utils import get_last_checkpoint
 
 VOCABULARY, BLOCK = 256, 8
 RANK = int(os.environ.get("RANK", "0"))
-# Outside the callback, whose attributes Regrow would restore.
 CLOCK, TIMERS = {"step": 0.02}, []
+
+
+class Settings:
+    decay = 0.1
 
 
 @dataclass
@@ -72,11 +75,14 @@ class Averages(TrainerCallback):
 
     def on_epoch_begin(self, args, state, control, **_):
         self.epochs += 1
+        Settings.decay += 0.01
 
     def on_step_end(self, args, state, control, model, **_):
         for name, weight in model.named_parameters():
             if weight.requires_grad and weight.numel() < 2**19:
-                self.weights.setdefault(name, weight.detach().clone()).lerp_(weight.detach(), 0.1)
+                self.weights.setdefault(name, weight.detach().clone()).lerp_(
+                    weight.detach(), Settings.decay
+                )
 
     def on_log(self, args, state, control, logs, **_):
         if state.is_world_process_zero and "loss" in logs:

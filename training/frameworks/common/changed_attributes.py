@@ -1,8 +1,9 @@
 """Saves what changes in the plain attributes of callbacks, datasets and the like, for each rank."""
 
 import sys
+from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from itertools import islice
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from regrow.core.common.errors import BadInput
 from regrow.training.discovery import frames
 from regrow.training.discovery.change_codec import generator_state, set_generator_state
 from regrow.training.discovery.introspection import GENERATORS
-from regrow.training.discovery.trackers import ABSENT, SCALARS
+from regrow.training.discovery.trackers import ABSENT, SCALARS, Fields
 from regrow.training.frameworks.common.position_values import Position, ValueEncoder, read_value
 from regrow.training.state.encoding import as_bytes
 
@@ -28,6 +29,7 @@ _FRAMEWORKS = (
     *("transformers", "accelerate", "datasets", "peft", "trl"),
     *("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"),
 )
+_PLAIN_MODULES = ("builtins", "abc", "typing", "types", "argparse")
 _MAX_DEPTH = 4
 _SAMPLES = 16
 _MAX_HASHED = 4096
@@ -46,6 +48,15 @@ def is_the_scripts(kind: type) -> bool:
     return not frames.is_library(file) if file else kind.__module__ == "__main__"
 
 
+def table_of(owner: Any) -> MutableMapping[str, Any]:
+    """Return an object's attributes, or the values that a class holds, as a mapping to write to."""
+    if not isinstance(owner, type):
+        own: dict[str, Any] = vars(owner)
+        return own
+    values = {name: one for name, one in vars(owner).items() if not name.startswith(("__", "_abc"))}
+    return Fields(owner, [name for name, one in values.items() if not hasattr(one, "__get__")])
+
+
 @dataclass
 class _Attribute:
     first: Any  # what the script's set-up left there
@@ -62,13 +73,14 @@ class ChangedAttributes:
     """
 
     def __init__(
-        self, name: str, max_bytes: int, ignores: Callable[[Any], bool] = lambda _: False
+        self, name: str, max_bytes: int, ignores: Callable[[str, Any], bool] = lambda *_: False
     ) -> None:
         """`max_bytes` limits a value or an item of a list. `ignores` tells what others save."""
         self._name, self._max_bytes, self._ignores = name, max_bytes, ignores
         self._owners: dict[str, tuple[Any, Callable[[str], bool]]] = {}
         self._attributes: dict[str, dict[str, _Attribute]] = {}
         self.too_large: set[str] = set()
+        self._unsavable: set[str] = set()
 
     def track(
         self,
@@ -110,9 +122,19 @@ class ChangedAttributes:
         for path, name, in_place in position.get(self._name, ()):
             if path in self._owners:
                 value = read_value(position, self._key(path, name))
-                _write(vars(self._owners[path][0]), name, value, in_place=in_place)
+                _write(table_of(self._owners[path][0]), name, value, in_place=in_place)
                 one = self._attribute(path, name)
                 one.fingerprint, one.entries = ABSENT, {}  # so that it is saved again
+
+    def warnings(self, is_held: Callable[[str], bool]) -> set[str]:
+        """Name what has changed and is not saved. `is_held` tells the large ones that are."""
+        large = {path for path in self.too_large if not is_held(path)}
+        reasons = dict.fromkeys(large, "is too large to save for each rank")
+        reasons |= dict.fromkeys(self._unsavable, "holds objects that are no plain data")
+        return {
+            f"`{path}` changes in training and {reason}, so a fault resets it"
+            for path, reason in reasons.items()
+        }
 
     def _update(self, path: str, values: Mapping[str, Any]) -> None:
         changed = {}
@@ -131,16 +153,18 @@ class ChangedAttributes:
         one = self._attribute(path, name)
         if isinstance(value, GENERATORS):
             return one.encoder.entries(generator_state(value)) if value is one.first else {}
-        if isinstance(value, nn.Parameter) or self._ignores(value):
+        if isinstance(value, nn.Parameter) or self._ignores(path, value):
             return {}
         try:
             if type(value) is list and len(value) * 8 > self._max_bytes:
                 raise OverflowError
-            return one.encoder.entries(value)
+            # Such as Lightning's `hparams`, which is filled in place again.
+            is_subclass = isinstance(value, dict) and value is one.first
+            return one.encoder.entries(dict(value) if is_subclass else value)
         except OverflowError:
             self.too_large.add(f"{path}.{name}")
         except (BadInput, RecursionError):
-            pass
+            self._unsavable.add(f"{path}.{name}")
         return {}
 
     def _check_size(self, value: Any) -> None:
@@ -154,7 +178,7 @@ class ChangedAttributes:
 
     def _values(self, path: str) -> dict[str, Any]:
         owner, without = self._owners[path]
-        return {name: value for name, value in list(vars(owner).items()) if not without(name)}
+        return {name: value for name, value in list(table_of(owner).items()) if not without(name)}
 
     def _attribute(self, path: str, name: str) -> _Attribute:
         if name not in (known := self._attributes[path]):
@@ -175,17 +199,17 @@ def _private_in(owner: Any) -> Callable[[str], bool]:
 def _owners_in(
     owner: Any, path: str, *, datasets: bool, depth: int = 0
 ) -> Iterator[tuple[str, Any]]:
-    if type(getattr(owner, "__dict__", None)) is not dict:
+    if not isinstance(owner, type) and type(getattr(owner, "__dict__", None)) is not dict:
         return
     yield path, owner
-    for name, value in list(vars(owner).items()) if depth < _MAX_DEPTH else ():
+    for name, value in list(table_of(owner).items()) if depth < _MAX_DEPTH else ():
         is_short = type(value) in (list, tuple) and len(value) <= _SAMPLES
         inner = {f"{name}.{at}": one for at, one in enumerate(value)} if is_short else {name: value}
         for key, one in inner.items():
             if isinstance(one, Dataset):  # a cursor restores streams and samplers
                 enters = datasets and not isinstance(one, IterableDataset)
             else:
-                is_own = isinstance(one, SimpleNamespace) or is_the_scripts(type(one))
+                is_own = isinstance(one, SimpleNamespace | Namespace) or is_the_scripts(type(one))
                 # A subclass of a library's trainer, logger or module is not the script's data.
                 enters = is_own and all(map(_is_plain_base, type(one).__mro__))
             if enters:
@@ -193,7 +217,7 @@ def _owners_in(
 
 
 def _is_plain_base(kind: type) -> bool:
-    return kind.__module__ in ("builtins", "abc", "typing", "types") or is_the_scripts(kind)
+    return kind.__module__ in _PLAIN_MODULES or is_the_scripts(kind)
 
 
 def _fingerprint(value: Any, depth: int = 0) -> Any:
@@ -237,12 +261,12 @@ def _estimated_bytes(value: Any, depth: int = 0) -> int:
     return sum(_estimated_bytes(item, depth + 1) for item in some) * len(value) // len(some)
 
 
-def _write(attributes: dict[str, Any], name: str, value: Any, *, in_place: bool) -> None:
+def _write(attributes: MutableMapping[str, Any], name: str, value: Any, *, in_place: bool) -> None:
     """Keep an object that the script has changed in place, as others may hold it too."""
     own: Any = attributes.get(name)
     if isinstance(own, GENERATORS) and in_place:
         set_generator_state(own, value)
-    elif not in_place or type(own) is not type(value):
+    elif not in_place or not isinstance(own, type(value)):
         attributes[name] = value
     elif isinstance(own, list | deque | dict | set):
         own.clear()

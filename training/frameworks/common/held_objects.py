@@ -1,7 +1,7 @@
-"""Hands the engine what callbacks hold that is too large for a rank's position, such as an EMA."""
+"""Hands the protector what is too large for a rank's position, such as a callback's EMA."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from regrow.core.common.errors import BadInput
 from regrow.training import torch_compat
+from regrow.training.frameworks.common.changed_attributes import table_of
 from regrow.training.state.encoding import encode
 
 
@@ -18,7 +19,7 @@ def holder_of(
 ) -> nn.Module:
     """Return a module whose plain attributes are the owners' models, optimizers and the like.
 
-    The engine searches those, and saves only what changes, so a frozen teacher costs no copy.
+    The protector searches those, and saves only what changes, so a frozen teacher costs no copy.
     """
     holder, own = nn.Module(), set(map(id, known))
     vars(holder).update(
@@ -41,7 +42,7 @@ def stateful_attributes(
 
 
 class LargeAttributes:
-    """Attributes that hold many tensors. The engine keeps one copy of them for all ranks."""
+    """Attributes that hold many tensors. The protector keeps one copy of them for all ranks."""
 
     def __init__(
         self, owners: Mapping[str, Any], paths: Callable[[], Iterable[str]], device: torch.device
@@ -72,12 +73,12 @@ class LargeAttributes:
             held[key] = torch_compat.map_tensors(copy, value)
             self._loaded.add(path)
 
-    def _find(self, path: str) -> tuple[dict[str, Any], str]:
+    def _find(self, path: str) -> tuple[MutableMapping[str, Any], str]:
         name, *inner, key = path.split(".")
         owner = self._owners[name]
         for part in inner:
             owner = owner[int(part)] if part.isdigit() else getattr(owner, "__dict__", {})[part]
-        return vars(owner), key
+        return table_of(owner), key
 
 
 def _copy_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:

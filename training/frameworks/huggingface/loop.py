@@ -18,7 +18,7 @@ from regrow.training.protection.protector import Protector
 from regrow.training.util import seeds
 
 Method = Callable[..., Any]
-# The loss is the engine's own, for every step.
+# The loss is the protector's own, for every step.
 _NO_METRICS = ("loss", "total_flos")
 
 
@@ -224,7 +224,7 @@ class ProtectedLoop:
     ) -> Any:
         return plain(split, self._progress.began if split == "train" else start, *args, **more)
 
-    # The engine.
+    # The protector.
 
     def _restore(self) -> None:
         trainer, protector = self._trainer, self._protector

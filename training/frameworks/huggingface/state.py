@@ -19,6 +19,7 @@ from regrow.training.frameworks.common.held_objects import (
     stateful_attributes,
 )
 from regrow.training.frameworks.common.position_values import Position, ValueEncoder, read_value
+from regrow.training.frameworks.common.script_globals import track_globals
 from regrow.training.state.flat_values import prefixed, under
 
 _OF_THE_RANK = {"is_local_process_zero", "is_world_process_zero"}
@@ -62,6 +63,8 @@ class TrainerProgress:
         self.attributes.track("args", trainer.args, _SET_BY_REGROW.__contains__)
         for name, one in self.owners.items():
             self.attributes.track(name, one)
+        hooked = [*self.owners.values(), *trainer.model.modules()]
+        self._globals = track_globals(self.attributes, hooked)
         self._evaluation = IdleLoaders(lambda: _kept_loaders(trainer))
         self._held: dict[int, Any] = {}
         self._warned: set[str] = set()
@@ -114,7 +117,7 @@ class TrainerProgress:
         self.loss, self._trainer.current_flos, self.began = loss, flos, time.time() - seconds
 
     def held_objects(self) -> dict[str, Any]:
-        """Return what the callbacks and a subclass hold that the engine must save, by name."""
+        """Return what the callbacks and a subclass hold that the protector must save, by name."""
         trainer, attributes = self._trainer, self.attributes
         own = [trainer.model_wrapped, *trainer.model.modules()]
         own += [trainer.optimizer, trainer.optimizer.optimizer, trainer.lr_scheduler]
@@ -122,7 +125,8 @@ class TrainerProgress:
         self._held = {id(one): one for one in [*own, *vars(holder).values()]}
         # What is large in a subclass, such as the completions that it has sampled, is a rank's own.
         callbacks = {name: one for name, one in self.owners.items() if one is not trainer}
-        large = LargeAttributes(callbacks, lambda: attributes.too_large, trainer.args.device)
+        owners = callbacks | self._globals
+        large = LargeAttributes(owners, lambda: attributes.too_large, trainer.args.device)
         return {"held": holder, "callbacks": large}
 
     def new_warnings(self) -> list[str]:
@@ -134,11 +138,7 @@ class TrainerProgress:
             for path, value in stateful
             if id(value) not in self._held
         }
-        texts |= {
-            f"`{path}` is too large to save for each rank, so it is lost in a fault"
-            for path in self.attributes.too_large
-            if path.startswith("trainer.")
-        }
+        texts |= self.attributes.warnings(lambda path: not path.startswith("trainer."))
         new, self._warned = sorted(texts - self._warned), self._warned | texts
         return new
 

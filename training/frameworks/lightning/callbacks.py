@@ -19,8 +19,10 @@ from regrow.training.frameworks.common.changed_attributes import (
     is_data,
     is_the_scripts,
 )
+from regrow.training.frameworks.common.held_objects import LargeAttributes
 from regrow.training.frameworks.common.patches import Patches
 from regrow.training.frameworks.common.position_values import Position
+from regrow.training.frameworks.common.script_globals import PREFIX, track_globals
 from regrow.training.state.encoding import Tensors, decode, encode
 
 _MAX_ATTRIBUTE_BYTES = 2**20
@@ -60,6 +62,16 @@ class HookOwners:
                 self.attributes.track(name, one, self._own.__contains__)
             elif not is_a(one, *_OF_THE_PROCESS):
                 self.attributes.track(name, one, {"_last_time_checked", "trainer"}.__contains__)
+        self._globals = track_globals(self.attributes, [*self.named.values(), *module.modules()])
+
+    def large_globals(self) -> LargeAttributes:
+        """The script's global variables that are too large to keep for each rank."""
+        device = self._trainer.strategy.root_device
+        return LargeAttributes(self._globals, lambda: self.attributes.too_large, device)
+
+    def warnings(self) -> set[str]:
+        """Name the attributes that have changed, and are not saved."""
+        return self.attributes.warnings(lambda path: path.startswith(PREFIX))
 
     def modules(self) -> dict[str, nn.Module]:
         """The model, and the modules that callbacks hold."""
@@ -72,7 +84,7 @@ class HookOwners:
         }
 
     def holder(self) -> nn.Module:
-        """A module whose attributes are the callbacks, so that the engine finds their weights."""
+        """A module whose attributes are the callbacks, in which the protector finds weights."""
         holder = nn.Module()
         for name, one in self.named.items():
             has_modules = any(isinstance(value, nn.Module) for value in vars(one).values())
@@ -109,8 +121,10 @@ class HookOwners:
         """Return this rank's entries."""
         return self.attributes.save() | {"opened": sorted(self._opened)}
 
-    def _are_weights(self, value: Any) -> bool:
-        """The engine keeps one copy of these for all ranks."""
+    def _are_weights(self, path: str, value: Any) -> bool:
+        """The protector finds these in the model and the callbacks, and keeps one copy for all."""
+        if path.startswith(PREFIX):
+            return False
         items = list(value.values()) if isinstance(value, dict) else value
         if not isinstance(items, list | tuple) or not any(map(torch.is_tensor, items[:1])):
             return False
@@ -127,7 +141,7 @@ class DeclaredState:
     """What the script puts into Lightning's checkpoints: state dicts, and its hooks' entries.
 
     Small values go into each rank's position. Large ones are this object's own `state_dict`, of
-    which the engine keeps one copy for all ranks.
+    which the protector keeps one copy for all ranks.
     """
 
     def __init__(self, trainer: Any, package: str, notice: Callable[[str], None]) -> None:
@@ -186,7 +200,7 @@ class DeclaredState:
             decode(name, {}): decode(node, {path: decode(t, {}) for path, t in tensors.items()})
             for name, node, tensors in position.get(f"declared.{key}", ())
         }
-        # The engine's tensors are its own, and a callback keeps those that it is given.
+        # The protector's tensors are its own, and a callback keeps those that it is given.
         large: dict[Any, Any] = copy.deepcopy(self._large.get(key, {}))
         return small | large
 

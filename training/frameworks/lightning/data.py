@@ -93,10 +93,9 @@ class TrainingData:
         """The training loaders, with the samplers that Lightning has given them."""
         return list(self._loop._combined_loader.flattened)
 
-    @property
-    def too_large(self) -> set[str]:
-        """The attributes of datasets that have changed, and are not saved."""
-        return self._attributes.too_large
+    def warnings(self) -> set[str]:
+        """Name the attributes of datasets that have changed, and are not saved."""
+        return self._attributes.warnings(lambda _: False)
 
     def is_resizable(self) -> bool:
         """Whether the rest of an epoch can be dealt out to another number of ranks."""

@@ -15,10 +15,11 @@ from regrow.training.frameworks.lightning.callbacks import (
     DeclaredState,
     HookOwners,
 )
+from regrow.training.frameworks.lightning.counters import Counters
 from regrow.training.frameworks.lightning.data import TrainingData
 from regrow.training.frameworks.lightning.metrics import LoggedValues, MetricStates, shares_of
 from regrow.training.frameworks.lightning.sizes import BatchCounts
-from regrow.training.frameworks.lightning.steps import Counters, ManualAccumulation
+from regrow.training.protection.pending_gradients import PendingGradients
 from regrow.training.protection.protector import Protector
 
 Method = Callable[..., Any]
@@ -38,7 +39,8 @@ class ProtectedFit:
         self._sizes = BatchCounts(trainer, protector.world_size)
         self._data = TrainingData(trainer, patches, is_resuming=self._saved is not None)
         self._files = CheckpointFiles(trainer, patches)
-        self._manual: ManualAccumulation | None = None
+        self._manual: PendingGradients | None = None
+        self._delayed: int | None = None
         self._has_begun = False
         self._is_in_saved_epoch = False
         self._is_epoch_new = True
@@ -105,7 +107,9 @@ class ProtectedFit:
         self._loggers = loggers.Loggers(trainer, self._patches)
         self._declared = DeclaredState(trainer, self._package, protector.notice)
         if not trainer.lightning_module.automatic_optimization:
-            self._manual = ManualAccumulation(trainer.optimizers, self._patches)
+            learned = self._saved["gradients"] if self._saved else ()
+            self._manual = PendingGradients(trainer.optimizers, learned)
+            self._patches.callback(self._manual.close)
         if self._saved is None:
             self._restore(is_resizable=self._data.is_resizable())
         else:
@@ -121,6 +125,7 @@ class ProtectedFit:
             "scaler": trainer.scaler,
             "callbacks": self._owners.holder(),
             "checkpoint": self._declared,
+            "globals": self._owners.large_globals(),
         }
         size = self._sizes.max_world_size(self._data.loaders)
         total = trainer.estimated_stepping_batches
@@ -186,11 +191,10 @@ class ProtectedFit:
         if self._is_epoch_new and not self._is_in_saved_epoch:
             self._data.begin_epoch()
         self._is_in_saved_epoch = self._is_epoch_new = False
-        is_pending = self._manual is not None and self._manual.is_pending()
         if not self._has_begun:
             self._has_begun = True
             self._protector.resume()
-        elif self._has_stepped() and not is_pending:
+        elif self._has_stepped() and not self._holds_gradients():
             self._end_step()
         advance(*args)
 
@@ -202,6 +206,15 @@ class ProtectedFit:
 
     def _has_stepped(self) -> bool:
         return self._protector.has_updated or self._trainer.global_step != self._global_step
+
+    def _holds_gradients(self) -> bool:
+        if self._manual is None:
+            return False
+        if (step := self._trainer.global_step) == self._delayed:  # no update since it was asked
+            return True
+        with self._protector.operation():
+            self._delayed = step if self._manual.delay_step() else None
+        return self._delayed is not None
 
     def _end_step(self, *, last: bool = False) -> None:
         trainer, protector = self._trainer, self._protector
@@ -219,10 +232,12 @@ class ProtectedFit:
             "ckpt_path": trainer.ckpt_path and str(trainer.ckpt_path),
             "should_stop": bool(trainer.should_stop),
             "limits": self._limits(),
+            "gradients": self._manual.learned() if self._manual else [],
         }
-        for name in (self._owners.attributes.too_large | self._data.too_large) - self._reported:
-            self._reported.add(name)
-            protector.notice(f"`{name}` changes in training, and is too large to be restored")
+        for text in sorted(self._owners.warnings() | self._data.warnings()):
+            if text not in self._reported:
+                self._reported.add(text)
+                protector.notice(text)
         protector.log(self._logged.latest())
         # With several optimizers, Lightning's `global_step` counts each one's updates.
         batches = self._loop.epoch_loop.batch_progress.total.completed
