@@ -5,6 +5,7 @@ as `overhead.py` does.
 """
 
 import argparse
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -22,11 +23,9 @@ TORCHRUN_GOAL, STEPS_GOAL, CALM_GOAL = 5, 3, 1.03
 def measure_downtime(name: str, scratch: Path, faults: int, torchrun_faults: int) -> bool:
     """Print a row of the table. True if the goals are met."""
     script = [f"protected_{name}.py"]
-    (scratch := scratch / f"{name}-faults").mkdir()
     own = recovery.measure(Case(SCRIPTS[name], script, spares=0), scratch, faults)
-    set_up = statistics.median(
-        map(float, (scratch / "job-0/set-ups").read_text().split()[WORKERS:])
-    )
+    noted = max(scratch.glob("job-*/set-ups"), key=os.path.getmtime).read_text().split()
+    set_up = statistics.median(map(float, noted[WORKERS:]))
     other = recovery.measure(Case(SCRIPTS[name], script, "torchrun"), scratch, torchrun_faults)
     step, lead = statistics.median(own.steps), other.median / own.median
     in_steps = (own.median - set_up) / step

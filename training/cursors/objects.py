@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 import pickle
 import random
 import re
@@ -27,6 +28,7 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 _SEED_OR_EPOCH = re.compile(r"(^|_)seed$|^_?(cur_|current_)?epoch$")
 FABRIC_LOADER = ("_FabricDataLoader", "lightning", "lightning_fabric")
+_SAMPLES = ("data_source", "dataset")  # where a sampler keeps the dataset, which may be a list
 _EPOCH_COUNTERS = ("iteration", "_num_iter_calls", "epoch")
 # The attributes that each object had when this process first saw it, by the object's id.
 _first_seen: dict[int, dict[str, bytes]] = {}
@@ -176,19 +178,20 @@ def _copy_attributes(owner: Any) -> dict[str, bytes]:
             # Its other attributes are samples, or caches that it fills again.
             is_state = type(value) is int and bool(_SEED_OR_EPOCH.search(key))
         else:
-            is_state = _is_plain(value)
+            is_state = key not in _SAMPLES and _pickled_bytes(value) <= _MAX_ARRAY_BYTES
         if is_state:
             with suppress(pickle.PicklingError, TypeError, AttributeError):
                 copies[key] = pickle.dumps(value)
     return copies
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether a value is data of a size worth copying. A collection is judged by its first item."""
-    if isinstance(value, _ARRAYS):
-        return value.nbytes <= _MAX_ARRAY_BYTES and value.dtype != object
+def _pickled_bytes(value: Any) -> float:
+    """Estimate a copy's size, from a collection's first item. Infinite if it is no data."""
+    if isinstance(value, torch.Tensor):  # a view is pickled with all of its storage
+        return value.untyped_storage().nbytes() if value.layout == torch.strided else math.inf
+    if isinstance(value, np.ndarray):
+        return math.inf if value.dtype == object else value.nbytes
     if isinstance(value, (*_COLLECTIONS, dict)):
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
-        is_small = getattr(first, "nbytes", 0) * len(value) <= _MAX_ARRAY_BYTES
-        return is_small and _is_plain(first)
-    return isinstance(value, _SCALARS)
+        return len(value) * _pickled_bytes(first)
+    return 1 if isinstance(value, _SCALARS) else math.inf

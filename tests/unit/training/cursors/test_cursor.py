@@ -286,3 +286,15 @@ class HoldsIterator(BatchSampler):
 def test_what_cannot_be_resumed_is_refused_at_once(make, message):
     with pytest.raises(BadInput, match=message):
         Cursor(make())
+
+
+class Unpicklable(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        pytest.fail("a sample was copied")
+
+
+def test_the_samples_that_a_sampler_holds_are_not_copied():
+    rows = [{"x": one} for one in torch.zeros(512, 512).as_subclass(Unpicklable)]
+    loader = DataLoader(rows, batch_size=2, shuffle=True, collate_fn=len)
+    loader.sampler.rows = rows
+    assert next(Cursor(loader)) == 2
