@@ -242,7 +242,7 @@ def read_all_flows(module: ast.Module) -> None:
     for function in (one for one in ast.walk(module) if isinstance(one, ast.FunctionDef)):
         loops = (one for one in own_statements(function.body) if isinstance(one, ast.For))
         for loop in (one for one in loops if "micro_batches" in map(called, calls_in(one))):
-            if flow := read_flow(module, _first_line(function), loop.lineno):
+            if flow := read_flow(module, first_line_of(function), loop.lineno):
                 flow.roles(frozenset(), frozenset())
 
 
@@ -252,7 +252,7 @@ def scope_at(module: ast.Module, first_line: int) -> Scope | None:
     if not first_line:
         return module
     functions = (one for one in ast.walk(module) if isinstance(one, ast.FunctionDef))
-    return next((one for one in functions if _first_line(one) == first_line), None)
+    return next((one for one in functions if first_line_of(one) == first_line), None)
 
 
 @cached
@@ -286,12 +286,13 @@ def _picks_a_rank(test: ast.expr, flags: Set[str]) -> bool:
     return isinstance(test, ast.Name) and test.id in flags
 
 
+@cached
 def read_function(module: ast.Module, first_line: int) -> DataFlow | None:
     """Analyse the whole body of a function that the loop calls."""
     for one in ast.walk(module):
         if isinstance(one, ast.Lambda) and one.lineno == first_line:
             block: list[ast.stmt] = [ast.Return(one.body)]
-        elif isinstance(one, ast.FunctionDef) and _first_line(one) == first_line:
+        elif isinstance(one, ast.FunctionDef) and first_line_of(one) == first_line:
             block = one.body
         else:
             continue
@@ -301,7 +302,7 @@ def read_function(module: ast.Module, first_line: int) -> DataFlow | None:
     return None
 
 
-def _first_line(function: ast.FunctionDef) -> int:
+def first_line_of(function: ast.FunctionDef) -> int:
     return function.decorator_list[0].lineno if function.decorator_list else function.lineno
 
 

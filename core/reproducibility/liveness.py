@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from regrow.core.reproducibility.dataflow import Scope
+from regrow.core.reproducibility.dataflow import Scope, first_line_of, read_flow, read_function
 from regrow.core.reproducibility.statements import (
     Names,
     blocks_of,
@@ -150,6 +150,20 @@ def why_unresumable(scope: Scope, line: int) -> str | None:
             )
     loops = [one for one in around if isinstance(one, ast.For | ast.While)]
     return next(filter(None, (_shuffles_in_place(one, line) for one in loops)), None)
+
+
+def read_ahead(module: ast.Module) -> None:
+    """Analyse a script's `guard.loop`s and methods, so that a recovery finds them cached."""
+    functions = [one for one in ast.walk(module) if isinstance(one, ast.FunctionDef)]
+    scopes: list[tuple[Scope, int]] = [(module, 0), *((f, first_line_of(f)) for f in functions)]
+    for scope, first_line in scopes:
+        read_function(module, first_line)
+        loops = (one for one in own_statements(scope.body) if isinstance(one, ast.For))
+        for line in (one.lineno for one in loops if _calls(one.iter, "loop")):
+            why_unresumable(scope, line)
+            accumulated_at(scope, line)
+            changed_from(scope, at_line(scope, line).loop_line or line)
+            read_flow(module, first_line, line)
 
 
 def _shuffles_in_place(loop: ast.For | ast.While, line: int) -> str | None:

@@ -73,6 +73,7 @@ def _plain_test(statement: ast.stmt) -> str:
     return ast.dump(_heads(statement)[0]) if is_plain else ""
 
 
+@cached
 def _heads(statement: ast.stmt) -> list[ast.AST]:
     """A statement without the blocks that it holds."""
     match statement:
@@ -111,6 +112,11 @@ def own_statements(block: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _describe(node: ast.AST, guards: Names) -> Statement:
+    return _describe_alone(node)._replace(guards=guards)
+
+
+@cached
+def _describe_alone(node: ast.AST) -> Statement:
     inner = {one.arg for one in ast.walk(node) if isinstance(one, ast.arg)}
     for one in ast.walk(node):
         inner |= names_in(one.target, ast.Store) if isinstance(one, ast.comprehension) else set()
@@ -124,7 +130,7 @@ def _describe(node: ast.AST, guards: Names) -> Statement:
         is_method = isinstance(call.func, ast.Attribute)
         if is_method and (called(call) not in REPORTS or called(call) == "append"):
             changes |= roots(call.func)
-    return Statement(node, reads, guards, binds, changes)
+    return Statement(node, reads, frozenset(), binds, changes)
 
 
 @cached

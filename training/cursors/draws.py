@@ -123,6 +123,8 @@ class DrawLog:
 
 
 def _checksum(item: object) -> int:
+    if type(item) is list and set(map(type, item)) == {int}:  # as a batch of indices is
+        return zlib.crc32("".join(map(repr, item)).encode())
     total = 0
     for leaf in torch_compat.tree_leaves(dict(item) if isinstance(item, Mapping) else item):
         if isinstance(leaf, torch.Tensor | np.ndarray):

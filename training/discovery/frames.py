@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from regrow.core.common.package import PACKAGE_ROOT
+from regrow.core.reproducibility import liveness
 from regrow.core.reproducibility.dataflow import (
     DataFlow,
     Scope,
@@ -108,6 +109,13 @@ def read_ahead(function: Callable[..., Any]) -> None:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code and (module := _module_of(code)):
         read_all_flows(module)
+
+
+def read_file_ahead(file: str) -> None:
+    """Analyse a file of a protected script, in the process from which its workers are forked."""
+    if module := _parsed(source_in(file)):
+        liveness.read_ahead(module)
+    linecache.cache.pop(file, None)  # a worker may run another version of it
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ A provider's spec names its own module for a shared cluster's nodes, in `pool_no
 # Loaded before any worker is forked.
 PRELOADED = ("regrow.training.api.entry", "regrow.training.api.elastic_event")
 PROTECT = "regrow.training.protection.guard"
+FRAMES = "regrow.training.discovery.frames"
 RECIPE_LOOP = "regrow.training.recipes.train_loop"  # imports transformers, peft and FSDP
 
 # Started in a forked child.

@@ -15,6 +15,7 @@ from regrow.infra.agent.workers import libraries, script_source
 from regrow.infra.state import sources
 from regrow.infra.system import imports
 
+_FILES_ANALYSED = 8
 _ALWAYS = (
     "encodings.cp437",  # opening the run's code archive imports it
     "encodings.idna",  # the first connection imports it
@@ -47,11 +48,13 @@ class ScriptTraits:
 def preload(spec: JobSpec) -> ScriptTraits:
     """Import torch and the heavy libraries that the script uses, and return the script's traits."""
     code = sources.Sources(spec).pack() if sources.is_packed_on_node(spec) else None
-    trees, used, keeps_environment = _read_sources(spec)
+    trees, used, keeps_environment, files = _read_sources(spec)
     with imports.gc_frozen():
         libraries.load([*_ALWAYS, *used])
         libraries.load(libraries.imported_later() if keeps_environment else [])
-        libraries.load(_adapters(spec, trees))
+        libraries.load(adapters := _adapters(spec, trees))
+        for file in files[:_FILES_ANALYSED] if adapters else ():
+            importlib.import_module(lazy_modules.FRAMES).read_file_ahead(str(file))
         messages.build_schemas()
     return replace(_traits(spec, trees), code=code)
 

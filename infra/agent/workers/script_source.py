@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ class ScriptSource(NamedTuple):
     trees: list[ast.Module]
     libraries: list[str]
     keeps_environment: bool  # so what it loads at any later time may be loaded now
+    files: Sequence[Path] = ()  # of the trees, the script first
 
 
 def running_script_manages_state() -> bool:
@@ -56,7 +57,7 @@ def read(command: Command, root: Path) -> ScriptSource:
     names += script_interface.library_names(trees) if keeps else []
     own = {top for top in {name.partition(".")[0] for name in names} if _files_of(top, [str(root)])}
     libraries = [name for name in dict.fromkeys(names) if name.partition(".")[0] not in own]
-    return ScriptSource(trees, libraries, keeps)
+    return ScriptSource(trees, libraries, keeps, list(parsed))
 
 
 def _run_order(files: list[Path], root: Path, parsed: dict[Path, ast.Module]) -> Iterator[ast.AST]:

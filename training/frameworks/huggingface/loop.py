@@ -101,7 +101,9 @@ class ProtectedLoop:
         self._patches.set(trainer.args, "gradient_accumulation_steps", batch.first.batches)
         loader = make()
         trainer.args.gradient_accumulation_steps = batch.accumulation
-        if getattr(make, "__func__", None) is self._module.Trainer.get_train_dataloader:
+        if self._saved and not self._protector.is_new_run:
+            self._max_world_size = self._saved["max_world_size"]
+        elif getattr(make, "__func__", None) is self._module.Trainer.get_train_dataloader:
             self._max_world_size = batch.max_world_size(loader)
         self._loader = ResumableLoader(loader, self._protector.world_size, self._skip_batches)
         return self._loader
@@ -267,6 +269,7 @@ class ProtectedLoop:
         position = progress.save() | self._loader.save(length=self._length if last else None)
         position |= {
             "batch": self._batch.save(),
+            "max_world_size": self._max_world_size,
             "epoch_start": self._epoch_start,
             "stopped_early_of": self._max_steps if stopped_early else None,
         }
