@@ -87,7 +87,7 @@ class Delays:
     hand_over: tuple[int, int] = (10, 60)  # nor while it ends a step and gives nodes back
 
 
-# A script with its own loop saves, exits, starts again and loads at each resize.
+# An unprotected script saves, exits, starts again and loads at each resize.
 RESTARTING = Delays(resize=(240, 480), hand_over=(GRACE, GRACE))
 NIGHTLY = {
     "name": "nightly",

@@ -161,7 +161,7 @@ def is_due(
 def is_due_since(policy: CheckpointSpec, last_step: int, step: int) -> bool:
     """Whether the step interval has passed since `last_step`.
 
-    A script with its own loop need not save at the very step that the interval names.
+    An unprotected script need not save at the very step that the interval names.
     """
     steps = policy.every and policy.every.steps
     return bool(steps and step // steps > last_step // steps)

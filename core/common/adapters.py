@@ -23,5 +23,5 @@ RUN_STEPS = AdapterTraits(
 )
 # `regrow.protect`, the Hugging Face Trainer and Lightning. A worker hands its state to its agent.
 PROTECTED = AdapterTraits(keeps_state=True, reports_steps=True)
-# A script with its own loop, whether or not it saves through `regrow.storage_writer`.
+# An unprotected script, whether or not it saves through `regrow.storage_writer`.
 OWN_LOOP = AdapterTraits()

@@ -77,7 +77,7 @@ class SpanTracker:
             case ev.GenerationEnded():
                 self._end_in_fault(before)
             case ev.RanksPaused():
-                # A script with its own loop stands still from the moment that it is told to save.
+                # An unprotected script stands still from the moment that it is told to save.
                 resize = before.elasticity.resize
                 requested_at = resize.plan.time if resize else event.time
                 self._switch(self._end_steps() or requested_at, "resize")

@@ -23,7 +23,7 @@ _GROWTH = 6
 def _timeout(
     state: JobState, spec: JobSpec, ranks: Sequence[RankVitals], step_seconds: float, steps: int
 ) -> float:
-    """A script with its own loop is timed by its collectives, unless its steps are quicker."""
+    """An unprotected script is timed by its collectives, unless its steps are quicker."""
     step = step_seconds
     if not state.adapter.reports_steps:  # its pauses are among those gaps
         step = min(max(one.gap for one in ranks), step_seconds or math.inf)

@@ -369,7 +369,7 @@ class RanksPaused(GenerationEvent, WithProgress):
     """All ranks have left the loop for a resize or a pause."""
 
     kind: Literal["ranks_paused"] = "ranks_paused"
-    step: int | None  # None for a script with its own loop, whose workers have exited
+    step: int | None  # None for an unprotected script, whose workers have exited
 
 
 class SaveRequested(Decision):
@@ -420,7 +420,7 @@ class StateRestored(GenerationEvent, Decision, Reported):
 
 
 class StepsBegan(GenerationEvent, Decision):
-    """A script with its own loop has made this generation's first step, as its optimizer shows."""
+    """An unprotected script has made this generation's first step, as its optimizer shows."""
 
     kind: Literal["steps_began"] = "steps_began"
     step: int  # from which it went on
@@ -429,7 +429,7 @@ class StepsBegan(GenerationEvent, Decision):
 
 
 class SizePinned(Decision, Reported):
-    """The job is limited to the sizes that keep the batch of a script with its own loop."""
+    """The job is limited to the sizes that keep the batch of a script that has its own loop."""
 
     kind: Literal["size_pinned"] = "size_pinned"
     nodes: int  # the only such size, or 0 if there are others

@@ -472,7 +472,7 @@ def _checkpoint_saved(state: JobState, event: ev.CheckpointSaved) -> JobState:
         return state  # a late report of a save from before this generation
     if not (failed and failed.step > event.step and failed.time >= generation.began):
         failed = None
-    # A script with its own loop numbers its saves as it likes.
+    # An unprotected script numbers its saves as it likes.
     step = progress.step if progress.sees_steps else max(progress.step, event.step)
     start_from = None if generation.read_back else progress.start_from
     return state.with_parts(

@@ -90,7 +90,7 @@ class Generation:
     started_nodes: frozenset[str] = frozenset()
     reports_steps: bool = False
     restored: ev.StateRestored | None = None
-    read_back: bool = False  # a script with its own loop has restored through Regrow
+    read_back: bool = False  # an unprotected script has restored through Regrow
     read_step: int | None = None  # of that state
     steps_began: ev.StepsBegan | None = None
     returned: frozenset[int] = frozenset()

@@ -63,7 +63,7 @@ def trace_of(account: GoodputReport) -> Trace:
             SimulatedFault(time, next(slots) % servers, 0.0, kills_node, lost_state)
             for _ in range(max(len(incident.culprits) * kills_node, 1))
         ]
-    # A script with its own loop loses its state in every fault.
+    # An unprotected script loses its state in every fault.
     knows_state_loss = ledger.knows_steps and not account.state.progress.own_steps
     return Trace(faults, servers, max(ledger.wall_seconds, 1e-3), knows_state_loss=knows_state_loss)
 

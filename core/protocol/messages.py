@@ -14,7 +14,7 @@ from regrow.core.reproducibility.inputs import FileUse
 MAX_MESSAGE_BYTES = 32 * 2**20
 # Names the inherited socket over which a worker reaches its agent, as "descriptor:inode".
 WORKER_LINK_VARIABLE = "REGROW_WORKER_LINK"
-# An agent and a script with its own loop signal a resize to each other by files: "<this>.<flag>".
+# An agent and an unprotected script signal a resize to each other by files: "<this>.<flag>".
 MAILBOX_VARIABLE = "REGROW_MAILBOX"
 Flag = Literal["listening", "guarded", "raised", "seen", "signals"]
 # Set if the job has state that will be restored.
@@ -260,13 +260,13 @@ class Pause(Model):
 
 
 class AskIfListening(Model):
-    """Ask whether a script with its own loop would save on a `SaveAndExit`."""
+    """Ask whether an unprotected script would save on a `SaveAndExit`."""
 
     kind: Literal["ask_if_listening"] = "ask_if_listening"
 
 
 class SaveAndExit(Model):
-    """Have a script with its own loop save and exit."""
+    """Have an unprotected script save and exit."""
 
     kind: Literal["save_and_exit"] = "save_and_exit"
 

@@ -88,7 +88,7 @@ def _when_finished(state: JobState) -> ev.Event:
 
 
 def final_save_seconds(state: JobState, spec: JobSpec) -> float:
-    """For how long a final save is retried. A script with its own loop has ended by then."""
+    """For how long a final save is retried. An unprotected script has ended by then."""
     return spec.recovery.stop_timeout or max(
         grace_periods.stop_seconds(state, spec), _OWN_LOOP_SAVE_SECONDS
     )
@@ -139,7 +139,7 @@ def _resized(state: JobState) -> ev.Resized:
     redone = None if paused is None or not restored else max(paused - restored.step, 0)
     if seen := state.generation.steps_began:
         redone = max(seen.reached - seen.step, 0)
-    # A script with its own loop stands still from the moment that it is told to save.
+    # An unprotected script stands still from the moment that it is told to save.
     began = resize.plan.time if paused is None else resize.paused.time
     reason = resize.plan.reason + (", and the state was lost on the way" if redone else "")
     figures = {"seconds": state.progress.training_since - began, "steps_redone": redone}

@@ -19,7 +19,7 @@ def worth_recording(state: JobState, node: str, report: ev.Event) -> ev.Event | 
         if sender != node or number <= state.membership.last_report.get(node, 0):
             return None
     if isinstance(report, ev.WorkerFailed):
-        # Scripts with their own loop are ended node by node, and the first cuts off the others.
+        # Unprotected scripts are ended node by node, and the first cuts off the others.
         expected = state.pausing and not state.adapter.reentrant and fault_signs.is_victim(report)
         expected |= report.how == "log_rule" and (state.pausing or state.closing)
         if expected or not diagnosis.is_worth_recording(state.generation.signs, report):

@@ -1,4 +1,4 @@
-"""Infers the step from which a script with its own loop has resumed, from its weights and
+"""Infers the step from which an unprotected script has resumed, from its weights and
 optimizer.
 """
 

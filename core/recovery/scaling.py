@@ -69,7 +69,7 @@ def overrides(spec: JobSpec, size: int) -> SizeOverrides:
 
 
 def micro_batches(state: JobState, spec: JobSpec, size: int) -> float:
-    """The micro-batches in a step. For a script with its own loop, any number is possible."""
+    """The micro-batches in a step. For an unprotected script, any number is possible."""
     if state.elasticity.batch is None:
         return math.inf
     global_batch, micro = state.elasticity.batch

@@ -1,4 +1,4 @@
-"""Numbers the steps of a script with its own loop, and remembers its weights' fingerprints."""
+"""Numbers the steps of an unprotected script, and remembers its weights' fingerprints."""
 
 import contextlib
 from collections import OrderedDict

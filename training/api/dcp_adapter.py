@@ -203,7 +203,7 @@ def current_adapter() -> DcpAdapter | None:
     """Return this process's adapter, or None outside `regrow run`."""
     if watchdog.status.looping is not None:
         raise BadInput(
-            "regrow.storage_writer and storage_reader are for scripts with their own loop. With "
+            "regrow.storage_writer and storage_reader are for unprotected scripts. With "
             "run.steps or regrow.protect, Regrow saves and restores the state. Remove the call."
         )
     link = AgentLink.inherited()

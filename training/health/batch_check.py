@@ -1,4 +1,4 @@
-"""Stops a script with its own loop in its first step, if a resize has changed its global batch."""
+"""Stops an unprotected script in its first step, if a resize has changed its global batch."""
 
 import os
 from collections.abc import Mapping

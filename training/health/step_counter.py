@@ -1,4 +1,4 @@
-"""Counts the steps of a script with its own loop, through torch's global optimizer hooks."""
+"""Counts the steps of an unprotected script, through torch's global optimizer hooks."""
 
 import contextlib
 import os

@@ -30,7 +30,7 @@ from regrow.training.util import devices, sockets, verify_run
 from regrow.training.util.agent_link import AgentLink
 
 _REPORT_SECONDS = 0.25
-# A script with its own loop counts as past its set-up after so many collectives.
+# An unprotected script counts as past its set-up after so many collectives.
 _SETTLED_COLLECTIVES = 10
 _ALWAYS_BUSY = 99  # per cent
 
@@ -40,14 +40,14 @@ class WorkerStatus:
     """What the main thread publishes for the watchdog to report."""
 
     done: int = 0
-    looping: bool | None = None  # None for a script with its own loop
+    looping: bool | None = None  # None for an unprotected script
     pace: StepTiming | None = None
     long_sections: list[float] = field(default_factory=list)  # when each long section times out
     old_groups: frozenset[str] = frozenset()
     watchdog_pid: int = 0  # the process that has a watchdog
     # Shared with the agent, which must read it when native code holds the interpreter.
     in_micro_batch: mmap.mmap | bytearray = field(default_factory=lambda: bytearray(1))
-    counter: StepCounter | None = None  # with `hooks`, for a script with its own loop
+    counter: StepCounter | None = None  # with `hooks`, for an unprotected script
     hooks: list[RemovableHandle] = field(default_factory=list)
 
 

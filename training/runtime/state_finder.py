@@ -50,7 +50,7 @@ class StateFinder:
         `held` is this worker's replica from the last generation, and `held_steps` each rank's step.
         """
         plan = self._plan
-        # Kept, as it numbers its keys and a script with its own loop may search more than once.
+        # Kept, as it numbers its keys and an unprotected script may search more than once.
         world_size = plan.rendezvous.nodes * plan.rendezvous.procs_per_node
         self._exchange = self._exchange or StoreExchange(store, self._rank, world_size)
         restorer = Restorer(

@@ -49,7 +49,7 @@ class SnapshotService:
     ) -> None:
         """Writes the newest snapshots to a checkpoint, with no help from the workers.
 
-        It is for a script with its own loop, whose workers may have been ended in any way.
+        It is for an unprotected script, whose workers may have been ended in any way.
         """
         newest = max((label.key.step for _, label in self._store.listing()), default=0)
         if newest > save_request.saved_step:

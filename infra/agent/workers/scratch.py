@@ -26,7 +26,7 @@ _HYPERPOD_PACKAGE = {
 class NodeScratch:
     """Holds the run's code, the record of its input files, a cache, and flag files.
 
-    The agent and a script with its own loop signal each other through the flag files.
+    The agent and an unprotected script signal each other through the flag files.
     """
 
     def __init__(self, scratch: Path, *, drills: bool = False) -> None:

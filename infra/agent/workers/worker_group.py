@@ -174,7 +174,7 @@ class WorkerGroup:
         )
 
     def request_exit(self) -> asyncio.Future[list[int]]:
-        """Ask a script with its own loop to save and exit, and return its workers' exit codes.
+        """Ask an unprotected script to save and exit, and return its workers' exit codes.
 
         One that polls `elastic_event_detected` may finish or fail first, and that counts.
         """

@@ -98,7 +98,7 @@ _IN_VALUES: list[Any] = [
 
 
 def load_value(data: bytes | bytearray, path: str) -> object:
-    """Unpickles an entry that is no tensor, from a script with its own loop."""
+    """Unpickles an entry that is no tensor, from an unprotected script."""
     allowed = torch.serialization.get_safe_globals()  # leaving the context would take these away
     try:
         with torch.serialization.safe_globals([one for one in _IN_VALUES if one not in allowed]):

@@ -24,7 +24,7 @@ class SnapshotManifest(Model):
 
     metadata: SnapshotMetadata
     entries: dict[str, ManifestEntry]
-    # Only from a script with its own loop: what DCP has pickled, and how it has nested each path.
+    # Only from an unprotected script: what DCP has pickled, and how it has nested each path.
     blobs: list[str] = []
     nesting: dict[str, list[Any]] = {}
 
