@@ -16,7 +16,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from regrow.core.common.errors import BadInput
 
@@ -64,6 +64,12 @@ _PRIVATE = {
 }
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MODULE_ATTRIBUTES = ("_buffers", "_modules", "_parameters", "_non_persistent_buffers_set")
+# What the constructors of the iterators in `torch.utils.data.dataloader` assign.
+_LOADER_ATTRIBUTES = (
+    ("_BaseDataLoaderIter", "_base_seed"),
+    ("_SingleProcessDataLoaderIter", "_dataset_fetcher"),
+    ("_MultiProcessingDataLoaderIter", "_index_queues"),
+)
 
 
 @functools.cache
@@ -73,6 +79,12 @@ def require_for_training() -> None:
     for name in _MODULE_ATTRIBUTES + MODULE_HOOKS:
         with _required(f"torch.nn.Module.{name}"):
             getattr(torch.nn.Module(), name)
+    with _required(f"torch.utils.data.DataLoader.{KEPT_ITERATOR}"):
+        getattr(DataLoader(Dataset[None]()), KEPT_ITERATOR)
+    for kind, name in _LOADER_ATTRIBUTES:
+        with _required(f"torch.utils.data.dataloader.{kind}.{name}"):
+            if name not in getattr(torch.utils.data.dataloader, kind).__init__.__code__.co_names:
+                raise AttributeError(name)
 
 
 @functools.cache
@@ -186,6 +198,7 @@ def overlaps_with_ddp(optimizer: Any) -> bool:
 
 # DataLoaders and their iterators.
 
+KEPT_ITERATOR = "_iterator"  # a loader's attribute, which holds its persistent workers
 # The method with which a loader begins another pass of its persistent workers.
 ITERATOR_RESET = "_reset"
 # What gives a loader the indices of each batch: its batch sampler, or else its sampler.

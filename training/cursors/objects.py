@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from regrow.core.common.errors import BadInput
+from regrow.training import torch_compat
 from regrow.training.state.encoding import decode, encode
 
 # The search is bounded, since a dataset may hold millions of objects, and a collator a model.
@@ -78,7 +79,7 @@ def _children(value: Any) -> Iterable[object]:
         return list(value.gi_frame.f_locals.values()) if value.gi_frame else ()
     if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
         return gc.get_referents(value)
-    skipped = "_iterator" if isinstance(value, DataLoader) else None
+    skipped = torch_compat.KEPT_ITERATOR if isinstance(value, DataLoader) else None
     held = [item for name, item in attributes_of(value).items() if name != skipped]
     kind: type = type(value)
     return *held, *(one for method in _methods(kind) for one in _global_generators(method))

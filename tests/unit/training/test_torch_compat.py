@@ -9,12 +9,21 @@ from regrow.training import torch_compat
 
 PRIVATE = re.compile(r"_[A-Za-z]\w*|__create_chunk_list__")
 COMPAT = Path(torch_compat.__file__).resolve()
-OTHERS = [path for path in ROOT.glob("training/**/*.py") if path.resolve() != COMPAT]
-# Private names of Python, NumPy and transformers, and pieces of public names.
+# These adapters use their framework's private names, and only in releases that are known to work.
+ADAPTERS = ("huggingface", "lightning")
+OTHERS = [
+    path
+    for path in ROOT.glob("training/**/*.py")
+    if path.resolve() != COMPAT and path.parent.name not in ADAPTERS
+]
+# Private names of Python and of other libraries, and pieces of public names.
 NOT_OF_TORCH = {
     *("_current_frames", "_exit", "_getframe", "_asdict", "_fields", "_replace", "_inst"),
     *("_rand", "_core", "_no_split_modules", "_attn_implementation", "_implementation"),
-    *("_lr", "_lrs", "_momentum", "_momentums", "_collective", "_IF_"),
+    *("_lr", "_lrs", "_momentum", "_momentums", "_collective", "_IF_", "_abc"),
+    *("_FabricDataLoader", "_FabricModule", "_FabricOptimizer", "_forward_module", "_strategy"),
+    *("_dataloader", "_num_iter_calls", "_drop_last", "_ex_iterable"),
+    "_initial_iter_for_state_dict",
 }
 # The code does without these, or looks them up where it can say that they are missing.
 NOT_CHECKED_AT_THE_START = {
@@ -58,6 +67,8 @@ def test_every_private_name_that_it_uses_is_checked_at_the_start():
     lists = [
         *torch_compat._PRIVATE.values(),
         torch_compat._MODULE_ATTRIBUTES,
+        torch_compat._LOADER_ATTRIBUTES,
+        torch_compat.KEPT_ITERATOR,
         torch_compat.MODULE_HOOKS,
     ]
     checked = set(re.findall(r"\w+", str(lists)))

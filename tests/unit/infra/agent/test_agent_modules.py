@@ -14,6 +14,7 @@ USED = {
     "WATCHDOG": ["start"],
     "FILE_READS": ["start", "is_looping", "BadInput"],
     "FRAMEWORK_HOOKS": ["install"],
+    "FRAMES": ["read_file_ahead"],
     "SHARD_WRITER": [],
     "PROTECT": ["protect"],
     "RECIPE_LOOP": [],

@@ -41,12 +41,15 @@ def proper(step, net):
 
 def test_the_public_names():
     assert regrow.__all__ == [
+        "Guard",
         "Run",
         "Step",
         "TokenFiles",
         "elastic_event_detected",
         "long_section",
+        "protect",
         "resilient",
+        "resuming",
         "storage_reader",
         "storage_writer",
     ]

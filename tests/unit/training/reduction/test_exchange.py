@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from regrow.training.distributed import transfer
+from regrow.training.distributed import control_group
 from regrow.training.distributed.process_group import RankInfo
 from regrow.training.reduction import exchange
 
@@ -26,11 +26,11 @@ def close_the_connection(monkeypatch, *, arrived):
     messages = SimpleNamespace(
         irecv=lambda *_, **__: SimpleNamespace(wait=receive),
         isend=lambda *_, **__: SimpleNamespace(wait=send),
-        get_rank=lambda _: RANK_INFO.rank,
-        get_world_size=lambda _: RANK_INFO.world_size,
+        get_rank=lambda *_: RANK_INFO.rank,
+        get_world_size=lambda *_: RANK_INFO.world_size,
     )
     monkeypatch.setattr(exchange, "dist", messages)
-    monkeypatch.setattr(transfer, "dist", messages)
+    monkeypatch.setattr(control_group, "dist", messages)
     monkeypatch.setattr(RankInfo, "comm_device", RANK_INFO.device)
     monkeypatch.setattr(exchange, "has_tags", lambda: True)
 
