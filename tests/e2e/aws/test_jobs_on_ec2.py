@@ -137,7 +137,7 @@ def test_a_node_that_cannot_start_says_why(aws, site, broken, said):
     assert_all_given_back(aws)
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_warnings_cost_no_step_and_silent_status_calls_cost_nothing(aws, site):
     def ride_out_silence(notices):
         silence = aws.fail("DescribeInstanceStatus", "RequestTimeout", 504)
@@ -189,7 +189,7 @@ def test_spot_notices_drain_a_node_before_its_deadline(aws, site):
     assert_all_given_back(aws)
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_new_xid_has_an_instance_rebooted_and_replaced_if_it_comes_again(aws, site):
     def report_xid():
         [path] = aws.machines.root(first["machine"]).rglob("kern.log")

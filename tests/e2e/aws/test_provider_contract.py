@@ -34,7 +34,7 @@ def test_a_provider_keeps_the_contract(fields, aws, new_controller):
     provider_contract.assert_kept(new_controller(**fields))
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_provider_adopts_nodes_even_if_it_does_not_answer_at_first(fields, aws, load):
     @contextmanager
     def outage():

@@ -217,7 +217,7 @@ def test_with_the_home_and_every_node_gone_a_job_resumes_from_s3_at_another_size
     assert committed(aws)[-1] == job.status()["step"]
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_from_and_fresh_work_on_s3_and_lose_nothing(aws, as_user, site):
     policy = {"path": URL, "every": "3 steps", "keep_every": "3 steps"}
     site.trainer({"steps": 6}, checkpoints=policy).run()

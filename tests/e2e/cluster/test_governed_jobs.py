@@ -54,6 +54,7 @@ def processes_of(nodes):
     ]
 
 
+@pytest.mark.extended
 def test_an_elastic_job_makes_way_for_an_urgent_one_and_grows_back(site):
     governor = govern(site, nodes=4, teams=TEAMS, priority_classes={"urgent": 100})
     sizes = {"min_nodes": 2, "max_nodes": 4, **AT_ONCE}

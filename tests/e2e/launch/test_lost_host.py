@@ -110,7 +110,7 @@ def test_the_lowest_rank_that_lives_leads_a_smaller_job_and_sigterm_to_it_saves(
     job.assert_undisturbed_result()
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_host_that_has_lost_the_lock_is_fenced_and_goes_on_as_a_node(site):
     job, script = trainer(site)
     words = [*rendezvous_flags(2), *script]

@@ -61,7 +61,9 @@ def test_the_demo_heals_two_faults_resizes_twice_and_matches_an_undisturbed_run(
     said = site.regrow("demo", "--steps", 150, "--data", ROOT / "LICENSE").stdout
     assert "was killed by SIGKILL" in said
     assert "node-1 dropped its link" in said
-    assert len(re.findall(r"Healed in .*detect .*replace .*resume .*live replica", said)) == 2
+    # After an update, each survivor has only its part of the step before.
+    healed_from = r"Healed in .*detect .*replace .*resume .*(?:live replica|shards of live ranks)"
+    assert len(re.findall(healed_from, said)) == 2
     assert re.search(r"Resize 1: shrank from 4 to 3 .*\nResize 2: grew from 3 to 4 ", said)
     losses = [float(loss) for loss in re.findall(r"(\d\.\d\d) at step", said)]
     assert losses[-1] < losses[0]

@@ -74,6 +74,7 @@ threading.Event().wait()
 """
 
 
+@pytest.mark.extended
 def test_no_descendant_or_shared_memory_outlives_a_node_or_the_job(site):
     job = site.script(STUBBORN, nodes=2, recovery={"stop_timeout": 1}).start()
     wait_for(lambda: len(list(site.folder.glob("ready-*"))) == 2)

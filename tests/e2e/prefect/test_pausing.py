@@ -70,7 +70,7 @@ def test_a_pause_saves_and_waits_and_faults_are_healed_during_it_and_after(site,
     job.assert_undisturbed_result()
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_deployment_s_run_is_resumed_in_its_own_process(bare_site):
     _, server = serve(bare_site)
     job = bare_site.trainer(ENDLESS | {"batch_seconds": 0.02})

@@ -152,7 +152,7 @@ def test_a_server_that_is_named_but_absent_is_bad_input(bare_site):
     assert "password" not in said
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_in_a_browser_the_printed_link_leads_to_the_cause_of_an_incident(site, prefect_api):
     markup = "<img src=x onerror=alert(1)> [here](http://127.0.0.1:1) **now**"
     faults = [fault(0, 4, "forward", "kill-node"), fault(1, 8, "forward", "raise", text=markup)]

@@ -34,7 +34,7 @@ def test_a_model_is_promoted_only_if_it_beats_the_current_one_on_the_same_data(s
     assert f"| Version 1, scored again | {distance:.6g} | 4 |" in artifacts["data"]
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_worse_model_a_bug_and_a_missing_metric_leave_latest_alone(site):
     project = Project(site, metric="average_error")
     project.retrain()

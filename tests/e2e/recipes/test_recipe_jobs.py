@@ -58,7 +58,7 @@ def test_a_lost_node_a_resize_and_a_resume_under_another_strategy(
     assert_same_model(job.folder / "output", fit(recipe | {"strategy": "plain"}), exact=False)
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_pretrained_model_learns_through_a_lost_node_and_a_resize(site):
     shutil.copy(ROOT / "LICENSE", "license.txt")
     recipe = shipped("smollm2") | {"data": "license.txt", "steps": 10, "context": 32}

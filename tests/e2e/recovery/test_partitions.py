@@ -101,6 +101,7 @@ def test_each_kind_of_cut_drops_its_own_packets_in_silence_until_it_is_healed(ne
     heal(network)
 
 
+@pytest.mark.soak
 def test_a_node_cut_off_from_everything_is_replaced_and_is_fenced_when_it_is_back(site, network):
     site.program = network.program(release_kills=False)
     checkpoints = {"every": "50 steps", "keep": 10**4}  # so that a stale one would stay
@@ -192,6 +193,7 @@ def ride_out(job, network, place, side, *, words, steps_show):
     assert job.events("node_requested") == requested
 
 
+@pytest.mark.soak
 def test_two_nodes_train_on_without_the_controller_and_need_a_tiebreaker_when_parted(site, network):
     job = site.trainer(ENDLESS, nodes=2, recovery={"max_restarts": 0}).start()
     job.until_training()

@@ -75,6 +75,7 @@ def test_with_no_spare_the_survivors_wait_in_their_processes(site):
     ]
 
 
+@pytest.mark.extended
 def test_a_frozen_node_is_found_by_its_heartbeats_and_not_by_the_collective_s_timeout(site):
     job = site.trainer(ENDLESS, nodes=3, spares=1).start()
     frozen = nodes_with(job.until_training(spares=1), "active")[0]

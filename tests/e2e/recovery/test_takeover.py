@@ -35,6 +35,7 @@ def workers(job):
     return {entry["pid"] for entry in job.notes("entries")}
 
 
+@pytest.mark.extended
 def test_a_second_run_takes_over_and_heals_what_came_meanwhile(site):
     job = site.trainer(ENDLESS, nodes=3, spares=1).start()
     before = job.until_training(spares=1)

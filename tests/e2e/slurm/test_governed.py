@@ -11,6 +11,7 @@ from harness import PATIENCE_SECONDS, wait_for
 SLURM = {"kind": "slurm", "status_interval": 1}
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "inside",
     [

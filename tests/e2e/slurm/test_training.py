@@ -184,6 +184,7 @@ def test_a_save_after_preemption_may_outlast_killwait(cluster, site):
     assert job.events("node_lost") == []
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("grace", [120, pytest.param(0, marks=pytest.mark.soak)])
 def test_a_preempted_allocation_saves_and_queues_again_until_it_is_stopped(cluster, site, grace):
     cluster.run("scontrol", "update", "PartitionName=train", f"GraceTime={grace}")
