@@ -289,17 +289,24 @@ def _picks_a_rank(test: ast.expr, flags: Set[str]) -> bool:
 @cached
 def read_function(module: ast.Module, first_line: int) -> DataFlow | None:
     """Analyse the whole body of a function that the loop calls."""
+    if not (function := _functions_by_line(module).get(first_line)):
+        return None
+    block = function.body
+    body, read_first = read_block(block if isinstance(block, list) else [ast.Return(block)])
+    arguments = frozenset(n.arg for n in ast.walk(function.args) if isinstance(n, ast.arg))
+    return DataFlow(body, [], read_first, arguments=arguments)
+
+
+@cached
+def _functions_by_line(module: ast.Module) -> dict[int, ast.FunctionDef | ast.Lambda]:
+    """Of several that begin on one line, the outermost."""
+    found: dict[int, ast.FunctionDef | ast.Lambda] = {}
     for one in ast.walk(module):
-        if isinstance(one, ast.Lambda) and one.lineno == first_line:
-            block: list[ast.stmt] = [ast.Return(one.body)]
-        elif isinstance(one, ast.FunctionDef) and first_line_of(one) == first_line:
-            block = one.body
-        else:
-            continue
-        body, read_first = read_block(block)
-        arguments = frozenset(n.arg for n in ast.walk(one.args) if isinstance(n, ast.arg))
-        return DataFlow(body, [], read_first, arguments=arguments)
-    return None
+        if isinstance(one, ast.Lambda):
+            found.setdefault(one.lineno, one)
+        elif isinstance(one, ast.FunctionDef):
+            found.setdefault(first_line_of(one), one)
+    return found
 
 
 def first_line_of(function: ast.FunctionDef) -> int:

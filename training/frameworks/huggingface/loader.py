@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from regrow.training.cursors.cursor import Cursor
-
-_CURSOR = "cursor."
+from regrow.training.state.flat_values import prefixed, under
 
 
 class ResumableLoader:
@@ -63,8 +62,7 @@ class ResumableLoader:
         if length is not None and done >= length:
             return {"place": {"epoch": self.epoch + 1, "batches": 0, "has_begun": False}}
         place = {"epoch": self.epoch, "batches": done, "skipped": self._skipped, "has_begun": True}
-        cursor = self._cursor.state(self._done)
-        return {"place": place} | {f"{_CURSOR}{key}": one for key, one in cursor.items()}
+        return {"place": place} | prefixed("cursor", self._cursor.state(self._done))
 
     def load(self, position: Mapping[str, Any], saved_world_size: int, batches: int) -> None:
         """Begin the next epoch at a saved place, which is after `batches` at the present size."""
@@ -78,5 +76,4 @@ class ResumableLoader:
             return
         if place["skipped"]:
             self.skip(place["skipped"])
-        keys = [key for key in position if key.startswith(_CURSOR)]
-        self._saved = {key.removeprefix(_CURSOR): position[key] for key in keys}, saved_world_size
+        self._saved = under("cursor", position), saved_world_size

@@ -124,7 +124,7 @@ class TrainingData:
             **prefixed("validation", self._validation.state(())),
         }
         for index, passes in enumerate(self._passes):
-            position |= {f"cursor{index}.{key}": one for key, one in passes.state(ahead).items()}
+            position |= prefixed(f"cursor{index}", passes.state(ahead))
         return position
 
     def reload(self, position: Mapping[str, Any]) -> None:
@@ -149,7 +149,7 @@ class TrainingData:
         self._is_resuming, loaders = False, self.loaders
         self._resume_validation(position, is_resized=saved_world_size != self._trainer.world_size)
         if position["data.loaders"] == len(loaders):
-            states = [_under(position, f"cursor{index}.") for index in range(len(loaders))]
+            states = [under(f"cursor{index}", position) for index in range(len(loaders))]
             self._saved = states, saved_world_size
         is_early = position["data.is_early"]
         # Loader processes see a dataset as it was when they were started.
@@ -226,10 +226,6 @@ class TrainingData:
             return iterate(combined)
         finally:
             combined.flattened = loaders
-
-
-def _under(position: Mapping[str, Any], prefix: str) -> Position:
-    return {key[len(prefix) :]: one for key, one in position.items() if key.startswith(prefix)}
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:
