@@ -20,6 +20,7 @@ from ruamel.yaml import YAML
 import trainer
 from regrow.infra.jobs.status import read_status
 from regrow.infra.state.home import JobFolder
+from regrow.training.distributed import ddp_teardown
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -329,4 +330,5 @@ def on_ranks(world_size, function, *args):
 def _as_rank(rank, world_size, port, function, args):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), MASTER_PORT=str(port))
     os.environ.update(MASTER_ADDR="127.0.0.1", TORCHELASTIC_USE_AGENT_STORE="True")
+    ddp_teardown.keep_groups()  # or torch may deadlock as the function's model is dropped
     function(*args)

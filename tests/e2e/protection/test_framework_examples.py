@@ -62,13 +62,26 @@ def test_the_trainer_example_ends_as_under_torchrun_after_a_node_is_lost(site):
     assert_same(*(load_file(f"{out}/final/model.safetensors") for out in ("job", calm)))
 
 
+# Lightning's handler broadcasts, which deadlocks unless the signal comes between two batches.
+SIGTERM_BETWEEN_BATCHES = f"""
+import os, runpy, signal, lightning
+
+def on_train_batch_end(self, *_):
+    is_first_try = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    if is_first_try and (self.global_rank, self.global_step) == (0, 5):
+        signal.raise_signal(signal.SIGTERM)
+
+lightning.LightningModule.on_train_batch_end = on_train_batch_end
+runpy.run_path({str(EXAMPLES / "lightning_trainer.py")!r}, run_name="__main__")
+"""
+
+
 @pytest.mark.extended
 def test_unprotected_lightning_s_exit_code_0_after_sigterm_is_no_success(site):
-    fields = {"spares": 0, "protect_frameworks": False}
-    job = example(site, "lightning_trainer", "--epochs", 8, **fields).start()
-    job.until(lambda _: list(site.folder.glob("job/**/*.ckpt")))
-    os.kill(node_of(job, 0)["worker_pids"][0], signal.SIGTERM)
-    job.wait()
+    (site.folder / "script.py").write_text(SIGTERM_BETWEEN_BATCHES)
+    command = ["script.py", "--output", "job", "--epochs", 1]
+    job = site.job(command, nodes=2, protect_frameworks=False)
+    job.run()
     assert "exited with code 0 after SIGTERM" in job.values("worker_failed", "error")
     assert job.values("diagnosed", "counted") == [False]
     assert not job.events("state_restored")

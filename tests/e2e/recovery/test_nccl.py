@@ -18,6 +18,7 @@ from gpu.rows import nccl_faults
 from harness import ENDLESS, SCRIPTS, Site, fault
 
 EARLY_GARBAGE = "garbage before the rank's own abort"
+PATIENT = {"heartbeat_timeout": 60}
 POINTS = ("start", "forward", "backward", "reduced", "stepped")
 
 
@@ -35,6 +36,10 @@ class Fabric(Bench):
 
     def saw(self, what):
         return (self.folder / f"seen-{what}").exists()
+
+    def until_seen(self, what):
+        """The options of a stall that lasts until then. Its job needs `PATIENT`."""
+        return {"until": str(self.folder / f"seen-{what}")}
 
     def train(self, options, settings=None, **fields):
         self.settings = settings or {}
@@ -92,7 +97,7 @@ def test_faults_at_any_point_of_a_step_and_aborts_in_any_order(fabric, seed):
 
 @pytest.mark.parametrize("layout", ["ddp", pytest.param("plain", marks=pytest.mark.extended)])
 def test_a_rank_that_hears_of_a_fault_late_does_not_count_its_neighbour_s_garbage(fabric, layout):
-    nccl_faults.late_interrupt(fabric, layout)
+    nccl_faults.late_interrupt(fabric, layout, fabric.until_seen(EARLY_GARBAGE), recovery=PATIENT)
     assert fabric.saw(EARLY_GARBAGE)
 
 
@@ -106,9 +111,9 @@ def test_clipping_across_shards_is_confirmed_before_the_update(fabric, point):
 
 @pytest.mark.extended
 def test_a_collective_after_the_update_is_confirmed_before_the_step_counts(fabric):
-    faults = [fault(2, 5, "start", "stall-agent"), fault(1, 5, "stepped")]
-    options = {"log_collective": True, "faults": faults}
-    job = fabric.train(options, nodes=3)
+    stall = fault(2, 5, "start", "stall-agent", **fabric.until_seen(EARLY_GARBAGE))
+    options = {"log_collective": True, "faults": [stall, fault(1, 5, "stepped")]}
+    job = fabric.train(options, nodes=3, recovery=PATIENT)
     assert fabric.saw(EARLY_GARBAGE)
     assert sharding.restores(job) == [("in-process", 4)]
 

@@ -20,13 +20,13 @@ def _recovers_step_4(bench, job):
     return f"no state lost, in {_processes(job)} processes"
 
 
-def late_interrupt(bench, layout):
+def late_interrupt(bench, layout, stall=None, **fields):
     """One rank aborts while another has yet to hear of the fault.
 
     This model sends nothing over gloo in a step, which would tell of the fault by itself.
     """
-    faults = [fault(2, 5, "start", "stall-agent"), fault(1, 5, "forward")]
-    job = bench.script("sharded.py", {"layout": layout, "faults": faults}, nodes=3)
+    faults = [fault(2, 5, "start", "stall-agent", **stall or {}), fault(1, 5, "forward")]
+    job = bench.script("sharded.py", {"layout": layout, "faults": faults}, nodes=3, **fields)
     without_prefect.run(job)
     job.assert_faults_fired()
     sharding.assert_undisturbed(job)

@@ -201,7 +201,6 @@ class FakeNccl(dist.ProcessGroup):
         files = [self._shared / f"{number}-{rank}" for rank in range(self._size)]
         while not all(self._reaches(rank) and file.exists() for rank, file in enumerate(files)):
             if self._aborted:
-                (self._shared / "garbage").touch()
                 return None
             if (self._shared / "garbage").exists():
                 _note("garbage before the rank's own abort")
@@ -226,6 +225,7 @@ class FakeNccl(dist.ProcessGroup):
             _note("abort during start-up")
         with self._starting:
             self._aborted = True
+        (self._shared / "garbage").touch()
 
     def get_error(self):
         return SimpleNamespace(name="COMM_ERROR" if self._failed else "SUCCESS")

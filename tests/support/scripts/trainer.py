@@ -182,7 +182,8 @@ def strike(fault, rank):
             sys.modules["fake_nccl"].cut_link()
         case "stall-agent":  # for less than its heartbeat's timeout, so that commands come late
             os.kill(agent := os.getpgid(0), signal.SIGSTOP)
-            subprocess.Popen(["sh", "-c", f"sleep 1.5; kill -CONT {agent}"])
+            wait = 'until [ -e "$0" ]; do sleep 0.05; done' if "until" in fault else "sleep 1.5"
+            subprocess.Popen(["sh", "-c", f"{wait}; kill -CONT {agent}", fault.get("until", "")])
         case "kill-node" | "freeze-node":
             os.killpg(0, signal.SIGKILL if fault["do"] == "kill-node" else signal.SIGSTOP)
         case _:
