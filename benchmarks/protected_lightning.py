@@ -40,7 +40,9 @@ trainer = lightning.Trainer(
     enable_model_summary=False,
 )
 model = Regression()
-loader = DataLoader(workload.make_data(), workload.BATCH_PER_WORKER, shuffle=True)
+loader = DataLoader(
+    workload.make_data(), workload.BATCH_PER_WORKER, shuffle=True, **protected_workload.LOADING
+)
 protected_workload.end_set_up()
 newest = max(Path("out").glob("*.ckpt"), key=os.path.getmtime, default=None)
 trainer.fit(model, loader, ckpt_path=newest)

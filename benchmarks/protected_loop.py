@@ -17,7 +17,9 @@ rank, dataset = dist.get_rank(), workload.make_data()
 model = DistributedDataParallel(workload.make_model())
 optimizer = torch.optim.AdamW(model.parameters())
 sampler = DistributedSampler(dataset)
-loader = DataLoader(dataset, workload.BATCH_PER_WORKER, sampler=sampler)
+loader = DataLoader(
+    dataset, workload.BATCH_PER_WORKER, sampler=sampler, **protected_workload.LOADING
+)
 # Its own checkpoint is what it needs under torchrun.
 saves = protected_workload.SAVES and not protected_workload.UNDER_REGROW
 done = workload.load_if_saved(model, optimizer) if saves else 0

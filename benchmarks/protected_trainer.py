@@ -32,6 +32,8 @@ arguments = TrainingArguments(
     save_total_limit=2,
     disable_tqdm=True,
     use_cpu=True,
+    dataloader_num_workers=protected_workload.LOADER_PROCESSES,
+    dataloader_persistent_workers=protected_workload.LOADER_PROCESSES > 0,
     ddp_find_unused_parameters=False,
 )
 samples = [{"x": x, "labels": y} for x, y in workload.make_data()]

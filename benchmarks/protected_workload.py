@@ -5,19 +5,20 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import workload
 
+_BEGAN = time.monotonic()
 SAVES = "calm" not in sys.argv
+LOADER_PROCESSES = int(os.environ.get("BENCH_LOADER_PROCESSES", "0"))
+LOADING = {"num_workers": LOADER_PROCESSES, "persistent_workers": LOADER_PROCESSES > 0}
 UNDER_REGROW = "REGROW_RUN" in os.environ
 
 
 def end_set_up() -> None:
-    """Note how long this process has run, or with `calm`, wait for the jobs it is compared with."""
+    """Note how long the script has run, or with `calm`, wait for the jobs it is compared with."""
     if SAVES:
-        began = psutil.Process().create_time() - psutil.boot_time()
         with Path("set-ups").open("a") as file:
-            print(time.clock_gettime(time.CLOCK_BOOTTIME) - began, file=file)
+            print(time.monotonic() - _BEGAN, file=file)
         return
     workload.note_step(int(os.environ["RANK"]), 0, workload.WORKERS)
     while not Path("go").exists():

@@ -8,6 +8,7 @@ import random
 import runpy
 import shlex
 import signal
+import socket
 import sys
 import types
 from collections.abc import Callable
@@ -25,9 +26,10 @@ from regrow.core.protocol import messages as msg
 from regrow.infra.agent.common import lazy_modules
 from regrow.infra.agent.probes import machine_probes
 from regrow.infra.agent.workers import code_pinning, libraries
-from regrow.infra.system import debug_log, forking, processes
+from regrow.infra.system import debug_log, forking, page_tables, processes
 
 _LOG = logging.getLogger(__name__)
+_READ_BYTES = 2**16
 
 
 class ChildSpec(Model):
@@ -40,6 +42,8 @@ class ChildSpec(Model):
     job_agent: bool = False
     local_rank: int | None = None  # for `${local_rank}` in the arguments, as in torchrun
     huge_heap: bool = False
+    # The pid of a running worker. The child prepares to succeed it, and waits for another spec.
+    succeeds: int | None = None
     log_level: str | None = None  # if set, the last descriptor is a pipe for log lines
 
 
@@ -54,6 +58,10 @@ def run_child(
     if spec.log_level:
         debug_log.export_pipe(spec.log_level, outputs.pop())
     processes.on_parent_death(signal.SIGKILL)
+    if spec.huge_heap:
+        importlib.import_module(lazy_modules.MEMORY_PAGES).use_huge_heap()
+    if spec.succeeds:
+        spec = _wait_until_needed(link, spec.succeeds)
     # A detached controller inherits these as ignored, and a worker should not.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -77,10 +85,25 @@ def run_child(
         sys.path.insert(0, spec.imports)
         folders = [spec.imports, os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    _prepare_worker(spec)
+    _prepare_worker()
     if spec.local_rank is not None:
         argv = [arg.replace("${local_rank}", str(spec.local_rank)) for arg in argv]
     _run_and_exit(argv, link)
+
+
+def _wait_until_needed(link: int, worker: int) -> ChildSpec:
+    # Some schedulers warn every process of a job, and this one has nothing to save.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    page_tables.prefault_like(worker)
+    line = b""
+    with socket.socket(fileno=os.dup(link)) as connection:
+        while not line.endswith(b"\n"):  # and no further, as the worker's commands follow
+            if not (ahead := connection.recv(_READ_BYTES, socket.MSG_PEEK)):
+                os._exit(0)
+            line += connection.recv(ahead.find(b"\n") + 1 or len(ahead))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return ChildSpec.model_validate_json(line)
 
 
 def _run_and_exit(argv: list[str], link: int) -> NoReturn:
@@ -109,9 +132,7 @@ def _send(link: int, message: Model) -> None:
         file.write(json_lines.encode(message))
 
 
-def _prepare_worker(spec: ChildSpec) -> None:
-    if spec.huge_heap:
-        importlib.import_module(lazy_modules.MEMORY_PAGES).use_huge_heap()
+def _prepare_worker() -> None:
     _reseed()
     _record_signals()
     libraries.after_fork()

@@ -78,7 +78,7 @@ class ChildProcess:
             os.set_blocking(pipe, False)
             self._loop.add_reader(pipe, self._read_output, stream)
 
-    def send(self, command: msg.WorkerCommand) -> None:
+    def send(self, command: msg.WorkerCommand | ChildSpec) -> None:
         """Queue a message for the child, without blocking."""
         if not self.exit_code.done():
             self._unsent += json_lines.encode(command)

@@ -22,6 +22,8 @@ from regrow.infra.agent.workers.worker_process import WorkerFactory, WorkerProce
 from regrow.infra.system import processes
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# By then a worker has recovered, and has touched most of the pages that it ever will.
+_SUCCESSOR_SECONDS = 1.0
 _LOG = logging.getLogger(__name__)
 
 
@@ -269,7 +271,7 @@ class WorkerGroup:
             local_rank,
             environment,
             standby=standby,
-            huge_heap=self._script.looks_resilient,
+            huge_heap=self._script.looks_resilient or self._script.looks_protected,
         )
         worker.child.on_message = lambda message: self._on_message(worker, message)
         worker.child.on_exit = lambda code: self._on_exit(worker, code)
@@ -333,6 +335,8 @@ class WorkerGroup:
         assert worker.rank is not None
         if isinstance(message, msg.Attached):
             worker.protected = True
+            loop = asyncio.get_running_loop()
+            loop.call_later(_SUCCESSOR_SECONDS, self._factory.fork_successor, worker)
             if worker.rank == 0:
                 seconds = time.monotonic() - worker.began
                 self._send(ev.ScriptLoaded(node="", pids=[], seconds=seconds, protected=True))

@@ -1,6 +1,7 @@
 """One worker process: how it is forked, and what the agent knows of it."""
 
 import logging
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -85,6 +86,7 @@ class WorkerFactory:
         self._scratch = scratch
         self._relay = relay
         self._send_log = send_log
+        self._successors: dict[int, tuple[ChildProcess, str | None]] = {}  # with their log levels
 
     def fork(
         self,
@@ -98,6 +100,7 @@ class WorkerFactory:
         """Fork a worker that runs the job's command."""
         _LOG.debug("Forking local rank %d%s", local_rank, " on standby" if standby else "")
         environment = self.secrets | self._scratch.variables(generation, local_rank) | environment
+        child = self._take_successor(local_rank)
         spec = ChildSpec(
             environment=environment | self.launcher_variables(local_rank),
             imports=str(self._scratch.imports),
@@ -105,7 +108,10 @@ class WorkerFactory:
             huge_heap=huge_heap,
             log_level=self.log_level,
         )
-        child = self._fork_server.fork(spec, split_output=bool(self._relay))
+        if child:
+            child.send(spec)
+        else:
+            child = self._fork_server.fork(spec, split_output=bool(self._relay))
         worker = WorkerProcess(child, local_rank, forked_ahead=standby)
         child.on_log_lines = lambda lines: self._send_log(worker.output(lines))
         if relay := self._relay:
@@ -113,6 +119,23 @@ class WorkerFactory:
                 OutputChunk(stream, self.attempt, local_rank, worker.rank or 0, data)
             )
         return worker
+
+    def fork_successor(self, worker: WorkerProcess) -> None:
+        """Fork the next worker of this local rank, which runs nothing until it is needed."""
+        if worker.local_rank in self._successors or worker.ending or worker.child.exit_code.done():
+            return
+        pid = worker.child.pid.result()
+        spec = ChildSpec(succeeds=pid, huge_heap=True, log_level=self.log_level)
+        child = self._fork_server.fork(spec, split_output=bool(self._relay))
+        self._successors[worker.local_rank] = child, self.log_level
+
+    def _take_successor(self, local_rank: int) -> ChildProcess | None:
+        child, log_level = self._successors.pop(local_rank, (None, None))
+        if child and log_level == self.log_level and not child.exit_code.done():
+            return child
+        if child:
+            child.signal(signal.SIGKILL)
+        return None
 
     def launcher_variables(self, local_rank: int) -> dict[str, str]:
         """Return the further variables that torchrun would set, under `regrow launch`."""
