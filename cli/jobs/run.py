@@ -25,7 +25,7 @@ from regrow.infra.state.home import JobFolder
 from regrow.infra.system import signals
 
 EXIT_CODES = {"succeeded": 0, "failed": 1, "refused": 2, "stopped": 3}
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 # During a recovery, Prefect's reporting threads would hold the interpreter for 5 ms at a time.
 _SWITCH_SECONDS = 0.0005
 

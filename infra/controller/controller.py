@@ -161,6 +161,7 @@ class Controller(JobRecorder):
                 # This stop is not journaled. It only ends the threads that work for the job.
                 if not (release or self.state.closing):
                     self.state = replace(self.state, stop=ev.StopRequested(reason=""))
+                self.wake()
             self.agents.server.close()
             self._files.close()
             self.journal.close()

@@ -13,8 +13,9 @@ from regrow.core.recovery import decisions, takeover
 from regrow.infra.jobs.opening import OpenedJob
 from regrow.infra.state import live_progress
 
-# A waiting thread checks its condition at least this often, since some depend on the time.
-_POLL_SECONDS = 0.05
+# Some conditions depend on the time since an event. A waiting thread therefore checks again after a
+# share of the time since the last one, within these bounds.
+_POLL_SHARE, _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.05, 0.05, 1.0
 # The share of a core that one waiting thread may use, when it is woken rarely and when often.
 _IDLE_SHARE, _BUSY_SHARE = 0.005, 0.1
 _CHEAP_SECONDS = 0.0003
@@ -33,6 +34,7 @@ class JobRecorder:
         self.journal = opened.writer
         self.lock = threading.Condition()  # held to change the state, and notified afterwards
         self.sealed = threading.Event()  # once set, nothing is recorded and no thread waits
+        self._changed_at = time.monotonic()
         self.superseded = False  # a newer controller has taken the job over
 
     def record(self, event: ev.Event) -> None:
@@ -54,7 +56,7 @@ class JobRecorder:
                 return
             _LOG.debug("recorded %s %s", type(event).__name__, getattr(event, "reason", ""))
             self.state = apply(self.state, event)
-            self.lock.notify_all()
+            self.wake()
             self._on_recorded(event)
 
     def _on_recorded(self, event: ev.Event) -> None:
@@ -75,15 +77,18 @@ class JobRecorder:
                 began = time.thread_time()
                 if condition(self.state) or self.sealed.is_set() or time.monotonic() > deadline:
                     return
-                cost = time.thread_time() - began
-                self.lock.wait(max(_POLL_SECONDS, cost / _IDLE_SHARE))
+                cost, now = time.thread_time() - began, time.monotonic()
+                quiet = now - self._changed_at
+                poll = min(quiet * _POLL_SHARE, _MAX_POLL_SECONDS, deadline - now)
+                self.lock.wait(max(poll, _MIN_POLL_SECONDS, cost / _IDLE_SHARE))
             # A thousand replies may each wake it, and checking a thousand nodes takes a while.
             if cost > _CHEAP_SECONDS:
                 time.sleep(cost / _BUSY_SHARE)
 
     def wake(self) -> None:
-        """Make the waiting threads check again, after a change that is not in the state."""
+        """Make the waiting threads check again, as after a change that is not in the state."""
         with self.lock:
+            self._changed_at = time.monotonic()
             self.lock.notify_all()
 
     def step_down(self) -> None:

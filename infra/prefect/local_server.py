@@ -40,6 +40,11 @@ _QUIET = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "DO_NOT_TRACK": "1",
 }
+# Prefect runs these every few seconds, for fleets of workers, on cores that training may need.
+_SLOWER_SERVICES = {
+    f"PREFECT_SERVER_SERVICES_{name}_LOOP_SECONDS": "60"
+    for name in ("LATE_RUNS", "CLEANUP_RECONCILER", "FOREMAN", "REPOSSESSOR")
+}
 
 
 def users_api() -> str | None:
@@ -229,6 +234,7 @@ def _spawn_server(listener: socket.socket) -> subprocess.Popen[bytes]:
         env={
             **os.environ,
             **_database(),
+            **_SLOWER_SERVICES,
             "PREFECT_UI_STATIC_DIRECTORY": str(_folder() / "ui"),
             "PREFECT_API_URL": f"http://127.0.0.1:{port}/api",
         },
