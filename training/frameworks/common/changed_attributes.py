@@ -1,12 +1,10 @@
 """Saves what changes in the plain attributes of callbacks, datasets and the like, for each rank."""
 
-import sys
-from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from itertools import islice
-from types import SimpleNamespace
+from types import CellType
 from typing import Any
 
 import numpy as np
@@ -15,21 +13,15 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 from regrow.core.common.errors import BadInput
-from regrow.training.discovery import frames
 from regrow.training.discovery.change_codec import generator_state, set_generator_state
 from regrow.training.discovery.introspection import GENERATORS
 from regrow.training.discovery.trackers import ABSENT, SCALARS, Fields
 from regrow.training.frameworks.common.position_values import Position, ValueEncoder, read_value
+from regrow.training.frameworks.common.records import fields_of, is_plain_class, is_the_scripts
 from regrow.training.state.encoding import as_bytes
 
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _DATA = (*SCALARS, *_CONTAINERS, *GENERATORS, torch.Tensor, np.ndarray, np.generic)
-# These are often installed from a clone, where their files do not look like a library's.
-_FRAMEWORKS = (
-    *("transformers", "accelerate", "datasets", "peft", "trl"),
-    *("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"),
-)
-_PLAIN_MODULES = ("builtins", "abc", "typing", "types", "argparse")
 _MAX_DEPTH = 4
 _SAMPLES = 16
 _MAX_HASHED = 4096
@@ -40,16 +32,30 @@ def is_data(value: Any) -> bool:
     return isinstance(value, _DATA)
 
 
-def is_the_scripts(kind: type) -> bool:
-    """Whether the script defines a class, and no library does."""
-    if kind.__module__.partition(".")[0] in _FRAMEWORKS:
-        return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return not frames.is_library(file) if file else kind.__module__ == "__main__"
+def closure_owner(cells: Mapping[str, CellType]) -> object:
+    """Return an object whose attributes read and write a function's closure variables."""
+
+    def variable(cell: CellType) -> property:
+        def read(_: object) -> Any:
+            try:
+                return cell.cell_contents
+            except ValueError as error:  # it is not yet assigned
+                raise AttributeError from error
+
+        return property(read, lambda _, value: setattr(cell, "cell_contents", value))
+
+    variables = {name: variable(cell) for name, cell in cells.items() if name != "__class__"}
+    return type("Closure", (_Closure,), variables | {"__slots__": ()})()
+
+
+class _Closure:
+    """Each subclass has a property for each of one function's closure variables."""
 
 
 def table_of(owner: Any) -> MutableMapping[str, Any]:
     """Return an object's attributes, or the values that a class holds, as a mapping to write to."""
+    if isinstance(owner, _Closure):
+        return Fields(owner, [n for n, one in vars(type(owner)).items() if type(one) is property])
     if not isinstance(owner, type):
         own: dict[str, Any] = vars(owner)
         return own
@@ -79,6 +85,7 @@ class ChangedAttributes:
         self._name, self._max_bytes, self._ignores = name, max_bytes, ignores
         self._owners: dict[str, tuple[Any, Callable[[str], bool]]] = {}
         self._attributes: dict[str, dict[str, _Attribute]] = {}
+        self._tracked: set[int] = set()  # the owners' ids
         self.too_large: set[str] = set()
         self._unsavable: set[str] = set()
 
@@ -91,13 +98,17 @@ class ChangedAttributes:
         datasets: bool = False,
     ) -> None:
         """Track an object, and the script's objects that it holds. Only `datasets` enters those."""
+        found = []
         for inner_path, one in _owners_in(owner, path, datasets=datasets):
             if one is not owner and without(inner_path.removeprefix(f"{path}.").partition(".")[0]):
                 continue
-            if all(one is not known for known, _ in self._owners.values()):
+            if id(one) not in self._tracked:
+                self._tracked.add(id(one))
                 self._owners[inner_path] = one, without if one is owner else _private_in(one)
                 self._attributes[inner_path] = {}
-                self._take_first(inner_path)
+                found.append(inner_path)
+        for inner_path in found:
+            self._take_first(inner_path)
 
     def rebase(self) -> None:
         """Count what has changed since the last `save` as set-up, which every restart repeats."""
@@ -139,15 +150,25 @@ class ChangedAttributes:
     def _update(self, path: str, values: Mapping[str, Any]) -> None:
         changed = {}
         for name, value in values.items():
-            one, fingerprint = self._attribute(path, name), _fingerprint(value)
+            one, fingerprint = self._attribute(path, name), self._fingerprint(value)
             if fingerprint != one.fingerprint:
                 one.fingerprint, changed[name] = fingerprint, value
-        # A flag that rose as such an object was made may say that it is there.
-        made_opaque = not all(map(is_data, changed.values()))
-        for name, value in changed.items():
-            is_saved = is_data(value) and not (made_opaque and value is True)
-            one = self._attribute(path, name)
-            one.entries = self._encode(path, name, value) if is_saved else {}
+        made_opaque = False
+        for name, value in sorted(changed.items(), key=lambda item: is_data(item[1])):
+            # A flag that rose as an object was made may say that it is there.
+            is_saved = not (made_opaque and value is True) and (
+                is_data(value) or self._is_new_record(value)
+            )
+            entries = self._encode(path, name, value) if is_saved else {}
+            made_opaque |= not (entries or is_data(value))
+            self._attribute(path, name).entries = entries
+
+    def _is_new_record(self, value: Any) -> bool:
+        """The fields of one that the set-up has made are tracked one by one."""
+        return id(value) not in self._tracked and fields_of(value) is not None
+
+    def _fingerprint(self, value: Any) -> Any:
+        return id(value) if id(value) in self._tracked else _fingerprint(value)
 
     def _encode(self, path: str, name: str, value: Any) -> Position:
         one = self._attribute(path, name)
@@ -162,7 +183,7 @@ class ChangedAttributes:
             is_subclass = isinstance(value, dict) and value is one.first
             return one.encoder.entries(dict(value) if is_subclass else value)
         except OverflowError:
-            self.too_large.add(f"{path}.{name}")
+            (self.too_large if is_data(value) else self._unsavable).add(f"{path}.{name}")
         except (BadInput, RecursionError):
             self._unsavable.add(f"{path}.{name}")
         return {}
@@ -174,7 +195,7 @@ class ChangedAttributes:
     def _take_first(self, path: str) -> None:
         for name, value in self._values(path).items():
             if (one := self._attribute(path, name)).entries is None:
-                one.first, one.fingerprint = value, _fingerprint(value)
+                one.first, one.fingerprint = value, self._fingerprint(value)
 
     def _values(self, path: str) -> dict[str, Any]:
         owner, without = self._owners[path]
@@ -209,15 +230,9 @@ def _owners_in(
             if isinstance(one, Dataset):  # a cursor restores streams and samplers
                 enters = datasets and not isinstance(one, IterableDataset)
             else:
-                is_own = isinstance(one, SimpleNamespace | Namespace) or is_the_scripts(type(one))
-                # A subclass of a library's trainer, logger or module is not the script's data.
-                enters = is_own and all(map(_is_plain_base, type(one).__mro__))
+                enters = is_plain_class(type(one))
             if enters:
                 yield from _owners_in(one, f"{path}.{key}", datasets=datasets, depth=depth + 1)
-
-
-def _is_plain_base(kind: type) -> bool:
-    return kind.__module__ in _PLAIN_MODULES or is_the_scripts(kind)
 
 
 def _fingerprint(value: Any, depth: int = 0) -> Any:
@@ -231,6 +246,8 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
         return value.shape, as_bytes(flat[:: len(flat) // _MAX_HASHED + 1]).numpy().tobytes()
     if isinstance(value, GENERATORS):
         return _fingerprint(generator_state(value))
+    if depth < _MAX_DEPTH and not is_data(value) and (fields := fields_of(value)) is not None:
+        return id(value), _fingerprint(fields, depth + 1)
     if not isinstance(value, _CONTAINERS) or depth >= _MAX_DEPTH:
         return id(value)
     if len(value) <= _SAMPLES:
@@ -254,6 +271,7 @@ def _estimated_bytes(value: Any, depth: int = 0) -> int:
         return int(value.nbytes)
     if isinstance(value, str | bytes):
         return len(value)
+    value = fields_of(value) or value
     if not isinstance(value, _CONTAINERS) or not value or depth >= _MAX_DEPTH:
         return 8
     every: Collection[Any] = value.values() if isinstance(value, dict) else value

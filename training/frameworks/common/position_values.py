@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from operator import is_
 from typing import Any
 
+from regrow.core.common.errors import BadInput
+from regrow.training.frameworks.common import records
 from regrow.training.state.encoding import decode, encode
 
 Position = dict[str, Any]
@@ -34,16 +36,24 @@ class ValueEncoder:
 
     def _encode(self, value: Any) -> Any:
         self._check(value)
-        return encode(value, self._key, None)
+        try:
+            return encode(value, self._key, None)
+        except BadInput:
+            return {"records": encode(records.to_plain(value), self._key, None)}
 
 
 def read_value(position: Mapping[str, Any], key: str) -> Any:
     """Return the value that a `ValueEncoder` has put under `key`."""
     node = position[key]
     if not (isinstance(node, dict) and "length" in node):
-        return decode(node, {})
+        return _decode(node)
     keys = (f"{key}[{start}:{stop}]" for start, stop in _chunk_bounds(node["length"]))
-    return [item for one in keys for item in decode(position[one], {})]
+    return [_decode(item) for one in keys for item in position[one]]
+
+
+def _decode(node: Any) -> Any:
+    has_records = isinstance(node, dict) and "records" in node
+    return records.from_plain(decode(node["records"], {})) if has_records else decode(node, {})
 
 
 def _chunk_bounds(length: int) -> list[tuple[int, int]]:

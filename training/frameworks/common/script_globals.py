@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from regrow.training.discovery import frames
 from regrow.training.discovery.introspection import cells_of
 from regrow.training.discovery.trackers import filled
-from regrow.training.frameworks.common.changed_attributes import ChangedAttributes, is_the_scripts
+from regrow.training.frameworks.common.changed_attributes import ChangedAttributes, closure_owner
+from regrow.training.frameworks.common.records import is_the_scripts
 
 PREFIX = "script:"
 
@@ -69,10 +70,10 @@ class _Search:
             return
         names = set(_names_in(function.__code__))
         self.visit(sys.modules.get(function.__globals__.get("__name__", "")), names)
-        if cells := filled(cells_of(function)):
+        if (cells := cells_of(function)).keys() - {"__class__"}:
             path = _path(f"{function.__module__}.{function.__qualname__}")
-            self.owners[path] = SimpleNamespace(**cells)
-        for value in cells.values():
+            self.owners[path] = closure_owner(cells)
+        for value in filled(cells).values():
             self.visit(value, names)
 
     def _is_new(self, value: Any) -> bool:

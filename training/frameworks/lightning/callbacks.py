@@ -14,14 +14,11 @@ from torch.optim import Optimizer
 
 from regrow.core.common.errors import BadInput
 from regrow.training.discovery.trackers import MODULE_INTERNALS
-from regrow.training.frameworks.common.changed_attributes import (
-    ChangedAttributes,
-    is_data,
-    is_the_scripts,
-)
+from regrow.training.frameworks.common.changed_attributes import ChangedAttributes, is_data
 from regrow.training.frameworks.common.held_objects import LargeAttributes
 from regrow.training.frameworks.common.patches import Patches
 from regrow.training.frameworks.common.position_values import Position
+from regrow.training.frameworks.common.records import is_the_scripts
 from regrow.training.frameworks.common.script_globals import PREFIX, track_globals
 from regrow.training.state.encoding import Tensors, decode, encode
 

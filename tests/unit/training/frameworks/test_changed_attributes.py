@@ -1,15 +1,20 @@
+import dataclasses
+import enum
 import json
 import random
 import sys
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 
 from harness import assert_same
-from regrow.training.frameworks.common.changed_attributes import ChangedAttributes, is_the_scripts
+from regrow.training.frameworks.common.changed_attributes import ChangedAttributes
 from regrow.training.frameworks.common.position_values import ValueEncoder, read_value
+from regrow.training.frameworks.common.records import is_the_scripts
+from regrow.training.frameworks.common.script_globals import track_globals
 
 
 class Meter:
@@ -67,6 +72,61 @@ def test_an_open_file_and_the_flag_that_says_so_are_left_to_the_set_up(tmp_path)
         owner.is_open, owner.count = True, 1
         again, _ = restored(attributes.save())
     assert (hasattr(again, "file"), again.is_open, again.count) == (False, False, 1)
+
+
+class Phase(enum.Enum):
+    WARM, MAIN = 1, 2
+
+
+class Score(NamedTuple):
+    step: int
+    phase: Phase
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    score: Score
+    losses: list
+
+
+def test_the_script_s_own_objects_are_restored_also_if_training_has_made_them():
+    attributes = tracked(owner := Owner())
+    owner.meter, owner.phase = Meter(), Phase.MAIN
+    owner.rows.append(Best(Score(3, Phase.WARM), [0.5]))
+    attributes.save()
+    owner.meter.total += 1.5
+    again, attributes = restored(attributes.save())
+    again.meter.total += 1
+    again, attributes = restored(attributes.save())
+    assert (again.meter.total, again.phase, again.rows) == (2.5, Phase.MAIN, owner.rows)
+    assert again.rows[0].score.phase is Phase.WARM
+    assert not attributes.warnings(lambda _: False)
+
+
+def test_a_new_object_that_holds_no_plain_data_is_named():
+    attributes = tracked(owner := Owner())
+    owner.meter, owner.is_open = Meter(), True
+    owner.meter.total = sys.stdout
+    assert not restored(attributes.save())[0].is_open
+    assert ["`owner.meter`" in one for one in attributes.warnings(lambda _: False)] == [True]
+
+
+def test_a_closure_variable_that_a_hook_assigns_is_restored():
+    def script():
+        best = 9.0
+
+        class Hook:
+            def on_step(self, loss):
+                nonlocal best
+                best = min(best, loss)
+
+        track_globals(attributes := ChangedAttributes("attributes", 2**20), [hook := Hook()])
+        return hook, attributes, lambda: best
+
+    (hook, attributes, _), (_, later, best) = script(), script()
+    hook.on_step(0.25)
+    later.load(json.loads(json.dumps(attributes.save())))
+    assert best() == 0.25
 
 
 def test_a_value_that_is_too_large_is_named():
