@@ -1,5 +1,7 @@
 """Records the random state under which a sampler or dataset was called, to repeat the calls."""
 
+import json
+import os
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -8,6 +10,7 @@ import numpy as np
 import torch
 
 from regrow.training import torch_compat
+from regrow.training.cursors import deltas
 from regrow.training.cursors.generators import (
     Generators,
     States,
@@ -18,8 +21,9 @@ from regrow.training.util.agent_link import notify
 
 T = TypeVar("T")
 
-# Each record is up to 14 kB, so only this many of the first and of the latest calls are kept.
-_FIRST_RECORDS, _LATEST_RECORDS = 8, 24
+# A whole record is up to 14 kB, so those before the latest are kept as deltas, up to a limit.
+_LATEST_RECORDS = 8
+_MAX_DELTA_BYTES = 2**24  # of all ranks together, as each holds every rank's
 _DIFFERS = (
     "the data has come out differently after the restart, so this epoch may repeat some samples "
     "and leave others out. Unless the data has changed, give the sampler or dataset a seeded "
@@ -44,6 +48,7 @@ class DrawLog:
         prefix = f"{name}.draws."
         numbers = sorted(int(key[len(prefix) :]) for key in saved if key.startswith(prefix))
         self._records: dict[int, Any] = {one: saved[f"{prefix}{one}"] for one in numbers}
+        self._older = _OlderRecords(saved.get(f"{name}.older", []))
         # Where the calls left each generator. A call that goes on from there needs no record.
         self._left: States = {}
         # Of the first result, and of the latest ones once records have been dropped.
@@ -66,7 +71,7 @@ class DrawLog:
                 self._repeat(function)
                 self.count += 1
             self._generators.find_new()
-            drawn = {name for one in self._records.values() for name in one}
+            drawn = self._older.names | {name for one in self._records.values() for name in one}
             self._left = {
                 name: one for name, one in self._generators.all().items() if name in drawn
             }
@@ -74,10 +79,15 @@ class DrawLog:
     def state(self, done: int) -> dict[str, Any]:
         """Return the records that a resume after `done` calls needs, and forget the others."""
         past = [number for number in self._records if number < done]
-        for number in past[_FIRST_RECORDS:-_LATEST_RECORDS] if self._from_start else past:
-            del self._records[number]
+        # The first call's stays, as a resize needs it.
+        for number in past[1:-_LATEST_RECORDS] if self._from_start else past:
+            record = self._records.pop(number)
+            if self._from_start:
+                self._older.add(number, decode_states(record))
         state = {f"{self._name}.draws.{number}": one for number, one in self._records.items()}
         state[self._name] = max(self.count, self._saved_count)
+        if self._older.entries:
+            state[f"{self._name}.older"] = self._older.entries
         if self._checksums:
             self._checksums = {n: one for n, one in self._checksums.items() if not 0 < n < done - 1}
             state[f"{self._name}.checksums"] = [list(pair) for pair in self._checksums.items()]
@@ -86,6 +96,7 @@ class DrawLog:
     def _repeat(self, function: Callable[[], T]) -> T:
         if self.count in self._records:
             self._generators.set(decode_states(self._records[self.count]))
+        self._generators.set(self._older.take(self.count))
         result = function()
         if self.count in self._checksums and self._checksums[self.count] != _checksum(result):
             self._checksums.clear()
@@ -103,8 +114,7 @@ class DrawLog:
             if number == 0:
                 self._generators.find_new()
             self._note(number, before, self._generators.all(), is_new=is_new)
-        has_gaps = len(self._records) >= _FIRST_RECORDS + _LATEST_RECORDS
-        if self._from_start and (number == 0 or has_gaps):
+        if self._from_start and (number == 0 or self._older.is_full):
             self._checksums[number] = _checksum(result)
         return result
 
@@ -120,6 +130,44 @@ class DrawLog:
             self._records[number] = encode_states(needed)
         if self._from_start:
             self._left.update((name, after[name]) for name in drawn)
+
+
+class _OlderRecords:
+    """Records in which each state is a delta from the one before. They are read in their order."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self.entries = entries  # never changed in place, as snapshots refer to it
+        self._bytes, self._read = len(json.dumps(entries)), 0
+        self._last: States = {}
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes * int(os.environ.get("WORLD_SIZE", "1")) > _MAX_DELTA_BYTES
+
+    @property
+    def names(self) -> set[str]:
+        """The generators in the records that have been read or added."""
+        return set(self._last)
+
+    def add(self, number: int, states: States) -> None:
+        if self.is_full:
+            return
+        found = {name: deltas.delta(self._last.get(name), one) for name, one in states.items()}
+        whole = encode_states({name: states[name] for name, one in found.items() if not one})
+        entry = [number, {name: one for name, one in found.items() if one}, whole]
+        self.entries, self._read = [*self.entries, entry], self._read + 1
+        self._bytes += len(json.dumps(entry)) + 2
+        self._last |= states
+
+    def take(self, number: int) -> States:
+        """Return the states that a call began with, if its record is the next."""
+        if self._read == len(self.entries) or self.entries[self._read][0] != number:
+            return {}
+        _, found, whole = self.entries[self._read]
+        states = {name: deltas.advanced(self._last[name], one) for name, one in found.items()}
+        states |= decode_states(whole)
+        self._read, self._last = self._read + 1, self._last | states
+        return states
 
 
 def _checksum(item: object) -> int:

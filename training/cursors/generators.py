@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from regrow.training.cursors import entropy
 from regrow.training.cursors.objects import attributes_of
 from regrow.training.state.encoding import decode, encode
 
@@ -60,6 +61,7 @@ class Generators:
             "torch": torch.default_generator,
             "numpy": np.random,
             "random": random,
+            "entropy": entropy.source(),
         }
         if not is_worker and torch.cuda.is_initialized():
             self._globals["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
@@ -134,6 +136,8 @@ def _is_generator(value: object) -> bool:
 
 
 def _state_of(generator: Any) -> State:
+    if isinstance(generator, entropy.Entropy):
+        return "entropy", generator.state
     if isinstance(generator, torch.Generator):
         return "torch", generator.get_state().numpy().tobytes()
     if generator is random or isinstance(generator, random.Random):
@@ -150,6 +154,8 @@ def _set_state(generator: Any, state: tuple[str, Any]) -> None:
     kind, body = state
     if kind == "torch":
         generator.set_state(torch.frombuffer(bytearray(body), dtype=torch.uint8))
+    elif kind == "entropy":
+        generator.state = body
     elif kind == "random":
         generator.setstate(body)
     elif kind == "twister":
@@ -185,7 +191,7 @@ def _decode(node: Any) -> State:
     if node is None:
         return None
     kind, text, *rest = node
-    if kind in ("numpy", "legacy"):
+    if kind in ("numpy", "legacy", "entropy"):
         return kind, text
     raw = base64.b64decode(text)
     if kind == "random":

@@ -21,6 +21,7 @@ from regrow.training.cursors.loader_workers import (
     track_this_worker,
 )
 from regrow.training.cursors.objects import Attributes, reachable
+from regrow.training.cursors.unrepeatable import require_repeatable
 
 _PLAIN_ITER = DataLoader.__iter__
 # The pass that a cursor has prepared for a loader's next `iter()`.
@@ -129,6 +130,13 @@ class LoaderPass:
         """Undo `prepare`, if the pass has not begun."""
         if _prepared.get(self.loader) is self:
             del _prepared[self.loader]
+
+    def require_repeatable(self) -> None:
+        """Refuse a pass that a resume would have to repeat from its start, and could not."""
+        repeats_data = self._is_stream and not has_exact_state(self.loader.dataset)
+        require_repeatable(
+            one for name, one in self._objects.items() if repeats_data or name[:5] != "data."
+        )
 
     def rewind(self) -> None:
         """Undo what this pass has done to the sampler's and the dataset's attributes."""

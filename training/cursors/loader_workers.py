@@ -7,13 +7,14 @@ has reached, however far the workers have run ahead. Requests travel in place of
 import random
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from regrow.training import torch_compat
+from regrow.training.cursors import entropy
 from regrow.training.cursors.fetches import (
     encoded_state_of,
     forget_loaded_state,
@@ -52,8 +53,10 @@ class WorkerInit:
     original: Callable[[int], None] | None
     # What persistent workers were seeded with, if that was in a pass before the resume.
     base_seed: int | None = None
+    entropy_seed: int = field(default_factory=lambda: entropy.source().bits(128))
 
     def __call__(self, worker: int) -> None:
+        entropy.source().state = f"{self.entropy_seed} {worker}"
         if self.base_seed is not None:
             object.__setattr__(get_worker_info(), "seed", self.base_seed + worker)
             random.seed(self.base_seed + worker)

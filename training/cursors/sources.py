@@ -91,10 +91,12 @@ class LoaderSource(Source):
         if begun is not None and not saved:
             self._pass, self.next = begun.current, begun.__next__
             self._pass.is_adopted = True
+            self._pass.require_repeatable()
             return
         if begun is not None:
             begun.discard()
         self._pass = LoaderPass(loader, saved)
+        self._pass.require_repeatable()
         self._pass.prepare()
         self._begin(saved)
 

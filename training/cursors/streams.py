@@ -17,6 +17,7 @@ from regrow.training.cursors.generators import Generators, decode_states, encode
 from regrow.training.cursors.loader_pass import LoaderIterator
 from regrow.training.cursors.objects import Attributes, is_instance_of, reachable
 from regrow.training.cursors.sources import Source, refuse_unordered
+from regrow.training.cursors.unrepeatable import require_repeatable
 from regrow.training.state.flat_values import prefixed, under
 
 
@@ -73,6 +74,7 @@ class StreamSource(Source):
         generators = Generators(objects)
         generators.restore(saved)
         stateful = stream if self._is_stateful(stream) else None
+        require_repeatable(found.values() if stateful is None else ())
         fetches = Fetches(stateful, generators, saved, is_stream=True)
         start["start"] = saved.get("start") or encode_states(generators.all())
         loaders = [one for one in objects.values() if issubclass(type(one), DataLoader)]

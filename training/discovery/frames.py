@@ -41,7 +41,7 @@ def loop_frames() -> Iterator[FrameType]:
         code = frame.f_code
         if code.co_filename.startswith(_OWN) and not code.co_filename.startswith(_RECIPES):
             continue
-        if not code.co_flags & inspect.CO_GENERATOR:
+        if not is_generator(code):
             yield frame
             return
         if not is_library(code.co_filename):
@@ -88,6 +88,17 @@ def scope_of(frame: FrameType) -> Scope | None:
     """Return the syntax tree of the function or module that a frame is running."""
     module = _module_of(frame.f_code, frame.f_globals)
     return scope_at(module, _first_line(frame.f_code)) if module else None
+
+
+def own_function(code: CodeType) -> Scope | None:
+    """Return the syntax tree of one of the script's own functions. None for a library's."""
+    module = None if is_library(code.co_filename) else _module_of(code)
+    return scope_at(module, code.co_firstlineno) if module else None
+
+
+def is_generator(code: CodeType) -> bool:
+    """Tell whether code is a generator function's."""
+    return bool(code.co_flags & inspect.CO_GENERATOR)
 
 
 def is_module(code: CodeType) -> bool:

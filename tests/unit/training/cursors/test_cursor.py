@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import os
 import random
+import re
+import time
 
 import numpy as np
 import pytest
@@ -205,20 +208,97 @@ def test_a_long_stream_of_independent_draws_resumes_with_a_small_state():
     assert len(protected(script, 1, 1, None)[1][-1][1]) < 45
 
 
-class Unseeded:
+class DrawsFromAll:
+    """Each batch is drawn from what is left, with the generators that training draws from too."""
+
     def __iter__(self):
-        return iter(np.random.default_rng().permutation(200).reshape(10, 20).tolist())
+        left = list(range(180))
+        while left:
+            np.random.standard_normal(random.choice([1, 700]))
+            torch.rand(random.choice([1, 5000]))
+            picks = [torch.randint(999, ()).item(), np.random.randint(999), random.randrange(999)]
+            yield [left.pop(pick % len(left)) for pick in picks]
+
+
+def test_a_sampler_that_draws_each_batch_resumes_late_in_an_epoch_with_a_small_state():
+    script = script_of(lambda: DataLoader(range(180), batch_sampler=DrawsFromAll()))
+    assert_resumes(script, epochs=1, at=slice(15, 60, 14))
+    early, late = (len(json.dumps(protected(script, 1, 1, None)[1][at][1])) for at in (20, 60))
+    assert late - early < 40 * 250
+
+
+def test_an_order_past_the_limit_of_the_records_gives_a_notice(monkeypatch):
+    monkeypatch.setattr(draws, "notify", (notices := []).append)
+    monkeypatch.setattr(draws, "_MAX_DELTA_BYTES", 100)
+    script = script_of(lambda: DataLoader(range(200), batch_sampler=DrawsEachBatch(200)))
+    protected(script, 1, 1, None, protected(script, 1, 1, None)[1][80])
+    assert len(notices) == 1
+
+
+UNSEEDED = {
+    "default_rng": lambda: np.random.default_rng().permutation(24).tolist(),
+    "RandomState": lambda: np.random.RandomState().permutation(24).tolist(),
+    "Random": lambda: random.Random().sample(range(24), 24),
+    "random.seed": lambda: random.seed() or random.sample(range(24), 24),
+    "torch.seed": lambda: torch.seed() and torch.randperm(24).tolist(),
+}
+
+
+class Unseeded(IterableDataset):
+    def __init__(self, order):
+        self.order = order
+
+    def __iter__(self):
+        return iter(self.order())
+
+
+@pytest.mark.parametrize("order", UNSEEDED)
+@pytest.mark.parametrize(("is_stream", "workers"), [(False, 0), (True, 0), (True, 2)])
+def test_an_unseeded_order_is_random_and_comes_again_after_a_restart(order, is_stream, workers):
+    def make():
+        source = Unseeded(UNSEEDED[order])
+        data = {"dataset": source} if is_stream else {"dataset": range(24), "sampler": source}
+        return DataLoader(**data, batch_size=4, num_workers=workers)
+
+    def batches(place=None):
+        seen, places = protected(script_of(make), 1, 1, None, place)
+        return [batch for batch, _ in seen], places
+
+    first, places = batches()
+    assert batches(places[3])[0] == first[3:]
+    assert batches()[0] != first
+    assert len(set(map(tuple, first))) == len(first)
+
+
+class ByTheClock:
+    def __iter__(self):
+        seed = int(time.time()) + 1
+        return iter(random.Random(seed).sample(range(8), 8))
+
+
+class BySeedMethod(IterableDataset):
+    def __iter__(self):
+        generator = torch.Generator()
+        generator.seed()
+        return iter(torch.randperm(8, generator=generator))
+
+
+def by_pid():
+    np.random.seed(os.getpid())
+    yield from np.random.permutation(8)
 
 
 @pytest.mark.parametrize(
-    ("sampler", "done", "count"),
-    [(DrawsEachBatch(200), 80, 1), (Unseeded(), 3, 1), (DrawsEachBatch(200), 20, 0)],
+    ("make", "call"),
+    [
+        (lambda: DataLoader(range(8), sampler=ByTheClock()), "random.Random(seed)"),
+        (lambda: DataLoader(BySeedMethod()), "generator.seed()"),
+        (by_pid, "np.random.seed(os.getpid())"),
+    ],
 )
-def test_an_order_that_cannot_be_made_again_gives_a_notice(monkeypatch, sampler, done, count):
-    monkeypatch.setattr(draws, "notify", (notices := []).append)
-    script = script_of(lambda: DataLoader(range(200), batch_sampler=sampler))
-    protected(script, 1, 1, None, protected(script, 1, 1, None)[1][done])
-    assert len(notices) == count
+def test_a_seed_that_cannot_be_repeated_is_refused_before_the_first_item(make, call):
+    with pytest.raises(BadInput, match=re.escape(f"`{call}` gives the data an order")):
+        Cursor(make())
 
 
 def test_a_generator_goes_on_from_one_loop_to_the_next():
