@@ -40,11 +40,11 @@ def measure_downtime(name: str, scratch: Path, faults: int, torchrun_faults: int
     return lead >= TORCHRUN_GOAL and in_steps <= STEPS_GOAL
 
 
-def measure_calm(name: str, scratch: Path, rounds: int) -> bool:
+def measure_calm(name: str, scratch: Path, rounds: int, turn: float) -> bool:
     """Print a row of the table. True if the goal is met."""
     script = [f"protected_{name}.py", "calm"]
     with overhead.started(scratch, name, {"plain": script, "regrow": script}) as jobs:
-        overhead.take_turns(jobs, rounds, turn=1.0)
+        overhead.take_turns(jobs, rounds, turn)
         plain, own = (overhead.figures_of(jobs[mode]) for mode in ("plain", "regrow"))
     ratio = own.step / plain.step
     print(
@@ -65,6 +65,7 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=8, help="under Regrow; 0 leaves them out")
     parser.add_argument("--torchrun-faults", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=16, help="of calm turns; 0 leaves them out")
+    parser.add_argument("--turn", type=float, default=1.0, help="in seconds; several steps' worth")
     options, met = parser.parse_args(), []
     with measuring.scratch_home() as scratch:
         if options.faults:
@@ -73,7 +74,8 @@ def main() -> int:
                 met.append(measure_downtime(name, scratch, options.faults, options.torchrun_faults))
         if options.rounds:
             print("\n| Script | torchrun | Regrow | Against torchrun |")
-            met += [measure_calm(name, scratch, options.rounds) for name in options.scripts]
+            for name in options.scripts:
+                met.append(measure_calm(name, scratch, options.rounds, options.turn))
     return 0 if all(met) else 1
 
 
