@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from ruamel.yaml import YAML
 from safetensors.torch import load_file
 
 from disturbed import under_torchrun
-from harness import ROOT, assert_same, nodes_with
+from harness import FIXTURES, ROOT, SCRIPTS, assert_same, nodes_with
 
 EXAMPLES = ROOT / "examples"
 
@@ -60,6 +62,17 @@ def test_the_trainer_example_ends_as_under_torchrun_after_a_node_is_lost(site):
 
     assert_replaced(job, lost)
     assert_same(*(load_file(f"{out}/final/model.safetensors") for out in ("job", calm)))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_a_checkpoint_of_format_1_resumes_inside_its_epoch(site, framework):
+    script = [SCRIPTS / "tiny_frameworks.py", framework, "9"]
+    job = site.job([*script, "resumed"])
+    job.run("--from", FIXTURES / f"checkpoint-1-{framework}")
+    subprocess.run([sys.executable, *script, "calm"], check=True, capture_output=True)
+    assert job.values("state_restored", "step") == [5]
+    assert_same(*(torch.load(f"{out}/result.pt") for out in ("resumed", "calm")), exact=False)
 
 
 # Lightning's handler broadcasts, which deadlocks unless the signal comes between two batches.

@@ -1,11 +1,14 @@
 """Regrow's commands, drills and stores, on a script under `regrow.protect`."""
 
+import contextlib
 import json
 import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -112,6 +115,28 @@ def test_a_stored_checkpoint_of_format_1_resumes_inside_its_epoch(site):
     on_ranks(2, operated.main, json.dumps({"out": str(calm), "steps": 15}))
     assert history(job.out) == history(calm)[9:]
     assert_same(*(torch.load(one / "result.pt") for one in (job.out, calm)), exact=False)
+
+
+def test_the_next_workers_are_forked_ahead_and_outlast_a_scheduler_s_warning(site):
+    job = job_of(site).start()
+    workers = [psutil.Process(node["worker_pids"][0]) for node in job.until_training()["nodes"]]
+
+    def successor(worker):
+        idle = [one for one in worker.parent().children() if one != worker and ignores_sigterm(one)]
+        return idle[0] if idle else None
+
+    def ignores_sigterm(process):
+        with contextlib.suppress(OSError):
+            mask = Path(f"/proc/{process.pid}/status").read_text().split("SigIgn:")[1].split()[0]
+            return int(mask, 16) & 1 << signal.SIGTERM - 1
+
+    successors = [wait_for(partial(successor, worker)) for worker in workers]
+    successors[0].terminate()
+    workers[1].kill()
+    status = job.until_training(generation=2)
+    assert [node["worker_pids"] for node in status["nodes"]] == [[one.pid] for one in successors]
+    job.finish()
+    assert_undisturbed(job)
 
 
 def test_a_launched_shell_script_goes_past_its_training_only_once(site):
