@@ -1,5 +1,6 @@
 """Records the random state under which a sampler or dataset was called, to repeat the calls."""
 
+import itertools
 import json
 import os
 import zlib
@@ -22,7 +23,7 @@ from regrow.training.util.agent_link import notify
 T = TypeVar("T")
 
 # A whole record is up to 14 kB, so those before the latest are kept as deltas, up to a limit.
-_LATEST_RECORDS = 8
+_LATEST_RECORDS, _CHUNK_RECORDS = 8, 32
 _MAX_DELTA_BYTES = 2**24  # of all ranks together, as each holds every rank's
 _DIFFERS = (
     "the data has come out differently after the restart, so this epoch may repeat some samples "
@@ -48,7 +49,7 @@ class DrawLog:
         prefix = f"{name}.draws."
         numbers = sorted(int(key[len(prefix) :]) for key in saved if key.startswith(prefix))
         self._records: dict[int, Any] = {one: saved[f"{prefix}{one}"] for one in numbers}
-        self._older = _OlderRecords(saved.get(f"{name}.older", []))
+        self._older = _OlderRecords(name, saved)
         # Where the calls left each generator. A call that goes on from there needs no record.
         self._left: States = {}
         # Of the first result, and of the latest ones once records have been dropped.
@@ -86,8 +87,7 @@ class DrawLog:
                 self._older.add(number, decode_states(record))
         state = {f"{self._name}.draws.{number}": one for number, one in self._records.items()}
         state[self._name] = max(self.count, self._saved_count)
-        if self._older.entries:
-            state[f"{self._name}.older"] = self._older.entries
+        state |= self._older.state()
         if self._checksums:
             self._checksums = {n: one for n, one in self._checksums.items() if not 0 < n < done - 1}
             state[f"{self._name}.checksums"] = [list(pair) for pair in self._checksums.items()]
@@ -98,9 +98,9 @@ class DrawLog:
             self._generators.set(decode_states(self._records[self.count]))
         self._generators.set(self._older.take(self.count))
         result = function()
-        if self.count in self._checksums and self._checksums[self.count] != _checksum(result):
+        if self.count in self._checksums and self._checksums[self.count] != checksum(result):
             self._checksums.clear()
-            notify(_DIFFERS)
+            say_that_data_differs()
         return result
 
     def _record(self, function: Callable[[], T], *, is_new: bool) -> T:
@@ -115,7 +115,7 @@ class DrawLog:
                 self._generators.find_new()
             self._note(number, before, self._generators.all(), is_new=is_new)
         if self._from_start and (number == 0 or self._older.is_full):
-            self._checksums[number] = _checksum(result)
+            self._checksums[number] = checksum(result)
         return result
 
     def _note(self, number: int, before: States, after: States, *, is_new: bool) -> None:
@@ -135,9 +135,14 @@ class DrawLog:
 class _OlderRecords:
     """Records in which each state is a delta from the one before. They are read in their order."""
 
-    def __init__(self, entries: list[Any]) -> None:
-        self.entries = entries  # never changed in place, as snapshots refer to it
-        self._bytes, self._read = len(json.dumps(entries)), 0
+    def __init__(self, name: str, saved: Mapping[str, Any]) -> None:
+        self._keys = f"{name}.older", f"{name}.older_tail"
+        # Most are in chunks of text, which cost a step nothing. No list is changed in place.
+        self._chunks: list[str] = saved.get(self._keys[0], [])
+        self._tail: list[Any] = saved.get(self._keys[1], [])
+        self._bytes = sum(map(len, self._chunks))
+        self._unread = itertools.chain(*map(json.loads, self._chunks), self._tail)
+        self._next = next(self._unread, None)
         self._last: States = {}
 
     @property
@@ -149,28 +154,39 @@ class _OlderRecords:
         """The generators in the records that have been read or added."""
         return set(self._last)
 
+    def state(self) -> dict[str, Any]:
+        parts = zip(self._keys, (self._chunks, self._tail), strict=True)
+        return {key: part for key, part in parts if part}
+
     def add(self, number: int, states: States) -> None:
         if self.is_full:
             return
         found = {name: deltas.delta(self._last.get(name), one) for name, one in states.items()}
         whole = encode_states({name: states[name] for name, one in found.items() if not one})
-        entry = [number, {name: one for name, one in found.items() if one}, whole]
-        self.entries, self._read = [*self.entries, entry], self._read + 1
-        self._bytes += len(json.dumps(entry)) + 2
+        self._tail = [*self._tail, [number, {n: one for n, one in found.items() if one}, whole]]
         self._last |= states
+        if len(self._tail) == _CHUNK_RECORDS:
+            self._chunks, self._tail = [*self._chunks, json.dumps(self._tail)], []
+            self._bytes += len(self._chunks[-1])
 
     def take(self, number: int) -> States:
         """Return the states that a call began with, if its record is the next."""
-        if self._read == len(self.entries) or self.entries[self._read][0] != number:
+        if self._next is None or self._next[0] != number:
             return {}
-        _, found, whole = self.entries[self._read]
+        (_, found, whole), self._next = self._next, next(self._unread, None)
         states = {name: deltas.advanced(self._last[name], one) for name, one in found.items()}
         states |= decode_states(whole)
-        self._read, self._last = self._read + 1, self._last | states
+        self._last |= states
         return states
 
 
-def _checksum(item: object) -> int:
+def say_that_data_differs() -> None:
+    """Tell the user that a repeated call has given another result."""
+    notify(_DIFFERS)
+
+
+def checksum(item: object) -> int:
+    """Return a cheap checksum of a batch, or of its indices."""
     if type(item) is list and set(map(type, item)) == {int}:  # as a batch of indices is
         return zlib.crc32("".join(map(repr, item)).encode())
     total = 0

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from regrow.training.cursors import entropy
 from regrow.training.cursors.objects import attributes_of
 from regrow.training.state.encoding import decode, encode
+from regrow.training.util import entropy
 
 # A generator's kind and its state, which can be compared, hashed and pickled. None stands for a
 # generator that has not been made yet.

@@ -104,14 +104,14 @@ class LoaderPass:
         self._saved = saved
         self._objects = loader_objects(loader)
         self.generators = Generators(self._objects)
-        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
         self.is_adopted = self.has_begun = False
         workers = saved if "start" in saved or "base_seed" in saved else _resting.get(loader, {})
         self.base_seed: int | None = workers.get("base_seed")
         self._start: dict[str, Any] | None = saved.get("start")
         self._order = DrawLog("order", self.generators, saved, from_start=True)
-        stateful = loader.dataset if self._is_stream and has_exact_state(loader.dataset) else None
-        self.fetches = Fetches(stateful, self.generators, saved, is_stream=self._is_stream)
+        stateful = loader.dataset if self.is_stream and has_exact_state(loader.dataset) else None
+        self.fetches = Fetches(stateful, self.generators, saved, is_stream=self.is_stream)
         self.workers = WorkerStates(workers)
         self._attributes = Attributes(self._objects, saved.get("attributes"))
         self.generators.restore(saved)
@@ -133,7 +133,7 @@ class LoaderPass:
 
     def require_repeatable(self) -> None:
         """Refuse a pass that a resume would have to repeat from its start, and could not."""
-        repeats_data = self._is_stream and not has_exact_state(self.loader.dataset)
+        repeats_data = self.is_stream and not has_exact_state(self.loader.dataset)
         require_repeatable(
             one for name, one in self._objects.items() if repeats_data or name[:5] != "data."
         )
@@ -161,7 +161,7 @@ class LoaderPass:
 
     def indices(self, sampler: Iterable[Any]) -> Iterator[Any]:
         """Begin an iteration of the sampler, which yields the indices that were not trained on."""
-        if self._is_stream:
+        if self.is_stream:
             return iter(sampler)
         offset = self._saved.get("offset")
         return self._logged(iter(sampler) if offset is None else batches_after(sampler, offset))
@@ -305,7 +305,9 @@ class LoaderIterator(Iterator[Any]):
         indices.source = current.indices
         if self._has_workers:
             index = [None] * loader.batch_size if loader.batch_size else None
-            indices.requests = current.workers.requests(loader.num_workers, index, report=is_later)
+            # New workers' states follow from the loader's seed, unless the script seeds them.
+            report = is_later or (loader.worker_init_fn is not None and current.is_stream)
+            indices.requests = current.workers.requests(loader.num_workers, index, report=report)
         if not is_later:
             self._start_workers(loader, indices)
         else:

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from regrow.training import torch_compat
-from regrow.training.cursors import entropy
+from regrow.training.cursors.draws import checksum, say_that_data_differs
 from regrow.training.cursors.fetches import (
     encoded_state_of,
     forget_loaded_state,
@@ -23,6 +23,7 @@ from regrow.training.cursors.fetches import (
 )
 from regrow.training.cursors.generators import Generators, decode_states, encode_states
 from regrow.training.cursors.objects import Attributes, reachable
+from regrow.training.util import entropy
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class WorkerInit:
     entropy_seed: int = field(default_factory=lambda: entropy.source().bits(128))
 
     def __call__(self, worker: int) -> None:
-        entropy.source().state = f"{self.entropy_seed} {worker}"
+        entropy.source().reseed(f"{self.entropy_seed} {worker}")
         if self.base_seed is not None:
             object.__setattr__(get_worker_info(), "seed", self.base_seed + worker)
             random.seed(self.base_seed + worker)
@@ -113,8 +114,8 @@ class _Fetcher:
 
     def fetch(self, index: Any) -> Reply:
         if isinstance(index, Request):
-            if index.saved:
-                self._restore(index.saved, index.index)
+            if index.saved and not self._restore(index.saved, index.index):
+                return Reply(self._worker, {"differs": True})
             return Reply(self._worker, self._report() if index.is_report else {})
         try:
             if self._had_ended:
@@ -128,6 +129,8 @@ class _Fetcher:
         changes: dict[str, Any] = {"count": self._count}
         if not self._is_repeated:
             changes |= self._generators.changes()
+        elif self._count == 1:
+            changes["checksum"] = checksum(batch)
         if self._is_stateful:
             changes["source"] = encoded_state_of(self._dataset)
             changes["ended"] = torch_compat.has_ended(self._fetcher)
@@ -136,7 +139,8 @@ class _Fetcher:
     def _report(self) -> dict[str, Any]:
         return {"start": encode_states(self._start), "attributes": self._attributes.encoded}
 
-    def _restore(self, saved: Mapping[str, Any], index: Any) -> None:
+    def _restore(self, saved: Mapping[str, Any], index: Any) -> bool:
+        """False if a stream that is read again has begun differently."""
         if "start" in saved or "source" in saved:
             self._attributes.restore(saved.get("attributes", {}))
             self._generators.set(decode_states(saved["start"]) if "start" in saved else self._start)
@@ -145,9 +149,12 @@ class _Fetcher:
                 self._has_loaded = True
             self._fetcher = self._create()
         self._count, self._had_ended = saved.get("count", 0), saved.get("ended", False)
-        for _ in range(self._count if self._is_repeated else 0):
-            self._fetcher.fetch(index)
+        is_same = True
+        for number in range(self._count if self._is_repeated else 0):
+            batch = self._fetcher.fetch(index)
+            is_same &= number > 0 or checksum(batch) == saved["checksum"]
         self._generators.restore_changes(saved)
+        return is_same
 
 
 class WorkerStates:
@@ -183,7 +190,10 @@ class WorkerStates:
 
     def answered(self, reply: Reply) -> None:
         """Take in the answer to a request."""
-        self._apply(reply.worker, reply.changes)
+        if "differs" in reply.changes:
+            say_that_data_differs()
+        else:
+            self._apply(reply.worker, reply.changes)
 
     def fetched(self, reply: Reply) -> None:
         """Take in the state that came with the next batch."""

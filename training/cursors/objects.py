@@ -82,12 +82,11 @@ def _children(value: Any) -> Iterable[object]:
     skipped = torch_compat.KEPT_ITERATOR if isinstance(value, DataLoader) else None
     held = [item for name, item in attributes_of(value).items() if name != skipped]
     kind: type = type(value)
-    return *held, *(one for method in methods_of(kind) for one in _global_generators(method))
+    return *held, *(one for method in _methods(kind) for one in _global_generators(method))
 
 
 @functools.lru_cache(maxsize=256)
-def methods_of(kind: type) -> list[FunctionType]:
-    """Return a class's plain methods, without those that it has from torch."""
+def _methods(kind: type) -> list[FunctionType]:
     classes = [one for one in kind.__mro__ if not str(one.__module__).startswith("torch.")]
     return [item for one in classes for item in vars(one).values() if type(item) is FunctionType]
 

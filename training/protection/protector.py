@@ -31,7 +31,7 @@ from regrow.training.runtime.session import UNKNOWN_TOTAL
 from regrow.training.state import numerics, shards
 from regrow.training.state.flat_values import Values, prefixed, under
 from regrow.training.state.snapshot import Snapshot, SnapshotMetadata, SnapshotRef
-from regrow.training.util import seeds, verify_run
+from regrow.training.util import entropy, seeds, verify_run
 from regrow.training.util.agent_link import AgentLink, notify
 
 _FORMAT = 1
@@ -65,6 +65,7 @@ class Protector:
     def __init__(self, caller: str, link: AgentLink) -> None:
         self._caller, self._link = caller, link
         watchdog.stop_counting_steps()
+        entropy.source()
         self._handover = Handover(link)
         session = self.session = self._handover.session
         self.rank, self.world_size = session.rank, session.world_size

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from regrow.training.util import entropy
+
 # A Mersenne Twister's 624 words and its position, then whether it holds a spare normal, and that.
 _TWISTER = struct.Struct("<625I?d")
 _TWISTER_END = struct.Struct("<I?d")
@@ -26,6 +28,12 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
 
 
+def seed_set_up(run: str) -> None:
+    """Seed a rank at random, but alike each time that it starts in this run."""
+    entropy.source().reseed(run)
+    seed_all(entropy.source().bits(63))
+
+
 class RngState:
     """A copy of the global generators' states, from the moment when it was made."""
 
@@ -35,6 +43,7 @@ class RngState:
         self._cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
         self._numpy: Any = np.random.get_state()
         self._random = random.getstate()
+        self._entropy = entropy.source().state if entropy.is_in_use() else None
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch)
@@ -42,6 +51,8 @@ class RngState:
             torch.cuda.set_rng_state(self._cuda, self._device)
         np.random.set_state(self._numpy)
         random.setstate(self._random)
+        if self._entropy:
+            entropy.source().state = self._entropy
 
     def encoded(self) -> dict[str, str]:
         """Return the states as text. A generator that has not moved gives the same object again."""
@@ -53,11 +64,13 @@ class RngState:
         }
         if self._cuda is not None:
             values["cuda"] = _text(self._cuda.numpy().tobytes())
-        return values
+        return values | ({"entropy": self._entropy} if self._entropy else {})
 
 
 def restore_encoded(values: Mapping[str, str], device: torch.device) -> None:
     """Set the generators that `values` names, which is all or part of `RngState.encoded()`."""
+    if "entropy" in values:
+        entropy.source().state = values["entropy"]
     if "torch" in values:
         torch.set_rng_state(_tensor(values["torch"]))
     if "cuda" in values and device.type == "cuda":

@@ -16,6 +16,7 @@ WATCHDOG = "regrow.training.health.watchdog"
 FRAMEWORK_HOOKS = "regrow.training.frameworks.hooks"
 FILE_READS = "regrow.training.util.input_tracker"
 SHARD_WRITER = "regrow.training.checkpoint.disk.writer_process"
+SEEDS = "regrow.training.util.seeds"
 MEMORY_PAGES = "regrow.training.util.memory_pages"
 
 # Loaded only on the nodes that need them.

@@ -42,6 +42,7 @@ class ChildSpec(Model):
     job_agent: bool = False
     local_rank: int | None = None  # for `${local_rank}` in the arguments, as in torchrun
     huge_heap: bool = False
+    seed: str = ""  # for a script whose set-up must draw the same numbers after a fault
     # The pid of a running worker. The child prepares to succeed it, and waits for another spec.
     succeeds: int | None = None
     log_level: str | None = None  # if set, the last descriptor is a pipe for log lines
@@ -85,7 +86,7 @@ def run_child(
         sys.path.insert(0, spec.imports)
         folders = [spec.imports, os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    _prepare_worker()
+    _prepare_worker(spec)
     if spec.local_rank is not None:
         argv = [arg.replace("${local_rank}", str(spec.local_rank)) for arg in argv]
     _run_and_exit(argv, link)
@@ -132,10 +133,12 @@ def _send(link: int, message: Model) -> None:
         file.write(json_lines.encode(message))
 
 
-def _prepare_worker() -> None:
+def _prepare_worker(spec: ChildSpec) -> None:
     _reseed()
     _record_signals()
     libraries.after_fork()
+    if spec.seed:
+        importlib.import_module(lazy_modules.SEEDS).seed_set_up(spec.seed)
 
 
 def _reseed() -> None:

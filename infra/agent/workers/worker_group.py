@@ -265,13 +265,15 @@ class WorkerGroup:
     ) -> WorkerProcess:
         patching = code_pinning.ANY_PROCESS if self._script.hooks_frameworks else ""
         environment = environment | {code_pinning.FRAMEWORKS_VARIABLE: patching}
-        # The allocator of a script that does not use the API is left as torchrun would leave it.
+        plan = self.assignment and self.assignment.plan
+        # The allocator of an unprotected script is left as torchrun would leave it.
         worker = self._factory.fork(
             self._generation,
             local_rank,
             environment,
             standby=standby,
             huge_heap=self._script.looks_resilient or self._script.looks_protected,
+            seed=plan.run_id if plan and self._script.looks_protected else "",
         )
         worker.child.on_message = lambda message: self._on_message(worker, message)
         worker.child.on_exit = lambda code: self._on_exit(worker, code)

@@ -96,6 +96,7 @@ class WorkerFactory:
         *,
         standby: bool,
         huge_heap: bool,
+        seed: str,
     ) -> WorkerProcess:
         """Fork a worker that runs the job's command."""
         _LOG.debug("Forking local rank %d%s", local_rank, " on standby" if standby else "")
@@ -106,6 +107,7 @@ class WorkerFactory:
             imports=str(self._scratch.imports),
             local_rank=local_rank if self._relay else None,
             huge_heap=huge_heap,
+            seed=seed,
             log_level=self.log_level,
         )
         if child:

@@ -10,14 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from regrow.core.common.errors import BadInput
 from regrow.training.discovery.change_codec import generator_state, set_generator_state
 from regrow.training.discovery.introspection import GENERATORS
 from regrow.training.discovery.trackers import ABSENT, SCALARS, Fields
 from regrow.training.frameworks.common.position_values import Position, ValueEncoder, read_value
-from regrow.training.frameworks.common.records import fields_of, is_plain_class, is_the_scripts
+from regrow.training.frameworks.common.records import (
+    Rebuilder,
+    fields_of,
+    is_plain_class,
+    is_the_scripts,
+)
 from regrow.training.state.encoding import as_bytes
 
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
@@ -85,7 +90,7 @@ class ChangedAttributes:
         self._name, self._max_bytes, self._ignores = name, max_bytes, ignores
         self._owners: dict[str, tuple[Any, Callable[[str], bool]]] = {}
         self._attributes: dict[str, dict[str, _Attribute]] = {}
-        self._tracked: set[int] = set()  # the owners' ids
+        self._tracked: dict[int, str] = {}  # the owners' paths, by their ids
         self.too_large: set[str] = set()
         self._unsavable: set[str] = set()
 
@@ -103,7 +108,9 @@ class ChangedAttributes:
             if one is not owner and without(inner_path.removeprefix(f"{path}.").partition(".")[0]):
                 continue
             if id(one) not in self._tracked:
-                self._tracked.add(id(one))
+                if replaced := self._owners.get(inner_path):
+                    self._tracked.pop(id(replaced[0]))
+                self._tracked[id(one)] = inner_path
                 self._owners[inner_path] = one, without if one is owner else _private_in(one)
                 self._attributes[inner_path] = {}
                 found.append(inner_path)
@@ -130,10 +137,16 @@ class ChangedAttributes:
 
     def load(self, position: Mapping[str, Any]) -> None:
         """Set the attributes that `save` has put into a position."""
-        for path, name, in_place in position.get(self._name, ()):
+        rebuilder = Rebuilder({path: owner for path, (owner, _) in self._owners.items()})
+        # What is filled in place comes first, as other attributes may hold it too.
+        for path, name, in_place in sorted(
+            position.get(self._name, ()), key=lambda one: not one[2]
+        ):
             if path in self._owners:
-                value = read_value(position, self._key(path, name))
-                _write(table_of(self._owners[path][0]), name, value, in_place=in_place)
+                table = table_of(self._owners[path][0])
+                into = table.get(name) if in_place else None
+                value = read_value(position, self._key(path, name), rebuilder, into)
+                _write(table, name, value, in_place=in_place)
                 one = self._attribute(path, name)
                 one.fingerprint, one.entries = ABSENT, {}  # so that it is saved again
 
@@ -156,16 +169,17 @@ class ChangedAttributes:
         made_opaque = False
         for name, value in sorted(changed.items(), key=lambda item: is_data(item[1])):
             # A flag that rose as an object was made may say that it is there.
-            is_saved = not (made_opaque and value is True) and (
-                is_data(value) or self._is_new_record(value)
-            )
+            is_saved = not (made_opaque and value is True) and self._should_save(value)
             entries = self._encode(path, name, value) if is_saved else {}
             made_opaque |= not (entries or is_data(value))
             self._attribute(path, name).entries = entries
 
-    def _is_new_record(self, value: Any) -> bool:
-        """The fields of one that the set-up has made are tracked one by one."""
-        return id(value) not in self._tracked and fields_of(value) is not None
+    def _should_save(self, value: Any) -> bool:
+        """Not a library's object, such as a file, nor what the protector or a cursor restores."""
+        kind: type = type(value)
+        is_restored = hasattr(kind, "load_state_dict") or isinstance(value, Dataset | Sampler)
+        is_own = is_the_scripts(kind) and not is_restored
+        return is_data(value) or is_own or fields_of(value) is not None
 
     def _fingerprint(self, value: Any) -> Any:
         return id(value) if id(value) in self._tracked else _fingerprint(value)
@@ -174,7 +188,9 @@ class ChangedAttributes:
         one = self._attribute(path, name)
         if isinstance(value, GENERATORS):
             return one.encoder.entries(generator_state(value)) if value is one.first else {}
-        if isinstance(value, nn.Parameter) or self._ignores(path, value):
+        fields = {} if id(value) in self._tracked else fields_of(value) or {}
+        parts = (value, *fields.values())
+        if isinstance(value, nn.Parameter) or any(self._ignores(path, part) for part in parts):
             return {}
         try:
             if type(value) is list and len(value) * 8 > self._max_bytes:
@@ -189,7 +205,7 @@ class ChangedAttributes:
         return {}
 
     def _check_size(self, value: Any) -> None:
-        if _estimated_bytes(value) > self._max_bytes:
+        if id(value) not in self._tracked and _estimated_bytes(value) > self._max_bytes:
             raise OverflowError
 
     def _take_first(self, path: str) -> None:
@@ -203,7 +219,7 @@ class ChangedAttributes:
 
     def _attribute(self, path: str, name: str) -> _Attribute:
         if name not in (known := self._attributes[path]):
-            encoder = ValueEncoder(self._key(path, name), self._check_size)
+            encoder = ValueEncoder(self._key(path, name), self._check_size, self._tracked)
             known[name] = _Attribute(ABSENT, ABSENT, encoder)
         return known[name]
 
@@ -282,6 +298,8 @@ def _estimated_bytes(value: Any, depth: int = 0) -> int:
 def _write(attributes: MutableMapping[str, Any], name: str, value: Any, *, in_place: bool) -> None:
     """Keep an object that the script has changed in place, as others may hold it too."""
     own: Any = attributes.get(name)
+    if own is value and name in attributes:
+        return
     if isinstance(own, GENERATORS) and in_place:
         set_generator_state(own, value)
     elif not in_place or not isinstance(own, type(value)):

@@ -15,9 +15,17 @@ _MAX_CHUNK = 64
 class ValueEncoder:
     """Encodes the successive values of one key. A list that only grows costs only its new items."""
 
-    def __init__(self, key: str, check: Callable[[Any], None] = lambda _: None) -> None:
-        """`check` sees each value or new item before it is encoded, and may raise."""
-        self._key, self._check = key, check
+    def __init__(
+        self,
+        key: str,
+        check: Callable[[Any], None] = lambda _: None,
+        known: Mapping[int, str] | None = None,
+    ) -> None:
+        """`check` sees each value or new item before it is encoded, and may raise.
+
+        `known` is as for `records.to_plain`.
+        """
+        self._key, self._check, self._known = key, check, {} if known is None else known
         self._items: list[Any] = []
         self._chunks: Position = {}
 
@@ -39,21 +47,26 @@ class ValueEncoder:
         try:
             return encode(value, self._key, None)
         except BadInput:
-            return {"records": encode(records.to_plain(value), self._key, None)}
+            return {"records": encode(records.to_plain(value, self._known), self._key, None)}
 
 
-def read_value(position: Mapping[str, Any], key: str) -> Any:
-    """Return the value that a `ValueEncoder` has put under `key`."""
-    node = position[key]
+def read_value(
+    position: Mapping[str, Any],
+    key: str,
+    rebuilder: records.Rebuilder | None = None,
+    into: Any = None,
+) -> Any:
+    """Return the value that a `ValueEncoder` has put under `key`. A record may fill `into`."""
+    node, rebuilder = position[key], rebuilder or records.Rebuilder({})
     if not (isinstance(node, dict) and "length" in node):
-        return _decode(node)
+        return _decode(node, lambda plain: rebuilder.rebuild(plain, into))
     keys = (f"{key}[{start}:{stop}]" for start, stop in _chunk_bounds(node["length"]))
-    return [_decode(item) for one in keys for item in position[one]]
+    return [_decode(item, rebuilder.rebuild_item) for one in keys for item in position[one]]
 
 
-def _decode(node: Any) -> Any:
+def _decode(node: Any, rebuild: Callable[[Any], Any]) -> Any:
     has_records = isinstance(node, dict) and "records" in node
-    return records.from_plain(decode(node["records"], {})) if has_records else decode(node, {})
+    return rebuild(decode(node["records"], {})) if has_records else decode(node, {})
 
 
 def _chunk_bounds(length: int) -> list[tuple[int, int]]:

@@ -7,11 +7,12 @@ import enum
 import functools
 import sys
 from argparse import Namespace
-from collections import deque
-from types import SimpleNamespace
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-import torch
+from torch import nn
 
 from regrow.core.common.errors import BadInput
 from regrow.training.discovery import frames
@@ -22,7 +23,8 @@ _FRAMEWORKS = (
     *("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"),
 )
 _PLAIN_MODULES = ("builtins", "abc", "typing", "types", "argparse")
-_MARK = "regrow.record"
+_RECORD, _MAPPING, _KNOWN = "regrow.record", "regrow.mapping", "regrow.known"
+_PLAIN_CLASSES = (dict, OrderedDict, int, float, list, set)  # of a mapping, or its default
 
 
 def is_the_scripts(kind: type) -> bool:
@@ -48,76 +50,116 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         return None
     if isinstance(value, enum.Enum):
         return {"name": value.name}
-    fields: dict[str, Any] = value._asdict() if hasattr(kind, "_fields") else vars(value)
-    return None if any(map(_holds_weights, fields.values())) else fields
+    if isinstance(value, tuple):
+        return dict(zip(kind._fields, value, strict=True))  # type: ignore[attr-defined]
+    slots = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
+    return slots | getattr(value, "__dict__", {})
 
 
-def to_plain(value: Any) -> Any:
-    """Return a copy of `value` in which each record is a tuple of plain data."""
+def _set_fields(record: object, fields: Mapping[str, Any]) -> None:
+    """Set fields, also those of a frozen dataclass."""
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+
+
+def to_plain(value: Any, known: Mapping[int, str]) -> Any:
+    """Return a copy of `value` in which each record is a tuple of plain data.
+
+    `known` has the names, by id, of the objects that a restarted script makes again by itself.
+    """
+    convert = functools.partial(to_plain, known=known)
+    if id(value) in known:
+        return _KNOWN, known[id(value)]
+    if isinstance(value, nn.Parameter):
+        raise BadInput("A copy of a parameter would not be the model's.")
     if (fields := fields_of(value)) is not None:
-        return _MARK, type(value).__module__, type(value).__qualname__, to_plain(dict(fields))
-    return _mapped(value, to_plain)
+        return _RECORD, _name_of(type(value)), id(value), convert(fields)
+    if type(value) in (dict, OrderedDict, defaultdict):
+        kind: Any = getattr(value, "default_factory", None) or type(value)
+        if kind in _PLAIN_CLASSES or (isinstance(kind, type) and _is_record_class(kind)):
+            items = [(convert(key), convert(item)) for key, item in value.items()]
+            return _MAPPING, _name_of(kind), type(value) is defaultdict, items
+    return _mapped(value, convert)
 
 
-def from_plain(value: Any) -> Any:
-    """Rebuild what `to_plain` was given."""
-    if not (type(value) is tuple and value and type(value[0]) is str and value[0] == _MARK):
-        return _mapped(value, from_plain)
-    _, module, name, fields = value
-    kind, fields = _class_named(module, name), from_plain(fields)
-    if issubclass(kind, enum.Enum):
-        return kind[fields["name"]]
-    if issubclass(kind, tuple):
-        return tuple.__new__(kind, fields.values())
-    record = (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__(kind)
-    vars(record).update(fields)
-    return record
+class Rebuilder:
+    """Rebuilds what `to_plain` was given. A record that several values hold is made once."""
+
+    def __init__(self, known: Mapping[str, Any]) -> None:
+        self._known = known
+        self._made: dict[tuple[str, int], Any] = {}
+
+    def rebuild(self, value: Any, into: Any = None) -> Any:
+        """If `value` is a record of the class of `into`, that object is filled and returned."""
+        mark = value[0] if type(value) is tuple and value and type(value[0]) is str else None
+        if mark == _KNOWN:
+            return self._known.get(value[1], into)
+        if mark == _MAPPING:
+            _, name, has_default, items = value
+            kind, pairs = _class_named(name), [self.rebuild_item(pair) for pair in items]
+            return defaultdict(kind, pairs) if has_default else kind(pairs)
+        if mark != _RECORD:
+            return _mapped(value, self.rebuild_item)
+        _, name, identity, fields = value
+        kind, fields = _class_named(name), self.rebuild_item(fields)
+        if issubclass(kind, enum.Enum):
+            return kind[fields["name"]]
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind, fields.values())
+        base: Any = SimpleNamespace if issubclass(kind, SimpleNamespace) else object
+        new = into if type(into) is kind else base.__new__(kind)
+        _set_fields(record := self._made.setdefault((name, identity), new), fields)
+        return record
+
+    def rebuild_item(self, value: Any) -> Any:
+        """Rebuild a part of a value. It may be an older copy of a record, which is ignored."""
+        is_record = type(value) is tuple and len(value) == 4 and type(value[0]) is str
+        if is_record and value[0] == _RECORD and value[1:3] in self._made:
+            return self._made[value[1:3]]
+        return self.rebuild(value)
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_record_class(kind: type) -> bool:
-    if issubclass(kind, enum.Enum) and not issubclass(kind, enum.Flag):
-        return is_the_scripts(kind)
+    if issubclass(kind, enum.Enum):
+        return is_the_scripts(kind) and not issubclass(kind, enum.Flag)
     if issubclass(kind, tuple):
         return hasattr(kind, "_fields") and is_the_scripts(kind)
-    has_only_attributes = issubclass(kind, SimpleNamespace) or all(
-        one.__module__ != "builtins" and not vars(one).get("__slots__") for one in kind.__mro__[:-1]
-    )
-    has_dict = any("__dict__" in vars(one) for one in kind.__mro__)
+    extends_builtin = any(one.__module__ == "builtins" for one in kind.__mro__[:-1])
     is_stateful = hasattr(kind, "load_state_dict")  # which the protector saves
-    return has_only_attributes and has_dict and not is_stateful and is_plain_class(kind)
-
-
-def _holds_weights(value: Any) -> bool:
-    """The protector finds such tensors, and restores them in place."""
-    items = value.values() if isinstance(value, dict) else value if type(value) is list else [value]
-    first = next(iter(items), None)
-    return isinstance(first, torch.nn.Parameter) or (torch.is_tensor(first) and first.dim() > 1)
+    return is_plain_class(kind) and not (extends_builtin or is_stateful)
 
 
 @functools.lru_cache(maxsize=256)
-def _class_named(module: str, name: str) -> type:
+def _slots(kind: type) -> list[str]:
+    own: list[Any] = list(filter(is_the_scripts, kind.__mro__))
+    members = (item for base in own for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+@functools.lru_cache(maxsize=256)
+def _class_named(name: str) -> Any:
     """Look among the loaded classes, as one that a function defines has no name to import."""
-    kinds, seen = [object], set[int]()
+    kinds, seen = deque[type]([*_PLAIN_CLASSES, object]), set[int]()
     while kinds:
-        kind = kinds.pop()
-        if (kind.__module__, kind.__qualname__) == (module, name) and _is_record_class(kind):
+        kind = kinds.popleft()
+        if _name_of(kind) == name and (kind in _PLAIN_CLASSES or _is_record_class(kind)):
             return kind
-        new = [one for one in type.__subclasses__(kind) if id(one) not in seen]
+        below: list[type] = type.__subclasses__(kind)
+        new = [one for one in below if id(one) not in seen]
         seen.update(map(id, new))
         kinds += new
     raise BadInput(
-        f"The saved state holds a {module}.{name}, and the script no longer defines that class. "
-        "Put it back, or start over with --fresh."
+        f"The saved state holds a {name}, and the script no longer defines that class. Put it "
+        "back, or start over with --fresh."
     )
 
 
-def _mapped(value: Any, function: Any) -> Any:
-    if isinstance(value, dict):
-        copy = value.copy()
-        for key, item in value.items():
-            copy[key] = function(item)
-        return copy if type(copy) is type(value) else value
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     if type(value) is deque:
         return deque(map(function, value), value.maxlen)
     return type(value)(map(function, value)) if type(value) in (list, tuple) else value

@@ -1,5 +1,6 @@
 """Finds the global variables and classes of a script that its hooks and models use."""
 
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -16,9 +17,12 @@ PREFIX = "script:"
 
 def track_globals(attributes: ChangedAttributes, objects: Iterable[Any]) -> dict[str, Any]:
     """Track what the script's methods of `objects` name, and return its owners by their paths."""
-    search = _Search()
+    search, objects = _Search(), list(objects)
     for kind in dict.fromkeys(map(type, objects)):
         search.visit(kind, set())
+    for value in (value for one in objects for value in getattr(one, "__dict__", {}).values()):
+        if isinstance(value, FunctionType | functools.partial):  # as in a `LambdaCallback`
+            search.visit(getattr(value, "func", value), set())
     for path, owner in search.owners.items():
         names = search.names.get(path)
         attributes.track(path, owner, lambda name, names=names: bool(names) and name not in names)  # type: ignore[misc]
@@ -72,6 +76,8 @@ class _Search:
         self.visit(sys.modules.get(function.__globals__.get("__name__", "")), names)
         if (cells := cells_of(function)).keys() - {"__class__"}:
             path = _path(f"{function.__module__}.{function.__qualname__}")
+            while path in self.owners:  # one function can make many
+                path += "+"
             self.owners[path] = closure_owner(cells)
         for value in filled(cells).values():
             self.visit(value, names)

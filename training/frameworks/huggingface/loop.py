@@ -174,6 +174,7 @@ class ProtectedLoop:
             trainer.state.compute_steps(trainer.args, self._max_steps)
             self._progress.load_state(saved, is_new_run=self._protector.is_new_run)
         control = tell_callbacks()
+        self._progress.track_attributes()  # as a restart makes these again too
         self._until_first_epoch.close()
         if self._is_over or (saved and not saved["place"]["has_begun"]):
             self._restore()

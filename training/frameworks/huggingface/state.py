@@ -59,10 +59,7 @@ class TrainerProgress:
             for name, one in self._callbacks.items()
             if not type(one).__module__.startswith("transformers.")
         }
-        self.attributes.track("trainer", trainer, _SAVED_ELSEWHERE.__contains__)
-        self.attributes.track("args", trainer.args, _SET_BY_REGROW.__contains__)
-        for name, one in self.owners.items():
-            self.attributes.track(name, one)
+        self.track_attributes()
         hooked = [*self.owners.values(), *trainer.model.modules()]
         self._globals = track_globals(self.attributes, hooked)
         self._evaluation = IdleLoaders(lambda: _kept_loaders(trainer))
@@ -71,6 +68,15 @@ class TrainerProgress:
         self.began = time.time()  # as if there had been no fault
         # This rank's sum of the losses since the last log.
         self.loss: torch.Tensor | float = 0.0
+
+    def track_attributes(self) -> None:
+        """Track the objects that the Trainer and its callbacks hold now."""
+        trainer = self._trainer
+        self.attributes.track("trainer", trainer, _SAVED_ELSEWHERE.__contains__)
+        self.attributes.track("args", trainer.args, _SET_BY_REGROW.__contains__)
+        for name, one in self.owners.items():
+            if one is not trainer:
+                self.attributes.track(name, one)
 
     def save(self) -> Position:
         """Return this rank's values as entries of a position."""

@@ -270,10 +270,59 @@ def test_an_unseeded_order_is_random_and_comes_again_after_a_restart(order, is_s
     assert len(set(map(tuple, first))) == len(first)
 
 
+def seed_by_the_clock(worker):
+    np.random.seed((time.time_ns() + worker) % 2**32)
+
+
+def test_a_stream_whose_workers_are_seeded_from_the_clock_resumes():
+    stream = Unseeded(lambda: np.random.permutation(24).tolist())
+    script = script_of(
+        lambda: DataLoader(stream, 4, num_workers=2, worker_init_fn=seed_by_the_clock)
+    )
+    seen, places = protected(script, 1, 1, None)
+    assert protected(script, 1, 1, None, places[3])[0] == seen[3:]
+
+
+def test_a_stream_that_has_changed_gives_a_notice_also_from_a_worker(monkeypatch):
+    monkeypatch.setattr(draws, "notify", (notices := []).append)
+    rows = list(range(24))
+    script = script_of(lambda: DataLoader(Unseeded(rows.copy), 4, num_workers=1))
+    place = protected(script, 1, 1, None)[1][3]
+    rows.reverse()
+    protected(script, 1, 1, None, place)
+    assert len(notices) == 1
+
+
 class ByTheClock:
+    def __init__(self, seed=None):
+        self.seed = seed
+
     def __iter__(self):
-        seed = int(time.time()) + 1
+        now = time.time()
+        seed: int = self.seed if self.seed is not None else int(now)
         return iter(random.Random(seed).sample(range(8), 8))
+
+
+def clock_generator():
+    return np.random.default_rng(time.time_ns())
+
+
+class ByAHelper:
+    def __init__(self, is_fixed=False):
+        self.is_fixed = is_fixed
+
+    def __iter__(self):
+        return iter(self.order())
+
+    def order(self):
+        if self.is_fixed:
+            return range(8)
+        return clock_generator().permutation(8)
+
+
+@pytest.mark.parametrize("sampler", [ByTheClock(seed=0), ByAHelper(is_fixed=True)])
+def test_a_seed_from_the_clock_in_a_branch_that_is_not_taken_is_not_refused(sampler):
+    assert len(list(Cursor(DataLoader(range(8), sampler=sampler)))) == 8
 
 
 class BySeedMethod(IterableDataset):
@@ -293,6 +342,7 @@ def by_pid():
     [
         (lambda: DataLoader(range(8), sampler=ByTheClock()), "random.Random(seed)"),
         (lambda: DataLoader(BySeedMethod()), "generator.seed()"),
+        (ByAHelper, "np.random.default_rng(time.time_ns())"),
         (by_pid, "np.random.seed(os.getpid())"),
     ],
 )

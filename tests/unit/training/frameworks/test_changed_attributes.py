@@ -3,6 +3,7 @@ import enum
 import json
 import random
 import sys
+from collections import defaultdict
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -101,6 +102,61 @@ def test_the_script_s_own_objects_are_restored_also_if_training_has_made_them():
     assert (again.meter.total, again.phase, again.rows) == (2.5, Phase.MAIN, owner.rows)
     assert again.rows[0].score.phase is Phase.WARM
     assert not attributes.warnings(lambda _: False)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+class Staged(Owner):
+    def __init__(self):
+        super().__init__()
+        self.stages, self.slotted = [Meter(), Meter()], Slotted()
+        self.stage, self.holder = self.stages[0], (self.slotted,)
+
+
+def test_objects_that_several_attributes_hold_stay_one_object():
+    attributes = tracked(owner := Staged())
+    owner.stage, owner.slotted.count = owner.stages[1], 2
+    owner.history, owner.meter = [], Meter()
+    owner.history.append(owner.meter)
+    owner.progress = SimpleNamespace(meters=[owner.meter], owner=owner)
+    attributes.save()
+    owner.history.append(Slotted(5))
+    owner.meter.total = torch.eye(2)
+    owner.by_phase = defaultdict(Meter, {Phase.MAIN: owner.meter})
+    later = tracked(again := Staged())
+    later.load(json.loads(json.dumps(attributes.save())))
+    assert again.stage is again.stages[1]
+    assert again.progress.owner is again
+    assert again.holder[0] is again.slotted
+    assert (again.slotted.count, again.history[1].count) == (2, 5)
+    assert again.meter is again.history[0] is again.progress.meters[0] is again.by_phase[Phase.MAIN]
+    assert_same(again.meter.total, torch.eye(2))
+    assert again.by_phase[Phase.WARM].total == 0
+    assert not attributes.warnings(lambda _: False)
+
+
+def test_each_closure_of_one_function_is_restored_also_from_an_attribute():
+    def counter():
+        count = 0
+
+        def add(amount):
+            nonlocal count
+            return (count := count + amount)
+
+        return add
+
+    def script():
+        hooks = SimpleNamespace(first=counter(), second=counter())
+        track_globals(attributes := ChangedAttributes("attributes", 2**20), [hooks])
+        return hooks, attributes
+
+    (hooks, attributes), (again, later) = script(), script()
+    hooks.first(3), hooks.second(4)
+    later.load(json.loads(json.dumps(attributes.save())))
+    assert (again.first(0), again.second(0)) == (3, 4)
 
 
 def test_a_new_object_that_holds_no_plain_data_is_named():
