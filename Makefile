@@ -36,7 +36,7 @@ schedulers:
 # The tests start thousands of processes, which may not be allowed to cache bytecode themselves.
 test test-all soak: setup
 	$(BIN)/python -m compileall -q src cli core flows infra tasks training
-	$(BIN)/pytest -n $(JOBS) -m '$(MARKS)'
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m '$(MARKS)'
 
 lint: setup
 	$(BIN)/ruff check .

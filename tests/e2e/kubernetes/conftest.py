@@ -16,7 +16,7 @@ def _no_real_cluster(monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def plane(tmp_path_factory):
     if not all(map(control_plane.find, control_plane.PROGRAMS)):
         pytest.skip("Kubernetes is not installed: run tests/support/kube/install.sh")
