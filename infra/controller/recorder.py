@@ -15,7 +15,7 @@ from regrow.infra.state import live_progress
 
 # Some conditions depend on the time since an event. A waiting thread therefore checks again after a
 # share of the time since the last one, within these bounds.
-_POLL_SHARE, _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.05, 0.05, 1.0
+_POLL_SHARE, _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.05, 0.05, 0.25
 # The share of a core that one waiting thread may use, when it is woken rarely and when often.
 _IDLE_SHARE, _BUSY_SHARE = 0.005, 0.1
 _CHEAP_SECONDS = 0.0003

@@ -19,6 +19,7 @@ USED = {
     "PROTECT": ["protect"],
     "RECIPE_LOOP": [],
     "MEMORY_PAGES": ["use_huge_heap"],
+    "SEEDS": ["seed_set_up"],
     "NVML": ["start", "read"],
     "S3_STORAGE": ["NodeStorage"],
 }
