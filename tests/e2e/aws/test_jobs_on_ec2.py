@@ -213,7 +213,7 @@ def test_a_new_xid_has_an_instance_rebooted_and_replaced_if_it_comes_again(aws, 
     assert_all_given_back(aws)
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_lone_node_hands_over_through_s3_and_a_block_s_end_stops_the_job(aws, site):
     aws.ec2.reservation = {
         "capacityReservationId": "cr-1",

@@ -93,7 +93,9 @@ def undisturbed(site):
     return json.loads((site.folder / "result-0").read_text())
 
 
-@pytest.mark.parametrize("command", [["train.py"], ["sh", "run.sh"]])
+@pytest.mark.parametrize(
+    "command", [["train.py"], pytest.param(["sh", "run.sh"], marks=pytest.mark.soak)]
+)
 def test_a_run_keeps_its_code_and_a_finished_job_refuses_other_code(site, command):
     job = project(site, command=command)
     expected = undisturbed(site)
@@ -115,7 +117,12 @@ def test_a_run_keeps_its_code_and_a_finished_job_refuses_other_code(site, comman
 
 @pytest.mark.parametrize(
     ("dataset", "name"),
-    [("x", "x.pt"), ("regrow.TokenFiles('tokens.bin', context=4)", "tokens.bin")],
+    [
+        ("x", "x.pt"),
+        pytest.param(
+            "regrow.TokenFiles('tokens.bin', context=4)", "tokens.bin", marks=pytest.mark.soak
+        ),
+    ],
 )
 def test_data_that_changes_under_a_run_is_named_and_costs_no_step(site, dataset, name):
     job = project(site, dataset)

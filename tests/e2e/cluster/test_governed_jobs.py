@@ -135,7 +135,7 @@ def test_jobs_outlive_a_killed_governor_and_the_next_heals_with_the_shared_spare
         until_state(job, "succeeded")
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_claim_takes_nodes_from_a_job_and_gives_them_back(site):
     govern(site, nodes=3, spares=0)
     job = submit(site, "job", nodes=3, elastic={"min_nodes": 1, "max_nodes": 3, **AT_ONCE})

@@ -32,7 +32,7 @@ def test_the_rank_that_hangs_is_named_with_its_stack_and_none_that_waited(site, 
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("kind", ["hang", "freeze-worker"])
+@pytest.mark.parametrize("kind", ["hang", pytest.param("freeze-worker", marks=pytest.mark.soak)])
 def test_a_node_that_hangs_again_is_given_up(site, kind):
     job = site.trainer(ENDLESS, nodes=2, health=QUICK, recovery=NO_RETRY).start()
     for generation in (1, 2):
@@ -45,7 +45,7 @@ def test_a_node_that_hangs_again_is_given_up(site, kind):
     assert job.values("node_lost", "node") == ["node-2"]
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_pause_that_recurs_on_another_node_is_the_job_s_and_costs_one_restart(site):
     pauses = [fault(0, step, "start", "hang", seconds=3 * TIMEOUT, always=True) for step in (4, 8)]
     job = site.trainer({"faults": pauses}, nodes=2, health=QUICK, recovery=NO_RETRY)

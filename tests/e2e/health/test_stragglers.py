@@ -30,6 +30,7 @@ def test_a_slow_node_is_swapped_with_no_step_redone_and_a_slow_job_blames_nobody
     assert (job.sizes(), job.verdicts()) == ([(3, 3)], [])
 
 
+@pytest.mark.soak
 def test_with_no_spare_a_slow_node_is_named_and_stays(site):
     job = site.trainer(WORKING, nodes=3).start()
     job.until_training()

@@ -139,7 +139,7 @@ def test_of_two_nodes_that_disagree_neither_trains_alone(site):
     assert job.values("node_lost", "node") == ["node-1"]
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_node_that_the_majority_names_makes_room_for_its_replacement(site):
     job = site.trainer(ENDLESS, nodes=3, health=OFTEN, provider=Capacity(site, 3).provider)
     job.start().until_training()

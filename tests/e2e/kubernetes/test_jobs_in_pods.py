@@ -76,7 +76,7 @@ def test_the_minimum_keeps_its_priority_through_a_deletion_and_a_shrink(cluster,
 @pytest.mark.parametrize(
     ("trouble", "said"),
     [
-        pytest.param("not-ready", "which is NotReady", marks=pytest.mark.extended),
+        pytest.param("not-ready", "which is NotReady", marks=pytest.mark.soak),
         pytest.param("label", "marked UnschedulablePendingReboot", marks=pytest.mark.soak),
         pytest.param("eviction", "was evicted", marks=pytest.mark.extended),
     ],

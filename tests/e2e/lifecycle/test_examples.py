@@ -56,7 +56,7 @@ def test_an_example_job_file_is_valid(bare_site, name):
     assert "nodes: 2" in bare_site.regrow("validate", ROOT / f"examples/{name}.yaml").stdout
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_the_demo_heals_two_faults_resizes_twice_and_matches_an_undisturbed_run(site):
     said = site.regrow("demo", "--steps", 150, "--data", ROOT / "LICENSE").stdout
     assert "was killed by SIGKILL" in said

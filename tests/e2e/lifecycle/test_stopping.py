@@ -115,7 +115,7 @@ def test_steps_go_on_without_a_controller_and_are_saved(site, then):
     assert {job.checkpoints()[-1]} == last_steps(job)
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_suspended_controller_evicts_nobody(site):
     job = site.trainer(ENDLESS, nodes=2, spares=1, recovery={"heartbeat_timeout": 2}).start()
     step = job.until_training(spares=1)["step"]

@@ -23,9 +23,11 @@ def run_both(site, name, faults, steps, *, exact=True, **fields):
     ("name", "faults"),
     [
         ("gpt", [KILL_NODE_0, ("hang", 1), ("stop", None), KILL_WORKER_0]),
-        ("gan", [KILL_WORKER_1, KILL_NODE_0, KILL_WORKER_0]),
+        pytest.param("gan", [KILL_WORKER_1, KILL_NODE_0, KILL_WORKER_0], marks=pytest.mark.soak),
         ("accelerate", [KILL_WORKER_0, KILL_WORKER_1, KILL_NODE_1]),
-        ("fabric", [KILL_WORKER_1, KILL_WORKER_0, KILL_WORKER_1]),
+        pytest.param(
+            "fabric", [KILL_WORKER_1, KILL_WORKER_0, KILL_WORKER_1], marks=pytest.mark.soak
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
 )

@@ -102,7 +102,7 @@ def test_a_rank_that_hears_of_a_fault_late_does_not_count_its_neighbour_s_garbag
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("point", ["reduced", "stepped"])
+@pytest.mark.parametrize("point", ["reduced", pytest.param("stepped", marks=pytest.mark.soak)])
 def test_clipping_across_shards_is_confirmed_before_the_update(fabric, point):
     faults = [fault(3, 5, "start", "stall-agent"), fault(1, 5, point)]
     job = fabric.train({"layout": "hsdp", "faults": faults}, nodes=4)
@@ -145,7 +145,11 @@ def test_a_hung_gpu_that_seems_to_be_in_its_collective_is_found_by_the_abort(fab
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("nodes", "reports_errors"),
-    [(3, False), (3, True), pytest.param(2, False, marks=pytest.mark.soak)],
+    [
+        (3, False),
+        pytest.param(3, True, marks=pytest.mark.soak),
+        pytest.param(2, False, marks=pytest.mark.soak),
+    ],
 )
 def test_a_dead_link_is_blamed_on_its_node(fabric, nodes, reports_errors):
     options = {"faults": [fault(1, 5, "forward", "cut-link")]}
@@ -245,7 +249,7 @@ main()
     ("network", "plugin", "code", "results"),
     [
         ("Libfabric", "1.17.2", 0, {"nccl-network": "passed", "aws-ofi-nccl": "doubtful"}),
-        ("Socket", "1.18.0", 1, {"nccl-network": "failed"}),
+        pytest.param("Socket", "1.18.0", 1, {"nccl-network": "failed"}, marks=pytest.mark.soak),
     ],
 )
 def test_a_node_tries_nccl_among_its_own_gpus_and_then_over_the_network(

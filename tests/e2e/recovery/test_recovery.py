@@ -207,7 +207,7 @@ def test_all_ranks_end_on_the_same_step_when_the_data_runs_out(site):
     assert {(end["rank"], end["step"]) for end in job.notes("ends")} == {(0, 6), (1, 6), (2, 6)}
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_twenty_kills_do_not_touch_a_budget_of_two_restarts(site):
     kinds = ["kill", "kill-node"]
     faults = [fault(n % 3, n + 2, "backward", kinds[n % 2]) for n in range(20)]

@@ -19,7 +19,7 @@ def test_prefect_gets_task_runs_for_each_incident_and_not_for_each_node(site):
     assert max(got["tasks"].values()) <= 8, got["tasks"]
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_a_flood_of_output_costs_no_node_and_only_so_much_disk(site):
     job = site.script(
         "import os\n"

@@ -67,7 +67,7 @@ def active(job):
     return sorted(nodes_with(job.until(bool), "active"), key=lambda node: node["ranks"])
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 def test_from_4_to_3_to_4_with_rank_1_lost_a_survivor_changes_its_rank(site):
     (capacity := site.folder / "capacity").write_text("4")
     job = sharded_job(
@@ -193,7 +193,9 @@ def test_nodes_with_no_controller_save_their_shards_before_they_go(site):
     assert_checkpoint(sorted(job.folder.glob("checkpoints/step-*"))[-1], job.options)
 
 
-@pytest.mark.parametrize(("layout", "nodes"), [("plain", 2), ("hsdp", 4)])
+@pytest.mark.parametrize(
+    ("layout", "nodes"), [("plain", 2), pytest.param("hsdp", 4, marks=pytest.mark.soak)]
+)
 @pytest.mark.extended
 def test_a_survivor_that_gloo_never_lets_go_hands_its_state_to_a_new_worker(site, layout, nodes):
     options = {"layout": layout, "cut_message": 5, "faults": [fault(1, None, "message")]}

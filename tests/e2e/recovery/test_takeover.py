@@ -85,7 +85,9 @@ def test_of_two_controllers_that_both_hold_a_lock_the_earlier_stands_down(site):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("meanwhile", ["finishes", "is killed"])
+@pytest.mark.parametrize(
+    "meanwhile", [pytest.param("finishes", marks=pytest.mark.soak), "is killed"]
+)
 def test_an_unmodified_script_is_taken_over_too(site, meanwhile):
     job = site.script(
         "import os, pathlib, time\n"

@@ -67,7 +67,9 @@ def test_it_keeps_the_contract(cluster, new_controller, monkeypatch, inside):
     assert not job.folder.unreleased.exists()
 
 
-@pytest.mark.parametrize("inside", [False, True], ids=["sbatch", "allocation"])
+@pytest.mark.parametrize(
+    "inside", [False, pytest.param(True, marks=pytest.mark.soak)], ids=["sbatch", "allocation"]
+)
 def test_it_adopts_nodes_even_if_slurmctld_is_away_at_first(cluster, load, monkeypatch, inside):
     @contextmanager
     def outage():

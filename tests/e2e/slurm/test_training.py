@@ -60,6 +60,7 @@ def cut_power(cluster, node):
     assert {node["pid"], *node["worker_pids"]} <= {one.pid for one in victims}
 
 
+@pytest.mark.soak
 def test_a_machine_dies_while_slurmctld_is_away_and_a_spare_steps_in(cluster, site):
     example = example_job("slurm")
     del example["command"]
