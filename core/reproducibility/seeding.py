@@ -3,6 +3,8 @@
 import ast
 from collections.abc import Iterator, Mapping
 
+from regrow.core.reproducibility.statements import called
+
 _SEEDING = (
     *("seed", "manual_seed", "seed_everything", "set_seed"),
     *("default_rng", "Random", "RandomState", "SeedSequence", "PCG64", "MT19937", "Philox"),
@@ -25,7 +27,7 @@ def unrepeatable_seed(function: ast.AST, attributes: Mapping[str, object]) -> as
 
     def is_unrepeatable(value: ast.AST) -> bool:
         return any(
-            _name(node.func) in _UNREPEATABLE
+            called(node) in _UNREPEATABLE
             if isinstance(node, ast.Call)
             else isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in tainted
             for node in _sure(value, attributes)
@@ -44,8 +46,8 @@ def unrepeatable_seed(function: ast.AST, attributes: Mapping[str, object]) -> as
         elif isinstance(node, ast.Call):
             arguments = [*node.args, *(one.value for one in node.keywords)]
             if (
-                _name(node.func) == "SystemRandom"
-                or (_name(node.func) in _SEEDING and any(map(is_unrepeatable, arguments)))
+                called(node) == "SystemRandom"
+                or (called(node) in _SEEDING and any(map(is_unrepeatable, arguments)))
                 or any(ast.unparse(node) == f"{one}.seed()" for one in torch_generators)
             ):
                 return node
@@ -97,7 +99,3 @@ def _truth(test: ast.expr, attributes: Mapping[str, object]) -> bool | None:
         ) if name in attributes:
             return (attributes[name] is None) == isinstance(op, ast.Is)
     return None
-
-
-def _name(node: ast.AST) -> str | None:
-    return getattr(node, "attr", None) or getattr(node, "id", None)

@@ -6,7 +6,7 @@ import functools
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from types import (
     CodeType,
@@ -60,13 +60,17 @@ def members(value: Any) -> dict[Any, Any] | None:
         return None
     if type(attributes := getattr(value, "__dict__", None)) is dict:
         return dict(attributes)
-    slots = [
+    return dict(trackers.Fields(value, slots_in(type(value).__mro__))) or None
+
+
+def slots_in(classes: Iterable[type]) -> list[str]:
+    """Return the names of the slots that these classes define."""
+    return [
         name
-        for kind in type(value).__mro__
+        for kind in classes
         for name, one in vars(kind).items()
         if isinstance(one, MemberDescriptorType)
     ]
-    return dict(trackers.Fields(value, slots)) or None
 
 
 def _constants(owner: type | ModuleType) -> dict[Any, Any] | None:

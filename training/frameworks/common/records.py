@@ -9,13 +9,14 @@ import sys
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
-from types import MemberDescriptorType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 
 from regrow.core.common.errors import BadInput
 from regrow.training.discovery import frames
+from regrow.training.discovery.introspection import slots_in
 
 # These are often installed from a clone, where their files do not look like a library's.
 _FRAMEWORKS = (
@@ -132,9 +133,7 @@ def _is_record_class(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _slots(kind: type) -> list[str]:
-    own: list[Any] = list(filter(is_the_scripts, kind.__mro__))
-    members = (item for base in own for item in vars(base).items())
-    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    return slots_in(filter(is_the_scripts, kind.__mro__))
 
 
 def _name_of(kind: type) -> str:
